@@ -1,0 +1,58 @@
+import logging
+import os
+import tempfile
+
+# Before any library reads them. Child processes inherit them.
+os.environ |= {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
+    "CUDA_VISIBLE_DEVICES": "",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_cache = tempfile.TemporaryDirectory(prefix="trainloop-tests-")
+os.environ["HF_DATASETS_CACHE"] = _cache.name
+
+import pytest  # noqa: E402
+
+from tests import tiny  # noqa: E402
+from tests.runs import Runs, write_rows  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """model_folder("gemma2", sliding_window=8) is the path of a tiny random model with its tokenizer."""
+    folders = {}
+
+    def make(family="llama", **overrides):
+        key = repr((family, overrides))
+        if key not in folders:
+            folders[key] = tiny.save(tmp_path_factory.mktemp(family), family, **overrides)
+        return folders[key]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def data_files(tmp_path_factory):
+    """11 training and 5 test rows, with very unequal label counts."""
+    folder = tmp_path_factory.mktemp("data")
+    return {
+        "train_path": write_rows(folder / "train.jsonl", tiny.rows(11, seed=0)),
+        "test_path": write_rows(folder / "test.jsonl", tiny.rows(5, seed=1)),
+    }
+
+
+@pytest.fixture
+def runs(tmp_path, model_folder, data_files):
+    return Runs(tmp_path, {"model_name": model_folder(), **data_files})
+
+
+@pytest.fixture(autouse=True)
+def log_to_stderr():
+    from trainloop.monitor.progress import configure_logging
+
+    configure_logging(is_main=True)
+    yield
+    logging.getLogger("trainloop").handlers.clear()

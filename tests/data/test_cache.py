@@ -1,0 +1,81 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+from tests.runs import PYTHON, command
+from trainloop import UsageError
+from trainloop.data.dataset import load_data
+from trainloop.flags import config_from_dict
+from trainloop.tasks.lm import LanguageModelling
+
+CHAT = {"messages": [{"role": "user", "content": "a <X> cat"}, {"role": "assistant", "content": "yes"}]}
+
+
+def encoded(runs, **settings):
+    config = config_from_dict(runs.settings(test_path=None, **settings))
+    task = LanguageModelling(config)
+    train = load_data(config, task.encode, task.encoding_key()).train
+    return [example.sequences for example in train.fetch(range(len(train)))]
+
+
+def test_whatever_affects_tokens_is_in_the_key(runs, model_folder, tmp_path):
+    rows = [CHAT | {"text": "a cat sat on the mat"}, {"text": "a dog"}]
+    path = runs.file("rows.jsonl", rows)
+    (tmp_path / "tokens.json").write_text('{"tokens": ["<X>"]}')
+    before = encoded(runs, train_path=path)
+    changes = [
+        {"ctx_len": len(before[0][0]) - 1},
+        {"model_name": model_folder(adds_bos=True)},
+        {"model_name": model_folder(chat_template="<s>" + tiny.CHATML)},
+        {"special_token_path": tmp_path / "tokens.json"},
+        {"completion_field": "text"},
+    ]
+    for number, change in enumerate(changes):
+        uncached = encoded(runs, train_path=path, cache_dir=tmp_path / f"empty{number}", **change)
+        assert encoded(runs, train_path=path, **change) == uncached != before
+
+    stamp = Path(path).stat()
+    Path(path).write_text(Path(path).read_text().replace("dog", "cat"))
+    os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert encoded(runs, train_path=path) == encoded(runs, train_path=path, cache_dir=tmp_path / "empty") != before
+
+
+def test_a_new_process_with_other_training_settings_tokenises_nothing_and_imports_no_backend(runs):
+    runs.train(as_test=True)
+    code = "import sys, trainloop.finetune as f; assert not f.main(); print({'deepspeed', 'ray'} & {*sys.modules})"
+    output = command(PYTHON, "-c", code, *runs.flags("other", as_test=True, lr=0.1, seed=1, lora=True))
+    assert output.count("using cached tokens") == 2 and "tokenising" not in output
+    assert "set()" in output
+
+
+def test_a_damaged_cache_entry_is_rebuilt(runs, tmp_path):
+    before = encoded(runs, cache_dir=tmp_path / "cache")
+    (file,) = (tmp_path / "cache").glob("*/*.arrow")
+    content = file.read_bytes()
+    file.unlink()
+    file.write_bytes(content[:900])
+    assert encoded(runs, cache_dir=tmp_path / "cache") == before
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"text": ', "JSON"),
+        ("[1]", "not a JSON object"),
+        ('{"q": "a", "a": "b"}', "columns found: q, a"),
+        ('{"prompt": "a", "completion": ["b"]}', "'completion' is a list"),
+        ('{"text": null}', "'text' is null"),
+        ('{"text": "  "}', "empty"),
+        ('{"text": "\\ud83d"}', "half of a character"),
+        ('{"messages": [{"role": "user", "content": "a"}]}', "no assistant message"),
+        ('{"messages": [{"role": "robot", "content": "a"}]}', "'robot'"),
+    ],
+)
+def test_a_bad_row_is_named_by_file_and_line(runs, tmp_path, line, message):
+    path = tmp_path / "rows.jsonl"
+    path.write_text(f"{json.dumps({'text': 'a cat'})}\n\n{line}\n")
+    with pytest.raises(UsageError, match=f"rows.jsonl:3: .*{message}"):
+        encoded(runs, train_path=path)

@@ -1,0 +1,38 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trainloop.data.example import Example, Tokens
+from trainloop.data.packing import group_by_length, pack, share_rows
+from trainloop.data.schedule import Schedule
+
+LENGTHS = st.lists(st.integers(1, 60), min_size=1, max_size=30)
+seeded = settings(derandomize=True, deadline=None)
+
+
+@seeded
+@given(LENGTHS, st.integers(1, 100), st.integers(1, 8), st.sampled_from([pack, group_by_length]))
+def test_micro_batches_hold_every_row_once_within_both_limits(lengths, budget, max_rows, split):
+    examples = [Example([Tokens([row] * length, [True] * length)], 1) for row, length in enumerate(lengths)]
+    batches = split(examples, budget, max_rows)
+    assert sorted(example.sequences[0].ids[0] for batch in batches for example in batch) == list(range(len(lengths)))
+    for batch in batches:
+        assert 1 <= len(batch) <= max_rows
+        assert len(batch) == 1 or sum(example.tokens for example in batch) <= budget
+
+
+@seeded
+@given(LENGTHS, st.integers(1, 5))
+def test_ranks_differ_by_at_most_one_row_of_tokens(lengths, ranks):
+    shares = share_rows(range(len(lengths)), np.array(lengths), ranks)
+    assert sorted(row for share in shares for row in share) == list(range(len(lengths)))
+    loads = [sum(lengths[row] for row in share) for share in shares]
+    assert max(loads) - min(loads) <= max(lengths)
+
+
+def test_each_epoch_has_every_row_once_in_an_order_of_its_own():
+    schedule = Schedule(rows=10, global_batch_size=4, seed=0, num_epochs=2, max_steps=None)
+    updates = [schedule.rows(step) for step in range(1, schedule.total_steps + 1)]
+    assert list(map(len, updates)) == [4, 4, 2] * 2
+    first, second = ([row for rows in epoch for row in rows] for epoch in (updates[:3], updates[3:]))
+    assert sorted(first) == sorted(second) == list(range(10)) and first != second

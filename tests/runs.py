@@ -1,0 +1,116 @@
+"""Starts runs, in this process or as commands, and reads what they wrote."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from trainloop.finetune import training_function
+
+ROOT = Path(__file__).parent.parent
+PYTHON = sys.executable
+LORA = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
+DEFAULTS = {"mx": "no", "lr": 1e-3, "warmup_steps": 2, "global_batch_size": 4}
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return str(path)
+
+
+def environment(**variables):
+    """As in an activated virtual environment."""
+    path = os.pathsep.join([str(Path(PYTHON).parent), os.environ["PATH"]])
+    return os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)} | {name: str(v) for name, v in variables.items()}
+
+
+def command(*words, status=0, timeout=300, cwd=None, **variables):
+    """Run a command to its end and return all that it printed."""
+    done = subprocess.run(
+        list(map(str, words)), env=environment(**variables), cwd=cwd, timeout=timeout, capture_output=True, text=True
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def as_flags(settings):
+    def words(value):
+        if isinstance(value, list):
+            return map(str, value)
+        return [json.dumps(value) if isinstance(value, dict | bool) else str(value)]
+
+    return [word for name, value in settings.items() if value is not None for word in (f"--{name}", *words(value))]
+
+
+class Output:
+    def __init__(self, path):
+        self.path = Path(path)
+        self.model = self.path / "model"
+
+    def events(self, kind):
+        lines = (self.path / "metrics.jsonl").read_text().splitlines()
+        return [event for event in map(json.loads, lines) if event["event"] == kind]
+
+    def column(self, name, kind="step"):
+        return [event[name] for event in self.events(kind)]
+
+    @property
+    def summary(self):
+        return json.loads((self.path / "summary.json").read_text())
+
+    @property
+    def weights(self):
+        (file,) = self.model.glob("*.safetensors")
+        return load_file(file)
+
+    @property
+    def checkpoints(self):
+        return sorted(int(path.name.removeprefix("step-")) for path in (self.path / "checkpoints").glob("step-*"))
+
+    def tensors(self, step, kind):
+        """`kind` is weight, exp_avg or exp_avg_sq. After one update, exp_avg is a tenth of the gradient."""
+        files = (self.path / "checkpoints" / f"step-{step:06d}").glob("*.safetensors")
+        saved = {name: tensor for file in files for name, tensor in load_file(file).items()}
+        return {name.removeprefix(f"{kind}/"): tensor for name, tensor in saved.items() if name.startswith(f"{kind}/")}
+
+
+class Runs:
+    def __init__(self, folder, settings):
+        self.folder, self.common = folder, DEFAULTS | settings
+
+    def settings(self, name="run", **settings):
+        return self.common | {"output_dir": str(self.folder / name)} | settings
+
+    def flags(self, name="run", **settings):
+        return as_flags(self.settings(name, **settings))
+
+    def train(self, name="run", **settings):
+        training_function(self.settings(name, **settings))
+        return self[name]
+
+    def file(self, name, rows):
+        return write_rows(self.folder / name, rows)
+
+    def __getitem__(self, name):
+        return Output(self.folder / name)
+
+
+def assert_same_run(run, reference, tolerance=1e-4):
+    """With tolerance 0, bit for bit."""
+    for name, kind in [("step", "step"), ("tokens", "step"), ("step", "eval"), ("step", "epoch")]:
+        assert run.column(name, kind) == reference.column(name, kind), (name, kind)
+    assert run.column("learning_rate") == pytest.approx(reference.column("learning_rate"), rel=1e-9)
+    curves = [
+        ("train_loss_batch", "step"),
+        ("grad_norm", "step"),
+        ("eval_loss", "eval"),
+        ("avg_train_loss_epoch", "epoch"),
+    ]
+    for name, kind in curves:
+        assert run.column(name, kind) == pytest.approx(reference.column(name, kind), abs=tolerance, rel=tolerance), name
+    torch.testing.assert_close(run.weights, reference.weights, atol=tolerance, rtol=0)

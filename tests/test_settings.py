@@ -1,0 +1,120 @@
+import json
+import shutil
+
+import pytest
+import yaml
+
+from tests.runs import PYTHON, ROOT, assert_same_run, command
+from trainloop import UsageError, cli
+from trainloop.config import SETTINGS, flag
+from trainloop.finetune import main, training_function
+from trainloop.flags import parse_config
+
+REQUIRED = ["--model_name", "m", "--train-path", "t", "--output_dir", "o"]
+
+
+def test_defaults_follow_the_contract():
+    config = parse_config(REQUIRED)
+    assert (config.batch_size_per_device, config.grad_accum, config.eval_batch_size_per_device) == (16, 1, 64)
+    assert (config.peak_lr, config.warmup_steps, config.seed, config.mx, config.num_epochs) == (5e-6, 10, 42, "auto", 1)
+    assert parse_config([*REQUIRED, "--lora"]).peak_lr == 2e-4
+
+
+def test_flags_take_both_spellings_and_win_over_the_file(tmp_path):
+    file = tmp_path / "run.yaml"
+    file.write_bytes("lr: 1e-3\r\nmx: no\r\nlora: true\r\nmax-steps: 3\r\nseed: 1\r\n".encode("utf-8-sig"))
+    config = parse_config(
+        [*REQUIRED, "--seed=7", "--config", str(file), "--lora", "false", "-bs", "2", "--grad_accum", "3"]
+    )
+    assert (config.lr, config.mx, config.lora, config.max_steps, config.seed) == (1e-3, "no", False, 3, 7)
+    assert (config.batch_size_per_device, config.grad_accum) == (2, 3)
+
+
+@pytest.mark.parametrize("text", ["1", "no", "a: b", "[x]", "a_b"])
+def test_text_stays_text(text):
+    assert parse_config([*REQUIRED, f"--prompt_field={text}"]).prompt_field == text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--max-stesp", "3"], "Did you mean --max-steps"),
+        (["-bs", "0"], "at least 1"),
+        (["-bs", "many"], "many"),
+        (["--lr", "-1"], "above 0"),
+        (["--lr", "inf"], "inf"),
+        (["--mx", "fp4"], "bf16"),
+        (["--test-size", "10"], "between 0 and 1"),
+        (["--test-size", "0.1", "--test-path", "x"], "exclude each other"),
+        (["--resume", "--overwrite"], "exclude each other"),
+        (["--stop-perplexity", "3"], "--test-path"),
+        (["--max-time", "soon"], "HH:MM:SS"),
+        (["--config", "missing.yaml"], "missing.yaml"),
+    ],
+)
+def test_a_bad_setting_exits_2_with_a_message(flags, message, capsys):
+    assert main([*REQUIRED, *flags]) == 2
+    error = capsys.readouterr().err
+    assert message in error and "Traceback" not in error
+
+
+def test_an_unknown_name_in_a_dict_or_an_unknown_command_gets_a_suggestion(capsys):
+    with pytest.raises(UsageError, match="Did you mean max_steps"):
+        training_function({"max_step": 1})
+    assert cli.main(["fintune"]) == 2
+    assert "Did you mean finetune" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"train_path": "nowhere.jsonl"}, "nowhere.jsonl"),
+        ({"model_name": "/no/such/model"}, "neither a folder nor a hub name"),
+        ({"ctx_len": 1000}, "beyond the 256 positions"),
+        ({"task": "lmm"}, "Did you mean lm"),
+        ({"lora_config": {"target_modules": ["q_prj"]}}, "q_proj"),
+        ({"lora_config": {"rank": 4}}, "unknown option 'rank'"),
+        ({"prompt_field": "question"}, "train.jsonl:1: there is no column 'question'"),
+        ({"mx": "fp16"}, "needs a CUDA GPU"),
+    ],
+)
+def test_mistakes_are_found_before_the_weights_load(runs, tmp_path, settings, message):
+    without_weights = shutil.copytree(
+        runs.common["model_name"], tmp_path / "model", ignore=lambda *_: ["model.safetensors"]
+    )
+    with pytest.raises(UsageError, match=message):
+        runs.train(**{"model_name": without_weights} | settings)
+    assert runs["run"].summary["status"] == "failed"
+    assert runs.train(as_test=True).summary["status"] == "completed"  # the folder still counts as unused
+
+
+def test_remote_code_runs_only_when_asked_for(runs, tmp_path):
+    folder = shutil.copytree(runs.common["model_name"], tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}})
+    )
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(UsageError, match="--trust-remote-code"):
+        runs.train(model_name=folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_saved_config_repeats_the_run(runs):
+    first = runs.train(lora=True, global_batch_size=None, batch_size_per_device=3, lr=None)
+    saved = yaml.safe_load((first.path / "config.yaml").read_text())
+    assert saved.keys() == SETTINGS.keys()
+    assert (saved["lr"], saved["ctx_len"], saved["global_batch_size"], saved["lora_config"]["r"]) == (2e-4, 256, 3, 8)
+    assert main(["--config", str(first.path / "config.yaml"), "--output_dir", str(runs["again"].path)]) == 0
+    assert_same_run(runs["again"], first, tolerance=0)
+
+
+def test_help_imports_no_torch():
+    code = "import sys, trainloop.cli as c\ntry: c.main(['finetune', '--help'])\nfinally: print('torch' in sys.modules)"
+    output = command(PYTHON, "-c", code)
+    assert "--stop-perplexity" in output and output.endswith("False\n")
+
+
+def test_every_setting_is_documented():
+    reference = (ROOT / "docs" / "settings.md").read_text()
+    assert [name for name in SETTINGS if f"`{flag(name)}`" not in reference] == []

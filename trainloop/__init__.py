@@ -1,0 +1,21 @@
+"""Fine-tune language models with a plain PyTorch loop on accelerate."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that `trainloop --help` does not wait for torch.
+_PUBLIC = {
+    "UsageError": "trainloop.errors",
+    "TrainingError": "trainloop.errors",
+    "get_expected_lora_num_parameters": "trainloop.model.lora_count",
+    "get_number_of_params": "trainloop.model.lora_guard",
+}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'trainloop' has no attribute {name!r}")
+    return getattr(import_module(_PUBLIC[name]), name)

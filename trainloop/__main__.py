@@ -1,0 +1,3 @@
+from trainloop.cli import main
+
+raise SystemExit(main())

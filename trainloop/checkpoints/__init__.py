@@ -1,0 +1,1 @@
+"""Training state on disk: the output folder, checkpoints and their retention."""

@@ -1,0 +1,24 @@
+"""The `trainloop` command."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from trainloop import __version__
+from trainloop.errors import UsageError, report, suggest
+
+COMMANDS = {"finetune": ("trainloop.finetune", "Fine-tune a model.")}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        listing = "\n".join(f"  {command:10}{purpose}" for command, (_, purpose) in COMMANDS.items())
+        print(f"usage: trainloop COMMAND [flags]\n\n{listing}\n\n`trainloop COMMAND --help` lists a command's flags.")
+        return 0
+    if name == "--version":
+        print(f"trainloop {__version__}")
+        return 0
+    if name not in COMMANDS:
+        return report(UsageError(f"Unknown command {name}.{suggest(name, COMMANDS)} See trainloop --help."))
+    return import_module(COMMANDS[name][0]).main(flags)

@@ -1,0 +1,239 @@
+"""Every setting, in small typed groups. Imports no torch, so that --help and typos answer at once."""
+
+import json
+import math
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from trainloop.errors import UsageError, suggest
+
+
+def setting(
+    default: Any, help: str, *, short: str | None = None, minimum: float | None = None, shapes_run: bool = False
+) -> Any:
+    """Declare a setting. One that `shapes_run` changes the result, so a resume compares it with the checkpoint's."""
+    metadata = {"help": help, "short": short, "minimum": minimum, "shapes_run": shapes_run}
+    return field(default=default, metadata=metadata)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(kw_only=True)
+class ModelSettings:
+    """Model"""
+
+    model_name: str = setting(MISSING, "A hub name or a folder.")
+    task: str = setting("lm", "The objective.", shapes_run=True)
+    lora: bool = setting(
+        False, "Train a LoRA adapter, set up by ./lora_configs/lora.json or else the packaged copy.", shapes_run=True
+    )
+    lora_config: str | dict[str, Any] | None = setting(
+        None,
+        "A JSON file of peft LoRA options, a packaged preset's name, or the options themselves. Implies --lora.",
+        shapes_run=True,
+    )
+    special_token_path: str | None = setting(None, 'A JSON file {"tokens": [...]} of tokens to add and train.')
+    router_aux_loss_coef: float | None = setting(
+        None, "Weight of a mixture of experts' balancing loss. Default: the model's own.", minimum=0, shapes_run=True
+    )
+    trust_remote_code: bool = setting(False, "Run code that comes with the model.")
+
+
+@dataclass(kw_only=True)
+class DataSettings:
+    """Data"""
+
+    train_path: str = setting(MISSING, "Training rows, as JSON Lines.")
+    test_path: str | None = setting(None, "Evaluation rows.")
+    test_size: float | None = setting(
+        None, "Share of the training rows to split off for evaluation, between 0 and 1.", shapes_run=True
+    )
+    prompt_field: str | None = setting(None, "The column that holds the prompt, such as question.")
+    completion_field: str | None = setting(None, "The column that holds the scored text, such as answer.")
+    ctx_len: int | None = setting(
+        None, "Longest example in tokens. Default: 2048 or the model's limit, whichever is less.", minimum=2
+    )
+    cache_dir: str | None = setting(None, "Where tokenised rows are kept. Default: inside the datasets cache.")
+
+
+@dataclass(kw_only=True)
+class BatchSettings:
+    """Batches"""
+
+    batch_size_per_device: int = setting(16, "Rows per device; the most in one micro-batch.", short="-bs", minimum=1)
+    grad_accum: int = setting(1, "Rows per update are -bs x this x processes.", minimum=1)
+    global_batch_size: int | None = setting(
+        None, "Rows per update, set directly; -bs is then only a cap on a micro-batch.", minimum=1, shapes_run=True
+    )
+    eval_batch_size_per_device: int = setting(64, "A cap on an evaluation batch; never changes a metric.", minimum=1)
+    token_budget: int | None = setting(
+        None, "Tokens per micro-batch; never changes the result. Default: from the device's memory.", minimum=1
+    )
+
+
+@dataclass(kw_only=True)
+class OptimizerSettings:
+    """Optimisation"""
+
+    num_epochs: int = setting(1, "Passes over the training rows.", minimum=1)
+    max_steps: int | None = setting(None, "Length of the run and of the schedule, in updates.", minimum=1)
+    lr: float | None = setting(None, "Peak learning rate. Default: 5e-6, or 2e-4 with LoRA.", shapes_run=True)
+    lr_scheduler: Literal["linear", "cosine", "constant"] = setting(
+        "linear", "How the rate falls after warm-up.", shapes_run=True
+    )
+    warmup_steps: int = setting(10, "The update at which the rate reaches its peak.", minimum=0, shapes_run=True)
+    min_lr: float = setting(0.0, "The rate that warm-up starts from and decay heads for.", minimum=0, shapes_run=True)
+    weight_decay: float = setting(0.0, "AdamW's decay; biases and norms get none.", minimum=0, shapes_run=True)
+    max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0 is off.", minimum=0, shapes_run=True)
+    max_skipped_updates: int = setting(10, "Fail after this many non-finite gradients in a row.", minimum=1)
+    seed: int = setting(42, "Fixes the order of rows, new weights and dropout.", minimum=0, shapes_run=True)
+
+
+@dataclass(kw_only=True)
+class HardwareSettings:
+    """Hardware"""
+
+    num_devices: int | None = setting(
+        None, "Start this many local processes. Under a launcher it must agree with it.", short="-nd", minimum=1
+    )
+    mx: Literal["auto", "no", "fp16", "bf16", "fp8"] = setting(
+        "auto", "Mixed precision. auto is bf16 where the hardware is fast at it, else no.", shapes_run=True
+    )
+    ds_config: str | dict[str, Any] | None = setting(
+        None, "Use DeepSpeed: a JSON file, a preset such as zero2 or zero3_offload, or the config itself."
+    )
+    fsdp: bool = setting(False, "Shard the model with FSDP2.")
+    no_grad_ckpt: bool = setting(False, "Never recompute activations. By default they are when memory needs it.")
+    no_fast_path: bool = setting(False, "Use padded batches and the model's own forward.")
+    collective_timeout: float = setting(1800.0, "Seconds that a rank waits for the others in an update.", minimum=1)
+
+
+@dataclass(kw_only=True)
+class RunSettings:
+    """Evaluating, saving and stopping"""
+
+    output_dir: str = setting(MISSING, "Where everything is written.")
+    eval_steps: int | None = setting(None, "Evaluate every N updates, besides each epoch's end.", minimum=1)
+    eval_at_start: bool = setting(False, "Also evaluate before the first update.")
+    save_steps: int | None = setting(None, "Save every N updates, besides each epoch's end.", minimum=1)
+    save_minutes: float = setting(30.0, "Save when this long has passed without a save; 0 is off.", minimum=0)
+    num_checkpoints_to_keep: int | None = setting(
+        None, "Keep the N best by evaluation, plus the newest. Default: all.", minimum=1
+    )
+    stop_perplexity: float = setting(0.0, "Stop after an evaluation below this; 0 is off.", minimum=0)
+    max_time: str | float | None = setting(None, "Save and exit 75 after this long: seconds, 90m, 12h, 2d or HH:MM:SS.")
+    as_test: bool = setting(False, "A smoke run: one update, one evaluation batch, a checkpoint and an export.")
+    resume: bool = setting(False, "Go on from the newest checkpoint in the output folder, if there is one.")
+    allow_changes: bool = setting(False, "With --resume, go on although data or settings differ from the checkpoint's.")
+    overwrite: bool = setting(False, "Replace what trainloop wrote in the output folder.")
+
+
+GROUPS = (ModelSettings, DataSettings, BatchSettings, OptimizerSettings, HardwareSettings, RunSettings)
+
+
+@dataclass(kw_only=True)
+class Config(RunSettings, HardwareSettings, OptimizerSettings, BatchSettings, DataSettings, ModelSettings):
+    """All settings under their flat names. Start-up replaces each automatic one with its value."""
+
+    explicit: frozenset[str] = frozenset()  # the names that the user set
+
+    def __post_init__(self) -> None:
+        self.lora = self.lora or self.lora_config is not None
+        self._check_ranges()
+        for first, second in [("resume", "overwrite"), ("ds_config", "fsdp"), ("test_path", "test_size")]:
+            if getattr(self, first) and getattr(self, second):
+                raise UsageError(f"{flag(first)} and {flag(second)} exclude each other. Drop one of them.")
+        if self.stop_perplexity and not (self.test_path or self.test_size):
+            raise UsageError("--stop-perplexity needs rows to evaluate. Add --test-path or --test-size.")
+
+    def _check_ranges(self) -> None:
+        for name, declared in SETTINGS.items():
+            value, minimum = getattr(self, name), declared.metadata["minimum"]
+            if isinstance(value, float) and not math.isfinite(value):
+                raise UsageError(f"{flag(name)} is {value}. Give a finite number.")
+            if value is not None and minimum is not None and value < minimum:
+                raise UsageError(f"{flag(name)} is {value}. It must be at least {minimum}.")
+            if value == "":
+                raise UsageError(f"{flag(name)} is empty. Give it a value.")
+        if self.seed >= 2**32:
+            raise UsageError(f"--seed is {self.seed}. It must be below 2**32.")
+        if self.peak_lr <= 0:
+            raise UsageError(f"--lr is {self.lr}. It must be above 0.")
+        if self.min_lr > self.peak_lr:
+            raise UsageError(f"--min-lr {self.min_lr} is above --lr {self.peak_lr}. Lower it.")
+        if self.test_size is not None and not 0 < self.test_size < 1:
+            raise UsageError(f"--test-size is {self.test_size}. Give a share between 0 and 1, such as 0.1.")
+        if not self.max_seconds > 0:
+            raise UsageError(f"--max-time is {self.max_time}. It must be above 0.")
+
+    @property
+    def peak_lr(self) -> float:
+        return self.lr if self.lr is not None else 2e-4 if self.lora else 5e-6
+
+    @property
+    def max_seconds(self) -> float:
+        if self.max_time is None:
+            return math.inf
+        text, units = str(self.max_time), {"s": 1, "m": 60, "h": 3600, "d": 86400}
+        try:
+            if text[-1] in units:
+                return float(text[:-1]) * units[text[-1]]
+            if ":" in text:
+                hours, minutes, seconds = map(float, text.split(":"))
+                return 3600 * hours + 60 * minutes + seconds
+            return float(text)
+        except ValueError:
+            raise UsageError(f"--max-time is {text!r}. Write seconds, 90m, 12h, 2d or HH:MM:SS.") from None
+
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SETTINGS}
+
+    def run_shaping_settings(self) -> dict[str, Any]:
+        settings = self.settings() | {"lr": self.peak_lr}
+        return {name: value for name, value in settings.items() if SETTINGS[name].metadata["shapes_run"]}
+
+    def repeatable_settings(self) -> dict[str, Any]:
+        """The settings in a form that repeats this run from any directory."""
+        once = {"resume": False, "overwrite": False, "allow_changes": False}
+        return with_absolute_paths(self.settings() | {"lr": self.peak_lr} | once)
+
+
+SETTINGS = {declared.name: declared for group in GROUPS for declared in fields(group)}
+
+
+def with_absolute_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """Hub names and presets stay as they are."""
+
+    def absolute(name: str, value: Any) -> Any:
+        if isinstance(value, str) and (name.endswith("_dir") or Path(value).expanduser().exists()):
+            return str(Path(value).expanduser().absolute())
+        return value
+
+    endings = ("model_name", "_path", "_config", "_dir")
+    return {name: absolute(name, value) if name.endswith(endings) else value for name, value in settings.items()}
+
+
+def find_preset(folder: str, name: str) -> Path:
+    """The file called `name` or, failing that, the packaged preset of that name."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    presets = {preset.stem: preset for preset in sorted((Path(__file__).parent / folder).glob("*.json"))}
+    if path.stem in presets and path.parent in (Path(), Path(folder)):
+        return presets[path.stem]
+    raise UsageError(f"{name} is neither a file nor a preset.{suggest(name, presets)} Presets: {', '.join(presets)}.")
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}. Correct the file.") from None
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} must hold one JSON object, {{...}}.")
+    return content

@@ -1,0 +1,1 @@
+"""From files to the rows of each update: readers, row formats, the token cache, the schedule and packing."""

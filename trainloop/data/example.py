@@ -1,0 +1,40 @@
+"""What a task makes of one row."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Tokens:
+    """One sequence. `scored[i]` says whether `ids[i]` is a label; the first token never is."""
+
+    ids: list[int]
+    scored: list[bool]
+
+    def __post_init__(self) -> None:
+        if len(self.ids) != len(self.scored):
+            raise ValueError(f"Tokens got {len(self.ids)} ids and {len(self.scored)} scored flags.")
+        if self.scored and self.scored[0]:
+            self.scored = [False, *self.scored[1:]]  # nothing precedes it to predict it from
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def labels(self) -> int:
+        return sum(self.scored)
+
+
+@dataclass
+class Example:
+    """An encoded row. It stays whole: all its sequences go into one micro-batch."""
+
+    sequences: list[Tokens]
+    units: int  # what it counts for in the mean loss: its labels, or 1 for a group or a pair
+    extra: dict[str, Any] = field(default_factory=dict)  # anything else the task needs, as JSON values
+    cut: bool = False  # whether it was shortened to fit
+    source: str = ""  # file and line; filled in by the reader
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.sequences))

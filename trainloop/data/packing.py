@@ -1,0 +1,55 @@
+"""Cuts the rows of an update into ranks' shares and micro-batches. No cut changes the result."""
+
+import heapq
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainloop.data.example import Example
+
+
+def share_rows(rows: Sequence[int], tokens: np.ndarray, ranks: int) -> list[list[int]]:
+    """Give each row, longest first, to the rank with the fewest tokens so far."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for row in sorted(rows, key=lambda row: -tokens[row]):
+        load, rank = loads[0]
+        shares[rank].append(row)
+        heapq.heapreplace(loads, (load + int(tokens[row]), rank))
+    return shares
+
+
+def pack(examples: Sequence[Example], token_budget: int, max_rows: int) -> list[list[Example]]:
+    """Few micro-batches of about equal size within both limits. An example above the budget goes alone."""
+    fitting_tokens = sum(min(example.tokens, token_budget) for example in examples)
+    fewest = max(math.ceil(fitting_tokens / token_budget), math.ceil(len(examples) / max_rows))
+    batches: list[list[Example]] = [[] for _ in range(fewest)]
+    open_batches = [(0, index) for index in range(fewest)]
+    for example in sorted(examples, key=lambda example: -example.tokens):
+        if open_batches and (open_batches[0][0] == 0 or open_batches[0][0] + example.tokens <= token_budget):
+            load, index = heapq.heappop(open_batches)
+        else:
+            load, index = 0, len(batches)
+            batches.append([])
+        batches[index].append(example)
+        if len(batches[index]) < max_rows:
+            heapq.heappush(open_batches, (load + example.tokens, index))
+    return batches
+
+
+def group_by_length(examples: Sequence[Example], token_budget: int, max_rows: int) -> list[list[Example]]:
+    """Micro-batches for padding: examples of like length together, with the padding counted against the budget."""
+
+    def width(example: Example) -> int:
+        return max(map(len, example.sequences))
+
+    batches: list[list[Example]] = []
+    sequences = 0
+    for example in sorted(examples, key=width, reverse=True):
+        sequences += len(example.sequences)
+        if not batches or len(batches[-1]) == max_rows or sequences * width(batches[-1][0]) > token_budget:
+            batches.append([])
+            sequences = len(example.sequences)
+        batches[-1].append(example)
+    return batches

@@ -1,0 +1,101 @@
+"""Turns a command line, a config file or a dict into a Config."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+import jsonargparse
+import yaml
+
+from trainloop.config import GROUPS, SETTINGS, Config, flag
+from trainloop.errors import UsageError, suggest
+
+
+class Parser(jsonargparse.ArgumentParser):
+    """Accepts - and _ alike in flags, and raises UsageError for a mistake."""
+
+    def __init__(self, prog: str, description: str) -> None:
+        super().__init__(prog=prog, description=description, usage="%(prog)s [flags]", allow_abbrev=False)
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise UsageError(message)
+
+    def parse(self, argv: Sequence[str]) -> dict[str, Any]:
+        """The values that `argv` sets, without defaults."""
+        words = []
+        for word in argv:
+            if word.startswith("--"):
+                name, equals, value = word.partition("=")
+                name = name.replace("_", "-")
+                if name not in self._option_string_actions:
+                    hint = suggest(name, self._option_string_actions)
+                    raise UsageError(f"Unknown flag {word.partition('=')[0]}.{hint} See --help.")
+                word = name + equals + value
+            words.append(word)
+        return vars(self.parse_args(words, defaults=False))
+
+
+def settings_parser(prog: str = "trainloop finetune", description: str = "Fine-tune a language model.") -> Parser:
+    parser = Parser(prog, f"{description} Flags accept - and _ alike.")
+    parser.add_argument("--config", metavar="FILE", help="A YAML or JSON file with the same names; flags win.")
+    for group in GROUPS:
+        section = parser.add_argument_group(group.__doc__)
+        for declared in fields(group):
+            options: dict[str, Any] = {"type": declared.type, "help": declared.metadata["help"].replace("%", "%%")}
+            if declared.default is MISSING:
+                options["help"] += " Required."
+            else:
+                options["default"] = declared.default
+            if declared.type is bool:
+                options |= {"nargs": "?", "const": True}  # `--lora false` overrides a config file
+            elif get_origin(declared.type) is Literal:
+                options |= {"type": str, "choices": get_args(declared.type)}
+            section.add_argument(*filter(None, [flag(declared.name), declared.metadata["short"]]), **options)
+    return parser
+
+
+def config_from_dict(settings: Mapping[str, Any]) -> Config:
+    """Check names and types, and fill in the defaults. The key `config` names a file of further settings."""
+    given = _normalised(settings)
+    if path := given.pop("config", None):
+        given = _normalised(_read_settings_file(Path(path))) | given
+    for name in given:
+        if name not in SETTINGS:
+            raise UsageError(f"Unknown setting {name}.{suggest(name, SETTINGS)}")
+    given = {name: value for name, value in given.items() if value is not None}
+    if given.get("mx") is False:  # YAML reads a bare `no` as false
+        given["mx"] = "no"
+    missing = [flag(name) for name, declared in SETTINGS.items() if declared.default is MISSING and name not in given]
+    if missing:
+        raise UsageError(f"Missing {', '.join(missing)}. See --help.")
+    checked = vars(settings_parser().parse_object(given, defaults=False))
+    return Config(**{name: checked[name] for name in given}, explicit=frozenset(given))
+
+
+def parse_config(argv: Sequence[str]) -> Config:
+    return config_from_dict(settings_parser().parse(argv))
+
+
+def _normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    return {str(name).replace("-", "_"): plain(value) for name, value in settings.items()}
+
+
+def _read_settings_file(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        settings = json.loads(content) if path.suffix == ".json" else yaml.safe_load(content)
+    except OSError as error:
+        raise UsageError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"--config {path} is not valid YAML or JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise UsageError(f"--config {path} must map names to values, as in `lr: 1e-4`.")
+    return settings

@@ -1,0 +1,148 @@
+"""Gives the log-probability of each label under a causal model, by the fastest route that is exact for it."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from trainloop.data.example import Tokens
+from trainloop.model.attention import PACKED_ATTENTION
+from trainloop.model.batch import TokenBatch, packed_batch, padded_batch
+from trainloop.model.head import LogitTransform, head_logprobs, pick_logprobs
+from trainloop.model.loading import quiet_transformers
+
+
+@dataclass(frozen=True)
+class Route:
+    layout: Literal["packed", "padded", "single"]
+    chunked_head: bool
+
+    def __str__(self) -> str:
+        layout = {"packed": "packed rows", "padded": "padded rows", "single": "one row at a time"}[self.layout]
+        return f"{layout}, " + ("head in chunks" if self.chunked_head else "the model's own head")
+
+
+@dataclass
+class Scores:
+    logprobs: Tensor  # (labels,) in fp32, sequence by sequence
+    total: Tensor  # their sum; a plain cross-entropy is fastest through this
+    owners: Tensor  # (labels,) the sequence of each
+    label_counts: list[int]  # per sequence
+    balancing: Tensor | None  # (sequences,) a mixture of experts' balancing loss, times its coefficient
+
+    def per_sequence(self, values: Tensor) -> Tensor:
+        """Sum one value per label into one per sequence."""
+        return values.new_zeros(len(self.label_counts)).index_add(0, self.owners, values)
+
+
+class Scorer:
+    """`model` is the transformers model, with any adapter already in place."""
+
+    def __init__(self, model: Any, route: Route, balancing_weight: float | None = None, sharded: bool = False) -> None:
+        self.model, self.route, self.sharded = model, route, sharded
+        self.transform = LogitTransform.of(model.config)
+        self._own_attention = model.config._attn_implementation
+        config = model.config.get_text_config()
+        self._balancing_loss = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
+        if balancing_weight is None:
+            balancing_weight = getattr(config, "router_aux_loss_coef", getattr(model, "router_aux_loss_coef", 0.0))
+        self.balancing_weight = balancing_weight if self._balancing_loss else 0.0
+        self._options = {"use_cache": False} | ({"output_router_logits": True} if self.balancing_weight else {})
+        self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+        if route.layout == "packed":
+            self._use_attention(PACKED_ATTENTION)
+
+    def collate(self, sequences: Sequence[Tokens]) -> list[TokenBatch]:
+        if self.route.layout == "single":
+            return [padded_batch([sequence]) for sequence in sequences]
+        return [packed_batch(sequences) if self.route.layout == "packed" else padded_batch(sequences)]
+
+    def __call__(self, batches: list[TokenBatch], *, summed: bool = False) -> Scores:
+        """`summed` promises nothing; it is a hint that the loss will be built from `Scores.total`."""
+        parts = [self._score(batch, summed) for batch in batches]
+        if len(parts) == 1:
+            return parts[0]
+        return Scores(
+            torch.cat([part.logprobs for part in parts]),
+            torch.stack([part.total for part in parts]).sum(),
+            torch.cat([part.owners + index for index, part in enumerate(parts)]),
+            [part.label_counts[0] for part in parts],
+            torch.cat([part.balancing for part in parts if part.balancing is not None])
+            if self.balancing_weight
+            else None,
+        )
+
+    @contextmanager
+    def own_forward(self) -> Iterator[None]:
+        """Inside, the model takes ordinary inputs again, as `generate` needs."""
+        current = self.model.config._attn_implementation
+        self._use_attention(self._own_attention)
+        try:
+            yield
+        finally:
+            self._use_attention(current)
+
+    def _use_attention(self, name: str) -> None:
+        if self.model.config._attn_implementation != name:
+            with quiet_transformers():
+                self.model.set_attn_implementation(name)
+
+    def _score(self, batch: TokenBatch, summed: bool) -> Scores:
+        if self.route.layout == "packed" and not (
+            self._takes_positions and self.model.config._attn_implementation == PACKED_ATTENTION
+        ):
+            raise NotImplementedError("the model cannot be told where one row ends and the next begins")
+        if self.route.chunked_head:
+            with self._head_on_labels(batch, summed) as results:
+                outputs = self.model(**batch.inputs, **self._options)
+            ((logprobs, total),) = results
+        else:
+            outputs = self.model(**batch.inputs, **self._options)
+            logprobs = pick_logprobs(outputs.logits.flatten(0, 1)[batch.positions], batch.targets)
+            total = logprobs.sum()
+        return Scores(logprobs, total, batch.owners, batch.label_counts, self._balancing(outputs, batch))
+
+    @contextmanager
+    def _head_on_labels(self, batch: TokenBatch, summed: bool) -> Iterator[list[tuple[Tensor, Tensor]]]:
+        """Do the chunked work inside the model's own call of its head.
+
+        So whatever the model does before its head still happens, and a backend's hooks gather the weight once.
+        """
+        head = self.model.get_output_embeddings()
+        own_forward, was_patched = head.forward, "forward" in vars(head)
+        results: list[tuple[Tensor, Tensor]] = []
+
+        def forward(hidden: Tensor) -> tuple[Tensor, Tensor]:
+            hidden = hidden.flatten(0, -2).index_select(0, batch.positions)
+            return head_logprobs(
+                head, own_forward, hidden, batch.targets, self.transform, sharded=self.sharded, summed=summed
+            )
+
+        def keep_result(_head: Any, _inputs: Any, result: tuple[Tensor, Tensor]) -> Tensor:
+            results.append(result)
+            return result[0].new_zeros(1, 1, 1)  # stands in for the logits, which nothing reads
+
+        head.forward, hook = forward, head.register_forward_hook(keep_result)
+        try:
+            yield results
+        finally:
+            hook.remove()
+            del head.forward
+            if was_patched:
+                head.forward = own_forward
+
+    def _balancing(self, outputs: Any, batch: TokenBatch) -> Tensor | None:
+        """Per row, because this loss is not linear in the batch: over a whole batch it would depend on the split."""
+        if not self.balancing_weight or self._balancing_loss is None:
+            return None
+        layers = [logits.flatten(0, -2) for logits in outputs.router_logits if isinstance(logits, Tensor)]
+        if not layers:
+            return batch.positions.new_zeros(len(batch.spans), dtype=torch.float32)
+        experts, chosen = layers[0].shape[-1], self.model.num_experts_per_tok
+        rows = [self._balancing_loss(tuple(logits[span] for logits in layers), experts, chosen) for span in batch.spans]
+        return self.balancing_weight * torch.stack(rows).float()

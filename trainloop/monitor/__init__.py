@@ -1,0 +1,1 @@
+"""Timers, progress and metrics."""

@@ -1,0 +1,92 @@
+"""What the user sees while a run goes on: the log, a progress bar and the closing summary."""
+
+import logging
+import sys
+import time
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from trainloop.monitor.timers import PHASES
+
+logger = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 15
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(
+            f"trainloop: {label}{record.getMessage()}",
+            file=sys.stderr if record.levelno > logging.INFO else terminal() or sys.stderr,
+        )
+
+
+def configure_logging(is_main: bool) -> None:
+    root = logging.getLogger("trainloop")
+    root.setLevel(logging.INFO if is_main else logging.ERROR)
+    root.handlers = [_AboveTheBar()]
+    root.propagate = False
+
+
+def terminal() -> Any:
+    """Where a live bar can be drawn, if anywhere. `accelerate launch` pipes stderr, but leaves stdout alone."""
+    if "ipykernel" in sys.modules:
+        return sys.stderr
+    return next((stream for stream in (sys.stderr, sys.stdout) if stream.isatty()), None)
+
+
+class Progress:
+    """A live bar in a terminal; in a log file, a plain line now and then."""
+
+    def __init__(self, first_step: int, total_steps: int) -> None:
+        self.first_step, self.total_steps = first_step, total_steps
+        self.bar = tqdm(total=total_steps, initial=first_step, unit="update", file=terminal()) if terminal() else None
+        self.started, self.last_line = time.monotonic(), -float("inf")
+
+    def __call__(self, event: dict[str, Any]) -> None:
+        if event["event"] == "step":
+            self._show_step(event)
+        elif event["event"] == "eval":
+            logger.info("Evaluation at step %d: %s.", event["step"], _numbers(event, without=("step", "epoch")))
+        elif event["event"] == "save":
+            logger.info("Saved step %d in %.2f s.", event["step"], event["save_time"])
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+    def _show_step(self, event: dict[str, Any]) -> None:
+        step, now = event["step"], time.monotonic()
+        note = f"loss {event['train_loss_batch']:.4f}, {event['tokens'] / event['step_time']:,.0f} tokens/s"
+        if self.bar is not None:
+            self.bar.set_postfix_str(note, refresh=False)
+            self.bar.update()
+        elif now - self.last_line >= SECONDS_BETWEEN_LINES or step == self.total_steps:
+            self.last_line = now
+            layout = "step {n}/{total} [{elapsed}, {remaining} left{postfix}]"
+            meter = {"initial": self.first_step, "bar_format": layout, "postfix": note}
+            logger.info("%s", tqdm.format_meter(step, self.total_steps, now - self.started, **meter))
+
+
+def log_summary(summary: dict[str, Any]) -> None:
+    labels = dict(zip(PHASES, ("data", "forward", "backward", "optimiser"), strict=True))
+    labels |= {"eval_time": "evaluation", "save_time": "saving"}
+    total = sum(summary[name] for name in labels) or 1.0
+    shares = ", ".join(f"{label} {summary[name]:.1f} s ({summary[name] / total:.0%})" for name, label in labels.items())
+    logger.info("Time: %s.", shares)
+    logger.info(
+        "%s after %d updates, at %s tokens/s and a peak of %.2f GB.",
+        summary["status"].replace("_", " ").capitalize(),
+        summary["steps"],
+        f"{summary['tokens_per_second']:,.0f}",
+        summary["peak_memory_bytes"] / 1e9,
+    )
+
+
+def _numbers(event: dict[str, Any], without: tuple[str, ...]) -> str:
+    shown = {name: value for name, value in event.items() if isinstance(value, int | float) and name not in without}
+    return ", ".join(
+        f"{name} {value}" if isinstance(value, int) else f"{name} {value:.5g}" for name, value in shown.items()
+    )

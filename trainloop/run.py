@@ -1,0 +1,188 @@
+"""Wires a run together: settings, data, model, backend and loop, in the order that finds mistakes soonest."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+import torch
+
+from trainloop.backends.base import resolve_precision
+from trainloop.backends.choice import choose_backend
+from trainloop.backends.ds_config import adopt_ds_config
+from trainloop.backends.environment import adopt_launcher_settings, find_position
+from trainloop.backends.ranks import Ranks, join_ranks
+from trainloop.checkpoints.compatibility import check_identity, check_settings, inherit_settings
+from trainloop.checkpoints.folder import FINISHED, OutputFolder
+from trainloop.checkpoints.format import Manifest
+from trainloop.checkpoints.state import TrainState
+from trainloop.config import Config
+from trainloop.data.dataset import load_data
+from trainloop.data.schedule import Schedule
+from trainloop.errors import TrainingError, describe
+from trainloop.loop import Loop, stops_early
+from trainloop.model.lora_guard import get_number_of_params
+from trainloop.model.memory import keep_freed_memory
+from trainloop.monitor.metrics import MetricsFile
+from trainloop.monitor.progress import Progress, configure_logging, log_summary
+from trainloop.monitor.recorder import Recorder, Sink
+from trainloop.monitor.timers import peak_memory
+from trainloop.saving import Saver
+from trainloop.signals import StopSignal, handling
+from trainloop.tasks import find_task
+from trainloop.update import Executor
+
+logger = logging.getLogger(__name__)
+
+
+class Run:
+    """One process's part in a run. `sinks` get every event, on every rank.
+
+    `run_id` is for a supervisor that restarts failed ranks: a folder that carries the same id is resumed.
+    """
+
+    def __init__(self, config: Config, started: float, sinks: Sequence[Sink] = (), run_id: str | None = None) -> None:
+        self.config, self.started, self.sinks, self.run_id = config, started, list(sinks), run_id
+        self.folder = OutputFolder(config.output_dir)
+        self.stop_signal = StopSignal()
+        self.loop: Loop | None = None  # set once the folder is this run's
+
+    def execute(self) -> dict[str, Any]:
+        """Returns the content of summary.json."""
+        config, position = self.config, find_position()
+        configure_logging(is_main=position is None or position.rank == 0)
+        adopt_launcher_settings(config)
+        adopt_ds_config(config, position.world_size if position else 1)
+        ranks = join_ranks(config.collective_timeout, needs_group=bool(config.ds_config or config.fsdp))
+        with ExitStack() as cleanup:
+            cleanup.enter_context(ranks.failing_together(supervised=self.run_id is not None))
+            if ranks.is_main:
+                cleanup.enter_context(self.folder.locked())
+                ranks.on_failure = self._record_failure
+            try:
+                return self._train(ranks, cleanup)
+            except BaseException as error:
+                ranks.on_failure(error)
+                raise
+
+    def _train(self, ranks: Ranks, cleanup: ExitStack) -> dict[str, Any]:
+        config, folder = self.config, self.folder
+        manifest, earlier = ranks.on_main(self._inspect_folder)
+        if manifest:
+            inherit_settings(config, manifest)
+        elif earlier.get("status") in FINISHED:
+            return _already_finished(earlier)
+        config.mx = resolve_precision(config.mx, ranks.device)
+        config.global_batch_size = (
+            config.global_batch_size or config.batch_size_per_device * config.grad_accum * ranks.world_size
+        )
+        backend_class = choose_backend(config, ranks.world_size)
+
+        with ranks.main_first():
+            task = find_task(config.task)(config)
+            data = load_data(config, task.encode, task.encoding_key())
+        max_steps = 1 if config.as_test else config.max_steps
+        schedule = Schedule(len(data.train), config.global_batch_size, config.seed, config.num_epochs, max_steps)
+        state = TrainState(**manifest["state"]) if manifest else TrainState(settled=not config.eval_at_start)
+        if manifest:
+            check_settings(config, manifest, schedule.total_steps, data.fingerprints())
+            at_the_end = state.step >= schedule.total_steps or stops_early(config, state)
+            if at_the_end and earlier.get("status") in FINISHED and earlier["steps"] == state.step:
+                return _already_finished(earlier)
+
+        backend = backend_class(config, ranks, schedule.total_steps, task.hidden_size)
+        with ranks.main_first():
+            task.download()
+        cleanup.enter_context(backend.session())
+        torch.manual_seed(config.seed)
+        budget = task.load(backend.placement, data)
+        budget.recompute = budget.recompute and not config.no_grad_ckpt
+        identity = task.identity() | backend.identity()
+        if manifest:
+            check_identity(config, manifest, identity)
+        backend.prepare(task)
+        if ranks.device.type == "cpu":
+            keep_freed_memory()
+        executor = Executor(config, task, backend, budget, data.train.shortest())
+        description = {"settings": config.run_shaping_settings(), "total_steps": schedule.total_steps}
+        saver = Saver(folder, executor, description | {"data": data.fingerprints(), "identity": identity})
+        if manifest:
+            saver.restore(manifest, state)
+            logger.info("Resuming after step %d.", state.step)
+
+        cleanup.enter_context(handling(self.stop_signal))
+        ranks.on_main(lambda: folder.start(config, state if manifest else None, self.run_id, backend.files()))
+        logger.info(
+            "Training %s parameters for %d updates of %d rows: %s on %d x %s, precision %s, up to %d tokens at a time%s.",
+            *(f"{get_number_of_params(task):,}", schedule.total_steps, config.global_batch_size, backend.name),
+            *(ranks.world_size, ranks.device.type, "fp32" if config.mx == "no" else config.mx, executor.budget.tokens),
+            ", activations recomputed" * executor.budget.recompute,
+        )
+        if ranks.is_main:
+            progress = cleanup.enter_context(closing(Progress(state.step, schedule.total_steps)))
+            self.sinks = [MetricsFile(folder.metrics), progress, *self.sinks]
+        recorder = Recorder(self.sinks, state.totals)
+        deadline = self.started + config.max_seconds
+        self.loop = Loop(config, data, schedule, state, executor, saver, recorder, self.stop_signal, deadline)
+        return self._finish(self.loop, self.loop.run())
+
+    def _inspect_folder(self) -> tuple[Manifest | None, dict[str, Any]]:
+        """The checkpoint to resume, and the summary of the run that wrote it."""
+        if self.run_id is not None and self.run_id == self.folder.run_id():
+            self.config.resume, self.config.overwrite = True, False
+        self.folder.check_usable(self.config)
+        if not self.config.resume:
+            return None, {}
+        manifest = self.folder.newest_whole_checkpoint()
+        summary = self.folder.summary() if self.folder.model.exists() else {}
+        if manifest is None and summary.get("status") not in FINISHED:
+            logger.info("%s has no checkpoint, so the run starts from step 0.", self.folder.path)
+        return manifest, summary
+
+    def _finish(self, loop: Loop, status: str) -> dict[str, Any]:
+        task, backend = loop.executor.task, loop.executor.backend
+        if status in FINISHED:
+            loop.saver.export({"task": self.config.task, "step": loop.state.step})
+        peaks = backend.gather({"peak": peak_memory(backend.device)})["peak"]
+        summary = self._summary(loop, status) | {"peak_memory_bytes": int(max(peaks))}
+        backend.ranks.on_main(lambda: self.folder.write_summary(summary))
+        log_summary(summary)
+        if status in FINISHED:
+            logger.info("%s", task.how_to_load(self.folder.model))
+        else:
+            logger.info(
+                "To go on from step %d, run the same command with --resume (and no --overwrite).", loop.state.step
+            )
+        return summary
+
+    def _summary(self, loop: Loop, status: str) -> dict[str, Any]:
+        state, task, backend = loop.state, loop.executor.task, loop.executor.backend
+        evaluation = dict(state.evaluations[-1]) if state.evaluations else {}
+        if evaluation:
+            evaluation["eval_step"] = evaluation.pop("step")
+        return {
+            "status": status,
+            "steps": state.step,
+            "world_size": backend.ranks.world_size,
+            "backend": backend.name,
+            "trainable_parameters": get_number_of_params(task),
+            "expected_lora_parameters": None,
+            **task.facts(),
+            "skipped_updates": state.skipped_updates,
+            "token_budget": loop.executor.budget.tokens,
+            **evaluation,
+            **loop.recorder.summary(),
+        }
+
+    def _record_failure(self, error: BaseException) -> None:
+        with suppress(TrainingError):  # the disk may be full, and that error is the one to report
+            if self.loop is None:
+                self.folder.note_failure_to_start(describe(error))
+            else:
+                status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+                self.folder.write_summary(self._summary(self.loop, status) | {"error": describe(error)})
+
+
+def _already_finished(summary: dict[str, Any]) -> dict[str, Any]:
+    logger.info("This run has already finished, after %d updates. There is nothing to do.", summary["steps"])
+    return summary

@@ -1,0 +1,144 @@
+"""Carries out one update: this rank's share of its rows, in micro-batches that fit, then one optimiser step."""
+
+import gc
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainloop.backends.base import Backend
+from trainloop.config import Config
+from trainloop.data.dataset import Examples
+from trainloop.data.example import Example
+from trainloop.data.packing import share_rows
+from trainloop.errors import TrainingError, abridge
+from trainloop.model.memory import Budget, is_out_of_memory
+from trainloop.monitor.timers import PhaseTimer
+from trainloop.tasks.base import Task
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Sums = dict[str, Tensor]
+
+
+class Executor:
+    def __init__(self, config: Config, task: Task, backend: Backend, budget: Budget, filler: Example) -> None:
+        self.config, self.task, self.backend, self.budget = config, task, backend, budget
+        self.filler = filler  # run at weight 0 by a rank that has no rows but must keep in step
+        self.timer = PhaseTimer(backend.device)
+        self._running: list[Example] = []
+        self._recomputing = False
+
+    def update(self, step: int, examples: Examples, rows: list[int]) -> dict[str, Any]:
+        started = time.perf_counter()
+        units = int(examples.units[rows].sum())
+        with self.timer("data_time"):
+            share = self.own_share(examples, rows)
+        self.task.train()
+        sums = self.within_memory(lambda: self._accumulate(step, share, units))
+        with self.timer("bwd_time"):
+            self.backend.reduce_gradients()
+        with self.timer("optim_step_time"):
+            rate = self.backend.learning_rate(step)
+            grad_norm = self.backend.step(rate)
+        means = {name: sum(parts) / max(units, 1) for name, parts in self.backend.gather(sums).items()}
+        return {
+            "train_loss_batch": means.pop("loss"),
+            **means,
+            "grad_norm": grad_norm,
+            "learning_rate": rate,
+            "tokens": int(examples.tokens[rows].sum()),
+            "skipped": not math.isfinite(grad_norm),
+            **self.timer.collect(),
+            "step_time": time.perf_counter() - started,
+        }
+
+    def create_optimizer_state(self) -> None:
+        """Optimisers make their state at their first step. This one has no gradient and rate 0, so it changes nothing."""
+        self.task.train()
+        self._accumulate(0, [], 1)
+        self.backend.reduce_gradients()
+        self.backend.step(0.0)
+        self.timer.collect()
+
+    def own_share(self, examples: Examples, rows: Sequence[int]) -> list[Example]:
+        ranks = self.backend.ranks
+        return examples.fetch(share_rows(rows, examples.tokens, ranks.world_size)[ranks.rank])
+
+    def micro_batches(self, share: list[Example], max_rows: int) -> list[list[Example]]:
+        """An empty one stands for the filler."""
+        batches = self.task.split(share, self.budget.tokens, max_rows) if share else [[]]
+        if self.backend.lockstep:
+            batches += [[]] * (int(max(self.backend.gather({"count": len(batches)})["count"])) - len(batches))
+        return batches
+
+    def forward(self, examples: list[Example]) -> Sums:
+        self._running = examples or [self.filler]
+        with self.timer("data_time"):
+            batch = self.backend.to_device(self.task.collate(self._running))
+        with self.timer("fwd_time"):
+            sums = self.backend.forward(batch)
+        return sums if examples else {name: 0 * value for name, value in sums.items()}
+
+    def within_memory(self, work: Callable[[], T]) -> T:
+        """Run `work`; each time that memory runs out, cut it smaller and start it again."""
+        while True:
+            try:
+                return work()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Outside the handler, whose traceback holds on to the activations.
+            self._use_less_memory()
+            self.backend.discard_gradients()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _accumulate(self, step: int, share: list[Example], units: int) -> Sums:
+        # Seeded by position, so that a resume needs no saved random state.
+        seed = np.random.SeedSequence([self.config.seed, step, self.backend.ranks.rank]).generate_state(1)[0]
+        torch.manual_seed(int(seed))
+        if self.budget.recompute and not self._recomputing:
+            self._recomputing = self.task.recompute_activations()
+        with self.timer("data_time"):
+            batches = self.micro_batches(share, self.config.batch_size_per_device)
+        totals: Sums = {}
+        for number, examples in enumerate(batches, 1):
+            sums = self.forward(examples)
+            with self.timer("bwd_time"):
+                loss = (sums["loss"] + sums.get("aux_loss", 0)) / max(units, 1)
+                self.backend.backward(loss, last=number == len(batches))
+            add_sums(totals, sums)
+        return totals
+
+    def _use_less_memory(self) -> None:
+        tokens = sum(example.tokens for example in self._running)
+        advice = "Lower --ctx-len, use --lora or --mx bf16, or shard the model over more devices."
+        if self.backend.lockstep:
+            smaller = f"--token-budget {tokens // 2}" if len(self._running) > 1 else "a lower --ctx-len"
+            raise TrainingError(
+                f"Out of memory on a micro-batch of {tokens} tokens, and {self.backend.name} cannot retry one. Run again "
+                f"with --resume and {smaller}, with --ds-config zero3_offload, or on more devices."
+            )
+        if len(self._running) > 1:
+            self.budget.tokens = max(1, min(tokens, self.budget.tokens) // 2)
+            logger.warning("Out of memory. Going on with micro-batches of at most %d tokens.", self.budget.tokens)
+        elif not (self.budget.recompute or self.config.no_grad_ckpt) and self.task.training:
+            self.budget.recompute = True
+            logger.warning("Out of memory on a single row. Going on with activations recomputed.")
+        else:
+            row = abridge(example.source for example in self._running)
+            advice = "Drop --no-grad-ckpt. Or: " * self.config.no_grad_ckpt + advice
+            raise TrainingError(f"Out of memory on a single row of {tokens} tokens ({row}). {advice}")
+
+
+def add_sums(totals: Sums, sums: Sums) -> None:
+    """On the device and without waiting for it; in float64 where it has that, for long evaluations."""
+    for name, value in sums.items():
+        totals[name] = totals.get(name, 0) + value.detach().to(torch.float32 if value.is_mps else torch.float64)
