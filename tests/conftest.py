@@ -1,6 +1,7 @@
 import logging
 import os
 import tempfile
+from contextlib import closing
 
 # Before any library reads them. Child processes inherit them.
 os.environ |= {
@@ -17,6 +18,7 @@ os.environ["HF_DATASETS_CACHE"] = _cache.name
 import pytest  # noqa: E402
 
 from tests import tiny  # noqa: E402
+from tests.ranks import Ranks  # noqa: E402
 from tests.runs import Runs, write_rows  # noqa: E402
 
 
@@ -47,6 +49,12 @@ def data_files(tmp_path_factory):
 @pytest.fixture
 def runs(tmp_path, model_folder, data_files):
     return Runs(tmp_path, {"model_name": model_folder(), **data_files})
+
+
+@pytest.fixture(scope="session")
+def two_ranks():
+    with closing(Ranks(2)) as ranks:
+        yield ranks
 
 
 @pytest.fixture(autouse=True)

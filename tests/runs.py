@@ -15,6 +15,12 @@ from trainloop.finetune import training_function
 ROOT = Path(__file__).parent.parent
 PYTHON = sys.executable
 LORA = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
+BACKENDS = {
+    "ddp": {},
+    "fsdp": {"fsdp": True},
+    **{preset.stem: {"ds_config": preset.stem} for preset in sorted((ROOT / "ds_configs").glob("*.json"))},
+}
+MAIN_BACKENDS = ["ddp", "fsdp", "zero2", "zero3"]
 DEFAULTS = {"mx": "no", "lr": 1e-3, "warmup_steps": 2, "global_batch_size": 4}
 
 
@@ -112,5 +118,6 @@ def assert_same_run(run, reference, tolerance=1e-4):
         ("avg_train_loss_epoch", "epoch"),
     ]
     for name, kind in curves:
-        assert run.column(name, kind) == pytest.approx(reference.column(name, kind), abs=tolerance, rel=tolerance), name
+        found, expected = ([-1 if v is None else v for v in each.column(name, kind)] for each in (run, reference))
+        assert found == pytest.approx(expected, abs=tolerance, rel=tolerance), name
     torch.testing.assert_close(run.weights, reference.weights, atol=tolerance, rtol=0)

@@ -19,7 +19,8 @@ def evaluate(executor: Executor, examples: Examples, check_for_stop: Callable[[]
     cap = config.eval_batch_size_per_device
     rows = range(min(cap, len(examples)) if config.as_test else len(examples))
     # A few micro-batches' worth at a time, so that a request to stop is heard within seconds.
-    rows_per_rank = min(cap, max(1, 8 * executor.budget.tokens // int(examples.tokens.mean() + 1)))
+    token_budget = int(min(backend.gather({"tokens": executor.budget.tokens})["tokens"]))
+    rows_per_rank = min(cap, max(1, 8 * token_budget // int(examples.tokens.mean() + 1)))
     stride = rows_per_rank * backend.ranks.world_size
 
     def score(share: list[Example]) -> Sums:

@@ -1,5 +1,6 @@
 """Data parallelism: every rank holds the whole model."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -26,7 +27,9 @@ class DataParallel(Backend):
         return super()._accelerator_options() | {"kwargs_handlers": [ddp]}
 
     def prepare(self, task: nn.Module) -> None:
-        super().prepare(_TaskOrReduction(task))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="`broadcast_buffers`")  # accelerate has no other way to say it
+            super().prepare(_TaskOrReduction(task))
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
         with self.model.no_sync():

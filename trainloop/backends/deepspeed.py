@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -71,8 +72,15 @@ class DeepSpeed(Backend):
         shards = {"sharded": stage == 3, "weight_shards": ranks.world_size if stage == 3 else 1}
         shards["optimizer_shards"] = math.inf if offloaded and self.device.type != "cpu" else ranks.world_size
         self.placement = ZeroPlacement(**vars(self.placement) | shards, ds_config=self.ds)
+        warnings.filterwarnings("ignore", message="`torch.distributed.* is deprecated")  # DeepSpeed's own calls
         # On CPUs it would compile an all-reduce that only inference uses.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        with super().session():
+            unset_hf_deepspeed_config()  # only what loads inside `placement.loading` is to be partitioned
+            yield
 
     def _environment(self) -> dict[str, str]:
         switches = {
@@ -89,9 +97,6 @@ class DeepSpeed(Backend):
         return {"mixed_precision": self.config.mx, "deepspeed_plugin": plugin, "kwargs_handlers": [group]}
 
     def prepare(self, task: nn.Module) -> None:
-        unset_hf_deepspeed_config()
-        if self.placement.sharded:
-            _gather_wrappers_whole(task)
         if "optimizer" in self.ds:
             groups = parameter_groups(task, self.config.weight_decay)
             parts = [DummyOptim(groups, lr=self.config.peak_lr, weight_decay=self.config.weight_decay)]
@@ -104,6 +109,8 @@ class DeepSpeed(Backend):
         except (ValueError, TypeError, AssertionError) as error:
             raise UsageError(f"DeepSpeed refuses its config: {error}") from error
         self.optimizer = self.model.optimizer
+        if self.placement.sharded:
+            _declare_borrowed_weights(task)
         owners = ["DeepSpeed" if block in self.ds else "trainloop" for block in ("optimizer", "scheduler")]
         logger.info("The optimiser is %s's, and the schedule is %s's.", *owners)
 
@@ -129,16 +136,22 @@ class DeepSpeed(Backend):
 
     def step(self, rate: float) -> float:
         self._set_rate(rate)
+        is_first = not self._adam_states()
         self.model.step()
+        if is_first and self._adam_states() and hasattr(self.optimizer, "_hp_optimizer_states_linked"):
+            # ZeRO 1 and 2 link moments to parameters once the first group has stepped, when the second has none yet.
+            self.optimizer._hp_optimizer_states_linked = False
+            self.optimizer._lazy_init_hp_params_optimizer_state()
         return float(self.model.get_global_grad_norm()) if self.model.was_step_applied() else math.nan
 
     def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
         if not parameter.requires_grad:
+            self.model.empty_partition_cache()  # a prefetch may still be under way
             with self.placement.gathered([parameter]):
                 return parameter.detach().clone()
         if moment is None:
             return zero.safe_get_full_fp32_param(parameter)
-        if not any(self._adam_states()):
+        if not self._adam_states():
             return torch.zeros(full_shape(parameter))
         return zero.safe_get_full_optimizer_state(parameter, moment)
 
@@ -181,14 +194,22 @@ def _padded_to(tensor: Tensor, multiple: int) -> Tensor:
     return nn.functional.pad(tensor.flatten(), (0, -tensor.numel() % multiple))
 
 
-def _gather_wrappers_whole(task: nn.Module) -> None:
-    """Some modules read their children's weights without calling them, or call other children on each rank."""
-    kinds = ("ParamWrapper", "TrainableTokensWrapper", "ModulesToSaveWrapper")
+def _declare_borrowed_weights(task: nn.Module) -> None:
+    """Some modules read their children's weights without calling them, so ZeRO-3 would not gather those.
+
+    peft also moves the weights of fused experts and their routers into children, for the length of each forward.
+    """
+    kinds = (
+        "ParamWrapper",
+        "TrainableTokensWrapper",
+        "ModulesToSaveWrapper",
+        "Experts",
+        "Router",
+        "Mixer",
+        "GatedDeltaNet",
+    )
     for module in task.modules():
-        name = type(module).__name__
-        if (
-            name in kinds
-            or name.endswith(("Mixer", "MoeBlock", "MoE"))
-            or getattr(module, "lora_magnitude_vector", None)
-        ):
-            zero.set_z3_leaf_module(module, True)
+        has_bare_factors = any(getattr(module, name, None) for name in ("lora_magnitude_vector", "lora_embedding_A"))
+        if type(module).__name__.endswith(kinds) or has_bare_factors:
+            for parameter in module.parameters():
+                deepspeed.zero.register_external_parameter(module, parameter)

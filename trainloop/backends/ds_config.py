@@ -103,6 +103,9 @@ def resolve_ds_config(
         "fp16.enabled": config.mx == "fp16",
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
     }
+    if ds["zero_optimization"]["stage"] == 3:
+        # Fused experts need no such grouping, and DeepSpeed reduces a group's gradients before an adapter's are ready.
+        always["zero_optimization.leaf_module.classes"] = []
     if "optimizer" in ds:
         values = {"lr": config.peak_lr, "betas": list(BETAS), "eps": EPS, "weight_decay": config.weight_decay}
         always |= {f"optimizer.params.{name}": value for name, value in values.items()}

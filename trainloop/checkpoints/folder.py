@@ -133,6 +133,11 @@ class OutputFolder:
             )
         return None
 
+    def adopt_checkpoint(self, source: Path) -> None:
+        """Copy in a checkpoint that was kept elsewhere."""
+        with publishing(self.checkpoint(read_manifest(source)["state"]["step"])) as draft:
+            shutil.copytree(source, draft, dirs_exist_ok=True)
+
     def prune(self, scores: dict[int, float], limit: int | None) -> None:
         steps = self.checkpoint_steps()
         timed = [step for step in steps if limit is None and self._was_timed(step)]

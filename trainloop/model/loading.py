@@ -68,7 +68,10 @@ class Source:
     def download(self) -> None:
         if not Path(self.name).exists():
             terminal = sys.stderr.isatty()  # a log file gets no progress bar
-            with suppress(OSError, ValueError), nullcontext() if terminal else quiet_transformers():  # loading explains any failure
+            with (
+                suppress(OSError, ValueError),
+                nullcontext() if terminal else quiet_transformers(),
+            ):  # loading explains any failure
                 snapshot_download(self.name, allow_patterns=["model*.safetensors", "model*.index.json"])
 
     def weights(self, dtype: torch.dtype, config: Any = None, **options: Any) -> Any:

@@ -28,6 +28,7 @@ def configure_logging(is_main: bool) -> None:
     root.setLevel(logging.INFO if is_main else logging.ERROR)
     root.handlers = [_AboveTheBar()]
     root.propagate = False
+    logging.getLogger("trainloop.update").setLevel(logging.WARNING)  # each rank runs out of memory by itself
 
 
 def terminal() -> Any:

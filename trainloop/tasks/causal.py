@@ -65,7 +65,9 @@ class CausalTask(Task):
     def load(self, placement: Placement, data: Data) -> Budget:
         if data.largest_id >= self._embedding_rows:
             token = self.tokenizer.decode(data.largest_id)
-            raise UsageError(f"The data holds {token}, which the model has no embedding for. Add it with --special-token-path.")
+            raise UsageError(
+                f"The data holds {token}, which the model has no embedding for. Add it with --special-token-path."
+            )
         route, layer_bytes = self._self_check(placement, data.longest)
         with placement.loading():
             model = self.source.weights(placement.weight_dtype(frozen=self.lora is not None))

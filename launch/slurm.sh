@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# One task per GPU, on any number of nodes that share the output folder. Takes trainloop's flags:
+#   sbatch launch/slurm.sh --model_name M --train_path train.jsonl --output_dir /shared/runs/a --fsdp
+#SBATCH --job-name=trainloop
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --time=24:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# Ten minutes before the limit, SLURM signals the ranks. Allow for one update and one save.
+#SBATCH --signal=USR1@600
+set -uo pipefail
+
+# srun starts the ranks itself, so no launcher stands between them and the signal.
+# --resume starts from step 0 the first time, so the same line serves every requeue.
+srun --kill-on-bad-exit=1 python -m trainloop.finetune --resume "$@" &
+step=$!
+trap 'kill -USR1 "$step"' USR1
+wait "$step"
+status=$?
+while kill -0 "$step" 2>/dev/null; do  # a trapped signal ends `wait` early
+  wait "$step"
+  status=$?
+done
+
+if [ "$status" -eq 75 ]; then  # saved, and not finished
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

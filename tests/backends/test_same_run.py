@@ -1,0 +1,100 @@
+"""Every backend, on two real processes, against one process."""
+
+import json
+
+import pytest
+import torch
+
+from tests import reference, tiny
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run
+
+# 11 unequal rows in updates of 5, 5 and 1: the last leaves a rank without any. Small micro-batches make several each.
+UNEVEN = {"global_batch_size": 5, "max_steps": 4, "token_budget": 40, "weight_decay": 0.1}
+
+
+@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_backend_gives_the_one_process_run(runs, two_ranks, backend, lora):
+    alone = runs.train("alone", lora_config=lora, **UNEVEN)
+    run = two_ranks.train(runs, backend, lora_config=lora, **UNEVEN, **BACKENDS[backend])
+    assert_same_run(run, alone)
+    assert run.summary["world_size"] == 2 and backend[:5] in run.summary["backend"]
+    for name in ("trainable_parameters", "expected_lora_parameters", "eval_tokens", "route"):
+        assert run.summary[name] == alone.summary[name]
+    assert all(weight.any() for weight in run.weights.values())
+    assert min(run.column("optim_step_time")) > 0
+    # Adam hides the scale of a gradient; its first moment does not.
+    torch.testing.assert_close(run.tensors(4, "exp_avg"), alone.tensors(4, "exp_avg"), atol=1e-6, rtol=1e-3)
+
+
+@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("backend", ["zero1", *MAIN_BACKENDS])
+def test_bf16_follows_fp32_with_fp32_master_weights(runs, model_folder, two_ranks, backend, lora):
+    settings = UNEVEN | {"model_name": model_folder(dtype=torch.bfloat16), "lora_config": lora, "lr": 1e-4}
+    alone = runs.train("alone", **settings)
+    run = two_ranks.train(runs, backend, mx="bf16", **settings, **BACKENDS[backend])
+    assert run.column("train_loss_batch") == pytest.approx(alone.column("train_loss_batch"), rel=0.01)
+    assert run.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=0.03)
+    assert run.summary["eval_loss"] == pytest.approx(alone.summary["eval_loss"], rel=0.01)
+    assert run.column("train_loss_batch") != alone.column("train_loss_batch")
+    for weight in run.weights.values():
+        assert weight.dtype == torch.float32 and not torch.equal(weight, weight.bfloat16().float())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_clipping_limit_reaches_every_backend(runs, two_ranks, backend):
+    run = two_ranks.train(runs, backend, max_grad_norm=0.01, max_steps=1, **BACKENDS[backend])
+    clipped = 10 * torch.cat([moment.flatten() for moment in run.tensors(1, "exp_avg").values()])
+    assert clipped.norm() == pytest.approx(0.01, rel=1e-4)
+    assert run.column("grad_norm")[0] > 1
+
+
+@pytest.mark.parametrize("backend", MAIN_BACKENDS)
+def test_a_single_test_row_counts_once(runs, two_ranks, backend):
+    path = runs.file("one.jsonl", tiny.rows(3)[2:])
+    run = two_ranks.train(runs, backend, test_path=path, max_steps=1, eval_at_start=True, **BACKENDS[backend])
+    expected = [reference.eval_loss(folder, path) for folder in (runs.common["model_name"], run.model)]
+    assert run.column("eval_loss", "eval") == pytest.approx(expected, abs=1e-5)
+    assert run.summary["eval_tokens"] == reference.encode(tiny.tokenizer(), path)[0][2]
+
+
+VARIANTS = {
+    "added tokens, tied": ("qwen3", LORA),
+    "added tokens, untied": ("llama", LORA),
+    "added tokens, full": ("qwen3", None),
+    "saved embeddings": ("qwen3", "qv_embeddings"),
+    "adapted head and DoRA": ("llama", LORA | {"target_modules": ["lm_head", "v_proj"], "use_dora": True}),
+    "experts": ("mixtral", LORA),
+    "experts, full": ("mixtral", None),
+    "conv1d": ("gpt2", LORA),
+    "recurrent": ("falcon_h1", None),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("backend", ["zero3", "fsdp", pytest.param("ddp", marks=pytest.mark.slow)])
+def test_sharding_keeps_added_tokens_adapters_and_other_families_right(runs, model_folder, two_ranks, backend, variant):
+    family, lora = VARIANTS[variant]
+    lora = json.loads(json.dumps(lora)) if lora != "qv_embeddings" else LORA | {"modules_to_save": ["lm_head"]}
+    (runs.folder / "tokens.json").write_text('{"tokens": ["<A>", "<B>", "<C>"]}')
+    rows = [{"prompt": "<A>" + row["prompt"], "completion": row["completion"] + "<B>"} for row in tiny.rows(11)]
+    settings = UNEVEN | {
+        "model_name": model_folder(family),
+        "lora_config": lora,
+        "train_path": runs.file("t.jsonl", rows),
+    }
+    settings["special_token_path"] = runs.folder / "tokens.json"
+    run = two_ranks.train(runs, backend, **settings, **BACKENDS[backend])
+    assert_same_run(run, runs.train("alone", **settings), tolerance=2e-4)
+    assert reference.eval_loss(run.model, runs.common["test_path"]) == pytest.approx(run.summary["eval_loss"], abs=1e-4)
+
+
+def test_waiting_for_the_tokenising_rank_is_not_bound_by_the_collective_timeout(runs):
+    from contextlib import closing
+
+    from tests.ranks import Ranks
+
+    settings = {"collective_timeout": 5, "cache_dir": runs.folder / "cache", "max_steps": 1}
+    with closing(Ranks(2)) as ranks:
+        run = ranks.train(runs, "run", fault={"seconds": 8}, **settings)
+    assert run.summary["status"] == "completed"

@@ -1,0 +1,71 @@
+"""Things that go wrong, made to go wrong at a chosen update and rank."""
+
+import os
+import signal
+import time
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import torch
+
+from trainloop.checkpoints import format
+from trainloop.loop import Loop
+from trainloop.tasks.lm import LanguageModelling
+from trainloop.update import Executor
+
+
+@contextmanager
+def injected(kind=None, steps=(), rank=0, during="training", rows=3, seconds=0):
+    """`steps` are updates; an evaluation counts as the step before it, as in the metrics."""
+    now = {"step": 0}
+    here = int(os.environ.get("RANK", 0)) == rank
+    update, forward, encode, run = Executor.update, LanguageModelling.forward, LanguageModelling.encode, Loop.run
+    checksum = format._file_checksum
+
+    def counting_update(self, step, *arguments):
+        now["step"] = step
+        return update(self, step, *arguments)
+
+    def counting_run(self):
+        now["step"] = self.state.step
+        return run(self)
+
+    def faulty_forward(self, batch):
+        sums = forward(self, batch)
+        if not (here and now["step"] in steps and during == ("training" if self.training else "evaluation")):
+            return sums
+        if kind == "nan":
+            sums["loss"] = sums["loss"] * torch.nan
+        elif kind == "error":
+            raise RuntimeError("a fault on purpose")
+        elif kind == "oom" and sum(len(part.label_counts) for part in batch) > rows:
+            if not self.training:
+                raise torch.OutOfMemoryError
+            # After the backward pass has already added to some gradients.
+            first = next(parameter for parameter in self.parameters() if parameter.requires_grad)
+            handle = first.register_hook(lambda _: (handle.remove(), torch.empty(2**60)))
+        elif kind.startswith("SIG") and now.get("signalled") != now["step"]:
+            now["signalled"] = now["step"]
+            for name in kind.split("+"):
+                os.kill(os.getpid(), getattr(signal, name))
+                time.sleep(0.01)
+        return sums
+
+    def slow_encode(self, row):
+        if not now.get("slept"):
+            now["slept"] = True
+            time.sleep(seconds)
+        return encode(self, row)
+
+    def dying_checksum(path):
+        if here and now["step"] in steps and during == "saving":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return checksum(path)
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(Executor, "update", counting_update))
+        stack.enter_context(patch.object(Loop, "run", counting_run))
+        stack.enter_context(patch.object(LanguageModelling, "forward", faulty_forward))
+        stack.enter_context(patch.object(LanguageModelling, "encode", slow_encode))
+        stack.enter_context(patch.object(format, "_file_checksum", dying_checksum))
+        yield

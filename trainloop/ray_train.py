@@ -1,0 +1,165 @@
+"""Ray Train: a worker function for your own TorchTrainer, and `python -m trainloop.ray_train`, which builds one."""
+
+import json
+import os
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from trainloop.config import with_absolute_paths
+from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, exit_status, report
+from trainloop.flags import config_from_dict, settings_parser
+from trainloop.signals import StopSignal, handling
+
+
+def train_loop_per_worker(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Train as one Ray Train worker. `config` is a plain dict of settings; returns the content of summary.json.
+
+    Evaluations and checkpoints are reported to Ray. A worker that Ray restarts goes on from the last checkpoint.
+    """
+    import ray.train
+
+    from trainloop.backends.environment import processes_to_start
+    from trainloop.checkpoints.folder import OutputFolder
+    from trainloop.run import Run
+
+    started, settings, context = time.monotonic(), config_from_dict(config), ray.train.get_context()
+    processes_to_start(settings)  # --num-devices must agree with Ray
+    folder, is_main = OutputFolder(settings.output_dir), context.get_world_rank() == 0
+    if checkpoint := ray.train.get_checkpoint():
+        settings.resume, settings.overwrite = True, False
+        if is_main and not folder.checkpoint_steps():  # the folder was lost with its node
+            with checkpoint.as_directory() as source:
+                folder.adopt_checkpoint(Path(source))
+    latest: dict[str, Any] = {}
+
+    def report_to_ray(event: dict[str, Any]) -> None:
+        latest.update({name: value for name, value in event.items() if isinstance(value, int | float)})
+        # Every rank reports, and equally often: it is a barrier.
+        if event["event"] == "eval":
+            ray.train.report(dict(latest))
+        elif event["event"] == "save":
+            saved = ray.train.Checkpoint.from_directory(folder.checkpoint(event["step"]).absolute())
+            ray.train.report(dict(latest), checkpoint=saved if is_main else None)
+
+    runtime = ray.get_runtime_context()
+    run_id = f"{runtime.get_session_name()}/{runtime.get_job_id()}/{context.get_experiment_name()}"
+    return Run(settings, started, [report_to_ray], run_id).execute()
+
+
+def _worker(config: dict[str, Any]) -> None:
+    """Ray restarts after any error. One that trainloop can explain would only come again, so it is passed on."""
+    verdict = Path(config["verdict"])
+    if verdict.exists():
+        return
+    try:
+        train_loop_per_worker(config["settings"])
+    except (UsageError, TrainingError) as error:
+        with suppress(FileExistsError), verdict.open("x") as file:
+            json.dump([exit_status(error), str(error)], file)
+        raise
+
+
+def _fit(settings: dict[str, Any], max_failures: int, storage: Path) -> None:
+    import ray.train
+    from ray.train.torch import TorchTrainer
+
+    resources = ray.cluster_resources()
+    gpus = int(resources.get("GPU", 0))
+    workers = settings.get("num_devices") or gpus or 1
+    if workers > (available := gpus or int(resources["CPU"])):
+        raise UsageError(
+            f"--num-devices is {workers}, but the Ray cluster has {available} {'GPU' if gpus else 'CPU'}s."
+        )
+    # Ray gives a worker as many threads as it has CPUs.
+    cores = min(int(node["Resources"].get("CPU", 0)) or sys.maxsize for node in ray.nodes() if node["Alive"])
+    share = {} if gpus else {"resources_per_worker": {"CPU": max(1, min(cores, available // workers))}}
+    verdict = storage / "verdict.json"
+    trainer = TorchTrainer(
+        _worker,
+        train_loop_config={"settings": settings, "verdict": str(verdict)},
+        scaling_config=ray.train.ScalingConfig(num_workers=workers, use_gpu=gpus > 0, **share),
+        run_config=ray.train.RunConfig(
+            name=storage.name,
+            storage_path=str(storage.parent),
+            failure_config=ray.train.FailureConfig(max_failures=max_failures),
+            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=1),  # retention is done in the output folder
+        ),
+    )
+    try:
+        trainer.fit()
+    except ray.train.TrainingFailedError as error:
+        if not verdict.exists():
+            raise TrainingError(f"Ray gave up after {max_failures} restarts. {error}") from None
+    if verdict.exists():
+        status, message = json.loads(verdict.read_text())
+        raise (UsageError if status == EXIT_USAGE else TrainingError)(message)
+
+
+def start_ray(address: str | None = None, min_cpus: int = 1) -> None:
+    """Join the cluster at `address` or $RAY_ADDRESS, or else start a local one on loopback that reports no usage."""
+    if find_spec("ray") is None:
+        raise UsageError("Ray is not installed. Install it with: pip install 'ray[train,tune]'")
+    if not (address := address or os.environ.get("RAY_ADDRESS")):
+        os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    import ray
+
+    if address:
+        ray.init(address=address)
+    else:
+        ray.init(address="local", include_dashboard=False, num_cpus=max(min_cpus, os.cpu_count() or 1))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = settings_parser("python -m trainloop.ray_train", "Fine-tune on Ray Train, with --num-devices workers.")
+    parser.add_argument("--ray-address", type=str, help="A cluster to join. Default: $RAY_ADDRESS, or a local one.")
+    parser.add_argument("--max-failures", type=int, default=3, help="How often Ray restarts failed workers.")
+    try:
+        given = parser.parse(sys.argv[1:] if argv is None else argv)
+        address, max_failures = given.pop("ray_address", None), given.pop("max_failures", 3)
+        config = config_from_dict(given)
+        settings = with_absolute_paths({name: getattr(config, name) for name in config.explicit})
+        start_ray(address, config.num_devices or 1)
+        return _supervise(settings, max_failures)
+    except (Exception, KeyboardInterrupt) as error:
+        return report(error)
+
+
+def _supervise(settings: dict[str, Any], max_failures: int) -> int:
+    """Signals do not reach Ray's workers, so a request to stop travels through the output folder."""
+    import ray
+
+    from trainloop.checkpoints.folder import RAY_STORAGE, OutputFolder
+
+    folder, stop = OutputFolder(settings["output_dir"]), StopSignal()
+    storage = folder.path / RAY_STORAGE / uuid.uuid4().hex
+    storage.mkdir(parents=True)
+    pool = ThreadPoolExecutor(1)
+    try:
+        with handling(stop):
+            fitting = pool.submit(_fit, settings, max_failures, storage)
+            while not wait([fitting], timeout=0.2).done:
+                if stop.received:
+                    folder.stop_file.touch()
+        fitting.result()
+    finally:
+        ray.shutdown()
+        shutil.rmtree(storage, ignore_errors=True)
+        with suppress(OSError):
+            storage.parent.rmdir()
+        if stop.received:
+            folder.stop_file.unlink(missing_ok=True)
+    return EXIT_INTERRUPTED if folder.summary().get("status") == "interrupted" else 0
+
+
+if __name__ == "__main__":
+    status = main()
+    sys.stdout.flush()
+    os._exit(status)  # after a second Ctrl-C, the thread that waits for Ray is still there
