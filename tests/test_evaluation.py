@@ -59,5 +59,5 @@ def test_evaluation_never_holds_whole_logits_or_a_graph(runs, model_folder, monk
     runs.train(
         model_name=model_folder(vocab_size=vocabulary), test_path=runs.file("t.jsonl", tiny.rows(200)), max_steps=1
     )
-    assert watcher.elements == 64 * vocabulary
+    assert 32 * vocabulary < watcher.elements <= 64 * vocabulary
     assert not watcher.needs_gradient

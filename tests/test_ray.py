@@ -11,7 +11,7 @@ from tests.runs import LORA, PYTHON, ROOT, assert_same_run, command
 from trainloop import ray_train
 
 OWN_TRAINER = """
-import json, os, shutil, sys
+import json, os, shutil, sys, time
 from pathlib import Path
 from trainloop.ray_train import start_ray, train_loop_per_worker
 start_ray(min_cpus=2)
@@ -28,6 +28,7 @@ def dies_once(config):
             print(step, file=log)
         if step == 3 and self.backend.ranks.rank == 1 and not (storage / "died").exists():
             (storage / "died").touch()
+            time.sleep(5)  # Ray collects reported checkpoints every few seconds
             shutil.rmtree(config["output_dir"] + "/checkpoints")  # as if lost with the node
             os._exit(1)
         return update(self, step, *arguments)

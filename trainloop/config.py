@@ -8,6 +8,19 @@ from typing import Any, Literal
 
 from trainloop.errors import UsageError, suggest
 
+# What --without can switch off. None of them changes the result.
+TECHNIQUES = (
+    "packing",
+    "chunked_head",
+    "shared_prefixes",
+    "folded_lora",
+    "fused_norm",
+    "onednn",
+    "blocked_attention",
+    "varlen",
+    "allocator",
+)
+
 
 def setting(
     default: Any, help: str, *, short: str | None = None, minimum: float | None = None, shapes_run: bool = False
@@ -107,7 +120,11 @@ class HardwareSettings:
     )
     fsdp: bool = setting(False, "Shard the model with FSDP2.")
     no_grad_ckpt: bool = setting(False, "Never recompute activations. By default they are when memory needs it.")
+    memory_limit: float | None = setting(
+        None, "GB that one rank should stay within. Default: its device's memory.", minimum=0.001
+    )
     no_fast_path: bool = setting(False, "Use padded batches and the model's own forward.")
+    without: list[str] | None = setting(None, f"Parts of the fast path to switch off: {', '.join(TECHNIQUES)}.")
     collective_timeout: float = setting(1800.0, "Seconds that a rank waits for the others in an update.", minimum=1)
 
 
@@ -146,6 +163,9 @@ class Config(RunSettings, HardwareSettings, OptimizerSettings, BatchSettings, Da
         for first, second in [("resume", "overwrite"), ("ds_config", "fsdp"), ("test_path", "test_size")]:
             if getattr(self, first) and getattr(self, second):
                 raise UsageError(f"{flag(first)} and {flag(second)} exclude each other. Drop one of them.")
+        for name in self.without or []:
+            if name not in TECHNIQUES:
+                raise UsageError(f"--without does not know {name}.{suggest(name, TECHNIQUES)} See --help.")
         if self.stop_perplexity and not (self.test_path or self.test_size):
             raise UsageError("--stop-perplexity needs rows to evaluate. Add --test-path or --test-size.")
 
@@ -172,6 +192,10 @@ class Config(RunSettings, HardwareSettings, OptimizerSettings, BatchSettings, Da
     @property
     def peak_lr(self) -> float:
         return self.lr if self.lr is not None else 2e-4 if self.lora else 5e-6
+
+    @property
+    def techniques(self) -> frozenset[str]:
+        return frozenset() if self.no_fast_path else frozenset(TECHNIQUES) - set(self.without or [])
 
     @property
     def max_seconds(self) -> float:

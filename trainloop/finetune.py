@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from trainloop.backends.environment import find_position, processes_to_start
@@ -22,6 +23,12 @@ def training_function(config: Config | Mapping[str, Any]) -> dict[str, Any]:
     config = replace(config) if isinstance(config, Config) else config_from_dict(config)
     if (count := processes_to_start(config)) > 1:
         raise UsageError(f"num_devices={count} needs processes of its own: run `trainloop finetune -nd {count} ...`.")
+    if (
+        "allocator" in config.techniques
+        and "torch" not in sys.modules
+        and Path("/sys/kernel/mm/transparent_hugepage").exists()
+    ):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for tensors; torch reads this only once
     from trainloop.run import Run  # late, so that a mistake in the settings does not wait for torch
 
     return Run(config, started).execute()

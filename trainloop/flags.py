@@ -51,6 +51,8 @@ def settings_parser(prog: str = "trainloop finetune", description: str = "Fine-t
                 options["default"] = declared.default
             if declared.type is bool:
                 options |= {"nargs": "?", "const": True}  # `--lora false` overrides a config file
+            elif item_type := _list_item_type(declared.type):
+                options |= {"type": item_type, "nargs": "+"}
             elif get_origin(declared.type) is Literal:
                 options |= {"type": str, "choices": get_args(declared.type)}
             section.add_argument(*filter(None, [flag(declared.name), declared.metadata["short"]]), **options)
@@ -68,6 +70,9 @@ def config_from_dict(settings: Mapping[str, Any]) -> Config:
     given = {name: value for name, value in given.items() if value is not None}
     if given.get("mx") is False:  # YAML reads a bare `no` as false
         given["mx"] = "no"
+    for name, value in given.items():
+        if _list_item_type(SETTINGS[name].type) and not isinstance(value, list):
+            given[name] = [value]
     missing = [flag(name) for name, declared in SETTINGS.items() if declared.default is MISSING and name not in given]
     if missing:
         raise UsageError(f"Missing {', '.join(missing)}. See --help.")
@@ -77,6 +82,10 @@ def config_from_dict(settings: Mapping[str, Any]) -> Config:
 
 def parse_config(argv: Sequence[str]) -> Config:
     return config_from_dict(settings_parser().parse(argv))
+
+
+def _list_item_type(annotation: Any) -> Any:
+    return next((get_args(kind)[0] for kind in (annotation, *get_args(annotation)) if get_origin(kind) is list), None)
 
 
 def _normalised(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Wires a run together: settings, data, model, backend and loop, in the order that finds mistakes soonest."""
 
 import logging
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any
@@ -96,14 +97,13 @@ class Run:
         cleanup.enter_context(backend.session())
         torch.manual_seed(config.seed)
         budget = task.load(backend.placement, data)
-        budget.recompute = budget.recompute and not config.no_grad_ckpt
         identity = task.identity() | backend.identity()
         if manifest:
             check_identity(config, manifest, identity)
         backend.prepare(task)
-        if ranks.device.type == "cpu":
+        if ranks.device.type == "cpu" and "allocator" in config.techniques:
             keep_freed_memory()
-        executor = Executor(config, task, backend, budget, data.train.shortest())
+        executor = Executor(config, task, backend, budget, data)
         description = {"settings": config.run_shaping_settings(), "total_steps": schedule.total_steps}
         saver = Saver(folder, executor, description | {"data": data.fingerprints(), "identity": identity})
         if manifest:
@@ -112,19 +112,21 @@ class Run:
 
         cleanup.enter_context(handling(self.stop_signal))
         ranks.on_main(lambda: folder.start(config, state if manifest else None, self.run_id, backend.files()))
+        recomputes = not config.no_grad_ckpt and budget.tokens_kept < max(budget.tokens, executor.longest_row)
         logger.info(
             "Training %s parameters for %d updates of %d rows: %s on %d x %s, precision %s, up to %d tokens at a time%s.",
             *(f"{get_number_of_params(task):,}", schedule.total_steps, config.global_batch_size, backend.name),
             *(ranks.world_size, ranks.device.type, "fp32" if config.mx == "no" else config.mx, executor.budget.tokens),
-            ", activations recomputed" * executor.budget.recompute,
+            ", recomputing activations as memory requires" * recomputes,
         )
         if ranks.is_main:
             progress = cleanup.enter_context(closing(Progress(state.step, schedule.total_steps)))
             self.sinks = [MetricsFile(folder.metrics), progress, *self.sinks]
         recorder = Recorder(self.sinks, state.totals)
+        loop_started = time.perf_counter()
         deadline = self.started + config.max_seconds
         self.loop = Loop(config, data, schedule, state, executor, saver, recorder, self.stop_signal, deadline)
-        return self._finish(self.loop, self.loop.run())
+        return self._finish(self.loop, self.loop.run(), loop_started)
 
     def _inspect_folder(self) -> tuple[Manifest | None, dict[str, Any]]:
         """The checkpoint to resume, and the summary of the run that wrote it."""
@@ -139,12 +141,12 @@ class Run:
             logger.info("%s has no checkpoint, so the run starts from step 0.", self.folder.path)
         return manifest, summary
 
-    def _finish(self, loop: Loop, status: str) -> dict[str, Any]:
-        task, backend = loop.executor.task, loop.executor.backend
+    def _finish(self, loop: Loop, status: str, loop_started: float) -> dict[str, Any]:
+        task, backend, loop_time = loop.executor.task, loop.executor.backend, time.perf_counter() - loop_started
         if status in FINISHED:
             loop.saver.export({"task": self.config.task, "step": loop.state.step})
         peaks = backend.gather({"peak": peak_memory(backend.device)})["peak"]
-        summary = self._summary(loop, status) | {"peak_memory_bytes": int(max(peaks))}
+        summary = self._summary(loop, status) | {"loop_time": loop_time, "peak_memory_bytes": int(max(peaks))}
         backend.ranks.on_main(lambda: self.folder.write_summary(summary))
         log_summary(summary)
         if status in FINISHED:

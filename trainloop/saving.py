@@ -107,5 +107,4 @@ class Saver:
             "world_size": self.ranks.world_size,
             "device_memory_gib": round(self.backend.placement.memory / 2**30),
             "token_budget": config.token_budget,
-            "no_grad_ckpt": config.no_grad_ckpt,
         }

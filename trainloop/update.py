@@ -1,6 +1,5 @@
 """Carries out one update: this rank's share of its rows, in micro-batches that fit, then one optimiser step."""
 
-import gc
 import logging
 import math
 import time
@@ -13,11 +12,12 @@ from torch import Tensor
 
 from trainloop.backends.base import Backend
 from trainloop.config import Config
-from trainloop.data.dataset import Examples
+from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.packing import share_rows
 from trainloop.errors import TrainingError, abridge
-from trainloop.model.memory import Budget, is_out_of_memory
+from trainloop.model.flops import peak_flops
+from trainloop.model.memory import Budget, is_out_of_memory, release_memory
 from trainloop.monitor.timers import PhaseTimer
 from trainloop.tasks.base import Task
 
@@ -28,12 +28,12 @@ Sums = dict[str, Tensor]
 
 
 class Executor:
-    def __init__(self, config: Config, task: Task, backend: Backend, budget: Budget, filler: Example) -> None:
+    def __init__(self, config: Config, task: Task, backend: Backend, budget: Budget, data: Data) -> None:
         self.config, self.task, self.backend, self.budget = config, task, backend, budget
-        self.filler = filler  # run at weight 0 by a rank that has no rows but must keep in step
+        self.longest_row = int(data.train.tokens.max())
+        self.filler = data.train.shortest()  # run at weight 0 by a rank that has no rows but must keep in step
         self.timer = PhaseTimer(backend.device)
         self._running: list[Example] = []
-        self._recomputing = False
 
     def update(self, step: int, examples: Examples, rows: list[int]) -> dict[str, Any]:
         started = time.perf_counter()
@@ -47,7 +47,11 @@ class Executor:
         with self.timer("optim_step_time"):
             rate = self.backend.learning_rate(step)
             grad_norm = self.backend.step(rate)
-        means = {name: sum(parts) / max(units, 1) for name, parts in self.backend.gather(sums).items()}
+        totals = {name: sum(parts) for name, parts in self.backend.gather(sums).items()}
+        flops = totals.pop("model_flops")
+        means = {name: total / max(units, 1) for name, total in totals.items()}
+        phases, seconds = self.timer.collect(), time.perf_counter() - started
+        peak = peak_flops(self.backend.device) * self.backend.ranks.world_size
         return {
             "train_loss_batch": means.pop("loss"),
             **means,
@@ -55,8 +59,10 @@ class Executor:
             "learning_rate": rate,
             "tokens": int(examples.tokens[rows].sum()),
             "skipped": not math.isfinite(grad_norm),
-            **self.timer.collect(),
-            "step_time": time.perf_counter() - started,
+            **phases,
+            "step_time": seconds,
+            "model_flops": flops,
+            **({"mfu": flops / seconds / peak} if peak else {}),
         }
 
     def create_optimizer_state(self) -> None:
@@ -73,7 +79,7 @@ class Executor:
 
     def micro_batches(self, share: list[Example], max_rows: int) -> list[list[Example]]:
         """An empty one stands for the filler."""
-        batches = self.task.split(share, self.budget.tokens, max_rows) if share else [[]]
+        batches = self.task.split(share, self.budget, max_rows) if share else [[]]
         if self.backend.lockstep:
             batches += [[]] * (int(max(self.backend.gather({"count": len(batches)})["count"])) - len(batches))
         return batches
@@ -97,19 +103,19 @@ class Executor:
             # Outside the handler, whose traceback holds on to the activations.
             self._use_less_memory()
             self.backend.discard_gradients()
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_memory()
 
     def _accumulate(self, step: int, share: list[Example], units: int) -> Sums:
         # Seeded by position, so that a resume needs no saved random state.
         seed = np.random.SeedSequence([self.config.seed, step, self.backend.ranks.rank]).generate_state(1)[0]
         torch.manual_seed(int(seed))
-        if self.budget.recompute and not self._recomputing:
-            self._recomputing = self.task.recompute_activations()
         with self.timer("data_time"):
             batches = self.micro_batches(share, self.config.batch_size_per_device)
-        totals: Sums = {}
+        totals: Sums = {
+            "model_flops": torch.tensor(sum(map(self.task.flops, filter(None, batches))), dtype=torch.float64)
+        }
         for number, examples in enumerate(batches, 1):
+            self.task.recompute_activations(self._share_to_recompute(examples))
             sums = self.forward(examples)
             with self.timer("bwd_time"):
                 loss = (sums["loss"] + sums.get("aux_loss", 0)) / max(units, 1)
@@ -117,8 +123,15 @@ class Executor:
             add_sums(totals, sums)
         return totals
 
+    def _share_to_recompute(self, examples: list[Example]) -> float:
+        if self.config.no_grad_ckpt:
+            return 0.0
+        if self.backend.lockstep:  # all ranks must run the same layers again
+            return self.budget.share_to_recompute(max(self.budget.tokens_with_prefix, self.longest_row))
+        return self.budget.share_to_recompute(self.task.computed_tokens(examples or [self.filler]))
+
     def _use_less_memory(self) -> None:
-        tokens = sum(example.tokens for example in self._running)
+        tokens = self.task.computed_tokens(self._running)
         advice = "Lower --ctx-len, use --lora or --mx bf16, or shard the model over more devices."
         if self.backend.lockstep:
             smaller = f"--token-budget {tokens // 2}" if len(self._running) > 1 else "a lower --ctx-len"
@@ -127,10 +140,12 @@ class Executor:
                 f"with --resume and {smaller}, with --ds-config zero3_offload, or on more devices."
             )
         if len(self._running) > 1:
-            self.budget.tokens = max(1, min(tokens, self.budget.tokens) // 2)
+            self.budget.tokens = self.budget.tokens_with_prefix = max(
+                1, min(tokens, self.budget.tokens_with_prefix) // 2
+            )
             logger.warning("Out of memory. Going on with micro-batches of at most %d tokens.", self.budget.tokens)
-        elif not (self.budget.recompute or self.config.no_grad_ckpt) and self.task.training:
-            self.budget.recompute = True
+        elif self.budget.tokens_kept and not self.config.no_grad_ckpt and self.task.training:
+            self.budget.tokens_kept = 0
             logger.warning("Out of memory on a single row. Going on with activations recomputed.")
         else:
             row = abridge(example.source for example in self._running)

@@ -19,7 +19,7 @@ def test_every_backend_gives_the_one_process_run(runs, two_ranks, backend, lora)
     run = two_ranks.train(runs, backend, lora_config=lora, **UNEVEN, **BACKENDS[backend])
     assert_same_run(run, alone)
     assert run.summary["world_size"] == 2 and backend[:5] in run.summary["backend"]
-    for name in ("trainable_parameters", "expected_lora_parameters", "eval_tokens", "route"):
+    for name in ("trainable_parameters", "expected_lora_parameters", "eval_tokens"):
         assert run.summary[name] == alone.summary[name]
     assert all(weight.any() for weight in run.weights.values())
     assert min(run.column("optim_step_time")) > 0

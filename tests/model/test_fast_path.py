@@ -6,9 +6,10 @@ from tests import reference, tiny
 from tests.runs import LORA
 from trainloop.data.example import Tokens
 from trainloop.model import attention, head
+from trainloop.model.batch import Layout
 from trainloop.model.head import LogitTransform
 from trainloop.model.scoring import Route, Scorer
-from trainloop.model.self_check import ROUTES, choose_route, shallow_config
+from trainloop.model.self_check import choose_route, shallow_config
 
 FAST = Route("packed", True)
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
@@ -52,11 +53,13 @@ def test_every_family_trains_as_its_own_forward_does(runs, model_folder, family,
     losses, norms, _ = reference.train(folder, runs.common["train_path"], 3)
     assert run.column("train_loss_batch") == pytest.approx(losses, abs=1e-4)
     assert run.column("grad_norm") == pytest.approx(norms, abs=1e-4, rel=1e-4)
-    assert run.summary["route"].startswith(layout) and run.summary["route"].endswith("head in chunks")
+    assert run.summary["route"].startswith(layout) and "head in chunks" in run.summary["route"]
     assert ("Not exact for this model: packed rows" in capsys.readouterr().err) == (layout != "packed")
 
     adapted = runs.train("lora", model_name=folder, lora=True, lr=0.02)
-    assert adapted.summary["route"] == run.summary["route"]
+    assert adapted.summary["route"].replace(", folded_lora", "") == run.summary["route"]
+    assert "folded_lora" in adapted.summary["route"] and "fused_norm" in run.summary["route"]
+    assert ("shared_prefixes" in run.summary["route"]) == (layout == "packed")
     for result in (run, adapted):
         exported = reference.eval_loss(result.model, runs.common["test_path"])
         assert result.summary["eval_loss"] == pytest.approx(exported, abs=1e-4)
@@ -100,8 +103,8 @@ def test_the_chunked_head_equals_the_models_own(family, lora, summed, monkeypatc
     assert all(gradient.any() for gradient in found.values())
 
 
-def leaky_attention(module, query, key, value, mask, row_lengths, **options):
-    return attention.packed_attention(module, query, key, value, mask, [sum(row_lengths)], **options)
+def leaky_attention(module, query, key, value, mask, layout, **options):
+    return attention.packed_attention(module, query, key, value, mask, Layout([sum(layout.lengths)], [[0]]), **options)
 
 
 def windowless_attention(*arguments, **options):
@@ -133,13 +136,13 @@ def test_the_check_catches_wrong_attention_and_the_run_stays_right(
 
 def test_the_check_catches_a_logit_scale_that_it_does_not_know(monkeypatch):
     monkeypatch.setattr(LogitTransform, "of", lambda config: LogitTransform())
-    assert choose_route(tiny.model("granite"), 100, ROUTES) == Route("packed", False)
+    assert choose_route(tiny.model("granite"), 100, frozenset({"packing", "chunked_head"})) == Route("packed", False)
 
 
 def test_the_check_uses_an_adapter_that_is_not_zero(runs, monkeypatch):
     monkeypatch.setattr(head, "_as_matrix", lambda module: (module.weight, None))
     run = runs.train(lora_config={"target_modules": ["lm_head"]}, as_test=True)
-    assert run.summary["route"] == "packed rows, the model's own head"
+    assert run.summary["route"].startswith("packed rows, the model's own head")
 
 
 def test_the_checked_layers_include_every_kind():

@@ -42,7 +42,9 @@ class Backend:
     def __init__(self, config: Config, ranks: Ranks, total_steps: int, hidden_size: int) -> None:
         self.config, self.ranks, self.total_steps = config, ranks, total_steps
         self.device = ranks.device
-        self.placement = Placement(self.device, config.mx, ranks_per_device=ranks.position.local_world_size)
+        self.placement = Placement(
+            self.device, config.mx, ranks_per_device=ranks.position.local_world_size, memory_limit=config.memory_limit
+        )
 
     @contextmanager
     def session(self) -> Iterator[None]:

@@ -69,7 +69,11 @@ class DeepSpeed(Backend):
         stage = self.ds["zero_optimization"]["stage"]
         self.name = f"deepspeed-zero{stage}"
         offloaded = lookup(self.ds, "zero_optimization.offload_optimizer.device", "none") != "none"
-        shards = {"sharded": stage == 3, "weight_shards": ranks.world_size if stage == 3 else 1}
+        shards = {
+            "sharded": stage == 3,
+            "gathers_per_module": stage == 3,
+            "weight_shards": ranks.world_size if stage == 3 else 1,
+        }
         shards["optimizer_shards"] = math.inf if offloaded and self.device.type != "cpu" else ranks.world_size
         self.placement = ZeroPlacement(**vars(self.placement) | shards, ds_config=self.ds)
         warnings.filterwarnings("ignore", message="`torch.distributed.* is deprecated")  # DeepSpeed's own calls

@@ -1,5 +1,6 @@
 """The output head in chunks, on labelled positions only, so that the logits are never whole in memory."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,11 @@ from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from trainloop.model.linear import compute_dtype
+from trainloop.model.matmul import product, transposed_product
 from trainloop.model.placement import full_shape
 
-LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**28}
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
 
 
 @dataclass(frozen=True)
@@ -47,16 +50,16 @@ def head_logprobs(
     *,
     sharded: bool,
     summed: bool,
+    onednn: bool,
 ) -> tuple[Tensor, Tensor]:
     """The log-probability of each target, (labels,), and their sum. `forward` is the head's own.
 
     `summed` is a hint that only the sum will be differentiated, which saves a trained head a second pass.
     """
     if matrix := _as_matrix(head):
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else matrix[0].dtype
-        with torch.autocast(device, enabled=False):
-            return _ChunkedHead.apply(hidden.to(dtype), *matrix, targets, transform, torch.is_grad_enabled(), summed)
+        hidden = hidden.to(compute_dtype(hidden, matrix[0]))
+        with torch.autocast(hidden.device.type, enabled=False):
+            return _ChunkedHead.apply(hidden, *matrix, targets, transform, torch.is_grad_enabled(), summed, onednn)
 
     def through_module(hidden: Tensor, targets: Tensor) -> Tensor:
         return pick_logprobs(transform(forward(hidden)), targets)
@@ -82,14 +85,16 @@ def _as_matrix(head: Any) -> tuple[Tensor, Tensor | None] | None:
 
 
 def _rows_per_chunk(hidden: Tensor, vocabulary: int) -> int:
-    return max(64, LOGITS_PER_CHUNK.get(hidden.device.type, 2**26) // vocabulary)
+    """Even chunks: each reads the whole weight, however few rows it has."""
+    most = max(64, LOGITS_PER_CHUNK.get(hidden.device.type, 2**26) // vocabulary)
+    return max(1, math.ceil(len(hidden) / max(1, math.ceil(len(hidden) / most))))
 
 
 def _score_chunk(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, with_slope: bool
+    logits: Tensor, targets: Tensor, transform: LogitTransform, with_slope: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Log-probabilities, and each one's derivative by its own row of raw logits."""
-    logits = transform(nn.functional.linear(hidden, weight, bias))
+    """Log-probabilities, and each one's derivative by its own row of raw logits, which it overwrites."""
+    dtype, logits = logits.dtype, transform(logits)
     uncapped_share = 1 - (logits / transform.cap).square_() if with_slope and transform.cap else None
     all_logprobs = torch.log_softmax(logits, dim=1, out=logits)
     logprobs = all_logprobs.gather(1, targets[:, None])
@@ -99,7 +104,7 @@ def _score_chunk(
     slope = all_logprobs.exp_().scatter_(1, targets[:, None], logprobs.expm1())
     if uncapped_share is not None:
         slope *= uncapped_share
-    return logprobs[:, 0], slope.to(hidden.dtype)
+    return logprobs[:, 0], slope.to(dtype)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -115,7 +120,9 @@ class _ChunkedHead(torch.autograd.Function):
         transform: LogitTransform,
         differentiate: bool,
         summed: bool,
+        onednn: bool,
     ) -> tuple[Tensor, Tensor]:
+        ctx.onednn = onednn
         ctx.set_materialize_grads(False)
         ctx.transform, ctx.head_trains = transform, any(ctx.needs_input_grad[1:3])
         head_weights = hidden.new_ones(()) if differentiate and summed and ctx.head_trains else None
@@ -136,7 +143,7 @@ class _ChunkedHead(torch.autograd.Function):
         elif ctx.head_trains:
             _, _, *head_gradients = _ChunkedHead._sweep(ctx, hidden, weight, bias, targets, False, factor)
         ctx.summed_gradients = None
-        return (by_hidden * factor.reshape(-1, 1)).to(hidden.dtype), *head_gradients, None, None, None, None
+        return (by_hidden * factor.reshape(-1, 1)).to(hidden.dtype), *head_gradients, None, None, None, None, None
 
     @staticmethod
     def _sweep(
@@ -158,24 +165,16 @@ class _ChunkedHead(torch.autograd.Function):
         rows = _rows_per_chunk(hidden, len(weight))
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
-            logprobs[chunk], slope = _score_chunk(
-                hidden[chunk], weight, bias, targets[chunk], ctx.transform, for_hidden or for_head
-            )
+            logits = product(hidden[chunk], weight.T, ctx.onednn, bias)
+            logprobs[chunk], slope = _score_chunk(logits, targets[chunk], ctx.transform, for_hidden or for_head)
             if slope is None:
                 continue
             if by_hidden is not None:
-                by_hidden[chunk] = slope @ weight
+                by_hidden[chunk] = product(slope, weight, ctx.onednn)
             if head_weights is not None:
                 weights = head_weights.expand(len(hidden))[chunk].to(hidden.dtype)
                 if by_weight is not None:
-                    _add_product(by_weight, slope.T, hidden[chunk] * weights[:, None])
+                    by_weight += transposed_product(slope, hidden[chunk] * weights[:, None], ctx.onednn)
                 if by_bias is not None:
                     by_bias += weights @ slope
         return logprobs, by_hidden, by_weight, by_bias
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total += left @ right

@@ -1,6 +1,7 @@
 """Decides from the hardware how many tokens a micro-batch holds, and whether activations are recomputed."""
 
 import ctypes
+import gc
 import platform
 from dataclasses import dataclass
 from typing import Any
@@ -12,17 +13,22 @@ from trainloop.model.loading import transformer_blocks
 from trainloop.model.placement import Placement, full_shape
 
 # Beyond these, larger matrix products are hardly faster.
-TOKEN_BUDGETS = {"cpu": 512, "cuda": 16384}
+TOKEN_BUDGETS = {"cpu": 1024, "cuda": 16384}
 SMALLEST_AUTOMATIC_BUDGET = 512
-USABLE_MEMORY = 0.8  # the rest is for logits, temporaries and fragmentation
+USABLE_MEMORY = 0.85  # the rest is for temporaries and fragmentation
+FIXED_BYTES = 1e9  # the libraries or the CUDA context, and one chunk of logits
 
 
 @dataclass
 class Budget:
     """How an update is cut up. It never changes the result."""
 
-    tokens: int
-    recompute: bool = False
+    tokens: int  # in a micro-batch
+    tokens_with_prefix: int  # in one whose rows share a long prefix, which every further micro-batch would repeat
+    tokens_kept: int = 2**31  # for how many tokens the activations of all layers fit in memory
+
+    def share_to_recompute(self, tokens: int) -> float:
+        return max(0.0, 1 - self.tokens_kept / max(tokens, 1))
 
 
 def activation_bytes_per_token(model: Any) -> float:
@@ -69,28 +75,37 @@ def state_bytes(model: nn.Module, placement: Placement) -> float:
     return total
 
 
-def choose_budget(
-    model: nn.Module, layer_bytes_per_token: float, longest: int, placement: Placement, tokens: int | None
-) -> Budget:
+def choose_budget(model: nn.Module, layer_bytes_per_token: float, placement: Placement, tokens: int | None) -> Budget:
     """`layer_bytes_per_token` is as measured in fp32. `tokens` is the user's budget, if there is one."""
     # Norms and the softmax stay in fp32 under mixed precision, so it saves less than half.
     layer_bytes = max(layer_bytes_per_token, 1) * (1 if placement.precision == "no" else 0.7)
-    room = USABLE_MEMORY * placement.memory - state_bytes(model, placement)
-    fitting = room / (layer_bytes * max(len(transformer_blocks(model)), 1))
-    if tokens is None:
-        tokens = TOKEN_BUDGETS.get(placement.device.type, 2048)
-        while tokens > max(fitting, SMALLEST_AUTOMATIC_BUDGET):
-            tokens //= 2
-    return Budget(tokens, recompute=max(tokens, longest) > fitting)
+    room = USABLE_MEMORY * placement.memory - FIXED_BYTES - state_bytes(model, placement)
+    # Two more layers' worth: the one being recomputed, and its gradients.
+    fitting = max(0, int(room / (layer_bytes * (len(transformer_blocks(model)) + 2))))
+    if tokens is not None:
+        return Budget(tokens, tokens, fitting)
+    tokens = TOKEN_BUDGETS.get(placement.device.type, 2048)
+    while tokens > max(fitting, SMALLEST_AUTOMATIC_BUDGET):
+        tokens //= 2
+    return Budget(tokens, max(tokens, min(2 * tokens, fitting)), fitting)
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_freed_memory() -> None:
     """Stop glibc from handing each large freed tensor back to the kernel, only to fault its pages in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        release_memory()
+        trim_threshold, mmap_threshold, fast_bins = -1, -3, 1
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
         libc.mallopt(mmap_threshold, 2**30)
+        libc.mallopt(fast_bins, 0)  # they keep freed tensors from merging, and the heap then grows by a third
 
 
 def is_out_of_memory(error: BaseException) -> bool:

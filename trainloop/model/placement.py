@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -19,7 +20,9 @@ class Placement:
     weight_shards: int = 1  # over how many ranks the weights are split
     optimizer_shards: int = 1
     sharded: bool = False  # a forward gathers weights, so all ranks must call the same modules equally often
+    gathers_per_module: bool = False  # a weight is whole only while its own module runs
     ranks_per_device: int = 1
+    memory_limit: float | None = None  # in GB
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -28,9 +31,13 @@ class Placement:
     @property
     def memory(self) -> int:
         """Bytes for one rank. It is the total, not what is free, so that every run on a machine chooses alike."""
+        if self.memory_limit:
+            return int(1e9 * self.memory_limit)
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
-        return psutil.virtual_memory().total // self.ranks_per_device
+        container = Path("/sys/fs/cgroup/memory.max")
+        limit = container.read_text().strip() if container.is_file() else ""
+        return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else 2**63) // self.ranks_per_device
 
     def weight_dtype(self, *, frozen: bool) -> torch.dtype:
         """Trained weights are fp32 whatever the checkpoint holds: bf16 would round small updates away."""

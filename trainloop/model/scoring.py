@@ -14,6 +14,7 @@ from trainloop.data.example import Tokens
 from trainloop.model.attention import PACKED_ATTENTION
 from trainloop.model.batch import TokenBatch, packed_batch, padded_batch
 from trainloop.model.head import LogitTransform, head_logprobs, pick_logprobs
+from trainloop.model.kernels import install_kernels
 from trainloop.model.loading import quiet_transformers
 
 
@@ -21,10 +22,12 @@ from trainloop.model.loading import quiet_transformers
 class Route:
     layout: Literal["packed", "padded", "single"]
     chunked_head: bool
+    extras: frozenset[str] = frozenset()  # further techniques, by their names in --without
 
     def __str__(self) -> str:
         layout = {"packed": "packed rows", "padded": "padded rows", "single": "one row at a time"}[self.layout]
-        return f"{layout}, " + ("head in chunks" if self.chunked_head else "the model's own head")
+        head = "head in chunks" if self.chunked_head else "the model's own head"
+        return ", ".join([layout, head, *sorted(self.extras)])
 
 
 @dataclass
@@ -52,15 +55,22 @@ class Scorer:
         if balancing_weight is None:
             balancing_weight = getattr(config, "router_aux_loss_coef", getattr(model, "router_aux_loss_coef", 0.0))
         self.balancing_weight = balancing_weight if self._balancing_loss else 0.0
-        self._options = {"use_cache": False} | ({"output_router_logits": True} if self.balancing_weight else {})
+        self._options: dict[str, Any] = {"use_cache": False} | (
+            {"output_router_logits": True} if self.balancing_weight else {}
+        )
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
         if route.layout == "packed":
             self._use_attention(PACKED_ATTENTION)
+            self._options["extras"] = route.extras
+        install_kernels(model, route.extras)
 
     def collate(self, sequences: Sequence[Tokens]) -> list[TokenBatch]:
         if self.route.layout == "single":
             return [padded_batch([sequence]) for sequence in sequences]
-        return [packed_batch(sequences) if self.route.layout == "packed" else padded_batch(sequences)]
+        if self.route.layout == "padded":
+            return [padded_batch(sequences)]
+        # The balancing loss needs every token.
+        return [packed_batch(sequences, "shared_prefixes" in self.route.extras, trim=not self.balancing_weight)]
 
     def __call__(self, batches: list[TokenBatch], *, summed: bool = False) -> Scores:
         """`summed` promises nothing; it is a hint that the loss will be built from `Scores.total`."""
@@ -98,12 +108,15 @@ class Scorer:
         ):
             raise NotImplementedError("the model cannot be told where one row ends and the next begins")
         if self.route.chunked_head:
-            with self._head_on_labels(batch, summed) as results:
+            with self._head_on_labels(batch, summed and batch.repeats is None) as results:
                 outputs = self.model(**batch.inputs, **self._options)
             ((logprobs, total),) = results
         else:
             outputs = self.model(**batch.inputs, **self._options)
             logprobs = pick_logprobs(outputs.logits.flatten(0, 1)[batch.positions], batch.targets)
+            total = logprobs.sum()
+        if batch.repeats is not None:
+            logprobs = logprobs.index_select(0, batch.repeats)
             total = logprobs.sum()
         return Scores(logprobs, total, batch.owners, batch.label_counts, self._balancing(outputs, batch))
 
@@ -119,9 +132,8 @@ class Scorer:
 
         def forward(hidden: Tensor) -> tuple[Tensor, Tensor]:
             hidden = hidden.flatten(0, -2).index_select(0, batch.positions)
-            return head_logprobs(
-                head, own_forward, hidden, batch.targets, self.transform, sharded=self.sharded, summed=summed
-            )
+            options = {"sharded": self.sharded, "summed": summed, "onednn": "onednn" in self.route.extras}
+            return head_logprobs(head, own_forward, hidden, batch.targets, self.transform, **options)
 
         def keep_result(_head: Any, _inputs: Any, result: tuple[Tensor, Tensor]) -> Tensor:
             results.append(result)
@@ -142,7 +154,9 @@ class Scorer:
             return None
         layers = [logits.flatten(0, -2) for logits in outputs.router_logits if isinstance(logits, Tensor)]
         if not layers:
-            return batch.positions.new_zeros(len(batch.spans), dtype=torch.float32)
+            return batch.positions.new_zeros(len(batch.places), dtype=torch.float32)
         experts, chosen = layers[0].shape[-1], self.model.num_experts_per_tok
-        rows = [self._balancing_loss(tuple(logits[span] for logits in layers), experts, chosen) for span in batch.spans]
+        rows = [
+            self._balancing_loss(tuple(logits[place] for logits in layers), experts, chosen) for place in batch.places
+        ]
         return self.balancing_weight * torch.stack(rows).float()

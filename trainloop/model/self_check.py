@@ -9,21 +9,24 @@ import inspect
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainloop.data.example import Tokens
+from trainloop.data.prefixes import MIN_SHARED_TOKENS
 from trainloop.errors import UsageError, abridge, describe
+from trainloop.model.attention import SHORT_ROW
 from trainloop.model.head import pick_logprobs
+from trainloop.model.kernels import trying_kernels
 from trainloop.model.loading import transformer_blocks
 from trainloop.model.scoring import Route, Scorer
 
 logger = logging.getLogger(__name__)
 
-ROUTES = [Route(layout, chunked) for layout in ("packed", "padded", "single") for chunked in (True, False)]  # type: ignore[arg-type]
 LOGPROB_TOLERANCE = 1e-4  # for any one label, relative to 1 + its size
 GRADIENT_TOLERANCE = 1e-3  # for any one tensor, relative to its norm
 # Lengths at which a model starts to behave differently.
@@ -77,6 +80,7 @@ def probe_rows(model: Any, longest: int) -> list[Tokens]:
     config = model.config.get_text_config()
     settings = vars(config) | (getattr(config, "rope_parameters", None) or {})
     crossed = [value for name in THRESHOLDS if type(value := settings.get(name)) is int and 0 < value < longest]
+    crossed += [SHORT_ROW] * (longest > SHORT_ROW)  # where our own attention changes its kernel
     generator = torch.Generator().manual_seed(0)
     rows = []
     for length in (11, max(crossed, default=0) + ROW_LENGTH, 3, 23):
@@ -84,36 +88,69 @@ def probe_rows(model: Any, longest: int) -> list[Tokens]:
         ids = torch.randint(config.vocab_size, (length,), generator=generator).tolist()
         rows.append(Tokens(ids, [i < 6 or i > length - ROW_LENGTH // 2 for i in range(length)]))
     rows[0].ids[-2:] = [config.vocab_size - 1] * 2  # added tokens come last
+    if len(rows[1]) > MIN_SHARED_TOKENS + 4:  # it shares a prefix, with labels in it, and then goes its own way
+        rows.append(Tokens(rows[1].ids[:-4] + rows[2].ids, rows[1].scored[:-4] + [True] * len(rows[2])))
     return rows
 
 
-def choose_route(model: Any, longest: int, routes: list[Route], balancing_weight: float | None = None) -> Route:
-    """The first of `routes` that gives the model's own loss and gradients."""
+def choose_route(model: Any, longest: int, techniques: frozenset[str], balancing_weight: float | None = None) -> Route:
+    """The fastest route within `techniques` that gives the model's own loss and gradients."""
     model.eval()
     rows = probe_rows(model, longest)
     reference = _differentiate(model, _own_logprobs(model, rows))
     _warn_of_idle_adapters(reference)
-    failures = []
-    for route in routes:
+
+    @cache
+    def problem(route: Route) -> str | None:
         own_attention = model.config._attn_implementation
         try:
-            scorer = Scorer(model, route, balancing_weight)
-            scores = scorer([batch.to(model.device) for batch in scorer.collate(rows)], summed=True)
-            problem = _difference(_differentiate(model, iter([(scores.logprobs, scores.total)])), reference)
+            with trying_kernels(model):
+                scorer = Scorer(model, route, balancing_weight)
+                if "varlen" in route.extras and (fault := _varlen_problem(scorer, rows)):
+                    return fault
+                return _difference(_through(scorer, rows), reference)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            problem = f"it fails with {describe(error).splitlines()[0]}"
+            return f"it fails with {describe(error).splitlines()[0]}"
         finally:
             model.config._attn_implementation = own_attention
-        if problem is None:
-            if failures:
-                logger.warning("Self-check: falling back to %s. Not exact for this model: %s.", route, failures[0])
-            else:
-                logger.info("Self-check: the loss and gradients of the model's own forward are matched by %s.", route)
-            return route
-        failures.append(f"{route} ({problem})")
-    raise UsageError(f"This model's forward does not repeat its own results, so it cannot be checked: {failures[-1]}.")
+
+    layouts: list[Any] = ["packed"] * ("packing" in techniques) + ["padded", "single"]
+    routes = [
+        Route(layout, chunked) for layout in layouts for chunked in [True] * ("chunked_head" in techniques) + [False]
+    ]
+
+    def extras(route: Route) -> frozenset[str]:
+        unusable = {"shared_prefixes", "blocked_attention", "varlen"} if route.layout != "packed" else set()
+        return techniques - {"packing", "chunked_head", "allocator"} - unusable
+
+    if not problem(fastest := replace(routes[0], extras=extras(routes[0]))):
+        logger.info("Self-check: the model's own loss and gradients are matched by %s.", fastest)
+        return fastest
+    route = next((route for route in routes if not problem(route)), None)
+    if route is None:
+        raise UsageError(f"This model's forward does not repeat its own results: {problem(routes[-1])}.")
+    failures = [f"{routes[0]} ({problem(routes[0])})"] * (route != routes[0])
+    for extra in sorted(extras(route)):
+        if fault := problem(extended := replace(route, extras=route.extras | {extra})):
+            failures.append(f"{extra} ({fault})")
+        else:
+            route = extended
+    logger.warning("Self-check: falling back to %s. Not exact for this model: %s.", route, "; ".join(failures))
+    return route
+
+
+def _through(scorer: Scorer, rows: list[Tokens]) -> Outcome:
+    scores = scorer([batch.to(scorer.model.device) for batch in scorer.collate(rows)], summed=True)
+    return _differentiate(scorer.model, iter([(scores.logprobs, scores.total)]))
+
+
+def _varlen_problem(scorer: Scorer, rows: list[Tokens]) -> str | None:
+    """That kernel has no fp32 form, so it is held against attention row by row, both in bf16."""
+    row_by_row = Scorer(scorer.model, replace(scorer.route, extras=scorer.route.extras - {"varlen"}))
+    with torch.autocast(scorer.model.device.type, torch.bfloat16):
+        return _difference(_through(scorer, rows), _through(row_by_row, rows), slack=100)
 
 
 def _own_logprobs(model: Any, rows: list[Tokens]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -138,9 +175,9 @@ def _differentiate(model: nn.Module, parts: Iterator[tuple[Tensor, Tensor]]) -> 
     return Outcome(torch.cat(logprobs), {name: p.grad for name, p in model.named_parameters() if p.requires_grad})
 
 
-def _difference(outcome: Outcome, reference: Outcome) -> str | None:
+def _difference(outcome: Outcome, reference: Outcome, slack: float = 1) -> str | None:
     gap = (outcome.logprobs - reference.logprobs).abs()
-    if not (gap <= LOGPROB_TOLERANCE * (1 + reference.logprobs.abs())).all():
+    if not (gap <= slack * LOGPROB_TOLERANCE * (1 + reference.logprobs.abs())).all():
         return f"a token's loss is off by {gap.max():.2g}"
     expected = {name: gradient for name, gradient in reference.gradients.items() if gradient is not None}
     # Some gradients are zero but for rounding, such as that of a key's bias.
@@ -150,7 +187,7 @@ def _difference(outcome: Outcome, reference: Outcome) -> str | None:
         error = float((gradient if found is None else found - gradient).norm()) / max(
             float(gradient.norm()), floor, 1e-30
         )
-        if not error <= GRADIENT_TOLERANCE:
+        if not error <= slack * GRADIENT_TOLERANCE:
             return f"the gradient of {name} is off by {error:.2%}"
     return None
 

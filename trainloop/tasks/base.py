@@ -46,9 +46,17 @@ class Task(nn.Module, ABC):
     def load(self, placement: Placement, data: Data) -> Budget:
         """Load the weights as submodules, and say how large a micro-batch may be."""
 
-    def split(self, examples: Sequence[Example], token_budget: int, max_rows: int) -> list[list[Example]]:
+    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
         """Cut a rank's rows into micro-batches."""
-        return pack(examples, token_budget, max_rows)
+        return pack(examples, budget.tokens, max_rows)
+
+    def computed_tokens(self, examples: Sequence[Example]) -> int:
+        """How many positions the model runs for this micro-batch."""
+        return sum(example.tokens for example in examples)
+
+    def flops(self, examples: Sequence[Example]) -> float:
+        """The arithmetic that training on this micro-batch needs, for the metrics; 0 if unknown."""
+        return 0.0
 
     @abstractmethod
     def collate(self, examples: Sequence[Example]) -> Any:
@@ -65,9 +73,8 @@ class Task(nn.Module, ABC):
         """Turn an evaluation's total sums into its metrics."""
         return {f"eval_{name}": total / units for name, total in sums.items()}
 
-    def recompute_activations(self) -> bool:
-        """Trade time for memory from now on. Returns whether the task can."""
-        return False
+    def recompute_activations(self, share: float) -> None:
+        """From now on, keep no activations for this share of the layers, and compute them again when needed."""
 
     def exported_parameters(self) -> list[nn.Parameter]:
         return list(self.parameters())

@@ -4,26 +4,31 @@ import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
 
 from trainloop.config import Config
 from trainloop.data.chat import Chat
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example
 from trainloop.data.packing import group_by_length
+from trainloop.data.prefixes import distinct_tokens, pack_by_prefix
 from trainloop.data.spans import PlainText
 from trainloop.errors import UsageError
 from trainloop.model.batch import TokenBatch
 from trainloop.model.export import is_exported, save_model
+from trainloop.model.flops import FlopCounter
+from trainloop.model.kernels import install_kernels
 from trainloop.model.loading import Source, weights_fingerprint
 from trainloop.model.lora import Lora, read_lora_options
-from trainloop.model.memory import Budget, activation_bytes_per_token, choose_budget
+from trainloop.model.matmul import onednn_is_faster
+from trainloop.model.memory import Budget, activation_bytes_per_token, choose_budget, release_memory
 from trainloop.model.placement import Placement
 from trainloop.model.scoring import Route, Scorer
-from trainloop.model.self_check import ROUTES, choose_route, shallow_config
+from trainloop.model.self_check import choose_route, shallow_config
 from trainloop.model.tokens import add_token_rows, grow_embeddings, load_vocabulary, read_tokens, untrained_tokens
 from trainloop.tasks.base import Task
 
@@ -33,6 +38,8 @@ logger = logging.getLogger(__name__)
 class CausalTask(Task):
     """A subclass writes `encode`, and a `forward` that builds its loss from `self.score(batch)`."""
 
+    # Needs the same weights for all rows, and no gradients per row.
+    shares_prefixes: ClassVar[bool] = True
     model: Any
     score: Scorer
 
@@ -69,6 +76,7 @@ class CausalTask(Task):
                 f"The data holds {token}, which the model has no embedding for. Add it with --special-token-path."
             )
         route, layer_bytes = self._self_check(placement, data.longest)
+        release_memory()
         with placement.loading():
             model = self.source.weights(placement.weight_dtype(frozen=self.lora is not None))
             self._base_fingerprint = weights_fingerprint(model, placement)
@@ -84,7 +92,9 @@ class CausalTask(Task):
             if parameter.requires_grad:  # peft leaves saved modules and biases in the frozen weights' type
                 parameter.data = parameter.data.to(placement.weight_dtype(frozen=False))
         self.score = Scorer(model, route, self.config.router_aux_loss_coef, placement.sharded)
-        return choose_budget(model, layer_bytes, data.longest, placement, self.config.token_budget)
+        self._count_flops = FlopCounter(model)
+        self._recomputable = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        return choose_budget(model, layer_bytes, placement, self.config.token_budget)
 
     def _self_check(self, placement: Placement, longest: int) -> tuple[Route, float]:
         """The route to train on, and the bytes that a layer keeps per token."""
@@ -94,8 +104,22 @@ class CausalTask(Task):
         if self.lora:
             self.lora.inject_for_check(model)
         model.to(placement.device)
-        routes = [Route("padded", False), Route("single", False)] if self.config.no_fast_path else ROUTES
-        return choose_route(model, longest, routes, self.config.router_aux_loss_coef), activation_bytes_per_token(model)
+        route = choose_route(model, longest, self._techniques(placement), self.config.router_aux_loss_coef)
+        install_kernels(model, route.extras)
+        return route, activation_bytes_per_token(model)
+
+    def _techniques(self, placement: Placement) -> frozenset[str]:
+        """Those that the user allows and that can pay here."""
+        applies = {
+            "shared_prefixes": self.shares_prefixes,
+            "folded_lora": self.lora is not None and not placement.gathers_per_module,
+            "onednn": placement.device.type == "cpu" and placement.precision == "no" and onednn_is_faster(),
+            "blocked_attention": placement.device.type == "cpu" and onednn_is_faster(),
+            "varlen": placement.device.type == "cuda"
+            and placement.precision != "no"
+            and not getattr(self.source.config.get_text_config(), "attention_dropout", 0),
+        }
+        return frozenset(name for name in self.config.techniques if applies.get(name, True))
 
     def _warn_of_frozen_tokens(self, model: Any, placement: Placement, data: Data) -> None:
         assert self.lora is not None
@@ -111,10 +135,23 @@ class CausalTask(Task):
                 ", ".join(tokens),
             )
 
-    def split(self, examples: Sequence[Example], token_budget: int, max_rows: int) -> list[list[Example]]:
-        if self.score.route.layout == "packed":
-            return super().split(examples, token_budget, max_rows)
-        return group_by_length(examples, token_budget, 1 if self.score.route.layout == "single" else max_rows)
+    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
+        route = self.score.route
+        if route.layout != "packed":
+            return group_by_length(examples, budget.tokens, 1 if route.layout == "single" else max_rows)
+        if "shared_prefixes" in route.extras and distinct_tokens(examples) < 0.85 * sum(e.tokens for e in examples):
+            return pack_by_prefix(examples, budget.tokens_with_prefix, max_rows)
+        return super().split(examples, budget, max_rows)
+
+    def computed_tokens(self, examples: Sequence[Example]) -> int:
+        lengths = [len(sequence) for example in examples for sequence in example.sequences]
+        if self.score.route.layout == "padded":
+            return len(lengths) * max(lengths)
+        return distinct_tokens(examples) if "shared_prefixes" in self.score.route.extras else sum(lengths)
+
+    def flops(self, examples: Sequence[Example]) -> float:
+        sequences = [sequence for example in examples for sequence in example.sequences]
+        return self._count_flops(sequences, min(self.computed_tokens(examples), sum(map(len, sequences))))
 
     def collate(self, examples: Sequence[Example]) -> Any:
         return self.collate_tokens(examples)
@@ -123,13 +160,15 @@ class CausalTask(Task):
         """The argument of `self.score`: all sequences of the examples, in order."""
         return self.score.collate([sequence for example in examples for sequence in example.sequences])
 
-    def recompute_activations(self) -> bool:
-        if not self.score.model.supports_gradient_checkpointing:
-            return False
-        # The re-entrant form would give adapters no gradient behind frozen embeddings.
-        self.score.model.activation_checkpointing_enable({"use_reentrant": False})
-        self.score.model.disable_input_require_grads()
-        return True
+    def recompute_activations(self, share: float) -> None:
+        model, layers = self.score.model, self._recomputable
+        if share and model.supports_gradient_checkpointing and not model.is_gradient_checkpointing:
+            # The re-entrant form would give adapters no gradient behind frozen embeddings.
+            model.activation_checkpointing_enable({"use_reentrant": False})
+            model.disable_input_require_grads()
+        # The first ones: by the time that they are recomputed, the later layers have freed their activations.
+        for index, layer in enumerate(layers if model.supports_gradient_checkpointing else []):
+            layer.gradient_checkpointing = index < share * len(layers)
 
     def exported_parameters(self) -> list[nn.Parameter]:
         return [p for p in self.model.parameters() if is_exported(p, self.model, self._saves_embeddings)]

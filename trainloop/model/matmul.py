@@ -1,0 +1,43 @@
+"""The fastest fp32 matrix product for this CPU.
+
+Kernels differ in their last bits, so the choice follows from the hardware and never from a timing.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """torch's default, MKL, runs at under half of oneDNN's rate on AMD processors with AVX-512."""
+    features = torch.cpu.get_capabilities()
+    return "AMD" in str(features.get("cpu_name")) and bool(features.get("avx512_f")) and onednn_works()
+
+
+def onednn_works() -> bool:
+    """The operator is private to torch, and may change or go."""
+    left, right = torch.arange(6.0).view(2, 3), torch.arange(12.0).view(3, 4)
+    try:
+        return torch.equal(_onednn(left, right), left @ right)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def product(left: Tensor, right: Tensor, onednn: bool, bias: Tensor | None = None) -> Tensor:
+    """left @ right + bias, for two matrices. It has no gradient."""
+    if onednn and left.dtype == torch.float32 and left.is_cpu and left.numel():
+        return _onednn(left, right, bias)
+    return left @ right if bias is None else torch.addmm(bias, left, right)
+
+
+def transposed_product(left: Tensor, right: Tensor, onednn: bool) -> Tensor:
+    """left.T @ right, the form of a weight's gradient. oneDNN copies its first operand, so that is the narrower."""
+    if onednn and left.shape[1] > right.shape[1]:
+        return product(right.T, left, onednn).T
+    return product(left.T, right, onednn)
+
+
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
