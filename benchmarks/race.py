@@ -15,10 +15,9 @@ from pathlib import Path
 import torch
 
 from trainloop.config import TECHNIQUES
-from trainloop.data.dataset import load_data
 from trainloop.data.schedule import Schedule
 from trainloop.flags import config_from_dict
-from trainloop.tasks.lm import LanguageModelling
+from trainloop.tasks import prepare_task
 
 LORA = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}  # no dropout, so that the losses can be compared
 # The allocator is no setting of TRL's, but it speeds TRL up too, so its best runs get it.
@@ -83,10 +82,9 @@ def make_spec(workload, options, folder):
     path.write_text("".join(json.dumps(row) + "\n" for row in make_rows(workload.data, options, count)))
     settings |= {"train_path": str(path), "test_path": str(path) if workload.evaluate else None}
     config = config_from_dict(settings | {"output_dir": folder})
-    task = LanguageModelling(config)
-    train = load_data(config, task.encode, task.encoding_key()).train
-    schedule = Schedule(len(train), config.global_batch_size, config.seed, 1, None)
-    updates = [train.fetch(schedule.rows(step)) for step in range(1, schedule.total_steps + 1)]
+    train = prepare_task(config)[1].train
+    schedule = Schedule(train.sizes, config)
+    updates = [train.fetch(schedule.rows(step)) for step in range(1, schedule.steps_per_epoch + 1)]
     sequences = [example.sequences[0] for update in updates for example in update]
     rows = [
         {"input_ids": s.ids, "labels": [i if scored else -100 for i, scored in zip(s.ids, s.scored, strict=True)]}

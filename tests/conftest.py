@@ -9,9 +9,13 @@ os.environ |= {
     "RAY_USAGE_STATS_ENABLED": "0",
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
-    "CUDA_VISIBLE_DEVICES": "",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "TOKENIZERS_PARALLELISM": "false",
 }
+if not os.environ.get("TRAINLOOP_TEST_CUDA"):  # the tests compare bits, on CPUs
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 _cache = tempfile.TemporaryDirectory(prefix="trainloop-tests-")
 os.environ["HF_DATASETS_CACHE"] = _cache.name
 

@@ -55,6 +55,7 @@ def test_a_failed_worker_in_a_users_trainer_restarts_from_rays_checkpoint(runs, 
     assert json.loads(Path(checkpoint, "manifest.json").read_text())["state"]["step"] == 5
 
 
+@pytest.mark.slow
 def test_the_ray_script_with_zero3_stops_early_and_keeps_the_best(runs):
     settings = {"max_steps": 30, "eval_steps": 1, "save_steps": 1, "num_checkpoints_to_keep": 2, "stop_perplexity": 330}
     command(ROOT / "launch" / "ray.sh", *runs.flags(ds_config="zero3", **settings))

@@ -7,7 +7,29 @@ import tokenizers
 import torch
 import transformers
 
-WORDS = "the a cat dog sat ran on under mat tree yes no red blue one two Answer: Hello world user assistant".split()
+WORDS = [
+    "the",
+    "a",
+    "cat",
+    "dog",
+    "sat",
+    "ran",
+    "on",
+    "under",
+    "mat",
+    "tree",
+    "yes",
+    "no",
+    "red",
+    "blue",
+    "one",
+    "two",
+    "Answer:",
+    "Hello",
+    "world",
+    "user",
+    "assistant",
+]
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

@@ -7,6 +7,14 @@ __version__ = "0.1.0"
 
 # Loaded on first use, so that `trainloop --help` does not wait for torch.
 _PUBLIC = {
+    "train": "trainloop.finetune",
+    "Task": "trainloop.tasks.base",
+    "CausalTask": "trainloop.tasks.causal",
+    "Example": "trainloop.data.example",
+    "Tokens": "trainloop.data.example",
+    "Budget": "trainloop.model.memory",
+    "BadRow": "trainloop.errors",
+    "DropRow": "trainloop.errors",
     "UsageError": "trainloop.errors",
     "TrainingError": "trainloop.errors",
     "get_expected_lora_num_parameters": "trainloop.model.lora_count",

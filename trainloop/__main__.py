@@ -1,3 +1,3 @@
-from trainloop.cli import main
+from trainloop.cli import run
 
-raise SystemExit(main())
+run()

@@ -7,7 +7,15 @@ from importlib import import_module
 from trainloop import __version__
 from trainloop.errors import UsageError, report, suggest
 
-COMMANDS = {"finetune": ("trainloop.finetune", "Fine-tune a model.")}
+COMMANDS = {
+    "check": ("trainloop.commands.check", "Show what a run would train on and need, without training."),
+    "prepare": ("trainloop.commands.prepare", "Tokenise the data ahead of a run."),
+    "finetune": ("trainloop.finetune", "Fine-tune a model."),
+    "report": ("trainloop.commands.report", "Rebuild a run's report, or compare runs."),
+    "evaluate": ("trainloop.commands.evaluate", "Score a model on test rows."),
+    "generate": ("trainloop.commands.generate", "Answer a prompt or a file, or chat."),
+    "merge": ("trainloop.commands.merge", "Fold an adapter into a standalone model."),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,4 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if name not in COMMANDS:
         return report(UsageError(f"Unknown command {name}.{suggest(name, COMMANDS)} See trainloop --help."))
-    return import_module(COMMANDS[name][0]).main(flags)
+    try:
+        return import_module(COMMANDS[name][0]).main(flags)
+    except (Exception, KeyboardInterrupt) as error:
+        return report(error)
+
+
+def run() -> None:
+    import_module("trainloop.finetune").exit_with(main())

@@ -1,7 +1,9 @@
 """Every setting, in small typed groups. Imports no torch, so that --help and typos answer at once."""
 
+import glob
 import json
 import math
+import re
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -20,6 +22,9 @@ TECHNIQUES = (
     "varlen",
     "allocator",
 )
+# How rows are encoded. They key the token cache, and an export records them for `evaluate` and `generate`.
+ENCODING_SETTINGS = ("task", "task_options", "prompt_field", "completion_field", "ctx_len", "train_on", "text_rows")
+TRACKERS = ("tensorboard", "wandb", "mlflow")
 
 
 def setting(
@@ -39,7 +44,8 @@ class ModelSettings:
     """Model"""
 
     model_name: str = setting(MISSING, "A hub name or a folder.")
-    task: str = setting("lm", "The objective.", shapes_run=True)
+    task: str = setting("lm", "The objective: lm, or your own as module:Class or file.py:Class.")
+    task_options: dict[str, Any] | None = setting(None, "A JSON object for your own task to read.", shapes_run=True)
     lora: bool = setting(
         False, "Train a LoRA adapter, set up by ./lora_configs/lora.json or else the packaged copy.", shapes_run=True
     )
@@ -47,6 +53,13 @@ class ModelSettings:
         None,
         "A JSON file of peft LoRA options, a packaged preset's name, or the options themselves. Implies --lora.",
         shapes_run=True,
+    )
+    init_adapter: str | None = setting(
+        None, "Start from this adapter, with its LoRA config and tokens. Implies --lora."
+    )
+    load_in_4bit: bool = setting(False, "QLoRA: hold the base model in 4 bits. Implies --lora.", shapes_run=True)
+    unfreeze: list[str] | None = setting(
+        None, "Train only what these glob patterns name, such as '*.mlp.up_proj'.", shapes_run=True
     )
     special_token_path: str | None = setting(None, 'A JSON file {"tokens": [...]} of tokens to add and train.')
     router_aux_loss_coef: float | None = setting(
@@ -59,8 +72,11 @@ class ModelSettings:
 class DataSettings:
     """Data"""
 
-    train_path: str = setting(MISSING, "Training rows, as JSON Lines.")
-    test_path: str | None = setting(None, "Evaluation rows.")
+    train_path: list[str] = setting(MISSING, "Training rows: files, folders, globs or hub data sets.")
+    train_weights: list[float] | None = setting(
+        None, "Each training set's share of the rows drawn. Default: by size.", shapes_run=True
+    )
+    test_path: list[str] | None = setting(None, "Evaluation rows. Several sets each get a loss; NAME=PATH names one.")
     test_size: float | None = setting(
         None, "Share of the training rows to split off for evaluation, between 0 and 1.", shapes_run=True
     )
@@ -69,6 +85,10 @@ class DataSettings:
     ctx_len: int | None = setting(
         None, "Longest example in tokens. Default: 2048 or the model's limit, whichever is less.", minimum=2
     )
+    chat_template: str | None = setting(None, "A Jinja file to use instead of the model's chat template.")
+    train_on: Literal["all_turns", "last_turn"] = setting("all_turns", "Which of the assistant's turns are scored.")
+    text_rows: Literal["line", "paragraph", "file"] = setting("line", "What makes one row of a plain text file.")
+    skip_bad_rows: bool = setting(False, "List rows that cannot be used and leave them out, instead of stopping.")
     cache_dir: str | None = setting(None, "Where tokenised rows are kept. Default: inside the datasets cache.")
 
 
@@ -141,6 +161,12 @@ class RunSettings:
         None, "Keep the N best by evaluation, plus the newest. Default: all.", minimum=1
     )
     stop_perplexity: float = setting(0.0, "Stop after an evaluation below this; 0 is off.", minimum=0)
+    patience: int | None = setting(None, "Stop after this many evaluations without a new best.", minimum=1)
+    export_best: bool = setting(False, "Export the best evaluated step instead of the last.")
+    num_samples: int = setting(0, "Answer this many prompts of each test set at every evaluation.", minimum=0)
+    max_new_tokens: int = setting(64, "The longest such answer.", minimum=1)
+    report_to: list[str] | None = setting(None, f"Also log to any of: {', '.join(TRACKERS)}.")
+    profile: bool = setting(False, "Trace a few updates into profile.json, and list the costliest operators.")
     max_time: str | float | None = setting(None, "Save and exit 75 after this long: seconds, 90m, 12h, 2d or HH:MM:SS.")
     as_test: bool = setting(False, "A smoke run: one update, one evaluation batch, a checkpoint and an export.")
     resume: bool = setting(False, "Go on from the newest checkpoint in the output folder, if there is one.")
@@ -158,16 +184,28 @@ class Config(RunSettings, HardwareSettings, OptimizerSettings, BatchSettings, Da
     explicit: frozenset[str] = frozenset()  # the names that the user set
 
     def __post_init__(self) -> None:
-        self.lora = self.lora or self.lora_config is not None
+        self.lora = self.lora or self.lora_config is not None or self.init_adapter is not None or self.load_in_4bit
         self._check_ranges()
-        for first, second in [("resume", "overwrite"), ("ds_config", "fsdp"), ("test_path", "test_size")]:
+        for first, second in [
+            *[("resume", "overwrite"), ("ds_config", "fsdp"), ("test_path", "test_size"), ("unfreeze", "lora")],
+            *[("load_in_4bit", "fsdp"), ("load_in_4bit", "ds_config")],
+        ]:
             if getattr(self, first) and getattr(self, second):
                 raise UsageError(f"{flag(first)} and {flag(second)} exclude each other. Drop one of them.")
-        for name in self.without or []:
-            if name not in TECHNIQUES:
-                raise UsageError(f"--without does not know {name}.{suggest(name, TECHNIQUES)} See --help.")
-        if self.stop_perplexity and not (self.test_path or self.test_size):
-            raise UsageError("--stop-perplexity needs rows to evaluate. Add --test-path or --test-size.")
+        for name, known in [("without", TECHNIQUES), ("report_to", TRACKERS)]:
+            for value in set(getattr(self, name) or []) - set(known):
+                raise UsageError(f"{flag(name)} does not know {value}.{suggest(value, known)} Use: {', '.join(known)}.")
+        for name in ("stop_perplexity", "patience", "export_best", "num_samples"):
+            if getattr(self, name) and not (self.test_path or self.test_size):
+                raise UsageError(f"{flag(name)} needs rows to evaluate. Add --test-path or --test-size.")
+        weights = self.train_weights or [1] * len(self.train_path)
+        if len(weights) != len(self.train_path) or not all(0 < weight < math.inf for weight in weights):
+            raise UsageError(
+                f"--train-weights needs one number above 0 for each of the {len(self.train_path)} training sets."
+            )
+
+    def settle_global_batch_size(self, world_size: int) -> None:
+        self.global_batch_size = self.global_batch_size or self.batch_size_per_device * self.grad_accum * world_size
 
     def _check_ranges(self) -> None:
         for name, declared in SETTINGS.items():
@@ -176,7 +214,7 @@ class Config(RunSettings, HardwareSettings, OptimizerSettings, BatchSettings, Da
                 raise UsageError(f"{flag(name)} is {value}. Give a finite number.")
             if value is not None and minimum is not None and value < minimum:
                 raise UsageError(f"{flag(name)} is {value}. It must be at least {minimum}.")
-            if value == "":
+            if value == "" or value == [] or (isinstance(value, list) and "" in value):
                 raise UsageError(f"{flag(name)} is empty. Give it a value.")
         if self.seed >= 2**32:
             raise UsageError(f"--seed is {self.seed}. It must be below 2**32.")
@@ -228,15 +266,29 @@ class Config(RunSettings, HardwareSettings, OptimizerSettings, BatchSettings, Da
 SETTINGS = {declared.name: declared for group in GROUPS for declared in fields(group)}
 
 
+def split_name(spec: str) -> tuple[str, str]:
+    """A data set's name and location, from NAME=PATH or from the path alone."""
+    named = re.fullmatch(r"([\w.-]+)=(.+)", spec)
+    if named and not Path(spec).exists():
+        return named[1], named[2]
+    return re.sub(r"[^\w.-]+", "_", Path(spec).name.partition(".")[0]).strip("_") or "data", spec
+
+
 def with_absolute_paths(settings: dict[str, Any]) -> dict[str, Any]:
     """Hub names and presets stay as they are."""
 
     def absolute(name: str, value: Any) -> Any:
-        if isinstance(value, str) and (name.endswith("_dir") or Path(value).expanduser().exists()):
-            return str(Path(value).expanduser().absolute())
-        return value
+        if not isinstance(value, str):
+            return [absolute(name, item) for item in value] if isinstance(value, list) else value
+        location = (
+            value.rpartition(":")[0] if name == "task" else split_name(value)[1] if name.endswith("_path") else value
+        )
+        path = Path(location).expanduser()
+        is_local = path.is_file() if name == "task" else name.endswith("_dir") or path.exists() or glob.glob(str(path))  # noqa: PTH207
+        before, _, after = value.rpartition(location) if is_local else ("", "", "")
+        return f"{before}{path.absolute()}{after}" if is_local else value
 
-    endings = ("model_name", "_path", "_config", "_dir")
+    endings = ("model_name", "task", "init_adapter", "chat_template", "_path", "_config", "_dir")
     return {name: absolute(name, value) if name.endswith(endings) else value for name, value in settings.items()}
 
 

@@ -1,8 +1,10 @@
 """The entry point: `python -m trainloop.finetune`, under any launcher or none."""
 
+import json
 import os
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,18 +13,25 @@ from typing import Any
 
 from trainloop.backends.environment import find_position, processes_to_start
 from trainloop.backends.launcher import launch_ranks
-from trainloop.config import Config
-from trainloop.errors import EXIT_INTERRUPTED, UsageError, report
+from trainloop.config import Config, read_json_object
+from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, report
 from trainloop.flags import config_from_dict, parse_config
 from trainloop.signals import handling
 
 
+def train(**settings: Any) -> dict[str, Any]:
+    """Fine-tune, with the command's flags as keyword arguments. Returns the content of summary.json."""
+    return training_function(settings)
+
+
 def training_function(config: Config | Mapping[str, Any]) -> dict[str, Any]:
-    """Train in this process, as one rank if a launcher started it. Returns the content of summary.json."""
+    """Train in this process, as one rank if a launcher started it, or else start `num_devices` ranks.
+
+    Returns the content of summary.json."""
     started = time.monotonic()
     config = replace(config) if isinstance(config, Config) else config_from_dict(config)
     if (count := processes_to_start(config)) > 1:
-        raise UsageError(f"num_devices={count} needs processes of its own: run `trainloop finetune -nd {count} ...`.")
+        return _train_on_own_ranks(config, count)
     if (
         "allocator" in config.techniques
         and "torch" not in sys.modules
@@ -32,6 +41,22 @@ def training_function(config: Config | Mapping[str, Any]) -> dict[str, Any]:
     from trainloop.run import Run  # late, so that a mistake in the settings does not wait for torch
 
     return Run(config, started).execute()
+
+
+def _train_on_own_ranks(config: Config, count: int) -> dict[str, Any]:
+    if config.task.startswith("__main__:"):
+        raise UsageError("Other processes cannot import a task from a notebook or a script. Move it into a module.")
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "settings.json")
+        file.write_text(json.dumps({name: getattr(config, name) for name in config.explicit}))
+        status = launch_ranks(count, ["--config", str(file)])
+    path = Path(config.output_dir).expanduser() / "summary.json"
+    summary = read_json_object(path) if path.exists() else {}
+    if status not in (0, EXIT_INTERRUPTED):
+        raise (UsageError if status == EXIT_USAGE else TrainingError)(
+            summary.get("error", "The run failed; see its log.")
+        )
+    return summary
 
 
 def main(argv: Sequence[str] | None = None) -> int:

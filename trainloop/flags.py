@@ -18,7 +18,7 @@ class Parser(jsonargparse.ArgumentParser):
     """Accepts - and _ alike in flags, and raises UsageError for a mistake."""
 
     def __init__(self, prog: str, description: str) -> None:
-        super().__init__(prog=prog, description=description, usage="%(prog)s [flags]", allow_abbrev=False)
+        super().__init__(prog=prog, description=description, allow_abbrev=False)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise UsageError(message)
@@ -40,6 +40,7 @@ class Parser(jsonargparse.ArgumentParser):
 
 def settings_parser(prog: str = "trainloop finetune", description: str = "Fine-tune a language model.") -> Parser:
     parser = Parser(prog, f"{description} Flags accept - and _ alike.")
+    parser.usage = "%(prog)s [flags]"
     parser.add_argument("--config", metavar="FILE", help="A YAML or JSON file with the same names; flags win.")
     for group in GROUPS:
         section = parser.add_argument_group(group.__doc__)
@@ -59,7 +60,7 @@ def settings_parser(prog: str = "trainloop finetune", description: str = "Fine-t
     return parser
 
 
-def config_from_dict(settings: Mapping[str, Any]) -> Config:
+def config_from_dict(settings: Mapping[str, Any], fallback: Mapping[str, Any] | None = None) -> Config:
     """Check names and types, and fill in the defaults. The key `config` names a file of further settings."""
     given = _normalised(settings)
     if path := given.pop("config", None):
@@ -67,7 +68,7 @@ def config_from_dict(settings: Mapping[str, Any]) -> Config:
     for name in given:
         if name not in SETTINGS:
             raise UsageError(f"Unknown setting {name}.{suggest(name, SETTINGS)}")
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: value for each in (fallback or {}, given) for name, value in each.items() if value is not None}
     if given.get("mx") is False:  # YAML reads a bare `no` as false
         given["mx"] = "no"
     for name, value in given.items():
@@ -92,6 +93,8 @@ def _normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
+        if isinstance(value, type):  # a task
+            return f"{value.__module__}:{value.__qualname__}"
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     return {str(name).replace("-", "_"): plain(value) for name, value in settings.items()}

@@ -1,6 +1,7 @@
 """The training loop: update, evaluate, save, stop. It knows no task and no backend."""
 
 import logging
+import math
 import time
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from trainloop.evaluation import evaluate
 from trainloop.monitor.recorder import Recorder
 from trainloop.saving import Saver
 from trainloop.signals import StopSignal
+from trainloop.tasks.base import Task
 from trainloop.update import Executor
 
 logger = logging.getLogger(__name__)
@@ -22,9 +24,21 @@ class Interrupted(Exception):
     """All ranks have agreed to stop."""
 
 
-def stops_early(config: Config, state: TrainState) -> bool:
-    perplexity = state.evaluation_at(state.step).get("perplexity")
-    return state.step > 0 and perplexity is not None and perplexity < config.stop_perplexity
+def stops_early(config: Config, state: TrainState, task: Task) -> bool:
+    evaluation = state.evaluation_at(state.step)
+    if state.step == 0 or not evaluation:
+        return False
+    best = best_step(state, task) or 0
+    since_best = sum(later["step"] > best for later in state.evaluations)
+    return evaluation.get("perplexity", math.inf) < config.stop_perplexity or since_best >= (
+        config.patience or math.inf
+    )
+
+
+def best_step(state: TrainState, task: Task) -> int | None:
+    """The earliest of the best evaluated steps, the untrained start aside."""
+    scores = state.scores(task.headline, task.higher_is_better)
+    return min(sorted(scores.keys() - {0}), key=scores.__getitem__, default=None)
 
 
 @dataclass
@@ -42,11 +56,11 @@ class Loop:
 
     def run(self) -> str:
         """Train to the end, and return the status."""
-        state = self.state
+        state, task = self.state, self.executor.task
         try:
             if not state.settled:  # an evaluation was interrupted, or is wanted before the first update
                 self.settle()
-            while state.step < self.schedule.total_steps and not stops_early(self.config, state):
+            while state.step < self.schedule.total_steps and not stops_early(self.config, state, task):
                 self.heed_requests()
                 self.update()
                 self.settle()
@@ -54,7 +68,7 @@ class Loop:
             if state.step > 0 and self.saver.saved_step != state.step:
                 self.save()
             return "interrupted"
-        return "early_stopped" if stops_early(self.config, state) else "completed"
+        return "early_stopped" if stops_early(self.config, state, task) else "completed"
 
     def update(self) -> None:
         state, step = self.state, self.state.step + 1
@@ -78,19 +92,23 @@ class Loop:
 
     def settle(self) -> None:
         """Do what is due after an update: evaluate, close the epoch, save."""
-        state, config, step = self.state, self.config, self.state.step
+        state, config, step, task = self.state, self.config, self.state.step, self.executor.task
         ends_epoch = step > 0 and (self.schedule.ends_epoch(step) or step == self.schedule.total_steps)
-        if self.data.test and (ends_epoch or step == 0 or _is_due(step, config.eval_steps)):
-            started = time.perf_counter()
-            metrics = evaluate(self.executor, self.data.test, self.heed_requests_to_stop)
-            state.evaluations.append({"step": step} | metrics)
-            self.recorder.evaluation(step, self.schedule.epoch(step), metrics, time.perf_counter() - started)
-        ends_epoch = ends_epoch or stops_early(config, state)
+        if self.data.tests and (ends_epoch or step == 0 or _is_due(step, config.eval_steps)):
+            self.evaluate()
+        ends_epoch = ends_epoch or stops_early(config, state, task)
         if ends_epoch:
             self.recorder.epoch(step, self.schedule.epoch(step))
         state.settled = True
-        if ends_epoch or _is_due(step, config.save_steps):
+        if ends_epoch or _is_due(step, config.save_steps) or (config.export_best and best_step(state, task) == step):
             self.save()
+
+    def evaluate(self) -> None:
+        started, step = time.perf_counter(), self.state.step
+        result = evaluate(self.executor, self.data.tests, self.heed_requests_to_stop)
+        self.state.evaluations.append({"step": step} | result.metrics)
+        self.recorder.evaluation(step, self.schedule.epoch(step), result.metrics, time.perf_counter() - started)
+        self.recorder.samples(step, result.worst_rows, result.generations)
 
     def save(self, timed: bool = False) -> None:
         started = time.perf_counter()

@@ -13,24 +13,25 @@ from trainloop.backends.choice import choose_backend
 from trainloop.backends.ds_config import adopt_ds_config
 from trainloop.backends.environment import adopt_launcher_settings, find_position
 from trainloop.backends.ranks import Ranks, join_ranks
+from trainloop.checkpoints.card import export_record
 from trainloop.checkpoints.compatibility import check_identity, check_settings, inherit_settings
 from trainloop.checkpoints.folder import FINISHED, OutputFolder
 from trainloop.checkpoints.format import Manifest
 from trainloop.checkpoints.state import TrainState
 from trainloop.config import Config
-from trainloop.data.dataset import load_data
 from trainloop.data.schedule import Schedule
 from trainloop.errors import TrainingError, describe
-from trainloop.loop import Loop, stops_early
+from trainloop.loop import Loop, best_step, stops_early
 from trainloop.model.lora_guard import get_number_of_params
-from trainloop.model.memory import keep_freed_memory
-from trainloop.monitor.metrics import MetricsFile
-from trainloop.monitor.progress import Progress, configure_logging, log_summary
+from trainloop.model.memory import keep_freed_memory, release_memory
+from trainloop.monitor.progress import configure_logging, log_summary
 from trainloop.monitor.recorder import Recorder, Sink
 from trainloop.monitor.timers import peak_memory
+from trainloop.monitor.trackers import check_trackers
+from trainloop.outputs import Outputs
 from trainloop.saving import Saver
 from trainloop.signals import StopSignal, handling
-from trainloop.tasks import find_task
+from trainloop.tasks import prepare_task
 from trainloop.update import Executor
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Run:
         self.config, self.started, self.sinks, self.run_id = config, started, list(sinks), run_id
         self.folder = OutputFolder(config.output_dir)
         self.stop_signal = StopSignal()
+        self.outputs: Outputs | None = None  # on rank 0
         self.loop: Loop | None = None  # set once the folder is this run's
 
     def execute(self) -> dict[str, Any]:
@@ -74,20 +76,17 @@ class Run:
         elif earlier.get("status") in FINISHED:
             return _already_finished(earlier)
         config.mx = resolve_precision(config.mx, ranks.device)
-        config.global_batch_size = (
-            config.global_batch_size or config.batch_size_per_device * config.grad_accum * ranks.world_size
-        )
+        config.settle_global_batch_size(ranks.world_size)
+        check_trackers(config.report_to or [])
         backend_class = choose_backend(config, ranks.world_size)
 
         with ranks.main_first():
-            task = find_task(config.task)(config)
-            data = load_data(config, task.encode, task.encoding_key())
-        max_steps = 1 if config.as_test else config.max_steps
-        schedule = Schedule(len(data.train), config.global_batch_size, config.seed, config.num_epochs, max_steps)
+            task, data = prepare_task(config)
+        schedule = Schedule(data.train.sizes, config)
         state = TrainState(**manifest["state"]) if manifest else TrainState(settled=not config.eval_at_start)
         if manifest:
             check_settings(config, manifest, schedule.total_steps, data.fingerprints())
-            at_the_end = state.step >= schedule.total_steps or stops_early(config, state)
+            at_the_end = state.step >= schedule.total_steps or stops_early(config, state, task)
             if at_the_end and earlier.get("status") in FINISHED and earlier["steps"] == state.step:
                 return _already_finished(earlier)
 
@@ -120,8 +119,8 @@ class Run:
             ", recomputing activations as memory requires" * recomputes,
         )
         if ranks.is_main:
-            progress = cleanup.enter_context(closing(Progress(state.step, schedule.total_steps)))
-            self.sinks = [MetricsFile(folder.metrics), progress, *self.sinks]
+            self.outputs = cleanup.enter_context(closing(Outputs(config, folder, state.step, schedule.total_steps)))
+            self.sinks.insert(0, self.outputs)
         recorder = Recorder(self.sinks, state.totals)
         loop_started = time.perf_counter()
         deadline = self.started + config.max_seconds
@@ -143,11 +142,14 @@ class Run:
 
     def _finish(self, loop: Loop, status: str, loop_started: float) -> dict[str, Any]:
         task, backend, loop_time = loop.executor.task, loop.executor.backend, time.perf_counter() - loop_started
-        if status in FINISHED:
-            loop.saver.export({"task": self.config.task, "step": loop.state.step})
+        exported = self._export(loop) if status in FINISHED else None
         peaks = backend.gather({"peak": peak_memory(backend.device)})["peak"]
-        summary = self._summary(loop, status) | {"loop_time": loop_time, "peak_memory_bytes": int(max(peaks))}
-        backend.ranks.on_main(lambda: self.folder.write_summary(summary))
+        summary = self._summary(loop, status) | {
+            "exported_step": exported,
+            "loop_time": loop_time,
+            "peak_memory_bytes": int(max(peaks)),
+        }
+        summary = backend.ranks.on_main(lambda: self.outputs.finish(summary) if self.outputs else {})
         log_summary(summary)
         if status in FINISHED:
             logger.info("%s", task.how_to_load(self.folder.model))
@@ -156,6 +158,19 @@ class Run:
                 "To go on from step %d, run the same command with --resume (and no --overwrite).", loop.state.step
             )
         return summary
+
+    def _export(self, loop: Loop) -> int:
+        release_memory()
+        state, task = loop.state, loop.executor.task
+        step = (best_step(state, task) if self.config.export_best else None) or state.step
+        if step != state.step:
+            if fault := loop.executor.backend.ranks.on_main(lambda: self.folder.fault_in(step)):
+                raise TrainingError(
+                    f"The best checkpoint, of step {step}, cannot be exported: {fault}. Run again with --resume and without --export-best."
+                )
+            logger.info("Exporting step %d, which evaluated best.", step)
+        loop.saver.export(export_record(self.config, loop.data, step, state.evaluation_at(step), task.facts()))
+        return step
 
     def _summary(self, loop: Loop, status: str) -> dict[str, Any]:
         state, task, backend = loop.state, loop.executor.task, loop.executor.backend
@@ -182,7 +197,8 @@ class Run:
                 self.folder.note_failure_to_start(describe(error))
             else:
                 status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-                self.folder.write_summary(self._summary(self.loop, status) | {"error": describe(error)})
+                assert self.outputs is not None
+                self.outputs.finish(self._summary(self.loop, status) | {"error": describe(error)})
 
 
 def _already_finished(summary: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainloop import __version__
+from trainloop.checkpoints.card import model_card
 from trainloop.checkpoints.folder import OutputFolder
 from trainloop.checkpoints.format import Manifest, TensorReader, read_manifest, write_checkpoint, write_manifest
 from trainloop.checkpoints.state import TrainState
@@ -65,14 +66,22 @@ class Saver:
         self.saved_step = state.step
 
     def export(self, record: dict[str, Any]) -> None:
+        """Exports the step that `record` names; an earlier one comes from its checkpoint."""
+        earlier = self._open(record["step"]) if record["step"] != self.saved_step else None
+        names = {parameter: name for name, parameter in self._trained().items()}
         weights = {}
         for parameter in self.task.exported_parameters():
-            whole = self.backend.read(parameter)
+            whole = (
+                earlier[f"weight/{names[parameter]}"]
+                if earlier and parameter in names
+                else self.backend.read(parameter)
+            )
             if self.ranks.is_main:
                 weights[parameter] = whole.to("cpu", torch.float32).contiguous()
         if self.ranks.is_main:
             with self.folder.exporting(record) as draft:
                 self.task.export(weights, draft)
+                (draft / "README.md").write_text(model_card(record, self.executor.config.lora), encoding="utf-8")
         self.ranks.wait_for_everyone()
 
     def _trained(self) -> dict[str, nn.Parameter]:

@@ -156,4 +156,5 @@ class Executor:
 def add_sums(totals: Sums, sums: Sums) -> None:
     """On the device and without waiting for it; in float64 where it has that, for long evaluations."""
     for name, value in sums.items():
-        totals[name] = totals.get(name, 0) + value.detach().to(torch.float32 if value.is_mps else torch.float64)
+        if name != "sequence_losses":
+            totals[name] = totals.get(name, 0) + value.detach().to(torch.float32 if value.is_mps else torch.float64)

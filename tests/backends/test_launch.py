@@ -49,7 +49,7 @@ def faulty_ranks(runs, fault, **settings):
     [
         ("torchrun", "ddp"),
         pytest.param("single_device.sh", "single", marks=slow),
-        ("multi_gpu.sh", "ddp"),
+        pytest.param("multi_gpu.sh", "ddp", marks=slow),
         ("deepspeed.sh", "deepspeed-zero3"),
         pytest.param("fsdp.sh", "fsdp", marks=slow),
         pytest.param("deepspeed file", "deepspeed-zero1", marks=slow),
@@ -141,6 +141,7 @@ def test_an_error_on_one_rank_ends_all_with_its_message(runs):
     assert runs["run"].summary["status"] == "failed" and "on rank 1" in runs["run"].summary["error"]
 
 
+@slow
 def test_a_sharded_backend_that_runs_out_of_memory_says_what_to_change(runs):
     for status, output in faulty_ranks(runs, {"kind": "oom", "steps": [1], "rows": 1}, fsdp=True, global_batch_size=8):
         assert status == 1 and "--token-budget" in output.splitlines()[-1]

@@ -7,17 +7,15 @@ import pytest
 from tests import tiny
 from tests.runs import PYTHON, command
 from trainloop import UsageError
-from trainloop.data.dataset import load_data
 from trainloop.flags import config_from_dict
-from trainloop.tasks.lm import LanguageModelling
+from trainloop.tasks import prepare_task
 
-CHAT = {"messages": [{"role": "user", "content": "a <X> cat"}, {"role": "assistant", "content": "yes"}]}
+CHAT = {"messages": [{"role": "user", "content": "a <X> cat"}, {"role": "assistant", "content": "yes"}] * 2}
 
 
 def encoded(runs, **settings):
     config = config_from_dict(runs.settings(test_path=None, **settings))
-    task = LanguageModelling(config)
-    train = load_data(config, task.encode, task.encoding_key()).train
+    train = prepare_task(config)[1].train
     return [example.sequences for example in train.fetch(range(len(train)))]
 
 
@@ -25,6 +23,7 @@ def test_whatever_affects_tokens_is_in_the_key(runs, model_folder, tmp_path):
     rows = [CHAT | {"text": "a cat sat on the mat"}, {"text": "a dog"}]
     path = runs.file("rows.jsonl", rows)
     (tmp_path / "tokens.json").write_text('{"tokens": ["<X>"]}')
+    (tmp_path / "own.jinja").write_text("</s>" + tiny.CHATML)
     before = encoded(runs, train_path=path)
     changes = [
         {"ctx_len": len(before[0][0]) - 1},
@@ -32,6 +31,8 @@ def test_whatever_affects_tokens_is_in_the_key(runs, model_folder, tmp_path):
         {"model_name": model_folder(chat_template="<s>" + tiny.CHATML)},
         {"special_token_path": tmp_path / "tokens.json"},
         {"completion_field": "text"},
+        {"train_on": "last_turn"},
+        {"chat_template": tmp_path / "own.jinja"},
     ]
     for number, change in enumerate(changes):
         uncached = encoded(runs, train_path=path, cache_dir=tmp_path / f"empty{number}", **change)
@@ -46,7 +47,7 @@ def test_whatever_affects_tokens_is_in_the_key(runs, model_folder, tmp_path):
 def test_a_new_process_with_other_training_settings_tokenises_nothing_and_imports_no_backend(runs):
     runs.train(as_test=True)
     code = "import sys, trainloop.finetune as f; assert not f.main(); print({'deepspeed', 'ray'} & {*sys.modules})"
-    output = command(PYTHON, "-c", code, *runs.flags("other", as_test=True, lr=0.1, seed=1, lora=True))
+    output = command(PYTHON, "-c", code, *runs.flags("other", as_test=True, lr=0.1, seed=1))
     assert output.count("using cached tokens") == 2 and "tokenising" not in output
     assert "set()" in output
 
@@ -65,6 +66,9 @@ def test_a_damaged_cache_entry_is_rebuilt(runs, tmp_path):
     [
         ('{"text": ', "JSON"),
         ("[1]", "not a JSON object"),
+        ('{"input": "a", "output": "b"}', "unclear what to train on"),
+        ('{"text": "a", "text": "b"}', "occurs twice"),
+        ('{"text": "a", "Text": "b"}', "two columns"),
         ('{"q": "a", "a": "b"}', "columns found: q, a"),
         ('{"prompt": "a", "completion": ["b"]}', "'completion' is a list"),
         ('{"text": null}', "'text' is null"),

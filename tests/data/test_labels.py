@@ -98,7 +98,7 @@ def test_a_template_that_drops_the_answer_is_refused():
 def test_a_cut_answer_gets_no_eos_and_a_row_without_labels_is_dropped(task):
     lm = task(ctx_len=16)
     cut = lm.encode({"prompt": "a", "completion": " cat" * 40})
-    assert cut.cut and cut.tokens == 16 and lm.tokenizer.eos_token_id not in cut.sequences[0].ids
+    assert "cut" in cut.notes[0] and cut.tokens == 16 and lm.tokenizer.eos_token_id not in cut.sequences[0].ids
     with pytest.raises(DropRow):
         lm.encode({"prompt": " cat" * 40, "completion": " yes"})
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -87,6 +87,10 @@ class Backend:
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
         return self.model(batch)
+
+    def outside_forward(self) -> AbstractContextManager[Any]:
+        """Inside, all ranks may run the task's submodules directly, without gradients."""
+        return self.placement.autocast()
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """The gradient is to be the sum of `loss` over micro-batches and ranks. Backends average over ranks."""

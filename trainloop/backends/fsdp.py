@@ -1,5 +1,7 @@
 """FSDP2: weights, gradients and optimiser state are all sharded. accelerate cannot set it up on CPUs, so this does."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,6 +41,13 @@ class FullySharded(Backend):
         if not torch.is_grad_enabled():
             self.model.reshard()  # the root otherwise stays gathered until a backward
         return sums
+
+    @contextmanager
+    def outside_forward(self) -> Iterator[None]:
+        self.model.unshard()
+        with self.placement.autocast():
+            yield
+        self.model.reshard()
 
     def _clip(self, parameters: list[nn.Parameter], limit: float) -> float:
         return float(_whole(nn.utils.clip_grad_norm_(parameters, limit)))

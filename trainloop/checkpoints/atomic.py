@@ -32,7 +32,7 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
 
 def write_file(path: Path, content: str) -> None:
     with explaining_write_errors(path):
-        aside(path).write_text(content, encoding="utf-8")
+        aside(path).write_text(content, encoding="utf-8", errors="replace")
         _sync(aside(path))
         aside(path).replace(path)
         _sync(path.parent)

@@ -16,7 +16,7 @@ from trainloop.checkpoints.atomic import ASIDE, publishing, remove_folder, write
 from trainloop.checkpoints.format import Damaged, Manifest, read_manifest, verify_checkpoint
 from trainloop.checkpoints.retention import steps_to_keep
 from trainloop.checkpoints.state import TrainState
-from trainloop.config import Config
+from trainloop.config import Config, flag
 from trainloop.errors import UsageError, abridge
 from trainloop.monitor.metrics import read_events, to_json
 
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 LOCK, MARKER, RAY_STORAGE = ".lock", ".trainloop", ".ray"
 EXPORT_RECORD = "trainloop.json"
-OWN_FILES = ("config.yaml", "ds_config.json", "metrics.jsonl", "summary.json")
+OWN_FILES = ("config.yaml", "ds_config.json", "metrics.jsonl", "summary.json", "report.html", "profile.json")
 FINISHED = ("completed", "early_stopped")
 
 
@@ -68,8 +68,12 @@ class OutputFolder:
                 f"{self.path} holds {abridge(foreign)}, which trainloop did not write and will not replace. "
                 "Move them, or choose another --output-dir."
             )
-        if Path(config.model_name).expanduser().resolve() == self.model.resolve():
-            raise UsageError(f"The result would replace --model-name {config.model_name}. Choose another --output-dir.")
+        for name in ("model_name", "init_adapter"):
+            if (start := getattr(config, name)) and Path(start).expanduser().resolve() in (
+                self.model.resolve(),
+                self.path.resolve(),
+            ):
+                raise UsageError(f"The result would replace {flag(name)} {start}. Choose another --output-dir.")
 
     def run_id(self) -> str | None:
         return self._read_json(self.path / MARKER).get("run_id")
@@ -81,7 +85,7 @@ class OutputFolder:
         """Make the folder match the point that the run starts from: `state`, or the very beginning."""
         for path in [*self.path.glob(f"{ASIDE}*"), *self.checkpoints.glob(f"{ASIDE}*")]:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        for name in ("summary.json", "ds_config.json", self.stop_file.name):
+        for name in ("summary.json", "ds_config.json", "report.html", "profile.json", self.stop_file.name):
             (self.path / name).unlink(missing_ok=True)
         for step in self.checkpoint_steps():
             if state is None:
@@ -90,7 +94,7 @@ class OutputFolder:
                 remove_folder(damaged := self.checkpoints / f"damaged-step-{step:06d}")
                 self.checkpoint(step).rename(damaged)
         if state is None:
-            for path in self._exported_files():
+            for path in [*self._exported_files(), *self.path.glob("tensorboard/**/events.out.tfevents.*")]:
                 path.unlink(missing_ok=True)
             with suppress(OSError):
                 self.model.rmdir()
@@ -131,6 +135,13 @@ class OutputFolder:
                 f"Every checkpoint in {self.checkpoints} is damaged ({abridge(faults, separator='; ')}). "
                 "Restore one from a backup, or start from step 0 with --overwrite instead of --resume."
             )
+        return None
+
+    def fault_in(self, step: int) -> str | None:
+        try:
+            verify_checkpoint(self.checkpoint(step))
+        except Damaged as fault:
+            return str(fault)
         return None
 
     def adopt_checkpoint(self, source: Path) -> None:

@@ -12,6 +12,6 @@ def steps_to_keep(
     newest_first = sorted(steps, reverse=True)
     if limit is None:  # all, but a week of half-hourly saves would fill any disk
         return set(steps) - set(timed) | set(newest_first[:TIMED_SAVES_KEPT])
-    best_first = sorted((step for step in newest_first if step in scores), key=scores.__getitem__)
+    best_first = sorted((step for step in sorted(steps) if step in scores), key=scores.__getitem__)
     unscored = [step for step in newest_first if step not in scores]
     return {*(best_first + unscored)[:limit], *newest_first[:1]}

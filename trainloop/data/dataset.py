@@ -2,48 +2,62 @@
 
 import json
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy as np
 
-from trainloop.config import Config
-from trainloop.data.cache import Statistics, encode_file
+from trainloop.config import Config, split_name
+from trainloop.data.cache import encode_data_set, list_bad_rows
+from trainloop.data.encoding import Encode, Statistics
 from trainloop.data.example import Example, Tokens
-from trainloop.data.readers import Row, find_file
+from trainloop.data.readers import Reader
 from trainloop.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Examples:
-    """Encoded rows on disk. Only a few numbers per row are held in memory."""
+class Part:
+    """Some or all rows of one encoded data set."""
 
-    path: Path
+    name: str
+    files: list[Path]
     table: datasets.Dataset
     statistics: Statistics
     positions: np.ndarray  # in the table
-    tokens: np.ndarray
-    units: np.ndarray
+
+    def column(self, name: str) -> np.ndarray:
+        return self.table.data.column(name).to_numpy()[self.positions]
+
+    def fetch(self, row: int) -> Example:
+        record = self.table[int(self.positions[row])]
+        sequences = [Tokens(*pair) for pair in zip(record["ids"], record["scored"], strict=True)]
+        source = f"{self.files[record['file']]}:{record['line']}"
+        return Example(sequences, record["units"], json.loads(record["extra"]), source=source)
+
+
+class Examples:
+    """The rows of its parts, end to end. They stay on disk; only a few numbers per row are held in memory."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self.parts = parts
+        self.sizes = [len(part.positions) for part in parts]
+        self.tokens, self.units = self.column("tokens"), self.column("units")
+        self._starts = np.cumsum([0, *self.sizes])
 
     def __len__(self) -> int:
-        return len(self.positions)
+        return len(self.tokens)
 
-    def select(self, rows: np.ndarray) -> "Examples":
-        return replace(self, positions=self.positions[rows], tokens=self.tokens[rows], units=self.units[rows])
+    def column(self, name: str) -> np.ndarray:
+        return np.concatenate([part.column(name) for part in self.parts])
 
-    def fetch(self, rows: Sequence[int]) -> list[Example]:
-        examples = []
-        for row in rows:
-            record = self.table[int(self.positions[row])]
-            sequences = [Tokens(*pair) for pair in zip(record["ids"], record["scored"], strict=True)]
-            extra = json.loads(record["extra"])
-            examples.append(Example(sequences, record["units"], extra, source=f"{self.path}:{record['line']}"))
-        return examples
+    def fetch(self, rows: Iterable[int]) -> list[Example]:
+        owners = [(row, int(self._starts.searchsorted(row, "right")) - 1) for row in rows]
+        return [self.parts[part].fetch(row - self._starts[part]) for row, part in owners]
 
     def shortest(self) -> Example:
         return self.fetch([int(self.tokens.argmin())])[0]
@@ -52,43 +66,77 @@ class Examples:
 @dataclass
 class Data:
     train: Examples
-    test: Examples | None
+    tests: dict[str, Examples]  # by name
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for examples in (self.train, *self.tests.values()) for part in examples.parts]
 
     @property
     def longest(self) -> int:
-        return max(examples.statistics.longest for examples in (self.train, self.test) if examples)
+        return max(part.statistics.longest for part in self.parts)
 
     @property
     def largest_id(self) -> int:
-        return max(examples.statistics.largest_id for examples in (self.train, self.test) if examples)
+        return max(part.statistics.largest_id for part in self.parts)
 
-    def fingerprints(self) -> dict[str, str | None]:
+    def fingerprints(self) -> dict[str, list[str]]:
+        fingerprints = [part.statistics.fingerprint for part in self.parts]
         return {
-            "training data": self.train.statistics.fingerprint,
-            "test data": self.test.statistics.fingerprint if self.test else None,
+            "training data": fingerprints[: len(self.train.parts)],
+            "test data": fingerprints[len(self.train.parts) :],
         }
 
 
-def load_data(config: Config, encode: Callable[[Row], Example], encoding_key: dict[str, Any]) -> Data:
-    def load(name: str) -> Examples:
-        path = find_file(name)
-        table, statistics = encode_file(path, encode, encoding_key, config.cache_dir)
-        tokens, units = (table.data.column(column).to_numpy() for column in ("tokens", "units"))
-        logger.info("%s: %d rows (%s), %d tokens.", path, len(table), ", ".join(statistics.formats), tokens.sum())
-        if statistics.cut:
-            logger.warning("%s: %d rows were cut to fit. Raise --ctx-len to keep them whole.", path, statistics.cut)
-        for reason, count in statistics.dropped.items():
-            logger.warning("%s: %d dropped because %s.", path, count, reason)
-        return Examples(path, table, statistics, np.arange(len(table)), tokens, units)
+def load_part(
+    spec: str, split: str, config: Config, encode: Encode, key: dict[str, Any], columns: Collection[str]
+) -> Part:
+    name, location = split_name(spec)
+    reader = Reader(location, columns, config.text_rows, split)
+    table, statistics = encode_data_set(reader, encode, key, config.cache_dir, config.skip_bad_rows)
+    part = Part(name, reader.files, table, statistics, np.arange(len(table), dtype=np.int32))
+    formats = ", ".join(filter(None, statistics.formats)) or config.task
+    logger.info("%s: %d rows (%s), %d tokens.", location, len(table), formats, part.column("tokens").sum())
+    for note, count in statistics.notes.items():
+        logger.warning("%s: %d rows %s.", location, count, note)
+    for reason, count in statistics.dropped.items():
+        logger.warning("%s: %d dropped because %s.", location, count, reason)
+    if statistics.bad:
+        logger.warning("%s: %d bad rows are skipped:\n%s", location, statistics.bad, list_bad_rows(reader, statistics))
+    return part
 
-    train = load(config.train_path)
-    if config.test_path:
-        return Data(train, load(config.test_path))
+
+def load_data(config: Config, encode: Encode, key: dict[str, Any], columns: Collection[str]) -> Data:
+    train = [load_part(spec, "train", config, encode, key, columns) for spec in config.train_path]
+    tests = [load_part(spec, "test", config, encode, key, columns) for spec in config.test_path or []]
     if config.test_size:
-        if len(train) < 2:
-            raise UsageError(f"{train.path} has one row, which --test-size cannot split. Add rows or a --test-path.")
-        held_out = min(max(round(config.test_size * len(train)), 1), len(train) - 1)
-        order = np.random.RandomState(config.seed).permutation(len(train))
-        return Data(train.select(np.sort(order[held_out:])), train.select(np.sort(order[:held_out])))
-    logger.info("Nothing is evaluated: there is neither --test-path nor --test-size. All rows train.")
-    return Data(train, None)
+        tests = [_hold_out(part, config.test_size, config.seed) for part in train]
+    if not tests:
+        logger.info("Nothing is evaluated: there is neither --test-path nor --test-size. All rows train.")
+    data = Data(Examples(train), name_test_sets(tests))
+    for name, examples in data.tests.items():
+        if leaked := np.flatnonzero(np.isin(examples.column("hash"), data.train.column("hash"))).tolist():
+            logger.warning(
+                "%d of the %d test rows of %s also occur in training, so its loss will look too good. The first is %s.",
+                *(len(leaked), len(examples), name, examples.fetch(leaked[:1])[0].source),
+            )
+    return data
+
+
+def name_test_sets(parts: list[Part]) -> dict[str, Examples]:
+    names = [part.name for part in parts]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UsageError(
+            f"Two test sets are called {repeated[0]}. Name them, as in: first=a/test.csv second=b/test.csv"
+        )
+    return {part.name: Examples([part]) for part in parts}
+
+
+def _hold_out(part: Part, share: float, seed: int) -> Part:
+    """Takes rows out of `part`, and returns them."""
+    if (rows := len(part.positions)) < 2:
+        raise UsageError(f"{part.files[0]} has one row, which --test-size cannot split. Add rows or a --test-path.")
+    count = min(max(round(share * rows), 1), rows - 1)
+    order = np.random.RandomState(seed).permutation(rows)
+    part.positions = np.sort(order[count:])
+    return Part(part.name, part.files, part.table, part.statistics, np.sort(order[:count]))

@@ -32,7 +32,8 @@ class Example:
     sequences: list[Tokens]
     units: int  # what it counts for in the mean loss: its labels, or 1 for a group or a pair
     extra: dict[str, Any] = field(default_factory=dict)  # anything else the task needs, as JSON values
-    cut: bool = False  # whether it was shortened to fit
+    format: str = ""  # what the row was recognised as, for the log
+    notes: list[str] = field(default_factory=list)  # counted and logged as warnings: "12 rows " + the note
     source: str = ""  # file and line; filled in by the reader
 
     @property

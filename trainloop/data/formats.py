@@ -3,11 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from trainloop.data.chat import Message
-from trainloop.data.readers import Row
+from trainloop.data.files import Row, column_name
+from trainloop.data.messages import Message, json_list, kind, read_messages
 from trainloop.errors import BadRow, abridge, suggest
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+COLUMNS = (
+    *("text", "input", "prompt", "completion", "messages", "conversations"),
+    *("instruction", "output", "system", "tools"),
+)
+CHAT_FORMATS = ("OpenAI messages", "ShareGPT", "Alpaca")
+_ANSWERS = ("output", "completion", "response", "answer", "target")
+_NAME_THEM = "name your columns with --prompt-field and --completion-field"
 
 
 @dataclass
@@ -21,29 +27,53 @@ class Completion:
 class Conversation:
     format: str
     messages: list[Message]
-    turns: list[int]  # the messages to score
+    turns: list[int]  # the messages that may be scored
+    tools: list[Any] | None = None
 
 
 def recognise(row: Row, prompt_field: str | None, completion_field: str | None) -> Completion | Conversation:
     if prompt_field or completion_field:
-        prompt = text_field(row, prompt_field or "prompt", may_be_empty=True) if prompt_field or "prompt" in row else ""
-        return Completion("prompt and completion", prompt, text_field(row, completion_field or "completion"))
-    if "messages" in row:
-        messages = check_messages(row["messages"], "messages")
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index]
-        if not turns:
-            raise BadRow("no assistant message follows another message, so there is nothing to learn. Add one.")
-        return Conversation("chat", messages, turns)
-    if "prompt" in row and "completion" in row:
-        prompt = text_field(row, "prompt", may_be_empty=True)
-        return Completion("prompt and completion", prompt, text_field(row, "completion"))
-    for name in ("text", "input"):
+        prompt = column_name(prompt_field or "prompt") if prompt_field or "prompt" in row else None
+        return _prompt_and_completion(row, prompt, column_name(completion_field or "completion"))
+    if "messages" in row and "conversations" in row:
+        raise BadRow("the row has both messages and conversations. Keep the one to train on.")
+    for name in ("messages", "conversations"):
         if name in row:
-            return Completion("text", "", text_field(row, name))
+            items = json_list(row[name], name)
+            is_sharegpt = any(isinstance(item, dict) and "from" in item for item in items)
+            return _conversation("ShareGPT" if is_sharegpt else "OpenAI messages", row, read_messages(items, name))
+    if "instruction" in row and "output" in row:
+        parts = [text_field(row, "instruction"), _optional_text(row, "input")]
+        question = {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}
+        return _conversation("Alpaca", row, [question, {"role": "assistant", "content": text_field(row, "output")}])
+    if "prompt" in row and "completion" in row:
+        return _prompt_and_completion(row, "prompt", "completion")
+    texts, answers = ([name for name in names if name in row] for names in (("text", "input"), _ANSWERS))
+    if texts and len(texts + answers) > 1:
+        raise BadRow(f"it is unclear what to train on among the columns {abridge(texts + answers)}; {_NAME_THEM}.")
+    if texts:
+        return Completion("text", "", text_field(row, texts[0]))
     raise BadRow(
         f"no known format has the columns found: {abridge(row) or 'none'}. Use text (or input), prompt and completion, "
-        "or messages; or name your columns with --prompt-field and --completion-field."
+        f"messages, conversations, or instruction and output; or {_NAME_THEM}."
     )
+
+
+def read_prompt(row: Row, prompt_field: str | None, required: bool) -> tuple[str | list[Message], list[Any] | None]:
+    """What to generate from, and any tools. The row's own answer, if it has one, is left out."""
+    if prompt_field and (required or prompt_field in row):
+        return text_field(row, prompt_field), None
+    answer = {"role": "assistant", "content": "-"}
+    for name in ("messages", "conversations", "prompt"):
+        if name in row and not (name == "prompt" and isinstance(row[name], str)):
+            messages = read_messages(json_list(row[name], name), name)
+            parsed = _conversation(name, row, messages + [answer] * (messages[-1]["role"] != "assistant"))
+            return parsed.messages[:-1], parsed.tools
+    if "instruction" in row and isinstance(alpaca := recognise(row | {"output": "-"}, None, None), Conversation):
+        return alpaca.messages[:-1], alpaca.tools
+    return text_field(
+        row, next((name for name in ("text", "input") if name in row and "prompt" not in row), "prompt")
+    ), None
 
 
 def text_field(row: Row, name: str, *, may_be_empty: bool = False) -> str:
@@ -57,17 +87,25 @@ def text_field(row: Row, name: str, *, may_be_empty: bool = False) -> str:
     return value
 
 
-def check_messages(messages: Any, name: str) -> list[Message]:
-    if not isinstance(messages, list) or not messages or not all(isinstance(item, dict) for item in messages):
-        raise BadRow(f'{name!r} must be a list of messages, such as [{{"role": "user", "content": "Hi"}}].')
-    for number, message in enumerate(messages, 1):
-        if message.get("role") not in ROLES:
-            raise BadRow(f"message {number} has the role {message.get('role')!r}. Use one of {', '.join(ROLES)}.")
-        if not isinstance(message.get("content"), str):
-            raise BadRow(f"the content of message {number} is {kind(message.get('content'))}. Write it as a string.")
-    return messages
+def _optional_text(row: Row, name: str) -> str:
+    return "" if row.get(name) is None else text_field(row, name, may_be_empty=True)
 
 
-def kind(value: Any) -> str:
-    names = {type(None): "null", bool: "true or false", int: "a number", float: "a number", dict: "an object"}
-    return names.get(type(value), f"a {type(value).__name__}")
+def _prompt_and_completion(row: Row, prompt: str | None, completion: str) -> Completion | Conversation:
+    if prompt is None:
+        return Completion("text", "", text_field(row, completion))
+    if isinstance(row.get(prompt), list) and isinstance(row.get(completion), list):
+        context, answer = (read_messages(row[name], name) for name in (prompt, completion))
+        return _conversation("OpenAI messages", row, [message | {"train": False} for message in context] + answer)
+    return Completion("prompt and completion", text_field(row, prompt, may_be_empty=True), text_field(row, completion))
+
+
+def _conversation(name: str, row: Row, messages: list[Message]) -> Conversation:
+    if (system := _optional_text(row, "system")).strip() and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system}, *messages]
+    wanted = [message.pop("train", True) for message in messages]
+    turns = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
+    if not turns:
+        raise BadRow("no assistant message follows another message, so there is nothing to learn. Add one.")
+    tools = json_list(row["tools"], "tools") if row.get("tools") else None
+    return Conversation(name, messages, [turn for turn in turns if wanted[turn]], tools or None)

@@ -10,6 +10,10 @@ Span = tuple[int, int]  # characters: start and end
 
 def tokenize_spans(tokenizer: Any, text: str, spans: list[Span]) -> Tokens:
     """Tokenise `text` whole, adding nothing. A token is scored if any of its characters lies in a span."""
+    return Tokens(*_mark_spans(tokenizer, text, spans))
+
+
+def _mark_spans(tokenizer: Any, text: str, spans: list[Span]) -> tuple[list[int], list[bool]]:
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -25,10 +29,10 @@ def tokenize_spans(tokenizer: Any, text: str, spans: list[Span]) -> Tokens:
         while remaining and start >= remaining[-1][1]:
             remaining.pop()
         scored[index] = bool(remaining) and end > remaining[-1][0]
-    return Tokens(encoding["input_ids"], scored)
+    return encoding["input_ids"], scored
 
 
-def _without_offsets(tokenizer: Any, text: str, spans: list[Span]) -> Tokens:
+def _without_offsets(tokenizer: Any, text: str, spans: list[Span]) -> tuple[list[int], list[bool]]:
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def tokens_before(character: int) -> int:
@@ -36,7 +40,7 @@ def _without_offsets(tokenizer: Any, text: str, spans: list[Span]) -> Tokens:
         return next((i for i, (ours, whole) in enumerate(zip(head, ids, strict=False)) if ours != whole), len(head))
 
     ranges = [range(tokens_before(start), tokens_before(end)) for start, end in spans]
-    return Tokens(ids, [any(index in scored for scored in ranges) for index in range(len(ids))])
+    return ids, [any(index in scored for scored in ranges) for index in range(len(ids))]
 
 
 class PlainText:
@@ -50,11 +54,9 @@ class PlainText:
     def encode(self, prompt: str, completion: str, *, close: bool = True) -> Tokens:
         """Join the two as they are, and score the completion. `close=False` leaves the EOS out."""
         text = prompt + completion
-        body = tokenize_spans(self.tokenizer, text, [(len(prompt), len(text))])
-        ids, scored = body.ids, body.scored
-        if self.opening_ids and ids[: len(self.opening_ids)] != self.opening_ids:
-            first_is_scored = [not prompt] if ids else []
-            ids, scored = self.opening_ids + ids, [False] * len(self.opening_ids) + first_is_scored + scored[1:]
+        ids, scored = _mark_spans(self.tokenizer, text, [(len(prompt), len(text))])
+        if ids[: len(self.opening_ids)] != self.opening_ids:
+            ids, scored = self.opening_ids + ids, [False] * len(self.opening_ids) + scored
         if close:
             eos = self.tokenizer.eos_token_id
             if eos is None:

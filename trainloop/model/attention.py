@@ -92,16 +92,23 @@ def _attend_in_one_kernel(
     key_lengths = [sum(layout.lengths[index] for index in context) for context in layout.contexts]
     bounds = torch.tensor([[0, *accumulate(lengths)] for lengths in (layout.lengths, key_lengths)], dtype=torch.int32)
     bounds = bounds.pin_memory().to(query.device, non_blocking=True)
-    tensors = query, _joined(keys, order), _joined(values, order)
-    return varlen_attn(
-        *(tensor[0].transpose(0, 1).to(values[0].dtype) for tensor in tensors),
-        *bounds,
+    query, key, value = (
+        tensor[0].transpose(0, 1).to(values[0].dtype)
+        for tensor in (query, _joined(keys, order), _joined(values, order))
+    )
+    attended: Any = varlen_attn(
+        query,
+        key,
+        value,
+        bounds[0],
+        bounds[1],
         max(layout.lengths),
         max(key_lengths),
         scale=options.get("scaling"),
         window_size=((options.get("sliding_window") or 0) - 1, 0),
         enable_gqa=keys[0].shape[1] != query.shape[1],
-    )[None]
+    )
+    return attended[None]
 
 
 def _flash_applies(value: Tensor) -> bool:

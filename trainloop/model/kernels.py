@@ -13,6 +13,7 @@ from trainloop.model.linear import FoldedLoraLinear, OneDnnLinear
 
 def install_kernels(model: Any, techniques: Collection[str]) -> None:
     """Only classes change, so parameters, their names and the export stay as they are."""
+    module: Any
     head = set(model.get_output_embeddings().modules()) if model.get_output_embeddings() is not None else set()
     for module in model.modules():
         if module in head:
@@ -22,7 +23,7 @@ def install_kernels(model: Any, techniques: Collection[str]) -> None:
         elif "folded_lora" in techniques and FoldedLoraLinear.fits(module):
             module.__class__ = FoldedLoraLinear
         elif "fused_norm" in techniques and _is_plain_rms_norm(module):
-            module.__class__ = _with_fused_forward(type(module))
+            module.__class__ = _with_fused_forward(module.__class__)
 
 
 @contextmanager
@@ -37,11 +38,11 @@ def trying_kernels(model: nn.Module) -> Iterator[None]:
 
 
 def _is_plain_rms_norm(module: Any) -> bool:
-    return type(module).__name__.endswith("RMSNorm") and _computes_as_llamas(type(module))
+    return type(module).__name__.endswith("RMSNorm") and _computes_as_llamas(module.__class__)
 
 
 @cache
-def _computes_as_llamas(kind: type[Any]) -> bool:
+def _computes_as_llamas(kind: Any) -> bool:
     """Most families repeat Llama's norm under their own name, instruction for instruction."""
     from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
@@ -50,7 +51,7 @@ def _computes_as_llamas(kind: type[Any]) -> bool:
 
 
 @cache
-def _with_fused_forward(kind: type[Any]) -> type[Any]:
+def _with_fused_forward(kind: Any) -> type[Any]:
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
         if hidden_states.is_cuda:  # torch has a fused kernel there
             return self.weight * nn.functional.rms_norm(hidden_states, self.weight.shape, eps=self.variance_epsilon)

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,9 @@ class Source:
     def __init__(self, name: str, trust_remote_code: bool, auto_class: Any = None) -> None:
         folder = Path(name).expanduser()
         if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-            raise UsageError(f"{name} holds a LoRA adapter, not a model. Give its base model as --model-name.")
+            raise UsageError(
+                f"{name} holds a LoRA adapter, not a model. Give its base model as --model-name, and the adapter as --init-adapter."
+            )
         if not folder.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
             raise UsageError(f"--model-name {name} is neither a folder nor a hub name such as owner/model.")
         # Absolute, because an exported adapter refers to its base model by this name.
@@ -50,8 +53,9 @@ class Source:
         self.auto_class = auto_class or transformers.AutoModelForCausalLM
         self.config = self._load(transformers.AutoConfig, "config")
 
-    def tokenizer(self, **options: Any) -> Any:
-        tokenizer = self._load(transformers.AutoTokenizer, "tokenizer", **options)
+    def tokenizer(self, folder: Path | None = None, **options: Any) -> Any:
+        """`folder` is that of an adapter which brings its own."""
+        tokenizer = self._load(transformers.AutoTokenizer, "tokenizer", folder, **options)
         if not tokenizer.encode("a", add_special_tokens=False):  # transformers makes up an empty one
             raise UsageError(f"{self.name} has no tokenizer files. Save the tokenizer beside the model.")
         return tokenizer
@@ -92,16 +96,28 @@ class Source:
             raise UsageError(f"--ctx-len {requested} is beyond the {limit} positions of {self.name}. Lower it.")
         return requested or min(DEFAULT_CTX_LEN, limit or DEFAULT_CTX_LEN)
 
-    def _load(self, loader: Any, what: str, **options: Any) -> Any:
+    def _load(self, loader: Any, what: str, folder: Path | None = None, **options: Any) -> Any:
         try:
             with quiet_transformers():
-                return loader.from_pretrained(self.name, trust_remote_code=self.trust_remote_code, **options)
+                return loader.from_pretrained(folder or self.name, trust_remote_code=self.trust_remote_code, **options)
         except (OSError, ValueError) as error:
             if "trust_remote_code" in str(error):
                 fix = "It needs its own code to run. Read that code, and if you trust it, add --trust-remote-code."
             else:
                 fix = f"Check --model-name, the network, and `hf auth login` for a gated model. The cause: {error}"
             raise UsageError(f"Cannot load the {what} of {self.name}. {fix}") from None
+
+
+def four_bit_options(placement: Placement) -> dict[str, Any]:
+    if find_spec("bitsandbytes") is None:
+        raise UsageError("--load-in-4bit needs bitsandbytes. Install it with: pip install bitsandbytes")
+    nf4 = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=placement.compute_dtype,
+    )
+    return {"quantization_config": nf4, "device_map": {"": placement.device}}
 
 
 def weights_fingerprint(model: nn.Module, placement: Placement) -> str:

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trainloop.config import find_preset, read_json_object
 from trainloop.errors import UsageError, abridge, suggest
+from trainloop.model.adapter import SavedAdapter
 from trainloop.model.loading import name_of
 from trainloop.model.lora_count import LoraPlan, plan_lora, tied_embeddings
 from trainloop.model.lora_guard import check_injection
@@ -26,8 +27,13 @@ Options = dict[str, Any]
 _MAMBA_FAMILIES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
-def read_lora_options(given: str | Options | None, skeleton: Any) -> Options:
+def read_lora_options(given: str | Options | None, skeleton: Any, adapter: SavedAdapter | None = None) -> Options:
     """The user's options. Without any, the default, less what peft refuses on this model."""
+    if adapter is not None:
+        saved = adapter.options | {"base_model_name_or_path": None}
+        if given not in (None, saved):
+            raise UsageError("--init-adapter brings its own LoRA config. Drop --lora-config.")
+        given = saved
     if isinstance(given, dict):
         options = given
     else:
@@ -62,7 +68,7 @@ class Lora:
     def __init__(self, options: Options, skeleton: Any, vocabulary: Vocabulary, task_type: str | None) -> None:
         # The first four come with a saved adapter_config.json, and describe another run.
         reset = {"inference_mode": False, "base_model_name_or_path": None, "revision": None, "auto_mapping": None}
-        self.options = copy.deepcopy(options) | reset | {"task_type": task_type}
+        self.options: Options = copy.deepcopy(options) | reset | {"task_type": task_type}
         self.saves_embeddings = False
         plan = plan_lora(skeleton, self.options)
         self._keep_embeddings_tied(skeleton, plan)

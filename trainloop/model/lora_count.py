@@ -168,7 +168,7 @@ def _count_token_rows(model: Any, indices: list[int] | dict[str, list[int]] | No
         return
     names = [name for name, _ in model.named_modules()]
     by_pattern = indices if isinstance(indices, dict) else {str(name_of(model, model.get_input_embeddings())): indices}
-    rows = {}
+    rows: dict[str, list[int]] = {}
     for pattern, token_ids in by_pattern.items():
         if not (named := [name for name in names if has_suffix(name, [pattern])]):
             raise no_match("trainable_token_indices", pattern, names)

@@ -13,7 +13,7 @@ from trainloop.model.loading import transformer_blocks
 from trainloop.model.placement import Placement, full_shape
 
 # Beyond these, larger matrix products are hardly faster.
-TOKEN_BUDGETS = {"cpu": 1024, "cuda": 16384}
+TOKEN_BUDGETS = {"cpu": 512, "cuda": 16384}
 SMALLEST_AUTOMATIC_BUDGET = 512
 USABLE_MEMORY = 0.85  # the rest is for temporaries and fragmentation
 FIXED_BYTES = 1e9  # the libraries or the CUDA context, and one chunk of logits
@@ -87,7 +87,7 @@ def choose_budget(model: nn.Module, layer_bytes_per_token: float, placement: Pla
     tokens = TOKEN_BUDGETS.get(placement.device.type, 2048)
     while tokens > max(fitting, SMALLEST_AUTOMATIC_BUDGET):
         tokens //= 2
-    return Budget(tokens, max(tokens, min(2 * tokens, fitting)), fitting)
+    return Budget(tokens, max(tokens, min(4 * tokens, fitting)), fitting)
 
 
 def release_memory() -> None:

@@ -43,7 +43,16 @@ def read_tokens(path: str | None) -> list[str]:
     return tokens
 
 
-def load_vocabulary(source: Source, tokens: list[str]) -> Vocabulary:
+def load_vocabulary(source: Source, tokens: list[str], adapter_folder: Path | None = None) -> Vocabulary:
+    """An adapter's tokenizer passes on its added tokens, under the same ids, and its chat template."""
+    if adapter_folder is not None:
+        saved, known = source.tokenizer(adapter_folder), source.tokenizer().get_vocab()
+        inherited = [
+            token.content for _, token in sorted(saved.added_tokens_decoder.items()) if token.content not in known
+        ]
+        vocabulary = load_vocabulary(source, inherited + tokens)
+        vocabulary.tokenizer.chat_template = saved.chat_template
+        return vocabulary
     tokens = list(dict.fromkeys(tokens))
     vocabulary = _extend(source.tokenizer(), tokens)
     if vocabulary.pieces and _disturbances(vocabulary):

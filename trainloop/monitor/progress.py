@@ -51,6 +51,9 @@ class Progress:
             self._show_step(event)
         elif event["event"] == "eval":
             logger.info("Evaluation at step %d: %s.", event["step"], _numbers(event, without=("step", "epoch")))
+        elif event["event"] == "samples":
+            for sample in event["generations"]:
+                logger.info("Sample: %r -> %r", sample["prompt"][-120:], sample["generated"])
         elif event["event"] == "save":
             logger.info("Saved step %d in %.2f s.", event["step"], event["save_time"])
 
@@ -77,6 +80,8 @@ def log_summary(summary: dict[str, Any]) -> None:
     total = sum(summary[name] for name in labels) or 1.0
     shares = ", ".join(f"{label} {summary[name]:.1f} s ({summary[name] / total:.0%})" for name, label in labels.items())
     logger.info("Time: %s.", shares)
+    for operator in summary.get("costliest_operators", []):
+        logger.info("%5.1f%% %8.3f s  %s", 100 * operator["share"], operator["seconds"], operator["name"])
     logger.info(
         "%s after %d updates, at %s tokens/s and a peak of %.2f GB.",
         summary["status"].replace("_", " ").capitalize(),

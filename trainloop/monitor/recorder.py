@@ -27,6 +27,9 @@ class Recorder:
         self._add({"eval_time": seconds})
         self._emit({"event": "eval", "step": step, "epoch": epoch} | metrics | {"eval_time": seconds})
 
+    def samples(self, step: int, worst_rows: list[dict[str, Any]], generations: list[dict[str, str]]) -> None:
+        self._emit({"event": "samples", "step": step, "worst_rows": worst_rows, "generations": generations})
+
     def save(self, step: int, seconds: float) -> None:
         self._add({"save_time": seconds})
         self._emit({"event": "save", "step": step, "save_time": seconds})

@@ -22,7 +22,8 @@ class PhaseTimer:
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         start = self._now()
-        yield
+        with torch.profiler.record_function(phase):
+            yield
         self._intervals.append((phase, start, self._now()))
 
     def collect(self) -> dict[str, float]:

@@ -1,17 +1,21 @@
 """The interface between the loop and an objective."""
 
+import hashlib
+import inspect
+import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from trainloop.config import Config
+from trainloop.config import ENCODING_SETTINGS, Config
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example
+from trainloop.data.files import Row
 from trainloop.data.packing import pack
-from trainloop.data.readers import Row
+from trainloop.model.estimate import ModelShape
 from trainloop.model.memory import Budget
 from trainloop.model.placement import Placement
 
@@ -24,6 +28,7 @@ class Task(nn.Module, ABC):
 
     headline: ClassVar[str] = "eval_loss"  # the metric that ranks checkpoints
     higher_is_better: ClassVar[bool] = False
+    columns: Collection[str] = ()  # those that `encode` reads; they tell a table's header from a title above it
     hidden_size: int = 1024  # the model's width, from which backends size their buffers
 
     def __init__(self, config: Config) -> None:
@@ -35,9 +40,13 @@ class Task(nn.Module, ABC):
     def encode(self, row: Row) -> Example:
         """Raises BadRow for a row that the user must fix, and DropRow for one to leave out."""
 
-    @abstractmethod
     def encoding_key(self) -> dict[str, Any]:
         """All that `encode` depends on besides the row, as JSON values. It keys the token cache."""
+        try:
+            code = hashlib.sha256(Path(inspect.getfile(type(self))).read_bytes()).hexdigest()
+        except (OSError, TypeError):  # defined in a notebook, where it may change at any time
+            code = uuid.uuid4().hex
+        return {name: getattr(self.config, name) for name in ENCODING_SETTINGS} | {"task": [type(self).__name__, code]}
 
     def download(self) -> None:
         """Fetch what `load` will read. Rank 0 does this first, so that the others find it cached."""
@@ -67,6 +76,7 @@ class Task(nn.Module, ABC):
         """Return sums over the micro-batch, never means, always under the same names.
 
         The loop minimises ("loss" + "aux_loss", if there is one) / the units of the whole update.
+        In evaluation, "sequence_losses" may hold one sum per sequence, from which the report picks the worst rows.
         """
 
     def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
@@ -83,13 +93,29 @@ class Task(nn.Module, ABC):
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         """Write the result, on one rank. `weights` holds the whole value of each of `exported_parameters`."""
 
+    def show(self, example: Example) -> list[tuple[str, bool]]:
+        """The example as pieces of text, each with whether it is scored."""
+        return [(f"{example.tokens} tokens", False)]
+
+    def sample(self, example: Example) -> dict[str, str] | None:
+        """Generate from a test row: "prompt", "generated" and "reference"."""
+        return None
+
+    def describe(self) -> dict[str, str]:
+        """Further sections for `trainloop check`, by title."""
+        return {}
+
+    def shape(self) -> ModelShape | None:
+        """What `trainloop check` estimates memory from."""
+        return None
+
     def facts(self) -> dict[str, Any]:
-        """Anything to add to summary.json."""
+        """Anything to add to summary.json and to the export's record."""
         return {}
 
     def identity(self) -> dict[str, Any]:
         """What a resume must find unchanged besides settings, data and trained weights, as JSON values."""
-        return {}
+        return {"the task": type(self).__name__}
 
     def how_to_load(self, folder: Path) -> str:
         return f"The result is in {folder}."

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,18 +13,21 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
 from trainloop.config import Config
-from trainloop.data.chat import Chat
+from trainloop.data.chat import Chat, read_template
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example
 from trainloop.data.packing import group_by_length
 from trainloop.data.prefixes import distinct_tokens, pack_by_prefix
 from trainloop.data.spans import PlainText
 from trainloop.errors import UsageError
+from trainloop.model.adapter import SavedAdapter
 from trainloop.model.batch import TokenBatch
-from trainloop.model.export import is_exported, save_model
+from trainloop.model.estimate import ModelShape
+from trainloop.model.export import is_exported, save_generation_config, save_model
 from trainloop.model.flops import FlopCounter
+from trainloop.model.generation import generate, stop_tokens
 from trainloop.model.kernels import install_kernels
-from trainloop.model.loading import Source, weights_fingerprint
+from trainloop.model.loading import Source, four_bit_options, weights_fingerprint
 from trainloop.model.lora import Lora, read_lora_options
 from trainloop.model.matmul import onednn_is_faster
 from trainloop.model.memory import Budget, activation_bytes_per_token, choose_budget, release_memory
@@ -30,6 +35,7 @@ from trainloop.model.placement import Placement
 from trainloop.model.scoring import Route, Scorer
 from trainloop.model.self_check import choose_route, shallow_config
 from trainloop.model.tokens import add_token_rows, grow_embeddings, load_vocabulary, read_tokens, untrained_tokens
+from trainloop.model.unfreeze import lora_table, parameter_table, unfreeze
 from trainloop.tasks.base import Task
 
 logger = logging.getLogger(__name__)
@@ -47,8 +53,12 @@ class CausalTask(Task):
         super().__init__(config)
         self.source = Source(config.model_name, config.trust_remote_code)
         self.ctx_len = config.ctx_len = self.source.context_length(config.ctx_len)
-        self.vocabulary = load_vocabulary(self.source, read_tokens(config.special_token_path))
+        self._adapter = SavedAdapter(config.init_adapter) if config.init_adapter else None
+        tokenizer_folder = self._adapter.folder if self._adapter and self._adapter.has_tokenizer else None
+        self.vocabulary = load_vocabulary(self.source, read_tokens(config.special_token_path), tokenizer_folder)
         self.tokenizer = self.vocabulary.tokenizer
+        if config.chat_template:
+            self.tokenizer.chat_template = read_template(config.chat_template)
         self.text = PlainText(self.tokenizer)
         skeleton = self.source.skeleton()
         self._shallow_config = shallow_config(skeleton)
@@ -56,15 +66,25 @@ class CausalTask(Task):
         self._embedding_rows, self.hidden_size = skeleton.get_input_embeddings().weight.shape
         self.lora = None
         if config.lora:
-            config.lora_config = read_lora_options(config.lora_config, skeleton)
+            config.lora_config = read_lora_options(config.lora_config, skeleton, self._adapter)
             self.lora = Lora(config.lora_config, skeleton, self.vocabulary, "CAUSAL_LM")
+        elif config.unfreeze:
+            unfreeze(skeleton, config.unfreeze)
+        self._shape = ModelShape.of(skeleton, self.lora.plan.total if self.lora else None)
+        self._table = (
+            f"{lora_table(self.lora.plan.counts)}\n{self.lora.describe()}" if self.lora else parameter_table(skeleton)
+        )
 
     @cached_property
     def chat(self) -> Chat:
         return Chat(self.tokenizer)
 
     def encoding_key(self) -> dict[str, Any]:
-        return {"task": self.config.task, "tokenizer": self.vocabulary.fingerprint(), "ctx_len": self.ctx_len}
+        return super().encoding_key() | {"tokenizer": self.vocabulary.fingerprint()}
+
+    def uses_chat(self, data: Data) -> bool:
+        """Whether the rows went through `self.chat`. The export then carries the template, and stops at its end token."""
+        return False
 
     def download(self) -> None:
         self.source.download()
@@ -78,7 +98,8 @@ class CausalTask(Task):
         route, layer_bytes = self._self_check(placement, data.longest)
         release_memory()
         with placement.loading():
-            model = self.source.weights(placement.weight_dtype(frozen=self.lora is not None))
+            options = four_bit_options(placement) if self.config.load_in_4bit else {}
+            model = self.source.weights(placement.weight_dtype(frozen=self.lora is not None), **options)
             self._base_fingerprint = weights_fingerprint(model, placement)
             add_token_rows(model, self.vocabulary, placement)
             self.model = model
@@ -87,7 +108,15 @@ class CausalTask(Task):
                 torch.manual_seed(self.config.seed)  # here, because backends draw differently while they load
                 with placement.injecting(model):
                     self.model = self.lora.inject(model)
+                    if self._adapter:
+                        self._adapter.load_into(self.model)
                 logger.info("LoRA guard passed: %s", self.lora.describe())
+        if self.config.unfreeze:
+            unfreeze(model, self.config.unfreeze)
+            logger.info("Training only what --unfreeze names:\n%s", self._table)
+        self._is_chat = self.uses_chat(data)
+        if self._is_chat and self.chat.default_template:
+            logger.info("The model has no chat template, so a plain one is used. --chat-template gives another.")
         for parameter in self.model.parameters():
             if parameter.requires_grad:  # peft leaves saved modules and biases in the frozen weights' type
                 parameter.data = parameter.data.to(placement.weight_dtype(frozen=False))
@@ -176,17 +205,57 @@ class CausalTask(Task):
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         with self.score.own_forward():
             save_model(self.model, weights, folder, self._saves_embeddings)
+        if self._is_chat:
+            self.tokenizer.chat_template = self.tokenizer.chat_template or self.chat.default_template
         self.tokenizer.save_pretrained(folder)
+        save_generation_config(self.score.model, self._stop_tokens(), folder)
+
+    def show(self, example: Example) -> list[tuple[str, bool]]:
+        pieces: list[tuple[str, bool]] = []
+        for sequence in example.sequences:
+            pieces += [("\n--\n", False)] * bool(pieces)
+            for scored, run in groupby(zip(sequence.ids, sequence.scored, strict=True), key=itemgetter(1)):
+                pieces.append((self.tokenizer.decode([token for token, _ in run]), scored))
+        return pieces
+
+    def sample(self, example: Example) -> dict[str, str] | None:
+        """Continues the row from its last stretch of labels; text that is all labels, from its middle."""
+        row = example.sequences[-1]
+        start = max((i for i in range(1, len(row)) if row.scored[i] and not row.scored[i - 1]), default=1)
+        start = start if start > 1 else max(1, len(row) // 2)
+        with self.score.own_forward():
+            ((answer, _),) = generate(
+                self.score.model, [row.ids[:start]], self._stop_tokens(), self.config.max_new_tokens
+            )
+        texts = map(self.tokenizer.decode, (row.ids[:start], answer, row.ids[start:]))
+        return dict(zip(("prompt", "generated", "reference"), texts, strict=True))
+
+    def _stop_tokens(self) -> list[int]:
+        end_of_turn = self.chat.end_of_turn_id if self._is_chat else None
+        return stop_tokens(self.score.model.generation_config, end_of_turn, self.tokenizer.eos_token_id)
+
+    def describe(self) -> dict[str, str]:
+        return {"What trains": self._table}
+
+    def shape(self) -> ModelShape:
+        return self._shape
 
     @property
     def _saves_embeddings(self) -> bool:
         return self.lora is not None and self.lora.saves_embeddings
 
     def facts(self) -> dict[str, Any]:
-        return {"expected_lora_parameters": self.lora and self.lora.plan.total, "route": str(self.score.route)}
+        return {
+            "expected_lora_parameters": self.lora and self.lora.plan.total,
+            "route": str(self.score.route),
+            "chat": self._is_chat,
+        }
 
     def identity(self) -> dict[str, Any]:
-        return {"the base model": self._base_fingerprint, "the list of added tokens": self.vocabulary.trained_ids}
+        return super().identity() | {
+            "the base model": self._base_fingerprint,
+            "the list of added tokens": self.vocabulary.trained_ids,
+        }
 
     def how_to_load(self, folder: Path) -> str:
         loader = "peft.AutoPeftModelForCausalLM" if self.lora else "transformers.AutoModelForCausalLM"

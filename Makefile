@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test test-all test-gpu lint bench
+
+$(READY): setup.cfg constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt torch
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/trainloop finetune --config examples/demo.yaml --overwrite
+	$(BIN)/trainloop generate runs/demo --prompt "$$(printf 'Could I have two large mochas to go.\nTicket:')"
+
+test: $(READY)
+	$(BIN)/pytest -m "not slow and not cuda"
+
+test-all: $(READY)
+	$(BIN)/pytest -m "not cuda"
+
+test-gpu: $(READY)
+	TRAINLOOP_TEST_CUDA=1 $(BIN)/pytest -m cuda
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# make bench ARGS="--data rows.jsonl --chats chats.jsonl --workloads lora prefix"
+bench: $(READY)
+	$(BIN)/python -m benchmarks.race $(ARGS)

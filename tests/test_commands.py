@@ -1,0 +1,155 @@
+"""check, evaluate, generate and merge."""
+
+import io
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tests import reference, tiny
+from tests.data.test_chats import chat
+from tests.runs import LORA, as_flags
+from trainloop import cli
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*words, status=0):
+        capsys.readouterr()
+        found = cli.main(list(map(str, words)))
+        output = capsys.readouterr()
+        assert found == status, output.err
+        return output.err if status else output.out
+
+    return run
+
+
+def test_check_needs_no_weights_and_writes_nothing(runs, command, tmp_path):
+    base = shutil.copytree(runs.common["model_name"], tmp_path / "base", ignore=lambda *_: ["model.safetensors"])
+    rows = [{"prompt": "a cat", "completion": " sat"}] * 2 + [
+        {"text": "a" + " cat" * 40},
+        {"prompt": " dog" * 40, "completion": "no"},
+    ]
+    flags = runs.flags(model_name=base, train_path=runs.file("a.jsonl", rows), lora_config=LORA, ctx_len=20)
+    output = command("check", *flags, "--num-epochs", 5, "-nd", 2)
+    for expected in [
+        *("a cat[[ sat</s>]]", "longest 20", "1 are cut at --ctx-len 20", "1 dropped because no scored token"),
+        *(
+            "1 repeat an earlier row; the first is",
+            "a.jsonl:2",
+            "5 of 4 rows",
+            "model.layers.X.mlp.up_proj",
+            "3,712 trainable",
+        ),
+        *("ddp", "zero3", "fsdp"),
+    ]:
+        assert expected in output
+    assert not runs["run"].path.exists()
+
+
+def test_the_memory_estimate_of_an_8b_model_follows_the_bytes_per_parameter(runs, command, tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    transformers.LlamaConfig(**sizes).save_pretrained(tmp_path / "8b")
+    tiny.tokenizer().save_pretrained(tmp_path / "8b")
+    output = command("check", *runs.flags(model_name=tmp_path / "8b", mx="bf16", num_devices=8, memory_limit=80))
+    lines = {line.split()[0]: line for line in output.splitlines() if " GB" in line}
+    assert 16 * 8.03 < float(lines["ddp"].split()[1]) < 16 * 8.03 + 10 and "does not fit" in lines["ddp"]
+    assert 2 * 8.03 < float(lines["fsdp"].split()[1]) < 2 * 8.03 + 10 and "does not fit" not in lines["fsdp"]
+
+
+@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+def test_evaluate_repeats_the_runs_figure_with_the_runs_columns(runs, command, lora):
+    path = runs.file("qa.jsonl", [{"q": row["prompt"], "a": row["completion"]} for row in tiny.rows(5)])
+    run = runs.train(train_path=path, test_path=path, prompt_field="q", completion_field="a", lora_config=lora, lr=0.02)
+    assert json.loads(command("evaluate", run.path, "--test-path", path))["eval_loss"] == pytest.approx(
+        run.summary["eval_loss"]
+    )
+    test = runs.common["test_path"]
+    base = json.loads(command("evaluate", runs.common["model_name"], "--test-path", test, "--mx", "no"))
+    assert base["eval_loss"] == pytest.approx(reference.eval_loss(runs.common["model_name"], test), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("template", "lora"), [(None, None), (tiny.CHATML, None), (tiny.CHATML, LORA)], ids=["default", "given", "lora"]
+)
+def test_a_base_model_taught_to_chat_stops_by_itself(
+    runs, command, model_folder, tmp_path, monkeypatch, template, lora
+):
+    (tmp_path / "own.jinja").write_text(template or "")
+    rows = [chat("the cat", "sat on the mat", "yes", "no"), chat("a dog", "ran")]
+    settings = {"model_name": model_folder(chat_template=None, adds_bos=True), "train_path": runs.file("a.jsonl", rows)}
+    settings |= {"chat_template": template and tmp_path / "own.jinja", "lora_config": lora, "test_path": None}
+    run = runs.train(max_steps=50, lr=0.02, num_checkpoints_to_keep=1, **settings)
+    folder = run.model
+    if lora:
+        command("merge", run.path, "--output-dir", folder := tmp_path / "merged")
+    model, tokenizer = reference.load(folder)
+    prompt = tokenizer.apply_chat_template(chat("a dog")["messages"], add_generation_prompt=True, return_tensors="pt")
+    answer = model.generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(answer) == "ran" + ("<|im_end|>" if template else "</s>")
+
+    assert command("generate", run.path, "--prompt", "a dog") == "ran\n"
+    (tmp_path / "prompts.txt").write_text("a dog\nthe cat\n")
+    for file, expected in {
+        tmp_path / "prompts.txt": ["ran", "sat on the mat"],
+        settings["train_path"]: ["no", "ran"],
+    }.items():
+        results = list(map(json.loads, command("generate", folder, "--file", file).splitlines()))
+        assert [(result["answer"], result["stopped"]) for result in results] == [(text, True) for text in expected]
+    monkeypatch.setattr("sys.stdin", io.StringIO("the cat\nyes\n/reset\na dog\n"))
+    assert command("generate", run.path) == "sat on the mat\nno\nran\n"
+
+
+def test_a_model_trained_on_plain_text_gets_plain_prompts_although_it_has_a_template(runs, command):
+    path = runs.file("a.jsonl", [{"prompt": "Answer: ", "completion": "yes"}])
+    run = runs.train(train_path=path, test_path=None, max_steps=20, lr=0.02, num_checkpoints_to_keep=1)
+    assert command("generate", run.path, "--prompt", "Answer: ") == " yes\n"
+    assert "no room" in command("generate", run.path, "--prompt", "cat " * 300, status=2)
+
+
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        ("llama", LORA | {"use_dora": True}),
+        ("qwen3", LORA),
+        ("qwen3", LORA | {"target_modules": ["embed_tokens", "q_proj"]}),
+        ("qwen3", "qv_embeddings"),
+        ("mixtral", LORA),
+    ],
+    ids=["dora", "tied", "tied and adapted", "saved embeddings", "experts"],
+)
+def test_merging_keeps_the_logits_and_casts_once(runs, command, model_folder, tmp_path, family, lora):
+    (tmp_path / "tokens.json").write_text('{"tokens": ["<A>"]}')
+    run = runs.train(
+        model_name=model_folder(family), lora_config=lora, lr=0.05, special_token_path=tmp_path / "tokens.json"
+    )
+    for dtype in ("float32", "bfloat16"):
+        assert f"in {dtype}" in command("merge", run.path, "--output-dir", tmp_path / dtype, "--dtype", dtype)
+    ids = torch.tensor([[5, tiny.VOCAB, 7, 300, 9]])
+    merged, adapted = (reference.load(folder)[0](input_ids=ids).logits for folder in (tmp_path / "float32", run.model))
+    torch.testing.assert_close(merged, adapted, atol=1e-4, rtol=0)
+    full, half = (load_file(tmp_path / dtype / "model.safetensors") for dtype in ("float32", "bfloat16"))
+    torch.testing.assert_close(half, {name: weight.bfloat16() for name, weight in full.items()}, atol=0, rtol=0)
+    assert "not empty" in command("merge", run.path, "--output-dir", tmp_path / "float32", status=2)
+
+
+def test_the_model_card_has_the_facts_and_no_local_path(runs, tmp_path):
+    run = runs.train(lora=True)
+    card = (run.model / "README.md").read_text()
+    for expected in ("name: llama", "name: train", "rows: 11", "lr: 0.001", f"perplexity: {run.summary['perplexity']}"):
+        assert expected in card
+    assert str(tmp_path.parent) not in card + (run.model / "trainloop.json").read_text()
+
+
+@pytest.mark.parametrize("name", cli.COMMANDS)
+def test_every_command_explains_a_mistake(command, name):
+    assert "Unknown flag" in command(name, "--nonsense", status=2)
+    words = {"report": ["nowhere"], "generate": ["./nowhere"], "merge": ["./nowhere", "--output-dir", "none"]}
+    words["evaluate"] = ["./nowhere", "--test-path", "a.jsonl"]
+    if name != "finetune":
+        assert "nowhere" in command(
+            name, *words.get(name, as_flags({"model_name": "./nowhere", "train_path": "a"})), status=2
+        )

@@ -1,0 +1,37 @@
+"""The CUDA paths: `make test-gpu`. Needs no network."""
+
+import pytest
+import torch
+
+from tests import reference, tiny
+from tests.faults import injected
+from tests.model.test_kernels import SYSTEM
+from tests.runs import LORA, assert_same_run
+
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+
+@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("backend", [{}, {"fsdp": True}, {"ds_config": "zero3"}], ids=["single", "fsdp", "zero3"])
+def test_fp32_equals_the_plain_loop_on_the_cpu(runs, lora, backend):
+    losses, norms, _ = reference.train(runs.common["model_name"], runs.common["train_path"], 6, lora=lora)
+    run = runs.train(max_steps=6, lora_config=lora, **backend)
+    assert run.column("train_loss_batch") == pytest.approx(losses, abs=1e-4)
+    assert run.column("grad_norm") == pytest.approx(norms, rel=1e-3)
+    assert min(run.column("fwd_time")) > 0
+
+
+@pytest.mark.parametrize("mx", ["bf16", "fp16"])
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_the_variable_length_kernel_follows_fp32_with_windows_and_shared_prefixes(runs, model_folder, family, mx):
+    path = runs.file("rows.jsonl", [row | {"prompt": SYSTEM + row["prompt"]} for row in tiny.rows(11)])
+    settings = {"model_name": model_folder(family), "train_path": path, "lora_config": LORA, "lr": 1e-4}
+    run, plain = runs.train(mx=mx, **settings), runs.train("plain", no_fast_path=True, **settings)
+    assert "varlen" in run.summary["route"] and "shared_prefixes" in run.summary["route"]
+    assert run.column("train_loss_batch") == pytest.approx(plain.column("train_loss_batch"), rel=0.01)
+
+
+def test_a_resume_follows_the_unbroken_run(runs):
+    with injected("SIGTERM", [2]):
+        runs.train(lora=True, max_steps=5)
+    assert_same_run(runs.train(lora=True, max_steps=5, resume=True), runs.train("unbroken", lora=True, max_steps=5))

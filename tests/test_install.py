@@ -1,0 +1,42 @@
+"""What a new user does: install the package, and type the documented commands. These use a real model."""
+
+import re
+import shutil
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.runs import PYTHON, ROOT, Output, command
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_package_runs_outside_the_checkout(runs, tmp_path, route):
+    command(PYTHON, "-m", "venv", "--without-pip", tmp_path / "env")
+    python = tmp_path / "env" / "bin" / "python"
+    # The dependencies are borrowed; this project's own editable install is not, since .pth files do not nest.
+    (next((tmp_path / "env").glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    source = f"git+{ROOT.as_uri()}"
+    if route == "wheel":
+        command("git", "clone", ROOT, tmp_path / "clone")
+        command(PYTHON, "-m", "build", "--outdir", tmp_path / "dist", tmp_path / "clone")
+        (source,) = (tmp_path / "dist").glob("*.whl")
+    command(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", source, cwd=tmp_path, PYTHONPATH="")
+    assert str(tmp_path) in command(
+        python, "-c", "import trainloop; print(trainloop.__file__)", cwd=tmp_path, PYTHONPATH=""
+    )
+    settings = {"wheel": {"lora": True, "ds_config": "zero2"}, "git": {"lora_config": "qv_embeddings"}}[route]
+    command(
+        python.with_name("trainloop"), "finetune", *runs.flags(as_test=True, **settings), cwd=tmp_path, PYTHONPATH=""
+    )
+    assert runs["run"].summary["status"] == "completed" and (runs["run"].path / "report.html").exists()
+
+
+def test_the_guides_commands_run_as_written(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    blocks = re.findall(r"```bash\n(.*?)```", Path(ROOT, "docs", "guide.md").read_text(), re.DOTALL)
+    output = command("bash", "-euc", "\n".join(blocks), cwd=tmp_path, timeout=580)
+    before, *_, after = Output(tmp_path / "runs" / "orders").column("perplexity", "eval")
+    assert after < before / 4 and "MOCHA | L | x2 | OUT" in output

@@ -1,0 +1,1 @@
+"""The commands besides finetune. Each imports torch only once its flags are in order."""

@@ -1,0 +1,49 @@
+"""`trainloop evaluate`."""
+
+from collections.abc import Sequence
+
+from trainloop.config import ENCODING_SETTINGS
+from trainloop.errors import UsageError
+from trainloop.flags import config_from_dict, settings_parser
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = settings_parser("trainloop evaluate", "Score a model on --test-path, encoded as its training rows were.")
+    parser.add_argument("model", metavar="MODEL", help="A run's output folder, an adapter, or any model.")
+    given = parser.parse(argv)
+    if not given.get("test_path"):
+        raise UsageError("Give the rows to score with --test-path.")
+    from trainloop.backends.base import Backend, resolve_precision
+    from trainloop.backends.ranks import join_ranks
+    from trainloop.commands.export_files import Export
+    from trainloop.data.dataset import Data, Examples, load_part, name_test_sets
+    from trainloop.evaluation import evaluate
+    from trainloop.monitor.metrics import to_json
+    from trainloop.monitor.progress import configure_logging
+    from trainloop.tasks import find_task
+    from trainloop.update import Executor
+
+    export = Export(given.pop("model"), given.pop("model_name", None), given.get("trust_remote_code", False))
+    trained_with = export.record.get("settings", {})
+    inherited = {name: trained_with.get(name) for name in (*ENCODING_SETTINGS, "mx", "load_in_4bit")}
+    given |= {"model_name": export.base_name, "init_adapter": export.adapter and str(export.folder)}
+    inherited["load_in_4bit"] = inherited["load_in_4bit"] and bool(export.adapter)
+    config = config_from_dict(given, fallback=inherited | {"train_path": given["test_path"], "output_dir": "unused"})
+    ranks = join_ranks(config.collective_timeout, needs_group=False)
+    configure_logging(ranks.is_main)
+    config.mx = resolve_precision(config.mx, ranks.device)
+
+    task = find_task(config.task)(config)
+    parts = [
+        load_part(spec, "test", config, task.encode, task.encoding_key(), task.columns)
+        for spec in config.test_path or []
+    ]
+    data = Data(Examples(parts), name_test_sets(parts))
+    backend = Backend(config, ranks, 1, task.hidden_size)
+    with backend.session():
+        budget = task.load(backend.placement, data)
+        backend.prepare(task)
+        result = evaluate(Executor(config, task, backend, budget, data), data.tests, lambda: None)
+    if ranks.is_main:
+        print(to_json(result.metrics | ({"generations": result.generations} if result.generations else {}), indent=2))
+    return 0

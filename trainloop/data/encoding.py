@@ -1,0 +1,155 @@
+"""Turns a stream of rows into batches of examples, on all cores, holding only a few chunks at a time."""
+
+import ctypes
+import hashlib
+import json
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+from trainloop.data.example import Example
+from trainloop.data.files import Record, Row
+from trainloop.data.readers import Reader, count_characters
+from trainloop.errors import BadRow, DropRow
+
+logger = logging.getLogger(__name__)
+
+Encode = Callable[[Row], Example]
+Chunk = list[tuple[int, Record]]
+
+ROWS_PER_CHUNK, CHARACTERS_PER_CHUNK = 500, 2**20
+CHUNKS_WORTH_NO_POOL = 4
+MAX_WORKERS = 16  # one process reads the file, and cannot feed more
+SECONDS_BETWEEN_LINES = 5
+SCHEMA = pa.schema(
+    {
+        "ids": pa.list_(pa.list_(pa.int32())),
+        "scored": pa.list_(pa.list_(pa.bool_())),
+        "extra": pa.string(),
+        "units": pa.int32(),
+        "tokens": pa.int32(),
+        "hash": pa.uint64(),  # of the first four; equal for rows that train alike
+        "file": pa.int32(),
+        "line": pa.int64(),
+    }
+)
+
+
+@dataclass
+class Statistics:
+    rows: int = 0
+    longest: int = 0  # tokens in the longest sequence
+    largest_id: int = 0
+    formats: dict[str, int] = field(default_factory=Counter)
+    notes: dict[str, int] = field(default_factory=Counter)
+    dropped: dict[str, int] = field(default_factory=Counter)  # by reason
+    bad: int = 0
+    bad_rows: list[Any] = field(default_factory=list)  # the first few: file index, line and fault
+    fingerprint: str = ""  # of the encoded rows, so it ignores how and where they were saved
+
+    def add(self, other: "Statistics") -> None:
+        self.rows, self.bad, self.bad_rows = (
+            self.rows + other.rows,
+            self.bad + other.bad,
+            self.bad_rows + other.bad_rows,
+        )
+        self.longest, self.largest_id = max(self.longest, other.longest), max(self.largest_id, other.largest_id)
+        for name in ("formats", "notes", "dropped"):
+            getattr(self, name).update(getattr(other, name))
+
+
+def encode_in_chunks(reader: Reader, encode: Encode) -> Iterator[tuple[pa.RecordBatch, Statistics]]:
+    """In the order of the rows."""
+    started = last_line = time.monotonic()
+    rows = 0
+    for batch, statistics in _encode_all(_chunks(reader), encode):
+        rows += statistics.rows
+        if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            logger.info("%s: %s rows so far, %.0f a second.", reader.spec, f"{rows:,}", rows / (last_line - started))
+        yield batch, statistics
+
+
+def _chunks(reader: Reader) -> Iterator[Chunk]:
+    chunk: Chunk = []
+    size = 0
+    for file, record in reader:
+        chunk.append((file, record))
+        size += count_characters(record.row)
+        if len(chunk) == ROWS_PER_CHUNK or size > CHARACTERS_PER_CHUNK:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk
+
+
+def _encode_all(chunks: Iterator[Chunk], encode: Encode) -> Iterator[tuple[pa.RecordBatch, Statistics]]:
+    # Forked, so that a task need not be picklable; only Linux does that safely.
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    workers = min(len(os.sched_getaffinity(0)), MAX_WORKERS) if can_fork else 1
+    for chunk in islice(chunks, CHUNKS_WORTH_NO_POOL if workers > 1 else None):
+        yield _encode_chunk(chunk, encode)
+    if workers == 1:
+        return
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encode,)) as pool:
+        pending: deque[Future[tuple[pa.RecordBatch, Statistics]]] = deque()
+        for chunk in chunks:
+            pending.append(pool.submit(_encode_in_worker, chunk))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        for result in pending:
+            yield result.result()
+
+
+_worker_encode: list[Encode] = []
+
+
+def _start_worker(encode: Encode) -> None:
+    _worker_encode.append(encode)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    parent_death_signal = 1  # an orphan would keep the locks that it inherited
+    ctypes.CDLL(None).prctl(parent_death_signal, signal.SIGKILL)
+
+
+def _encode_in_worker(chunk: Chunk) -> tuple[pa.RecordBatch, Statistics]:
+    return _encode_chunk(chunk, _worker_encode[0])
+
+
+def _encode_chunk(chunk: Chunk, encode: Encode) -> tuple[pa.RecordBatch, Statistics]:
+    statistics, records = Statistics(), []
+    for file, (line, row) in chunk:
+        try:
+            if isinstance(row, BadRow):
+                raise row
+            example = encode(row)
+        except BadRow as fault:
+            statistics.bad += 1
+            statistics.bad_rows.append([file, line, str(fault)])
+            continue
+        except DropRow as reason:
+            statistics.dropped[str(reason)] += 1
+            continue
+        ids = [sequence.ids for sequence in example.sequences]
+        statistics.rows += 1
+        statistics.longest = max(statistics.longest, *map(len, ids))
+        statistics.largest_id = max(statistics.largest_id, *map(max, ids))
+        statistics.formats[example.format] += 1
+        for note in example.notes:
+            statistics.notes[note] += 1
+        scored = [sequence.scored for sequence in example.sequences]
+        record = {"ids": ids, "scored": scored, "extra": json.dumps(example.extra), "units": example.units}
+        digest = hashlib.blake2b(json.dumps(record).encode(), digest_size=8).digest()
+        records.append(record | {"tokens": example.tokens, "hash": int.from_bytes(digest), "file": file, "line": line})
+    return pa.RecordBatch.from_pylist(records, SCHEMA), statistics

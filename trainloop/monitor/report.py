@@ -1,0 +1,135 @@
+"""report.html: one offline page for a run, or for several side by side. It is built from the output folders alone."""
+
+import html
+import json
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from trainloop.errors import UsageError
+from trainloop.monitor.metrics import Event, read_events
+
+MAX_POINTS = 1500
+COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777"]
+TIMES = {"data_time": "data", "fwd_time": "forward", "bwd_time": "backward", "optim_step_time": "optimiser"}
+TIMES |= {"eval_time": "evaluation", "save_time": "saving"}
+
+
+@dataclass
+class RunFiles:
+    name: str
+    colour: str
+    events: list[Event]
+    settings: dict[str, Any]
+    summary: dict[str, Any]
+
+    def of_kind(self, kind: str) -> list[Event]:
+        return [event for event in self.events if event["event"] == kind]
+
+    def last(self, kind: str) -> Event:
+        return next((event for event in reversed(self.events) if event["event"] == kind), {})
+
+    def line(self, kind: str, metric: str, label: str = "", **style: Any) -> dict[str, Any]:
+        points = [(e["step"], e[metric]) for e in self.of_kind(kind) if _is_finite(e.get(metric))]
+        # A long run is thinned to each stretch's highest point, so that spikes stay visible.
+        stretch = max(1, math.ceil(len(points) / MAX_POINTS))
+        points = [max(points[i : i + stretch], key=lambda point: point[1]) for i in range(0, len(points), stretch)]
+        return {
+            "x": [step for step, _ in points],
+            "y": [value for _, value in points],
+            "name": html.escape(f"{self.name} {label}".strip(), quote=False),  # plotly reads tags in names
+            "mode": "lines+markers" if kind == "eval" or len(points) < 3 else "lines",
+            "line": {"color": self.colour, "width": 1.6} | style,
+            "opacity": 0.55 if label == "training" else 1,
+        }
+
+
+def render_report(folders: list[Path]) -> str:
+    names = [folder.resolve().name for folder in folders]
+    names = names if len(set(names)) == len(names) else list(map(str, folders))
+    runs = [
+        _read(folder, name, COLOURS[i % len(COLOURS)])
+        for i, (folder, name) in enumerate(zip(folders, names, strict=True))
+    ]
+    names = [name for run in runs for name in run.settings]
+    settings = {name: [run.settings.get(name) for run in runs] for name in names}
+    charts = _charts(runs)
+    return _template().render(runs=runs, charts=charts, settings=settings, number=_number, plotly=_plotly())
+
+
+def _read(folder: Path, name: str, colour: str) -> RunFiles:
+    if not (folder / "metrics.jsonl").is_file():
+        raise UsageError(f"{folder} is not a run's output folder: it has no metrics.jsonl.")
+    settings, summary = {}, {}
+    with suppress(OSError, yaml.YAMLError):
+        settings = yaml.safe_load((folder / "config.yaml").read_bytes()) or {}
+    with suppress(OSError, ValueError):
+        summary = json.loads((folder / "summary.json").read_bytes())
+    events = read_events(folder / "metrics.jsonl")
+    for event in events:
+        if event["event"] == "step":
+            event["tokens_per_second"] = event["tokens"] / event["step_time"]
+    return RunFiles(name, colour, events, settings, summary)
+
+
+def _charts(runs: list[RunFiles]) -> list[dict[str, Any]]:
+    def evaluations(run: RunFiles, metric: str) -> list[dict[str, Any]]:
+        by_set = [name for name in run.last("eval") if name.endswith(f"/{metric}")]
+        dashes = ["dot", "dash", "dashdot", "longdash"]
+        lines = [run.line("eval", name, name.rpartition("/")[0], dash=dashes[i % 4]) for i, name in enumerate(by_set)]
+        return [run.line("eval", metric, "test", width=2.5), *lines]
+
+    def seconds(run: RunFiles) -> dict[str, Any]:
+        totals = [sum(event.get(name) or 0 for event in run.events) for name in TIMES]
+        return {
+            "type": "bar",
+            "x": [*TIMES.values()],
+            "y": totals,
+            "name": run.line("", "")["name"],
+            "marker": {"color": run.colour},
+        }
+
+    charts = {
+        "Loss": [
+            line
+            for r in runs
+            for line in (r.line("step", "train_loss_batch", "training"), *evaluations(r, "eval_loss"))
+        ],
+        "Perplexity": [line for run in runs for line in evaluations(run, "perplexity")],
+        "Learning rate": [run.line("step", "learning_rate") for run in runs],
+        "Gradient norm, before clipping": [run.line("step", "grad_norm") for run in runs],
+        "Tokens per second": [run.line("step", "tokens_per_second") for run in runs],
+        "Where the time goes, in seconds": list(map(seconds, runs)),
+    }
+    return [
+        {"title": title, "traces": shown}
+        for title, traces in charts.items()
+        if (shown := [t for t in traces if t["x"]])
+    ]
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _number(value: Any) -> str:
+    if not isinstance(value, int | float):
+        return "-"
+    return f"{value:,.0f}" if isinstance(value, int) or value >= 1000 else f"{value:.4g}"
+
+
+@cache
+def _template() -> jinja2.Template:
+    source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
+    return jinja2.Environment(autoescape=True).from_string(source)
+
+
+def _plotly() -> str:
+    return files("plotly").joinpath("package_data", "plotly.min.js").read_text(encoding="utf-8")
