@@ -146,7 +146,7 @@ def race(name, spec, folder, pairs, rival):
         limit = run(spec, folder, "product")["flops_per_second"]
         share = spread((result["flops_per_second"] / limit for result in ours), ".0%")
         overhead = spread((result["overhead"] for result in ours), ".2%")
-        return f"{name}: {share} of the fastest matrix product, {limit / 1e9:.0f} GFLOP/s; data, logging and timers take {overhead}."
+        return f"{name}: {share} of the best product ({limit / 1e9:.0f} GFLOP/s); data, logs and timers {overhead}."
     return None
 
 
@@ -179,9 +179,7 @@ def main():
     parser.add_argument("--find-best", action="store_true", help="time each of TRL's settings once instead")
     parser.add_argument("--ablate", nargs="+", choices=TECHNIQUES, help="switch each of these off alone instead")
     options = parser.parse_args()
-    print(
-        f"{torch.cuda.get_device_name() if torch.cuda.is_available() else torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
-    )
+    print(torch.cuda.get_device_name() if torch.cuda.is_available() else torch.cpu.get_capabilities()["cpu_name"])
     if not (options.find_best or options.ablate):
         print("| Workload | TRL's settings | Pairs | Ratio | Tokens/s | Peak GB | Start to finish, s | Loss gap |")
     notes = []

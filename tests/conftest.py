@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import tempfile
@@ -7,6 +8,7 @@ from contextlib import closing
 os.environ |= {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "OMP_NUM_THREADS": "1",  # tiny models gain nothing from more
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
     "WANDB_MODE": "offline",
@@ -24,6 +26,13 @@ import pytest  # noqa: E402
 from tests import tiny  # noqa: E402
 from tests.ranks import Ranks  # noqa: E402
 from tests.runs import Runs, write_rows  # noqa: E402
+from trainloop.model.quantisation import import_bitsandbytes_offline  # noqa: E402
+
+import_bitsandbytes_offline()  # the tests' own uses of peft would import it too
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each run collects garbage, and would walk through all the imported libraries to do it
 
 
 @pytest.fixture(scope="session")

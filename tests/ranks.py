@@ -4,10 +4,12 @@ As a program it is one rank: `python -m tests.ranks` reads a run per line, and `
 is the ordinary command with a fault injected.
 """
 
+import gc
 import json
 import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 from tests.faults import injected
@@ -66,8 +68,7 @@ class Ranks:
 
 
 def serve():
-    import traceback
-
+    gc.freeze()
     for line in sys.stdin:
         settings, fault = json.loads(line)
         try:

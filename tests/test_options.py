@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import trainloop
 from tests import reference, tiny
 from tests.faults import injected
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, ROOT, assert_same_run
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, PYTHON, ROOT, assert_same_run, command
 from trainloop import UsageError
 from trainloop.tasks.lm import LanguageModelling
 
@@ -122,6 +122,22 @@ def test_qlora_learns_on_a_4_bit_base_with_the_guard_right(runs, model_folder):
     assert last < first - 0.5
     assert 1e-4 < abs(quantised.column("train_loss_batch")[0] - plain.column("train_loss_batch")[0]) < 0.1
     assert quantised.column("eval_loss", "eval") == pytest.approx(plain.column("eval_loss", "eval"), rel=0.05)
+
+
+def test_qlora_is_unchanged_by_evaluating_and_by_ddp(runs, model_folder, two_ranks):
+    settings = {
+        "model_name": model_folder(hidden_size=64, intermediate_size=128),
+        "lora_config": LORA,
+        "load_in_4bit": True,
+    }
+    evaluated = two_ranks.train(runs, "run", eval_at_start=True, eval_steps=1, **settings)
+    assert evaluated.column("grad_norm") == pytest.approx(runs.train("alone", **settings).column("grad_norm"), abs=1e-4)
+
+
+def test_a_run_from_local_files_opens_no_connection(runs):
+    code = "import socket, sys, trainloop.finetune as f\n"
+    code += "sys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and (print('CONNECTS'), 1 / 0))\n"
+    assert "CONNECTS" not in command(PYTHON, "-c", code + "sys.exit(f.main())", *runs.flags(lora=True, as_test=True))
 
 
 def test_tensorboard_gets_the_metrics(runs):

@@ -1,4 +1,4 @@
-"""Everywhere that rank 0 sends a run's events: the metrics file, the progress bar, the report, trackers, the profiler."""
+"""Where rank 0 sends a run's events: the metrics file, the progress bar, the report, trackers, the profiler."""
 
 from typing import Any
 

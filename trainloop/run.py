@@ -113,7 +113,8 @@ class Run:
         ranks.on_main(lambda: folder.start(config, state if manifest else None, self.run_id, backend.files()))
         recomputes = not config.no_grad_ckpt and budget.tokens_kept < max(budget.tokens, executor.longest_row)
         logger.info(
-            "Training %s parameters for %d updates of %d rows: %s on %d x %s, precision %s, up to %d tokens at a time%s.",
+            "Training %s parameters for %d updates of %d rows: %s on %d x %s, precision %s, "
+            "up to %d tokens at a time%s.",
             *(f"{get_number_of_params(task):,}", schedule.total_steps, config.global_batch_size, backend.name),
             *(ranks.world_size, ranks.device.type, "fp32" if config.mx == "no" else config.mx, executor.budget.tokens),
             ", recomputing activations as memory requires" * recomputes,
@@ -166,7 +167,8 @@ class Run:
         if step != state.step:
             if fault := loop.executor.backend.ranks.on_main(lambda: self.folder.fault_in(step)):
                 raise TrainingError(
-                    f"The best checkpoint, of step {step}, cannot be exported: {fault}. Run again with --resume and without --export-best."
+                    f"The best checkpoint, of step {step}, cannot be exported: {fault}. "
+                    "Run again with --resume and without --export-best."
                 )
             logger.info("Exporting step %d, which evaluated best.", step)
         loop.saver.export(export_record(self.config, loop.data, step, state.evaluation_at(step), task.facts()))

@@ -66,7 +66,7 @@ class Executor:
         }
 
     def create_optimizer_state(self) -> None:
-        """Optimisers make their state at their first step. This one has no gradient and rate 0, so it changes nothing."""
+        """Optimisers make their state at their first step. This one, with no gradient and rate 0, moves nothing."""
         self.task.train()
         self._accumulate(0, [], 1)
         self.backend.reduce_gradients()
@@ -136,7 +136,8 @@ class Executor:
         if self.backend.lockstep:
             smaller = f"--token-budget {tokens // 2}" if len(self._running) > 1 else "a lower --ctx-len"
             raise TrainingError(
-                f"Out of memory on a micro-batch of {tokens} tokens, and {self.backend.name} cannot retry one. Run again "
+                f"Out of memory on a micro-batch of {tokens} tokens, and {self.backend.name} cannot retry one. "
+                "Run again "
                 f"with --resume and {smaller}, with --ds-config zero3_offload, or on more devices."
             )
         if len(self._running) > 1:

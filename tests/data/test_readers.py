@@ -89,6 +89,12 @@ def test_every_kind_of_source_gives_the_same_tokens(runs, tmp_path):
     )
 
 
+def test_a_space_after_each_comma_is_dropped_only_if_the_header_has_it_too(tmp_path):
+    for header, completion in [("prompt, completion", "b"), ("prompt,completion", " b")]:
+        (tmp_path / "a.csv").write_text(f"{header}\na, b\n")
+        assert read(tmp_path / "a.csv") == [{"prompt": "a", "completion": completion}]
+
+
 def test_a_large_array_streams_with_the_right_line_numbers(tmp_path):
     rows = [{"text": "x" * (number % 977) + "é\\"} for number in range(2000)]
     (tmp_path / "rows.json").write_text(json.dumps(rows, indent=1))

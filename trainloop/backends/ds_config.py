@@ -78,7 +78,8 @@ def adopt_ds_config(config: Config, world_size: int) -> None:
         and "global_batch_size" not in config.explicit
     ):
         raise UsageError(
-            f"train_batch_size = {ds['train_batch_size']} in {origin} contradicts {sources['batch_size_per_device']} and "
+            f"train_batch_size = {ds['train_batch_size']} in {origin} contradicts "
+            f"{sources['batch_size_per_device']} and "
             f'{sources["grad_accum"]} on {world_size} processes, which make {product}. Write "auto" for one of them.'
         )
     config.ds_config, config.explicit = ds, config.explicit | sources.keys()

@@ -49,6 +49,7 @@ def model_card(record: dict[str, Any], is_adapter: bool) -> str:
         "Settings": {name: value for name, value in record["settings"].items() if value is not None},
         "Results": {"updates": record["step"]} | record["results"],
     }
+    version = record["trainloop_version"]
     title = "A LoRA adapter" if is_adapter else "A fine-tuned model"
     body = "\n".join(f"## {name}\n\n{block(content)}" for name, content in sections.items())
-    return f"---\n{yaml.safe_dump(header)}---\n\n# {title}\n\nTrained with trainloop {record['trainloop_version']}.\n\n{body}"
+    return f"---\n{yaml.safe_dump(header)}---\n\n# {title}\n\nTrained with trainloop {version}.\n\n{body}"

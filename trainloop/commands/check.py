@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
         "Sample rows, with the scored tokens between [[ and ]]": _samples(task, data),
         "Tokens per training row": _histogram(data.train.tokens),
         "Rows": _rows(data, schedule.draws),
-        "Updates": f"{schedule.total_steps} of {config.global_batch_size} rows; {schedule.steps_per_epoch} make an epoch.",
+        "Updates": f"{schedule.total_steps} of {config.global_batch_size} rows; {schedule.steps_per_epoch} per epoch.",
         **task.describe(),
     }
     if shape := task.shape():
@@ -74,7 +74,8 @@ def _histogram(tokens: Any) -> str:
     width = (high - low) // HISTOGRAM_BINS + 1
     counts = np.bincount((tokens - low) // width)
     bars = [
-        f"{low + index * width:>6} - {low + (index + 1) * width - 1:<6} {count:>9,} {'#' * -int(-40 * count // counts.max())}"
+        f"{low + index * width:>6} - {low + (index + 1) * width - 1:<6} {count:>9,} "
+        f"{'#' * -int(-40 * count // counts.max())}"
         for index, count in enumerate(counts)
     ]
     return "\n".join([*bars, f"Median {np.median(tokens):.0f}, longest {high}, {tokens.sum():,} in all."])

@@ -12,6 +12,7 @@ from trainloop.config import read_json_object
 from trainloop.errors import UsageError
 from trainloop.model.adapter import CONFIG, SavedAdapter, model_folder
 from trainloop.model.loading import Source, quiet_transformers
+from trainloop.model.quantisation import import_bitsandbytes_offline
 
 
 class Export:
@@ -34,6 +35,7 @@ class Export:
         model, adapter = self.source.weights(dtype), self.adapter
         if adapter is None:
             return model, self.source.tokenizer()
+        import_bitsandbytes_offline()
         tokenizer = self.source.tokenizer(adapter.folder if adapter.has_tokenizer else None)
         with quiet_transformers():
             if len(tokenizer) > max(len(self.source.tokenizer()), len(model.get_input_embeddings().weight)):

@@ -37,7 +37,8 @@ def main(argv: Sequence[str]) -> int:
         raise UsageError(f"{export.folder} holds no adapter, so there is nothing to merge.")
     if getattr(export.source.config, "quantization_config", None):
         raise UsageError(
-            f"{export.base_name} is quantised, and would round the adapter away. Give the unquantised model as --model-name."
+            f"{export.base_name} is quantised, and would round the adapter away. "
+            "Give the unquantised model as --model-name."
         )
     adapted, tokenizer = export.load(torch.float32)
     ids = torch.tensor([tokenizer.encode(PROBE) + sorted(tokenizer.added_tokens_decoder)[-4:]])

@@ -103,7 +103,7 @@ class Chat:
 
     @cached_property
     def _wants_arguments_as_text(self) -> bool:
-        """Most templates serialise a call's arguments themselves. The others fail on an object, or print it as Python."""
+        """Most templates serialise a call's arguments themselves. Others fail on an object, or print its repr."""
         call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {_PROBE: 1}}}
         try:
             return f"'{_PROBE}'" in self._render(

@@ -78,9 +78,12 @@ def open_text(path: Path) -> IO[str]:
 
 def check_decoded(text: str, path: Path, line: int) -> str:
     if found := _UNDECODABLE.search(text):
+        line += text.count("\n", 0, found.start())
+        if found[0] == "\x00":
+            raise UsageError(f"{path}:{line}: the text holds a NUL character. Remove it.")
         raise UsageError(
-            f"{path}:{line + text.count(chr(10), 0, found.start())}: the file is not UTF-8 or UTF-16 text, and its "
-            'encoding cannot be known for sure. Save it as UTF-8 (in Excel: "CSV UTF-8").'
+            f"{path}:{line}: the file is not UTF-8 or UTF-16 text, and its encoding cannot be known for sure. "
+            'Save it as UTF-8 (in Excel: "CSV UTF-8").'
         )
     return text
 

@@ -9,7 +9,7 @@ from trainloop.errors import UsageError
 
 
 class Schedule:
-    """Steps and epochs count from 1. An epoch has as many rows as all data sets together; its short last update is kept."""
+    """Steps and epochs count from 1. An epoch has as many rows as all sets together, and may end in a short update."""
 
     def __init__(self, sizes: list[int], config: Config) -> None:
         assert config.global_batch_size is not None

@@ -15,7 +15,11 @@ LINES_SEARCHED_FOR_HEADER = 50
 def read_table(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     header_line, delimiter = _find_header(path, known_columns)
-    reader = csv.reader(islice(read_lines(path), header_line, None), delimiter=delimiter, strict=True)
+    # A header typed as "a, b" says that the space belongs to the separator, not to the text.
+    names = next(islice(read_lines(path), header_line, None), "").split(delimiter)
+    spaced = len(names) > 1 and not names[0].startswith(" ") and all(name.startswith(" ") for name in names[1:])
+    lines = islice(read_lines(path), header_line, None)
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     header: list[str] = []
     while True:
         line = header_line + reader.line_num + 1

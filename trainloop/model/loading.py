@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +42,8 @@ class Source:
         folder = Path(name).expanduser()
         if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
             raise UsageError(
-                f"{name} holds a LoRA adapter, not a model. Give its base model as --model-name, and the adapter as --init-adapter."
+                f"{name} holds a LoRA adapter, not a model. Give its base model as --model-name, "
+                "and the adapter as --init-adapter."
             )
         if not folder.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
             raise UsageError(f"--model-name {name} is neither a folder nor a hub name such as owner/model.")
@@ -106,18 +106,6 @@ class Source:
             else:
                 fix = f"Check --model-name, the network, and `hf auth login` for a gated model. The cause: {error}"
             raise UsageError(f"Cannot load the {what} of {self.name}. {fix}") from None
-
-
-def four_bit_options(placement: Placement) -> dict[str, Any]:
-    if find_spec("bitsandbytes") is None:
-        raise UsageError("--load-in-4bit needs bitsandbytes. Install it with: pip install bitsandbytes")
-    nf4 = transformers.BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=placement.compute_dtype,
-    )
-    return {"quantization_config": nf4, "device_map": {"": placement.device}}
 
 
 def weights_fingerprint(model: nn.Module, placement: Placement) -> str:

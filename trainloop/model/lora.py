@@ -19,6 +19,7 @@ from trainloop.model.loading import name_of
 from trainloop.model.lora_count import LoraPlan, plan_lora, tied_embeddings
 from trainloop.model.lora_guard import check_injection
 from trainloop.model.lora_targets import find_targets, has_suffix
+from trainloop.model.quantisation import import_bitsandbytes_offline
 from trainloop.model.tokens import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -147,6 +148,7 @@ class Lora:
 
 
 def _get_peft_model(model: Any, options: Options) -> Any:
+    import_bitsandbytes_offline()
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*(ensure_weight_tying|fan_in_fan_out)")  # both settled above

@@ -40,6 +40,7 @@ def check_injection(model: nn.Module, plan: LoraPlan) -> None:
     if differences:
         listing = abridge(differences, 20, "\n  ")
         raise TrainingError(
-            f"LoRA guard: the config should train {plan.total:,} parameters, but peft made {found.total():,} trainable. "
+            f"LoRA guard: the config should train {plan.total:,} parameters, "
+            f"but peft made {found.total():,} trainable. "
             f"These modules differ:\n  {listing}\nName the targets in a plain list, and check the version of peft."
         )

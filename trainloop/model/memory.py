@@ -100,9 +100,9 @@ def release_memory() -> None:
 def keep_freed_memory() -> None:
     """Stop glibc from handing each large freed tensor back to the kernel, only to fault its pages in again."""
     if platform.libc_ver()[0] == "glibc":
-        release_memory()
         trim_threshold, mmap_threshold, fast_bins = -1, -3, 1
         libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)  # what loading left behind
         libc.mallopt(trim_threshold, 2**31 - 1)
         libc.mallopt(mmap_threshold, 2**30)
         libc.mallopt(fast_bins, 0)  # they keep freed tensors from merging, and the heap then grows by a third

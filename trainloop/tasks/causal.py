@@ -27,11 +27,12 @@ from trainloop.model.export import is_exported, save_generation_config, save_mod
 from trainloop.model.flops import FlopCounter
 from trainloop.model.generation import generate, stop_tokens
 from trainloop.model.kernels import install_kernels
-from trainloop.model.loading import Source, four_bit_options, weights_fingerprint
+from trainloop.model.loading import Source, weights_fingerprint
 from trainloop.model.lora import Lora, read_lora_options
 from trainloop.model.matmul import onednn_is_faster
 from trainloop.model.memory import Budget, activation_bytes_per_token, choose_budget, release_memory
 from trainloop.model.placement import Placement
+from trainloop.model.quantisation import four_bit_options, keep_trainable
 from trainloop.model.scoring import Route, Scorer
 from trainloop.model.self_check import choose_route, shallow_config
 from trainloop.model.tokens import add_token_rows, grow_embeddings, load_vocabulary, read_tokens, untrained_tokens
@@ -83,7 +84,7 @@ class CausalTask(Task):
         return super().encoding_key() | {"tokenizer": self.vocabulary.fingerprint()}
 
     def uses_chat(self, data: Data) -> bool:
-        """Whether the rows went through `self.chat`. The export then carries the template, and stops at its end token."""
+        """Whether the rows went through `self.chat`. If so, the export has the template and its end token."""
         return False
 
     def download(self) -> None:
@@ -100,6 +101,7 @@ class CausalTask(Task):
         with placement.loading():
             options = four_bit_options(placement) if self.config.load_in_4bit else {}
             model = self.source.weights(placement.weight_dtype(frozen=self.lora is not None), **options)
+            keep_trainable(model)
             self._base_fingerprint = weights_fingerprint(model, placement)
             add_token_rows(model, self.vocabulary, placement)
             self.model = model

@@ -35,10 +35,12 @@ class LanguageModelling(CausalTask):
                 )
             if len(whole) > 1:
                 notes.append(
-                    "are split by turn, because the chat template rewrites earlier turns, as in dropping their reasoning"
+                    "are split by turn, because the chat template rewrites earlier turns, "
+                    "as in dropping their reasoning"
                 )
         else:
             whole = [self.text.encode(parsed.prompt, parsed.completion)]
+            notes += ["have an empty prompt"] * (parsed.format != "text" and not parsed.prompt.strip())
         sequences = [kept for sequence in whole if (kept := truncate(sequence, self.ctx_len)).labels]
         if not sequences:
             raise DropRow(f"no scored token lies within --ctx-len {self.ctx_len}; raise it to keep such rows")
