@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from tests import reference, tiny
 from tests.data.test_chats import chat
-from tests.runs import LORA, as_flags
+from tests.runs import LORA, ROOT, as_flags
 from trainloop import cli
 
 
@@ -153,3 +153,11 @@ def test_every_command_explains_a_mistake(command, name):
         assert "nowhere" in command(
             name, *words.get(name, as_flags({"model_name": "./nowhere", "train_path": "a"})), status=2
         )
+
+
+def test_evaluate_runs_a_task_of_the_users_own_only_when_it_is_named(runs, command):
+    task, flags = f"{ROOT}/examples/weighted_task.py:Weighted", ["--test-path", runs.common["test_path"]]
+    run = runs.train(task=task)
+    assert "Name it with --task" in command("evaluate", run.path, *flags, status=2)
+    metrics = json.loads(command("evaluate", run.path, *flags, "--task", task))
+    assert metrics["eval_unweighted_loss"] == pytest.approx(run.summary["eval_unweighted_loss"])

@@ -135,8 +135,9 @@ def test_qlora_is_unchanged_by_evaluating_and_by_ddp(runs, model_folder, two_ran
 
 
 def test_a_run_from_local_files_opens_no_connection(runs):
-    code = "import socket, sys, trainloop.finetune as f\n"
-    code += "sys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and (print('CONNECTS'), 1 / 0))\n"
+    code = "import sys, trainloop.finetune as f\n"
+    code += "events = ('socket.connect', 'socket.getaddrinfo')\n"
+    code += "sys.addaudithook(lambda event, _: event in events and (print('CONNECTS'), 1 / 0))\n"
     assert "CONNECTS" not in command(PYTHON, "-c", code + "sys.exit(f.main())", *runs.flags(lora=True, as_test=True))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainloop.backends.base import resolve_precision
+from trainloop.backends.base import Backend, resolve_precision
 from trainloop.backends.choice import choose_backend
 from trainloop.backends.ds_config import adopt_ds_config
 from trainloop.backends.environment import adopt_launcher_settings, find_position
@@ -19,6 +19,7 @@ from trainloop.checkpoints.folder import FINISHED, OutputFolder
 from trainloop.checkpoints.format import Manifest
 from trainloop.checkpoints.state import TrainState
 from trainloop.config import Config
+from trainloop.data.dataset import Data
 from trainloop.data.schedule import Schedule
 from trainloop.errors import TrainingError, describe
 from trainloop.loop import Loop, best_step, stops_early
@@ -32,6 +33,7 @@ from trainloop.outputs import Outputs
 from trainloop.saving import Saver
 from trainloop.signals import StopSignal, handling
 from trainloop.tasks import prepare_task
+from trainloop.tasks.base import Task
 from trainloop.update import Executor
 
 logger = logging.getLogger(__name__)
@@ -46,7 +48,6 @@ class Run:
     def __init__(self, config: Config, started: float, sinks: Sequence[Sink] = (), run_id: str | None = None) -> None:
         self.config, self.started, self.sinks, self.run_id = config, started, list(sinks), run_id
         self.folder = OutputFolder(config.output_dir)
-        self.stop_signal = StopSignal()
         self.outputs: Outputs | None = None  # on rank 0
         self.loop: Loop | None = None  # set once the folder is this run's
 
@@ -94,39 +95,39 @@ class Run:
         with ranks.main_first():
             task.download()
         cleanup.enter_context(backend.session())
+        saver = self._load(task, backend, data, manifest, state)
+
+        # From here on the folder is this run's, and a signal means "save and stop".
+        stop_signal = StopSignal()
+        cleanup.enter_context(handling(stop_signal))
+        ranks.on_main(lambda: folder.start(config, state if manifest else None, self.run_id, backend.files()))
+        _announce(saver.executor)
+        if ranks.is_main:
+            self.outputs = cleanup.enter_context(closing(Outputs(config, folder, state.step, schedule.total_steps)))
+            self.sinks.insert(0, self.outputs)
+        recorder, deadline = Recorder(self.sinks, state.totals), self.started + config.max_seconds
+        self.loop = Loop(config, data, schedule, state, saver.executor, saver, recorder, stop_signal, deadline)
+        loop_started = time.perf_counter()
+        return self._finish(self.loop, self.loop.run(), loop_started)
+
+    def _load(self, task: Task, backend: Backend, data: Data, manifest: Manifest | None, state: TrainState) -> Saver:
+        """Load the weights, hand them to the backend, and restore the checkpoint if there is one."""
+        config = self.config
         torch.manual_seed(config.seed)
         budget = task.load(backend.placement, data)
         identity = task.identity() | backend.identity()
         if manifest:
             check_identity(config, manifest, identity)
         backend.prepare(task)
-        if ranks.device.type == "cpu" and "allocator" in config.techniques:
+        if backend.device.type == "cpu" and "allocator" in config.techniques:
             keep_freed_memory()
-        executor = Executor(config, task, backend, budget, data)
-        description = {"settings": config.run_shaping_settings(), "total_steps": schedule.total_steps}
-        saver = Saver(folder, executor, description | {"data": data.fingerprints(), "identity": identity})
+        description = {"settings": config.run_shaping_settings(), "total_steps": backend.total_steps}
+        description |= {"data": data.fingerprints(), "identity": identity}
+        saver = Saver(self.folder, Executor(config, task, backend, budget, data), description)
         if manifest:
             saver.restore(manifest, state)
             logger.info("Resuming after step %d.", state.step)
-
-        cleanup.enter_context(handling(self.stop_signal))
-        ranks.on_main(lambda: folder.start(config, state if manifest else None, self.run_id, backend.files()))
-        recomputes = not config.no_grad_ckpt and budget.tokens_kept < max(budget.tokens, executor.longest_row)
-        logger.info(
-            "Training %s parameters for %d updates of %d rows: %s on %d x %s, precision %s, "
-            "up to %d tokens at a time%s.",
-            *(f"{get_number_of_params(task):,}", schedule.total_steps, config.global_batch_size, backend.name),
-            *(ranks.world_size, ranks.device.type, "fp32" if config.mx == "no" else config.mx, executor.budget.tokens),
-            ", recomputing activations as memory requires" * recomputes,
-        )
-        if ranks.is_main:
-            self.outputs = cleanup.enter_context(closing(Outputs(config, folder, state.step, schedule.total_steps)))
-            self.sinks.insert(0, self.outputs)
-        recorder = Recorder(self.sinks, state.totals)
-        loop_started = time.perf_counter()
-        deadline = self.started + config.max_seconds
-        self.loop = Loop(config, data, schedule, state, executor, saver, recorder, self.stop_signal, deadline)
-        return self._finish(self.loop, self.loop.run(), loop_started)
+        return saver
 
     def _inspect_folder(self) -> tuple[Manifest | None, dict[str, Any]]:
         """The checkpoint to resume, and the summary of the run that wrote it."""
@@ -201,6 +202,16 @@ class Run:
                 status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
                 assert self.outputs is not None
                 self.outputs.finish(self._summary(self.loop, status) | {"error": describe(error)})
+
+
+def _announce(executor: Executor) -> None:
+    config, backend, budget = executor.config, executor.backend, executor.budget
+    recomputes = not config.no_grad_ckpt and budget.tokens_kept < max(budget.tokens, executor.longest_row)
+    work = f"{get_number_of_params(executor.task):,} parameters for {backend.total_steps} updates"
+    hardware = f"{backend.name} on {backend.ranks.world_size} x {backend.device.type}"
+    precision = "fp32" if config.mx == "no" else config.mx
+    memory = f"{budget.tokens} tokens at a time" + ", recomputing activations as memory requires" * recomputes
+    logger.info("Training %s of %d rows: %s, %s, %s.", work, config.global_batch_size, hardware, precision, memory)
 
 
 def _already_finished(summary: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from trainloop.monitor.metrics import read_events, to_json
 
 logger = logging.getLogger(__name__)
 
-LOCK, MARKER, RAY_STORAGE = ".lock", ".trainloop", ".ray"
+LOCK, MARKER, RAY_STORAGE, STOP = ".lock", ".trainloop", ".ray", "STOP"
 EXPORT_RECORD = "trainloop.json"
 OWN_FILES = ("config.yaml", "ds_config.json", "metrics.jsonl", "summary.json", "report.html", "profile.json")
 FINISHED = ("completed", "early_stopped")
@@ -32,7 +32,7 @@ class OutputFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
-        self.metrics, self.stop_file = self.path / "metrics.jsonl", self.path / "STOP"
+        self.metrics, self.stop_file = self.path / "metrics.jsonl", self.path / STOP
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -54,9 +54,7 @@ class OutputFolder:
 
     def check_usable(self, config: Config) -> None:
         """Changes nothing: a run that fails to start must leave the folder as it was."""
-        names = {path.name for path in self.path.iterdir() if not path.name.startswith(ASIDE)} - {LOCK, RAY_STORAGE}
-        if self.summary().get("started") is False:
-            names.discard("summary.json")
+        names = self._names_in_use()
         if names and not (config.resume or config.overwrite):
             raise UsageError(
                 f"{self.path} is not empty. Add --resume to go on with its run, or --overwrite to replace it; "
@@ -110,8 +108,7 @@ class OutputFolder:
 
     def note_failure_to_start(self, message: str) -> None:
         """For launchers that hide the exit status. Only in an unused folder, which stays unused."""
-        used = {path.name for path in self.path.iterdir()} - {LOCK, RAY_STORAGE}
-        if not used or (used == {"summary.json"} and self.summary().get("started") is False):
+        if not self._names_in_use():
             self.write_summary({"status": "failed", "started": False, "steps": 0, "error": message})
 
     def checkpoint(self, step: int) -> Path:
@@ -166,6 +163,11 @@ class OutputFolder:
                 if not (copy := draft / path.relative_to(self.model)).exists():
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy2(path, copy)
+
+    def _names_in_use(self) -> set[str]:
+        """What a run that never started leaves behind does not count."""
+        ignored = {LOCK, RAY_STORAGE, STOP} | ({"summary.json"} if self.summary().get("started") is False else set())
+        return {path.name for path in self.path.iterdir() if not path.name.startswith(ASIDE)} - ignored
 
     def _exported_files(self) -> list[Path]:
         listed = {*self._read_json(self.model / EXPORT_RECORD).get("files", []), EXPORT_RECORD}

@@ -20,7 +20,7 @@ def main(argv: Sequence[str]) -> int:
     from trainloop.evaluation import evaluate
     from trainloop.monitor.metrics import to_json
     from trainloop.monitor.progress import configure_logging
-    from trainloop.tasks import find_task
+    from trainloop.tasks import TASKS, find_task
     from trainloop.update import Executor
 
     export = Export(given.pop("model"), given.pop("model_name", None), given.get("trust_remote_code", False))
@@ -29,6 +29,8 @@ def main(argv: Sequence[str]) -> int:
     given |= {"model_name": export.base_name, "init_adapter": export.adapter and str(export.folder)}
     inherited["load_in_4bit"] = inherited["load_in_4bit"] and bool(export.adapter)
     config = config_from_dict(given, fallback=inherited | {"train_path": given["test_path"], "output_dir": "unused"})
+    if config.task not in TASKS and not given.get("task"):  # a downloaded model must not choose the code that runs
+        raise UsageError(f"This model was trained with a task of its own, {config.task}. Name it with --task.")
     ranks = join_ranks(config.collective_timeout, needs_group=False)
     configure_logging(ranks.is_main)
     config.mx = resolve_precision(config.mx, ranks.device)

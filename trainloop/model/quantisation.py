@@ -14,7 +14,7 @@ from trainloop.model.placement import Placement
 
 
 def import_bitsandbytes_offline() -> None:
-    """peft imports it whenever it is installed. On some CPUs that import downloads a kernel from the hub and runs it."""
+    """peft imports it whenever it is installed. On some CPUs that import runs a kernel fetched from the hub."""
     if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
         return
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
