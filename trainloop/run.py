@@ -185,6 +185,7 @@ class Run:
             "steps": state.step,
             "world_size": backend.ranks.world_size,
             "backend": backend.name,
+            "threads": torch.get_num_threads(),
             "trainable_parameters": get_number_of_params(task),
             "expected_lora_parameters": None,
             **task.facts(),

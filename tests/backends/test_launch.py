@@ -83,6 +83,13 @@ def test_a_launcher_that_starts_too_few_processes_is_caught(runs):
     assert "--num-devices asks for 3" in output
 
 
+def test_the_one_thread_that_accelerate_sets_unasked_does_not_idle_the_other_cores(runs):
+    command(
+        "env", "-u", "OMP_NUM_THREADS", "accelerate", "launch", "-m", "trainloop.finetune", *runs.flags(as_test=True)
+    )
+    assert runs["run"].summary["threads"] == min(psutil.cpu_count(logical=False), len(psutil.Process().cpu_affinity()))
+
+
 def test_own_launcher_saves_on_ctrl_c_exits_75_and_resumes(runs):
     settings = {"max_steps": 40, "lora_config": LORA, "resume": True}
     process = start(*FINETUNE, *runs.flags(num_devices=2, **settings))

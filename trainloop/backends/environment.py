@@ -90,6 +90,18 @@ def adopt_launcher_settings(config: Config) -> None:
     config.fsdp = config.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
+def user_set_thread_count() -> bool:
+    """torchrun and `accelerate launch` set OMP_NUM_THREADS to 1 unasked, which would leave most cores idle."""
+    flags = _accelerate_launch_flags()
+    if os.environ.get("OMP_NUM_THREADS") != "1" or (flags is None and "TORCHELASTIC_RUN_ID" not in os.environ):
+        return "OMP_NUM_THREADS" in os.environ
+    try:
+        inherited = "OMP_NUM_THREADS" in psutil.Process(os.getppid()).environ()
+    except psutil.Error:
+        return True
+    return inherited or any("num_cpu_threads" in flag.replace("-", "_") for flag in flags or [])
+
+
 def _accelerate_launch_flags() -> list[str] | None:
     """The flags of `accelerate launch`, if it is this process's parent."""
     try:

@@ -16,7 +16,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from trainloop.backends.environment import Position, find_position
+from trainloop.backends.environment import Position, find_position, user_set_thread_count
 from trainloop.backends.launcher import LAUNCHER_PID
 from trainloop.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, describe, exit_status
 
@@ -142,7 +142,8 @@ def join_ranks(timeout: float, needs_group: bool) -> Ranks:
     """Join the launcher's process group, unless the caller already has. DeepSpeed and FSDP need one even alone."""
     position = find_position() or Position()
     device = _choose_device(position)
-    if device.type == "cpu" and position.local_world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+    is_launched = position.local_world_size > 1 or "OMP_NUM_THREADS" in os.environ
+    if device.type == "cpu" and is_launched and not user_set_thread_count():
         torch.set_num_threads(max(1, usable_cores() // position.local_world_size))
     if not dist.is_initialized() and (position.world_size > 1 or needs_group):
         limit = timedelta(seconds=timeout)

@@ -3,10 +3,16 @@
 Kernels differ in their last bits, so the choice follows from the hardware and never from a timing.
 """
 
+import os
 from functools import cache
 
 import torch
 from torch import Tensor
+
+# oneDNN and torch each cache a kernel per shape. Every micro-batch brings new shapes, and at the default of 1024
+# the long-lived entries pin gigabytes of the heap. Both read these at their first use.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 
 
 @cache
