@@ -1,4 +1,4 @@
-"""Estimates a run's peak memory per device from shapes alone. docs/data.md gives its error."""
+"""Estimates a run's peak memory per device from shapes alone. docs/performance.md gives its error."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from trainloop.model.memory import TOKEN_BUDGETS, USABLE_MEMORY
 from trainloop.model.placement import Placement
 
 RUNTIME_BYTES = {"cpu": 0.65e9, "cuda": 1e9}  # the libraries, or the CUDA context
-HEAP_OVERHEAD = {"cpu": 1.5, "cuda": 1.15}  # on activations, for temporaries and fragmentation
+HEAP_OVERHEAD = {"cpu": 2.2, "cuda": 1.15}  # on activations, for temporaries and fragmentation
 
 
 @dataclass

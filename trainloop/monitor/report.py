@@ -59,7 +59,7 @@ def render_report(folders: list[Path]) -> str:
         for i, (folder, name) in enumerate(zip(folders, names, strict=True))
     ]
     names = [name for run in runs for name in run.settings]
-    settings = {name: [run.settings.get(name) for run in runs] for name in names}
+    settings: dict[str, list[Any]] = {name: [run.settings.get(name) for run in runs] for name in names}
     charts = _charts(runs)
     return _template().render(runs=runs, charts=charts, settings=settings, number=_number, plotly=_plotly())
 
