@@ -19,6 +19,13 @@ def train_quietly(settings):
     training_function(settings)
 
 
+def is_saving(run, since):
+    try:
+        return any(path.stat().st_mtime > since for path in run.path.glob("checkpoints/.unfinished-*"))
+    except FileNotFoundError:  # published while we looked
+        return True
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
@@ -28,7 +35,7 @@ def main():
     folder = options.folder or Path(tempfile.mkdtemp())
     settings = {"model_name": tiny.save(folder / "base", attention_dropout=0.1, hidden_size=128)}
     settings |= {name: write_rows(folder / name, tiny.rows(n)) for name, n in [("train_path", 30), ("test_path", 5)]}
-    settings |= {"max_steps": 4 * options.kills + 10, "save_steps": 1, "eval_steps": 3, "num_checkpoints_to_keep": 2}
+    settings |= {"max_steps": 4 * options.kills + 60, "save_steps": 1, "eval_steps": 3, "num_checkpoints_to_keep": 2}
     runs = Runs(folder, settings | {"resume": True, "cache_dir": str(folder / "cache")})
     # Each attempt is a process of its own, forked from one that has only imported the libraries.
     processes = multiprocessing.get_context("forkserver")
@@ -45,18 +52,16 @@ def main():
     generator, run, kills, during_saves = random.Random(options.seed), runs["killed"], 0, 0
     while kills < options.kills:
         launched, process = time.time(), start("killed")
-        if generator.random() < 0.1:  # in start-up
-            time.sleep(generator.uniform(0, 0.5))
-        else:
-            config = run.path / "config.yaml"  # rewritten just before training starts
-            while process.is_alive() and not (config.exists() and config.stat().st_mtime > launched):
-                time.sleep(0.001)
-            time.sleep(generator.uniform(0, 3 * (update + save)))
+        moment = generator.choices(["start-up", "save", "any"], [1, 4, 5])[0]
+        # Past start-up, the kill comes at a random time after this attempt's first save has begun.
+        while moment != "start-up" and process.is_alive() and not is_saving(run, launched):
+            time.sleep(0.001)
+        time.sleep(generator.uniform(0, {"start-up": 0.5, "save": save, "any": 3 * (update + save)}[moment]))
         process.kill()
         process.join()
         assert process.exitcode == -9, f"the run ended by itself, with status {process.exitcode}"
         kills += 1
-        during_saves += any(path.stat().st_mtime > launched for path in run.path.glob("checkpoints/.unfinished-*"))
+        during_saves += is_saving(run, launched)
     reached = max(run.checkpoints, default=0)
     start("killed").join()
     assert_same_run(run, runs["unbroken"], tolerance=0)

@@ -59,7 +59,7 @@ def render_report(folders: list[Path]) -> str:
         for i, (folder, name) in enumerate(zip(folders, names, strict=True))
     ]
     names = [name for run in runs for name in run.settings]
-    settings: dict[str, list[Any]] = {name: [run.settings.get(name) for run in runs] for name in names}
+    settings = {name: [run.settings.get(name) for run in runs] for name in names}
     charts = _charts(runs)
     return _template().render(runs=runs, charts=charts, settings=settings, number=_number, plotly=_plotly())
 
@@ -67,7 +67,8 @@ def render_report(folders: list[Path]) -> str:
 def _read(folder: Path, name: str, colour: str) -> RunFiles:
     if not (folder / "metrics.jsonl").is_file():
         raise UsageError(f"{folder} is not a run's output folder: it has no metrics.jsonl.")
-    settings, summary = {}, {}
+    settings: dict[str, Any] = {}
+    summary: dict[str, Any] = {}
     with suppress(OSError, yaml.YAMLError):
         settings = yaml.safe_load((folder / "config.yaml").read_bytes()) or {}
     with suppress(OSError, ValueError):
