@@ -123,5 +123,5 @@ def untrained_tokens(model: Any, tokenizer: Any, candidates: list[int], placemen
         rows, typical_norm = embedding.weight[special].float(), embedding.weight[:4096].float().norm(dim=1).median()
     directions = torch.nn.functional.normalize(rows, dim=1)
     similarity = (directions @ directions.T).fill_diagonal_(0).amax(1)
-    untrained = (rows.norm(dim=1) < 0.01 * typical_norm) | (similarity > 0.99)
+    untrained = (rows.norm(dim=1) < 0.01 * typical_norm) | (similarity > 0.999)
     return [tokenizer.decode(i) for i, flagged in zip(special, untrained, strict=True) if flagged and i in candidates]
