@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all test-gpu lint bench
+.PHONY: demo test test-all test-gpu lint bench bench-gpu
 
 $(READY): setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -32,3 +32,9 @@ lint: $(READY)
 # make bench ARGS="--data rows.jsonl --chats chats.jsonl --workloads lora prefix"
 bench: $(READY)
 	$(BIN)/python -m benchmarks.race $(ARGS)
+
+# The CUDA tests, then the race on a random model. Needs no network.
+bench-gpu: test-gpu
+	$(BIN)/python -m benchmarks.random_model runs/random-1b
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.race --model runs/random-1b --workloads bf16 --rival padding-free \
+		--settings '{"global_batch_size": 120, "batch_size_per_device": 120, "max_steps": 6}'

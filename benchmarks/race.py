@@ -44,14 +44,16 @@ class Workload:
 
 
 WORKLOADS = {
-    "lora": Workload("pairs", {"max_steps": 3}),
+    "lora": Workload("pairs"),
     "lora-defaults": Workload("pairs", rival="defaults"),
     "prefix": Workload("prefixed"),
-    "bf16": Workload("pairs", {"mx": "bf16", "max_steps": 3}),
+    "bf16": Workload("pairs", {"mx": "bf16"}),
     "chat": Workload("chats", {"global_batch_size": 4}),
     "full": Workload("pairs", {"lora_config": None, "lr": 5e-6}),
     "evaluation": Workload("pairs", {"max_steps": 1, "eval_at_start": True}, evaluate=True),
-    "long": Workload("long", {"global_batch_size": 2, "max_steps": 1, "ctx_len": 4096}, rival="defaults"),
+    "long": Workload(
+        "long", {"global_batch_size": 2, "max_steps": 1, "ctx_len": 4096, "memory_limit": 2}, rival="defaults"
+    ),
 }
 
 
@@ -77,14 +79,15 @@ def make_spec(workload, options, folder):
     settings = {"model_name": options.model + "-Instruct" * (workload.data == "chats" and "SmolLM2" in options.model)}
     settings |= {"lora_config": LORA, "mx": "no", "lr": 2e-4, "lr_scheduler": "constant", "warmup_steps": 0}
     settings |= {"global_batch_size": 8, "max_steps": 2, "ctx_len": 2048} | workload.settings | options.settings
-    count = 24 if workload.evaluate else settings["global_batch_size"] * settings["max_steps"]
+    count = 16 if workload.evaluate else settings["global_batch_size"] * settings["max_steps"]
     path = folder / "rows.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in make_rows(workload.data, options, count)))
     settings |= {"train_path": str(path), "test_path": str(path) if workload.evaluate else None}
     config = config_from_dict(settings | {"output_dir": folder})
     train = prepare_task(config)[1].train
     schedule = Schedule(train.sizes, config)
-    updates = [train.fetch(schedule.rows(step)) for step in range(1, schedule.steps_per_epoch + 1)]
+    steps = schedule.steps_per_epoch if workload.evaluate else schedule.total_steps
+    updates = [train.fetch(schedule.rows(step)) for step in range(1, steps + 1)]
     sequences = [example.sequences[0] for update in updates for example in update]
     rows = [
         {"input_ids": s.ids, "labels": [i if scored else -100 for i, scored in zip(s.ids, s.scored, strict=True)]}
@@ -153,12 +156,16 @@ def race(name, spec, folder, pairs, rival):
 def ablate(name, spec, folder, rounds, techniques):
     """Each technique switched off alone, as a share of the speed with all of them on in the same round."""
     variants = {"all on": {}} | {f"without {technique}": {"without": [technique]} for technique in techniques}
+    if "compile" in techniques:  # off by default
+        variants["with compile"] = {"compile": True}
+        del variants["without compile"]
     results = [
         {label: run(spec, folder, "trainloop", change) for label, change in variants.items()} for _ in range(rounds)
     ]
     for label in variants:
         shares = spread(result[label]["speed"] / result["all on"]["speed"] for result in results)
-        print(f"| {name} | {label} | {shares} | {results[0][label]['peak_gb']:.2f} GB |", flush=True)
+        first = results[0][label]  # only it pays for compiling; later ones find the code cached
+        print(f"| {name} | {label} | {shares} | {first['peak_gb']:.2f} GB | {first['wall']:.0f} s |", flush=True)
 
 
 def main():
@@ -177,7 +184,9 @@ def main():
     parser.add_argument("--rival", choices=TRL, help="TRL's settings, instead of each workload's best known")
     parser.add_argument("--settings", type=json.loads, default={}, help="trainloop settings for both sides, as JSON")
     parser.add_argument("--find-best", action="store_true", help="time each of TRL's settings once instead")
-    parser.add_argument("--ablate", nargs="+", choices=TECHNIQUES, help="switch each of these off alone instead")
+    parser.add_argument(
+        "--ablate", nargs="+", choices=[*TECHNIQUES, "compile"], help="switch each of these off alone instead"
+    )
     options = parser.parse_args()
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else torch.cpu.get_capabilities()["cpu_name"])
     if not (options.find_best or options.ablate):

@@ -35,3 +35,12 @@ def test_a_resume_follows_the_unbroken_run(runs):
     with injected("SIGTERM", [2]):
         runs.train(lora=True, max_steps=5)
     assert_same_run(runs.train(lora=True, max_steps=5, resume=True), runs.train("unbroken", lora=True, max_steps=5))
+
+
+@pytest.mark.parametrize("technique", ["compile", "liger"])
+def test_fused_kernels_give_the_plain_run(runs, technique):
+    if technique == "liger":
+        pytest.importorskip("liger_kernel")
+    run = runs.train(lora_config=LORA, compile=technique == "compile")
+    assert technique in run.summary["route"]
+    assert_same_run(run, runs.train("plain", lora_config=LORA, no_fast_path=True))

@@ -20,6 +20,7 @@ TECHNIQUES = (
     "onednn",
     "blocked_attention",
     "varlen",
+    "liger",
     "allocator",
 )
 # How rows are encoded. They key the token cache, and an export records them for `evaluate` and `generate`.
@@ -145,6 +146,8 @@ class HardwareSettings:
     )
     no_fast_path: bool = setting(False, "Use padded batches and the model's own forward.")
     without: list[str] | None = setting(None, f"Parts of the fast path to switch off: {', '.join(TECHNIQUES)}.")
+    compile: bool = setting(False, "Compile the norms and the MLPs' gates. It needs a C++ compiler or Triton.")
+    tf32: bool = setting(False, "On a GPU, round fp32 products to TF32: faster, and no longer exact.", shapes_run=True)
     collective_timeout: float = setting(1800.0, "Seconds that a rank waits for the others in an update.", minimum=1)
 
 
@@ -188,7 +191,7 @@ class Config(RunSettings, HardwareSettings, OptimizerSettings, BatchSettings, Da
         self._check_ranges()
         for first, second in [
             *[("resume", "overwrite"), ("ds_config", "fsdp"), ("test_path", "test_size"), ("unfreeze", "lora")],
-            *[("load_in_4bit", "fsdp"), ("load_in_4bit", "ds_config")],
+            *[("load_in_4bit", "fsdp"), ("load_in_4bit", "ds_config"), ("compile", "no_fast_path")],
         ]:
             if getattr(self, first) and getattr(self, second):
                 raise UsageError(f"{flag(first)} and {flag(second)} exclude each other. Drop one of them.")
@@ -233,7 +236,8 @@ class Config(RunSettings, HardwareSettings, OptimizerSettings, BatchSettings, Da
 
     @property
     def techniques(self) -> frozenset[str]:
-        return frozenset() if self.no_fast_path else frozenset(TECHNIQUES) - set(self.without or [])
+        wanted = {*TECHNIQUES, *["compile"] * self.compile} - set(self.without or [])
+        return frozenset() if self.no_fast_path else frozenset(wanted)
 
     @property
     def max_seconds(self) -> float:

@@ -24,7 +24,7 @@ from trainloop.data.schedule import Schedule
 from trainloop.errors import TrainingError, describe
 from trainloop.loop import Loop, best_step, stops_early
 from trainloop.model.lora_guard import get_number_of_params
-from trainloop.model.memory import keep_freed_memory, release_memory
+from trainloop.model.memory import release_memory
 from trainloop.monitor.progress import configure_logging, log_summary
 from trainloop.monitor.recorder import Recorder, Sink
 from trainloop.monitor.timers import peak_memory
@@ -119,8 +119,7 @@ class Run:
         if manifest:
             check_identity(config, manifest, identity)
         backend.prepare(task)
-        if backend.device.type == "cpu" and "allocator" in config.techniques:
-            keep_freed_memory()
+        backend.tune_process()
         description = {"settings": config.run_shaping_settings(), "total_steps": backend.total_steps}
         description |= {"data": data.fingerprints(), "identity": identity}
         saver = Saver(self.folder, Executor(config, task, backend, budget, data), description)

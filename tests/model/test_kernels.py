@@ -150,3 +150,22 @@ def test_only_as_many_layers_are_recomputed_as_memory_requires(runs, model_folde
     assert_same_run(runs.train(model_name=folder), plain)
     assert seen[min(seen)] == [False] * 4
     assert 53 < max(seen) < 80 and seen[max(seen)] == [True, True, False, False]
+
+
+@pytest.mark.slow
+def test_compiled_parts_give_the_same_run_and_new_lengths_compile_nothing(runs):
+    plain, run = runs.train("plain", lora_config=LORA), runs.train(lora_config=LORA, compile=True)
+    assert "compile" in run.summary["route"]
+    assert_same_run(run, plain)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        other = runs.train("other", lora_config=LORA, compile=True, train_path=runs.file("more.jsonl", tiny.rows(9, 5)))
+    assert "compile" in other.summary["route"]
+
+
+def test_tf32_holds_only_while_training(runs, monkeypatch):
+    before, seen, update = torch.backends.cuda.matmul.fp32_precision, [], Executor.update
+    monkeypatch.setattr(
+        Executor, "update", lambda *given: seen.append(torch.backends.cuda.matmul.fp32_precision) or update(*given)
+    )
+    runs.train(tf32=True, as_test=True)
+    assert seen == ["tf32"] and torch.backends.cuda.matmul.fp32_precision == before != "tf32"

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from trainloop.backends.ranks import Ranks
 from trainloop.config import Config
 from trainloop.errors import UsageError
+from trainloop.model.memory import keep_freed_memory
 from trainloop.model.placement import Placement
 from trainloop.optim import BETAS, EPS, adamw, learning_rate
 
@@ -42,6 +43,7 @@ class Backend:
     def __init__(self, config: Config, ranks: Ranks, total_steps: int, hidden_size: int) -> None:
         self.config, self.ranks, self.total_steps = config, ranks, total_steps
         self.device = ranks.device
+        self._fp32_precision = torch.backends.cuda.matmul.fp32_precision
         self.placement = Placement(
             self.device, config.mx, ranks_per_device=ranks.position.local_world_size, memory_limit=config.memory_limit
         )
@@ -56,6 +58,7 @@ class Backend:
                 self.accelerator = Accelerator(step_scheduler_with_optimizer=False, **self._accelerator_options())
                 yield
         finally:
+            torch.backends.cuda.matmul.fp32_precision = self._fp32_precision
             _forget_accelerate_state()
 
     def _environment(self) -> dict[str, str]:
@@ -71,6 +74,13 @@ class Backend:
     def prepare(self, task: nn.Module) -> None:
         task.to(self.device)
         self.model, self.optimizer = self.accelerator.prepare(task, adamw(task, self.config))
+
+    def tune_process(self) -> None:
+        """Called after the start-up check, which needs exact products. It lasts until the session ends."""
+        if self.config.tf32:
+            torch.backends.cuda.matmul.fp32_precision = "tf32"
+        if self.device.type == "cpu" and "allocator" in self.config.techniques:
+            keep_freed_memory()
 
     def files(self) -> dict[str, Any]:
         """JSON files to keep with the run, by name."""

@@ -45,6 +45,7 @@ def main(argv: Sequence[str]) -> int:
     with backend.session():
         budget = task.load(backend.placement, data)
         backend.prepare(task)
+        backend.tune_process()
         result = evaluate(Executor(config, task, backend, budget, data), data.tests, lambda: None)
     if ranks.is_main:
         print(to_json(result.metrics | ({"generations": result.generations} if result.generations else {}), indent=2))

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import cached_property
+from importlib.util import find_spec
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -146,6 +147,7 @@ class CausalTask(Task):
             "folded_lora": self.lora is not None and not placement.gathers_per_module,
             "onednn": placement.device.type == "cpu" and placement.precision == "no" and onednn_is_faster(),
             "blocked_attention": placement.device.type == "cpu" and onednn_is_faster(),
+            "liger": placement.device.type == "cuda" and bool(find_spec("liger_kernel")),
             "varlen": placement.device.type == "cuda"
             and placement.precision != "no"
             and not getattr(self.source.config.get_text_config(), "attention_dropout", 0),
