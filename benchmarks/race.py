@@ -14,9 +14,9 @@ from pathlib import Path
 
 import torch
 
-from trainloop.config import TECHNIQUES
 from trainloop.data.schedule import Schedule
 from trainloop.flags import config_from_dict
+from trainloop.settings import TECHNIQUES
 from trainloop.tasks import prepare_task
 
 LORA = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}  # no dropout, so that the losses can be compared

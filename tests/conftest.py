@@ -26,6 +26,7 @@ import pytest  # noqa: E402
 from tests import tiny  # noqa: E402
 from tests.ranks import Ranks  # noqa: E402
 from tests.runs import Runs, write_rows  # noqa: E402
+from trainloop import cli  # noqa: E402
 from trainloop.model.quantisation import import_bitsandbytes_offline  # noqa: E402
 
 import_bitsandbytes_offline()  # the tests' own uses of peft would import it too
@@ -62,6 +63,20 @@ def data_files(tmp_path_factory):
 @pytest.fixture
 def runs(tmp_path, model_folder, data_files):
     return Runs(tmp_path, {"model_name": model_folder(), **data_files})
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `trainloop WORDS...` in this process. Returns what it printed or, if it is to fail, its error."""
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        found = cli.main(list(map(str, words)))
+        output = capsys.readouterr()
+        assert found == status, output.err
+        return output.err if status else output.out
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -24,6 +24,8 @@ def injected(kind=None, steps=(), rank=0, during="training", rows=3, seconds=0):
 
     def counting_update(self, step, *arguments):
         now["step"] = step
+        if kind == "stop" and here and step in steps:  # for any task
+            os.kill(os.getpid(), signal.SIGTERM)
         return update(self, step, *arguments)
 
     def counting_run(self):

@@ -15,18 +15,6 @@ from tests.runs import LORA, ROOT, as_flags
 from trainloop import cli
 
 
-@pytest.fixture
-def command(capsys):
-    def run(*words, status=0):
-        capsys.readouterr()
-        found = cli.main(list(map(str, words)))
-        output = capsys.readouterr()
-        assert found == status, output.err
-        return output.err if status else output.out
-
-    return run
-
-
 def test_check_needs_no_weights_and_writes_nothing(runs, command, tmp_path):
     base = shutil.copytree(runs.common["model_name"], tmp_path / "base", ignore=lambda *_: ["model.safetensors"])
     rows = [{"prompt": "a cat", "completion": " sat"}] * 2 + [

@@ -40,3 +40,12 @@ def test_the_guides_commands_run_as_written(tmp_path):
     output = command("bash", "-euc", "\n".join(blocks), cwd=tmp_path, timeout=580)
     before, *_, after = Output(tmp_path / "runs" / "orders").column("perplexity", "eval")
     assert after < before / 4 and "MOCHA | L | x2 | OUT" in output
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/tasks/*.md")), ids=lambda page: page.stem)
+def test_each_tasks_commands_run_as_written(tmp_path, page):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    first_block = re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)[0]
+    command("bash", "-euc", first_block, cwd=tmp_path, timeout=580)
+    statuses = [Output(file.parent).summary["status"] for file in tmp_path.glob("runs/*/summary.json")]
+    assert statuses == ["completed"] * first_block.count("trainloop finetune")

@@ -6,9 +6,10 @@ import yaml
 
 from tests.runs import PYTHON, ROOT, assert_same_run, command
 from trainloop import UsageError, cli
-from trainloop.config import SETTINGS, flag
+from trainloop.config import SETTINGS
 from trainloop.finetune import main, training_function
 from trainloop.flags import parse_config
+from trainloop.settings import flag
 
 REQUIRED = ["--model_name", "m", "--train-path", "t", "--output_dir", "o"]
 
@@ -119,5 +120,5 @@ def test_help_imports_no_torch():
 
 
 def test_every_setting_is_documented():
-    reference = (ROOT / "docs" / "settings.md").read_text()
+    reference = "".join(page.read_text() for page in [ROOT / "docs" / "settings.md", *ROOT.glob("docs/tasks/*.md")])
     assert [name for name in SETTINGS if f"`{flag(name)}`" not in reference] == []

@@ -59,6 +59,7 @@ FAMILIES = {
     | {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
     | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
 }
+ENCODERS = {"bert": _ATTENTION | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}}
 
 
 @cache
@@ -88,9 +89,10 @@ def tokenizer(adds_bos=False, chat_template=CHATML):
 def model(family="llama", **overrides):
     common = {"vocab_size": VOCAB, "num_hidden_layers": 2, "max_position_embeddings": 256, "initializer_range": 0.1}
     common |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(family, **common | FAMILIES.get(family, _HEADS) | overrides)
+    config = transformers.AutoConfig.for_model(family, **common | (FAMILIES | ENCODERS).get(family, _HEADS) | overrides)
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    loader = transformers.AutoModelForMaskedLM if family in ENCODERS else transformers.AutoModelForCausalLM
+    return loader.from_config(config).eval()
 
 
 def save(folder, family="llama", dtype=torch.float32, adds_bos=False, chat_template=CHATML, **overrides):

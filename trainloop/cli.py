@@ -15,6 +15,7 @@ COMMANDS = {
     "evaluate": ("trainloop.commands.evaluate", "Score a model on test rows."),
     "generate": ("trainloop.commands.generate", "Answer a prompt or a file, or chat."),
     "merge": ("trainloop.commands.merge", "Fold an adapter into a standalone model."),
+    "adapt": ("trainloop.commands.adapt", "Turn a document into an adapter, with a trained hypernetwork."),
 }
 
 

@@ -1,8 +1,9 @@
 """Evaluation: sums over every test row, each counted once, gathered from all ranks."""
 
 import heapq
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -12,7 +13,9 @@ import torch
 
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
-from trainloop.update import Executor, Sums, add_sums
+from trainloop.model.memory import is_out_of_memory, release_memory
+from trainloop.tasks.gradient_rules import Sums, add_sums
+from trainloop.update import Executor
 
 WORST_ROWS = 8
 SHOWN_CHARACTERS = 1200
@@ -36,7 +39,7 @@ def evaluate(executor: Executor, tests: dict[str, Examples], check_for_stop: Cal
     all_units = 0
     by_set: dict[str, float] = {}
     worst: Ranked = []
-    for name, examples in tests.items():
+    for name, examples in tests.items() if task.sums_in_evaluation else []:
         sums, units, ranked = _score_set(executor, examples, check_for_stop)
         if len(tests) > 1:
             by_set |= {f"{name}/{metric}": value for metric, value in task.metrics(sums, units).items()}
@@ -47,7 +50,8 @@ def evaluate(executor: Executor, tests: dict[str, Examples], check_for_stop: Cal
         {"loss": loss, "source": example.source, "pieces": _shortened(task.show(example))}
         for loss, example in heapq.nlargest(WORST_ROWS, backend.gather_lists(worst), key=itemgetter(0))
     ]
-    metrics = task.metrics(dict(totals), all_units) | by_set
+    metrics = (task.metrics(dict(totals), all_units) if task.sums_in_evaluation else {}) | by_set
+    metrics |= task.assess_test_sets(tests, partial(_spread, executor, check_for_stop))
     return Evaluation(metrics, worst_rows, _generate(executor, tests, check_for_stop))
 
 
@@ -56,7 +60,7 @@ def _score_set(
 ) -> tuple[dict[str, float], int, Ranked]:
     config, backend = executor.config, executor.backend
     cap = config.eval_batch_size_per_device
-    rows = range(min(cap, len(examples)) if config.as_test else len(examples))
+    rows = range(config.rows_to_evaluate(len(examples)))
     # A few micro-batches' worth at a time, so that a request to stop is heard within seconds.
     token_budget = int(min(backend.gather({"tokens": executor.budget.tokens})["tokens"]))
     stride = min(cap, max(1, 8 * token_budget // int(examples.tokens.mean() + 1))) * backend.ranks.world_size
@@ -82,6 +86,36 @@ def _score_set(
         totals.update({name: sum(parts) for name, parts in backend.gather(sums).items()})
         worst = heapq.nlargest(WORST_ROWS, worst + ranked, key=itemgetter(0))
     return dict(totals), int(examples.units[: len(rows)].sum()), worst
+
+
+def _spread(
+    executor: Executor,
+    check_for_stop: Callable[[], None],
+    function: Callable[[list[list[int]]], Sequence[Any]],
+    sequences: list[list[int]],
+) -> list[Any]:
+    """One result per sequence, on every rank. A rank with no batch left runs a spare one, to keep in step."""
+    backend, ranks = executor.backend, executor.backend.ranks
+
+    def run(batch: list[list[int]]) -> list[Any]:
+        try:
+            with backend.outside_forward():
+                return list(function(batch))
+        except Exception as error:
+            if not is_out_of_memory(error) or backend.lockstep or len(batch) == 1:
+                raise
+        release_memory()
+        return run(batch[: len(batch) // 2]) + run(batch[len(batch) // 2 :])
+
+    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+    size = max(1, min(executor.config.eval_batch_size_per_device, math.ceil(len(order) / ranks.world_size)))
+    results: dict[int, Any] = {}
+    for start in range(0, len(order), size * ranks.world_size):
+        check_for_stop()
+        own = order[start + size * ranks.rank : start + size * (ranks.rank + 1)]
+        found = run([sequences[index] for index in own or order[-1:]])
+        results |= backend.gather_lists(list(zip(own, found, strict=False)))
+    return [results[index] for index in range(len(sequences))]
 
 
 def _generate(

@@ -10,8 +10,10 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import jsonargparse
 import yaml
 
-from trainloop.config import GROUPS, SETTINGS, Config, flag
+from trainloop.config import GROUPS, SETTINGS, Config
 from trainloop.errors import UsageError, suggest
+from trainloop.settings import flag
+from trainloop.task_settings import task_defaults
 
 
 class Parser(jsonargparse.ArgumentParser):
@@ -78,7 +80,8 @@ def config_from_dict(settings: Mapping[str, Any], fallback: Mapping[str, Any] | 
     if missing:
         raise UsageError(f"Missing {', '.join(missing)}. See --help.")
     checked = vars(settings_parser().parse_object(given, defaults=False))
-    return Config(**{name: checked[name] for name in given}, explicit=frozenset(given))
+    given = {name: checked[name] for name in given}
+    return Config(**task_defaults(given) | given, explicit=frozenset(given))
 
 
 def parse_config(argv: Sequence[str]) -> Config:

@@ -16,7 +16,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 def learning_rate(config: Config, step: int, total_steps: int) -> float:
     """The rate of update `step`, from 1. It would reach --min-lr at step 0 and one step after the last."""
-    warmup = max(config.warmup_steps, 1)
+    warmup = max(config.warmup(total_steps), 1)
     if step <= warmup:
         share = step / warmup
     else:
@@ -27,10 +27,13 @@ def learning_rate(config: Config, step: int, total_steps: int) -> float:
 
 
 def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    """Biases and norms are not decayed, nor are the parameters that a module names in `undecayed`."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    exempt = {parameter for parameter in trained if len(full_shape(parameter)) <= 1}
+    exempt |= {getattr(module, name) for module in model.modules() for name in getattr(module, "undecayed", ())}
     groups = [
-        {"params": [p for p in trained if len(full_shape(p)) > 1], "weight_decay": weight_decay},
-        {"params": [p for p in trained if len(full_shape(p)) <= 1], "weight_decay": 0.0},
+        {"params": [p for p in trained if p not in exempt], "weight_decay": weight_decay},
+        {"params": [p for p in trained if p in exempt], "weight_decay": 0.0},
     ]
     return [group for group in groups if group["params"]]
 

@@ -20,13 +20,12 @@ from trainloop.checkpoints.format import Manifest
 from trainloop.checkpoints.state import TrainState
 from trainloop.config import Config
 from trainloop.data.dataset import Data
-from trainloop.data.schedule import Schedule
 from trainloop.errors import TrainingError, describe
 from trainloop.loop import Loop, best_step, stops_early
 from trainloop.model.lora_guard import get_number_of_params
 from trainloop.model.memory import release_memory
 from trainloop.monitor.progress import configure_logging, log_summary
-from trainloop.monitor.recorder import Recorder, Sink
+from trainloop.monitor.recorder import PrivateRecorder, Recorder, Sink
 from trainloop.monitor.timers import peak_memory
 from trainloop.monitor.trackers import check_trackers
 from trainloop.outputs import Outputs
@@ -83,13 +82,14 @@ class Run:
 
         with ranks.main_first():
             task, data = prepare_task(config)
-        schedule = Schedule(data.train.sizes, config)
+        schedule = task.make_schedule(data)
         state = TrainState(**manifest["state"]) if manifest else TrainState(settled=not config.eval_at_start)
         if manifest:
             check_settings(config, manifest, schedule.total_steps, data.fingerprints())
             at_the_end = state.step >= schedule.total_steps or stops_early(config, state, task)
             if at_the_end and earlier.get("status") in FINISHED and earlier["steps"] == state.step:
                 return _already_finished(earlier)
+        task.restore_state(manifest.get("task", {}) if manifest else {}, max(0, schedule.total_steps - state.step))
 
         backend = backend_class(config, ranks, schedule.total_steps, task.hidden_size)
         with ranks.main_first():
@@ -105,7 +105,8 @@ class Run:
         if ranks.is_main:
             self.outputs = cleanup.enter_context(closing(Outputs(config, folder, state.step, schedule.total_steps)))
             self.sinks.insert(0, self.outputs)
-        recorder, deadline = Recorder(self.sinks, state.totals), self.started + config.max_seconds
+        recorder = (PrivateRecorder if task.is_private else Recorder)(self.sinks, state.totals)
+        deadline = self.started + config.max_seconds
         self.loop = Loop(config, data, schedule, state, saver.executor, saver, recorder, stop_signal, deadline)
         loop_started = time.perf_counter()
         return self._finish(self.loop, self.loop.run(), loop_started)
@@ -145,11 +146,9 @@ class Run:
         task, backend, loop_time = loop.executor.task, loop.executor.backend, time.perf_counter() - loop_started
         exported = self._export(loop) if status in FINISHED else None
         peaks = backend.gather({"peak": peak_memory(backend.device)})["peak"]
-        summary = self._summary(loop, status) | {
-            "exported_step": exported,
-            "loop_time": loop_time,
-            "peak_memory_bytes": int(max(peaks)),
-        }
+        summary = self._summary(loop, status) | {"exported_step": exported}
+        if not task.is_private:
+            summary |= {"loop_time": loop_time, "peak_memory_bytes": int(max(peaks))}
         summary = backend.ranks.on_main(lambda: self.outputs.finish(summary) if self.outputs else {})
         log_summary(summary)
         if status in FINISHED:
@@ -171,7 +170,9 @@ class Run:
                     "Run again with --resume and without --export-best."
                 )
             logger.info("Exporting step %d, which evaluated best.", step)
-        loop.saver.export(export_record(self.config, loop.data, step, state.evaluation_at(step), task.facts()))
+        record = export_record(self.config, loop.data, step, state.evaluation_at(step), task.facts())
+        # A privacy guarantee does not cover the test rows.
+        loop.saver.export(record | ({"test_data": [], "results": {}} if task.is_private else {}))
         return step
 
     def _summary(self, loop: Loop, status: str) -> dict[str, Any]:
@@ -187,10 +188,10 @@ class Run:
             "threads": torch.get_num_threads(),
             "trainable_parameters": get_number_of_params(task),
             "expected_lora_parameters": None,
-            **task.facts(),
             "skipped_updates": state.skipped_updates,
-            "token_budget": loop.executor.budget.tokens,
+            "token_budget": None if task.is_private else loop.executor.budget.tokens,
             **evaluation,
+            **task.facts(),
             **loop.recorder.summary(),
         }
 

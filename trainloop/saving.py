@@ -33,6 +33,7 @@ class Saver:
             "trainloop_version": __version__,
             "timed": timed,
             "state": state.to_json(),
+            "task": self.task.checkpoint_state(),
             "loss_scale": self.backend.loss_scale(),
             "layout": self._layout(),
             "budgets": self.backend.gather_lists([vars(self.executor.budget)]),
@@ -81,7 +82,7 @@ class Saver:
         if self.ranks.is_main:
             with self.folder.exporting(record) as draft:
                 self.task.export(weights, draft)
-                (draft / "README.md").write_text(model_card(record, self.executor.config.lora), encoding="utf-8")
+                (draft / "README.md").write_text(model_card(record, draft), encoding="utf-8")
         self.ranks.wait_for_everyone()
 
     def _trained(self) -> dict[str, nn.Parameter]:

@@ -20,11 +20,11 @@ from trainloop.model.flops import peak_flops
 from trainloop.model.memory import Budget, is_out_of_memory, release_memory
 from trainloop.monitor.timers import PhaseTimer
 from trainloop.tasks.base import Task
+from trainloop.tasks.gradient_rules import Passes, Sums
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Sums = dict[str, Tensor]
 
 
 class Executor:
@@ -34,14 +34,15 @@ class Executor:
         self.filler = data.train.shortest()  # run at weight 0 by a rank that has no rows but must keep in step
         self.timer = PhaseTimer(backend.device)
         self._running: list[Example] = []
+        self._may_retry = not backend.lockstep  # not once this rank's work has involved the others
 
     def update(self, step: int, examples: Examples, rows: list[int]) -> dict[str, Any]:
         started = time.perf_counter()
         units = int(examples.units[rows].sum())
         with self.timer("data_time"):
-            share = self.own_share(examples, rows)
+            share = self.own_share(examples, [row for row in rows if not examples.idle[row]])
         self.task.train()
-        sums = self.within_memory(lambda: self._accumulate(step, share, units))
+        sums = self.within_memory(lambda: self._accumulate(step, share, len(rows), units))
         with self.timer("bwd_time"):
             self.backend.reduce_gradients()
         with self.timer("optim_step_time"):
@@ -49,11 +50,11 @@ class Executor:
             grad_norm = self.backend.step(rate)
         totals = {name: sum(parts) for name, parts in self.backend.gather(sums).items()}
         flops = totals.pop("model_flops")
-        means = {name: total / max(units, 1) for name, total in totals.items()}
+        means = self.task.update_metrics(totals, units)
         phases, seconds = self.timer.collect(), time.perf_counter() - started
         peak = peak_flops(self.backend.device) * self.backend.ranks.world_size
         return {
-            "train_loss_batch": means.pop("loss"),
+            "train_loss_batch": means.pop("loss", math.nan),
             **means,
             "grad_norm": grad_norm,
             "learning_rate": rate,
@@ -68,7 +69,7 @@ class Executor:
     def create_optimizer_state(self) -> None:
         """Optimisers make their state at their first step. This one, with no gradient and rate 0, moves nothing."""
         self.task.train()
-        self._accumulate(0, [], 1)
+        self._accumulate(0, [], 1, 1)
         self.backend.reduce_gradients()
         self.backend.step(0.0)
         self.timer.collect()
@@ -94,6 +95,7 @@ class Executor:
 
     def within_memory(self, work: Callable[[], T]) -> T:
         """Run `work`; each time that memory runs out, cut it smaller and start it again."""
+        self._may_retry = not self.backend.lockstep
         while True:
             try:
                 return work()
@@ -105,23 +107,29 @@ class Executor:
             self.backend.discard_gradients()
             release_memory()
 
-    def _accumulate(self, step: int, share: list[Example], units: int) -> Sums:
+    def _accumulate(self, step: int, share: list[Example], rows: int, units: int) -> Sums:
+        ranks = self.backend.ranks
         # Seeded by position, so that a resume needs no saved random state.
-        seed = np.random.SeedSequence([self.config.seed, step, self.backend.ranks.rank]).generate_state(1)[0]
+        seed = np.random.SeedSequence([self.config.seed, step, ranks.rank]).generate_state(1)[0]
         torch.manual_seed(int(seed))
         with self.timer("data_time"):
             batches = self.micro_batches(share, self.config.batch_size_per_device)
-        totals: Sums = {
-            "model_flops": torch.tensor(sum(map(self.task.flops, filter(None, batches))), dtype=torch.float64)
-        }
-        for number, examples in enumerate(batches, 1):
+        flops = torch.tensor(sum(map(self.task.flops, filter(None, batches))), dtype=torch.float64)
+
+        def forward(examples: list[Example]) -> Sums:
             self.task.recompute_activations(self._share_to_recompute(examples))
-            sums = self.forward(examples)
+            return self.forward(examples)
+
+        def backward(loss: Tensor, last: bool) -> None:
             with self.timer("bwd_time"):
-                loss = (sums["loss"] + sums.get("aux_loss", 0)) / max(units, 1)
-                self.backend.backward(loss, last=number == len(batches))
-            add_sums(totals, sums)
-        return totals
+                self.backend.backward(loss / max(units, 1), last)
+
+        def gather(value: Any) -> list[Any]:
+            self._may_retry &= ranks.world_size == 1
+            return self.backend.gather_lists([value])
+
+        passes = Passes(forward, backward, gather, ranks.rank, ranks.world_size, rows, units)
+        return self.task.accumulate_gradients(batches, passes) | {"model_flops": flops}
 
     def _share_to_recompute(self, examples: list[Example]) -> float:
         if self.config.no_grad_ckpt:
@@ -133,7 +141,7 @@ class Executor:
     def _use_less_memory(self) -> None:
         tokens = self.task.computed_tokens(self._running)
         advice = "Lower --ctx-len, use --lora or --mx bf16, or shard the model over more devices."
-        if self.backend.lockstep:
+        if not self._may_retry:
             smaller = f"--token-budget {tokens // 2}" if len(self._running) > 1 else "a lower --ctx-len"
             raise TrainingError(
                 f"Out of memory on a micro-batch of {tokens} tokens, and {self.backend.name} cannot retry one. "
@@ -152,10 +160,3 @@ class Executor:
             row = abridge(example.source for example in self._running)
             advice = "Drop --no-grad-ckpt. Or: " * self.config.no_grad_ckpt + advice
             raise TrainingError(f"Out of memory on a single row of {tokens} tokens ({row}). {advice}")
-
-
-def add_sums(totals: Sums, sums: Sums) -> None:
-    """On the device and without waiting for it; in float64 where it has that, for long evaluations."""
-    for name, value in sums.items():
-        if name != "sequence_losses":
-            totals[name] = totals.get(name, 0) + value.detach().to(torch.float32 if value.is_mps else torch.float64)

@@ -12,6 +12,7 @@ import pytest
 
 from tests.ranks import positions
 from tests.runs import LORA, PYTHON, ROOT, assert_same_run, command, environment
+from tests.tasks.rows import translations
 from trainloop.backends.environment import Position, find_position, first_host
 from trainloop.backends.launcher import free_port
 
@@ -195,6 +196,20 @@ def test_the_slurm_script_runs_two_nodes_and_requeues_itself(runs, tmp_path):
     assert "requeue" not in command(*words, **variables)
     assert runs["run"].summary["world_size"] == 2
     assert_same_run(runs["run"], runs.train("alone", max_steps=40))
+
+
+@pytest.mark.slow
+def test_the_translation_script_submits_a_run(runs, tmp_path):
+    for name, script in {"srun": SRUN, "sbatch": '#!/usr/bin/env bash\nshift 2\nexec bash "$@"\n'}.items():
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{environment()['PATH']}", "SLURM_JOB_ID": 77, "MASTER_PORT": free_port()}
+    files = [runs.file(f"{count}.json", translations(count, count)) for count in (9, 3)]
+    words = [runs.common["model_name"], *files, runs["run"].path, "--max-new-tokens", 4]
+    command(ROOT / "launch" / "slurm_translation.sh", *words, **variables)
+    assert (runs["run"].summary["backend"], runs["run"].summary["steps"]) == ("fsdp", 4) and "chrf" in runs[
+        "run"
+    ].summary
 
 
 def test_the_position_comes_from_sruns_environment(monkeypatch):

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from tests import reference, tiny
 from tests.model.test_fast_path import gradients, own_logprobs, rows, score
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run
-from trainloop.config import TECHNIQUES
 from trainloop.data.example import Tokens
 from trainloop.data.prefixes import find_segments
 from trainloop.model import blocked_attention, kernels, matmul
 from trainloop.model.batch import packed_batch
 from trainloop.model.memory import Budget
 from trainloop.model.scoring import Route
+from trainloop.settings import TECHNIQUES
 from trainloop.tasks.lm import LanguageModelling
 from trainloop.update import Executor
 

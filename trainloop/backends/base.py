@@ -45,7 +45,11 @@ class Backend:
         self.device = ranks.device
         self._fp32_precision = torch.backends.cuda.matmul.fp32_precision
         self.placement = Placement(
-            self.device, config.mx, ranks_per_device=ranks.position.local_world_size, memory_limit=config.memory_limit
+            self.device,
+            config.mx,
+            ranks_per_device=ranks.position.local_world_size,
+            memory_limit=config.memory_limit,
+            world_size=ranks.world_size,
         )
 
     @contextmanager

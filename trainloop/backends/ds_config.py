@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from trainloop.config import Config, find_preset, flag, read_json_object
+from trainloop.config import Config, find_preset, read_json_object
 from trainloop.errors import UsageError
 from trainloop.optim import BETAS, EPS
+from trainloop.settings import flag
 
 AUTO = "auto"
 SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
@@ -82,6 +83,8 @@ def adopt_ds_config(config: Config, world_size: int) -> None:
             f"{sources['batch_size_per_device']} and "
             f'{sources["grad_accum"]} on {world_size} processes, which make {product}. Write "auto" for one of them.'
         )
+    if "warmup_steps" in sources and "warmup_ratio" not in sources:  # a task's default must not overrule the file
+        config.warmup_ratio = None
     config.ds_config, config.explicit = ds, config.explicit | sources.keys()
     replace(config)  # checks the adopted values as it checks flags
 
@@ -111,7 +114,7 @@ def resolve_ds_config(
         values = {"lr": config.peak_lr, "betas": list(BETAS), "eps": EPS, "weight_decay": config.weight_decay}
         always |= {f"optimizer.params.{name}": value for name, value in values.items()}
     if kind := lookup(ds, "scheduler.type", None):
-        values = {"warmup_num_steps": max(config.warmup_steps, 1), "warmup_type": "linear"}
+        values = {"warmup_num_steps": max(config.warmup(total_steps), 1), "warmup_type": "linear"}
         if kind == "WarmupCosineLR":
             values |= dict.fromkeys(("warmup_min_ratio", "cos_min_ratio"), config.min_lr / config.peak_lr)
         else:

@@ -6,8 +6,16 @@ from typing import Any
 import yaml
 
 from trainloop import __version__
-from trainloop.config import ENCODING_SETTINGS, Config
+from trainloop.config import Config
 from trainloop.data.dataset import Data, Part
+
+# By the file that gives it away: the library that loads an export, and its title.
+_KINDS = {
+    "modules.json": ("sentence-transformers", "A text encoder"),
+    "hypernetwork.json": ("trainloop", "A hypernetwork that writes LoRA adapters"),
+    "adapter_config.json": ("peft", "A LoRA adapter"),
+}
+_PLAIN_MODEL = ("transformers", "A fine-tuned model")
 
 
 def export_record(
@@ -16,7 +24,7 @@ def export_record(
     def describe(part: Part) -> dict[str, Any]:
         return {"name": part.name, "rows": len(part.positions), "formats": dict(part.statistics.formats)}
 
-    settings = config.run_shaping_settings() | {name: getattr(config, name) for name in ENCODING_SETTINGS}
+    settings = config.run_shaping_settings() | config.encoding_settings()
     settings["task"] = Path(config.task).name
     if isinstance(settings["lora_config"], dict):
         settings["lora_config"] = {
@@ -35,12 +43,15 @@ def export_record(
     } | facts
 
 
-def model_card(record: dict[str, Any], is_adapter: bool) -> str:
+def model_card(record: dict[str, Any], folder: Path) -> str:
+    """For what has been saved in `folder`."""
+
     def block(content: Any) -> str:
         """Indented, so that nothing in a user's names can be read as Markdown."""
         return "".join(f"    {line}\n" for line in yaml.safe_dump(content, sort_keys=False).splitlines())
 
-    header: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers", "tags": ["trainloop"]}
+    library, title = next((kind for file, kind in _KINDS.items() if (folder / file).exists()), _PLAIN_MODEL)
+    header: dict[str, Any] = {"library_name": library, "tags": ["trainloop"]}
     if not record["base_model_is_local"]:
         header["base_model"] = record["base_model"]
     sections = {
@@ -49,7 +60,8 @@ def model_card(record: dict[str, Any], is_adapter: bool) -> str:
         "Settings": {name: value for name, value in record["settings"].items() if value is not None},
         "Results": {"updates": record["step"]} | record["results"],
     }
+    if "privacy" in record:
+        sections["Differential privacy of the training edges"] = record["privacy"]
     version = record["trainloop_version"]
-    title = "A LoRA adapter" if is_adapter else "A fine-tuned model"
     body = "\n".join(f"## {name}\n\n{block(content)}" for name, content in sections.items())
     return f"---\n{yaml.safe_dump(header)}---\n\n# {title}\n\nTrained with trainloop {version}.\n\n{body}"

@@ -5,8 +5,9 @@ import logging
 from typing import Any
 
 from trainloop.checkpoints.format import Manifest
-from trainloop.config import SETTINGS, Config, flag
+from trainloop.config import SETTINGS, Config
 from trainloop.errors import UsageError
+from trainloop.settings import flag
 
 logger = logging.getLogger(__name__)
 

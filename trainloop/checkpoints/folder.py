@@ -16,14 +16,15 @@ from trainloop.checkpoints.atomic import ASIDE, publishing, remove_folder, write
 from trainloop.checkpoints.format import Damaged, Manifest, read_manifest, verify_checkpoint
 from trainloop.checkpoints.retention import steps_to_keep
 from trainloop.checkpoints.state import TrainState
-from trainloop.config import Config, flag
+from trainloop.config import Config
 from trainloop.errors import UsageError, abridge
 from trainloop.monitor.metrics import read_events, to_json
+from trainloop.settings import flag
 
 logger = logging.getLogger(__name__)
 
 LOCK, MARKER, RAY_STORAGE, STOP = ".lock", ".trainloop", ".ray", "STOP"
-EXPORT_RECORD = "trainloop.json"
+EXPORT_RECORD, PRIVACY_LEDGER = "trainloop.json", "privacy.json"
 OWN_FILES = ("config.yaml", "ds_config.json", "metrics.jsonl", "summary.json", "report.html", "profile.json")
 FINISHED = ("completed", "early_stopped")
 
@@ -61,12 +62,12 @@ class OutputFolder:
                 "or choose another --output-dir."
             )
         is_ours = MARKER in names or (config.resume and self.checkpoint_steps())
-        if not is_ours and (foreign := sorted(names & {*OWN_FILES, "model", "checkpoints"})):
+        if not is_ours and (foreign := sorted(names & {*OWN_FILES, PRIVACY_LEDGER, "model", "checkpoints"})):
             raise UsageError(
                 f"{self.path} holds {abridge(foreign)}, which trainloop did not write and will not replace. "
                 "Move them, or choose another --output-dir."
             )
-        for name in ("model_name", "init_adapter"):
+        for name in ("model_name", "init_adapter", "init_hypernetwork", "reference_model", "encoder_model"):
             if (start := getattr(config, name)) and Path(start).expanduser().resolve() in (
                 self.model.resolve(),
                 self.path.resolve(),
@@ -91,11 +92,14 @@ class OutputFolder:
             elif step > state.step:  # damaged, or it would have been chosen; kept for the user to look at
                 remove_folder(damaged := self.checkpoints / f"damaged-step-{step:06d}")
                 self.checkpoint(step).rename(damaged)
+        if config.overwrite:  # a resume from step 0 keeps it: those steps were spent
+            (self.path / PRIVACY_LEDGER).unlink(missing_ok=True)
         if state is None:
             for path in [*self._exported_files(), *self.path.glob("tensorboard/**/events.out.tfevents.*")]:
                 path.unlink(missing_ok=True)
-            with suppress(OSError):
-                self.model.rmdir()
+            for path in [*sorted(self.model.rglob("*/"), reverse=True), self.model]:
+                with suppress(OSError):  # it holds the user's own files
+                    path.rmdir()
         write_file(self.path / MARKER, json.dumps({"run_id": run_id}))
         events = [event for event in read_events(self.metrics) if state and _happened(event, state)]
         write_file(self.metrics, "".join(to_json(event) + "\n" for event in events))

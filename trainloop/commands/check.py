@@ -22,7 +22,6 @@ def main(argv: Sequence[str]) -> int:
 
     from trainloop.backends.base import resolve_precision
     from trainloop.backends.ds_config import adopt_ds_config
-    from trainloop.data.schedule import Schedule
     from trainloop.model.placement import Placement
     from trainloop.monitor.progress import configure_logging
     from trainloop.tasks import prepare_task
@@ -35,7 +34,7 @@ def main(argv: Sequence[str]) -> int:
     precision = resolve_precision(config.mx, device) if config.mx == "auto" else config.mx
     placement = Placement(device, precision, ranks_per_device=ranks, memory_limit=config.memory_limit)
     task, data = prepare_task(config)
-    schedule = Schedule(data.train.sizes, config)
+    schedule = task.make_schedule(data)
     sections = {
         "Sample rows, with the scored tokens between [[ and ]]": _samples(task, data),
         "Tokens per training row": _histogram(data.train.tokens),
@@ -88,7 +87,7 @@ def _rows(data: "Data", draws: list[int]) -> str:
     for index, part in enumerate(data.parts):
         statistics, rows = part.statistics, len(part.positions)
         role = f"training, {draws[index]:,} drawn per epoch" if index < len(draws) else "test"
-        lines.append(f"{part.name} ({role}): {rows:,} rows, {', '.join(filter(None, statistics.formats))}")
+        lines.append(f"{part.name} ({role}): {rows:,} rows, {statistics.describe_formats()}")
         findings = [f"{count:,} {note}" for note, count in statistics.notes.items()]
         findings += [f"{count:,} dropped because {reason}" for reason, count in statistics.dropped.items()]
         findings += [f"{statistics.bad:,} bad rows skipped"] * bool(statistics.bad)
@@ -96,7 +95,7 @@ def _rows(data: "Data", draws: list[int]) -> str:
         repeats = np.setdiff1d(np.arange(rows), np.unique(hashes, return_index=True)[1])
         if len(repeats):
             findings.append(f"{len(repeats):,} repeat an earlier row; the first is {part.fetch(repeats[0]).source}")
-        if index >= len(draws) and (leaked := int(np.isin(hashes, data.train.column("hash")).sum())):
+        if index >= len(draws) and (leaked := len(data.leaked(part))):
             findings.append(f"{leaked:,} also occur in training")
         lines += [f"  {finding}" for finding in findings or ["none cut, dropped or repeated"]]
     return "\n".join(lines)

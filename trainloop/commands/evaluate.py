@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from trainloop.config import ENCODING_SETTINGS
 from trainloop.errors import UsageError
 from trainloop.flags import config_from_dict, settings_parser
+from trainloop.settings import ENCODING_SETTINGS
+from trainloop.task_settings import TASK_GROUPS, TASKS, PrivacySettings, names_in
 
 
 def main(argv: Sequence[str]) -> int:
@@ -15,27 +16,31 @@ def main(argv: Sequence[str]) -> int:
         raise UsageError("Give the rows to score with --test-path.")
     from trainloop.backends.base import Backend, resolve_precision
     from trainloop.backends.ranks import join_ranks
-    from trainloop.commands.export_files import Export
+    from trainloop.checkpoints.exported import Export
     from trainloop.data.dataset import Data, Examples, load_part, name_test_sets
     from trainloop.evaluation import evaluate
     from trainloop.monitor.metrics import to_json
     from trainloop.monitor.progress import configure_logging
-    from trainloop.tasks import TASKS, find_task
+    from trainloop.tasks import find_task
     from trainloop.update import Executor
 
     export = Export(given.pop("model"), given.pop("model_name", None), given.get("trust_remote_code", False))
-    trained_with = export.record.get("settings", {})
-    inherited = {name: trained_with.get(name) for name in (*ENCODING_SETTINGS, "mx", "load_in_4bit")}
-    given |= {"model_name": export.base_name, "init_adapter": export.adapter and str(export.folder)}
-    inherited["load_in_4bit"] = inherited["load_in_4bit"] and bool(export.adapter)
-    config = config_from_dict(given, fallback=inherited | {"train_path": given["test_path"], "output_dir": "unused"})
-    if config.task not in TASKS and not given.get("task"):  # a downloaded model must not choose the code that runs
-        raise UsageError(f"This model was trained with a task of its own, {config.task}. Name it with --task.")
+    # The privacy settings are left out: they only concern training.
+    own = names_in(*(group for group in TASK_GROUPS if group is not PrivacySettings))
+    task_name = given.get("task") or export.settings.get("task", "lm")
+    if task_name not in TASKS and not given.get("task"):  # a downloaded model must not choose the code that runs
+        raise UsageError(f"This model was trained with a task of its own, {task_name}. Name it with --task.")
+    same_task = task_name == export.settings.get("task")
+    names = [*ENCODING_SETTINGS, "mx", *["load_in_4bit"] * bool(export.adapter), *own * same_task]
+    task_class = find_task(task_name)
+    loading = task_class.settings_to_evaluate(export)
+    fallback = {name: export.settings.get(name) for name in names} | {"train_path": given["test_path"]}
+    config = config_from_dict(loading | given, fallback=fallback | {"output_dir": "unused"})
     ranks = join_ranks(config.collective_timeout, needs_group=False)
     configure_logging(ranks.is_main)
     config.mx = resolve_precision(config.mx, ranks.device)
 
-    task = find_task(config.task)(config)
+    task = task_class(config)
     parts = [
         load_part(spec, "test", config, task.encode, task.encoding_key(), task.columns)
         for spec in config.test_path or []

@@ -26,13 +26,14 @@ def main(argv: Sequence[str]) -> int:
 
     from trainloop.checkpoints.atomic import publishing
     from trainloop.checkpoints.card import model_card
+    from trainloop.checkpoints.exported import Export
     from trainloop.checkpoints.folder import EXPORT_RECORD
-    from trainloop.commands.export_files import Export
     from trainloop.model.export import without_importing_deepspeed
     from trainloop.model.loading import quiet_transformers
     from trainloop.monitor.metrics import to_json
 
     export = Export(options["model"], options["model_name"], options["trust_remote_code"])
+    export.require_language_model("merge")
     if export.adapter is None:
         raise UsageError(f"{export.folder} holds no adapter, so there is nothing to merge.")
     if getattr(export.source.config, "quantization_config", None):
@@ -65,7 +66,7 @@ def main(argv: Sequence[str]) -> int:
         if export.record:
             record = {name: value for name, value in export.record.items() if name != "files"} | {"merge_drift": drift}
             (draft / EXPORT_RECORD).write_text(to_json(record, indent=2), encoding="utf-8")
-            (draft / "README.md").write_text(model_card(record, is_adapter=False), encoding="utf-8")
+            (draft / "README.md").write_text(model_card(record, draft), encoding="utf-8")
     print(
         f"Wrote {target}. Largest change in a logit: "
         + ", ".join(f"{size:.2g} in {name}" for name, size in drift.items())

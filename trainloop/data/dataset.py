@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,29 @@ class Part:
         source = f"{self.files[record['file']]}:{record['line']}"
         return Example(sequences, record["units"], json.loads(record["extra"]), source=source)
 
+    def extras(self) -> Iterator[dict[str, Any]]:
+        """Each row's `extra`, without reading its tokens."""
+        column = self.table.data.column("extra")
+        return (json.loads(column[int(position)].as_py()) for position in self.positions)
+
+
+class DerivedPart(Part):
+    """Rows that `make` builds, always alike, from those of another part. Only their sizes are kept."""
+
+    def __init__(self, origin: Part, rows: int, make: Callable[[int], Example]) -> None:
+        sizes = np.array([(e.tokens, e.units, max(map(len, e.sequences))) for e in map(make, range(rows))])
+        statistics = replace(origin.statistics, longest=int(sizes[:, 2].max()))
+        super().__init__(origin.name, origin.files, origin.table, statistics, np.resize(origin.positions, rows))
+        self.make = make
+        hashes = super().column("hash") + (np.arange(rows) // len(origin.positions)).astype(np.uint64)
+        self._columns = {"tokens": sizes[:, 0], "units": sizes[:, 1], "hash": hashes}
+
+    def column(self, name: str) -> np.ndarray:
+        return self._columns[name]
+
+    def fetch(self, row: int) -> Example:
+        return self.make(int(row))
+
 
 class Examples:
     """The rows of its parts, end to end. They stay on disk; only a few numbers per row are held in memory."""
@@ -47,6 +71,7 @@ class Examples:
         self.parts = parts
         self.sizes = [len(part.positions) for part in parts]
         self.tokens, self.units = self.column("tokens"), self.column("units")
+        self.idle = np.zeros(len(self.tokens), dtype=bool)  # rows that count in an update's mean, but are not run
         self._starts = np.cumsum([0, *self.sizes])
 
     def __len__(self) -> int:
@@ -80,6 +105,10 @@ class Data:
     def largest_id(self) -> int:
         return max(part.statistics.largest_id for part in self.parts)
 
+    def leaked(self, part: Part) -> list[int]:
+        """The rows of a test set that also occur in training."""
+        return np.flatnonzero(np.isin(part.column("hash"), self.train.column("hash"))).tolist()
+
     def fingerprints(self) -> dict[str, list[str]]:
         fingerprints = [part.statistics.fingerprint for part in self.parts]
         return {
@@ -95,7 +124,7 @@ def load_part(
     reader = Reader(location, columns, config.text_rows, split)
     table, statistics = encode_data_set(reader, encode, key, config.cache_dir, config.skip_bad_rows)
     part = Part(name, reader.files, table, statistics, np.arange(len(table), dtype=np.int32))
-    formats = ", ".join(filter(None, statistics.formats)) or config.task
+    formats = statistics.describe_formats() or config.task
     logger.info("%s: %d rows (%s), %d tokens.", location, len(table), formats, part.column("tokens").sum())
     for note, count in statistics.notes.items():
         logger.warning("%s: %d rows %s.", location, count, note)
@@ -106,16 +135,18 @@ def load_part(
     return part
 
 
-def load_data(config: Config, encode: Encode, key: dict[str, Any], columns: Collection[str]) -> Data:
+def load_data(config: Config, encode: Encode, key: dict[str, Any], columns: Collection[str], split_seed: int) -> Data:
     train = [load_part(spec, "train", config, encode, key, columns) for spec in config.train_path]
     tests = [load_part(spec, "test", config, encode, key, columns) for spec in config.test_path or []]
     if config.test_size:
-        tests = [_hold_out(part, config.test_size, config.seed) for part in train]
+        tests = [_hold_out(part, config.test_size, split_seed) for part in train]
+    for part, ratio in zip(train, config.train_ratios or [], strict=False):
+        _keep_share(part, ratio, config.seed)
     if not tests:
         logger.info("Nothing is evaluated: there is neither --test-path nor --test-size. All rows train.")
     data = Data(Examples(train), name_test_sets(tests))
     for name, examples in data.tests.items():
-        if leaked := np.flatnonzero(np.isin(examples.column("hash"), data.train.column("hash"))).tolist():
+        if leaked := data.leaked(examples.parts[0]):
             logger.warning(
                 "%d of the %d test rows of %s also occur in training, so its loss will look too good. The first is %s.",
                 *(len(leaked), len(examples), name, examples.fetch(leaked[:1])[0].source),
@@ -140,3 +171,11 @@ def _hold_out(part: Part, share: float, seed: int) -> Part:
     order = np.random.RandomState(seed).permutation(rows)
     part.positions = np.sort(order[count:])
     return Part(part.name, part.files, part.table, part.statistics, np.sort(order[:count]))
+
+
+def _keep_share(part: Part, ratio: float, seed: int) -> None:
+    rows = len(part.positions)
+    if not (count := math.floor(round(ratio * rows, 6))):  # 0.29 * 100 is just below 29
+        raise UsageError(f"--train-ratios {ratio} keeps none of the {rows} training rows of {part.name}. Raise it.")
+    part.positions = np.sort(np.random.RandomState(seed).permutation(part.positions)[:count])
+    logger.info("%s: --train-ratios keeps %d of %d training rows.", part.name, count, rows)

@@ -58,6 +58,10 @@ class Statistics:
     bad_rows: list[Any] = field(default_factory=list)  # the first few: file index, line and fault
     fingerprint: str = ""  # of the encoded rows, so it ignores how and where they were saved
 
+    def describe_formats(self) -> str:
+        several = len(self.formats) > 1
+        return ", ".join(f"{count} " * several + name for name, count in self.formats.items() if name)
+
     def add(self, other: "Statistics") -> None:
         self.rows, self.bad, self.bad_rows = (
             self.rows + other.rows,

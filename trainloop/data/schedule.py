@@ -9,13 +9,14 @@ from trainloop.errors import UsageError
 
 
 class Schedule:
-    """Steps and epochs count from 1. An epoch has as many rows as all sets together, and may end in a short update."""
+    """Steps and epochs count from 1. An epoch may end in a short update."""
 
-    def __init__(self, sizes: list[int], config: Config) -> None:
+    def __init__(self, sizes: list[int], config: Config, draws: list[int] | None = None) -> None:
+        """`draws` are each set's rows per epoch. By default an epoch has as many rows as all sets together."""
         assert config.global_batch_size is not None
         self.sizes, self.global_batch_size, self.seed = sizes, config.global_batch_size, config.seed
-        self.draws = _apportion(sum(sizes), config.train_weights) if config.train_weights else sizes
-        self.steps_per_epoch = math.ceil(sum(sizes) / self.global_batch_size)
+        self.draws = _apportion(sum(sizes), config.train_weights) if config.train_weights else draws or sizes
+        self.steps_per_epoch = math.ceil(sum(self.draws) / self.global_batch_size)
         self.total_steps = 1 if config.as_test else config.max_steps or config.num_epochs * self.steps_per_epoch
         self._shuffled_epoch, self._order = 0, np.arange(0)
 
@@ -27,7 +28,7 @@ class Schedule:
 
     def rows(self, step: int) -> list[int]:
         if (epoch := self.epoch(step)) != self._shuffled_epoch:
-            self._order = self._shuffle(sum(self.sizes), epoch)
+            self._order = self._shuffle(sum(self.draws), epoch)
             if self.draws != self.sizes:
                 self._order = np.concatenate([self._draw(part, epoch) for part in range(len(self.sizes))])[self._order]
             self._shuffled_epoch = epoch

@@ -13,11 +13,15 @@ def tokenize_spans(tokenizer: Any, text: str, spans: list[Span]) -> Tokens:
     return Tokens(*_mark_spans(tokenizer, text, spans))
 
 
-def _mark_spans(tokenizer: Any, text: str, spans: list[Span]) -> tuple[list[int], list[bool]]:
+def check_characters(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:
         raise BadRow("the text holds half of a character (a lone \\ud800-\\udfff escape). Remove it.") from None
+
+
+def _mark_spans(tokenizer: Any, text: str, spans: list[Span]) -> tuple[list[int], list[bool]]:
+    check_characters(text)
     if not tokenizer.is_fast:
         return _without_offsets(tokenizer, text, spans)
     encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)

@@ -36,11 +36,12 @@ class ModelShape:
 
         blocks, total = transformer_blocks(skeleton), sum(parameter.numel() for parameter in skeleton.parameters())
         trained = adapter_parameters or sum(p.numel() for p in skeleton.parameters() if p.requires_grad)
+        head = skeleton.get_output_embeddings()
         return cls(
             frozen=total if adapter_parameters else total - trained,
             trained=trained,
             embedding=skeleton.get_input_embeddings().weight.numel(),
-            head_trains=not adapter_parameters and skeleton.get_output_embeddings().weight.requires_grad,
+            head_trains=not adapter_parameters and head is not None and head.weight.requires_grad,
             layers=len(blocks),
             activations_per_token=sum(kept(p) for block in blocks for p in block.parameters()) // max(len(blocks), 1),
         )

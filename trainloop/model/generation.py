@@ -17,9 +17,17 @@ def stop_tokens(generation_config: Any, *further: int | None) -> list[int]:
 
 @torch.no_grad()
 def generate(
-    model: Any, prompts: list[list[int]], stop: list[int], max_new_tokens: int, temperature: float = 0.0
+    model: Any,
+    prompts: list[list[int]],
+    stop: list[int],
+    max_new_tokens: int,
+    temperature: float = 0.0,
+    beams: int = 1,
+    in_step: bool = False,
 ) -> list[tuple[list[int], bool]]:
-    """For each prompt the new tokens, without the stop token, and whether the model stopped by itself."""
+    """For each prompt the new tokens, without the stop token, and whether the model stopped by itself.
+
+    `in_step` keeps a rank running until all have finished, as a sharded model with different prompts needs."""
     width = max(map(len, prompts))
     room = (getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31) - width
     if room < 1:
@@ -34,7 +42,8 @@ def generate(
             max_new_tokens=min(max_new_tokens, room),
             eos_token_id=stop,
             pad_token_id=stop[0],
-            synced_gpus=False,
+            num_beams=beams,
+            synced_gpus=in_step,
             **sampling,
         )
     answers = []

@@ -17,8 +17,6 @@ from torch import nn
 from trainloop.errors import UsageError, abridge
 from trainloop.model.placement import Placement
 
-DEFAULT_CTX_LEN = 2048
-
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
@@ -49,6 +47,7 @@ class Source:
             raise UsageError(f"--model-name {name} is neither a folder nor a hub name such as owner/model.")
         # Absolute, because an exported adapter refers to its base model by this name.
         self.name = str(folder.absolute()) if folder.exists() else name
+        self.is_local = folder.exists()
         self.trust_remote_code = trust_remote_code
         self.auto_class = auto_class or transformers.AutoModelForCausalLM
         self.config = self._load(transformers.AutoConfig, "config")
@@ -70,7 +69,7 @@ class Source:
             raise UsageError(f"{self.name} is not a model that this task can train: {reason}") from None
 
     def download(self) -> None:
-        if not Path(self.name).exists():
+        if not self.is_local:
             terminal = sys.stderr.isatty()  # a log file gets no progress bar
             with (
                 suppress(OSError, ValueError),
@@ -81,20 +80,21 @@ class Source:
     def weights(self, dtype: torch.dtype, config: Any = None, **options: Any) -> Any:
         options |= {"config": copy.deepcopy(config or self.config), "dtype": dtype, "output_loading_info": True}
         model, report = self._load(self.auto_class, "weights", **options)
-        if missing := sorted(report["missing_keys"]):
+        # A bare encoder's pooler is in few checkpoints, and nothing here reads it.
+        if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
             raise UsageError(
                 f"The checkpoint of {self.name} lacks weights, which would start out random: {abridge(missing)}. "
                 "Use a checkpoint that was saved for this kind of model."
             )
         return model
 
-    def context_length(self, requested: int | None) -> int:
+    def context_length(self, requested: int | None, default: int) -> int:
         config = self.config.get_text_config()
         limits = [getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len")]
         limit = next((value for value in limits if isinstance(value, int) and value > 0), None)
         if requested and limit and requested > limit:
             raise UsageError(f"--ctx-len {requested} is beyond the {limit} positions of {self.name}. Lower it.")
-        return requested or min(DEFAULT_CTX_LEN, limit or DEFAULT_CTX_LEN)
+        return requested or min(default, limit or default)
 
     def _load(self, loader: Any, what: str, folder: Path | None = None, **options: Any) -> Any:
         try:
@@ -119,6 +119,21 @@ def weights_fingerprint(model: nn.Module, placement: Placement) -> str:
             values = parameter.detach().flatten()
             digest.update(values[:: max(1, len(values) // 4096)].signbit().cpu().numpy().tobytes())
     return digest.hexdigest()
+
+
+def with_first_layers(config: Any, layers: int) -> Any:
+    """A copy of the config for the model's first layers alone."""
+    config = copy.deepcopy(config)
+    text_config = config.get_text_config()
+    for name, value in per_layer_lists(text_config).items():
+        setattr(text_config, name, value[:layers])
+    text_config.num_hidden_layers = layers
+    return config
+
+
+def per_layer_lists(text_config: Any) -> dict[str, list[Any]]:
+    depth = text_config.num_hidden_layers
+    return {name: value for name, value in vars(text_config).items() if isinstance(value, list) and len(value) == depth}
 
 
 def transformer_blocks(model: nn.Module) -> list[nn.Module]:

@@ -75,13 +75,15 @@ def state_bytes(model: nn.Module, placement: Placement) -> float:
     return total
 
 
-def choose_budget(model: nn.Module, layer_bytes_per_token: float, placement: Placement, tokens: int | None) -> Budget:
+def choose_budget(
+    task: nn.Module, layers: int, layer_bytes_per_token: float, placement: Placement, tokens: int | None
+) -> Budget:
     """`layer_bytes_per_token` is as measured in fp32. `tokens` is the user's budget, if there is one."""
     # Norms and the softmax stay in fp32 under mixed precision, so it saves less than half.
     layer_bytes = max(layer_bytes_per_token, 1) * (1 if placement.precision == "no" else 0.7)
-    room = USABLE_MEMORY * placement.memory - FIXED_BYTES - state_bytes(model, placement)
+    room = USABLE_MEMORY * placement.memory - FIXED_BYTES - state_bytes(task, placement)
     # Two more layers' worth: the one being recomputed, and its gradients.
-    fitting = max(0, int(room / (layer_bytes * (len(transformer_blocks(model)) + 2))))
+    fitting = max(0, int(room / (layer_bytes * (layers + 2))))
     if tokens is not None:
         return Budget(tokens, tokens, fitting)
     tokens = TOKEN_BUDGETS.get(placement.device.type, 2048)

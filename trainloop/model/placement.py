@@ -23,6 +23,7 @@ class Placement:
     gathers_per_module: bool = False  # a weight is whole only while its own module runs
     ranks_per_device: int = 1
     memory_limit: float | None = None  # in GB
+    world_size: int = 1
 
     @property
     def compute_dtype(self) -> torch.dtype:

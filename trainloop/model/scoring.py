@@ -87,6 +87,17 @@ class Scorer:
             else None,
         )
 
+    def distribution(self, batch: TokenBatch) -> Tensor:
+        """Log-probabilities of the whole vocabulary at each label: (labels, vocabulary). They are not chunked."""
+        if self.route.chunked_head:  # the self-check has shown that the head sees every position, in order
+            head = self.model.get_output_embeddings()
+            with head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, -2)[None, batch.positions]):
+                logits = self.model(**batch.inputs, **self._options).logits[0]
+        else:
+            logits = self.model(**batch.inputs, **self._options).logits.flatten(0, 1)[batch.positions]
+        logprobs = logits.float().log_softmax(-1)
+        return logprobs if batch.repeats is None else logprobs[batch.repeats]
+
     @contextmanager
     def own_forward(self) -> Iterator[None]:
         """Inside, the model takes ordinary inputs again, as `generate` needs."""

@@ -22,7 +22,7 @@ from trainloop.errors import UsageError, abridge, describe
 from trainloop.model.attention import SHORT_ROW
 from trainloop.model.head import pick_logprobs
 from trainloop.model.kernels import trying_kernels
-from trainloop.model.loading import transformer_blocks
+from trainloop.model.loading import per_layer_lists, transformer_blocks, with_first_layers
 from trainloop.model.scoring import Route, Scorer
 
 logger = logging.getLogger(__name__)
@@ -50,15 +50,11 @@ def shallow_config(skeleton: Any) -> Any:
     depth, blocks = getattr(text_config, "num_hidden_layers", None), transformer_blocks(skeleton)
     if depth != len(blocks):
         return config
-    per_layer = {
-        name: value for name, value in vars(text_config).items() if isinstance(value, list) and len(value) == depth
-    }
+    per_layer = per_layer_lists(text_config)
     kinds = [repr([_kind(block), [value[i] for value in per_layer.values()]]) for i, block in enumerate(blocks)]
     needed = min(depth, max(2, 1 + max(map(kinds.index, kinds))))
     try:
-        text_config.num_hidden_layers = needed
-        for name, value in per_layer.items():
-            setattr(text_config, name, value[:needed])
+        config = with_first_layers(config, needed)
         with torch.device("meta"):
             shallow = type(skeleton)(copy.deepcopy(config))
     except Exception:  # a config that describes its layers in some other way

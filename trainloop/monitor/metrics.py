@@ -8,6 +8,9 @@ from typing import Any
 
 Event = dict[str, Any]
 
+TIME_LABELS = {"data_time": "data", "fwd_time": "forward", "bwd_time": "backward", "optim_step_time": "optimiser"}
+TIME_LABELS |= {"eval_time": "evaluation", "save_time": "saving"}
+
 _STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]|\\.)*"|NaN|Infinity')
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from trainloop.monitor.timers import PHASES
+from trainloop.monitor.metrics import TIME_LABELS
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,9 @@ class Progress:
 
     def _show_step(self, event: dict[str, Any]) -> None:
         step, now = event["step"], time.monotonic()
-        note = f"loss {event['train_loss_batch']:.4f}, {event['tokens'] / event['step_time']:,.0f} tokens/s"
+        note = ""
+        if "train_loss_batch" in event:
+            note = f"loss {event['train_loss_batch']:.4f}, {event['tokens'] / event['step_time']:,.0f} tokens/s"
         if self.bar is not None:
             self.bar.set_postfix_str(note, refresh=False)
             self.bar.update()
@@ -75,17 +77,19 @@ class Progress:
 
 
 def log_summary(summary: dict[str, Any]) -> None:
-    labels = dict(zip(PHASES, ("data", "forward", "backward", "optimiser"), strict=True))
-    labels |= {"eval_time": "evaluation", "save_time": "saving"}
-    total = sum(summary[name] for name in labels) or 1.0
-    shares = ", ".join(f"{label} {summary[name]:.1f} s ({summary[name] / total:.0%})" for name, label in labels.items())
+    ending = f"{summary['status'].replace('_', ' ').capitalize()} after {summary['steps']} updates"
+    if "train_time" not in summary:  # a private run
+        logger.info("%s. Privacy: %s.", ending, _numbers(summary.get("privacy", {}), without=()))
+        return
+    seconds = {label: summary[name] for name, label in TIME_LABELS.items()}
+    total = sum(seconds.values()) or 1.0
+    shares = ", ".join(f"{label} {spent:.1f} s ({spent / total:.0%})" for label, spent in seconds.items())
     logger.info("Time: %s.", shares)
     for operator in summary.get("costliest_operators", []):
         logger.info("%5.1f%% %8.3f s  %s", 100 * operator["share"], operator["seconds"], operator["name"])
     logger.info(
-        "%s after %d updates, at %s tokens/s and a peak of %.2f GB.",
-        summary["status"].replace("_", " ").capitalize(),
-        summary["steps"],
+        "%s, at %s tokens/s and a peak of %.2f GB.",
+        ending,
         f"{summary['tokens_per_second']:,.0f}",
         summary["peak_memory_bytes"] / 1e9,
     )

@@ -64,3 +64,22 @@ class Recorder:
     def _emit(self, event: Event) -> None:
         for sink in self.sinks:
             sink(event)
+
+
+class PrivateRecorder(Recorder):
+    """Records only what does not depend on the training rows. That rules out all timings, and when a save fell due."""
+
+    def step(self, step: int, epoch: int, values: dict[str, Any], units: int) -> None:
+        self._emit({"event": "step", "step": step, "epoch": epoch, "learning_rate": values["learning_rate"]})
+
+    def evaluation(self, step: int, epoch: int, metrics: dict[str, Any], seconds: float) -> None:
+        self._emit({"event": "eval", "step": step, "epoch": epoch} | metrics)
+
+    def save(self, step: int, seconds: float) -> None:
+        pass
+
+    def epoch(self, step: int, epoch: int) -> None:
+        self._emit({"event": "epoch", "step": step, "epoch": epoch})
+
+    def summary(self) -> dict[str, float]:
+        return {}

@@ -14,12 +14,11 @@ import jinja2
 import yaml
 
 from trainloop.errors import UsageError
-from trainloop.monitor.metrics import Event, read_events
+from trainloop.monitor.metrics import TIME_LABELS, Event, read_events
 
 MAX_POINTS = 1500
 COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777"]
-TIMES = {"data_time": "data", "fwd_time": "forward", "bwd_time": "backward", "optim_step_time": "optimiser"}
-TIMES |= {"eval_time": "evaluation", "save_time": "saving"}
+NOT_CHARTED_APART = ("eval_loss", "eval_time")
 
 
 @dataclass
@@ -75,7 +74,7 @@ def _read(folder: Path, name: str, colour: str) -> RunFiles:
         summary = json.loads((folder / "summary.json").read_bytes())
     events = read_events(folder / "metrics.jsonl")
     for event in events:
-        if event["event"] == "step":
+        if "step_time" in event:
             event["tokens_per_second"] = event["tokens"] / event["step_time"]
     return RunFiles(name, colour, events, settings, summary)
 
@@ -88,22 +87,27 @@ def _charts(runs: list[RunFiles]) -> list[dict[str, Any]]:
         return [run.line("eval", metric, "test", width=2.5), *lines]
 
     def seconds(run: RunFiles) -> dict[str, Any]:
-        totals = [sum(event.get(name) or 0 for event in run.events) for name in TIMES]
+        totals = [sum(event.get(name) or 0 for event in run.events) for name in TIME_LABELS]
         return {
             "type": "bar",
-            "x": [*TIMES.values()],
+            "x": [*TIME_LABELS.values()] if any(totals) else [],
             "y": totals,
             "name": run.line("", "")["name"],
             "marker": {"color": run.colour},
         }
 
+    measured = {name: None for run in runs for name, value in run.last("eval").items() if isinstance(value, float)}
     charts = {
         "Loss": [
             line
             for r in runs
             for line in (r.line("step", "train_loss_batch", "training"), *evaluations(r, "eval_loss"))
         ],
-        "Perplexity": [line for run in runs for line in evaluations(run, "perplexity")],
+        **{
+            name.replace("_", " ").capitalize(): [line for run in runs for line in evaluations(run, name)]
+            for name in measured
+            if "/" not in name and name not in NOT_CHARTED_APART
+        },
         "Learning rate": [run.line("step", "learning_rate") for run in runs],
         "Gradient norm, before clipping": [run.line("step", "grad_norm") for run in runs],
         "Tokens per second": [run.line("step", "tokens_per_second") for run in runs],

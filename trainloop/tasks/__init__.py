@@ -9,20 +9,20 @@ from typing import Any
 from trainloop.config import Config
 from trainloop.data.dataset import Data, load_data
 from trainloop.errors import UsageError, suggest
+from trainloop.task_settings import TASKS
 from trainloop.tasks.base import Task
-
-TASKS = {"lm": "trainloop.tasks.lm:LanguageModelling"}
 
 
 def prepare_task(config: Config) -> tuple[Task, Data]:
     """The task and its encoded rows. No weights are loaded."""
     task = find_task(config.task)(config)
-    return task, load_data(config, task.encode, task.encoding_key(), task.columns)
+    split_seed = config.seed if task.split_seed is None else task.split_seed
+    return task, task.arrange_data(load_data(config, task.encode, task.encoding_key(), task.columns, split_seed))
 
 
 def find_task(name: str) -> type[Task]:
     """`name` is one of TASKS, `module:Class` or `path/to/file.py:Class`."""
-    location, _, class_name = TASKS.get(name, name).rpartition(":")
+    location, _, class_name = (f"{__name__}.{TASKS[name].location}" if name in TASKS else name).rpartition(":")
     if not location:
         raise UsageError(
             f"Unknown --task {name}.{suggest(name, TASKS)} Use {', '.join(TASKS)}, or module:Class for your own."

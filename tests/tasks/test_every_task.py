@@ -1,0 +1,146 @@
+"""What each task gets from the one loop."""
+
+import json
+
+import pytest
+
+from tests.faults import injected
+from tests.runs import BACKENDS, LORA, assert_same_run
+from tests.tasks.rows import TASKS, set_up
+from trainloop import UsageError
+from trainloop.flags import config_from_dict
+
+DISTILLING = {"use_kl_loss": True, "l1_coef": 0.5, "repeat_prob": 0.5, "add_negative_prompt": True, "max_steps": 3}
+CASES = {
+    "translation": ("translation", {"lora_config": LORA}),
+    "groups": ("grouped-preference", {}),
+    "groups-kl-lora": ("grouped-preference", {"kl_beta": 0.5, "lora_config": LORA}),
+    "dpo": ("dpo", {}),
+    "links": ("link-prediction", {"pooling": "mean", "batch_size_per_device": 1}),
+    "context": ("context-to-lora", DISTILLING),
+}
+QUICK = ("ddp", "zero3")
+
+
+def assert_same_metrics(found, expected, tolerance):
+    names = [
+        name for name in expected if name not in ("eval_time", "step", "epoch", "event") and "signature" not in name
+    ]
+    assert {name: found[name] for name in names} == pytest.approx(
+        {name: expected[name] for name in names}, abs=tolerance, rel=tolerance
+    )
+
+
+@pytest.mark.parametrize(
+    "backend", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp", "zero2"))]
+)
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_give_the_run_of_one(runs, two_ranks, case, backend):
+    set_up(runs, CASES[case][0], **CASES[case][1], lr=1e-4)
+    if case == "context" and backend in ("zero3", "fsdp"):
+        outcomes = two_ranks.run(runs.settings(**BACKENDS[backend]))
+        two_ranks.close()
+        assert all("UsageError" in outcome and "Use DDP, zero1 or zero2" in outcome for outcome in outcomes)
+        return
+    run = two_ranks.train(runs, "run", token_budget=60, eval_batch_size_per_device=2, **BACKENDS[backend])
+    alone = runs.train("alone", batch_size_per_device=16)
+    assert_same_run(run, alone)
+    assert_same_metrics(run.events("eval")[-1], alone.events("eval")[-1], 1e-4)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_resume_is_bit_identical_and_evaluate_repeats_its_metrics(runs, command, case):
+    task, settings = CASES[case]
+    dropout = {"lora_config": LORA | {"lora_dropout": 0.2}} if case in ("translation", "links") else {}
+    set_up(runs, task, **settings | dropout | {"max_steps": 5})
+    with injected("stop", [2]):
+        assert runs.train().summary["status"] == "interrupted"
+    run = runs.train(resume=True)
+    assert_same_run(run, runs.train("unbroken"), tolerance=0)
+
+    flags = ["evaluate", run.path, "--test-path", runs.common["test_path"], "--max-new-tokens", 5]
+    if case == "dpo":  # its own weights must not stand in for the reference
+        assert "--reference-model" in command(*flags, status=2)
+        flags += ["--reference-model", runs.common["model_name"]]
+    assert_same_metrics(json.loads(command(*flags)), run.events("eval")[-1], 1e-4)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_check_the_smoke_run_the_saved_config_and_the_report(runs, command, tmp_path, task):
+    set_up(runs, task)
+    assert "train.jsonl:1" in command("check", *runs.flags())
+    run = runs.train(as_test=True, mx="bf16")
+    command("finetune", "--config", run.path / "config.yaml", "--output-dir", runs["again"].path)
+    assert_same_run(runs["again"], run, tolerance=0)
+    title = {"translation": "Chrf", "link-prediction": "Mrr", "context-to-lora": "Prefix matching"}
+    assert f"<h3>{title.get(task, 'Pair accuracy')}</h3>" in (run.path / "report.html").read_text()
+    published = (run.model / "README.md").read_text() + (run.model / "trainloop.json").read_text()
+    assert str(tmp_path.parent) not in published
+
+
+@pytest.mark.parametrize(
+    ("task", "change", "message"),
+    [
+        ("translation", {"src_segm": " "}, "'src_segm' is empty"),
+        ("translation", {"src_lang": None}, "'src_lang' is null"),
+        ("translation", {"tgt_segm": "a<|reserved_special_token_13|>"}, "holds the marker"),
+        ("grouped-preference", {"rewards": [1]}, "3 completions and 1 rewards"),
+        ("grouped-preference", {"rewards": [1], "completions": ["a"]}, "at least 2"),
+        ("grouped-preference", {"rewards": [1, 0, float("inf")]}, "finite"),
+        ("grouped-preference", {"rewards": [1, 0, float("nan")]}, "finite"),
+        ("grouped-preference", {"rewards": [1, 0, "1"]}, "finite"),
+        ("grouped-preference", {"prompt": []}, "must be a list of messages"),
+        ("grouped-preference", {"prompt": [{"role": "user", "content": ""}]}, "'prompt' is empty"),
+        ("grouped-preference", {"completions": ["a", "b", ""]}, "'completion 3' is empty"),
+        ("dpo", {"rejected": None}, "'rejected' is null"),
+        ("dpo", {"chosen": [{"role": "user", "content": "a"}]}, "the assistant's turn"),
+        ("link-prediction", {"k_text": 7}, "'k_text' is a number"),
+        ("context-to-lora", {"responses": ["a"]}, "2 prompts and 1 responses"),
+        ("context-to-lora", {"prompts": [], "responses": []}, "'prompts' is empty"),
+        ("context-to-lora", {"responses": ["a", ""]}, "item 2 of responses"),
+    ],
+)
+def test_a_bad_row_is_refused_by_file_and_line(runs, task, change, message):
+    rows = TASKS[task][0](4)
+    rows[1] |= change
+    with pytest.raises(UsageError, match=f"bad.jsonl:2: .*{message}"):
+        set_up(runs, task).train(train_path=runs.file("bad.jsonl", rows))
+
+
+def config(task, **settings):
+    return config_from_dict({"model_name": "m", "train_path": "t", "output_dir": "o", "task": task} | settings)
+
+
+@pytest.mark.parametrize(
+    ("task", "given", "expected"),
+    [
+        ("translation", {}, {"global_batch_size": 1024, "batch_size_per_device": 4, "peak_lr": 1.5e-5, "num_beams": 4}),
+        ("translation", {"lora": True, "grad_accum": 2}, {"global_batch_size": None, "peak_lr": 2e-4}),
+        ("grouped-preference", {"test_size": 0.1}, {"kl_beta": 0, "num_samples": 50, "max_new_tokens": 256}),
+        ("dpo", {}, {"kl_beta": 0.1}),
+        ("link-prediction", {}, {"global_batch_size": 128, "lr": 1e-5, "lr_scheduler": "cosine", "warmup_ratio": 0.1}),
+        ("link-prediction", {"private": True}, {"global_batch_size": 64, "lr": 5e-5, "lr_scheduler": "linear"}),
+        (
+            "link-prediction",
+            {"lr_scheduler": "constant", "warmup_steps": 3},
+            {"lr_scheduler": "constant", "warmup_ratio": None},
+        ),
+        ("context-to-lora", {}, {"lr": 4e-5, "warmup_steps": 100, "min_lr": 1e-7, "weight_decay": 0.01}),
+    ],
+)
+def test_a_task_brings_defaults_that_never_overrule_the_user(task, given, expected):
+    assert {name: getattr(config(task, **given), name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "setting"),
+    [
+        ("lm", {"kl_beta": 1}),
+        ("dpo", {"prompt_field": "q"}),
+        ("link-prediction", {"epsilon": 1}),
+        ("lm", {"private": True}),
+    ],
+)
+def test_a_setting_that_would_be_ignored_is_refused(task, setting):
+    with pytest.raises(UsageError, match="has no effect"):
+        config(task, **setting)

@@ -1,0 +1,99 @@
+"""`trainloop adapt`."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainloop.errors import UsageError
+from trainloop.flags import Parser, config_from_dict
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser("trainloop adapt", "Have a trained hypernetwork turn a document into an ordinary peft adapter.")
+    parser.add_argument("model", metavar="HYPERNETWORK", help="The output folder of a --task context-to-lora run.")
+    parser.add_argument("--document", required=True, help="A text file.")
+    parser.add_argument("--output-dir", required=True, help="A new or empty folder.")
+    parser.add_argument("--model-name", help="The base model, if it has moved.")
+    parser.add_argument("--encoder-model", help="A separate encoder, if it has moved.")
+    parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the models.")
+    options = vars(parser.get_defaults()) | parser.parse(argv)
+    target = Path(options["output_dir"]).expanduser().absolute()
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise UsageError(f"{target} is not empty. Choose a new --output-dir.")
+    document = _read_document(options["document"])
+    import peft
+    import torch
+    from safetensors.torch import save_file
+
+    from trainloop.checkpoints.atomic import publishing
+    from trainloop.checkpoints.card import model_card
+    from trainloop.checkpoints.exported import Export
+    from trainloop.checkpoints.folder import EXPORT_RECORD
+    from trainloop.model.adapter import WEIGHTS
+    from trainloop.model.loading import Source
+    from trainloop.model.placement import Placement
+    from trainloop.monitor.metrics import to_json
+    from trainloop.monitor.progress import configure_logging
+    from trainloop.tasks.context.generator import AdapterGenerator, adopt_saved_settings
+    from trainloop.tasks.context.hypernetwork import lora_scale
+    from trainloop.tasks.context.saved import SavedHypernetwork
+
+    configure_logging(is_main=True)
+    saved = SavedHypernetwork(options["model"])
+    source = Source(saved.base_model(options["model_name"]), options["trust_remote_code"])
+    settings = {name: options[name] for name in ("encoder_model", "trust_remote_code", "output_dir")}
+    settings |= {"task": "context-to-lora", "model_name": source.name, "init_hypernetwork": saved.folder}
+    config = config_from_dict(settings | {"train_path": options["document"]})
+    adopt_saved_settings(config, saved)
+    generator = AdapterGenerator(config, source.skeleton())
+    record = Export(options["model"], None, False).record
+    ids, limit = generator.encoder.tokenise(document), generator.encoder.max_tokens
+    if len(ids) > (limit := min(limit, record.get("settings", {}).get("ctx_len", limit))):
+        raise UsageError(
+            f"The document has {len(ids)} tokens, and this hypernetwork reads at most {limit}. Shorten it."
+        )
+    generator.load(Placement(), None)
+    targets = generator.targets
+    with torch.no_grad():
+        factors = targets.by_module(generator.eval().network.with_shared(generator([ids])))
+
+    weights = {}
+    for name, (a, b) in factors.items():
+        weights[f"base_model.model.{name}.lora_A.weight"] = a.clone()
+        weights[f"base_model.model.{name}.lora_B.weight"] = b.T.contiguous()
+    rank = 2 * targets.rank  # the generated and the shared adapter, stacked; peft divides alpha by it
+    lora = {
+        "r": rank,
+        "lora_alpha": lora_scale(targets.rank) * rank,
+        "target_modules": targets.options["target_modules"],
+    }
+    with publishing(target) as draft:
+        for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+            if (saved.folder / name).exists():
+                shutil.copy(saved.folder / name, draft)
+        save_file(weights, draft / WEIGHTS)
+        peft.LoraConfig(
+            **lora, fan_in_fan_out=targets.transposed, task_type="CAUSAL_LM", base_model_name_or_path=source.name
+        ).save_pretrained(draft)
+        if record:
+            record = {name: value for name, value in record.items() if name != "files"}
+            record |= {"settings": {"lora_config": lora}, "results": {}}
+            (draft / EXPORT_RECORD).write_text(to_json(record, indent=2), encoding="utf-8")
+            (draft / "README.md").write_text(model_card(record, draft), encoding="utf-8")
+    print(f"Wrote {target}. Ask it with: trainloop generate {target} --prompt QUESTION")
+    return 0
+
+
+def _read_document(name: str) -> str:
+    from trainloop.data.files import MAX_ROW_CHARACTERS, read_lines, too_long
+
+    path, text = Path(name).expanduser(), ""
+    try:
+        for line in read_lines(path):
+            if len(text := text + line) > MAX_ROW_CHARACTERS:
+                raise too_long(path, 1)
+    except (OSError, EOFError, UnicodeError) as error:
+        raise UsageError(f"Cannot read --document {name}: {error}") from None
+    if not text.strip():
+        raise UsageError(f"--document {name} is empty.")
+    return text.strip()

@@ -1,0 +1,72 @@
+"""`trainloop generate` for a model from `--task translation`: it translates, or names the language."""
+
+import json
+from typing import Any
+
+from trainloop.checkpoints.exported import Export
+from trainloop.commands.speaker import Speaker
+from trainloop.data import translation_prompts as prompts
+from trainloop.data.files import Row, column_name
+from trainloop.data.translation_prompts import field
+from trainloop.errors import BadRow, UsageError
+
+Request = dict[str, str]  # what the prompt is made from, under the names of the training columns
+
+
+class Translator(Speaker):
+    def __init__(self, export: Export, options: dict[str, Any]) -> None:
+        super().__init__(export, options | {"format": "text"})
+        self.format = options["prompt_format"]
+        if self.format in prompts.MARKER_FORMATS:
+            if not set(prompts.MARKERS) <= self.tokenizer.get_vocab().keys():
+                raise UsageError(f"This model has no markers for {self.format}. Train it with --task translation.")
+            self.stop = prompts.marker_stops(self.tokenizer)
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+    def answer_one(self, prompt: str, history: list[dict[str, Any]]) -> dict[str, Any]:
+        return self._answer_requests([self._read({"text": prompt})])[0]
+
+    def answer_file(self, spec: str) -> None:
+        named = self.options["prompt_field"] and column_name(self.options["prompt_field"])
+        columns = [*prompts.COLUMNS, *filter(None, [named])]
+        for batch in self.read_in_batches(spec, columns, lambda row: self._read(row, named)):
+            for result in self._answer_requests(batch):
+                print(json.dumps(result, ensure_ascii=False), flush=True)
+
+    def _read(self, row: Row, named: str | None = None) -> Request:
+        """A flag overrules the row."""
+        column = "instruction" if self.format == "alpaca" else "src_segm"
+        request = {column: field(row, named or ("text" if "text" in row and column not in row else column))}
+        if self.format == "alpaca":
+            return request | {"input": field(row, "input", optional=True)}
+        if self.format == "smugri_lid":
+            return request
+        for name in ("src_lang", "tgt_lang"):
+            request[name] = (self.options[name] or field(row, name, optional=True)).strip()
+        if not request["tgt_lang"]:
+            raise BadRow("no language to translate into is named. Give --tgt-lang, or --prompt-format smugri_lid.")
+        return request | {"task": row["task"] if row.get("task") in prompts.PARALLEL_TASKS else "translate"}
+
+    def _answer_requests(self, requests: list[Request]) -> list[dict[str, Any]]:
+        if self.format == "smugri_mt" and (unknown := [each for each in requests if not each["src_lang"]]):
+            for request, result in zip(unknown, self._identify(unknown), strict=True):
+                request["src_lang"] = result["answer"]
+        if self.format == "smugri_lid":
+            results = self._identify(requests)
+        else:
+            results = self.answer([self._tokenise(self._prompt(request)) for request in requests])
+        return [request | result for request, result in zip(requests, results, strict=True)]
+
+    def _prompt(self, request: Request) -> str:
+        if self.format == "alpaca":
+            return prompts.alpaca_prompt(request)
+        return prompts.translation_prompt(*(request[name] for name in ("src_segm", "src_lang", "tgt_lang", "task")))
+
+    def _identify(self, requests: list[Request]) -> list[dict[str, Any]]:
+        texts = [prompts.identification_prompt(request["src_segm"]) for request in requests]
+        return self.answer(list(map(self._tokenise, texts)), prompts.LONGEST_LANGUAGE_NAME)
+
+    def _tokenise(self, text: str) -> list[int]:
+        return self.text.encode(text, "", close=False).ids

@@ -1,0 +1,53 @@
+"""A hypernetwork on disk: its weights as safetensors, and a JSON file that names its base model and its sizes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from trainloop.config import read_json_object
+from trainloop.errors import UsageError
+from trainloop.model.adapter import model_folder
+
+CONFIG, WEIGHTS = "hypernetwork.json", "hypernetwork.safetensors"
+FORMAT_VERSION = 1
+
+
+def save_hypernetwork(folder: Path, weights: dict[str, Tensor], description: dict[str, Any]) -> None:
+    save_file(weights, folder / WEIGHTS)
+    content = json.dumps({"format_version": FORMAT_VERSION} | description, indent=2)
+    (folder / CONFIG).write_text(content + "\n", encoding="utf-8")
+
+
+class SavedHypernetwork:
+    def __init__(self, name: str) -> None:
+        self.folder = model_folder(name)
+        if not (self.folder / CONFIG).is_file():
+            raise UsageError(f"{name} holds no hypernetwork. Give the folder of a --task context-to-lora run.")
+        description = read_json_object(self.folder / CONFIG)
+        if description.get("format_version") != FORMAT_VERSION:
+            raise UsageError(f"{self.folder / CONFIG} has a format that this version does not know. Upgrade trainloop.")
+        self.settings: dict[str, Any] = description["settings"]  # its sizes, encoder and LoRA config
+        self.fingerprints: dict[str, str] = description["fingerprints"]
+        self._base_model: str = description["base_model"]
+
+    def base_model(self, given: str | None) -> str:
+        if not given and Path(self._base_model).is_absolute() and not Path(self._base_model).exists():
+            raise UsageError(
+                f"The hypernetwork's base model is no longer at {self._base_model}. Give it as --model-name."
+            )
+        return given or self._base_model
+
+    def load_into(self, network: nn.Module) -> None:
+        try:
+            network.load_state_dict(load_file(self.folder / WEIGHTS))
+        except (OSError, SafetensorError) as error:
+            raise UsageError(f"Cannot read {self.folder / WEIGHTS}: {error}. The file may be damaged.") from None
+        except RuntimeError:
+            raise UsageError(
+                f"The hypernetwork in {self.folder} was trained for a model or an encoder of another shape. "
+                f"Its base model is {self._base_model}."
+            ) from None

@@ -1,0 +1,1 @@
+"""Objectives on several answers to one prompt: grouped preference optimisation, and DPO."""

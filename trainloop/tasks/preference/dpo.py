@@ -1,0 +1,56 @@
+"""Direct preference optimisation, with the sigmoid loss (Rafailov et al., 2023)."""
+
+from dataclasses import replace
+
+import torch
+from torch.nn.functional import logsigmoid
+
+from trainloop.config import Config
+from trainloop.data.example import Example, Tokens
+from trainloop.data.files import Row
+from trainloop.data.messages import Message
+from trainloop.errors import BadRow, UsageError, abridge
+from trainloop.model.batch import TokenBatch
+from trainloop.tasks.gradient_rules import Sums
+from trainloop.tasks.preference.base import PreferenceTask
+
+
+class DirectPreference(PreferenceTask):
+    columns = ("prompt", "chosen", "rejected")
+
+    def __init__(self, config: Config) -> None:
+        if not config.kl_beta:
+            raise UsageError("With --kl-beta 0, DPO's loss is a constant. Give a number above 0, such as 0.1.")
+        super().__init__(config)
+
+    def encode(self, row: Row) -> Example:
+        if not {"chosen", "rejected"} <= row.keys():
+            raise BadRow(f"a row needs the columns prompt, chosen and rejected; found {abridge(row) or 'none'}.")
+        example = self.encode_answers(row.get("prompt"), {name: row[name] for name in ("chosen", "rejected")})
+        if example.sequences[0] == example.sequences[1]:
+            example.notes.append("have the same chosen and rejected answer, and teach nothing")
+        return example
+
+    def _encode_reply(self, context: list[Message], reply: list[Message]) -> Tokens:
+        """What the template writes after the last end token, mostly a newline, is scored too, as TRL scores it."""
+        tokens = super()._encode_reply(context, reply)
+        _, found, tail = self.chat.render(context + reply).rpartition(self.chat.end_of_turn)
+        ids = self.tokenizer.encode(tail, add_special_tokens=False) if found and not tail.strip() else []
+        return Tokens(tokens.ids + ids, tokens.scored + [True] * len(ids))
+
+    def forward(self, batch: list[TokenBatch]) -> Sums:
+        reference, scores = self.reference_logprobs(batch), self.score(batch)
+        rewards = self.config.kl_beta * scores.per_sequence(scores.logprobs - reference)
+        chosen, rejected = rewards.view(-1, 2).T
+        losses = -logsigmoid(chosen - rejected)
+        sums = {"loss": losses.sum(), "chosen_reward": chosen.sum(), "rejected_reward": rejected.sum()}
+        sums["pair_accuracy"] = (0.5 + 0.5 * (chosen - rejected).detach().sign()).sum()
+        if scores.balancing is not None:
+            sums["aux_loss"] = scores.balancing.sum() / 2
+        return sums if self.training else sums | {"sequence_losses": torch.repeat_interleave(losses / 2, 2)}
+
+    def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
+        return {("eval_" if "loss" in name else "") + name: total / units for name, total in sums.items()}
+
+    def sample(self, example: Example) -> dict[str, str] | None:
+        return super().sample(replace(example, sequences=example.sequences[:1]))

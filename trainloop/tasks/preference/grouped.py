@@ -1,0 +1,154 @@
+"""Grouped preference optimisation: answers above their group's mean reward become likelier, the others less so."""
+
+import logging
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainloop.data.dataset import Data, Examples
+from trainloop.data.example import Example
+from trainloop.data.files import Row
+from trainloop.data.messages import json_list
+from trainloop.data.packing import pack
+from trainloop.data.prefixes import distinct_tokens
+from trainloop.errors import BadRow, UsageError, abridge
+from trainloop.model.memory import Budget
+from trainloop.tasks.gradient_rules import Sums
+from trainloop.tasks.preference.base import PreferenceTask
+
+logger = logging.getLogger(__name__)
+
+_PER_TOKEN = ("mean_prob", "mean_weighted_prob", "kl")
+
+
+def advantages(rewards: list[float]) -> list[float]:
+    mean, spread = statistics.mean(rewards), statistics.pstdev(rewards)  # exact, so equal rewards give exactly 0
+    return [(reward - mean) / (spread + 1e-4) for reward in rewards]
+
+
+def token_terms(logprobs: Tensor, advantages: Tensor, reference: Tensor | None, beta: float) -> tuple[Tensor, Sums]:
+    """Each token's loss, and the terms that are reported as means over tokens. All are (labels,)."""
+    probabilities = logprobs.exp()
+    terms = {"mean_prob": probabilities, "mean_weighted_prob": advantages * probabilities}
+    if reference is not None:
+        terms["kl"] = (reference - logprobs).expm1() - (reference - logprobs)
+    return beta * terms.get("kl", 0.0) - terms["mean_weighted_prob"], terms
+
+
+def pair_accuracy(scores: Tensor, advantages: Tensor) -> Tensor:
+    """The share of a group's pairs with different rewards that `scores` orders correctly; 0 if it has none."""
+    better = advantages[:, None] > advantages
+    tied = torch.isclose(scores[:, None], scores, rtol=1e-5, atol=0)  # equal answers may differ in their last bits
+    return torch.where(tied, 0.5, (scores[:, None] > scores).float())[better].sum() / better.sum().clamp(min=1)
+
+
+class GroupedPreference(PreferenceTask):
+    columns = ("prompt", "completions", "rewards")
+
+    def encode(self, row: Row) -> Example:
+        if missing := [name for name in self.columns if name not in row]:
+            raise BadRow(f"there is no column {missing[0]!r}; found {abridge(row) or 'none'}.")
+        completions, rewards = (json_list(row[name], name) for name in ("completions", "rewards"))
+        if len(completions) != len(rewards):
+            raise BadRow(f"it has {len(completions)} completions and {len(rewards)} rewards. Give one for each.")
+        if len(completions) < 2:
+            raise BadRow("a group needs at least 2 completions to compare. Add one, or remove the row.")
+        if faulty := [reward for reward in rewards if not (isinstance(reward, int | float) and abs(reward) < 1e150)]:
+            raise BadRow(f"a reward is {faulty[0]!r}. Give a finite number.")
+        answers = {f"completion {number}": completion for number, completion in enumerate(completions, 1)}
+        example = self.encode_answers(row["prompt"], answers)
+        example.extra = {"advantages": advantages(list(map(float, rewards))), "size": len(rewards)}
+        return example
+
+    def arrange_data(self, data: Data) -> Data:
+        flat = [np.array([not any(extra["advantages"]) for extra in part.extras()]) for part in data.train.parts]
+        drops, count = self.config.drop_flat_groups, sum(int(each.sum()) for each in flat)
+        fate = "are left out" if drops else "only feel the KL term" if self.config.kl_beta else "count, but are not run"
+        logger.info("%d of %d training groups have equal rewards throughout. They %s.", count, len(data.train), fate)
+        if count == len(data.train) or (drops and any(each.all() for each in flat)):
+            raise UsageError("In every group of a training set all rewards are equal, so there is nothing to prefer.")
+        if drops:
+            parts = [replace(p, positions=p.positions[~each]) for p, each in zip(data.train.parts, flat, strict=True)]
+            return Data(Examples(parts), data.tests)
+        if not self.config.kl_beta:
+            data.train.idle = np.concatenate(flat)
+        return data
+
+    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
+        """In training, a group too large for a micro-batch spans several. Evaluation compares within whole groups."""
+        if self.training:
+            examples = [piece for example in examples for piece in _pieces(example, budget.tokens_with_prefix)]
+        return super().split(examples, budget, max_rows)
+
+    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+        weights = [1 / (e.extra["size"] * sequence.labels) for e in examples for sequence in e.sequences]
+        return {
+            "tokens": self.collate_tokens(examples),
+            "advantages": torch.tensor([value for example in examples for value in example.extra["advantages"]]),
+            "weights": torch.tensor(weights),  # of one token, by sequence
+            "sizes": [len(example.sequences) for example in examples],
+        }
+
+    def forward(self, batch: dict[str, Any]) -> Sums:
+        reference = self.reference_logprobs(batch["tokens"]) if self.config.kl_beta else None
+        scores = self.score(batch["tokens"])
+        losses, terms = token_terms(scores.logprobs, batch["advantages"][scores.owners], reference, self.config.kl_beta)
+        sequence_losses = scores.per_sequence(losses) * batch["weights"]
+        lengths = scores.per_sequence(torch.ones_like(losses))
+        sums = {"loss": sequence_losses.sum(), "labels": lengths.sum()} | {n: t.sum() for n, t in terms.items()}
+        if scores.balancing is not None:
+            sums["aux_loss"] = (scores.balancing * batch["weights"] * lengths).sum()
+        if self.training:
+            return sums
+        groups = batch["advantages"].split(batch["sizes"])
+        mean_probabilities = (scores.per_sequence(terms["mean_prob"]) / lengths).split(batch["sizes"])
+        is_best = torch.cat([group == group.max() for group in groups])
+        return sums | {
+            "pair_accuracy": torch.stack(list(map(pair_accuracy, mean_probabilities, groups))).sum(),
+            "mixed_groups": torch.stack([group.any() for group in groups]).sum(),
+            "best_nll": -scores.per_sequence(scores.logprobs)[is_best].sum(),
+            "best_labels": lengths[is_best].sum(),
+            "sequence_losses": sequence_losses,
+        }
+
+    def update_metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
+        per_group = {name: sums[name] / units for name in ("loss", "aux_loss") if name in sums}
+        return per_group | {name: _ratio(sums[name], sums["labels"]) for name in _PER_TOKEN if name in sums}
+
+    def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
+        means = self.update_metrics(sums, units)
+        return {("eval_" if "loss" in name else "") + name: value for name, value in means.items()} | {
+            "pair_accuracy": _ratio(sums["pair_accuracy"], sums["mixed_groups"]),
+            "best_nll": sums["best_nll"] / sums["best_labels"],
+        }
+
+    def sample(self, example: Example) -> dict[str, str] | None:
+        """Shown beside the best answer."""
+        return super().sample(replace(example, sequences=[example.sequences[np.argmax(example.extra["advantages"])]]))
+
+
+def _pieces(group: Example, limit: int) -> list[Example]:
+    if group.tokens <= limit or distinct_tokens([group]) <= limit:
+        return [group]
+    answers = [
+        Example([sequence], 0, {"advantage": advantage})
+        for sequence, advantage in zip(group.sequences, group.extra["advantages"], strict=True)
+    ]
+    return [
+        replace(
+            group,
+            sequences=[answer.sequences[0] for answer in piece],
+            extra=group.extra | {"advantages": [answer.extra["advantage"] for answer in piece]},
+        )
+        for piece in pack(answers, limit, len(answers))
+    ]
+
+
+def _ratio(total: float, count: float) -> float:
+    return total / count if count else math.nan
