@@ -89,7 +89,7 @@ class Run:
             at_the_end = state.step >= schedule.total_steps or stops_early(config, state, task)
             if at_the_end and earlier.get("status") in FINISHED and earlier["steps"] == state.step:
                 return _already_finished(earlier)
-        task.restore_state(manifest.get("task", {}) if manifest else {}, max(0, schedule.total_steps - state.step))
+        task.restore_state(manifest.get("task", {}) if manifest else None, max(0, schedule.total_steps - state.step))
 
         backend = backend_class(config, ranks, schedule.total_steps, task.hidden_size)
         with ranks.main_first():

@@ -10,11 +10,11 @@ from benchmarks.proofs.common import arguments, interval, loaded_task, print_row
 from examples.make_task_rows import groups
 
 
-@torch.no_grad()
 def scores(settings, adapter, rows):
     """Each group's pair accuracy, and the best answers' loss per token."""
     task = loaded_task(**settings, init_adapter=adapter)
-    sums = [task(task.collate([task.encode(row)])) for row in rows]
+    with torch.no_grad():
+        sums = [task(task.collate([task.encode(row)])) for row in rows]
     best_nll = sum(each["best_nll"] for each in sums) / sum(each["best_labels"] for each in sums)
     return np.array([float(each["pair_accuracy"]) for each in sums]), float(best_nll)
 

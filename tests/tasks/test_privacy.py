@@ -179,7 +179,9 @@ def test_several_processes_and_repeated_edges_are_refused(runs, two_ranks):
     two_ranks.close()
     assert all("runs on one process" in outcome for outcome in outcomes)
     rows = edges(5)
-    path = runs.file("twice.jsonl", [*rows, {"q_text": rows[1]["k_text"], "k_text": rows[1]["q_text"]}])
+    path = runs.file(
+        "twice.jsonl", [*rows, {"q_text": rows[1]["k_text"].replace(" ", "\xa0"), "k_text": rows[1]["q_text"]}]
+    )
     with pytest.raises(UsageError, match=r"twice.jsonl:6: this edge repeats .*twice.jsonl:2"):
         runs.train("other", train_path=path)
 
@@ -190,3 +192,10 @@ def test_the_corpus_keeps_its_quotes_however_it_was_saved(tmp_path):
     file.write_text("0\ta\n1,b\n")
     with pytest.raises(UsageError, match=r"saved.tsv:2: a line must be id<TAB>text"):
         read_corpus(str(file))
+
+
+def test_an_ordinary_run_cannot_go_on_as_a_private_one(runs):
+    ordinary = dict.fromkeys(["private", "noise_multiplier", "corpus_path", "negatives"])
+    runs.train(max_steps=1, **ordinary)
+    with pytest.raises(UsageError, match="trained without --private"):
+        runs.train(max_steps=2, resume=True, allow_changes=True)

@@ -68,9 +68,8 @@ def main(argv: Sequence[str]) -> int:
         "target_modules": targets.options["target_modules"],
     }
     with publishing(target) as draft:
-        for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
-            if (saved.folder / name).exists():
-                shutil.copy(saved.folder / name, draft)
+        source.tokenizer(saved.folder).save_pretrained(draft)
+        shutil.copy(saved.folder / "generation_config.json", draft)
         save_file(weights, draft / WEIGHTS)
         peft.LoraConfig(
             **lora, fan_in_fan_out=targets.transposed, task_type="CAUSAL_LM", base_model_name_or_path=source.name
@@ -96,4 +95,4 @@ def _read_document(name: str) -> str:
         raise UsageError(f"Cannot read --document {name}: {error}") from None
     if not text.strip():
         raise UsageError(f"--document {name} is empty.")
-    return text.strip()
+    return text

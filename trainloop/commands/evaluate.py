@@ -32,10 +32,11 @@ def main(argv: Sequence[str]) -> int:
         raise UsageError(f"This model was trained with a task of its own, {task_name}. Name it with --task.")
     same_task = task_name == export.settings.get("task")
     names = [*ENCODING_SETTINGS, "mx", *["load_in_4bit"] * bool(export.adapter), *own * same_task]
+    names = [name for name in names if task_name not in TASKS or name not in TASKS[task_name].unused]
     task_class = find_task(task_name)
     loading = task_class.settings_to_evaluate(export)
     fallback = {name: export.settings.get(name) for name in names} | {"train_path": given["test_path"]}
-    config = config_from_dict(loading | given, fallback=fallback | {"output_dir": "unused"})
+    config = config_from_dict(loading | given | {"task": task_name}, fallback=fallback | {"output_dir": "unused"})
     ranks = join_ranks(config.collective_timeout, needs_group=False)
     configure_logging(ranks.is_main)
     config.mx = resolve_precision(config.mx, ranks.device)

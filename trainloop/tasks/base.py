@@ -151,8 +151,8 @@ class Task(nn.Module, ABC):
         """What a checkpoint must hold besides the trained weights, as JSON values."""
         return {}
 
-    def restore_state(self, saved: dict[str, Any], steps_left: int) -> None:
-        """Called before training starts, with the checkpoint's `checkpoint_state` or, without one, nothing."""
+    def restore_state(self, saved: dict[str, Any] | None, steps_left: int) -> None:
+        """Called before training starts, with the checkpoint's `checkpoint_state` or, without one, None."""
 
     @classmethod
     def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:

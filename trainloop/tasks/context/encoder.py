@@ -31,7 +31,7 @@ class ContextEncoder(nn.Module):
         self._cached_bytes = 0
 
     def tokenise(self, context: str) -> list[int]:
-        check_characters(context)
+        check_characters(context := context.strip())
         if self.chat is None:
             return self.tokenizer.encode(context, verbose=False)
         return tokenize_spans(self.tokenizer, self.chat.render([{"role": "user", "content": context}]), []).ids

@@ -9,6 +9,7 @@ from trainloop.config import Config
 from trainloop.data.dataset import DerivedPart, Part
 from trainloop.data.example import Example, Tokens
 from trainloop.errors import UsageError
+from trainloop.tasks.context.rows import units_of
 
 SMALLEST_SHARE = 0.01
 
@@ -28,10 +29,6 @@ def draws_per_epoch(sizes: list[int]) -> list[int]:
     probabilities = mixing_probabilities(sizes)
     length = max(size / probability for size, probability in zip(sizes, probabilities, strict=True))
     return [math.ceil(round(probability * length, 6)) for probability in probabilities]
-
-
-def units_of(sequences: list[Tokens], config: Config) -> int:
-    return 1 if config.per_context_loss else sum(sequence.labels for sequence in sequences)
 
 
 def with_added_prompts(part: Part, config: Config) -> Part:

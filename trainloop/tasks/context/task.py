@@ -14,10 +14,8 @@ from trainloop.config import Config
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens
 from trainloop.data.files import Row
-from trainloop.data.formats import text_field
-from trainloop.data.messages import json_list
 from trainloop.data.schedule import Schedule
-from trainloop.errors import BadRow, DropRow, UsageError
+from trainloop.errors import UsageError
 from trainloop.model.batch import TokenBatch
 from trainloop.model.export import save_generation_config
 from trainloop.model.lora import Options
@@ -29,12 +27,12 @@ from trainloop.tasks.context import losses, mixing
 from trainloop.tasks.context.adapters import RowAdapters, read_options
 from trainloop.tasks.context.generator import AdapterGenerator, adopt_saved_settings
 from trainloop.tasks.context.hypernetwork import Sizes, l1_terms
+from trainloop.tasks.context.rows import encode_row
 from trainloop.tasks.context.saved import SavedHypernetwork
 from trainloop.tasks.gradient_rules import Batches, Passes, Sums, summed
 
 logger = logging.getLogger(__name__)
 
-REPEAT_PROMPT = "Repeat the text."
 MOST_TOKENS_WITH_LOGITS = 4096  # accuracy and distillation hold a whole row of logits for each label
 _NOT_IN_BASELINE = (
     *("init_hypernetwork", "encoder_model", "encoder_layers", "use_kl_loss", "l1_coef", "add_negative_prompt"),
@@ -73,37 +71,7 @@ class ContextToLora(CausalTask):
         return super().encoding_key() | ({"encoder": self.generator.encoding_key()} if self.generator else {})
 
     def encode(self, row: Row) -> Example:
-        config, context = self.config, text_field(row, "context")
-        prompts, responses = (_texts(row, name) for name in ("prompts", "responses"))
-        if len(prompts) != len(responses):
-            raise BadRow(f"it has {len(prompts)} prompts and {len(responses)} responses. Give one for each.")
-
-        def exchanges(with_context: bool, pairs: Any) -> list[Tokens]:
-            return [self._exchange(f"{context}\n\n" * with_context + prompt, response) for prompt, response in pairs]
-
-        pairs = list(zip(prompts, responses, strict=True))
-        sequences = exchanges(config.baseline, pairs)
-        with_context = exchanges(True, pairs) if config.use_kl_loss or config.add_negative_prompt else []
-        if max(map(len, sequences + with_context)) > self.ctx_len:
-            raise DropRow(f"it is longer than --ctx-len {self.ctx_len}; raise it to keep such rows")
-        if any(_labels(ours) != _labels(theirs) for ours, theirs in zip(sequences, with_context, strict=False)):
-            raise BadRow("a response is tokenised differently after the context, so teacher and student cannot align.")
-        example = Example(sequences, mixing.units_of(sequences, config), format="contexts")
-        if self.generator is None:
-            return example
-        ids = self.generator.encoder.tokenise(context)
-        if len(ids) > min(self.ctx_len, self.generator.encoder.max_tokens):
-            raise DropRow("its context is longer than --ctx-len, or than the encoder can read")
-        sides = [False, True][: 1 + config.use_kl_loss] if config.repeat_prob else []
-        repeat = [sequence for side in sides for sequence in exchanges(side, [(REPEAT_PROMPT, context)])]
-        if max(map(len, repeat), default=0) > self.ctx_len:
-            repeat, example.notes = [], ["are too long for a repeat prompt"]
-        example.extra = {
-            "context": ids,
-            "with_context": list(map(vars, with_context)),
-            "repeat": list(map(vars, repeat)),
-        }
-        return example
+        return encode_row(row, self.config, self._exchange, self.generator.encoder if self.generator else None)
 
     def _exchange(self, prompt: str, response: str) -> Tokens:
         if not self.tokenizer.chat_template:
@@ -251,17 +219,6 @@ class ContextToLora(CausalTask):
         if self.generator is None:
             return super().how_to_load(folder)
         return f"Turn a document into an adapter with: trainloop adapt {folder} --document FILE --output-dir ADAPTER"
-
-
-def _texts(row: Row, name: str) -> list[str]:
-    if not (items := json_list(row.get(name), name)):
-        raise BadRow(f"{name!r} is empty. Fill it in or remove the row.")
-    named = {f"item {number} of {name}": item for number, item in enumerate(items, 1)}
-    return [text_field(named, key) for key in named]
-
-
-def _labels(sequence: Tokens) -> list[int]:
-    return [token for token, scored in zip(sequence.ids, sequence.scored, strict=True) if scored]
 
 
 def _by_position(tokens: TokenBatch, rows: list[int]) -> Tensor:

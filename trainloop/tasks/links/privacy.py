@@ -123,6 +123,12 @@ class Accountant:
         self.history = tuple(map(tuple, saved))
         if self.config.epsilon is not None:
             self.sigma = self._solve(self.config.epsilon, steps_left)
+            if self.history and self.sigma > (before := self.history[-1][0]):
+                logger.warning(
+                    "To stay within --epsilon, the noise multiplier rises from %.4g to %.4g. To keep it, resume with a "
+                    "larger --epsilon and --allow-changes.",
+                    *(before, self.sigma),
+                )
         planned = epsilon_of(self._after(self.sigma, steps_left), self.delta)
         logger.info(
             "Noise multiplier %.4g: the run will end at epsilon %.4g, delta %.3g.", self.sigma, planned, self.delta

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -168,9 +169,18 @@ class LinkPrediction(PretrainedTask):
     def checkpoint_state(self) -> dict[str, Any]:
         return {"history": self.accountant.history} | self.accountant.report() if self.is_private else {}
 
-    def restore_state(self, saved: dict[str, Any], steps_left: int) -> None:
-        if self.is_private:
-            self.accountant.resume(saved.get("history", []), steps_left)
+    def restore_state(self, saved: dict[str, Any] | None, steps_left: int) -> None:
+        if not self.is_private:
+            return
+        if saved is not None and "history" not in saved:
+            raise UsageError(
+                "This checkpoint was trained without --private, so no epsilon can hold for it. Start anew."
+            )
+        self.accountant.resume(saved["history"] if saved else [], steps_left)
+
+    def identity(self) -> dict[str, Any]:
+        corpus = {"the corpus": _identity("\n".join(self.corpus))} if self.is_private else {}
+        return super().identity() | corpus
 
     # Evaluating and saving
 
@@ -229,7 +239,9 @@ def _measure(results: list[tuple[int, float]]) -> dict[str, float]:
 
 
 def _identity(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
+    """Equal for texts that only differ in how their spaces and accents were saved."""
+    plain = " ".join(unicodedata.normalize("NFC", text).split())
+    return int.from_bytes(hashlib.blake2b(plain.encode(), digest_size=8).digest(), signed=True)
 
 
 def _is_decoder(skeleton: Any) -> bool:

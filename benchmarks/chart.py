@@ -1,0 +1,34 @@
+"""Draws docs/race.svg from the table in docs/performance.md: `python -m benchmarks.chart`."""
+
+import html
+import re
+from pathlib import Path
+
+DOCS = Path(__file__).parent.parent / "docs"
+ROW = re.compile(r"^\| `(\w+)`[^|]*\| \d+ \| ([\d.]+) \(([\d.]+)-([\d.]+)\) \| ([\d.]+) \|", re.MULTILINE)
+LEFT, PER_UNIT, ROW_HEIGHT = 100, 120, 32
+
+
+def bar(index, name, *figures):
+    median, low, high, target = (LEFT + PER_UNIT * float(figure) for figure in figures)
+    y = 44 + ROW_HEIGHT * index
+    return (
+        f'<text x="{LEFT - 8}" y="{y + 4}" text-anchor="end">{html.escape(name)}</text>'
+        f'<path d="M{LEFT} {y}H{median:.0f}" stroke="#93c5fd" stroke-width="20"/>'
+        f'<path d="M{low:.0f} {y}H{high:.0f}" stroke="#1e293b"/>'
+        f'<path d="M{target:.0f} {y - 12}v24" stroke="#ea580c" stroke-width="2"/>'
+        f'<text x="{max(high, target) + 8:.0f}" y="{y + 4}">{figures[0]}x</text>'
+    )
+
+
+if __name__ == "__main__":
+    rows = ROW.findall((DOCS / "performance.md").read_text())
+    height = 44 + ROW_HEIGHT * len(rows)
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="660" height="{height}" style="font: 13px sans-serif">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        '<text x="8" y="18">Speed against TRL\'s best (dashed): median, range, and target in orange</text>',
+        *(bar(index, *row) for index, row in enumerate(rows)),
+        f'<path d="M{LEFT + PER_UNIT} 28V{height - 12}" stroke="#64748b" stroke-dasharray="3"/></svg>',
+    ]
+    (DOCS / "race.svg").write_text("\n".join(parts) + "\n")
