@@ -1,6 +1,5 @@
 """Trains the hypernetwork through the frozen model, which answers each question under its own context's adapter."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -30,8 +29,6 @@ from trainloop.tasks.context.hypernetwork import Sizes, l1_terms
 from trainloop.tasks.context.rows import encode_row
 from trainloop.tasks.context.saved import SavedHypernetwork
 from trainloop.tasks.gradient_rules import Batches, Passes, Sums, summed
-
-logger = logging.getLogger(__name__)
 
 MOST_TOKENS_WITH_LOGITS = 4096  # accuracy and distillation hold a whole row of logits for each label
 _NOT_IN_BASELINE = (
@@ -76,9 +73,8 @@ class ContextToLora(CausalTask):
     def _exchange(self, prompt: str, response: str) -> Tokens:
         if not self.tokenizer.chat_template:
             return self.text.encode(f"{prompt}\n", response)
-        return self.chat.encode([{"role": "user", "content": prompt}, {"role": "assistant", "content": response}], [1])[
-            0
-        ]
+        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+        return self.chat.encode(messages, [1])[0]
 
     def uses_chat(self, data: Data) -> bool:
         return bool(self.tokenizer.chat_template)

@@ -1,7 +1,6 @@
 """One encoder embeds both ends of an edge. Its negatives are the batch's other keys or, in private, public nodes."""
 
 import hashlib
-import logging
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -32,8 +31,6 @@ from trainloop.tasks.gradient_rules import Batches, Passes, Sums, clipped_and_no
 from trainloop.tasks.links import privacy, ranking
 from trainloop.tasks.links.export import write_modules
 from trainloop.tasks.pretrained import PretrainedTask
-
-logger = logging.getLogger(__name__)
 
 
 class LinkPrediction(PretrainedTask):
