@@ -40,7 +40,8 @@ def main():
     folder = options.output_dir / ("groups" if options.data else "planted")
     common = {"task": "grouped-preference", "model_name": options.model, "mx": "no"}
     common["train_path"] = write_rows(folder / "test.jsonl", test)
-    recipe = {"lora": True, "lr": 2e-4, "global_batch_size": 4, "warmup_steps": 3} | options.settings
+    rate = 2e-4 if options.data else 5e-4  # the second was chosen on the validation groups
+    recipe = {"lora": True, "lr": rate, "global_batch_size": 4, "warmup_steps": 3} | options.settings
     results = {}
     for name, change in ({"tuned": rewards["tuned"]} if options.validation else rewards).items():
         path = write_rows(folder / "train.jsonl", [row | {"rewards": change(row["rewards"])} for row in train])
