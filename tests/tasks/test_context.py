@@ -11,6 +11,7 @@ from tests.runs import assert_same_run
 from tests.tasks.rows import SMALL_HYPERNETWORK, contexts, said, set_up
 from trainloop import TrainingError, UsageError
 from trainloop.flags import config_from_dict
+from trainloop.loop import Loop
 from trainloop.model.placement import Placement
 from trainloop.optim import parameter_groups
 from trainloop.tasks import prepare_task
@@ -169,6 +170,19 @@ def test_plain_peft_gives_our_logits_losses_and_metrics(runs, model_folder, comm
     assert "reads at most 256" in command(
         "adapt", run.path, "--document", document, "--output-dir", tmp_path / "x", status=2
     )
+
+
+def test_no_adapter_stays_active_after_an_update_or_an_evaluation(runs, monkeypatch):
+    ids, found, save = torch.tensor([[5, 6, 7]]), [], Loop.save
+
+    def saving(loop, *rest):
+        with loop.executor.task.score.own_forward():
+            found.append(loop.executor.task.model(ids).logits)
+        save(loop, *rest)
+
+    monkeypatch.setattr(Loop, "save", saving)
+    runs.train(lr=1e-2, save_steps=2)  # step 2 follows an update, and step 3 an evaluation
+    torch.testing.assert_close(found, [reference.load(runs.common["model_name"])[0](ids).logits] * 2)
 
 
 def test_the_l1_gradient_is_a_mean_over_the_updates_contexts(runs):

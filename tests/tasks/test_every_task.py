@@ -48,6 +48,24 @@ def test_two_ranks_give_the_run_of_one(runs, two_ranks, case, backend):
     assert_same_metrics(run.events("eval")[-1], alone.events("eval")[-1], 1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_bf16_under_deepspeed_follows_fp32(runs, two_ranks, case):
+    set_up(runs, CASES[case][0], **CASES[case][1], lr=1e-4)
+    run = two_ranks.train(runs, "run", mx="bf16", **BACKENDS["zero2"])
+    assert run.column("eval_loss", "eval") == pytest.approx(runs.train("fp32").column("eval_loss", "eval"), abs=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mixtral", "mamba", "gemma2"])
+@pytest.mark.parametrize("case", ["translation", "groups-kl-lora", "dpo", "context"])
+def test_other_families_give_the_plain_paths_run(runs, model_folder, case, family):
+    targets = {"mixtral": ["q_proj"], "mamba": ["in_proj"], "gemma2": ["down_proj"]}[family]
+    settings = CASES[case][1] | {"lora_config": {"r": 2, "target_modules": targets}, "as_test": True}
+    set_up(runs, CASES[case][0], model_name=model_folder(family), **settings)
+    assert_same_run(runs.train(), runs.train("plain", no_fast_path=True, batch_size_per_device=1))
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_a_resume_is_bit_identical_and_evaluate_repeats_its_metrics(runs, command, case):
     task, settings = CASES[case]
