@@ -24,6 +24,11 @@ MAIN_BACKENDS = ["ddp", "fsdp", "zero2", "zero3"]
 DEFAULTS = {"mx": "no", "lr": 1e-3, "warmup_steps": 2, "global_batch_size": 4}
 
 
+def mostly_slow(values, *quick):
+    """Parameters of which `make test` takes only the `quick` ones."""
+    return [value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return str(path)

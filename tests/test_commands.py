@@ -137,6 +137,7 @@ def test_every_command_explains_a_mistake(command, name):
     assert "Unknown flag" in command(name, "--nonsense", status=2)
     words = {"report": ["nowhere"], "generate": ["./nowhere"], "merge": ["./nowhere", "--output-dir", "none"]}
     words["evaluate"] = ["./nowhere", "--test-path", "a.jsonl"]
+    words["adapt"] = ["./nowhere", "--document", ROOT / "LICENSE", "--output-dir", "none"]
     if name != "finetune":
         assert "nowhere" in command(
             name, *words.get(name, as_flags({"model_name": "./nowhere", "train_path": "a"})), status=2

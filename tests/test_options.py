@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import trainloop
 from tests import reference, tiny
 from tests.faults import injected
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, PYTHON, ROOT, assert_same_run, command
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, PYTHON, ROOT, assert_same_run, command, mostly_slow
 from trainloop import UsageError
 from trainloop.tasks.lm import LanguageModelling
 
@@ -71,7 +71,7 @@ def test_a_pattern_that_matches_nothing_is_an_error(runs):
         runs.train(unfreeze="up_proj")
 
 
-@pytest.mark.parametrize("backend", MAIN_BACKENDS)
+@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "fsdp"))
 def test_samples_and_worst_rows_are_the_same_on_every_backend_and_leave_training_alone(runs, two_ranks, backend):
     settings = {"num_samples": 2, "max_new_tokens": 4, "eval_steps": 2, "lora_config": LORA}
     run, alone = two_ranks.train(runs, "run", **settings, **BACKENDS[backend]), runs.train("alone", **settings)

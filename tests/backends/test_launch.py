@@ -51,7 +51,7 @@ def faulty_ranks(runs, fault, **settings):
         ("torchrun", "ddp"),
         pytest.param("single_device.sh", "single", marks=slow),
         pytest.param("multi_gpu.sh", "ddp", marks=slow),
-        ("deepspeed.sh", "deepspeed-zero3"),
+        pytest.param("deepspeed.sh", "deepspeed-zero3", marks=slow),
         pytest.param("fsdp.sh", "fsdp", marks=slow),
         pytest.param("deepspeed file", "deepspeed-zero1", marks=slow),
         pytest.param("one deepspeed rank", "deepspeed-zero3", marks=slow),
@@ -84,6 +84,7 @@ def test_a_launcher_that_starts_too_few_processes_is_caught(runs):
     assert "--num-devices asks for 3" in output
 
 
+@slow
 def test_the_one_thread_that_accelerate_sets_unasked_does_not_idle_the_other_cores(runs):
     command(
         "env", "-u", "OMP_NUM_THREADS", "accelerate", "launch", "-m", "trainloop.finetune", *runs.flags(as_test=True)
@@ -132,6 +133,7 @@ def test_ranks_do_not_outlive_a_killed_launcher(runs):
     assert "is gone" in finish(process, timeout=20)[1] and len(ranks) == 2
 
 
+@slow
 def test_a_second_ctrl_c_quits_without_saving(runs):
     command(PYTHON, "-m", "tests.ranks", json.dumps({"kind": "SIGINT+SIGINT", "steps": [2]}), *runs.flags(), status=75)
     assert runs["run"].column("step") == [1] and not runs["run"].checkpoints
@@ -165,6 +167,7 @@ def test_a_kill_during_a_save_leaves_no_lock_and_resumes_from_the_save_before(ru
     assert not list(resumed.path.rglob(".unfinished*"))
 
 
+@slow
 def test_random_kills_end_in_the_unbroken_run(tmp_path):
     output = command(PYTHON, "-m", "benchmarks.crash", "--kills", 4, "--folder", tmp_path, cwd=ROOT)
     assert "4 kills" in output and "bit-identical" in output
@@ -182,6 +185,7 @@ exit $status
 """
 
 
+@slow
 def test_the_slurm_script_runs_two_nodes_and_requeues_itself(runs, tmp_path):
     for name, script in {"srun": SRUN, "scontrol": '#!/usr/bin/env bash\necho "scontrol $*"\n'}.items():
         (tmp_path / name).write_text(script)
@@ -198,7 +202,7 @@ def test_the_slurm_script_runs_two_nodes_and_requeues_itself(runs, tmp_path):
     assert_same_run(runs["run"], runs.train("alone", max_steps=40))
 
 
-@pytest.mark.slow
+@slow
 def test_the_translation_script_submits_a_run(runs, tmp_path):
     for name, script in {"srun": SRUN, "sbatch": '#!/usr/bin/env bash\nshift 2\nexec bash "$@"\n'}.items():
         (tmp_path / name).write_text(script)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
 
 # 11 unequal rows in updates of 5, 5 and 1: the last leaves a rank without any. Small micro-batches make several each.
 UNEVEN = {"global_batch_size": 5, "max_steps": 4, "token_budget": 40, "weight_decay": 0.1}
@@ -71,7 +71,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", mostly_slow(VARIANTS, "added tokens, tied", "experts"))
 @pytest.mark.parametrize("backend", ["zero3", "fsdp", pytest.param("ddp", marks=pytest.mark.slow)])
 def test_sharding_keeps_added_tokens_adapters_and_other_families_right(runs, model_folder, two_ranks, backend, variant):
     family, lora = VARIANTS[variant]
@@ -89,6 +89,7 @@ def test_sharding_keeps_added_tokens_adapters_and_other_families_right(runs, mod
     assert reference.eval_loss(run.model, runs.common["test_path"]) == pytest.approx(run.summary["eval_loss"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_waiting_for_the_tokenising_rank_is_not_bound_by_the_collective_timeout(runs):
     from contextlib import closing
 

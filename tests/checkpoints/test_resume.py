@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.faults import injected
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, Runs, assert_same_run
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, Runs, assert_same_run, mostly_slow
 from trainloop import TrainingError, UsageError
 from trainloop.checkpoints.format import read_manifest, write_checkpoint
 
@@ -34,7 +34,7 @@ def test_any_number_of_resumes_is_bit_identical(runs, model_folder, lora):
     assert_same_run(resumed, runs.train("unbroken", **settings | {"eval_batch_size_per_device": 1}), tolerance=0)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", mostly_slow(BACKENDS, "ddp", "zero3"))
 def test_a_signal_to_one_rank_stops_all_and_the_resume_is_bit_identical(runs, two_ranks, backend):
     settings = {"lora_config": DROPOUT | {"r": 3}, "max_steps": 6, "token_budget": 30, "eval_batch_size_per_device": 1}
     settings |= BACKENDS[backend]
@@ -47,7 +47,7 @@ def test_a_signal_to_one_rank_stops_all_and_the_resume_is_bit_identical(runs, tw
     assert_same_run(resumed, two_ranks.train(runs, "unbroken", **settings), tolerance=0)
 
 
-@pytest.mark.parametrize("backend", MAIN_BACKENDS)
+@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "zero2"))
 def test_a_bf16_resume_is_bit_identical(runs, two_ranks, backend):
     settings = {"mx": "bf16", "max_steps": 5} | BACKENDS[backend]
     two_ranks.train(runs, "run", fault={"kind": "SIGTERM", "steps": [2]}, **settings)
@@ -55,7 +55,7 @@ def test_a_bf16_resume_is_bit_identical(runs, two_ranks, backend):
     assert_same_run(resumed, two_ranks.train(runs, "unbroken", **settings), tolerance=0)
 
 
-@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [None, pytest.param(LORA, marks=pytest.mark.slow)], ids=["full", "lora"])
 def test_one_run_across_five_layouts_follows_the_unbroken_curve(runs, model_folder, two_ranks, lora):
     # An odd vocabulary and width leave shards that need padding.
     settings = {

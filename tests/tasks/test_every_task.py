@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.faults import injected
-from tests.runs import BACKENDS, LORA, assert_same_run
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
 from tests.tasks.rows import TASKS, set_up
 from trainloop import UsageError
 from trainloop.flags import config_from_dict
@@ -19,7 +19,6 @@ CASES = {
     "links": ("link-prediction", {"pooling": "mean", "batch_size_per_device": 1}),
     "context": ("context-to-lora", DISTILLING),
 }
-QUICK = ("ddp", "zero3")
 
 
 def assert_same_metrics(found, expected, tolerance):
@@ -31,21 +30,24 @@ def assert_same_metrics(found, expected, tolerance):
     )
 
 
-@pytest.mark.parametrize(
-    "backend", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp", "zero2"))]
-)
+@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "ddp", "zero3"))
 @pytest.mark.parametrize("case", CASES)
 def test_two_ranks_give_the_run_of_one(runs, two_ranks, case, backend):
     set_up(runs, CASES[case][0], **CASES[case][1], lr=1e-4)
     if case == "context" and backend in ("zero3", "fsdp"):
-        outcomes = two_ranks.run(runs.settings(**BACKENDS[backend]))
-        two_ranks.close()
-        assert all("UsageError" in outcome and "Use DDP, zero1 or zero2" in outcome for outcome in outcomes)
-        return
+        pytest.skip("refused, as the next test shows")
     run = two_ranks.train(runs, "run", token_budget=60, eval_batch_size_per_device=2, **BACKENDS[backend])
     alone = runs.train("alone", batch_size_per_device=16)
     assert_same_run(run, alone)
     assert_same_metrics(run.events("eval")[-1], alone.events("eval")[-1], 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["zero3", "fsdp"])
+def test_a_hypernetwork_refuses_sharded_weights(runs, two_ranks, backend):
+    outcomes = two_ranks.run(set_up(runs, "context-to-lora").settings(**BACKENDS[backend]))
+    two_ranks.close()
+    assert all("UsageError" in outcome and "Use DDP, zero1 or zero2" in outcome for outcome in outcomes)
 
 
 @pytest.mark.slow

@@ -174,10 +174,14 @@ def test_what_the_guarantee_cannot_cover_is_refused(runs, settings, message):
         runs.train(**settings)
 
 
-def test_several_processes_and_repeated_edges_are_refused(runs, two_ranks):
+@pytest.mark.slow
+def test_several_processes_are_refused(runs, two_ranks):
     outcomes = two_ranks.run(runs.settings())
     two_ranks.close()
     assert all("runs on one process" in outcome for outcome in outcomes)
+
+
+def test_a_repeated_edge_is_refused(runs):
     rows = edges(5)
     path = runs.file(
         "twice.jsonl", [*rows, {"q_text": rows[1]["k_text"].replace(" ", "\xa0"), "k_text": rows[1]["q_text"]}]
