@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainloop.commands.folders import unused_folder
 from trainloop.errors import UsageError
 from trainloop.flags import Parser, config_from_dict
 
@@ -17,9 +18,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--encoder-model", help="A separate encoder, if it has moved.")
     parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the models.")
     options = vars(parser.get_defaults()) | parser.parse(argv)
-    target = Path(options["output_dir"]).expanduser().absolute()
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise UsageError(f"{target} is not empty. Choose a new --output-dir.")
+    target = unused_folder(options["output_dir"])
     document = _read_document(options["document"])
     import peft
     import torch

@@ -1,9 +1,9 @@
 """`trainloop merge`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+from trainloop.commands.folders import unused_folder
 from trainloop.errors import TrainingError, UsageError
 from trainloop.flags import Parser
 
@@ -19,9 +19,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--model-name", help="The base model, if it has moved.")
     parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the model.")
     options = vars(parser.get_defaults()) | parser.parse(argv)
-    target = Path(options["output_dir"]).expanduser().absolute()
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise UsageError(f"{target} is not empty. Choose a new --output-dir.")
+    target = unused_folder(options["output_dir"])
     import torch
 
     from trainloop.checkpoints.atomic import publishing
