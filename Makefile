@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all test-gpu lint bench bench-gpu
+.PHONY: demo test test-all test-gpu lint bench bench-gpu gpu-kit
 
 $(READY): setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -34,7 +34,9 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.race $(ARGS)
 
 # The CUDA tests, then the race on a random model. Needs no network.
-bench-gpu: test-gpu
-	$(BIN)/python -m benchmarks.random_model runs/random-1b
-	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.race --model runs/random-1b --workloads bf16 --rival padding-free \
-		--settings '{"global_batch_size": 120, "batch_size_per_device": 120, "max_steps": 6}'
+bench-gpu: $(READY)
+	$(BIN)/python -m benchmarks.gpu_kit run
+
+# The wheels that a GPU node without a network lacks. There: python3 -m benchmarks.gpu_kit run --wheels wheels
+gpu-kit: $(READY)
+	$(BIN)/python -m benchmarks.gpu_kit gather --wheels wheels

@@ -59,7 +59,7 @@ def run_trl(spec, folder):
     # Frozen weights in bf16, as in trainloop.
     frozen_in_bf16 = settings["mx"] == "bf16" and settings["lora_config"]
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        settings["model_name"], dtype=torch.bfloat16 if frozen_in_bf16 else torch.float32
+        settings["model_name"], dtype=torch.bfloat16 if frozen_in_bf16 else torch.float32, use_kernels=False
     )
     if settings["lora_config"]:
         torch.manual_seed(42)

@@ -34,7 +34,7 @@ def group_loss(model, tokenizer, row):
 
 def plain(name, rows):
     """Each update's loss and seconds."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     torch.manual_seed(42)
     model = peft.get_peft_model(model, peft.LoraConfig(**LORA)).to("cuda" if torch.cuda.is_available() else "cpu")

@@ -1,14 +1,25 @@
-"""Saves a random Llama of 1.2 billion parameters, for a race without the network: FOLDER [LAYERS]."""
+"""Saves a random Llama of 1.2 billion parameters, for a race without the network."""
 
-import sys
+import argparse
 
 import torch
 
 from tests import tiny
 
+LLAMA_1B = {
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+
 if __name__ == "__main__":
-    shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
-    shape |= {"num_hidden_layers": int(sys.argv[2]) if len(sys.argv) > 2 else 16, "max_position_embeddings": 8192}
-    tiny.save(
-        sys.argv[1], dtype=torch.bfloat16, vocab_size=128256, tie_word_embeddings=True, initializer_range=0.02, **shape
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("--tiny", action="store_true", help="the tests' size instead, for a rehearsal on a CPU")
+    options = parser.parse_args()
+    shape = {} if options.tiny else LLAMA_1B
+    common = {"max_position_embeddings": 8192, "tie_word_embeddings": True, "initializer_range": 0.02}
+    tiny.save(options.folder, dtype=torch.bfloat16, **common, **shape)

@@ -37,7 +37,8 @@ def write_rows(path, rows):
 def environment(**variables):
     """As in an activated virtual environment."""
     path = os.pathsep.join([str(Path(PYTHON).parent), os.environ["PATH"]])
-    return os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)} | {name: str(v) for name, v in variables.items()}
+    python_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PATH": path, "PYTHONPATH": python_path} | {name: str(v) for name, v in variables.items()}
 
 
 def command(*words, status=0, timeout=300, cwd=None, **variables):

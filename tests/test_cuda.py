@@ -1,5 +1,7 @@
 """The CUDA paths: `make test-gpu`. Needs no network."""
 
+import os
+
 import pytest
 import torch
 
@@ -8,7 +10,10 @@ from tests.faults import injected
 from tests.model.test_kernels import SYSTEM
 from tests.runs import LORA, assert_same_run
 
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [pytest.mark.cuda]
+if os.environ.get("TRAINLOOP_TEST_CUDA") != "rehearsal":  # the GPU kit's --cpu runs all that can run without one
+    pytestmark.append(needs_gpu)
 
 
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
@@ -21,6 +26,7 @@ def test_fp32_equals_the_plain_loop_on_the_cpu(runs, lora, backend):
     assert min(run.column("fwd_time")) > 0
 
 
+@needs_gpu
 @pytest.mark.parametrize("mx", ["bf16", "fp16"])
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_the_variable_length_kernel_follows_fp32_with_windows_and_shared_prefixes(runs, model_folder, family, mx):
@@ -37,7 +43,7 @@ def test_a_resume_follows_the_unbroken_run(runs):
     assert_same_run(runs.train(lora=True, max_steps=5, resume=True), runs.train("unbroken", lora=True, max_steps=5))
 
 
-@pytest.mark.parametrize("technique", ["compile", "liger"])
+@pytest.mark.parametrize("technique", ["compile", pytest.param("liger", marks=needs_gpu)])
 def test_fused_kernels_give_the_plain_run(runs, technique):
     if technique == "liger":
         pytest.importorskip("liger_kernel")

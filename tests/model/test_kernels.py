@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -169,3 +170,15 @@ def test_tf32_holds_only_while_training(runs, monkeypatch):
     )
     runs.train(tf32=True, as_test=True)
     assert seen == ["tf32"] and torch.backends.cuda.matmul.fp32_precision == before != "tf32"
+
+
+def test_no_model_is_loaded_with_kernels_from_the_hub(runs, monkeypatch):
+    asked, set_use_kernels = [], transformers.PreTrainedModel.set_use_kernels
+
+    def noting(model, use_kernels, *arguments, **options):
+        asked.append(use_kernels)
+        return set_use_kernels(model, use_kernels, *arguments, **options)
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", noting)
+    runs.train(as_test=True)
+    assert asked and not any(asked)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from trainloop import compat
 from trainloop.model.batch import Layout
 from trainloop.model.blocked_attention import blocked_attention
 
@@ -86,8 +87,6 @@ def _attend_in_one_kernel(
     query: Tensor, keys: tuple[Tensor, ...], values: tuple[Tensor, ...], layout: Layout, options: dict[str, Any]
 ) -> Tensor:
     """CUDA's variable-length flash kernel. It aligns each segment's queries with the end of its keys."""
-    from torch.nn.attention.varlen import varlen_attn
-
     order = [index for context in layout.contexts for index in context]
     key_lengths = [sum(layout.lengths[index] for index in context) for context in layout.contexts]
     bounds = torch.tensor([[0, *accumulate(lengths)] for lengths in (layout.lengths, key_lengths)], dtype=torch.int32)
@@ -96,7 +95,7 @@ def _attend_in_one_kernel(
         tensor[0].transpose(0, 1).to(values[0].dtype)
         for tensor in (query, _joined(keys, order), _joined(values, order))
     )
-    attended: Any = varlen_attn(
+    attended = compat.varlen_attention(
         query,
         key,
         value,
@@ -106,7 +105,6 @@ def _attend_in_one_kernel(
         max(key_lengths),
         scale=options.get("scaling"),
         window_size=((options.get("sliding_window") or 0) - 1, 0),
-        enable_gqa=keys[0].shape[1] != query.shape[1],
     )
     return attended[None]
 

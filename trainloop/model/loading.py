@@ -79,7 +79,8 @@ class Source:
 
     def weights(self, dtype: torch.dtype, config: Any = None, **options: Any) -> Any:
         options |= {"config": copy.deepcopy(config or self.config), "dtype": dtype, "output_loading_info": True}
-        model, report = self._load(self.auto_class, "weights", **options)
+        # By default transformers would fetch kernels from the hub on CUDA: unchecked code, and a crash when offline.
+        model, report = self._load(self.auto_class, "weights", use_kernels=False, **options)
         # A bare encoder's pooler is in few checkpoints, and nothing here reads it.
         if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
             raise UsageError(

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from trainloop import compat
 from trainloop.config import Config
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example
@@ -129,9 +130,7 @@ class PretrainedTask(Task):
     def recompute_activations(self, share: float) -> None:
         model, layers = self.model.get_base_model() if self.lora else self.model, self._recomputable
         if share and model.supports_gradient_checkpointing and not model.is_gradient_checkpointing:
-            # The re-entrant form would give adapters no gradient behind frozen embeddings.
-            model.activation_checkpointing_enable({"use_reentrant": False})
-            model.disable_input_require_grads()
+            compat.enable_activation_checkpointing(model)
         # The first ones: by the time that they are recomputed, the later layers have freed their activations.
         for index, layer in enumerate(layers if model.supports_gradient_checkpointing else []):
             layer.gradient_checkpointing = index < share * len(layers)

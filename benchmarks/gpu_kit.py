@@ -1,0 +1,145 @@
+"""Runs the CUDA tests and the GPU race on a node that has no network, with the torch that is already there.
+
+    python -m benchmarks.gpu_kit gather --wheels wheels        on any machine that reaches a package index
+    python3 -m benchmarks.gpu_kit run --wheels wheels [STAGE]  on the node, from a copy of the repository
+
+It needs only the standard library and pip, and installs nothing into the node's own environment.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+SECONDS_PER_STAGE = 510
+MAX_MEBIBYTES = 55
+
+# What an image with torch, transformers, accelerate, pyarrow, pandas and pytest usually lacks, or has too old.
+PACKAGES = [
+    *("datasets", "dill", "multiprocess", "xxhash"),
+    *("jsonargparse", "plotly", "narwhals", "peft", "trl", "liger-kernel"),
+    # DeepSpeed's dependencies
+    *("hjson", "einops", "py-cpuinfo", "pydantic", "pydantic-core"),
+    *("annotated-types", "typing-inspection", "typing-extensions"),
+]
+PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64"]
+
+# These run on the CPU, and show quickly whether the node's versions of the libraries work.
+LIBRARY_TESTS = ["tests/test_compat.py", "tests/test_loop.py", "tests/model/test_kernels.py"]
+STAGES = ("libraries", "cuda", "race")
+
+
+def gather(options):
+    options.wheels.mkdir(parents=True, exist_ok=True)
+    pinned = ["--quiet", "--no-deps", "--constraint", ROOT / "constraints.txt"]
+    target = ["--only-binary=:all:", "--python-version", options.python_version]
+    target += [f"--platform={platform}" for platform in PLATFORMS]
+    subprocess.run([*PIP, "download", *pinned, *target, "--dest", options.wheels, *PACKAGES], check=True)
+    # DeepSpeed is published as source. Built without its compiled operators, its wheel fits any machine.
+    build = [*PIP, "wheel", *pinned, "--wheel-dir", options.wheels, "deepspeed"]
+    subprocess.run(build, check=True, env=os.environ | {"DS_BUILD_OPS": "0"})
+
+    wheels = sorted(options.wheels.glob("*.whl"))
+    names = [wheel.name.partition("-")[0].lower() for wheel in wheels]
+    if len(set(names)) < len(names):
+        sys.exit(f"{options.wheels} holds two versions of a package. Empty it, and gather again.")
+    mebibytes = sum(wheel.stat().st_size for wheel in wheels) / 2**20
+    print(f"{len(wheels)} wheels, {mebibytes:.1f} MiB, in {options.wheels}.")
+    if mebibytes > MAX_MEBIBYTES:
+        sys.exit(f"That is more than the kit's limit of {MAX_MEBIBYTES} MiB.")
+
+
+def stage_commands(stage, scratch, on_cpu):
+    pytest = [sys.executable, "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider"]
+    if stage == "libraries":
+        return [[*pytest, "-m", "not slow", *LIBRARY_TESTS]]
+    if stage == "cuda":
+        return [[*pytest, "tests/test_cuda.py"]]
+    model = scratch / "random-model"
+    make_model = [sys.executable, "-m", "benchmarks.random_model", model]
+    rows = 120
+    if on_cpu:
+        make_model.append("--tiny")
+        rows = 8
+    settings = {"global_batch_size": rows, "batch_size_per_device": rows, "max_steps": 6}
+    race = [sys.executable, "-m", "benchmarks.race", "--model", model, "--workloads", "bf16", "--pairs", "2"]
+    return [make_model, [*race, "--rival", "padding-free", "--settings", json.dumps(settings)]]
+
+
+def run_stage(stage, scratch, environment, on_cpu):
+    """Returns what became of it."""
+    if stage == "cuda":
+        environment = environment | {"TRAINLOOP_TEST_CUDA": "rehearsal" if on_cpu else "1"}
+    started = time.monotonic()
+    for command in stage_commands(stage, scratch, on_cpu):
+        seconds_left = SECONDS_PER_STAGE - (time.monotonic() - started)
+        try:
+            status = subprocess.run(command, cwd=ROOT, env=environment, timeout=seconds_left).returncode
+        except subprocess.TimeoutExpired:
+            return f"stopped after {SECONDS_PER_STAGE} s"
+        if status:
+            return "failed"
+    return f"passed in {time.monotonic() - started:.0f} s"
+
+
+def install(wheels_folder, target):
+    wheels = sorted(wheels_folder.glob("*.whl"))
+    if not wheels:
+        sys.exit(f"{wheels_folder} holds no wheels. Fill it with `make gpu-kit`, on a machine that has a network.")
+    offline = ["--quiet", "--no-index", "--no-deps", "--no-cache-dir"]
+    subprocess.run([*PIP, "install", *offline, "--target", target, *wheels], check=True)
+
+
+def run(options):
+    has_gpu = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
+    if not options.cpu and subprocess.run(has_gpu).returncode:
+        sys.exit("torch finds no GPU here. To rehearse without one, add --cpu.")
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        if options.wheels:
+            install(options.wheels, scratch / "site")
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join([str(ROOT), str(scratch / "site")]),
+            "PYTHONUNBUFFERED": "1",
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        if options.cpu:
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        outcomes = {stage: run_stage(stage, scratch, environment, options.cpu) for stage in options.stages or STAGES}
+    for stage, outcome in outcomes.items():
+        print(f"{stage}: {outcome}")
+    if not all(outcome.startswith("passed") for outcome in outcomes.values()):
+        sys.exit(1)
+
+
+def stage_name(word):
+    if word not in STAGES:
+        raise argparse.ArgumentTypeError(f"the stages are {', '.join(STAGES)}")
+    return word
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(required=True)
+    gathering = commands.add_parser("gather", help="download the wheels")
+    gathering.add_argument("--wheels", type=Path, required=True, help="the folder to fill")
+    gathering.add_argument("--python-version", default="3.12", help="the node's")
+    gathering.set_defaults(action=gather)
+    running = commands.add_parser("run", help="run stages, each of which ends within nine minutes")
+    running.add_argument("stages", nargs="*", type=stage_name, help=f"any of {', '.join(STAGES)}; by default all")
+    running.add_argument("--wheels", type=Path, help="leave it out where all dependencies are installed")
+    running.add_argument("--cpu", action="store_true", help="rehearse without a GPU, on a tiny model")
+    running.set_defaults(action=run)
+    options = parser.parse_args()
+    options.action(options)
+
+
+if __name__ == "__main__":
+    main()
