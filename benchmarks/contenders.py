@@ -97,8 +97,8 @@ def run_trl(spec, folder):
 
 def fastest_product(spec, _folder):
     """FLOP/s of the best kernel on a product of the size that the model's MLP has."""
-    from trainloop.model.matmul import onednn_works, product
-    from trainloop.model.memory import keep_freed_memory
+    from trainloop.models.fast.matmul import onednn_works, product
+    from trainloop.models.memory.allocator import keep_freed_memory
 
     keep_freed_memory()
     dtype = torch.bfloat16 if spec["settings"]["mx"] == "bf16" else torch.float32

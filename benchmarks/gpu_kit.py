@@ -31,7 +31,7 @@ PACKAGES = [
 PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64"]
 
 # These run on the CPU, and show quickly whether the node's versions of the libraries work.
-LIBRARY_TESTS = ["tests/test_compat.py", "tests/test_loop.py", "tests/model/test_kernels.py"]
+LIBRARY_TESTS = ["tests/test_compat.py", "tests/test_loop.py", "tests/models/test_kernels.py"]
 STAGES = ("libraries", "cuda", "race")
 
 

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import torch
 
+from trainloop.config.flags import config_from_dict
+from trainloop.config.groups import TECHNIQUES
 from trainloop.data.schedule import Schedule
-from trainloop.flags import config_from_dict
-from trainloop.settings import TECHNIQUES
-from trainloop.tasks import prepare_task
+from trainloop.tasks.find import prepare_task
 
 LORA = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}  # no dropout, so that the losses can be compared
 # The allocator is no setting of TRL's, but it speeds TRL up too, so its best runs get it.
@@ -71,12 +71,16 @@ def make_rows(kind, options, count):
             {"text": "\n".join((texts[start:] + texts[:start]) * (1 + 600 // len(texts)))[:40000]}
             for start in range(0, 60 * count, 60)
         ]
-    prefix = SYSTEM_PROMPT * 20 * (kind == "prefixed")  # 400 tokens
-    return [row | {"prompt": prefix + row["prompt"]} if prefix else row for row in pairs[:count]]
+    if kind == "prefixed":
+        prefix = SYSTEM_PROMPT * 20  # 400 tokens
+        return [row | {"prompt": prefix + row["prompt"]} for row in pairs[:count]]
+    return pairs[:count]
 
 
 def make_spec(workload, options, folder):
-    settings = {"model_name": options.model + "-Instruct" * (workload.data == "chats" and "SmolLM2" in options.model)}
+    settings = {"model_name": options.model}
+    if workload.data == "chats" and "SmolLM2" in options.model:
+        settings["model_name"] += "-Instruct"
     settings |= {"lora_config": LORA, "mx": "no", "lr": 2e-4, "lr_scheduler": "constant", "warmup_steps": 0}
     settings |= {"global_batch_size": 8, "max_steps": 2, "ctx_len": 2048} | workload.settings | options.settings
     count = 16 if workload.evaluate else settings["global_batch_size"] * settings["max_steps"]
@@ -85,7 +89,7 @@ def make_spec(workload, options, folder):
     settings |= {"train_path": str(path), "test_path": str(path) if workload.evaluate else None}
     config = config_from_dict(settings | {"output_dir": folder})
     train = prepare_task(config)[1].train
-    schedule = Schedule(train.sizes, config)
+    schedule = Schedule.from_config(train.sizes, config)
     steps = schedule.steps_per_epoch if workload.evaluate else schedule.total_steps
     updates = [train.fetch(schedule.rows(step)) for step in range(1, steps + 1)]
     sequences = [example.sequences[0] for update in updates for example in update]

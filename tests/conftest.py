@@ -27,7 +27,7 @@ from tests import tiny  # noqa: E402
 from tests.ranks import Ranks  # noqa: E402
 from tests.runs import Runs, write_rows  # noqa: E402
 from trainloop import cli  # noqa: E402
-from trainloop.model.quantisation import import_bitsandbytes_offline  # noqa: E402
+from trainloop.compat import import_bitsandbytes_offline  # noqa: E402
 
 import_bitsandbytes_offline()  # the tests' own uses of peft would import it too
 

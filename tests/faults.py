@@ -8,10 +8,9 @@ from unittest.mock import patch
 
 import torch
 
-from trainloop.checkpoints import format
-from trainloop.loop import Loop
-from trainloop.tasks.lm import LanguageModelling
-from trainloop.update import Executor
+from trainloop.checkpoint import format
+from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.training.loop import Trainer
 
 
 @contextmanager
@@ -19,18 +18,19 @@ def injected(kind=None, steps=(), rank=0, during="training", rows=3, seconds=0):
     """`steps` are updates; an evaluation counts as the step before it, as in the metrics."""
     now = {"step": 0}
     here = int(os.environ.get("RANK", 0)) == rank
-    update, forward, encode, run = Executor.update, LanguageModelling.forward, LanguageModelling.encode, Loop.run
+    train, train_step = Trainer.train, Trainer.train_step
+    forward, encode = LanguageModelling.forward, LanguageModelling.encode
     checksum = format._file_checksum
 
-    def counting_update(self, step, *arguments):
+    def counting_train_step(self, step):
         now["step"] = step
         if kind == "stop" and here and step in steps:  # for any task
             os.kill(os.getpid(), signal.SIGTERM)
-        return update(self, step, *arguments)
+        return train_step(self, step)
 
-    def counting_run(self):
+    def counting_train(self):
         now["step"] = self.state.step
-        return run(self)
+        return train(self)
 
     def faulty_forward(self, batch):
         sums = forward(self, batch)
@@ -65,8 +65,8 @@ def injected(kind=None, steps=(), rank=0, during="training", rows=3, seconds=0):
         return checksum(path)
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(Executor, "update", counting_update))
-        stack.enter_context(patch.object(Loop, "run", counting_run))
+        stack.enter_context(patch.object(Trainer, "train_step", counting_train_step))
+        stack.enter_context(patch.object(Trainer, "train", counting_train))
         stack.enter_context(patch.object(LanguageModelling, "forward", faulty_forward))
         stack.enter_context(patch.object(LanguageModelling, "encode", slow_encode))
         stack.enter_context(patch.object(format, "_file_checksum", dying_checksum))

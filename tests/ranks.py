@@ -15,8 +15,8 @@ from pathlib import Path
 from tests.faults import injected
 from tests.runs import PYTHON, environment
 from trainloop import finetune
-from trainloop.backends.environment import Position
-from trainloop.backends.launcher import free_port
+from trainloop.parallel.environment import Position
+from trainloop.parallel.launcher import free_port
 
 ANSWER = "outcome: "
 

@@ -7,7 +7,7 @@ import torch
 
 from tests import reference, tiny
 from tests.faults import injected
-from tests.model.test_kernels import SYSTEM
+from tests.models.test_kernels import SYSTEM
 from tests.runs import LORA, assert_same_run
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

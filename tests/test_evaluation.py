@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import reference, tiny
 from tests.runs import LORA
-from trainloop import loop
+from trainloop.training import loop
 
 
 def test_eval_loss_is_total_loss_over_total_labels_at_any_batch_size(runs):
@@ -48,7 +48,7 @@ class LargestTensor(TorchDispatchMode):
 
 def test_evaluation_never_holds_whole_logits_or_a_graph(runs, model_folder, monkeypatch):
     vocabulary = 20000
-    monkeypatch.setattr("trainloop.model.head.LOGITS_PER_CHUNK", {"cpu": 64 * vocabulary})
+    monkeypatch.setattr("trainloop.models.fast.head.LOGITS_PER_CHUNK", {"cpu": 64 * vocabulary})
     watcher, evaluate = LargestTensor(), loop.evaluate
 
     def watched(*arguments):

@@ -12,7 +12,7 @@ from tests import reference, tiny
 from tests.faults import injected
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, PYTHON, ROOT, assert_same_run, command, mostly_slow
 from trainloop import UsageError
-from trainloop.tasks.lm import LanguageModelling
+from trainloop.tasks.lm.task import LanguageModelling
 
 WEIGHTED = f"{ROOT / 'examples' / 'weighted_task.py'}:Weighted"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends.test_launch import finish, start, wait_for_updates
+from tests.parallel.test_launch import finish, start, wait_for_updates
 from tests.runs import LORA, PYTHON, ROOT, assert_same_run, command
 from trainloop import ray_train
 
@@ -21,18 +21,18 @@ from ray.train.torch import TorchTrainer
 settings, storage = json.loads(sys.argv[1]), Path(sys.argv[2])
 
 def dies_once(config):
-    from trainloop.update import Executor
-    update = Executor.update
-    def dying(self, step, *arguments):
-        with (storage / f"updates-{self.backend.ranks.rank}").open("a") as log:
+    from trainloop.training.loop import Trainer
+    train_step = Trainer.train_step
+    def dying(self, step):
+        with (storage / f"updates-{self.world.rank}").open("a") as log:
             print(step, file=log)
-        if step == 3 and self.backend.ranks.rank == 1 and not (storage / "died").exists():
+        if step == 3 and self.world.rank == 1 and not (storage / "died").exists():
             (storage / "died").touch()
             time.sleep(5)  # Ray collects reported checkpoints every few seconds
             shutil.rmtree(config["output_dir"] + "/checkpoints")  # as if lost with the node
             os._exit(1)
-        return update(self, step, *arguments)
-    Executor.update = dying
+        return train_step(self, step)
+    Trainer.train_step = dying
     train_loop_per_worker(config)
 
 result = TorchTrainer(

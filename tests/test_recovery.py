@@ -7,7 +7,7 @@ from tests.faults import injected
 from tests.runs import BACKENDS, assert_same_run
 from trainloop import TrainingError
 from trainloop.finetune import main
-from trainloop.tasks.lm import LanguageModelling
+from trainloop.tasks.lm.task import LanguageModelling
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_a_single_row_that_does_not_fit_turns_recomputation_on_and_then_gives_ad
     normal, forward = runs.train("normal"), LanguageModelling.forward
 
     def needs_recomputation(self, batch):
-        if self.training and not self.model.is_gradient_checkpointing:
+        if self.training and not self.model.model.layers[0].gradient_checkpointing:
             raise torch.OutOfMemoryError
         return forward(self, batch)
 

@@ -6,10 +6,10 @@ import yaml
 
 from tests.runs import PYTHON, ROOT, assert_same_run, command
 from trainloop import UsageError, cli
-from trainloop.config import SETTINGS
+from trainloop.config.flags import parse_config
+from trainloop.config.setting import flag
+from trainloop.config.tasks import SETTINGS
 from trainloop.finetune import main, training_function
-from trainloop.flags import parse_config
-from trainloop.settings import flag
 
 REQUIRED = ["--model_name", "m", "--train-path", "t", "--output_dir", "o"]
 
@@ -17,8 +17,8 @@ REQUIRED = ["--model_name", "m", "--train-path", "t", "--output_dir", "o"]
 def test_defaults_follow_the_contract():
     config = parse_config(REQUIRED)
     assert (config.batch_size_per_device, config.grad_accum, config.eval_batch_size_per_device) == (16, 1, 64)
-    assert (config.peak_lr, config.warmup_steps, config.seed, config.mx, config.num_epochs) == (5e-6, 10, 42, "auto", 1)
-    assert parse_config([*REQUIRED, "--lora"]).peak_lr == 2e-4
+    assert (config.lr, config.warmup_steps, config.seed, config.mx, config.num_epochs) == (5e-6, 10, 42, "auto", 1)
+    assert parse_config([*REQUIRED, "--lora"]).lr == 2e-4
 
 
 def test_flags_take_both_spellings_and_win_over_the_file(tmp_path):
@@ -48,6 +48,7 @@ def test_text_stays_text(text):
         (["--lr", "-1"], "above 0"),
         (["--lr", "inf"], "inf"),
         (["--mx", "fp4"], "bf16"),
+        (["--task", "lmm"], "Did you mean lm"),
         (["--test-size", "10"], "between 0 and 1"),
         (["--test-size", "0.1", "--test-path", "x"], "exclude each other"),
         (["--resume", "--overwrite"], "exclude each other"),
@@ -75,7 +76,6 @@ def test_an_unknown_name_in_a_dict_or_an_unknown_command_gets_a_suggestion(capsy
         ({"train_path": "nowhere.jsonl"}, "nowhere.jsonl"),
         ({"model_name": "/no/such/model"}, "neither a folder nor a hub name"),
         ({"ctx_len": 1000}, "beyond the 256 positions"),
-        ({"task": "lmm"}, "Did you mean lm"),
         ({"lora_config": {"target_modules": ["q_prj"]}}, "q_proj"),
         ({"lora_config": {"rank": 4}}, "unknown option 'rank'"),
         ({"prompt_field": "question"}, "train.jsonl:1: there is no column 'question'"),

@@ -1,13 +1,31 @@
-"""Every patch of another library, and every use of a name that it keeps private or has changed, each with its reason.
+"""Every patch of another library, each with its reason. Look here first when raising a bound in setup.cfg.
 
-Look here first when raising a bound in setup.cfg. tests/test_compat.py has a test for each function.
+tests/test_compat.py has a test for each function.
 Libraries are imported inside the functions, because most runs need only a few of them.
 """
 
 import inspect
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+
+
+@contextmanager
+def _replaced(module_name: str, attribute: str, replacement: Any) -> Iterator[None]:
+    module = import_module(module_name)
+    original = getattr(module, attribute)
+    setattr(module, attribute, replacement)
+    try:
+        yield
+    finally:
+        setattr(module, attribute, original)
+
 
 # torch
 
@@ -41,3 +59,128 @@ def enable_activation_checkpointing(model: Any) -> None:
     else:
         model.gradient_checkpointing_enable(options)
     model.disable_input_require_grads()
+
+
+def checkpointing_modules(model: nn.Module) -> list[Any]:
+    """Those that recompute their activations. The public property has two names too, and cannot list them."""
+    return [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
+
+
+def mark_as_edited(generation_config: Any) -> None:
+    """Otherwise loading derives the generation config from config.json again, and loses our stop tokens."""
+    generation_config._from_model_config = False
+
+
+# accelerate
+
+
+def reset_accelerate_state() -> None:
+    """accelerate keeps its first settings in globals, and refuses a second run in the process with other ones."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def without_importing_deepspeed() -> AbstractContextManager[None]:
+    """Saving asks accelerate to unwrap the model, which would import DeepSpeed merely because it is installed.
+
+    https://github.com/huggingface/transformers/pull/29933
+    """
+    return _replaced("accelerate.utils.other", "is_deepspeed_available", lambda: "deepspeed" in sys.modules)
+
+
+# peft
+
+
+def peft_ignoring_zero3() -> AbstractContextManager[None]:
+    """peft's own way to read partitioned token rows assumes CUDA. The caller gathers them instead.
+
+    https://github.com/huggingface/peft/pull/2605
+    """
+    return _replaced("peft.tuners.trainable_tokens.layer", "check_deepspeed_zero3_enabled", lambda: False)
+
+
+@contextmanager
+def adapter_switched_off(model: nn.Module) -> Iterator[None]:
+    """peft's own switch also freezes the adapter's parameters, which ZeRO-3 and FSDP would then remember."""
+    layers: list[Any] = [module for module in model.modules() if "_disable_adapters" in vars(module)]
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
+
+
+# DeepSpeed
+
+
+def skip_deepspeeds_shared_memory_operator() -> None:
+    """On CPUs, DeepSpeed would otherwise compile an all-reduce that only inference uses."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def relink_adam_moments(zero_optimizer: Any) -> None:
+    """ZeRO 1 and 2 link moments to parameters once the first group has stepped, when the second has none yet.
+
+    Call it after the first step, or the second group's moments can be neither read nor written.
+    """
+    if hasattr(zero_optimizer, "_hp_optimizer_states_linked"):
+        zero_optimizer._hp_optimizer_states_linked = False
+        zero_optimizer._lazy_init_hp_params_optimizer_state()
+
+
+_BORROW_WEIGHTS = (
+    "ParamWrapper",
+    "TrainableTokensWrapper",
+    "ModulesToSaveWrapper",
+    "Experts",
+    "Router",
+    "Mixer",
+    "GatedDeltaNet",
+)
+
+
+def declare_borrowed_weights(model: nn.Module) -> None:
+    """Some modules read their children's weights without calling them, so ZeRO-3 would not gather those.
+
+    peft also moves the weights of fused experts and their routers into children, for the length of each forward.
+    https://deepspeed.readthedocs.io/en/latest/zero3.html#registering-external-parameters
+    """
+    import deepspeed
+
+    for module in model.modules():
+        has_bare_factors = any(getattr(module, name, None) for name in ("lora_magnitude_vector", "lora_embedding_A"))
+        if type(module).__name__.endswith(_BORROW_WEIGHTS) or has_bare_factors:
+            for parameter in module.parameters():
+                deepspeed.zero.register_external_parameter(module, parameter)
+
+
+# bitsandbytes
+
+
+def import_bitsandbytes_offline() -> None:
+    """peft imports it whenever it is installed. On some CPUs that import runs a kernel fetched from the hub."""
+    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    modules: dict[str, Any] = sys.modules
+    kernels = modules.get("kernels")
+    modules["kernels"] = None  # makes importing it fail
+    try:
+        import_module("bitsandbytes")
+    finally:
+        del modules["kernels"]
+        if kernels is not None:
+            modules["kernels"] = kernels
+
+
+def keep_4bit_weights_trainable(model: nn.Module) -> None:
+    """On some CPUs, a first evaluation would repack the 4-bit weights for good, into a form made for inference."""
+    for module in model.modules():
+        if "support_avx512bf16_for_cpu" in vars(module):
+            vars(module)["support_avx512bf16_for_cpu"] = False

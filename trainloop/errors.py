@@ -53,5 +53,6 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def abridge(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:
     texts = [str(item) for item in items]
-    rest = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
-    return separator.join(texts[:limit] + rest)
+    if len(texts) > limit:
+        texts[limit:] = [f"and {len(texts) - limit} more"]
+    return separator.join(texts)

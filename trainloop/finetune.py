@@ -6,22 +6,43 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainloop.backends.environment import find_position, processes_to_start
-from trainloop.backends.launcher import launch_ranks
-from trainloop.config import Config, read_json_object
+from trainloop.config.config import Config
+from trainloop.config.files import read_json_object
+from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, report
-from trainloop.flags import config_from_dict, parse_config
-from trainloop.signals import handling
+from trainloop.parallel.environment import find_position, processes_to_start
+from trainloop.parallel.launcher import launch_ranks
+from trainloop.parallel.signals import handling
 
 
-def train(**settings: Any) -> dict[str, Any]:
-    """Fine-tune, with the command's flags as keyword arguments. Returns the content of summary.json."""
-    return training_function(settings)
+def train(
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    train_data: Any = None,
+    test_data: Any = None,
+    callbacks: Sequence[Callable[[dict[str, Any]], Any]] | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Fine-tune, with the command's flags as keyword arguments. Returns the content of summary.json.
+
+    model: a transformers model, instead of `model_name`. It is trained in place.
+    tokenizer: used instead of the model's own.
+    train_data, test_data: a list of dicts, a `datasets.Dataset` or a DataFrame, instead of `train_path`, `test_path`.
+    callbacks: functions that get each event of metrics.jsonl as a dict, on rank 0. Returning "stop" ends the run.
+    """
+    objects = {
+        "model": model,
+        "tokenizer": tokenizer,
+        "train_data": train_data,
+        "test_data": test_data,
+        "callbacks": callbacks,
+    }
+    return training_function(settings | objects)
 
 
 def training_function(config: Config | Mapping[str, Any]) -> dict[str, Any]:
@@ -29,33 +50,42 @@ def training_function(config: Config | Mapping[str, Any]) -> dict[str, Any]:
 
     Returns the content of summary.json."""
     started = time.monotonic()
-    config = replace(config) if isinstance(config, Config) else config_from_dict(config)
-    if (count := processes_to_start(config)) > 1:
+    if not isinstance(config, Config):
+        config = config_from_dict(config)
+    count = processes_to_start(config.hardware)
+    if count > 1:
         return _train_on_own_ranks(config, count)
-    if (
-        "allocator" in config.techniques
-        and "torch" not in sys.modules
-        and Path("/sys/kernel/mm/transparent_hugepage").exists()
-    ):
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for tensors; torch reads this only once
-    from trainloop.run import Run  # late, so that a mistake in the settings does not wait for torch
+    if "allocator" in config.hardware.techniques:
+        _ask_for_huge_pages()
+    from trainloop.training.run import Run  # late, so that a mistake in the settings does not wait for torch
 
     return Run(config, started).execute()
 
 
+def _ask_for_huge_pages() -> None:
+    """torch reads this only once, as it is imported."""
+    if "torch" not in sys.modules and Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def _train_on_own_ranks(config: Config, count: int) -> dict[str, Any]:
-    if config.task.startswith("__main__:"):
+    if objects := config.objects.given():
+        raise UsageError(
+            f"num_devices={count} starts other processes, which cannot get Python objects: {', '.join(objects)}. "
+            "Give names and paths instead, or start your script with torchrun or `accelerate launch`, so that each "
+            "process builds its own."
+        )
+    if config.model.task.startswith("__main__:"):
         raise UsageError("Other processes cannot import a task from a notebook or a script. Move it into a module.")
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "settings.json")
-        file.write_text(json.dumps({name: getattr(config, name) for name in config.explicit}))
+        file.write_text(json.dumps(config.explicit_settings()))
         status = launch_ranks(count, ["--config", str(file)])
-    path = Path(config.output_dir).expanduser() / "summary.json"
+    path = Path(config.run.output_dir).expanduser() / "summary.json"
     summary = read_json_object(path) if path.exists() else {}
     if status not in (0, EXIT_INTERRUPTED):
-        raise (UsageError if status == EXIT_USAGE else TrainingError)(
-            summary.get("error", "The run failed; see its log.")
-        )
+        error_class = UsageError if status == EXIT_USAGE else TrainingError
+        raise error_class(summary.get("error", "The run failed; see its log."))
     return summary
 
 
@@ -65,7 +95,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Until training starts there is nothing to save, so any signal to stop acts as Ctrl-C does.
         with handling(signal.default_int_handler):
             config = parse_config(flags)
-            if (count := processes_to_start(config)) > 1:
+            count = processes_to_start(config.hardware)
+            if count > 1:
                 return launch_ranks(count, flags)
             return EXIT_INTERRUPTED if training_function(config)["status"] == "interrupted" else 0
     except (Exception, KeyboardInterrupt) as error:

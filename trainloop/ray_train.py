@@ -13,10 +13,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trainloop.config import with_absolute_paths
+from trainloop.config.files import with_absolute_paths
+from trainloop.config.flags import config_from_dict, settings_parser
 from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, exit_status, report
-from trainloop.flags import config_from_dict, settings_parser
-from trainloop.signals import StopSignal, handling
+from trainloop.parallel.signals import StopSignal, handling
 
 
 def train_loop_per_worker(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,18 +26,25 @@ def train_loop_per_worker(config: Mapping[str, Any]) -> dict[str, Any]:
     """
     import ray.train
 
-    from trainloop.backends.environment import processes_to_start
-    from trainloop.checkpoints.folder import OutputFolder
-    from trainloop.run import Run
+    from trainloop.checkpoint.folder import OutputFolder
+    from trainloop.parallel.environment import processes_to_start
+    from trainloop.training.run import Run
 
-    started, settings, context = time.monotonic(), config_from_dict(config), ray.train.get_context()
-    processes_to_start(settings)  # --num-devices must agree with Ray
-    folder, is_main = OutputFolder(settings.output_dir), context.get_world_rank() == 0
-    if checkpoint := ray.train.get_checkpoint():
-        settings.resume, settings.overwrite = True, False
-        if is_main and not folder.checkpoint_steps():  # the folder was lost with its node
-            with checkpoint.as_directory() as source:
-                folder.adopt_checkpoint(Path(source))
+    started, context = time.monotonic(), ray.train.get_context()
+    run_config = config_from_dict(config)
+    processes_to_start(run_config.hardware)  # --num-devices must agree with Ray
+    folder = OutputFolder(run_config.run.output_dir)
+    is_main = context.get_world_rank() == 0
+
+    runtime = ray.get_runtime_context()
+    run_id = f"{runtime.get_session_name()}/{runtime.get_job_id()}/{context.get_experiment_name()}"
+    checkpoint = ray.train.get_checkpoint()
+    if checkpoint or folder.run_id() == run_id:  # Ray has restarted this worker
+        run_config = run_config.replace(resume=True, overwrite=False)
+    if checkpoint and is_main and not folder.checkpoint_steps():  # the folder was lost with its node
+        with checkpoint.as_directory() as source:
+            folder.adopt_checkpoint(Path(source))
+
     latest: dict[str, Any] = {}
 
     def report_to_ray(event: dict[str, Any]) -> None:
@@ -49,9 +56,7 @@ def train_loop_per_worker(config: Mapping[str, Any]) -> dict[str, Any]:
             saved = ray.train.Checkpoint.from_directory(folder.checkpoint(event["step"]).absolute())
             ray.train.report(dict(latest), checkpoint=saved if is_main else None)
 
-    runtime = ray.get_runtime_context()
-    run_id = f"{runtime.get_session_name()}/{runtime.get_job_id()}/{context.get_experiment_name()}"
-    return Run(settings, started, [report_to_ray], run_id).execute()
+    return Run(run_config, started, [report_to_ray], run_id).execute()
 
 
 def _worker(config: dict[str, Any]) -> None:
@@ -74,7 +79,8 @@ def _fit(settings: dict[str, Any], max_failures: int, storage: Path) -> None:
     resources = ray.cluster_resources()
     gpus = int(resources.get("GPU", 0))
     workers = settings.get("num_devices") or gpus or 1
-    if workers > (available := gpus or int(resources["CPU"])):
+    available = gpus or int(resources["CPU"])
+    if workers > available:
         raise UsageError(
             f"--num-devices is {workers}, but the Ray cluster has {available} {'GPU' if gpus else 'CPU'}s."
         )
@@ -100,14 +106,16 @@ def _fit(settings: dict[str, Any], max_failures: int, storage: Path) -> None:
             raise TrainingError(f"Ray gave up after {max_failures} restarts. {error}") from None
     if verdict.exists():
         status, message = json.loads(verdict.read_text())
-        raise (UsageError if status == EXIT_USAGE else TrainingError)(message)
+        error_class = UsageError if status == EXIT_USAGE else TrainingError
+        raise error_class(message)
 
 
 def start_ray(address: str | None = None, min_cpus: int = 1) -> None:
     """Join the cluster at `address` or $RAY_ADDRESS, or else start a local one on loopback that reports no usage."""
     if find_spec("ray") is None:
         raise UsageError("Ray is not installed. Install it with: pip install 'ray[train,tune]'")
-    if not (address := address or os.environ.get("RAY_ADDRESS")):
+    address = address or os.environ.get("RAY_ADDRESS")
+    if not address:
         os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     import ray
 
@@ -125,8 +133,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         given = parser.parse(sys.argv[1:] if argv is None else argv)
         address, max_failures = given.pop("ray_address", None), given.pop("max_failures", 3)
         config = config_from_dict(given)
-        settings = with_absolute_paths({name: getattr(config, name) for name in config.explicit})
-        start_ray(address, config.num_devices or 1)
+        settings = with_absolute_paths(config.explicit_settings())
+        start_ray(address, config.hardware.num_devices or 1)
         return _supervise(settings, max_failures)
     except (Exception, KeyboardInterrupt) as error:
         return report(error)
@@ -136,7 +144,7 @@ def _supervise(settings: dict[str, Any], max_failures: int) -> int:
     """Signals do not reach Ray's workers, so a request to stop travels through the output folder."""
     import ray
 
-    from trainloop.checkpoints.folder import RAY_STORAGE, OutputFolder
+    from trainloop.checkpoint.folder import RAY_STORAGE, OutputFolder
 
     folder, stop = OutputFolder(settings["output_dir"]), StopSignal()
     storage = folder.path / RAY_STORAGE / uuid.uuid4().hex

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from trainloop.flags import config_from_dict
-from trainloop.model.placement import Placement
-from trainloop.tasks import prepare_task
+from trainloop.config.flags import config_from_dict
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.tasks.find import prepare_task
 
 
 def arguments(description, model, data):
@@ -36,7 +36,7 @@ def write_rows(path, rows):
 def loaded_task(**settings):
     """A task with its weights, for scoring row by row."""
     task, data = prepare_task(config_from_dict(settings | {"output_dir": "unused"}))
-    task.load(Placement(), data)
+    task.load(DeviceSetup(), data)
     return task.eval()
 
 

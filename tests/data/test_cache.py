@@ -7,8 +7,8 @@ import pytest
 from tests import tiny
 from tests.runs import PYTHON, command
 from trainloop import UsageError
-from trainloop.flags import config_from_dict
-from trainloop.tasks import prepare_task
+from trainloop.config.flags import config_from_dict
+from trainloop.tasks.find import prepare_task
 
 CHAT = {"messages": [{"role": "user", "content": "a <X> cat"}, {"role": "assistant", "content": "yes"}] * 2}
 

@@ -8,10 +8,10 @@ from tests import tiny
 from tests.data.test_cache import encoded
 from tests.data.test_labels import labels
 from trainloop import BadRow
-from trainloop.data.chat import Chat
-from trainloop.data.spans import PlainText
-from trainloop.flags import config_from_dict
-from trainloop.tasks.lm import LanguageModelling
+from trainloop.config.flags import config_from_dict
+from trainloop.data.text.chat import Chat
+from trainloop.data.text.spans import PlainText
+from trainloop.tasks.lm.task import LanguageModelling
 
 OPEN = "{% for m in messages %}<|im_start|>{{ m.role }}\n"
 CLOSE = "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\nPROMPT{% endif %}"

@@ -5,12 +5,12 @@ import transformers
 
 from tests import tiny
 from trainloop import UsageError
-from trainloop.data.chat import Chat
-from trainloop.data.spans import PlainText, tokenize_spans
+from trainloop.config.flags import config_from_dict
+from trainloop.data.text.chat import Chat
+from trainloop.data.text.spans import PlainText, tokenize_spans
 from trainloop.errors import DropRow
-from trainloop.flags import config_from_dict
-from trainloop.model.batch import padded_batch
-from trainloop.tasks.lm import LanguageModelling
+from trainloop.models.fast.batch import padded_batch
+from trainloop.tasks.lm.task import LanguageModelling
 
 EXCHANGES = [
     {"role": "system", "content": "one"},

@@ -15,8 +15,8 @@ from tests import tiny
 from tests.data.test_cache import encoded
 from trainloop import BadRow, UsageError, cli
 from trainloop.data import encoding
-from trainloop.data.formats import COLUMNS
-from trainloop.data.readers import Reader
+from trainloop.data.io.readers import Reader
+from trainloop.data.text.formats import COLUMNS
 
 ROWS = [
     {"prompt": "007", "completion": "NaN"},

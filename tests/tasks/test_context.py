@@ -10,14 +10,14 @@ from tests import reference
 from tests.runs import assert_same_run
 from tests.tasks.rows import SMALL_HYPERNETWORK, contexts, said, set_up
 from trainloop import TrainingError, UsageError
-from trainloop.flags import config_from_dict
-from trainloop.loop import Loop
-from trainloop.model.placement import Placement
-from trainloop.optim import parameter_groups
-from trainloop.tasks import prepare_task
+from trainloop.config.flags import config_from_dict
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.optim.adamw import parameter_groups
 from trainloop.tasks.context import losses, mixing
 from trainloop.tasks.context.adapters import RowAdapters, Targets
 from trainloop.tasks.context.hypernetwork import Hypernetwork, l1_terms, lora_scale
+from trainloop.tasks.find import prepare_task
+from trainloop.training.loop import Trainer
 
 WITHOUT_SIZES = dict.fromkeys(SMALL_HYPERNETWORK)
 
@@ -29,7 +29,7 @@ def hypernetwork(runs):
 
 def loaded(runs, **settings):
     task, data = prepare_task(config_from_dict(runs.settings(**settings)))
-    task.load(Placement(), data)
+    task.load(DeviceSetup(), data)
     return task, data
 
 
@@ -173,14 +173,14 @@ def test_plain_peft_gives_our_logits_losses_and_metrics(runs, model_folder, comm
 
 
 def test_no_adapter_stays_active_after_an_update_or_an_evaluation(runs, monkeypatch):
-    ids, found, save = torch.tensor([[5, 6, 7]]), [], Loop.save
+    ids, found, save = torch.tensor([[5, 6, 7]]), [], Trainer.save
 
-    def saving(loop, *rest):
-        with loop.executor.task.score.own_forward():
-            found.append(loop.executor.task.model(ids).logits)
-        save(loop, *rest)
+    def saving(trainer, *rest):
+        with trainer.task.score.own_forward():
+            found.append(trainer.task.model(ids).logits)
+        save(trainer, *rest)
 
-    monkeypatch.setattr(Loop, "save", saving)
+    monkeypatch.setattr(Trainer, "save", saving)
     runs.train(lr=1e-2, save_steps=2)  # step 2 follows an update, and step 3 an evaluation
     torch.testing.assert_close(found, [reference.load(runs.common["model_name"])[0](ids).logits] * 2)
 

@@ -8,9 +8,10 @@ from tests.faults import injected
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
 from tests.tasks.rows import TASKS, set_up
 from trainloop import UsageError
-from trainloop.flags import config_from_dict
+from trainloop.config.flags import config_from_dict
 
 DISTILLING = {"use_kl_loss": True, "l1_coef": 0.5, "repeat_prob": 0.5, "add_negative_prompt": True, "max_steps": 3}
+PRIVATE = {"private": True, "epsilon": 1, "corpus_path": "c"}
 CASES = {
     "translation": ("translation", {"lora_config": LORA}),
     "groups": ("grouped-preference", {}),
@@ -134,12 +135,12 @@ def config(task, **settings):
 @pytest.mark.parametrize(
     ("task", "given", "expected"),
     [
-        ("translation", {}, {"global_batch_size": 1024, "batch_size_per_device": 4, "peak_lr": 1.5e-5, "num_beams": 4}),
-        ("translation", {"lora": True, "grad_accum": 2}, {"global_batch_size": None, "peak_lr": 2e-4}),
+        ("translation", {}, {"global_batch_size": 1024, "batch_size_per_device": 4, "lr": 1.5e-5, "num_beams": 4}),
+        ("translation", {"lora": True, "grad_accum": 2}, {"global_batch_size": None, "lr": 2e-4}),
         ("grouped-preference", {"test_size": 0.1}, {"kl_beta": 0, "num_samples": 50, "max_new_tokens": 256}),
         ("dpo", {}, {"kl_beta": 0.1}),
         ("link-prediction", {}, {"global_batch_size": 128, "lr": 1e-5, "lr_scheduler": "cosine", "warmup_ratio": 0.1}),
-        ("link-prediction", {"private": True}, {"global_batch_size": 64, "lr": 5e-5, "lr_scheduler": "linear"}),
+        ("link-prediction", PRIVATE, {"global_batch_size": 64, "lr": 5e-5, "lr_scheduler": "linear"}),
         (
             "link-prediction",
             {"lr_scheduler": "constant", "warmup_steps": 3},

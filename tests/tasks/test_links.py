@@ -9,6 +9,7 @@ from tests.runs import LORA
 from tests.tasks.rows import edges, set_up
 from trainloop import UsageError
 from trainloop.tasks.links import ranking
+from trainloop.tasks.links.encoder import TextEncoder
 from trainloop.tasks.links.task import LinkPrediction
 
 
@@ -85,10 +86,10 @@ def test_loss_gradient_and_ranks_equal_plain_ones(runs, model_folder, family, po
 
 
 def test_both_passes_draw_the_same_dropout(runs, model_folder, monkeypatch):
-    outputs, forward = [], LinkPrediction.forward
-    monkeypatch.setattr(LinkPrediction, "forward", lambda *given: outputs.append(forward(*given)) or outputs[-1])
+    outputs, embed = [], TextEncoder.embed
+    monkeypatch.setattr(TextEncoder, "embed", lambda *given: outputs.append(embed(*given)) or outputs[-1])
     folder = model_folder("bert", hidden_dropout_prob=0.3, attention_probs_dropout_prob=0.3)
-    runs.train(model_name=folder, batch_size_per_device=2, as_test=True)
+    runs.train(model_name=folder, batch_size_per_device=2, as_test=True, test_path=None)
     assert len(outputs) == 4
     torch.testing.assert_close(outputs[:2], outputs[2:])
 
@@ -111,7 +112,8 @@ def test_sentence_transformers_loads_the_export_and_gives_the_same_embeddings(
     monkeypatch.setattr(LinkPrediction, "export", lambda *given: tasks.append(given[0]) or export(*given))
     run = runs.train(model_name=model_folder(family, adds_bos=True), lr=1e-2, **settings)
     (task,), texts = tasks, ["a cat", "the dog ran " * 20]
-    ours = task.eval()(task.collate([task.encode(dict(zip(task.columns, texts, strict=True)))]))["outputs"][0]
+    with torch.no_grad():
+        ours = task.eval()(task.collate([task.encode(dict(zip(task.columns, texts, strict=True)))]))["embeddings"][0]
     loaded = SentenceTransformer(str(run.model), device="cpu")
     torch.testing.assert_close(loaded.encode(texts, convert_to_tensor=True), ours, atol=1e-5, rtol=1e-5)
     assert loaded.similarity_fn_name == settings.get("similarity", "dot")

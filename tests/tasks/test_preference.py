@@ -10,9 +10,9 @@ from tests import reference, tiny
 from tests.runs import LORA, assert_same_run
 from tests.tasks.rows import groups, pairs, said, set_up
 from trainloop import UsageError
-from trainloop.flags import config_from_dict
-from trainloop.model.scoring import Scores
-from trainloop.tasks import prepare_task
+from trainloop.config.flags import config_from_dict
+from trainloop.models.fast.scoring import Scores
+from trainloop.tasks.find import prepare_task
 from trainloop.tasks.preference.grouped import advantages, pair_accuracy, token_terms
 
 

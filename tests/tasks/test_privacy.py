@@ -11,9 +11,10 @@ from tests.runs import BACKENDS
 from tests.tasks.rows import edges, set_up
 from tests.tasks.test_links import plain_embedder
 from trainloop import UsageError
-from trainloop.tasks.gradient_rules import clipped_and_noised
-from trainloop.tasks.links.privacy import PoissonSchedule, epsilon_of, read_corpus
-from trainloop.update import Executor
+from trainloop.tasks.links.accounting import PoissonSchedule, epsilon_of
+from trainloop.tasks.links.private import read_corpus
+from trainloop.tasks.links.private_gradient import PrivateGradient
+from trainloop.training.loop import Trainer
 
 NODES = ['"a" cat', "the dog ran", "red tree", "one two"]
 
@@ -27,8 +28,11 @@ def private(runs, model_folder, tmp_path):
 
 def received(gradients, sigma=0.0, clip=1.0, size=2):
     weight = torch.nn.Parameter(torch.zeros(size))
-    losses = (weight @ torch.tensor(gradient) for gradient in gradients)
-    clipped_and_noised(losses, [weight], clip, sigma, 4, np.random.default_rng(0))
+    private_gradient = PrivateGradient([weight], clip)
+    for gradient in gradients:
+        (weight @ torch.tensor(gradient)).backward()
+        private_gradient.take_row()
+    private_gradient.release(sigma, 4, np.random.default_rng(0))
     return weight.grad
 
 
@@ -102,13 +106,12 @@ def opacus_epsilon(history):
 
 
 def crash(runs, monkeypatch, step, **settings):
-    def update(self, now, *rest, update=Executor.update):
-        result = update(self, now, *rest)
+    def crashing(self, now, train_step=Trainer.train_step):
+        train_step(self, now)
         assert now != step, "a crash on purpose"
-        return result
 
     with monkeypatch.context() as patch, pytest.raises(AssertionError, match="on purpose"):
-        patch.setattr(Executor, "update", update)
+        patch.setattr(Trainer, "train_step", crashing)
         runs.train(resume=True, **settings)
 
 

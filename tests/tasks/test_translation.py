@@ -8,9 +8,9 @@ import transformers
 from tests import reference
 from tests.runs import LORA
 from tests.tasks.rows import set_up, translations
-from trainloop.flags import config_from_dict
-from trainloop.tasks import prepare_task
-from trainloop.tasks.translation import Outcome, measure
+from trainloop.config.flags import config_from_dict
+from trainloop.tasks.find import prepare_task
+from trainloop.tasks.translation.metrics import Outcome, measure
 
 A, B, C, D = (f"<|reserved_special_token_{number}|>" for number in range(12, 16))
 FRENCH = {

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainloop.commands.folders import unused_folder
+from trainloop.config.flags import Parser, config_from_dict
 from trainloop.errors import UsageError
-from trainloop.flags import Parser, config_from_dict
 
 
 def main(argv: Sequence[str]) -> int:
@@ -24,16 +24,16 @@ def main(argv: Sequence[str]) -> int:
     import torch
     from safetensors.torch import save_file
 
-    from trainloop.checkpoints.atomic import publishing
-    from trainloop.checkpoints.card import model_card
-    from trainloop.checkpoints.exported import Export
-    from trainloop.checkpoints.folder import EXPORT_RECORD
-    from trainloop.model.adapter import WEIGHTS
-    from trainloop.model.loading import Source
-    from trainloop.model.placement import Placement
+    from trainloop.checkpoint.atomic import publishing
+    from trainloop.checkpoint.folder import EXPORT_RECORD
+    from trainloop.export.card import model_card
+    from trainloop.export.exported import Export
+    from trainloop.models.device_setup import DeviceSetup
+    from trainloop.models.loading import Source
+    from trainloop.models.lora.saved import WEIGHTS
     from trainloop.monitor.metrics import to_json
     from trainloop.monitor.progress import configure_logging
-    from trainloop.tasks.context.generator import AdapterGenerator, adopt_saved_settings
+    from trainloop.tasks.context.generator import AdapterGenerator
     from trainloop.tasks.context.hypernetwork import lora_scale
     from trainloop.tasks.context.saved import SavedHypernetwork
 
@@ -43,15 +43,15 @@ def main(argv: Sequence[str]) -> int:
     settings = {name: options[name] for name in ("encoder_model", "trust_remote_code", "output_dir")}
     settings |= {"task": "context-to-lora", "model_name": source.name, "init_hypernetwork": saved.folder}
     config = config_from_dict(settings | {"train_path": options["document"]})
-    adopt_saved_settings(config, saved)
     generator = AdapterGenerator(config, source.skeleton())
     record = Export(options["model"], None, False).record
-    ids, limit = generator.encoder.tokenise(document), generator.encoder.max_tokens
-    if len(ids) > (limit := min(limit, record.get("settings", {}).get("ctx_len", limit))):
+    ids = generator.encoder.tokenise(document)
+    limit = min(generator.encoder.max_tokens, record.get("settings", {}).get("ctx_len", generator.encoder.max_tokens))
+    if len(ids) > limit:
         raise UsageError(
             f"The document has {len(ids)} tokens, and this hypernetwork reads at most {limit}. Shorten it."
         )
-    generator.load(Placement(), None)
+    generator.load(DeviceSetup())
     targets = generator.targets
     with torch.no_grad():
         factors = targets.by_module(generator.eval().network.with_shared(generator([ids])))
@@ -83,12 +83,13 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _read_document(name: str) -> str:
-    from trainloop.data.files import MAX_ROW_CHARACTERS, read_lines, too_long
+    from trainloop.data.io.files import MAX_ROW_CHARACTERS, read_lines, too_long
 
     path, text = Path(name).expanduser(), ""
     try:
         for line in read_lines(path):
-            if len(text := text + line) > MAX_ROW_CHARACTERS:
+            text += line
+            if len(text) > MAX_ROW_CHARACTERS:
                 raise too_long(path, 1)
     except (OSError, EOFError, UnicodeError) as error:
         raise UsageError(f"Cannot read --document {name}: {error}") from None

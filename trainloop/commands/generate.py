@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from trainloop.config.flags import Parser
 from trainloop.errors import UsageError
-from trainloop.flags import Parser
 
 TRANSLATION_FORMATS = ("smugri_mt", "smugri_lid", "alpaca")
 
@@ -35,9 +35,9 @@ def main(argv: Sequence[str]) -> int:
         raise UsageError("--max-new-tokens and --batch-size must be at least 1, and --temperature at least 0.")
     if options["num_beams"] is not None and options["num_beams"] < 1:
         raise UsageError("--num-beams must be at least 1.")
-    from trainloop.checkpoints.exported import Export
     from trainloop.commands.speaker import Speaker
     from trainloop.commands.translator import Translator
+    from trainloop.export.exported import Export
 
     export = Export(options["model"], options["model_name"], options["trust_remote_code"])
     export.require_language_model("generate")
@@ -46,7 +46,8 @@ def main(argv: Sequence[str]) -> int:
         if options["prompt_format"] not in ("smugri_mt", "smugri_lid"):
             raise UsageError("--src-lang and --tgt-lang need a model from --task translation, with the marker format.")
         options["prompt_format"] = "smugri_mt"
-    speaker = (Translator if options["prompt_format"] in TRANSLATION_FORMATS else Speaker)(export, options)
+    speaker_class = Translator if options["prompt_format"] in TRANSLATION_FORMATS else Speaker
+    speaker = speaker_class(export, options)
     if options["file"]:
         speaker.answer_file(options["file"])
     elif options["prompt"] is not None:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainloop.commands.folders import unused_folder
+from trainloop.config.flags import Parser
 from trainloop.errors import TrainingError, UsageError
-from trainloop.flags import Parser
 
 PROBE = "The quick brown fox jumps over the lazy dog. What is 12 times 7? It is 84."
 MAX_FP32_DRIFT = 1e-3  # relative to the largest logit
@@ -22,12 +22,12 @@ def main(argv: Sequence[str]) -> int:
     target = unused_folder(options["output_dir"])
     import torch
 
-    from trainloop.checkpoints.atomic import publishing
-    from trainloop.checkpoints.card import model_card
-    from trainloop.checkpoints.exported import Export
-    from trainloop.checkpoints.folder import EXPORT_RECORD
-    from trainloop.model.export import without_importing_deepspeed
-    from trainloop.model.loading import quiet_transformers
+    from trainloop.checkpoint.atomic import publishing
+    from trainloop.checkpoint.folder import EXPORT_RECORD
+    from trainloop.compat import without_importing_deepspeed
+    from trainloop.export.card import model_card
+    from trainloop.export.exported import Export
+    from trainloop.models.loading import quiet_transformers
     from trainloop.monitor.metrics import to_json
 
     export = Export(options["model"], options["model_name"], options["trust_remote_code"])
@@ -65,11 +65,8 @@ def main(argv: Sequence[str]) -> int:
             record = {name: value for name, value in export.record.items() if name != "files"} | {"merge_drift": drift}
             (draft / EXPORT_RECORD).write_text(to_json(record, indent=2), encoding="utf-8")
             (draft / "README.md").write_text(model_card(record, draft), encoding="utf-8")
-    print(
-        f"Wrote {target}. Largest change in a logit: "
-        + ", ".join(f"{size:.2g} in {name}" for name, size in drift.items())
-        + "."
-    )
+    changes = ", ".join(f"{size:.2g} in {name}" for name, size in drift.items())
+    print(f"Wrote {target}. Largest change in a logit: {changes}.")
     if export.record.get("settings", {}).get("load_in_4bit"):
         print("The adapter was trained on a 4-bit base and merged into the unquantised one. Evaluate the result.")
     return 0

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from trainloop.flags import config_from_dict, settings_parser
+from trainloop.config.flags import config_from_dict, settings_parser
 
 
 def main(argv: Sequence[str]) -> int:
     parser = settings_parser("trainloop prepare", "Fill the token cache for a later run. Needs no GPU and no weights.")
     config = config_from_dict(parser.parse(argv), fallback={"output_dir": "unused"})
     from trainloop.monitor.progress import configure_logging
-    from trainloop.tasks import prepare_task
+    from trainloop.tasks.find import prepare_task
 
     configure_logging(is_main=True)
     prepare_task(config)

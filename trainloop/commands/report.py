@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainloop.config.flags import Parser
 from trainloop.errors import UsageError
-from trainloop.flags import Parser
 
 
 def main(argv: Sequence[str]) -> int:

@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from trainloop.backends.base import resolve_precision
-from trainloop.checkpoints.exported import Export
-from trainloop.data.chat import Chat
-from trainloop.data.files import Row, column_name
-from trainloop.data.formats import COLUMNS, read_prompt
-from trainloop.data.readers import Reader
-from trainloop.data.spans import PlainText
+from trainloop.data.io.files import Row, column_name
+from trainloop.data.io.readers import Reader
+from trainloop.data.text.chat import Chat
+from trainloop.data.text.formats import COLUMNS, read_prompt
+from trainloop.data.text.spans import PlainText
 from trainloop.errors import BadRow, UsageError
-from trainloop.model.generation import generate, stop_tokens
+from trainloop.export.exported import Export
+from trainloop.models.generation import generate, stop_tokens
+from trainloop.parallel.devices import fastest_precision
 
 T = TypeVar("T")
 
@@ -24,11 +24,14 @@ class Speaker:
     def __init__(self, export: Export, options: dict[str, Any]) -> None:
         self.export, self.options = export, options
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        in_bf16 = device.type == "cuda" and resolve_precision("auto", device) == "bf16"
+        in_bf16 = device.type == "cuda" and fastest_precision(device) == "bf16"
         model, self.tokenizer = self.export.load(torch.bfloat16 if in_bf16 else torch.float32)
         self.model = model.to(device)
-        is_chat = self.export.record.get("chat", bool(self.tokenizer.chat_template))
-        self.chat = Chat(self.tokenizer) if options["format"] == "chat" or (is_chat and not options["format"]) else None
+        if options["format"]:
+            is_chat = options["format"] == "chat"
+        else:
+            is_chat = self.export.record.get("chat", bool(self.tokenizer.chat_template))
+        self.chat = Chat(self.tokenizer) if is_chat else None
         if options["system"] and not self.chat:
             raise UsageError("--system needs a chat model, and this one was trained on plain text. Add --format chat.")
         self.text = PlainText(self.tokenizer)

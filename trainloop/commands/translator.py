@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
-from trainloop.checkpoints.exported import Export
 from trainloop.commands.speaker import Speaker
-from trainloop.data import translation_prompts as prompts
-from trainloop.data.files import Row, column_name
-from trainloop.data.translation_prompts import field
+from trainloop.data.io.files import Row, column_name
 from trainloop.errors import BadRow, UsageError
+from trainloop.export.exported import Export
+from trainloop.tasks.translation import prompts as prompts
+from trainloop.tasks.translation.prompts import field
 
 Request = dict[str, str]  # what the prompt is made from, under the names of the training columns
 
@@ -50,7 +50,8 @@ class Translator(Speaker):
         return request | {"task": row["task"] if row.get("task") in prompts.PARALLEL_TASKS else "translate"}
 
     def _answer_requests(self, requests: list[Request]) -> list[dict[str, Any]]:
-        if self.format == "smugri_mt" and (unknown := [each for each in requests if not each["src_lang"]]):
+        unknown = [request for request in requests if request.get("src_lang") == ""]
+        if unknown:
             for request, result in zip(unknown, self._identify(unknown), strict=True):
                 request["src_lang"] = result["answer"]
         if self.format == "smugri_lid":

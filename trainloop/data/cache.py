@@ -12,7 +12,7 @@ import pyarrow as pa
 from filelock import FileLock
 
 from trainloop.data.encoding import SCHEMA, Encode, Statistics, encode_in_chunks
-from trainloop.data.readers import Reader
+from trainloop.data.io.readers import Reader
 from trainloop.errors import TrainingError, UsageError, abridge
 
 logger = logging.getLogger(__name__)

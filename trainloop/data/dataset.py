@@ -11,11 +11,13 @@ from typing import Any
 import datasets
 import numpy as np
 
-from trainloop.config import Config, split_name
+from trainloop.config.config import Config
+from trainloop.config.files import split_name
 from trainloop.data.cache import encode_data_set, list_bad_rows
 from trainloop.data.encoding import Encode, Statistics
 from trainloop.data.example import Example, Tokens
-from trainloop.data.readers import Reader
+from trainloop.data.io.in_memory import InMemoryReader
+from trainloop.data.io.readers import Reader
 from trainloop.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -71,7 +73,7 @@ class Examples:
         self.parts = parts
         self.sizes = [len(part.positions) for part in parts]
         self.tokens, self.units = self.column("tokens"), self.column("units")
-        self.idle = np.zeros(len(self.tokens), dtype=bool)  # rows that count in an update's mean, but are not run
+        self.has_no_gradient = np.zeros(len(self.tokens), dtype=bool)  # such rows count in the mean, but are not run
         self._starts = np.cumsum([0, *self.sizes])
 
     def __len__(self) -> int:
@@ -81,8 +83,11 @@ class Examples:
         return np.concatenate([part.column(name) for part in self.parts])
 
     def fetch(self, rows: Iterable[int]) -> list[Example]:
-        owners = [(row, int(self._starts.searchsorted(row, "right")) - 1) for row in rows]
-        return [self.parts[part].fetch(row - self._starts[part]) for row, part in owners]
+        examples = []
+        for row in rows:
+            part = int(self._starts.searchsorted(row, "right")) - 1
+            examples.append(self.parts[part].fetch(row - self._starts[part]))
+        return examples
 
     def shortest(self) -> Example:
         return self.fetch([int(self.tokens.argmin())])[0]
@@ -120,11 +125,17 @@ class Data:
 def load_part(
     spec: str, split: str, config: Config, encode: Encode, key: dict[str, Any], columns: Collection[str]
 ) -> Part:
+    settings = config.data
     name, location = split_name(spec)
-    reader = Reader(location, columns, config.text_rows, split)
-    table, statistics = encode_data_set(reader, encode, key, config.cache_dir, config.skip_bad_rows)
+    given_rows = config.objects.behind(spec)
+    if given_rows is None:
+        reader = Reader(location, columns, settings.text_rows, split)
+    else:
+        location = name
+        reader = InMemoryReader(name, given_rows, columns)
+    table, statistics = encode_data_set(reader, encode, key, settings.cache_dir, settings.skip_bad_rows)
     part = Part(name, reader.files, table, statistics, np.arange(len(table), dtype=np.int32))
-    formats = statistics.describe_formats() or config.task
+    formats = statistics.describe_formats() or config.model.task
     logger.info("%s: %d rows (%s), %d tokens.", location, len(table), formats, part.column("tokens").sum())
     for note, count in statistics.notes.items():
         logger.warning("%s: %d rows %s.", location, count, note)
@@ -136,12 +147,12 @@ def load_part(
 
 
 def load_data(config: Config, encode: Encode, key: dict[str, Any], columns: Collection[str], split_seed: int) -> Data:
-    train = [load_part(spec, "train", config, encode, key, columns) for spec in config.train_path]
-    tests = [load_part(spec, "test", config, encode, key, columns) for spec in config.test_path or []]
-    if config.test_size:
-        tests = [_hold_out(part, config.test_size, split_seed) for part in train]
-    for part, ratio in zip(train, config.train_ratios or [], strict=False):
-        _keep_share(part, ratio, config.seed)
+    train = [load_part(spec, "train", config, encode, key, columns) for spec in config.data.train_path]
+    tests = [load_part(spec, "test", config, encode, key, columns) for spec in config.data.test_path or []]
+    if config.data.test_size:
+        tests = [_hold_out(part, config.data.test_size, split_seed) for part in train]
+    for part, ratio in zip(train, config.data.train_ratios or [], strict=False):
+        _keep_share(part, ratio, config.optim.seed)
     if not tests:
         logger.info("Nothing is evaluated: there is neither --test-path nor --test-size. All rows train.")
     data = Data(Examples(train), name_test_sets(tests))
@@ -149,7 +160,10 @@ def load_data(config: Config, encode: Encode, key: dict[str, Any], columns: Coll
         if leaked := data.leaked(examples.parts[0]):
             logger.warning(
                 "%d of the %d test rows of %s also occur in training, so its loss will look too good. The first is %s.",
-                *(len(leaked), len(examples), name, examples.fetch(leaked[:1])[0].source),
+                len(leaked),
+                len(examples),
+                name,
+                examples.fetch(leaked[:1])[0].source,
             )
     return data
 
@@ -165,7 +179,8 @@ def name_test_sets(parts: list[Part]) -> dict[str, Examples]:
 
 def _hold_out(part: Part, share: float, seed: int) -> Part:
     """Takes rows out of `part`, and returns them."""
-    if (rows := len(part.positions)) < 2:
+    rows = len(part.positions)
+    if rows < 2:
         raise UsageError(f"{part.files[0]} has one row, which --test-size cannot split. Add rows or a --test-path.")
     count = min(max(round(share * rows), 1), rows - 1)
     order = np.random.RandomState(seed).permutation(rows)
@@ -175,7 +190,8 @@ def _hold_out(part: Part, share: float, seed: int) -> Part:
 
 def _keep_share(part: Part, ratio: float, seed: int) -> None:
     rows = len(part.positions)
-    if not (count := math.floor(round(ratio * rows, 6))):  # 0.29 * 100 is just below 29
+    count = math.floor(round(ratio * rows, 6))  # 0.29 * 100 is just below 29
+    if count == 0:
         raise UsageError(f"--train-ratios {ratio} keeps none of the {rows} training rows of {part.name}. Raise it.")
     part.positions = np.sort(np.random.RandomState(seed).permutation(part.positions)[:count])
     logger.info("%s: --train-ratios keeps %d of %d training rows.", part.name, count, rows)

@@ -19,8 +19,8 @@ from typing import Any
 import pyarrow as pa
 
 from trainloop.data.example import Example
-from trainloop.data.files import Record, Row
-from trainloop.data.readers import Reader, count_characters
+from trainloop.data.io.files import Record, Row
+from trainloop.data.io.readers import Reader, count_characters
 from trainloop.errors import BadRow, DropRow
 
 logger = logging.getLogger(__name__)
@@ -59,16 +59,16 @@ class Statistics:
     fingerprint: str = ""  # of the encoded rows, so it ignores how and where they were saved
 
     def describe_formats(self) -> str:
-        several = len(self.formats) > 1
-        return ", ".join(f"{count} " * several + name for name, count in self.formats.items() if name)
+        if len(self.formats) == 1:
+            return next(iter(self.formats))
+        return ", ".join(f"{count} {name}" for name, count in self.formats.items() if name)
 
     def add(self, other: "Statistics") -> None:
-        self.rows, self.bad, self.bad_rows = (
-            self.rows + other.rows,
-            self.bad + other.bad,
-            self.bad_rows + other.bad_rows,
-        )
-        self.longest, self.largest_id = max(self.longest, other.longest), max(self.largest_id, other.largest_id)
+        self.rows += other.rows
+        self.bad += other.bad
+        self.bad_rows += other.bad_rows
+        self.longest = max(self.longest, other.longest)
+        self.largest_id = max(self.largest_id, other.largest_id)
         for name in ("formats", "notes", "dropped"):
             getattr(self, name).update(getattr(other, name))
 
@@ -101,10 +101,11 @@ def _encode_all(chunks: Iterator[Chunk], encode: Encode) -> Iterator[tuple[pa.Re
     # Forked, so that a task need not be picklable; only Linux does that safely.
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     workers = min(len(os.sched_getaffinity(0)), MAX_WORKERS) if can_fork else 1
-    for chunk in islice(chunks, CHUNKS_WORTH_NO_POOL if workers > 1 else None):
-        yield _encode_chunk(chunk, encode)
     if workers == 1:
+        yield from (_encode_chunk(chunk, encode) for chunk in chunks)
         return
+    for chunk in islice(chunks, CHUNKS_WORTH_NO_POOL):
+        yield _encode_chunk(chunk, encode)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encode,)) as pool:
         pending: deque[Future[tuple[pa.RecordBatch, Statistics]]] = deque()

@@ -1,5 +1,6 @@
 """What a task makes of one row."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,3 +40,7 @@ class Example:
     @property
     def tokens(self) -> int:
         return sum(map(len, self.sequences))
+
+
+def sequences_of(examples: Iterable[Example]) -> list[Tokens]:
+    return [sequence for example in examples for sequence in example.sequences]

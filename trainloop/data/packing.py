@@ -1,23 +1,30 @@
-"""Cuts the rows of an update into ranks' shares and micro-batches. No cut changes the result."""
+"""Divides the rows of an update among the ranks, and into micro-batches. No cut changes the result."""
 
 import heapq
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from trainloop.data.example import Example
 
 
-def share_rows(rows: Sequence[int], tokens: np.ndarray, ranks: int) -> list[list[int]]:
+@dataclass(eq=False)
+class MicroBatch:
+    examples: list[Example]
+    is_filler: bool = False  # it only keeps a rank in step with the others, and what it gives is multiplied by 0
+
+
+def divide_among_ranks(rows: Sequence[int], tokens: np.ndarray, world_size: int) -> list[list[int]]:
     """Give each row, longest first, to the rank with the fewest tokens so far."""
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
+    rows_by_rank: list[list[int]] = [[] for _ in range(world_size)]
+    loads = [(0, rank) for rank in range(world_size)]
     for row in sorted(rows, key=lambda row: -tokens[row]):
         load, rank = loads[0]
-        shares[rank].append(row)
+        rows_by_rank[rank].append(row)
         heapq.heapreplace(loads, (load + int(tokens[row]), rank))
-    return shares
+    return rows_by_rank
 
 
 def pack(examples: Sequence[Example], token_budget: int, max_rows: int) -> list[list[Example]]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainloop.data.example import Example
+from trainloop.data.example import Example, sequences_of
 
 MIN_SHARED_TOKENS = 16  # a shorter prefix saves less than its extra attention call costs
 
@@ -32,7 +32,9 @@ def find_segments(sequences: Sequence[list[int]], share: bool = True) -> tuple[l
             if opening := tuple(sequences[member][depth : depth + MIN_SHARED_TOKENS]):
                 groups[opening].append(member)
         for group in groups.values():
-            first, last = (extreme(sequences[member] for member in group) for extreme in (min, max))
+            # What the first and the last in sorted order have in common, all have.
+            first = min(sequences[member] for member in group)
+            last = max(sequences[member] for member in group)
             end = _common_length(first, last)
             for member in group:
                 paths[member].append(len(segments))
@@ -42,7 +44,7 @@ def find_segments(sequences: Sequence[list[int]], share: bool = True) -> tuple[l
 
 
 def distinct_tokens(examples: Sequence[Example]) -> int:
-    segments, _ = find_segments([sequence.ids for example in examples for sequence in example.sequences])
+    segments, _ = find_segments([sequence.ids for sequence in sequences_of(examples)])
     return sum(len(segment.ids) for segment in segments)
 
 
@@ -66,5 +68,7 @@ def pack_by_prefix(examples: Sequence[Example], token_budget: int, max_rows: int
 def _common_length(first: list[int], second: list[int]) -> int:
     if first is second:
         return len(first)
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return index
+    return min(len(first), len(second))

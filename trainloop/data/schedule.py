@@ -1,24 +1,54 @@
 """Which rows form each update. This depends on the data, the seed and the global batch size, and nothing else."""
 
 import math
+from typing import Self
 
 import numpy as np
 
-from trainloop.config import Config
+from trainloop.config.config import Config
 from trainloop.errors import UsageError
 
 
 class Schedule:
     """Steps and epochs count from 1. An epoch may end in a short update."""
 
-    def __init__(self, sizes: list[int], config: Config, draws: list[int] | None = None) -> None:
-        """`draws` are each set's rows per epoch. By default an epoch has as many rows as all sets together."""
-        assert config.global_batch_size is not None
-        self.sizes, self.global_batch_size, self.seed = sizes, config.global_batch_size, config.seed
-        self.draws = _apportion(sum(sizes), config.train_weights) if config.train_weights else draws or sizes
-        self.steps_per_epoch = math.ceil(sum(self.draws) / self.global_batch_size)
-        self.total_steps = 1 if config.as_test else config.max_steps or config.num_epochs * self.steps_per_epoch
-        self._shuffled_epoch, self._order = 0, np.arange(0)
+    def __init__(
+        self,
+        sizes: int | list[int],
+        global_batch_size: int,
+        *,
+        seed: int = 42,
+        num_epochs: int = 1,
+        max_steps: int | None = None,
+        draws: list[int] | None = None,
+    ) -> None:
+        """`sizes` is the number of rows, or one for each data set. `draws` are each set's rows per epoch."""
+        self.sizes = [sizes] if isinstance(sizes, int) else sizes
+        if global_batch_size < 1 or min(self.sizes) < 1:
+            raise UsageError(
+                f"A schedule needs rows and a batch size of at least 1, not {sizes} and {global_batch_size}."
+            )
+        self.global_batch_size = global_batch_size
+        self.seed = seed
+        self.draws = draws or self.sizes
+        self.steps_per_epoch = math.ceil(sum(self.draws) / global_batch_size)
+        self.total_steps = max_steps or num_epochs * self.steps_per_epoch
+        self._shuffled_epoch = 0
+        self._order = np.arange(0)
+
+    @classmethod
+    def from_config(cls, sizes: list[int], config: Config, draws: list[int] | None = None) -> Self:
+        """--train-weights overrules `draws`."""
+        if config.data.train_weights:
+            draws = _apportion(sum(sizes), config.data.train_weights)
+        return cls(
+            sizes,
+            config.batch.global_batch_size,
+            seed=config.optim.seed,
+            num_epochs=config.optim.num_epochs,
+            max_steps=1 if config.run.as_test else config.optim.max_steps,
+            draws=draws,
+        )
 
     def epoch(self, step: int) -> int:
         return math.ceil(step / self.steps_per_epoch)
@@ -27,7 +57,9 @@ class Schedule:
         return step % self.steps_per_epoch == 0
 
     def rows(self, step: int) -> list[int]:
-        if (epoch := self.epoch(step)) != self._shuffled_epoch:
+        """The numbers of the rows that form this update, counted from 0 through all data sets."""
+        epoch = self.epoch(step)
+        if epoch != self._shuffled_epoch:
             self._order = self._shuffle(sum(self.draws), epoch)
             if self.draws != self.sizes:
                 self._order = np.concatenate([self._draw(part, epoch) for part in range(len(self.sizes))])[self._order]

@@ -22,8 +22,10 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 def read_events(path: Path) -> list[Event]:
     """The whole lines of a metrics file; a kill may have cut the last one short."""
+    if not path.exists():
+        return []
     events = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    for line in path.read_bytes().splitlines():
         try:
             event = json.loads(line)
         except ValueError:

@@ -16,11 +16,10 @@ SECONDS_BETWEEN_LINES = 15
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        label = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(
-            f"trainloop: {label}{record.getMessage()}",
-            file=sys.stderr if record.levelno > logging.INFO else terminal() or sys.stderr,
-        )
+        if record.levelno >= logging.WARNING:
+            tqdm.write(f"trainloop: warning: {record.getMessage()}", file=sys.stderr)
+        else:
+            tqdm.write(f"trainloop: {record.getMessage()}", file=terminal() or sys.stderr)
 
 
 def configure_logging(is_main: bool) -> None:
@@ -28,7 +27,6 @@ def configure_logging(is_main: bool) -> None:
     root.setLevel(logging.INFO if is_main else logging.ERROR)
     root.handlers = [_AboveTheBar()]
     root.propagate = False
-    logging.getLogger("trainloop.update").setLevel(logging.WARNING)  # each rank runs out of memory by itself
 
 
 def terminal() -> Any:
@@ -76,10 +74,12 @@ class Progress:
             logger.info("%s", tqdm.format_meter(step, self.total_steps, now - self.started, **meter))
 
 
-def log_summary(summary: dict[str, Any]) -> None:
+def log_summary(summary: dict[str, Any], further_sections: dict[str, dict[str, Any]]) -> None:
+    for title, values in further_sections.items():
+        logger.info("%s: %s.", title, _numbers(values, without=()))
     ending = f"{summary['status'].replace('_', ' ').capitalize()} after {summary['steps']} updates"
-    if "train_time" not in summary:  # a private run
-        logger.info("%s. Privacy: %s.", ending, _numbers(summary.get("privacy", {}), without=()))
+    if "train_time" not in summary:  # its task records no measurements
+        logger.info("%s.", ending)
         return
     seconds = {label: summary[name] for name, label in TIME_LABELS.items()}
     total = sum(seconds.values()) or 1.0

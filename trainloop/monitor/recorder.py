@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from trainloop.monitor.metrics import Event
@@ -11,17 +12,57 @@ from trainloop.monitor.timers import PHASES
 Sink = Callable[[Event], None]
 
 
-class Recorder:
-    def __init__(self, sinks: list[Sink], totals: dict[str, dict[str, float]]) -> None:
-        """`totals` holds running sums for the "run" and the "epoch". Checkpoints keep them, so they span a resume."""
-        self.sinks, self.totals = sinks, totals
+@dataclass
+class StepResult:
+    """Of one update, over all ranks."""
 
-    def step(self, step: int, epoch: int, values: dict[str, Any], units: int) -> None:
-        amounts = {name: values[name] for name in (*PHASES, "step_time", "tokens")} | {"updates": 1}
-        if not values["skipped"]:
-            amounts |= {"loss": values["train_loss_batch"] * units, "units": units}
-        self._add(amounts)
-        self._emit({"event": "step", "step": step, "epoch": epoch} | values)
+    metrics: dict[str, float]  # the task's, "loss" among them
+    num_targets: int
+    grad_norm: float
+    learning_rate: float
+    tokens: int
+    flops: float
+    phase_seconds: dict[str, float]
+    seconds: float
+    skipped_rows: list[str] | None = None  # where its rows come from, if the update was skipped
+
+
+class Recorder:
+    def __init__(self, totals: dict[str, dict[str, float]], peak_flops: float) -> None:
+        """`totals` holds running sums for the "run" and the "epoch". Checkpoints keep them, so they span a resume.
+
+        `peak_flops` is what all devices together can do in a second, or 0 if that is unknown.
+        """
+        self.totals = totals
+        self.peak_flops = peak_flops
+        self.sinks: list[Sink] = []
+
+    def step(self, step: int, epoch: int, result: StepResult) -> None:
+        metrics = dict(result.metrics)
+        loss = metrics.pop("loss", math.nan)
+        event = {
+            "event": "step",
+            "step": step,
+            "epoch": epoch,
+            "train_loss_batch": loss,
+            **metrics,
+            "grad_norm": result.grad_norm,
+            "learning_rate": result.learning_rate,
+            "tokens": result.tokens,
+            "skipped": result.skipped_rows is not None,
+            **result.phase_seconds,
+            "step_time": result.seconds,
+            "model_flops": result.flops,
+        }
+        if self.peak_flops:
+            event["mfu"] = result.flops / result.seconds / self.peak_flops
+
+        self._add(result.phase_seconds | {"step_time": result.seconds, "tokens": result.tokens, "updates": 1})
+        if result.skipped_rows is None:
+            self._add({"loss": loss * result.num_targets, "units": result.num_targets})
+        else:
+            event["rows"] = result.skipped_rows
+        self._emit(event)
 
     def evaluation(self, step: int, epoch: int, metrics: dict[str, Any], seconds: float) -> None:
         self._add({"eval_time": seconds})
@@ -66,11 +107,11 @@ class Recorder:
             sink(event)
 
 
-class PrivateRecorder(Recorder):
+class RedactingRecorder(Recorder):
     """Records only what does not depend on the training rows. That rules out all timings, and when a save fell due."""
 
-    def step(self, step: int, epoch: int, values: dict[str, Any], units: int) -> None:
-        self._emit({"event": "step", "step": step, "epoch": epoch, "learning_rate": values["learning_rate"]})
+    def step(self, step: int, epoch: int, result: StepResult) -> None:
+        self._emit({"event": "step", "step": step, "epoch": epoch, "learning_rate": result.learning_rate})
 
     def evaluation(self, step: int, epoch: int, metrics: dict[str, Any], seconds: float) -> None:
         self._emit({"event": "eval", "step": step, "epoch": epoch} | metrics)

@@ -35,6 +35,13 @@ class RunFiles:
     def last(self, kind: str) -> Event:
         return next((event for event in reversed(self.events) if event["event"] == kind), {})
 
+    def headline(self) -> str | None:
+        """The metric that ranks its checkpoints. Until a summary names it, the first one that is no loss."""
+        evaluation = self.last("eval")
+        measured = [name for name, value in evaluation.items() if isinstance(value, float)]
+        candidates = [self.summary.get("headline"), *(name for name in measured if not name.startswith("eval_"))]
+        return next((name for name in candidates if name in evaluation and name != "eval_loss"), None)
+
     def line(self, kind: str, metric: str, label: str = "", **style: Any) -> dict[str, Any]:
         points = [(e["step"], e[metric]) for e in self.of_kind(kind) if _is_finite(e.get(metric))]
         # A long run is thinned to each stretch's highest point, so that spikes stay visible.
@@ -52,13 +59,14 @@ class RunFiles:
 
 def render_report(folders: list[Path]) -> str:
     names = [folder.resolve().name for folder in folders]
-    names = names if len(set(names)) == len(names) else list(map(str, folders))
+    if len(set(names)) < len(names):
+        names = list(map(str, folders))
     runs = [
         _read(folder, name, COLOURS[i % len(COLOURS)])
         for i, (folder, name) in enumerate(zip(folders, names, strict=True))
     ]
-    names = [name for run in runs for name in run.settings]
-    settings = {name: [run.settings.get(name) for run in runs] for name in names}
+    setting_names = [name for run in runs for name in run.settings]
+    settings = {name: [run.settings.get(name) for run in runs] for name in setting_names}
     charts = _charts(runs)
     return _template().render(runs=runs, charts=charts, settings=settings, number=_number, plotly=_plotly())
 
@@ -96,28 +104,20 @@ def _charts(runs: list[RunFiles]) -> list[dict[str, Any]]:
             "marker": {"color": run.colour},
         }
 
-    measured = {name: None for run in runs for name, value in run.last("eval").items() if isinstance(value, float)}
-    charts = {
-        "Loss": [
-            line
-            for r in runs
-            for line in (r.line("step", "train_loss_batch", "training"), *evaluations(r, "eval_loss"))
-        ],
-        **{
-            name.replace("_", " ").capitalize(): [line for run in runs for line in evaluations(run, name)]
-            for name in measured
-            if "/" not in name and name not in NOT_CHARTED_APART
-        },
-        "Learning rate": [run.line("step", "learning_rate") for run in runs],
-        "Gradient norm, before clipping": [run.line("step", "grad_norm") for run in runs],
-        "Tokens per second": [run.line("step", "tokens_per_second") for run in runs],
-        "Where the time goes, in seconds": list(map(seconds, runs)),
-    }
-    return [
-        {"title": title, "traces": shown}
-        for title, traces in charts.items()
-        if (shown := [t for t in traces if t["x"]])
-    ]
+    charts: dict[str, list[dict[str, Any]]] = {"Loss": []}
+    for run in runs:
+        charts["Loss"] += [run.line("step", "train_loss_batch", "training"), *evaluations(run, "eval_loss")]
+    measured = [name for run in runs for name, value in run.last("eval").items() if isinstance(value, float)]
+    for name in measured:
+        if "/" not in name and name not in NOT_CHARTED_APART:
+            charts[name.replace("_", " ").capitalize()] = [line for run in runs for line in evaluations(run, name)]
+    charts["Learning rate"] = [run.line("step", "learning_rate") for run in runs]
+    charts["Gradient norm, before clipping"] = [run.line("step", "grad_norm") for run in runs]
+    charts["Tokens per second"] = [run.line("step", "tokens_per_second") for run in runs]
+    charts["Where the time goes, in seconds"] = [seconds(run) for run in runs]
+
+    with_points = {title: [trace for trace in traces if trace["x"]] for title, traces in charts.items()}
+    return [{"title": title, "traces": traces} for title, traces in with_points.items() if traces]
 
 
 def _is_finite(value: Any) -> bool:

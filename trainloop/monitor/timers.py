@@ -13,10 +13,13 @@ PHASES = ("data_time", "fwd_time", "bwd_time", "optim_step_time")
 
 
 class PhaseTimer:
-    """On a GPU the host runs ahead of the device, so phases are timed there by events in its stream."""
+    """`with timer("fwd_time"): ...` times a phase of any name, and `timer.collect()` adds the times up.
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    On a GPU the host runs ahead of the device, so phases are timed there by events in its stream.
+    """
+
+    def __init__(self, device: torch.device | str) -> None:
+        self.device = torch.device(device)
         self._intervals: list[tuple[str, Any, Any]] = []
 
     @contextmanager
@@ -32,7 +35,8 @@ class PhaseTimer:
             torch.cuda.synchronize(self.device)
         seconds = dict.fromkeys(PHASES, 0.0)
         for phase, start, end in self._intervals:
-            seconds[phase] += end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
+            elapsed = start.elapsed_time(end) / 1000 if self.device.type == "cuda" else end - start
+            seconds[phase] = seconds.get(phase, 0.0) + elapsed
         self._intervals.clear()
         return seconds
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from accelerate import tracking
 
-from trainloop.config import Config
+from trainloop.config.config import Config
 from trainloop.errors import UsageError
 from trainloop.monitor.metrics import Event
 
@@ -27,7 +27,7 @@ class Trackers:
             "tensorboard": {
                 "run_name": "tensorboard",
                 "logging_dir": str(folder),
-                "purge_step": first_step + bool(first_step),
+                "purge_step": first_step + 1 if first_step else 0,
             },
             "wandb": {
                 "run_name": os.environ.get("WANDB_PROJECT", "trainloop"),
@@ -36,7 +36,7 @@ class Trackers:
             },
             "mlflow": {"experiment_name": "trainloop", "run_name": folder.name},
         }
-        self.trackers = [tracking.LOGGER_TYPE_TO_CLASS[name](**options[name]) for name in config.report_to or []]
+        self.trackers = [tracking.LOGGER_TYPE_TO_CLASS[name](**options[name]) for name in config.run.report_to or []]
         settings = {name: value for name, value in config.settings().items() if value is not None}
         for tracker in self.trackers:
             tracker.start()

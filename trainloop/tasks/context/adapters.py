@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trainloop.config import find_preset, read_json_object
+from trainloop.config.files import find_preset, read_json_object
+from trainloop.config.groups import ModelSettings
 from trainloop.errors import TrainingError, UsageError, abridge
-from trainloop.model.lora_count import plan_lora
-from trainloop.model.lora_targets import has_suffix
+from trainloop.models.lora.count import plan_lora
+from trainloop.models.lora.targets import has_suffix
 from trainloop.tasks.context.hypernetwork import Factors, lora_scale
 
 _MLP_OUTPUTS = ("down_proj", "mlp.c_proj", "fc2", "dense_4h_to_h")
@@ -32,11 +33,23 @@ def read_options(given: str | dict[str, Any] | None, skeleton: Any) -> dict[str,
     return defaults | options
 
 
+def baseline_lora_options(settings: ModelSettings, skeleton: Any) -> str | dict[str, Any] | None:
+    """The baseline's scale is 2 sqrt(r), unless its config gives an alpha."""
+    given = settings.lora_config
+    if settings.init_adapter or (isinstance(given, dict) and "lora_alpha" in given):
+        return given
+    options = read_options(given, skeleton)
+    has_valid_rank = type(options["r"]) is int  # if not, the guard explains
+    return options | {"lora_alpha": 2 * options["r"] ** 1.5 if has_valid_rank else 1}
+
+
 class Targets:
     """The adapted modules: for each kind, its name in every layer."""
 
     def __init__(self, skeleton: Any, options: dict[str, Any]) -> None:
-        self.options, self.rank, self.plan = options, options["r"], plan_lora(skeleton, options)
+        self.options = options
+        self.rank = options["r"]
+        self.plan = plan_lora(skeleton, options)
         kinds = defaultdict(list)
         for name, module in skeleton.named_modules():
             if name in self.plan.targets.modules:
@@ -61,9 +74,9 @@ class Targets:
             for names, (a, b) in zip(self.names, generated, strict=True)
             for layer, name in enumerate(names)
         }
-        if wrong := [
-            name for name in found.keys() | self.plan.counts.keys() if found.get(name) != self.plan.counts[name]
-        ]:
+        expected = self.plan.counts
+        wrong = [name for name in found.keys() | expected.keys() if found.get(name) != expected[name]]
+        if wrong:
             raise TrainingError(
                 f"LoRA guard: an adapter should have {self.plan.total:,} parameters, but the hypernetwork generates "
                 f"{sum(found.values()):,}. These modules differ: {abridge(sorted(wrong))}."
@@ -83,8 +96,9 @@ class RowAdapters:
     def __init__(self, model: nn.Module, targets: Targets) -> None:
         self.targets = targets
         self.clear()
-        for name in (name for names in targets.names for name in names):
-            model.get_submodule(name).register_forward_hook(partial(self._add, name))
+        for names in targets.names:
+            for name in names:
+                model.get_submodule(name).register_forward_hook(partial(self._add, name))
 
     def use(self, stacked: list[Factors], owners: Tensor) -> None:
         """`stacked` is from `Hypernetwork.with_shared`. `owners` is the context of each position in the batch."""

@@ -7,61 +7,75 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
-from trainloop.config import Config
+from trainloop.config.config import Config
+from trainloop.config.setting import flag
 from trainloop.errors import UsageError
-from trainloop.model.placement import Placement
-from trainloop.model.tokens import Vocabulary
-from trainloop.settings import flag
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.given import open_source
+from trainloop.models.loading import Source
+from trainloop.models.tokens import Vocabulary
 from trainloop.tasks.context.adapters import Targets, read_options
 from trainloop.tasks.context.encoder import ContextEncoder
 from trainloop.tasks.context.hypernetwork import Factors, Hypernetwork, Sizes
 from trainloop.tasks.context.saved import SavedHypernetwork, save_hypernetwork
+from trainloop.tasks.context.settings import ContextSettings
 
 logger = logging.getLogger(__name__)
 
 
-def adopt_saved_settings(config: Config, saved: SavedHypernetwork) -> None:
+def _with_saved_settings(config: Config, saved: SavedHypernetwork) -> Config:
     """An encoder that has moved may be named anew; its weights are compared once they are loaded."""
+    settings = config.settings()
     for name, value in saved.settings.items():
-        if name not in config.explicit:
-            setattr(config, name, value)
-        elif name != "encoder_model" and getattr(config, name) != value:
+        if name in config.explicit and name != "encoder_model" and settings[name] != value:
             raise UsageError(f"--init-hypernetwork was trained with {flag(name)} {value}. Drop {flag(name)}.")
+    return config.replace(**{name: value for name, value in saved.settings.items() if name not in config.explicit})
 
 
 class AdapterGenerator(nn.Module):
     def __init__(self, config: Config, skeleton: Any) -> None:
-        """Loads no weights yet."""
+        """Loads no weights yet. `self.config` has the sizes, the encoder's depth and the LoRA config filled in."""
         super().__init__()
-        if config.attention_heads % config.key_value_heads:
-            raise UsageError(f"--attention-heads must be a multiple of --key-value-heads {config.key_value_heads}.")
-        self.config = config
-        self.sizes = Sizes(**{declared.name: getattr(config, declared.name) for declared in fields(Sizes)})
-        config.lora_config = read_options(config.lora_config, skeleton)
-        self.targets = Targets(skeleton, config.lora_config)
-        name = config.encoder_model or config.model_name
-        self.encoder = ContextEncoder(name, config.encoder_layers, config.trust_remote_code)
-        config.encoder_layers = self.encoder.layers
+        start = config.own(ContextSettings).init_hypernetwork
+        self.saved = SavedHypernetwork(start) if start else None
+        if self.saved:
+            config = _with_saved_settings(config, self.saved)
+
+        settings = config.own(ContextSettings)
+        if settings.attention_heads % settings.key_value_heads:
+            raise UsageError(f"--attention-heads must be a multiple of --key-value-heads {settings.key_value_heads}.")
+        self.sizes = Sizes(**{declared.name: getattr(settings, declared.name) for declared in fields(Sizes)})
+        self.targets = Targets(skeleton, read_options(config.model.lora_config, skeleton))
+        if settings.encoder_model:
+            source = Source(settings.encoder_model, config.model.trust_remote_code, transformers.AutoModel)
+        else:
+            source = open_source(config, transformers.AutoModel)
+        self.encoder = ContextEncoder(source, settings.encoder_layers)
+        self.config = config.replace(lora_config=self.targets.options, encoder_layers=self.encoder.layers)
+        self._fingerprints: dict[str, str] = {}
 
     def encoding_key(self) -> str:
         return Vocabulary(self.encoder.tokenizer, [], {}).fingerprint()
 
-    def load(self, placement: Placement, base_fingerprint: str | None) -> None:
-        self.encoder.load(placement)
-        torch.manual_seed(self.config.seed)
+    def load(self, setup: DeviceSetup) -> None:
+        self.encoder.load(setup)
+        self.check_fingerprint("encoder", self.encoder.fingerprint)
+        torch.manual_seed(self.config.optim.seed)
         self.network = self._new_network()
-        self._fingerprints = {"base model": base_fingerprint, "encoder": self.encoder.fingerprint}
-        if self.config.init_hypernetwork:
-            saved = SavedHypernetwork(self.config.init_hypernetwork)
-            saved.load_into(self.network)
-            for name, fingerprint in self._fingerprints.items():
-                if fingerprint not in (None, saved.fingerprints[name]):
-                    logger.warning("The %s has other weights than the hypernetwork was trained with.", name)
+        if self.saved:
+            self.saved.load_into(self.network)
         with torch.no_grad():
             self.targets.check(self.network(torch.zeros(1, 1, self.encoder.width), torch.ones(1, 1, dtype=torch.bool)))
         logger.info("LoRA guard passed: %s", self.describe())
+
+    def check_fingerprint(self, name: str, fingerprint: str) -> None:
+        """Of the "encoder" or the "base model". It is kept, to be saved with the hypernetwork."""
+        self._fingerprints[name] = fingerprint
+        if self.saved and self.saved.fingerprints[name] != fingerprint:
+            logger.warning("The %s has other weights than the hypernetwork was trained with.", name)
 
     def _new_network(self) -> Hypernetwork:
         targets = self.targets
@@ -80,6 +94,7 @@ class AdapterGenerator(nn.Module):
 
     def save(self, weights: dict[nn.Parameter, Tensor], folder: Path, base_model: str) -> None:
         settings = asdict(self.sizes) | {"encoder_layers": self.encoder.layers, "lora_config": self.targets.options}
-        settings["encoder_model"] = self.config.encoder_model and self.encoder.source.name
+        has_separate_encoder = self.config.own(ContextSettings).encoder_model is not None
+        settings["encoder_model"] = self.encoder.source.name if has_separate_encoder else None
         description = {"base_model": base_model, "settings": settings, "fingerprints": self._fingerprints}
         save_hypernetwork(folder, {name: weights[p] for name, p in self.network.named_parameters()}, description)

@@ -95,8 +95,8 @@ class _Block(nn.Module):
     def forward(self, latents: Tensor, inputs: Tensor, real: Tensor | None) -> Tensor:
         inputs = self.norm_inputs(inputs)
         query, key, value = (
-            each.unflatten(-1, (-1, self.head_size)).transpose(1, 2)
-            for each in (self.query(self.norm_latents(latents)), self.key(inputs), self.value(inputs))
+            projected.unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+            for projected in (self.query(self.norm_latents(latents)), self.key(inputs), self.value(inputs))
         )
         visible = None if real is None else real[:, None, None]
         attended = scaled_dot_product_attention(query, key, value, attn_mask=visible, enable_gqa=True)

@@ -1,11 +1,10 @@
 """Distillation from the teacher, and the accuracy metrics."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from trainloop.tasks.gradient_rules import Sums
+from trainloop.tasks.base import Sums
+from trainloop.tasks.metrics import perplexity_of
 
 TEACHER_TOKENS = 16
 
@@ -37,5 +36,5 @@ def accuracy_metrics(sums: dict[str, float]) -> dict[str, float]:
         "token_accuracy": sums["correct"] / sums["labels"],
         "token_accuracy_without_end": (sums["correct"] - sums["correct_ends"]) / (sums["labels"] - sums["responses"]),
         "prefix_matching": sums["matched_prefixes"] / sums["responses"],
-        "perplexity": math.exp(min(sums["nll"] / sums["labels"], 709)),
+        "perplexity": perplexity_of(sums["nll"] / sums["labels"]),
     }

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from trainloop.config import Config
 from trainloop.data.dataset import DerivedPart, Part
 from trainloop.data.example import Example, Tokens
 from trainloop.errors import UsageError
 from trainloop.tasks.context.rows import units_of
+from trainloop.tasks.context.settings import ContextSettings
 
 SMALLEST_SHARE = 0.01
 
@@ -31,12 +31,12 @@ def draws_per_epoch(sizes: list[int]) -> list[int]:
     return [math.ceil(round(probability * length, 6)) for probability in probabilities]
 
 
-def with_added_prompts(part: Part, config: Config) -> Part:
+def with_added_prompts(part: Part, settings: ContextSettings, seed: int) -> Part:
     """Repeat prompts join their own row. Each negative prompt is a further row."""
-    rows, random = len(part.positions), np.random.RandomState(config.seed)
-    if config.add_negative_prompt and rows < 2:
+    rows, random = len(part.positions), np.random.RandomState(seed)
+    if settings.add_negative_prompt and rows < 2:
         raise UsageError(f"--add-negative-prompt needs another row to borrow from, and {part.name} has only one.")
-    repeats = random.random_sample(rows) < config.repeat_prob
+    repeats = random.random_sample(rows) < settings.repeat_prob
     partners = (np.arange(rows) + random.randint(1, max(rows, 2), rows)) % rows
     questions = random.randint(2**31, size=rows)
 
@@ -50,6 +50,6 @@ def with_added_prompts(part: Part, config: Config) -> Part:
         elif repeats[row] and (repeat := example.extra["repeat"]):
             sequences, with_context = [*sequences, Tokens(**repeat[0])], with_context + repeat[1:]
         extra = {"context": example.extra["context"], "with_context": with_context}
-        return replace(example, sequences=sequences, units=units_of(sequences, config), extra=extra)
+        return replace(example, sequences=sequences, units=units_of(sequences, settings), extra=extra)
 
-    return DerivedPart(part, rows * (1 + config.add_negative_prompt), make)
+    return DerivedPart(part, 2 * rows if settings.add_negative_prompt else rows, make)

@@ -3,55 +3,63 @@
 from collections.abc import Callable
 from typing import Any
 
-from trainloop.config import Config
 from trainloop.data.example import Example, Tokens
-from trainloop.data.files import Row
-from trainloop.data.formats import text_field
-from trainloop.data.messages import json_list
+from trainloop.data.io.files import Row
+from trainloop.data.text.formats import text_field
+from trainloop.data.text.messages import json_list
 from trainloop.errors import BadRow, DropRow
 from trainloop.tasks.context.encoder import ContextEncoder
+from trainloop.tasks.context.settings import ContextSettings
 
 REPEAT_PROMPT = "Repeat the text."
 
 
-def units_of(sequences: list[Tokens], config: Config) -> int:
-    return 1 if config.per_context_loss else sum(sequence.labels for sequence in sequences)
+def units_of(sequences: list[Tokens], settings: ContextSettings) -> int:
+    return 1 if settings.per_context_loss else sum(sequence.labels for sequence in sequences)
 
 
 def encode_row(
-    row: Row, config: Config, exchange: Callable[[str, str], Tokens], encoder: ContextEncoder | None
+    row: Row,
+    settings: ContextSettings,
+    ctx_len: int,
+    exchange: Callable[[str, str], Tokens],
+    encoder: ContextEncoder | None,
 ) -> Example:
     """`exchange` encodes a prompt and its response. The baseline has no `encoder`.
 
     `extra` gets the encoder's tokens and, where the settings need them, the exchanges "with_context" in the prompt,
     and the "repeat" prompt without and then with it.
     """
-    assert config.ctx_len is not None
     context = text_field(row, "context")
     prompts, responses = (_texts(row, name) for name in ("prompts", "responses"))
     if len(prompts) != len(responses):
         raise BadRow(f"it has {len(prompts)} prompts and {len(responses)} responses. Give one for each.")
 
     def exchanges(with_context: bool, pairs: Any) -> list[Tokens]:
-        return [exchange(f"{context}\n\n" * with_context + prompt, response) for prompt, response in pairs]
+        opening = f"{context}\n\n" if with_context else ""
+        return [exchange(opening + prompt, response) for prompt, response in pairs]
 
     pairs = list(zip(prompts, responses, strict=True))
-    sequences = exchanges(config.baseline, pairs)
-    with_context = exchanges(True, pairs) if config.use_kl_loss or config.add_negative_prompt else []
-    if max(map(len, sequences + with_context)) > config.ctx_len:
-        raise DropRow(f"it is longer than --ctx-len {config.ctx_len}; raise it to keep such rows")
+    sequences = exchanges(settings.baseline, pairs)
+    with_context = exchanges(True, pairs) if settings.use_kl_loss or settings.add_negative_prompt else []
+    if max(map(len, sequences + with_context)) > ctx_len:
+        raise DropRow(f"it is longer than --ctx-len {ctx_len}; raise it to keep such rows")
     if any(_labels(ours) != _labels(theirs) for ours, theirs in zip(sequences, with_context, strict=False)):
         raise BadRow("a response is tokenised differently after the context, so teacher and student cannot align.")
-    example = Example(sequences, units_of(sequences, config), format="contexts")
+    example = Example(sequences, units_of(sequences, settings), format="contexts")
     if encoder is None:
         return example
     ids = encoder.tokenise(context)
-    if len(ids) > min(config.ctx_len, encoder.max_tokens):
+    if len(ids) > min(ctx_len, encoder.max_tokens):
         raise DropRow("its context is longer than --ctx-len, or than the encoder can read")
-    sides = [False, True][: 1 + config.use_kl_loss] if config.repeat_prob else []
-    repeat = [sequence for side in sides for sequence in exchanges(side, [(REPEAT_PROMPT, context)])]
-    if max(map(len, repeat), default=0) > config.ctx_len:
-        repeat, example.notes = [], ["are too long for a repeat prompt"]
+    repeat = []
+    if settings.repeat_prob:
+        repeat += exchanges(False, [(REPEAT_PROMPT, context)])
+        if settings.use_kl_loss:
+            repeat += exchanges(True, [(REPEAT_PROMPT, context)])
+    if max(map(len, repeat), default=0) > ctx_len:
+        repeat = []
+        example.notes.append("are too long for a repeat prompt")
     example.extra = {
         "context": ids,
         "with_context": list(map(vars, with_context)),

@@ -8,9 +8,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from trainloop.config import read_json_object
+from trainloop.config.files import read_json_object
 from trainloop.errors import UsageError
-from trainloop.model.adapter import model_folder
+from trainloop.models.lora.saved import model_folder
 
 CONFIG, WEIGHTS = "hypernetwork.json", "hypernetwork.safetensors"
 FORMAT_VERSION = 1

@@ -1,76 +1,75 @@
 """Trains the hypernetwork through the frozen model, which answers each question under its own context's adapter."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from trainloop.checkpoints.exported import Export
-from trainloop.config import Config
+from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens
-from trainloop.data.files import Row
+from trainloop.data.io.files import Row
 from trainloop.data.schedule import Schedule
 from trainloop.errors import UsageError
-from trainloop.model.batch import TokenBatch
-from trainloop.model.export import save_generation_config
-from trainloop.model.lora import Options
-from trainloop.model.memory import Budget
-from trainloop.model.placement import Placement
-from trainloop.settings import flag
+from trainloop.export.exported import Export
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.fast.batch import TokenBatch
+from trainloop.models.given import open_source
+from trainloop.models.language_model import LanguageModel
+from trainloop.models.memory.budget import Budget
+from trainloop.models.memory.estimate import ModelShape
+from trainloop.models.saving import save_generation_config
+from trainloop.tasks.base import Sums, Update
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.context import losses, mixing
-from trainloop.tasks.context.adapters import RowAdapters, read_options
-from trainloop.tasks.context.generator import AdapterGenerator, adopt_saved_settings
-from trainloop.tasks.context.hypernetwork import Sizes, l1_terms
+from trainloop.tasks.context.adapters import RowAdapters, baseline_lora_options
+from trainloop.tasks.context.generator import AdapterGenerator
+from trainloop.tasks.context.hypernetwork import l1_terms
 from trainloop.tasks.context.rows import encode_row
 from trainloop.tasks.context.saved import SavedHypernetwork
-from trainloop.tasks.gradient_rules import Batches, Passes, Sums, summed
+from trainloop.tasks.context.settings import ContextSettings
+
+if TYPE_CHECKING:
+    from trainloop.training.inference import Inference
 
 MOST_TOKENS_WITH_LOGITS = 4096  # accuracy and distillation hold a whole row of logits for each label
-_NOT_IN_BASELINE = (
-    *("init_hypernetwork", "encoder_model", "encoder_layers", "use_kl_loss", "l1_coef", "add_negative_prompt"),
-    *("repeat_prob", *(declared.name for declared in fields(Sizes))),
-)
 
 
 class ContextToLora(CausalTask):
+    """With --baseline it has no `generator`, and trains an ordinary adapter."""
+
     columns = ("context", "prompts", "responses")
 
     def __init__(self, config: Config) -> None:
-        for name in config.changed(_NOT_IN_BASELINE if config.baseline else ["init_adapter", "num_samples"]):
-            mode = "with --baseline" if config.baseline else "on a hypernetwork"
-            raise UsageError(f"{flag(name)} has no effect {mode}. Drop it.")
-        if config.init_hypernetwork:
-            adopt_saved_settings(config, SavedHypernetwork(config.init_hypernetwork))
-        config.lora = config.lora or config.baseline
-        self._trains_model = self.shares_prefixes = config.baseline
-        super().__init__(config)
-
-    def _study_skeleton(self, skeleton: Any) -> None:
-        super()._study_skeleton(skeleton)
-        self.generator = None if self.config.baseline else AdapterGenerator(self.config, skeleton)
-
-    def _lora_options(self, skeleton: Any) -> Options:
-        """For the baseline. Its scale is 2 sqrt(r), unless the config gives an alpha."""
-        given = self.config.lora_config
-        if self._adapter or (isinstance(given, dict) and "lora_alpha" in given):
-            return super()._lora_options(skeleton)
-        options = read_options(given, skeleton)
-        return options | {"lora_alpha": 2 * options["r"] ** 1.5 if type(options["r"]) is int else 1}
+        source = open_source(config)
+        is_baseline = config.own(ContextSettings).baseline
+        generator = None
+        if is_baseline:
+            config = config.replace(lora=True, lora_config=baseline_lora_options(config.model, source.skeleton()))
+        else:
+            generator = AdapterGenerator(config, source.skeleton())
+            config = generator.config
+        super().__init__(config, LanguageModel(config, source, frozen=not is_baseline))
+        self.generator = generator
+        self.settings = config.own(ContextSettings)
+        self.shares_prefixes = is_baseline
+        self.l1_weight = 0.0
 
     # Rows
 
     def encoding_key(self) -> dict[str, Any]:
-        return super().encoding_key() | ({"encoder": self.generator.encoding_key()} if self.generator else {})
+        key = super().encoding_key()
+        if self.generator:
+            key["encoder"] = self.generator.encoding_key()
+        return key
 
     def encode(self, row: Row) -> Example:
-        return encode_row(row, self.config, self._exchange, self.generator.encoder if self.generator else None)
+        encoder = self.generator.encoder if self.generator else None
+        return encode_row(row, self.settings, self.ctx_len, self._encode_exchange, encoder)
 
-    def _exchange(self, prompt: str, response: str) -> Tokens:
+    def _encode_exchange(self, prompt: str, response: str) -> Tokens:
         if not self.tokenizer.chat_template:
             return self.text.encode(f"{prompt}\n", response)
         messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
@@ -80,12 +79,13 @@ class ContextToLora(CausalTask):
         return bool(self.tokenizer.chat_template)
 
     def arrange_data(self, data: Data) -> Data:
-        if not (self.config.repeat_prob or self.config.add_negative_prompt):
+        if not (self.settings.repeat_prob or self.settings.add_negative_prompt):
             return data
-        return Data(Examples([mixing.with_added_prompts(part, self.config) for part in data.train.parts]), data.tests)
+        parts = [mixing.with_added_prompts(part, self.settings, self.config.optim.seed) for part in data.train.parts]
+        return Data(Examples(parts), data.tests)
 
     def make_schedule(self, data: Data) -> Schedule:
-        return Schedule(data.train.sizes, self.config, mixing.draws_per_epoch(data.train.sizes))
+        return Schedule.from_config(data.train.sizes, self.config, mixing.draws_per_epoch(data.train.sizes))
 
     # Training
 
@@ -94,86 +94,101 @@ class ContextToLora(CausalTask):
         if self.generator:
             self.generator.encoder.source.download()
 
-    def load(self, placement: Placement, data: Data) -> Budget:
-        if self.generator and placement.sharded:
-            raise UsageError(
-                "A hypernetwork cannot train under ZeRO-3 or FSDP: they need all ranks to run the same modules, and "
-                "each rank skips the encoder for the contexts that it has cached. Use DDP, zero1 or zero2."
-            )
+    def load(self, placement: DeviceSetup, data: Data) -> Budget:
+        if self.generator:  # first, so that it counts against the memory budget
+            if placement.sharded:
+                raise UsageError(
+                    "A hypernetwork cannot train under ZeRO-3 or FSDP: they need all ranks to run the same modules, "
+                    "and each rank skips the encoder for the contexts that it has cached. Use DDP, zero1 or zero2."
+                )
+            self.generator.load(placement)
         budget = super().load(placement, data)
+        if self.generator:
+            self.generator.check_fingerprint("base model", self.language_model.fingerprint)
+            self.adapters = RowAdapters(self.language_model.transformer, self.generator.targets)
+            if self.score.fast_path.layout == "single":  # one backward follows several forwards, each with its adapter
+                self.language_model.recomputable_layers = []
         budget.tokens = min(budget.tokens, MOST_TOKENS_WITH_LOGITS)
         budget.tokens_with_prefix = min(budget.tokens_with_prefix, MOST_TOKENS_WITH_LOGITS)
         return budget
 
-    def _load_companions(self, placement: Placement) -> None:
-        if self.generator:
-            if self.score.route.layout == "single":
-                self._recomputable = []  # one backward follows several forwards, each under other adapters
-            self.generator.load(placement, self._base_fingerprint)
-            self.adapters = RowAdapters(self.score.model, self.generator.targets)
+    def prepare_step(self, update: Update, inference: "Inference") -> Update:
+        # The loop divides by the update's targets, but the L1 term is a mean over its contexts.
+        self.l1_weight = self.settings.l1_coef * update.global_num_targets / update.global_num_rows
+        return update
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
-        config, rows = self.config, [(row, e, s) for row, e in enumerate(examples) for s in e.sequences]
-        weights = [1 / (len(e.sequences) * s.labels) if config.per_context_loss else 1.0 for _, e, s in rows]
-        tokens, owners = self.collate_tokens(examples), iter(row for row, *_ in rows)
-        teacher = [Tokens(**each) for e in examples for each in e.extra["with_context"]] if config.use_kl_loss else []
+        row_of_sequence: list[int] = []
+        label_weights: list[float] = []
+        teacher_sequences: list[Tokens] = []
+        for row, example in enumerate(examples):
+            for sequence in example.sequences:
+                row_of_sequence.append(row)
+                weight = 1 / (len(example.sequences) * sequence.labels) if self.settings.per_context_loss else 1.0
+                label_weights += [weight] * sequence.labels
+            if self.settings.use_kl_loss:
+                teacher_sequences += [Tokens(**sequence) for sequence in example.extra["with_context"]]
+        tokens = self.collate_tokens(examples)
         return {
             "tokens": tokens,
-            "owners": [_by_position(part, [next(owners) for _ in part.places]) for part in tokens],
-            "weights": torch.tensor(weights).repeat_interleave(torch.tensor([s.labels for *_, s in rows])),
+            "owners": _row_of_each_position(tokens, row_of_sequence),
+            "weights": torch.tensor(label_weights),
             "contexts": [example.extra.get("context", []) for example in examples],
-            "teacher": self.score.collate(teacher) if teacher else [],
+            "teacher": self.score.collate(teacher_sequences) if teacher_sequences else [],
         }
 
     def forward(self, batch: dict[str, Any]) -> Sums:
         sums: Sums = {}
-        teacher = self._teacher(batch["teacher"]) if batch["teacher"] else None
+        teacher = self._teacher_targets(batch["teacher"]) if batch["teacher"] else None
         if self.generator:
             generated = self.generator(batch["contexts"])
             stacked = self.generator.network.with_shared(generated)
-            sums = {"l1": l1_terms(generated).sum(), "contexts": batch["weights"].new_tensor(len(batch["contexts"]))}
-        needs_all_tokens, parts = teacher is not None or not self.training, []
+            sums["l1"] = l1_terms(generated).sum()
+            sums["contexts"] = batch["weights"].new_tensor(len(batch["contexts"]))
+            sums["aux_loss"] = self.l1_weight * sums["l1"]
+
+        needs_whole_vocabulary = teacher is not None or not self.training
+        parts = []
         for tokens, owners in zip(batch["tokens"], batch["owners"], strict=True):
             if self.generator:
                 self.adapters.use(stacked, owners)
-            parts.append(self.score.distribution(tokens) if needs_all_tokens else self.score([tokens]).logprobs)
+            parts.append(self.score.distribution(tokens) if needs_whole_vocabulary else self.score([tokens]).logprobs)
         if self.generator and not self.training:  # in training, recomputed layers need them in the backward pass
             self.adapters.clear()
         logprobs = torch.cat(parts)
-        if not needs_all_tokens:
+
+        if not needs_whole_vocabulary:
             return sums | {"loss": -(batch["weights"] * logprobs).sum()}
-        labels = torch.cat([t.targets if t.repeats is None else t.targets[t.repeats] for t in batch["tokens"]])
+        labels = torch.cat([tokens.labels for tokens in batch["tokens"]])
         nll = -logprobs.gather(1, labels[:, None])[:, 0]
-        sums["loss"] = (batch["weights"] * (losses.distillation_losses(logprobs, *teacher) if teacher else nll)).sum()
-        if self.training:
-            return sums
-        counts = [count for tokens in batch["tokens"] for count in tokens.label_counts]
-        by_response = torch.stack([each.sum() for each in (batch["weights"] * nll).split(counts)])
-        sums |= {"nll": nll.sum(), "sequence_losses": by_response}
-        return sums | losses.accuracy_sums(logprobs.argmax(1) == labels, counts)
+        token_losses = losses.distillation_losses(logprobs, *teacher) if teacher else nll
+        sums["loss"] = (batch["weights"] * token_losses).sum()
+        if not self.training:
+            label_counts = [count for tokens in batch["tokens"] for count in tokens.label_counts]
+            by_response = (batch["weights"] * nll).split(label_counts)
+            sums["nll"] = nll.sum()
+            sums["sequence_losses"] = torch.stack([response.sum() for response in by_response])
+            sums |= losses.accuracy_sums(logprobs.argmax(1) == labels, label_counts)
+        return sums
 
     @torch.no_grad()
-    def _teacher(self, tokens: list[TokenBatch]) -> tuple[Tensor, Tensor]:
+    def _teacher_targets(self, tokens: list[TokenBatch]) -> tuple[Tensor, Tensor]:
         self.adapters.clear()
-        self.score.model.eval()
+        self.language_model.eval()
         logprobs = torch.cat([self.score.distribution(part) for part in tokens])
-        self.score.model.train(self.training)
+        self.language_model.train(self.training)
         return losses.teacher_targets(logprobs)
 
-    def accumulate_gradients(self, batches: Batches, passes: Passes) -> Sums:
-        """The token term is a mean over the update's units, and the L1 term a mean over its contexts."""
-        l1_weight = self.config.l1_coef * passes.units / passes.rows
-        try:
-            return summed(batches, passes, lambda sums: sums["loss"] + l1_weight * sums.get("l1", 0))
-        finally:
-            if self.generator:
-                self.adapters.clear()
+    def after_backward(self) -> None:
+        if self.generator:
+            self.adapters.clear()
 
     def update_metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
-        token_loss, l1 = sums["loss"] / units, sums.get("l1", 0) / sums.get("contexts", 1)
-        return {"loss": token_loss + self.config.l1_coef * l1} | (
-            {"token_loss": token_loss, "l1": l1} if self.generator else {}
-        )
+        token_loss = sums["loss"] / units
+        if not self.generator:
+            return {"loss": token_loss}
+        l1 = sums["l1"] / sums["contexts"]
+        return {"loss": token_loss + self.settings.l1_coef * l1, "token_loss": token_loss, "l1": l1}
 
     def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
         means = {f"eval_{name}": value for name, value in self.update_metrics(sums, units).items()}
@@ -186,10 +201,11 @@ class ContextToLora(CausalTask):
 
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         if self.generator is None:
-            return super().export(weights, folder)
-        self.generator.save(weights, folder, self.source.name)
+            super().export(weights, folder)
+            return
+        self.generator.save(weights, folder, self.language_model.source.name)
         self.tokenizer.save_pretrained(folder)
-        save_generation_config(self.score.model, self._stop_tokens(), folder)
+        save_generation_config(self.language_model.transformer, self.language_model.stop_tokens(), folder)
 
     @classmethod
     def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
@@ -201,15 +217,20 @@ class ContextToLora(CausalTask):
     def describe(self) -> dict[str, str]:
         return {"What trains": self.generator.describe()} if self.generator else super().describe()
 
-    def shape(self) -> Any:
+    def shape(self) -> ModelShape | None:
         return None if self.generator else super().shape()
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | ({"the encoder": self.generator.encoder.fingerprint} if self.generator else {})
+        identity = super().identity()
+        if self.generator:
+            identity["the encoder"] = self.generator.encoder.fingerprint
+        return identity
 
     def facts(self) -> dict[str, Any]:
-        generated = {"generated_lora_parameters": self.generator.targets.plan.total} if self.generator else {}
-        return super().facts() | generated | {"prompt_suffix": "" if self._is_chat else "\n"}
+        facts = super().facts()
+        if self.generator:
+            facts["generated_lora_parameters"] = self.generator.targets.plan.total
+        return facts | {"prompt_suffix": "" if self.language_model.is_chat else "\n"}
 
     def how_to_load(self, folder: Path) -> str:
         if self.generator is None:
@@ -217,9 +238,13 @@ class ContextToLora(CausalTask):
         return f"Turn a document into an adapter with: trainloop adapt {folder} --document FILE --output-dir ADAPTER"
 
 
-def _by_position(tokens: TokenBatch, rows: list[int]) -> Tensor:
-    """The row that each position of the batch belongs to, given each sequence's. Padding belongs to row 0."""
-    owners = torch.zeros(tokens.inputs["input_ids"].numel(), dtype=torch.long)
-    for places, row in zip(tokens.places, rows, strict=True):
-        owners[places] = row
-    return owners
+def _row_of_each_position(batches: list[TokenBatch], row_of_sequence: list[int]) -> list[Tensor]:
+    """For each batch, the row that each of its positions belongs to. Padding belongs to row 0."""
+    rows = iter(row_of_sequence)
+    results = []
+    for batch in batches:
+        owners = torch.zeros(batch.inputs["input_ids"].numel(), dtype=torch.long)
+        for places in batch.places:
+            owners[places] = next(rows)
+        results.append(owners)
+    return results

@@ -51,4 +51,4 @@ def ranking_metrics(ranks: Tensor) -> dict[str, float]:
     ranks = ranks.double()
     values = {"p_at_1": (ranks == 1).double(), "mrr": 1 / ranks}
     values |= {f"ndcg_at_{cut}": (ranks <= cut) / (ranks + 1).log2() for cut in (10, 100)}
-    return {name: float(each.mean()) for name, each in values.items()}
+    return {name: float(per_edge.mean()) for name, per_edge in values.items()}

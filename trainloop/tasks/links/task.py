@@ -1,249 +1,240 @@
-"""One encoder embeds both ends of an edge. Its negatives are the batch's other keys or, in private, public nodes."""
+"""One encoder embeds both ends of an edge. An edge's negatives are the other keys of the whole update."""
 
 import hashlib
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-import transformers
-from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as QUERY_AND_VALUE
 from torch import Tensor, nn
 
-from trainloop.config import Config
+from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples
-from trainloop.data.example import Example, Tokens
-from trainloop.data.files import Row
-from trainloop.data.formats import text_field
+from trainloop.data.example import Example, sequences_of
+from trainloop.data.io.files import Row
 from trainloop.data.packing import group_by_length
-from trainloop.data.schedule import Schedule
-from trainloop.data.spans import check_characters
-from trainloop.errors import BadRow, UsageError
-from trainloop.model.loading import transformer_blocks
-from trainloop.model.lora import Options
-from trainloop.model.memory import Budget, choose_budget
-from trainloop.model.placement import Placement
-from trainloop.tasks.base import Spread, overall_and_by_set
-from trainloop.tasks.gradient_rules import Batches, Passes, Sums, clipped_and_noised, coupled
-from trainloop.tasks.links import privacy, ranking
+from trainloop.data.text.formats import text_field
+from trainloop.errors import UsageError
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.loading import transformer_blocks
+from trainloop.models.memory.budget import Budget, choose_budget
+from trainloop.tasks.base import Sums, Task, Update
+from trainloop.tasks.links import ranking
+from trainloop.tasks.links.encoder import TextEncoder
 from trainloop.tasks.links.export import write_modules
-from trainloop.tasks.pretrained import PretrainedTask
+from trainloop.tasks.links.settings import LinkSettings
+from trainloop.tasks.metrics import overall_and_by_set
+
+if TYPE_CHECKING:
+    from trainloop.training.inference import Inference
 
 
-class LinkPrediction(PretrainedTask):
-    headline, higher_is_better = "mrr", True
+class LinkPrediction(Task):
+    headline = "mrr"
+    higher_is_better = True
     columns = ("q_text", "k_text")
     sums_in_evaluation = False
-    _auto_class = transformers.AutoModel
-    _peft_task = None
-    _default_ctx_len = 32
+    default_lora_dropout = 0.1
 
     def __init__(self, config: Config) -> None:
-        self.is_private = config.private
-        if config.private:
-            privacy.check_private_settings(config)
-            self.corpus = privacy.read_corpus(str(config.corpus_path))
-            self.random = np.random.default_rng()  # from the system, and never saved
-        super().__init__(config)
+        encoder = TextEncoder(config, self.default_lora_dropout)
+        super().__init__(encoder.config)
+        self.encoder = encoder
+        self.hidden_size = encoder.hidden_size
+        self.settings = self.config.own(LinkSettings)
         self._training_sample: list[Example] = []
-
-    def _study_skeleton(self, skeleton: Any) -> None:
-        config = self.config
-        if skeleton.config.is_encoder_decoder:
-            raise UsageError(f"{config.model_name} has an encoder and a decoder. Use a model that is one or the other.")
-        is_decoder = _is_decoder(skeleton)
-        if config.pooling == "cls" and is_decoder:
-            raise UsageError("In a decoder the first token sees no other, so --pooling cls ignores the text. Use last.")
-        if config.pooling == "auto":
-            config.pooling = "last" if is_decoder else "cls"
-
-    def _lora_options(self, skeleton: Any) -> Options:
-        if self.config.lora_config is not None or self._adapter:
-            return super()._lora_options(skeleton)
-        usual = ["q_lin", "v_lin"] if skeleton.config.model_type == "distilbert" else ["q_proj", "v_proj"]
-        targets = list(QUERY_AND_VALUE.get(skeleton.config.model_type, usual))
-        return {"r": 8, "lora_alpha": 16, "lora_dropout": 0.0 if self.is_private else 0.1, "target_modules": targets}
 
     # Rows
 
     def encode(self, row: Row) -> Example:
+        encoder = self.encoder
         texts = [text_field(row, name).strip() for name in self.columns]
-        example = Example(list(map(self._tokenise, texts)), 1, {"nodes": list(map(_identity, texts))}, "edges")
-        if any(len(self.tokenizer.encode(text, verbose=False)) > self.ctx_len for text in texts):
-            example.notes.append(f"have a text cut at --ctx-len {self.ctx_len}")
+        nodes = [node_id(text) for text in texts]
+        example = Example([encoder.tokenise(text) for text in texts], 1, {"nodes": nodes}, "edges")
+        if any(len(encoder.tokenizer.encode(text, verbose=False)) > encoder.ctx_len for text in texts):
+            example.notes.append(f"have a text cut at --ctx-len {encoder.ctx_len}")
         return example
 
-    def _tokenise(self, text: str) -> Tokens:
-        check_characters(text)
-        if not (ids := self.tokenizer.encode(text, truncation=True, max_length=self.ctx_len)):
-            raise BadRow("a text gives no tokens. Fill it in or remove the row.")
-        return Tokens(ids, [False] * len(ids))
-
     def arrange_data(self, data: Data) -> Data:
-        if self.is_private:
-            privacy.refuse_repeated_edges(data.train)
-        if (wanted := self.config.train_pools * self.config.pool_size) > len(data.train):
+        wanted = self.settings.train_pools * self.settings.pool_size
+        if wanted > len(data.train):
             raise UsageError(f"--train-pools needs {wanted} training edges, and there are {len(data.train)}. Lower it.")
-        sample = np.random.RandomState(self.config.seed).permutation(len(data.train))[:wanted]
+        sample = np.random.RandomState(self.config.optim.seed).permutation(len(data.train))[:wanted]
         self._training_sample = data.train.fetch(sample)
         self._check_pools(data)
         return data
 
     def _check_pools(self, data: Data) -> None:
         for name, edges in data.tests.items():
-            if (count := min(len(edges), self.config.max_test_rows or len(edges))) < self.config.pool_size:
+            count = min(len(edges), self.config.data.max_test_rows or len(edges))
+            if count < self.settings.pool_size:
                 raise UsageError(
-                    f"The test set {name} has {count} edges, fewer than one pool of {self.config.pool_size}. "
+                    f"The test set {name} has {count} edges, fewer than one pool of {self.settings.pool_size}. "
                     "Add edges, or lower --pool-size."
                 )
 
-    def make_schedule(self, data: Data) -> Schedule:
-        if not self.is_private:
-            return super().make_schedule(data)
-        self.accountant = privacy.Accountant(self.config, len(data.train))
-        return privacy.PoissonSchedule(data.train.sizes, self.config, self.accountant, self.random)
-
     # Training
 
-    def load(self, placement: Placement, data: Data) -> Budget:
-        if self.is_private and placement.world_size > 1:
-            raise UsageError("--private runs on one process, so that sampling and noise have one source. Start one.")
-        self._check_token_ids(data)
+    def load(self, placement: DeviceSetup, data: Data) -> Budget:
         self._check_pools(data)
-        layers = len(transformer_blocks(self._load_model(placement, data)))
-        layer_bytes = 6 * self._shape.activations_per_token  # in fp32, and half as much again for attention
-        return choose_budget(self, layers, layer_bytes, placement, self.config.token_budget)
+        self.encoder.load(placement, data)
+        layers = len(transformer_blocks(self.encoder))
+        layer_bytes = 6 * self.encoder.shape.activations_per_token  # in fp32, and half as much again for attention
+        return choose_budget(self, layers, layer_bytes, placement, self.config.batch.token_budget)
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
         return group_by_length(examples, budget.tokens, max_rows)
 
-    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
-        texts = [sequence.ids for example in examples for sequence in example.sequences]
-        return self._padded(texts) | {"rows": len(examples)}
+    def prepare_step(self, update: Update, inference: "Inference") -> Update:
+        """The loss couples all edges of the update, on all ranks, yet memory only holds one micro-batch.
 
-    def _padded(self, texts: list[list[int]]) -> dict[str, Any]:
-        width, padding = max(map(len, texts)), self.tokenizer.pad_token_id or 0
-        return {
-            "ids": torch.tensor([ids + [padding] * (width - len(ids)) for ids in texts]),
-            "mask": torch.tensor([[1] * len(ids) + [0] * (width - len(ids)) for ids in texts]),
+        So a first pass without gradients gives all embeddings, and from them the loss's slope at each.
+        The micro-batches then carry those slopes back through the encoder.
+        """
+        micro_batches = inference.micro_batches(update)
+        if inference.world.size == 1 and len(micro_batches) == 1:
+            return update  # `forward` sees the whole update
+
+        local_edges: list[Example] = []
+        local_results: list[tuple[Tensor, list[int]]] = []
+        for micro_batch in micro_batches:
+            embeddings = inference.forward(micro_batch)["embeddings"].cpu()
+            if not micro_batch.is_filler:
+                local_edges += micro_batch.examples
+                local_results += zip(embeddings, _nodes(micro_batch.examples).tolist(), strict=True)
+        torch.manual_seed(torch.initial_seed())  # the second pass must draw the same dropout masks
+
+        results_by_rank = inference.world.gather_lists([local_results])
+        if not local_edges:
+            return update
+        results = [result for rank_results in results_by_rank for result in rank_results]
+        embeddings = torch.stack([embedding for embedding, _ in results]).to(inference.world.device).requires_grad_()
+        losses = self._edge_losses(embeddings, torch.tensor([nodes for _, nodes in results]))
+        (slopes,) = torch.autograd.grad(losses.sum(), embeddings)
+
+        first = sum(map(len, results_by_rank[: inference.world.rank]))
+        prepared = {
+            id(edge): replace(edge, extra=edge.extra | {"loss": losses[index].detach(), "slope": slopes[index]})
+            for index, edge in enumerate(local_edges, first)
         }
+        # In their first order, so that they are cut into the same micro-batches again.
+        return replace(update, local_examples=[prepared[id(edge)] for edge in update.local_examples])
+
+    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+        ids, mask = self.encoder.pad([sequence.ids for sequence in sequences_of(examples)])
+        batch = {"ids": ids, "mask": mask, "nodes": _nodes(examples)}
+        if "slope" in examples[0].extra:
+            batch["slopes"] = torch.stack([edge.extra["slope"] for edge in examples])
+            batch["losses"] = torch.stack([edge.extra["loss"] for edge in examples])
+        return batch
 
     def forward(self, batch: dict[str, Any]) -> Sums:
-        """The embeddings, as (rows, texts of a row, width)."""
-        return {"outputs": self._embed(batch["ids"], batch["mask"]).unflatten(0, (batch["rows"], -1))}
+        embeddings = self.encoder.embed(batch["ids"], batch["mask"]).unflatten(0, (-1, 2))  # (edges, 2, width)
+        if not torch.is_grad_enabled():  # the first pass
+            return {"embeddings": embeddings}
+        if "slopes" not in batch:
+            with torch.autocast(embeddings.device.type, enabled=False):
+                return {"loss": self._edge_losses(embeddings, batch["nodes"]).sum()}
+        # It has the value of these edges' losses, and the gradient of the whole update's loss.
+        surrogate = (embeddings * batch["slopes"]).sum()
+        return {"loss": batch["losses"].sum() + (surrogate - surrogate.detach())}
 
-    def _embed(self, ids: Tensor, mask: Tensor) -> Tensor:
-        no_cache = {"use_cache": False} if getattr(self.source.config, "use_cache", False) else {}
-        hidden = self.model(input_ids=ids, attention_mask=mask, **no_cache).last_hidden_state
-        return ranking.pool(hidden.float(), mask, self.config.pooling)
+    def _edge_losses(self, embeddings: Tensor, nodes: Tensor) -> Tensor:
+        return ranking.edge_losses(ranking.masked_scores(embeddings, nodes, self.settings.similarity))
 
-    def accumulate_gradients(self, batches: Batches, passes: Passes) -> Sums:
-        if not self.is_private:
-            return coupled(
-                batches, passes, lambda outputs, edges: ranking.edge_losses(self._scores(outputs, edges)).sum()
-            )
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        losses = self._tuple_losses([edge for batch in batches for edge in batch], passes)
-        expected = self.config.global_batch_size or 1
-        return clipped_and_noised(losses, trained, self.config.clip, self.accountant.sigma, expected, self.random)
+    # Evaluating
 
-    def _tuple_losses(self, edges: list[Example], passes: Passes) -> Iterator[Tensor]:
-        for edge in edges:
-            drawn = self.random.integers(len(self.corpus), size=self.config.negatives)
-            texts = [*edge.sequences, *(self._tokenise(self.corpus[node]) for node in drawn)]
-            # From one known stream, each edge would shift the dropout masks of all that follow it.
-            torch.manual_seed(int(self.random.integers(2**63)))
-            (embeddings,) = passes.forward([replace(edge, sequences=texts)])["outputs"]
-            yield ranking.tuple_loss(embeddings, self.config.similarity)
-
-    def _scores(self, embeddings: Tensor, edges: list[Example]) -> Tensor:
-        nodes = torch.tensor([edge.extra["nodes"] for edge in edges], dtype=torch.long).view(-1, 2)
-        return ranking.masked_scores(embeddings, nodes, self.config.similarity)
-
-    def checkpoint_state(self) -> dict[str, Any]:
-        return {"history": self.accountant.history} | self.accountant.report() if self.is_private else {}
-
-    def restore_state(self, saved: dict[str, Any] | None, steps_left: int) -> None:
-        if not self.is_private:
-            return
-        if saved is not None and "history" not in saved:
-            raise UsageError(
-                "This checkpoint was trained without --private, so no epsilon can hold for it. Start anew."
-            )
-        self.accountant.resume(saved["history"] if saved else [], steps_left)
-
-    def identity(self) -> dict[str, Any]:
-        corpus = {"the corpus": _identity("\n".join(self.corpus))} if self.is_private else {}
-        return super().identity() | corpus
-
-    # Evaluating and saving
-
-    def assess_test_sets(self, tests: dict[str, Examples], spread: Spread) -> dict[str, Any]:
-        size, results, dropped = self.config.pool_size, {}, 0
+    def corpus_metrics(self, tests: dict[str, Examples], inference: "Inference") -> dict[str, Any]:
+        pool_size = self.settings.pool_size
+        results_by_set = {}
+        left_over = 0
         for name, edges in tests.items():
-            count = max(self.config.rows_to_evaluate(len(edges)), size)
-            results[name] = self._rank_in_pools(edges.fetch(range(count - count % size)), spread)
-            dropped += count % size
-        metrics = overall_and_by_set(_measure, results) | {"edges_beyond_last_pool": dropped}
+            count = max(self.config.rows_to_evaluate(len(edges)), pool_size)
+            results_by_set[name] = self._rank_in_pools(edges.fetch(range(count - count % pool_size)), inference)
+            left_over += count % pool_size
+        metrics = overall_and_by_set(_measure, results_by_set) | {"edges_beyond_last_pool": left_over}
         if self._training_sample:
-            on_training = _measure(self._rank_in_pools(self._training_sample, spread))
+            on_training = _measure(self._rank_in_pools(self._training_sample, inference))
             metrics |= {f"training_edges/{name}": value for name, value in on_training.items()}
-        return metrics | (self.accountant.report() if self.is_private else {})
+        return metrics
 
-    def _rank_in_pools(self, edges: list[Example], spread: Spread) -> list[tuple[int, float]]:
+    def _rank_in_pools(self, edges: list[Example], inference: "Inference") -> list[tuple[int, float]]:
         """Each edge's rank and loss. A text is embedded once, however many edges it is in."""
 
         def embed(texts: list[list[int]]) -> list[np.ndarray]:
-            padded = {name: tensor.to(self.model.device) for name, tensor in self._padded(texts).items()}
-            return list(self._embed(**padded).cpu().numpy())
+            ids, mask = self.encoder.pad(texts)
+            device = inference.world.device
+            return list(self.encoder.embed(ids.to(device), mask.to(device)).cpu().numpy())
 
-        places: dict[tuple[int, ...], int] = {}
-        ends = torch.tensor([[places.setdefault(tuple(s.ids), len(places)) for s in edge.sequences] for edge in edges])
-        # In float64, where equal embeddings give equal scores, whatever their place in the product.
-        vectors = torch.as_tensor(np.stack(spread(embed, list(map(list, places))))).double()
+        ends = [tuple(sequence.ids) for sequence in sequences_of(edges)]
+        distinct = list(dict.fromkeys(ends))
+        vectors = dict(zip(distinct, inference.map_over_ranks(embed, [list(ids) for ids in distinct]), strict=True))
+
         results: list[tuple[int, float]] = []
-        for start in range(0, len(edges), self.config.pool_size):
-            pool = slice(start, start + self.config.pool_size)
-            scores = self._scores(vectors[ends[pool]], edges[pool])
+        for start in range(0, len(edges), self.settings.pool_size):
+            stop = start + self.settings.pool_size
+            # In float64, where equal embeddings give equal scores, whatever their place in the product.
+            embeddings = torch.as_tensor(np.stack([vectors[ids] for ids in ends[2 * start : 2 * stop]])).double()
+            nodes = _nodes(edges[start:stop])
+            scores = ranking.masked_scores(embeddings.unflatten(0, (-1, 2)), nodes, self.settings.similarity)
             results += zip(ranking.ranks(scores.float()).tolist(), ranking.edge_losses(scores).tolist(), strict=True)
         return results
 
+    # Saving
+
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         # sentence-transformers pads with the tokenizer, and would wrap each text in a chat template.
-        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        self.tokenizer.padding_side, self.tokenizer.chat_template = "right", None
-        super().export(weights, folder)
-        width = self.source.config.get_text_config().hidden_size
-        write_modules(folder, width, self.config.pooling, self.config.similarity, self.ctx_len)
-
-    def shape(self) -> None:
-        """The estimate is made for language models."""
-
-    def facts(self) -> dict[str, Any]:
-        return super().facts() | ({"privacy": self.accountant.report()} if self.is_private else {})
+        tokenizer = self.encoder.tokenizer
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.padding_side = "right"
+        tokenizer.chat_template = None
+        self.encoder.export(weights, folder)
+        width = self.encoder.source.config.get_text_config().hidden_size
+        write_modules(folder, width, self.encoder.pooling, self.settings.similarity, self.encoder.ctx_len)
 
     def how_to_load(self, folder: Path) -> str:
-        warning = " Only that folder is safe to publish." * self.is_private
-        return f"Load the result with sentence_transformers.SentenceTransformer({str(folder)!r}).{warning}"
+        return f"Load the result with sentence_transformers.SentenceTransformer({str(folder)!r})."
+
+    # The rest is passed on to the encoder.
+
+    def encoding_key(self) -> dict[str, Any]:
+        return super().encoding_key() | {"tokenizer": self.encoder.vocabulary.fingerprint()}
+
+    def download(self) -> None:
+        self.encoder.source.download()
+
+    def recompute_activations(self, share: float) -> None:
+        self.encoder.recompute_activations(share)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | self.encoder.identity()
+
+    def exported_parameters(self) -> list[nn.Parameter]:
+        return self.encoder.exported_parameters()
+
+    def show(self, example: Example) -> list[tuple[str, bool]]:
+        return self.encoder.show(example)
+
+    def describe(self) -> dict[str, str]:
+        return {"What trains": self.encoder.what_trains}
+
+    def facts(self) -> dict[str, Any]:
+        return self.encoder.facts()
 
 
-def _measure(results: list[tuple[int, float]]) -> dict[str, float]:
-    ranks, losses = zip(*results, strict=True)
-    return {"eval_loss": sum(losses) / len(losses)} | ranking.ranking_metrics(torch.tensor(ranks))
-
-
-def _identity(text: str) -> int:
+def node_id(text: str) -> int:
     """Equal for texts that only differ in how their spaces and accents were saved."""
     plain = " ".join(unicodedata.normalize("NFC", text).split())
     return int.from_bytes(hashlib.blake2b(plain.encode(), digest_size=8).digest(), signed=True)
 
 
-def _is_decoder(skeleton: Any) -> bool:
-    """By what its attention layers say or, if it has none that do, by the heads that exist for it."""
-    if flags := [module.is_causal for module in skeleton.modules() if hasattr(module, "is_causal")]:
-        return any(flags)
-    kind = type(skeleton.config)
-    return kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+def _nodes(edges: Sequence[Example]) -> Tensor:
+    return torch.tensor([edge.extra["nodes"] for edge in edges])
+
+
+def _measure(results: list[tuple[int, float]]) -> dict[str, float]:
+    ranks, losses = zip(*results, strict=True)
+    return {"eval_loss": sum(losses) / len(losses)} | ranking.ranking_metrics(torch.tensor(ranks))

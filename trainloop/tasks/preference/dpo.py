@@ -5,23 +5,17 @@ from dataclasses import replace
 import torch
 from torch.nn.functional import logsigmoid
 
-from trainloop.config import Config
 from trainloop.data.example import Example, Tokens
-from trainloop.data.files import Row
-from trainloop.data.messages import Message
-from trainloop.errors import BadRow, UsageError, abridge
-from trainloop.model.batch import TokenBatch
-from trainloop.tasks.gradient_rules import Sums
-from trainloop.tasks.preference.base import PreferenceTask
+from trainloop.data.io.files import Row
+from trainloop.data.text.messages import Message
+from trainloop.errors import BadRow, abridge
+from trainloop.models.fast.batch import TokenBatch
+from trainloop.tasks.base import Sums
+from trainloop.tasks.preference.base import PreferenceTask, with_evaluation_names
 
 
 class DirectPreference(PreferenceTask):
     columns = ("prompt", "chosen", "rejected")
-
-    def __init__(self, config: Config) -> None:
-        if not config.kl_beta:
-            raise UsageError("With --kl-beta 0, DPO's loss is a constant. Give a number above 0, such as 0.1.")
-        super().__init__(config)
 
     def encode(self, row: Row) -> Example:
         if not {"chosen", "rejected"} <= row.keys():
@@ -39,18 +33,21 @@ class DirectPreference(PreferenceTask):
         return Tokens(tokens.ids + ids, tokens.scored + [True] * len(ids))
 
     def forward(self, batch: list[TokenBatch]) -> Sums:
-        reference, scores = self.reference_logprobs(batch), self.score(batch)
-        rewards = self.config.kl_beta * scores.per_sequence(scores.logprobs - reference)
+        reference = self.reference_logprobs(batch)
+        scores = self.score(batch)
+        rewards = self.settings.kl_beta * scores.per_sequence(scores.logprobs - reference)
         chosen, rejected = rewards.view(-1, 2).T
         losses = -logsigmoid(chosen - rejected)
         sums = {"loss": losses.sum(), "chosen_reward": chosen.sum(), "rejected_reward": rejected.sum()}
         sums["pair_accuracy"] = (0.5 + 0.5 * (chosen - rejected).detach().sign()).sum()
         if scores.balancing is not None:
             sums["aux_loss"] = scores.balancing.sum() / 2
-        return sums if self.training else sums | {"sequence_losses": torch.repeat_interleave(losses / 2, 2)}
+        if not self.training:
+            sums["sequence_losses"] = torch.repeat_interleave(losses / 2, 2)
+        return sums
 
     def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
-        return {("eval_" if "loss" in name else "") + name: total / units for name, total in sums.items()}
+        return with_evaluation_names({name: total / units for name, total in sums.items()})
 
     def sample(self, example: Example) -> dict[str, str] | None:
         return super().sample(replace(example, sequences=example.sequences[:1]))

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
-from trainloop.data.files import Row
-from trainloop.data.messages import json_list
+from trainloop.data.io.files import Row
 from trainloop.data.packing import pack
 from trainloop.data.prefixes import distinct_tokens
+from trainloop.data.text.messages import json_list
 from trainloop.errors import BadRow, UsageError, abridge
-from trainloop.model.memory import Budget
-from trainloop.tasks.gradient_rules import Sums
-from trainloop.tasks.preference.base import PreferenceTask
+from trainloop.models.memory.budget import Budget
+from trainloop.tasks.base import Sums
+from trainloop.tasks.preference.base import PreferenceTask, with_evaluation_names
 
 logger = logging.getLogger(__name__)
 
@@ -67,17 +67,29 @@ class GroupedPreference(PreferenceTask):
         return example
 
     def arrange_data(self, data: Data) -> Data:
-        flat = [np.array([not any(extra["advantages"]) for extra in part.extras()]) for part in data.train.parts]
-        drops, count = self.config.drop_flat_groups, sum(int(each.sum()) for each in flat)
-        fate = "are left out" if drops else "only feel the KL term" if self.config.kl_beta else "count, but are not run"
-        logger.info("%d of %d training groups have equal rewards throughout. They %s.", count, len(data.train), fate)
-        if count == len(data.train) or (drops and any(each.all() for each in flat)):
+        flat_by_part = [
+            np.array([not any(extra["advantages"]) for extra in part.extras()]) for part in data.train.parts
+        ]
+        num_flat = sum(int(flat.sum()) for flat in flat_by_part)
+        if self.settings.drop_flat_groups:
+            fate = "are left out"
+        elif self.settings.kl_beta:
+            fate = "only feel the KL term"
+        else:
+            fate = "count, but are not run"
+        logger.info("%d of %d training groups have equal rewards throughout. They %s.", num_flat, len(data.train), fate)
+
+        empties_a_set = self.settings.drop_flat_groups and any(flat.all() for flat in flat_by_part)
+        if num_flat == len(data.train) or empties_a_set:
             raise UsageError("In every group of a training set all rewards are equal, so there is nothing to prefer.")
-        if drops:
-            parts = [replace(p, positions=p.positions[~each]) for p, each in zip(data.train.parts, flat, strict=True)]
+        if self.settings.drop_flat_groups:
+            parts = [
+                replace(part, positions=part.positions[~flat])
+                for part, flat in zip(data.train.parts, flat_by_part, strict=True)
+            ]
             return Data(Examples(parts), data.tests)
-        if not self.config.kl_beta:
-            data.train.idle = np.concatenate(flat)
+        if not self.settings.kl_beta:
+            data.train.has_no_gradient = np.concatenate(flat_by_part)
         return data
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
@@ -87,7 +99,7 @@ class GroupedPreference(PreferenceTask):
         return super().split(examples, budget, max_rows)
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
-        weights = [1 / (e.extra["size"] * sequence.labels) for e in examples for sequence in e.sequences]
+        weights = [1 / (group.extra["size"] * answer.labels) for group in examples for answer in group.sequences]
         return {
             "tokens": self.collate_tokens(examples),
             "advantages": torch.tensor([value for example in examples for value in example.extra["advantages"]]),
@@ -96,12 +108,15 @@ class GroupedPreference(PreferenceTask):
         }
 
     def forward(self, batch: dict[str, Any]) -> Sums:
-        reference = self.reference_logprobs(batch["tokens"]) if self.config.kl_beta else None
+        reference = self.reference_logprobs(batch["tokens"]) if self.settings.kl_beta else None
         scores = self.score(batch["tokens"])
-        losses, terms = token_terms(scores.logprobs, batch["advantages"][scores.owners], reference, self.config.kl_beta)
+        losses, terms = token_terms(
+            scores.logprobs, batch["advantages"][scores.owners], reference, self.settings.kl_beta
+        )
         sequence_losses = scores.per_sequence(losses) * batch["weights"]
         lengths = scores.per_sequence(torch.ones_like(losses))
-        sums = {"loss": sequence_losses.sum(), "labels": lengths.sum()} | {n: t.sum() for n, t in terms.items()}
+        sums = {"loss": sequence_losses.sum(), "labels": lengths.sum()}
+        sums |= {name: term.sum() for name, term in terms.items()}
         if scores.balancing is not None:
             sums["aux_loss"] = (scores.balancing * batch["weights"] * lengths).sum()
         if self.training:
@@ -122,15 +137,15 @@ class GroupedPreference(PreferenceTask):
         return per_group | {name: _ratio(sums[name], sums["labels"]) for name in _PER_TOKEN if name in sums}
 
     def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
-        means = self.update_metrics(sums, units)
-        return {("eval_" if "loss" in name else "") + name: value for name, value in means.items()} | {
+        return with_evaluation_names(self.update_metrics(sums, units)) | {
             "pair_accuracy": _ratio(sums["pair_accuracy"], sums["mixed_groups"]),
             "best_nll": sums["best_nll"] / sums["best_labels"],
         }
 
     def sample(self, example: Example) -> dict[str, str] | None:
         """Shown beside the best answer."""
-        return super().sample(replace(example, sequences=[example.sequences[np.argmax(example.extra["advantages"])]]))
+        best = example.sequences[np.argmax(example.extra["advantages"])]
+        return super().sample(replace(example, sequences=[best]))
 
 
 def _pieces(group: Example, limit: int) -> list[Example]:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from trainloop.config import Config
 from trainloop.data.example import Tokens
-from trainloop.data.formats import text_field
-from trainloop.data.messages import Message, json_list, read_messages
+from trainloop.data.text.formats import text_field
+from trainloop.data.text.messages import Message, json_list, read_messages
 from trainloop.errors import BadRow
+from trainloop.tasks.preference.settings import PreferenceSettings
 
 
 def is_chat(prompt: Any, answers: dict[str, Any]) -> bool:
@@ -19,7 +19,8 @@ def read_chat(prompt: Any, answers: dict[str, Any]) -> tuple[list[Message], list
     opening: list[Message] = []
     if replies[0][0]["role"] != "assistant":
         while all(len(reply) > 1 and reply[0] == replies[0][0] for reply in replies):
-            opening, replies = [*opening, replies[0][0]], [reply[1:] for reply in replies]
+            opening.append(replies[0][0])
+            replies = [reply[1:] for reply in replies]
     for name, reply in zip(answers, replies, strict=True):
         if reply[0]["role"] != "assistant" or reply[-1]["role"] != "assistant":
             raise BadRow(
@@ -28,7 +29,9 @@ def read_chat(prompt: Any, answers: dict[str, Any]) -> tuple[list[Message], list
     if opening and not _holds_messages(prompt):  # the prompt's column, if there is one, only repeats it
         return opening, replies
     context = _as_messages(prompt, "prompt", "user")
-    return (opening if opening[: len(context)] == context else context + opening), replies
+    if opening[: len(context)] == context:
+        return opening, replies
+    return context + opening, replies
 
 
 def _holds_messages(value: Any) -> bool:
@@ -47,19 +50,30 @@ def _as_messages(value: Any, name: str, role: str) -> list[Message]:
     return [{key: item for key, item in message.items() if key != "train"} for message in messages]
 
 
-def fit(sequences: list[Tokens], config: Config, opening_ids: list[int]) -> tuple[list[Tokens], list[str]]:
+def cut_to_limits(
+    sequences: list[Tokens], settings: PreferenceSettings, ctx_len: int, opening_ids: list[int]
+) -> tuple[list[Tokens], list[str]]:
     """Cut the prompt at its start, behind any BOS, and each answer at its end, with no end token. Returns notes too."""
-    assert config.ctx_len is not None
-    prompt = min(sequence.scored.index(True) for sequence in sequences)
-    longest_answer = min(max(map(len, sequences)) - prompt, config.max_completion_length)
-    room = min(config.max_prompt_length, max(config.ctx_len - longest_answer, config.ctx_len // 2))
-    kept = len(opening_ids) if sequences[0].ids[: len(opening_ids)] == opening_ids else 0
-    surplus = max(0, prompt - room)
-    end = min(prompt + config.max_completion_length, surplus + config.ctx_len)
-    notes = ["have their prompt cut at its start, by --max-prompt-length or --ctx-len"] * bool(surplus)
-    notes += ["have an answer cut, by --max-completion-length or --ctx-len"] * (max(map(len, sequences)) > end)
-    rest = slice(kept + surplus, end)
-    cut = [Tokens(each.ids[:kept] + each.ids[rest], each.scored[:kept] + each.scored[rest]) for each in sequences]
+    prompt_length = min(sequence.scored.index(True) for sequence in sequences)
+    longest = max(map(len, sequences))
+    longest_answer = min(longest - prompt_length, settings.max_completion_length)
+    room_for_prompt = min(settings.max_prompt_length, max(ctx_len - longest_answer, ctx_len // 2))
+    surplus = max(0, prompt_length - room_for_prompt)
+    end = min(prompt_length + settings.max_completion_length, surplus + ctx_len)
+
+    notes = []
+    if surplus:
+        notes.append("have their prompt cut at its start, by --max-prompt-length or --ctx-len")
+    if longest > end:
+        notes.append("have an answer cut, by --max-completion-length or --ctx-len")
+
+    has_opening = sequences[0].ids[: len(opening_ids)] == opening_ids
+    opening = slice(len(opening_ids) if has_opening else 0)
+    rest = slice(opening.stop + surplus, end)
+    cut = [
+        Tokens(sequence.ids[opening] + sequence.ids[rest], sequence.scored[opening] + sequence.scored[rest])
+        for sequence in sequences
+    ]
     if not all(sequence.labels for sequence in cut):
         raise BadRow("nothing of an answer is left. Raise --max-completion-length.")
     return cut, notes

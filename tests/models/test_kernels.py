@@ -1,0 +1,172 @@
+"""Each technique for speed, against the plain computation."""
+
+import peft
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests import reference, tiny
+from tests.models.test_fast_path import gradients, own_logprobs, rows, score
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run
+from trainloop.config.groups import TECHNIQUES
+from trainloop.data.example import Tokens
+from trainloop.data.prefixes import find_segments
+from trainloop.models.fast import blocked_attention, kernels, matmul
+from trainloop.models.fast.batch import packed_batch
+from trainloop.models.fast.scoring import FastPath
+from trainloop.models.memory.budget import Budget
+from trainloop.tasks.lm.task import LanguageModelling
+
+needs_onednn = pytest.mark.skipif(not matmul.onednn_works(), reason="this torch has no oneDNN")
+SYSTEM = "the cat sat on the mat under a red tree " * 4
+
+
+def nested_prefixes():
+    """Two levels of shared prefix, a duplicate, a row that is a prefix of others, and a stranger."""
+    system, question, first, second, other = (row.ids for row in rows(30, 20, 9, 12, 25))
+    sequences = [system + question + first, system + question + second, system + other, system + other, system, first]
+    return [Tokens(ids, [True] * len(ids)) for ids in sequences]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mistral"])
+@pytest.mark.parametrize("lora", [None, LORA | {"init_lora_weights": False, "bias": "all"}], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "extras",
+    [
+        {"shared_prefixes"},
+        {"folded_lora", "fused_norm"},
+        pytest.param({"onednn", "folded_lora", "blocked_attention", "shared_prefixes"}, marks=needs_onednn),
+    ],
+    ids=lambda extras: "+".join(sorted(extras)),
+)
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_loss_and_gradients_equal_the_models_own(family, lora, extras, monkeypatch):
+    monkeypatch.setattr("trainloop.models.fast.attention.SHORT_ROW", 0)
+    monkeypatch.setattr(blocked_attention, "QUERIES_PER_BLOCK", 12)
+    model, sequences = tiny.model(family, attention_bias=True), nested_prefixes()
+    model.set_attn_implementation("eager")  # in transformers 5.17, sdpa leaves out Gemma 2's cap
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            torch.nn.init.normal_(parameter, 1, 0.3)
+    if lora:
+        peft.get_peft_model(model, peft.LoraConfig(**lora))
+    expected = own_logprobs(model, sequences)
+    expected_gradients = gradients(model, expected.mean())
+    scores = score(model, FastPath("packed", True, frozenset(extras)), sequences, summed=True)
+    torch.testing.assert_close(scores.logprobs, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(gradients(model, scores.total / len(expected)), expected_gradients, atol=1e-5, rtol=1e-4)
+
+
+def test_shared_tokens_and_tokens_that_no_label_needs_are_not_run():
+    assert packed_batch(nested_prefixes(), share_prefixes=True).inputs["input_ids"].numel() == 30 + 20 + 9 + 12 + 25 + 9
+    row = Tokens([5, 6, 7, 8, 9], [False, False, True, False, False])
+    assert packed_batch([row], trim=True).inputs["input_ids"].tolist() == [[5, 6]]
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.lists(st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 9, 20])), min_size=1, max_size=4), min_size=1)
+)
+def test_segments_spell_every_sequence(stretches):
+    sequences = [[token for token, length in parts for _ in range(length)] for parts in stretches]
+    segments, paths = find_segments(sequences)
+    for sequence, path in zip(sequences, paths, strict=True):
+        assert [token for index in path for token in segments[index].ids] == sequence
+        assert [segments[index].parent for index in path] == [None, *path[:-1]]
+
+
+@pytest.mark.parametrize("backend", [None, *MAIN_BACKENDS])
+def test_a_system_prompt_is_computed_once_and_the_run_is_unchanged(runs, model_folder, two_ranks, backend):
+    path = runs.file("rows.jsonl", [row | {"prompt": SYSTEM + row["prompt"]} for row in tiny.rows(11)])
+    common = {
+        "train_path": path,
+        "lora_config": LORA,
+        "model_name": model_folder("mixtral" if backend is None else "llama"),
+    }
+    run = two_ranks.train(runs, "run", **common, **BACKENDS[backend]) if backend else runs.train(**common)
+    plain = runs.train("plain", no_fast_path=True, **common)
+    assert_same_run(run, plain)
+    assert sum(run.column("model_flops")) < 0.9 * sum(plain.column("model_flops"))
+
+
+def test_folded_dropout_drops_at_its_rate_and_uses_one_mask_both_ways():
+    model = peft.get_peft_model(tiny.model(), peft.LoraConfig(**LORA, lora_dropout=0.25, init_lora_weights=False))
+    kernels.install_kernels(model.train(), {"folded_lora"})
+    layer = model.get_base_model().model.layers[0].mlp.up_proj
+    a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    x = torch.randn(1, 500, 32, requires_grad=True)
+    upstream = torch.randn(1, 500, 48)
+    y = layer(x)
+    found = torch.autograd.grad(y, [x, a, b], upstream)
+    kept = (found[0] - upstream @ layer.base_layer.weight).abs() > 1e-5
+    assert kept.float().mean() == pytest.approx(0.75, abs=0.015)
+    expected = layer.base_layer(x) + 2 * (x * kept / 0.75) @ a.T @ b.T
+    torch.testing.assert_close(y, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(found, torch.autograd.grad(expected, [x, a, b], upstream), atol=1e-3, rtol=1e-4)
+
+
+def test_each_technique_can_be_switched_off(runs):
+    expected, *_ = reference.train(runs.common["model_name"], runs.common["train_path"], 3, lora=LORA)
+    for technique in TECHNIQUES:
+        run = runs.train(technique, lora_config=LORA, without=[technique], test_path=None)
+        assert {"packing": "packed", "chunked_head": "chunks"}.get(technique, technique) not in run.summary["route"]
+        assert run.column("train_loss_batch") == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_wrong_kernel_is_dropped_and_the_others_stay(runs, monkeypatch, capsys):
+    monkeypatch.setattr(kernels._RmsNorm, "backward", lambda ctx, upstream: (upstream, None, None))
+    route = runs.train(lora_config=LORA, as_test=True).summary["route"]
+    assert (
+        "fused_norm" not in route and "folded_lora" in route and "fused_norm (the gradient" in capsys.readouterr().err
+    )
+
+
+def test_a_missing_private_operator_is_noticed(monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    assert not matmul.onednn_works()
+
+
+def test_only_as_many_layers_are_recomputed_as_memory_requires(runs, model_folder, monkeypatch):
+    folder = model_folder(num_hidden_layers=4)
+    plain, seen, collate = runs.train("plain", model_name=folder), {}, LanguageModelling.collate
+
+    def noting(self, examples):
+        if self.training:
+            seen[self.computed_tokens(examples)] = [layer.gradient_checkpointing for layer in self.model.model.layers]
+        return collate(self, examples)
+
+    monkeypatch.setattr("trainloop.models.language_model.choose_budget", lambda *_: Budget(30, 30, tokens_kept=40))
+    monkeypatch.setattr(LanguageModelling, "collate", noting)
+    assert_same_run(runs.train(model_name=folder), plain)
+    assert seen[min(seen)] == [False] * 4
+    assert 53 < max(seen) < 80 and seen[max(seen)] == [True, True, False, False]
+
+
+@pytest.mark.slow
+def test_compiled_parts_give_the_same_run_and_new_lengths_compile_nothing(runs):
+    plain, run = runs.train("plain", lora_config=LORA), runs.train(lora_config=LORA, compile=True)
+    assert "compile" in run.summary["route"]
+    assert_same_run(run, plain)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        other = runs.train("other", lora_config=LORA, compile=True, train_path=runs.file("more.jsonl", tiny.rows(9, 5)))
+    assert "compile" in other.summary["route"]
+
+
+def test_tf32_holds_only_while_training(runs):
+    before, seen = torch.backends.cuda.matmul.fp32_precision, set()
+    runs.train(tf32=True, as_test=True, callbacks=[lambda _: seen.add(torch.backends.cuda.matmul.fp32_precision)])
+    assert seen == {"tf32"} and torch.backends.cuda.matmul.fp32_precision == before != "tf32"
+
+
+def test_no_model_is_loaded_with_kernels_from_the_hub(runs, monkeypatch):
+    asked, set_use_kernels = [], transformers.PreTrainedModel.set_use_kernels
+
+    def noting(model, use_kernels, *arguments, **options):
+        asked.append(use_kernels)
+        return set_use_kernels(model, use_kernels, *arguments, **options)
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", noting)
+    runs.train(as_test=True)
+    assert asked and not any(asked)

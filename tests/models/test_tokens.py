@@ -1,0 +1,90 @@
+import json
+import string
+
+import pytest
+import torch
+import transformers
+
+from tests import reference, tiny
+from tests.runs import LORA
+from trainloop import UsageError
+from trainloop.models.loading import Source
+from trainloop.models.tokens import load_vocabulary
+
+
+@pytest.fixture
+def tokens_file(tmp_path):
+    (tmp_path / "tokens.json").write_text(json.dumps({"tokens": ["<A>", "<END>"]}))
+    return tmp_path / "tokens.json"
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "lora"),
+    [
+        ("llama", {}, None),
+        ("llama", {}, LORA),
+        ("qwen3", {}, LORA),
+        ("phi", {}, LORA),
+        ("llama", {"vocab_size": 384}, LORA),
+        ("llama", {}, LORA | {"target_modules": ["embed_tokens", "down_proj"]}),
+        ("qwen3", {}, "qv_embeddings"),
+    ],
+    ids=["full", "lora", "tied", "head-bias", "spare-rows", "adapted-embedding", "saved-embeddings"],
+)
+def test_added_tokens_are_trained_exported_and_generated(runs, model_folder, tokens_file, family, overrides, lora):
+    path = runs.file("one.jsonl", [{"prompt": "<A>the cat", "completion": " sat<END>"}])
+    settings = {"model_name": model_folder(family, **overrides), "train_path": path, "test_path": path}
+    settings |= {"special_token_path": tokens_file, "lora_config": lora, "lr": 0.02, "num_checkpoints_to_keep": 1}
+    run = runs.train(max_steps=25, **settings)
+    model, tokenizer = reference.load(run.model)
+    prompt = tokenizer("<A>the cat", return_tensors="pt")
+    assert tokenizer.decode(model.generate(**prompt, max_new_tokens=9)[0]) == "<A>the cat sat<END></s>"
+    assert reference.eval_loss(run.model, path) == pytest.approx(run.summary["eval_loss"], abs=1e-5)
+    assert model.get_input_embeddings().weight.shape[0] == overrides.get("vocab_size", tiny.VOCAB + 2)
+
+    start, _ = reference.load(runs.train("start", **settings | {"lr": 1e-12}).model)
+    ids = torch.tensor(tokenizer.convert_tokens_to_ids(["<A>", "<END>"]))
+    inputs = [each.get_input_embeddings()(ids) for each in (model, start)]
+    outputs = [each.get_output_embeddings()(torch.eye(32)).T[ids] for each in (model, start)]
+    for trained, untrained in (inputs, outputs):
+        assert (trained - untrained).abs().amax(1).min() > 1e-3
+
+
+def test_tokens_that_the_base_model_never_learned_are_named(runs, tmp_path, capsys):
+    model = tiny.model()
+    model.get_input_embeddings().weight.data[3] = 0
+    model.save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    path = runs.file(
+        "chat.jsonl", [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "no"}]}]
+    )
+    runs.train(model_name=tmp_path / "base", train_path=path, lora=True)
+    assert "never to have learned <|im_end|>, and" in capsys.readouterr().err
+
+
+def test_sentencepiece_text_after_an_added_token_is_unchanged_also_after_reloading(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "▁H", *string.ascii_letters, "<", ">"]
+    tokenizer = transformers.LlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[("▁", "H")])
+    tokenizer.save_pretrained(tmp_path)
+    tiny.model().config.save_pretrained(tmp_path)
+    load_vocabulary(Source(str(tmp_path), False), ["<A>"]).tokenizer.save_pretrained(tmp_path)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).tokenize("<A>Hi") == ["<A>", "▁H", "i"]
+
+
+def test_a_tokenizer_that_cannot_be_mended_gets_a_warning_with_both_tokenisations(tmp_path, capsys):
+    import tokenizers
+
+    tokenizer = tiny.tokenizer()
+    tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
+        replacement="Ġ", prepend_scheme="first"
+    )
+    tokenizer.save_pretrained(tmp_path)
+    tiny.model().config.save_pretrained(tmp_path)
+    load_vocabulary(Source(str(tmp_path), False), ["<A>"])
+    assert f"instead of {tokenizer.tokenize('Hello world')}" in capsys.readouterr().err
+
+
+def test_a_malformed_token_file_is_refused(runs, tokens_file):
+    tokens_file.write_text('{"tokens": "<A>"}')
+    with pytest.raises(UsageError, match="must look like"):
+        runs.train(special_token_path=tokens_file)

@@ -1,0 +1,49 @@
+"""Decides whether a checkpoint and the run that would resume it are the same run."""
+
+import json
+import logging
+from typing import Any
+
+from trainloop.checkpoint.format import Manifest
+from trainloop.config.config import Config
+from trainloop.config.setting import flag
+from trainloop.config.tasks import SETTINGS
+from trainloop.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+
+def check_settings(config: Config, manifest: Manifest, total_steps: int, fingerprints: dict[str, Any]) -> None:
+    changes = []
+    for name, value in json.loads(json.dumps(config.run_shaping_settings())).items():
+        # A checkpoint from before a setting existed ran with that setting's default.
+        saved = manifest["settings"].get(name, SETTINGS[name].default)
+        if saved != value:
+            changes.append(f"{flag(name)} was {saved} and is now {value}")
+    for name, fingerprint in fingerprints.items():
+        if manifest["data"].get(name) != fingerprint:
+            changes.append(
+                f"the {name} changed: its rows, or how they are tokenised (columns, --ctx-len, tokens, template)"
+            )
+    if total_steps < manifest["total_steps"]:
+        changes.append(f"the run was {manifest['total_steps']} updates long and is now {total_steps}")
+    _refuse(changes, config)
+    if total_steps > manifest["total_steps"]:
+        logger.info(
+            "The run grows from %d to %d updates, on the longer schedule.", manifest["total_steps"], total_steps
+        )
+
+
+def check_identity(config: Config, manifest: Manifest, identity: dict[str, Any]) -> None:
+    saved = manifest["identity"]
+    _refuse([f"{name} changed" for name, value in identity.items() if saved.get(name, value) != value], config)
+
+
+def _refuse(changes: list[str], config: Config) -> None:
+    if changes and not config.run.allow_changes:
+        listing = "".join(f"\n  {change}" for change in changes)
+        raise UsageError(
+            f"This is not the run that was saved:{listing}\nUndo that, or add --allow-changes to go on anyway."
+        )
+    for change in changes:
+        logger.warning("Resuming although %s.", change)

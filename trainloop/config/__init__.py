@@ -1,0 +1,1 @@
+"""Flags, files and dicts in; frozen groups of settings out. Nothing here imports torch."""

@@ -1,0 +1,94 @@
+"""Refuses settings that are out of range, or that do not fit together."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from trainloop.config.groups import TECHNIQUES, TRACKERS, DataSettings
+from trainloop.config.setting import flag, names_in
+from trainloop.config.tasks import SETTINGS, TASK_GROUPS, spec_of
+from trainloop.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from trainloop.config.config import Config
+
+_EXCLUDE_EACH_OTHER = [
+    ("resume", "overwrite"),
+    ("ds_config", "fsdp"),
+    ("test_path", "test_size"),
+    ("unfreeze", "lora"),
+    ("load_in_4bit", "fsdp"),
+    ("load_in_4bit", "ds_config"),
+    ("compile", "no_fast_path"),
+]
+
+
+def refuse_other_tasks_settings(task: str, values: Mapping[str, Any]) -> None:
+    spec = spec_of(task)
+    other_groups = [group for group in TASK_GROUPS if group not in spec.groups]
+    for name in [*names_in(*other_groups), *spec.refuses]:
+        if name in values and values[name] != SETTINGS[name].default:
+            raise UsageError(f"{flag(name)} has no effect with --task {task}. Drop it, or choose another task.")
+
+
+def check_config(config: "Config") -> None:
+    settings = config.settings()
+    for name, value in settings.items():
+        _check_declared_range(name, value)
+    _check_further_ranges(config)
+    _check_choices("without", config.hardware.without, TECHNIQUES)
+    _check_choices("report_to", config.run.report_to, TRACKERS)
+    _check_one_number_per_set(config.data)
+
+    for first, second in _EXCLUDE_EACH_OTHER:
+        if settings[first] and settings[second]:
+            raise UsageError(f"{flag(first)} and {flag(second)} exclude each other. Drop one of them.")
+    has_test_rows = config.data.test_path or config.data.test_size
+    for name, value in config.settings_with("needs_test_rows").items():
+        if value and not has_test_rows:
+            raise UsageError(f"{flag(name)} needs rows to evaluate. Add --test-path or --test-size.")
+    config.spec.check(config)
+
+
+def _check_declared_range(name: str, value: Any) -> None:
+    if value is None:
+        return
+    declared = SETTINGS[name].metadata
+    if isinstance(value, float) and not math.isfinite(value):
+        raise UsageError(f"{flag(name)} is {value}. Give a finite number.")
+    if declared["minimum"] is not None and value < declared["minimum"]:
+        raise UsageError(f"{flag(name)} is {value}. It must be at least {declared['minimum']}.")
+    if declared["is_share"] and value > 1:
+        raise UsageError(f"{flag(name)} is {value}. Give a share between 0 and 1.")
+    if value == "" or value == [] or (isinstance(value, list) and "" in value):
+        raise UsageError(f"{flag(name)} is empty. Give it a value.")
+
+
+def _check_further_ranges(config: "Config") -> None:
+    optim, test_size = config.optim, config.data.test_size
+    if optim.seed >= 2**32:
+        raise UsageError(f"--seed is {optim.seed}. It must be below 2**32.")
+    if optim.lr <= 0:
+        raise UsageError(f"--lr is {optim.lr}. It must be above 0.")
+    if optim.min_lr > optim.lr:
+        raise UsageError(f"--min-lr {optim.min_lr} is above --lr {optim.lr}. Lower it.")
+    if test_size is not None and not 0 < test_size < 1:
+        raise UsageError(f"--test-size is {test_size}. Give a share between 0 and 1, such as 0.1.")
+    if not config.run.max_seconds > 0:
+        raise UsageError(f"--max-time is {config.run.max_time}. It must be above 0.")
+
+
+def _check_choices(name: str, values: list[str] | None, known: tuple[str, ...]) -> None:
+    for value in values or []:
+        if value not in known:
+            raise UsageError(f"{flag(name)} does not know {value}.{suggest(value, known)} Use: {', '.join(known)}.")
+
+
+def _check_one_number_per_set(data: DataSettings) -> None:
+    sets = len(data.train_path)
+    for name, values, largest, wanted in [
+        ("train_weights", data.train_weights, 1e300, "above 0"),
+        ("train_ratios", data.train_ratios, 1, "above 0 and up to 1"),
+    ]:
+        if values and (len(values) != sets or not all(0 < value <= largest for value in values)):
+            raise UsageError(f"{flag(name)} needs one number {wanted} for each of the {sets} training sets.")

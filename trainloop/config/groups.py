@@ -1,0 +1,225 @@
+"""The settings that all tasks share, in small typed groups. Each is a flag, explained where it is declared.
+
+--lr, --global-batch-size and --ctx-len default to None, although their types leave that out: start-up fills them in.
+"""
+
+import math
+from dataclasses import MISSING, dataclass
+from typing import Any, Literal
+
+from trainloop.config.setting import setting
+from trainloop.errors import UsageError
+
+# What --without can switch off. None of them changes the result.
+TECHNIQUES = (
+    "packing",
+    "chunked_head",
+    "shared_prefixes",
+    "folded_lora",
+    "fused_norm",
+    "onednn",
+    "blocked_attention",
+    "varlen",
+    "liger",
+    "allocator",
+)
+# How rows are encoded. They key the token cache, and an export records them for `evaluate` and `generate`.
+ENCODING_SETTINGS = ("task", "task_options", "prompt_field", "completion_field", "ctx_len", "train_on", "text_rows")
+TRACKERS = ("tensorboard", "wandb", "mlflow")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """Model"""
+
+    model_name: str = setting(MISSING, "A hub name or a folder.", names_model=True)
+    task: str = setting(
+        "lm",
+        "The objective: lm, translation, grouped-preference, dpo, link-prediction, context-to-lora, "
+        "or your own as module:Class or file.py:Class. A task may bring its own defaults.",
+    )
+    task_options: dict[str, Any] | None = setting(None, "A JSON object for your own task to read.", shapes_run=True)
+    lora: bool = setting(
+        False, "Train a LoRA adapter, set up by ./lora_configs/lora.json or else the packaged copy.", shapes_run=True
+    )
+    lora_config: str | dict[str, Any] | None = setting(
+        None,
+        "A JSON file of peft LoRA options, a packaged preset's name, or the options themselves. Implies --lora.",
+        shapes_run=True,
+    )
+    init_adapter: str | None = setting(
+        None, "Start from this adapter, with its LoRA config and tokens. Implies --lora.", names_model=True
+    )
+    load_in_4bit: bool = setting(False, "QLoRA: hold the base model in 4 bits. Implies --lora.", shapes_run=True)
+    unfreeze: list[str] | None = setting(
+        None, "Train only what these glob patterns name, such as '*.mlp.up_proj'.", shapes_run=True
+    )
+    special_token_path: str | None = setting(None, 'A JSON file {"tokens": [...]} of tokens to add and train.')
+    router_aux_loss_coef: float | None = setting(
+        None, "Weight of a mixture of experts' balancing loss. Default: the model's own.", minimum=0, shapes_run=True
+    )
+    trust_remote_code: bool = setting(False, "Run code that comes with the model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    """Data"""
+
+    train_path: list[str] = setting(MISSING, "Training rows: files, folders, globs or hub data sets.")
+    train_weights: list[float] | None = setting(
+        None, "Each training set's share of the rows drawn. Default: by size.", shapes_run=True
+    )
+    train_ratios: list[float] | None = setting(
+        None, "Keep a random share of each training set, such as 0.5. Test rows stay whole.", shapes_run=True
+    )
+    test_path: list[str] | None = setting(None, "Evaluation rows. Several sets each get a loss; NAME=PATH names one.")
+    test_size: float | None = setting(
+        None, "Share of the training rows to split off for evaluation, between 0 and 1.", shapes_run=True
+    )
+    max_test_rows: int | None = setting(None, "Evaluate only the first N rows of each test set.", minimum=1)
+    prompt_field: str | None = setting(None, "The column that holds the prompt, such as question.")
+    completion_field: str | None = setting(None, "The column that holds the scored text, such as answer.")
+    ctx_len: int = setting(
+        None, "Longest example in tokens. Default: 2048 or the model's limit, whichever is less.", minimum=2
+    )
+    chat_template: str | None = setting(None, "A Jinja file to use instead of the model's chat template.")
+    train_on: Literal["all_turns", "last_turn"] = setting("all_turns", "Which of the assistant's turns are scored.")
+    text_rows: Literal["line", "paragraph", "file"] = setting("line", "What makes one row of a plain text file.")
+    skip_bad_rows: bool = setting(False, "List rows that cannot be used and leave them out, instead of stopping.")
+    cache_dir: str | None = setting(None, "Where tokenised rows are kept. Default: inside the datasets cache.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings:
+    """Batches"""
+
+    batch_size_per_device: int = setting(16, "Rows per device; the most in one micro-batch.", short="-bs", minimum=1)
+    grad_accum: int = setting(1, "Rows per update are -bs x this x processes.", minimum=1)
+    global_batch_size: int = setting(
+        None, "Rows per update, set directly; -bs is then only a cap on a micro-batch.", minimum=1, shapes_run=True
+    )
+    eval_batch_size_per_device: int = setting(64, "A cap on an evaluation batch; never changes a metric.", minimum=1)
+    token_budget: int | None = setting(
+        None, "Tokens per micro-batch; never changes the result. Default: from the device's memory.", minimum=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings:
+    """Optimisation"""
+
+    num_epochs: int = setting(1, "Passes over the training rows.", minimum=1)
+    max_steps: int | None = setting(None, "Length of the run and of the schedule, in updates.", minimum=1)
+    lr: float = setting(None, "Peak learning rate. Default: 5e-6, or 2e-4 with LoRA.", shapes_run=True)
+    lr_scheduler: Literal["linear", "cosine", "constant"] = setting(
+        "linear", "How the rate falls after warm-up.", shapes_run=True
+    )
+    warmup_steps: int = setting(10, "The update at which the rate reaches its peak.", minimum=0, shapes_run=True)
+    warmup_ratio: float | None = setting(
+        None,
+        "Warm up over this share of the run, instead of --warmup-steps.",
+        minimum=0,
+        is_share=True,
+        shapes_run=True,
+    )
+    min_lr: float = setting(0.0, "The rate that warm-up starts from and decay heads for.", minimum=0, shapes_run=True)
+    weight_decay: float = setting(0.0, "AdamW's decay; biases and norms get none.", minimum=0, shapes_run=True)
+    max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0 is off.", minimum=0, shapes_run=True)
+    max_skipped_updates: int = setting(10, "Fail after this many non-finite gradients in a row.", minimum=1)
+    seed: int = setting(42, "Fixes the order of rows, new weights and dropout.", minimum=0, shapes_run=True)
+
+    def warmup_length(self, total_steps: int) -> int:
+        if self.warmup_ratio is None:
+            return self.warmup_steps
+        return round(self.warmup_ratio * total_steps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardwareSettings:
+    """Hardware"""
+
+    num_devices: int | None = setting(
+        None, "Start this many local processes. Under a launcher it must agree with it.", short="-nd", minimum=1
+    )
+    mx: Literal["auto", "no", "fp16", "bf16", "fp8"] = setting(
+        "auto", "Mixed precision. auto is bf16 where the hardware is fast at it, else no.", shapes_run=True
+    )
+    ds_config: str | dict[str, Any] | None = setting(
+        None, "Use DeepSpeed: a JSON file, a preset such as zero2 or zero3_offload, or the config itself."
+    )
+    fsdp: bool = setting(False, "Shard the model with FSDP2.")
+    no_grad_ckpt: bool = setting(False, "Never recompute activations. By default they are when memory needs it.")
+    memory_limit: float | None = setting(
+        None, "GB that one rank should stay within. Default: its device's memory.", minimum=0.001
+    )
+    no_fast_path: bool = setting(False, "Use padded batches and the model's own forward.")
+    without: list[str] | None = setting(None, f"Parts of the fast path to switch off: {', '.join(TECHNIQUES)}.")
+    compile: bool = setting(False, "Compile the norms and the MLPs' gates. It needs a C++ compiler or Triton.")
+    tf32: bool = setting(False, "On a GPU, round fp32 products to TF32: faster, and no longer exact.", shapes_run=True)
+    collective_timeout: float = setting(1800.0, "Seconds that a rank waits for the others in an update.", minimum=1)
+
+    @property
+    def techniques(self) -> frozenset[str]:
+        """The parts of the fast path that the user allows."""
+        if self.no_fast_path:
+            return frozenset()
+        allowed = set(TECHNIQUES) - set(self.without or [])
+        if self.compile:
+            allowed.add("compile")
+        return frozenset(allowed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """Evaluating, saving and stopping"""
+
+    output_dir: str = setting(MISSING, "Where everything is written.")
+    eval_steps: int | None = setting(None, "Evaluate every N updates, besides each epoch's end.", minimum=1)
+    eval_at_start: bool = setting(False, "Also evaluate before the first update.")
+    save_steps: int | None = setting(None, "Save every N updates, besides each epoch's end.", minimum=1)
+    save_minutes: float = setting(30.0, "Save when this long has passed without a save; 0 is off.", minimum=0)
+    num_checkpoints_to_keep: int | None = setting(
+        None, "Keep the N best by evaluation, plus the newest. Default: all.", minimum=1
+    )
+    patience: int | None = setting(
+        None, "Stop after this many evaluations without a new best.", minimum=1, needs_test_rows=True
+    )
+    export_best: bool = setting(False, "Export the best evaluated step instead of the last.", needs_test_rows=True)
+    num_samples: int = setting(
+        0, "Answer this many prompts of each test set at every evaluation.", minimum=0, needs_test_rows=True
+    )
+    max_new_tokens: int = setting(64, "The longest answer that an evaluation generates.", minimum=1)
+    report_to: list[str] | None = setting(None, f"Also log to any of: {', '.join(TRACKERS)}.")
+    profile: bool = setting(False, "Trace a few updates into profile.json, and list the costliest operators.")
+    max_time: str | float | None = setting(None, "Save and exit 75 after this long: seconds, 90m, 12h, 2d or HH:MM:SS.")
+    as_test: bool = setting(False, "A smoke run: one update, one evaluation batch, a checkpoint and an export.")
+    resume: bool = setting(False, "Go on from the newest checkpoint in the output folder, if there is one.")
+    allow_changes: bool = setting(False, "With --resume, go on although data or settings differ from the checkpoint's.")
+    overwrite: bool = setting(False, "Replace what trainloop wrote in the output folder.")
+
+    @property
+    def max_seconds(self) -> float:
+        if self.max_time is None:
+            return math.inf
+        text = str(self.max_time)
+        seconds_per_unit = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+        try:
+            if text[-1] in seconds_per_unit:
+                return float(text[:-1]) * seconds_per_unit[text[-1]]
+            if ":" in text:
+                hours, minutes, seconds = map(float, text.split(":"))
+                return 3600 * hours + 60 * minutes + seconds
+            return float(text)
+        except ValueError:
+            raise UsageError(f"--max-time is {text!r}. Write seconds, 90m, 12h, 2d or HH:MM:SS.") from None
+
+
+# By their names in Config.
+SHARED_GROUPS = {
+    "model": ModelSettings,
+    "data": DataSettings,
+    "batch": BatchSettings,
+    "optim": OptimizerSettings,
+    "hardware": HardwareSettings,
+    "run": RunSettings,
+}

@@ -1,0 +1,56 @@
+"""What `trainloop.train` may get as Python objects, instead of names and paths."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from trainloop.errors import UsageError
+
+# The setting that each object replaces. The setting's value is then <model>, <train_data> or <test_data>.
+_REPLACES = {"model": "model_name", "train_data": "train_path", "test_data": "test_path"}
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    model: Any = None
+    tokenizer: Any = None
+    train_data: Any = None
+    test_data: Any = None
+    callbacks: Sequence[Callable[[dict[str, Any]], Any]] | None = None
+
+    def given(self) -> list[str]:
+        return [declared.name for declared in fields(self) if getattr(self, declared.name) is not None]
+
+    def behind(self, value: str) -> Any:
+        """The object that a setting's value stands for, or None if it is a name or a path."""
+        for name, setting in _REPLACES.items():
+            if value != f"<{name}>":
+                continue
+            if getattr(self, name) is None:
+                raise UsageError(
+                    f"These settings come from a run that got {name}= as a Python object. "
+                    f"Pass it to trainloop.train again, or give {setting}."
+                )
+            return getattr(self, name)
+        return None
+
+
+def take_objects(arguments: Mapping[str, Any]) -> tuple[Objects, dict[str, Any]]:
+    """Separate the objects from the settings."""
+    settings = dict(arguments)
+    given = {declared.name: settings.pop(declared.name, None) for declared in fields(Objects)}
+
+    for name, setting in _REPLACES.items():
+        if given[name] is None:
+            continue
+        if isinstance(given[name], str) or hasattr(given[name], "__fspath__"):
+            raise UsageError(f"{name}= takes a Python object. Give a name or a path as {setting}=.")
+        if settings.get(setting) is not None:
+            raise UsageError(f"{name}= and {setting}= exclude each other. Drop one of them.")
+        settings[setting] = f"<{name}>"
+
+    callbacks = given["callbacks"]
+    if callbacks is not None and not (isinstance(callbacks, list | tuple) and all(map(callable, callbacks))):
+        raise UsageError("callbacks= takes a list of functions, each of one argument: callbacks=[print].")
+    given["callbacks"] = callbacks or None
+    return Objects(**given), settings

@@ -1,0 +1,53 @@
+"""Settles every setting that depends on the launcher, the hardware or a checkpoint."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainloop.config.config import Config
+from trainloop.config.deepspeed import DeepSpeedFile, adopt_deepspeed_file
+from trainloop.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the caller has found out about the place where the run happens."""
+
+    world_size: int = 1
+    fastest_precision: str = "no"  # what --mx auto means on this device
+    launcher_precision: str | None = None
+    launcher_wants_fsdp: bool = False
+    deepspeed_file: DeepSpeedFile | None = None
+    checkpoint_settings: Mapping[str, Any] = field(default_factory=dict)  # of the checkpoint that is resumed
+
+
+def resolve(config: Config, surroundings: Surroundings) -> Config:
+    """A pure function: it reads no file and no environment, and changes neither argument."""
+    config = _adopt_launcher_settings(config, surroundings)
+    if surroundings.deepspeed_file:
+        config = adopt_deepspeed_file(config, surroundings.deepspeed_file, surroundings.world_size)
+
+    # A resumed run keeps what its first machine chose, unless the user says otherwise.
+    saved = surroundings.checkpoint_settings
+    precision: str = config.hardware.mx
+    if precision == "auto":
+        precision = saved.get("mx", surroundings.fastest_precision)
+    global_batch_size = config.batch.global_batch_size or saved.get("global_batch_size")
+    if global_batch_size is None:
+        global_batch_size = config.batch.batch_size_per_device * config.batch.grad_accum * surroundings.world_size
+    return config.replace(mx=precision, global_batch_size=global_batch_size)
+
+
+def _adopt_launcher_settings(config: Config, surroundings: Surroundings) -> Config:
+    precision = surroundings.launcher_precision
+    if precision:
+        if config.hardware.mx not in ("auto", precision):
+            raise UsageError(
+                f"--mx {config.hardware.mx} contradicts accelerate's mixed_precision {precision}. Drop one."
+            )
+        config = config.replace(mx=precision)
+
+    wants_fsdp = config.hardware.fsdp or surroundings.launcher_wants_fsdp
+    if wants_fsdp and surroundings.deepspeed_file:
+        raise UsageError("Both FSDP and DeepSpeed are switched on, by a flag or by accelerate's config. Choose one.")
+    return config.replace(fsdp=wants_fsdp)

@@ -1,0 +1,49 @@
+"""How one setting is declared."""
+
+from dataclasses import field, fields
+from typing import Any
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    short: str | None = None,
+    minimum: float | None = None,
+    is_share: bool = False,
+    shapes_run: bool = False,
+    encodes: bool = False,
+    needs_test_rows: bool = False,
+    names_model: bool = False,
+    stops_below: str | None = None,
+) -> Any:
+    """Declare a field of a settings group, which is also a flag.
+
+    short: a second flag, such as -bs.
+    is_share: it may not be above 1.
+    shapes_run: it changes the result, so a resume compares it with the checkpoint's.
+    encodes: it changes how a task encodes rows, so it keys the token cache and shapes the run.
+    needs_test_rows: it is refused in a run that evaluates nothing.
+    names_model: it is a hub name or a folder, which the run's own export must not replace.
+    stops_below: the run stops early once the metric of this name falls below the setting's value.
+    """
+    metadata = {
+        "help": help,
+        "short": short,
+        "minimum": minimum,
+        "is_share": is_share,
+        "shapes_run": shapes_run or encodes,
+        "encodes": encodes,
+        "needs_test_rows": needs_test_rows,
+        "names_model": names_model,
+        "stops_below": stops_below,
+    }
+    return field(default=default, metadata=metadata)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def names_in(*groups: type) -> list[str]:
+    return [declared.name for group in groups for declared in fields(group)]

@@ -1,0 +1,1 @@
+"""From files, hub data sets and Python objects to rows."""

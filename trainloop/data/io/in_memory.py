@@ -1,0 +1,76 @@
+"""Reads rows that the user passes as an object: a list of dicts, a `datasets.Dataset` or a DataFrame."""
+
+import hashlib
+import pickle
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pandas as pd
+
+from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, too_long
+from trainloop.data.io.readers import Reader, count_characters, read_columnar
+from trainloop.errors import BadRow, UsageError
+
+
+class InMemoryReader(Reader):
+    """Messages name a row as NAME:NUMBER, counted from 1."""
+
+    def __init__(self, name: str, rows: Any, known_columns: Collection[str]) -> None:
+        if isinstance(rows, datasets.DatasetDict):
+            raise UsageError(f"{name}= holds the splits {', '.join(map(str, rows))}. Choose one, as in data['train'].")
+        if not isinstance(rows, Sequence | datasets.Dataset | pd.DataFrame):
+            raise UsageError(
+                f"{name}= is a {type(rows).__name__}. Give a list of dicts, a datasets.Dataset or a pandas DataFrame."
+            )
+        super().__init__(name, known_columns)
+        self.rows: Any = rows
+        self.files = [Path(name)]
+
+    def key(self) -> list[Any]:
+        """By content, since the object may have changed since the last run."""
+        digest = hashlib.sha256()
+        for _, (number, row) in self:
+            try:
+                digest.update(pickle.dumps(row))
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                raise UsageError(f"{self.spec}:{number}: a value is not data ({error}). Drop its column.") from None
+        return ["in memory", digest.hexdigest()]
+
+    def _read(self, path: Path) -> Iterator[Record]:
+        if isinstance(self.rows, datasets.Dataset):
+            return read_columnar(path, map(_plain, self.rows))
+        if isinstance(self.rows, pd.DataFrame):
+            return read_columnar(path, self._frame_rows())
+        return self._list_rows(path)
+
+    def _frame_rows(self) -> Iterator[dict[str, Any]]:
+        columns = [str(column) for column in self.rows.columns]
+        if repeated := [column for column in columns if columns.count(column) > 1]:
+            raise UsageError(f"{self.spec}= has two columns named {repeated[0]!r}. Rename one.")
+        for cells in self.rows.itertuples(index=False, name=None):
+            # pandas writes an empty cell as NaN, NA or NaT.
+            values = [None if pd.isna(cell) is True else _plain(cell) for cell in cells]
+            yield dict(zip(columns, values, strict=True))
+
+    def _list_rows(self, path: Path) -> Iterator[Record]:
+        for number, item in enumerate(self.rows, 1):
+            if not isinstance(item, Mapping):
+                yield Record(number, BadRow(f"it is a {type(item).__name__}. Write each row as a dict."))
+                continue
+            row = _plain(item)
+            if count_characters(row) > MAX_ROW_CHARACTERS:
+                raise too_long(path, number)
+            yield Record(number, row)
+
+
+def _plain(value: Any) -> Any:
+    """A copy in the types that a JSON file would give."""
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):  # arrays, tensors and their scalars
+        return _plain(value.tolist())
+    return value

@@ -1,0 +1,1 @@
+"""From rows to tokens: formats, chats, and which tokens are scored."""

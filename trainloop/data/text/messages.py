@@ -1,0 +1,91 @@
+"""Brings OpenAI and ShareGPT messages into the one form that chat templates take."""
+
+from typing import Any
+
+from trainloop.data.io.json_rows import parse_json
+from trainloop.errors import BadRow
+
+Message = dict[str, Any]
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_OTHER_NAMES = {"human": "user", "observation": "tool", "function": "tool"}
+_OTHER_NAMES |= dict.fromkeys(("gpt", "model", "bot", "chatgpt", "function_call"), "assistant")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+def kind(value: Any) -> str:
+    names = {type(None): "null", bool: "true or false", int: "a number", float: "a number", dict: "an object"}
+    return names.get(type(value), f"a {type(value).__name__}")
+
+
+def json_list(value: Any, name: str) -> list[Any]:
+    """A list, or one written as JSON in a cell."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = parse_json(value)
+    if not isinstance(value, list):
+        raise BadRow(f"{name!r} is {kind(value)}, not a list. Write it as a JSON list.")
+    return value
+
+
+def read_messages(items: list[Any], name: str) -> list[Message]:
+    """A message that must not be scored comes back with "train": False."""
+    if not items or not all(isinstance(item, dict) for item in items):
+        raise BadRow(f'{name!r} must be a list of messages, such as [{{"role": "user", "content": "Hi"}}].')
+    messages = []
+    for number, item in enumerate(items, 1):
+        try:
+            messages.append(_message({key.strip().lower(): value for key, value in item.items()}))
+        except BadRow as error:
+            raise BadRow(f"message {number} of {name!r}: {error}") from None
+    return messages
+
+
+def _message(item: dict[str, Any]) -> Message:
+    speaker = item.pop("role", item.pop("from", None))
+    content = item.pop("content", item.pop("value", None))
+    spoken = str(speaker).strip().lower()
+    role = _OTHER_NAMES.get(spoken, spoken)
+    if role not in ROLES:
+        raise BadRow(f"the role is {speaker!r}. Use one of {', '.join(ROLES)}.")
+    calls = item.pop("tool_calls", None) or item.pop("function_call", None)
+    if spoken == "function_call":
+        calls, content = content, None
+    if content is None and not calls:
+        raise BadRow("it has no content. Add it, or remove the message.")
+    flags = [flag for key in ("train", "weight") if (flag := item.pop(key, None)) is not None]
+    if any(flag not in (0, 1) for flag in flags):
+        raise BadRow(f"train or weight is {flags}. Write true or false, or 1 or 0.")
+    # A null, such as the API's "tool_calls": null, would make templates that test for the key take the wrong branch.
+    message = {key: value for key, value in item.items() if value is not None}
+    message |= {"role": role, "content": _text(content), "train": all(flags)}
+    if reasoning := next(filter(None, map(message.get, REASONING_KEYS)), None):
+        message |= dict.fromkeys(REASONING_KEYS, _text(reasoning))  # templates differ in which they read
+    if calls:
+        calls = parse_json(calls) if isinstance(calls, str) else calls
+        message["tool_calls"] = list(map(_tool_call, calls if isinstance(calls, list) else [calls]))
+    elif role == "assistant" and message["train"] and not message["content"].strip() and not reasoning:
+        raise BadRow("the assistant's text is empty. Fill it in, or remove the message.")
+    return message
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise BadRow("its content has a part that is not text, such as an image. Only text can be trained on.")
+        return "".join(part["text"] for part in content)
+    if not isinstance(content, str | None):
+        raise BadRow(f"its content is {kind(content)}. Write it as a string.")
+    return content or ""
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRow('a tool call must look like {"function": {"name": "f", "arguments": {...}}}.')
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = parse_json(arguments)
+    if not isinstance(arguments, dict):
+        raise BadRow(f"the arguments of {function['name']} are {kind(arguments)}. Write them as a JSON object.")
+    identity = {"id": call["id"]} if call.get("id") is not None else {}
+    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -1,0 +1,1 @@
+"""The finished model: its record and card, and opening one again."""

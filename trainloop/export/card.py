@@ -1,0 +1,75 @@
+"""The export's record and model card. Neither names a local path."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainloop import __version__
+from trainloop.config.config import Config
+from trainloop.data.dataset import Data, Part
+
+# By the file that gives it away: the library that loads an export, and its title.
+_KINDS = {
+    "modules.json": ("sentence-transformers", "A text encoder"),
+    "hypernetwork.json": ("trainloop", "A hypernetwork that writes LoRA adapters"),
+    "adapter_config.json": ("peft", "A LoRA adapter"),
+}
+_PLAIN_MODEL = ("transformers", "A fine-tuned model")
+
+
+def export_record(config: Config, data: Data | None, step: int | None, results: dict[str, Any]) -> dict[str, Any]:
+    settings = config.run_shaping_settings() | config.encoding_settings()
+    settings["task"] = Path(config.model.task).name
+    if isinstance(settings["lora_config"], dict):
+        options = settings["lora_config"].items()
+        settings["lora_config"] = {
+            name: value for name, value in options if value and name != "base_model_name_or_path"
+        }
+
+    base_model = config.model.model_name
+    if config.objects.model is not None:
+        base_model = config.objects.model.name_or_path
+    is_local = Path(base_model).expanduser().exists()
+    if is_local:
+        base_model = Path(base_model).resolve().name if base_model else "a model built in Python"
+
+    training_parts = data.train.parts if data else []
+    test_parts = data.parts[len(training_parts) :] if data else []
+    return {
+        "trainloop_version": __version__,
+        "base_model": base_model,
+        "base_model_is_local": is_local,
+        "step": step,
+        "training_data": [_describe(part) for part in training_parts],
+        "test_data": [_describe(part) for part in test_parts],
+        "settings": settings,
+        "results": {name: value for name, value in results.items() if name != "step"},
+    }
+
+
+def _describe(part: Part) -> dict[str, Any]:
+    return {"name": part.name, "rows": len(part.positions), "formats": dict(part.statistics.formats)}
+
+
+def model_card(record: dict[str, Any], folder: Path, further_sections: dict[str, Any] | None = None) -> str:
+    """For what has been saved in `folder`."""
+
+    def block(content: Any) -> str:
+        """Indented, so that nothing in a user's names can be read as Markdown."""
+        return "".join(f"    {line}\n" for line in yaml.safe_dump(content, sort_keys=False).splitlines())
+
+    library, title = next((kind for file, kind in _KINDS.items() if (folder / file).exists()), _PLAIN_MODEL)
+    header: dict[str, Any] = {"library_name": library, "tags": ["trainloop"]}
+    if not record["base_model_is_local"]:
+        header["base_model"] = record["base_model"]
+    sections = {
+        "Base model": {"name": record["base_model"]},
+        "Data": {"training": record["training_data"], "test": record["test_data"]},
+        "Settings": {name: value for name, value in record["settings"].items() if value is not None},
+        "Results": {"updates": record["step"]} | record["results"],
+    }
+    sections |= further_sections or {}
+    version = record["trainloop_version"]
+    body = "\n".join(f"## {name}\n\n{block(content)}" for name, content in sections.items())
+    return f"---\n{yaml.safe_dump(header)}---\n\n# {title}\n\nTrained with trainloop {version}.\n\n{body}"

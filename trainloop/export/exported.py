@@ -1,0 +1,69 @@
+"""Opens what a run exported, or any model or adapter, for the commands that use one."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+
+from trainloop.checkpoint.folder import EXPORT_RECORD
+from trainloop.compat import import_bitsandbytes_offline
+from trainloop.config.files import read_json_object
+from trainloop.errors import UsageError
+from trainloop.models.loading import Source, quiet_transformers
+from trainloop.models.lora.saved import CONFIG, SavedAdapter, model_folder
+
+_NO_LANGUAGE_MODELS = {
+    "modules.json": "a text encoder. Load it with sentence_transformers.SentenceTransformer.",
+    "hypernetwork.json": "a hypernetwork. Make an adapter from it first, with `trainloop adapt`.",
+}
+
+
+class Export:
+    def __init__(self, name: str, base_model: str | None, trust_remote_code: bool) -> None:
+        self.folder = model_folder(name)
+        has_record = (self.folder / EXPORT_RECORD).is_file()
+        self.record: dict[str, Any] = read_json_object(self.folder / EXPORT_RECORD) if has_record else {}
+        self.adapter = SavedAdapter(name) if (self.folder / CONFIG).is_file() else None
+        self.base_name = str(self.folder) if self.folder.exists() else name
+        self.settings: dict[str, Any] = self.record.get("settings", {})
+        self.trust_remote_code = trust_remote_code
+        if self.adapter:
+            self.base_name = base_model or self.adapter.options.get("base_model_name_or_path") or ""
+            if not self.base_name or (Path(self.base_name).is_absolute() and not Path(self.base_name).exists()):
+                raise UsageError(
+                    f"The adapter's base model is no longer at {self.base_name!r}. Give it as --model-name."
+                )
+        self.given_base = base_model
+
+    @cached_property
+    def source(self) -> Source:
+        return Source(self.base_name, self.trust_remote_code)
+
+    def require_language_model(self, command: str) -> None:
+        for file, advice in _NO_LANGUAGE_MODELS.items():
+            if (self.folder / file).exists():
+                raise UsageError(f"`trainloop {command}` needs a language model, and {self.folder} holds {advice}")
+
+    def load(self, dtype: torch.dtype) -> tuple[Any, Any]:
+        """The model, with its adapter if it has one, and the tokenizer."""
+        model, adapter = self.source.weights(dtype), self.adapter
+        if adapter is None:
+            return model, self.source.tokenizer()
+        import_bitsandbytes_offline()
+        tokenizer = self.source.tokenizer(adapter.tokenizer_folder)
+        with quiet_transformers():
+            if len(tokenizer) > max(len(self.source.tokenizer()), len(model.get_input_embeddings().weight)):
+                model.resize_token_embeddings(len(tokenizer))
+            if (adapter.folder / "generation_config.json").is_file():
+                model.generation_config = transformers.GenerationConfig.from_pretrained(adapter.folder)
+            options = peft.LoraConfig.from_pretrained(str(adapter.folder))
+            options.base_model_name_or_path = None
+            try:
+                adapted = peft.get_peft_model(model, options)
+            except ValueError as error:
+                raise UsageError(f"The adapter {adapter.folder} does not fit {self.base_name}: {error}") from None
+        adapter.load_into(adapted)
+        return adapted.eval(), tokenizer

@@ -1,1 +1,0 @@
-"""Loading a model, LoRA and its guard, and the fast path that scores tokens."""

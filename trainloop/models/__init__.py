@@ -1,0 +1,1 @@
+"""Loads, adapts, scores and saves pretrained models. It knows no objective."""

@@ -1,0 +1,96 @@
+"""Lays sequences out as tensors: packed end to end, or padded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainloop.data.example import Tokens
+from trainloop.data.prefixes import find_segments
+
+
+@dataclass
+class Layout:
+    """The segments of a pack. Each attends to itself and to the shared prefixes before it, and to nothing else."""
+
+    lengths: list[int]
+    contexts: list[list[int]]  # for each segment, the segments that it attends to, ending with itself
+
+
+@dataclass
+class TokenBatch:
+    inputs: dict[str, Any]  # keyword arguments for the model
+    positions: Tensor  # (predictions,) places in the flattened batch whose next token is scored
+    targets: Tensor  # (predictions,) those tokens
+    repeats: Tensor | None  # (labels,) each label's prediction, where rows share some; else they are one to one
+    owners: Tensor  # (labels,) each label's sequence
+    places: list[np.ndarray]  # for each sequence, where its tokens are in the flattened batch
+    label_counts: list[int]  # per sequence
+
+    @property
+    def labels(self) -> Tensor:
+        """(labels,) the scored tokens, sequence by sequence."""
+        return self.targets if self.repeats is None else self.targets[self.repeats]
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "TokenBatch":
+        def move(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: move(item) for name, item in value.items()}
+            if not isinstance(value, Tensor):
+                return value
+            # From pinned memory the copy is queued behind the GPU's work, while the host prepares the next batch.
+            return (value.pin_memory() if non_blocking else value).to(device, non_blocking=non_blocking)
+
+        return replace(self, **{declared.name: move(getattr(self, declared.name)) for declared in fields(self)})
+
+
+def packed_batch(sequences: Sequence[Tokens], share_prefixes: bool = False, trim: bool = False) -> TokenBatch:
+    """`trim` leaves out the tokens from each sequence's last label on, which predict nothing that is scored."""
+    ends = [_last_label(sequence) if trim else len(sequence) for sequence in sequences]
+    segments, paths = find_segments([s.ids[:end] for s, end in zip(sequences, ends, strict=True)], share_prefixes)
+    lengths = [len(segment.ids) for segment in segments]
+    contexts: list[list[int]] = []
+    for index, segment in enumerate(segments):
+        contexts.append([*(contexts[segment.parent] if segment.parent is not None else []), index])
+    inputs = {
+        "input_ids": torch.tensor([[token for segment in segments for token in segment.ids]]),
+        "position_ids": torch.cat([torch.arange(s.depth, s.depth + len(s.ids)) for s in segments])[None],
+        "layout": Layout(lengths, contexts),
+    }
+    starts = [0, *accumulate(lengths)]
+    places = [np.concatenate([np.arange(starts[index], starts[index + 1]) for index in path]) for path in paths]
+    return _with_labels(inputs, sequences, places)
+
+
+def padded_batch(sequences: Sequence[Tokens]) -> TokenBatch:
+    """Pads on the right, where a causal model cannot see it. Padding is known by its position, never by its id."""
+    width = max(map(len, sequences))
+    inputs = {
+        "input_ids": torch.tensor([s.ids + s.ids[-1:] * (width - len(s)) for s in sequences]),
+        "attention_mask": torch.tensor([[1] * len(s) + [0] * (width - len(s)) for s in sequences]),
+    }
+    return _with_labels(inputs, sequences, [row * width + np.arange(len(s)) for row, s in enumerate(sequences)])
+
+
+def _last_label(sequence: Tokens) -> int:
+    return len(sequence) - 1 - sequence.scored[::-1].index(True) if sequence.labels else 1
+
+
+def _with_labels(inputs: dict[str, Any], sequences: Sequence[Tokens], places: list[np.ndarray]) -> TokenBatch:
+    pairs = []
+    for sequence, place in zip(sequences, places, strict=True):
+        labels = np.flatnonzero(sequence.scored)
+        pairs.append(np.stack([place[labels - 1], np.asarray(sequence.ids)[labels]]))
+    counts = [pair.shape[1] for pair in pairs]
+    predictions, repeats = np.concatenate(pairs, axis=1), None
+    if sum(map(len, places)) > inputs["input_ids"].numel():  # a prefix is shared, and its labels may be too
+        distinct, inverse = np.unique(predictions, axis=1, return_inverse=True)
+        if distinct.shape != predictions.shape:
+            predictions, repeats = distinct, torch.as_tensor(inverse.reshape(-1))
+    positions, targets = torch.as_tensor(predictions).contiguous()
+    owners = torch.as_tensor(np.repeat(np.arange(len(counts)), counts))
+    return TokenBatch(inputs, positions, targets, repeats, owners, places, counts)

@@ -1,0 +1,117 @@
+"""Swaps a model's layers for faster ones that compute the same. The start-up check holds them to that."""
+
+from collections.abc import Callable, Collection
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainloop.models.fast.linear import FoldedLoraLinear, OneDnnLinear
+
+
+def install_kernels(model: Any, techniques: Collection[str]) -> None:
+    """Only classes change, so parameters, their names and the export stay as they are."""
+    module: Any
+    head = set(model.get_output_embeddings().modules()) if model.get_output_embeddings() is not None else set()
+    norm = next((forward for name, forward in _NORMS.items() if name in techniques), None)
+    mlp = next((forward for name, forward in _MLPS.items() if name in techniques), None)
+    for module in model.modules():
+        if module in head:
+            continue
+        if "onednn" in techniques and type(module) is nn.Linear:
+            module.__class__ = OneDnnLinear
+        elif "folded_lora" in techniques and FoldedLoraLinear.fits(module):
+            module.__class__ = FoldedLoraLinear
+        elif norm and _repeats_llama(module, "RMSNorm"):
+            module.__class__ = _with_forward(module.__class__, norm)
+        elif mlp and _repeats_llama(module, "MLP") and "SiLU" in type(module.act_fn).__name__:
+            module.__class__ = _with_forward(module.__class__, mlp)
+
+
+def remove_kernels(model: nn.Module) -> None:
+    """Puts the model's own layers back."""
+    for module in model.modules():
+        module.__class__ = vars(type(module)).get("replaces", type(module))
+
+
+def _repeats_llama(module: Any, part: str) -> bool:
+    """Most families repeat Llama's layers under their own name, instruction for instruction."""
+    if not type(module).__name__.endswith(part):
+        return False
+    from transformers.models.llama import modeling_llama
+
+    ours, llamas = type(module).forward.__code__, getattr(modeling_llama, f"Llama{part}").forward.__code__
+    return (ours.co_code, ours.co_names, ours.co_consts) == (llamas.co_code, llamas.co_names, llamas.co_consts)
+
+
+@cache
+def _with_forward(kind: Any, forward: Callable[..., Any]) -> type[Any]:
+    return type(f"{kind.__name__}Fused", (kind,), {"forward": forward, "replaces": kind})
+
+
+@cache
+def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """One piece of code serves all layers and all lengths."""
+    return torch.compile(function, dynamic=True, fullgraph=True)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return weight * (x.float() * (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype)
+
+
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return nn.functional.silu(gate) * up
+
+
+def _compiled_norm(self: Any, hidden_states: Tensor) -> Tensor:
+    rows = hidden_states.flatten(0, -2)
+    return _compiled(_rms_norm)(rows, self.weight, self.variance_epsilon).view(hidden_states.shape)
+
+
+def _compiled_mlp(self: Any, x: Tensor) -> Tensor:
+    gate, up = self.gate_proj(x), self.up_proj(x)
+    return self.down_proj(_compiled(_swiglu)(gate.flatten(), up.flatten()).view(up.shape))
+
+
+def _liger_norm(self: Any, hidden_states: Tensor) -> Tensor:
+    from liger_kernel.transformers.functional import liger_rms_norm
+
+    return liger_rms_norm(hidden_states, self.weight, self.variance_epsilon, in_place=False)
+
+
+def _liger_mlp(self: Any, x: Tensor) -> Tensor:
+    from liger_kernel.transformers.functional import liger_swiglu
+
+    return self.down_proj(liger_swiglu(self.gate_proj(x), self.up_proj(x)))
+
+
+def _fused_norm(self: Any, hidden_states: Tensor) -> Tensor:
+    if hidden_states.is_cuda:  # torch has a fused kernel there
+        return self.weight * nn.functional.rms_norm(hidden_states, self.weight.shape, eps=self.variance_epsilon)
+    return _RmsNorm.apply(hidden_states, self.weight, self.variance_epsilon)
+
+
+# By technique; the first that is in use applies.
+_NORMS = {"compile": _compiled_norm, "liger": _liger_norm, "fused_norm": _fused_norm}
+_MLPS = {"compile": _compiled_mlp, "liger": _liger_mlp}
+
+
+class _RmsNorm(torch.autograd.Function):
+    """Half the passes over memory that autograd makes, and one saved tensor instead of two."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        inverse_rms = norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, inverse_rms)
+        return (x * inverse_rms).mul_(weight).to(torch.result_type(x, weight))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, inverse_rms = ctx.saved_tensors
+        normed = x * inverse_rms
+        by_gain = upstream * normed
+        along = (by_gain @ weight.float()).unsqueeze_(-1).div_(-x.shape[-1])
+        by_x = normed.mul_(along).addcmul_(upstream, weight).mul_(inverse_rms)
+        return by_x, by_gain.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None, None

@@ -1,0 +1,107 @@
+"""A linear layer and its LoRA factors as one autograd step, with no full-width temporaries."""
+
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from trainloop.models.fast.matmul import product, transposed_product
+
+
+def compute_dtype(inputs: Tensor, weight: Tensor) -> torch.dtype:
+    device = inputs.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
+class OneDnnLinear(nn.Linear):
+    replaces = nn.Linear
+
+    def forward(self, input: Tensor) -> Tensor:
+        if compute_dtype(input, self.weight) != torch.float32:
+            return super().forward(input)
+        return _Linear.apply(input, self.weight, self.bias, None, None, 1.0, 0.0, True)
+
+
+class FoldedLoraLinear(lora.Linear):
+    """The same function as peft's layer. Only the dropout masks differ, as they are drawn more cheaply."""
+
+    replaces = lora.Linear
+
+    @staticmethod
+    def fits(module: Any) -> bool:
+        return (
+            type(module) is lora.Linear
+            and type(module.base_layer) in (nn.Linear, OneDnnLinear)
+            and not module.lora_variant
+            and not module.lora_bias["default"]
+        )
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.disable_adapters or self.merged:
+            return super().forward(x, *args, **kwargs)
+        base, dropout = self.base_layer, self.lora_dropout["default"]
+        dtype = compute_dtype(x, base.weight)
+        tensors = x, base.weight, base.bias, self.lora_A["default"].weight, self.lora_B["default"].weight
+        rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+        cast = [tensor if tensor is None else tensor.to(dtype) for tensor in tensors]
+        return _Linear.apply(*cast, self.scaling["default"], rate, isinstance(base, OneDnnLinear))
+
+
+class _Linear(torch.autograd.Function):
+    """y = x W^T + bias + scale (dropout(x) A^T) B^T. The low-rank term is added in place, in both directions."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        a: Tensor | None,
+        b: Tensor | None,
+        scale: float,
+        dropout: float,
+        onednn: bool,
+    ) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        y = product(rows, weight.T, onednn, bias)
+        kept = low_rank = None
+        if a is not None and b is not None:
+            if dropout:
+                kept, share_kept = _dropout_mask(rows, dropout)
+                scale /= share_kept
+            low_rank = product(rows if kept is None else rows * kept, a.T, onednn).mul_(scale)
+            y.addmm_(low_rank, b.T)
+        needs_rows = ctx.needs_input_grad[1] or a is not None
+        ctx.save_for_backward(rows if needs_rows else None, weight, a, b, low_rank, kept)
+        ctx.scale, ctx.onednn = scale, onednn
+        # Not a view in autograd's eyes, so that the model may go on to change it in place.
+        return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], len(weight)))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight, a, b, low_rank, kept = ctx.saved_tensors
+        by_y, onednn = upstream.reshape(-1, upstream.shape[-1]).contiguous(), ctx.onednn
+        by_x = product(by_y, weight, onednn) if ctx.needs_input_grad[0] else None
+        by_weight = transposed_product(by_y, rows, onednn) if ctx.needs_input_grad[1] else None
+        by_bias = by_y.sum(0) if ctx.needs_input_grad[2] else None
+        by_a = by_b = None
+        if a is not None:
+            by_low_rank = product(by_y, b, onednn).mul_(ctx.scale)
+            by_a = transposed_product(by_low_rank, rows if kept is None else rows * kept, onednn)
+            by_b = transposed_product(by_y, low_rank, onednn)
+            if by_x is not None and kept is None:
+                by_x.addmm_(by_low_rank, a)
+            elif by_x is not None:
+                by_x.addcmul_(product(by_low_rank, a, onednn), kept)
+        by_x = None if by_x is None else by_x.view(*upstream.shape[:-1], weight.shape[1])
+        return by_x, by_weight, by_bias, by_a, by_b, None, None, None
+
+
+def _dropout_mask(like: Tensor, rate: float) -> tuple[Tensor, float]:
+    """Which elements stay, and the chance that one does. torch draws one number per element, on a single CPU core;
+    this cuts each 64-bit draw into four, which rounds the rate to a multiple of 2^-16."""
+    draws = torch.empty((like.numel() + 3) // 4, dtype=torch.int64, device=like.device).random_(-(2**63), None)
+    dropped = min(round(rate * 2**16), 2**16 - 1)
+    kept = draws.view(torch.int16)[: like.numel()].view(like.shape) >= dropped - 2**15
+    return kept.view(torch.uint8), 1 - dropped / 2**16

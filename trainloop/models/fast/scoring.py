@@ -1,0 +1,174 @@
+"""Gives the log-probability of each label under a causal model, by the fastest path that is exact for it."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from trainloop.data.example import Tokens
+from trainloop.models.fast.attention import PACKED_ATTENTION
+from trainloop.models.fast.batch import TokenBatch, packed_batch, padded_batch
+from trainloop.models.fast.head import LogitTransform, head_logprobs, pick_logprobs
+from trainloop.models.fast.kernels import install_kernels
+from trainloop.models.loading import quiet_transformers
+
+
+@dataclass(frozen=True)
+class FastPath:
+    layout: Literal["packed", "padded", "single"]
+    chunked_head: bool
+    extras: frozenset[str] = frozenset()  # further techniques, by their names in --without
+
+    def __str__(self) -> str:
+        layout = {"packed": "packed rows", "padded": "padded rows", "single": "one row at a time"}[self.layout]
+        head = "head in chunks" if self.chunked_head else "the model's own head"
+        return ", ".join([layout, head, *sorted(self.extras)])
+
+
+@dataclass
+class Scores:
+    logprobs: Tensor  # (labels,) in fp32, sequence by sequence
+    total: Tensor  # their sum; a plain cross-entropy is fastest through this
+    owners: Tensor  # (labels,) the sequence of each
+    label_counts: list[int]  # per sequence
+    balancing: Tensor | None  # (sequences,) a mixture of experts' balancing loss, times its coefficient
+
+    def per_sequence(self, values: Tensor) -> Tensor:
+        """Sum one value per label into one per sequence."""
+        return values.new_zeros(len(self.label_counts)).index_add(0, self.owners, values)
+
+
+class Scorer:
+    """`model` is the transformers model, with any adapter already in place."""
+
+    def __init__(
+        self, model: Any, fast_path: FastPath, balancing_weight: float | None = None, sharded: bool = False
+    ) -> None:
+        self.model, self.fast_path, self.sharded = model, fast_path, sharded
+        self.transform = LogitTransform.of(model.config)
+        self._own_attention = model.config._attn_implementation
+        config = model.config.get_text_config()
+        self._balancing_loss = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
+        if balancing_weight is None:
+            balancing_weight = getattr(config, "router_aux_loss_coef", getattr(model, "router_aux_loss_coef", 0.0))
+        self.balancing_weight = balancing_weight if self._balancing_loss else 0.0
+        self._options: dict[str, Any] = {"use_cache": False}
+        if self.balancing_weight:
+            self._options["output_router_logits"] = True
+        self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+        if fast_path.layout == "packed":
+            self._use_attention(PACKED_ATTENTION)
+            self._options["extras"] = fast_path.extras
+        install_kernels(model, fast_path.extras)
+
+    def collate(self, sequences: Sequence[Tokens]) -> list[TokenBatch]:
+        if self.fast_path.layout == "single":
+            return [padded_batch([sequence]) for sequence in sequences]
+        if self.fast_path.layout == "padded":
+            return [padded_batch(sequences)]
+        # The balancing loss needs every token.
+        return [packed_batch(sequences, "shared_prefixes" in self.fast_path.extras, trim=not self.balancing_weight)]
+
+    def __call__(self, batches: list[TokenBatch], *, summed: bool = False) -> Scores:
+        """`summed` promises nothing; it is a hint that the loss will be built from `Scores.total`."""
+        parts = [self._score(batch, summed) for batch in batches]
+        if len(parts) == 1:
+            return parts[0]
+        balancing = [part.balancing for part in parts if part.balancing is not None]
+        return Scores(
+            logprobs=torch.cat([part.logprobs for part in parts]),
+            total=torch.stack([part.total for part in parts]).sum(),
+            owners=torch.cat([part.owners + index for index, part in enumerate(parts)]),
+            label_counts=[part.label_counts[0] for part in parts],
+            balancing=torch.cat(balancing) if balancing else None,
+        )
+
+    def distribution(self, batch: TokenBatch) -> Tensor:
+        """Log-probabilities of the whole vocabulary at each label: (labels, vocabulary). They are not chunked."""
+        if self.fast_path.chunked_head:  # the self-check has shown that the head sees every position, in order
+            head = self.model.get_output_embeddings()
+            with head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, -2)[None, batch.positions]):
+                logits = self.model(**batch.inputs, **self._options).logits[0]
+        else:
+            logits = self.model(**batch.inputs, **self._options).logits.flatten(0, 1)[batch.positions]
+        logprobs = logits.float().log_softmax(-1)
+        return logprobs if batch.repeats is None else logprobs[batch.repeats]
+
+    @contextmanager
+    def own_forward(self) -> Iterator[None]:
+        """Inside, the model takes ordinary inputs again, as `generate` needs."""
+        current = self.model.config._attn_implementation
+        self._use_attention(self._own_attention)
+        try:
+            yield
+        finally:
+            self._use_attention(current)
+
+    def _use_attention(self, name: str) -> None:
+        if self.model.config._attn_implementation != name:
+            with quiet_transformers():
+                self.model.set_attn_implementation(name)
+
+    def _score(self, batch: TokenBatch, summed: bool) -> Scores:
+        can_pack = self._takes_positions and self.model.config._attn_implementation == PACKED_ATTENTION
+        if self.fast_path.layout == "packed" and not can_pack:
+            raise NotImplementedError("the model cannot be told where one row ends and the next begins")
+        if self.fast_path.chunked_head:
+            with self._head_on_labels(batch, summed and batch.repeats is None) as results:
+                outputs = self.model(**batch.inputs, **self._options)
+            ((logprobs, total),) = results
+        else:
+            outputs = self.model(**batch.inputs, **self._options)
+            logprobs = pick_logprobs(outputs.logits.flatten(0, 1)[batch.positions], batch.targets)
+            total = logprobs.sum()
+        if batch.repeats is not None:
+            logprobs = logprobs.index_select(0, batch.repeats)
+            total = logprobs.sum()
+        return Scores(logprobs, total, batch.owners, batch.label_counts, self._balancing(outputs, batch))
+
+    @contextmanager
+    def _head_on_labels(self, batch: TokenBatch, summed: bool) -> Iterator[list[tuple[Tensor, Tensor]]]:
+        """Do the chunked work inside the model's own call of its head.
+
+        So whatever the model does before its head still happens, and an engine's hooks gather the weight once.
+        """
+        head = self.model.get_output_embeddings()
+        own_forward, was_patched = head.forward, "forward" in vars(head)
+        results: list[tuple[Tensor, Tensor]] = []
+
+        def forward(hidden: Tensor) -> tuple[Tensor, Tensor]:
+            hidden = hidden.flatten(0, -2).index_select(0, batch.positions)
+            options = {"sharded": self.sharded, "summed": summed, "onednn": "onednn" in self.fast_path.extras}
+            return head_logprobs(head, own_forward, hidden, batch.targets, self.transform, **options)
+
+        def keep_result(_head: Any, _inputs: Any, result: tuple[Tensor, Tensor]) -> Tensor:
+            results.append(result)
+            return result[0].new_zeros(1, 1, 1)  # stands in for the logits, which nothing reads
+
+        head.forward = forward
+        hook = head.register_forward_hook(keep_result)
+        try:
+            yield results
+        finally:
+            hook.remove()
+            del head.forward
+            if was_patched:
+                head.forward = own_forward
+
+    def _balancing(self, outputs: Any, batch: TokenBatch) -> Tensor | None:
+        """Per row, because this loss is not linear in the batch: over a whole batch it would depend on the split."""
+        if not self.balancing_weight or self._balancing_loss is None:
+            return None
+        layers = [logits.flatten(0, -2) for logits in outputs.router_logits if isinstance(logits, Tensor)]
+        if not layers:
+            return batch.positions.new_zeros(len(batch.places), dtype=torch.float32)
+        experts, chosen = layers[0].shape[-1], self.model.num_experts_per_tok
+        rows = [
+            self._balancing_loss(tuple(logits[place] for logits in layers), experts, chosen) for place in batch.places
+        ]
+        return self.balancing_weight * torch.stack(rows).float()

@@ -1,0 +1,154 @@
+"""Loads a model's config, tokenizer and weights, with errors that name the fix."""
+
+import copy
+import hashlib
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from torch import nn
+
+from trainloop.errors import UsageError, abridge
+from trainloop.models.device_setup import DeviceSetup
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Silence load reports and progress bars. What matters in them is checked here instead."""
+    logging = transformers.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+class Source:
+    """A pretrained model on the hub or in a folder."""
+
+    def __init__(self, name: str, trust_remote_code: bool, auto_class: Any = None, tokenizer: Any = None) -> None:
+        """`tokenizer` is used instead of the model's own."""
+        folder = Path(name).expanduser()
+        if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+            raise UsageError(
+                f"{name} holds a LoRA adapter, not a model. Give its base model as --model-name, "
+                "and the adapter as --init-adapter."
+            )
+        if not folder.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+            raise UsageError(f"--model-name {name} is neither a folder nor a hub name such as owner/model.")
+        # Absolute, because an exported adapter refers to its base model by this name.
+        self.name = str(folder.absolute()) if folder.exists() else name
+        self.is_local = folder.exists()
+        self.trust_remote_code = trust_remote_code
+        self.auto_class = auto_class or transformers.AutoModelForCausalLM
+        self.given_tokenizer = tokenizer
+        self.config = self._load(transformers.AutoConfig, "config")
+
+    def tokenizer(self, folder: Path | None = None, **options: Any) -> Any:
+        """`folder` is that of an adapter which brings its own."""
+        if folder is None and self.given_tokenizer is not None:
+            return copy.deepcopy(self.given_tokenizer)  # tokens and a template may be added to it
+        tokenizer = self._load(transformers.AutoTokenizer, "tokenizer", folder, **options)
+        if not tokenizer.encode("a", add_special_tokens=False):  # transformers makes up an empty one
+            raise UsageError(f"{self.name} has no tokenizer files. Save the tokenizer beside the model.")
+        return tokenizer
+
+    def skeleton(self) -> Any:
+        """The model's modules and shapes, without weights."""
+        try:
+            with torch.device("meta"), quiet_transformers():
+                return self.auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=self.trust_remote_code)
+        except ValueError as error:
+            reason = str(error).splitlines()[0]
+            raise UsageError(f"{self.name} is not a model that this task can train: {reason}") from None
+
+    def download(self) -> None:
+        if self.is_local:
+            return
+        progress_bar = nullcontext() if sys.stderr.isatty() else quiet_transformers()
+        with progress_bar, suppress(OSError, ValueError):  # loading explains any failure
+            snapshot_download(self.name, allow_patterns=["model*.safetensors", "model*.index.json"])
+
+    def weights(self, dtype: torch.dtype, config: Any = None, **options: Any) -> Any:
+        """A new model each time."""
+        options |= {"config": copy.deepcopy(config or self.config), "dtype": dtype, "output_loading_info": True}
+        # By default transformers would fetch kernels from the hub on CUDA: unchecked code, and a crash when offline.
+        model, report = self._load(self.auto_class, "weights", use_kernels=False, **options)
+        # A bare encoder's pooler is in few checkpoints, and nothing here reads it.
+        if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+            raise UsageError(
+                f"The checkpoint of {self.name} lacks weights, which would start out random: {abridge(missing)}. "
+                "Use a checkpoint that was saved for this kind of model."
+            )
+        return model
+
+    def weights_to_train(self, dtype: torch.dtype, **options: Any) -> Any:
+        return self.weights(dtype, **options)
+
+    def context_length(self, requested: int | None, default: int) -> int:
+        config = self.config.get_text_config()
+        limits = [getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len")]
+        limit = next((value for value in limits if isinstance(value, int) and value > 0), None)
+        if requested and limit and requested > limit:
+            raise UsageError(f"--ctx-len {requested} is beyond the {limit} positions of {self.name}. Lower it.")
+        return requested or min(default, limit or default)
+
+    def _load(self, loader: Any, what: str, folder: Path | None = None, **options: Any) -> Any:
+        try:
+            with quiet_transformers():
+                return loader.from_pretrained(folder or self.name, trust_remote_code=self.trust_remote_code, **options)
+        except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error):
+                fix = "It needs its own code to run. Read that code, and if you trust it, add --trust-remote-code."
+            else:
+                fix = f"Check --model-name, the network, and `hf auth login` for a gated model. The cause: {error}"
+            raise UsageError(f"Cannot load the {what} of {self.name}. {fix}") from None
+
+
+def weights_fingerprint(model: nn.Module, setup: DeviceSetup) -> str:
+    """Tells one set of starting weights from another, whatever their folder, precision or sharding.
+
+    It hashes the signs of a sample, which rounding to 16 bits leaves alone.
+    """
+    digest = hashlib.sha256()
+    for _, parameter in sorted(model.named_parameters()):
+        with setup.gathered([parameter]):
+            values = parameter.detach().flatten()
+            digest.update(values[:: max(1, len(values) // 4096)].signbit().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def with_first_layers(config: Any, layers: int) -> Any:
+    """A copy of the config for the model's first layers alone."""
+    config = copy.deepcopy(config)
+    text_config = config.get_text_config()
+    for name, value in per_layer_lists(text_config).items():
+        setattr(text_config, name, value[:layers])
+    text_config.num_hidden_layers = layers
+    return config
+
+
+def per_layer_lists(text_config: Any) -> dict[str, list[Any]]:
+    depth = text_config.num_hidden_layers
+    return {name: value for name, value in vars(text_config).items() if isinstance(value, list) and len(value) == depth}
+
+
+def transformer_blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers of a model: the units of sharding and of recomputation."""
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    nested = {id(inner) for stack in stacks for block in stack for inner in block.modules()}
+    return [block for stack in stacks if id(stack) not in nested for block in stack]
+
+
+def name_of(model: nn.Module, module: nn.Module | None) -> str | None:
+    return next((name for name, candidate in model.named_modules() if candidate is module), None)

@@ -1,0 +1,159 @@
+"""Reads a LoRA config, fits it to the model, and injects the adapter under the guard."""
+
+import copy
+import dataclasses
+import logging
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from trainloop.compat import import_bitsandbytes_offline
+from trainloop.config.files import find_preset, read_json_object
+from trainloop.errors import UsageError, abridge, suggest
+from trainloop.models.loading import name_of
+from trainloop.models.lora.count import LoraPlan, plan_lora, tied_embeddings
+from trainloop.models.lora.guard import check_injection
+from trainloop.models.lora.saved import SavedAdapter
+from trainloop.models.lora.targets import find_targets, has_suffix
+from trainloop.models.tokens import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+Options = dict[str, Any]
+_MAMBA_FAMILIES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+
+
+def read_lora_options(given: str | Options | None, skeleton: Any, adapter: SavedAdapter | None = None) -> Options:
+    """The user's options. Without any, the default, less what peft refuses on this model."""
+    if adapter is not None:
+        saved = adapter.options | {"base_model_name_or_path": None}
+        if given not in (None, saved):
+            raise UsageError("--init-adapter brings its own LoRA config. Drop --lora-config.")
+        given = saved
+    if isinstance(given, dict):
+        options = given
+    else:
+        path = find_preset("lora_configs", given or str(Path("lora_configs", "lora.json")))
+        is_packaged = path.is_absolute() and path != Path(given or "").expanduser()
+        logger.info("LoRA config: %s.", f"the packaged {path.name}" if is_packaged else path)
+        options = read_json_object(path)
+    known = [declared.name for declared in dataclasses.fields(peft.LoraConfig)]
+    for name in options:
+        if name not in known:
+            raise UsageError(f"The LoRA config has an unknown option {name!r}.{suggest(name, known)}")
+    for name, upper in [("lora_alpha", float("inf")), ("lora_dropout", 1)]:
+        value = options.get(name, 0)
+        if type(value) not in (int, float) or not 0 <= value < upper:
+            raise UsageError(f"{name} in the LoRA config is {value!r}. Give a number from 0 to below {upper}.")
+    return options if given is not None else _without_refused_parts(options, skeleton)
+
+
+def _without_refused_parts(options: Options, skeleton: Any) -> Options:
+    options, targets = dict(options), find_targets(skeleton, options)
+    if targets.parameters and options.get("lora_dropout"):
+        logger.info("LoRA dropout is left out: peft does not support it on this model's fused experts.")
+        options["lora_dropout"] = 0.0
+    if skeleton.config.model_type in _MAMBA_FAMILIES and any(has_suffix(n, ["out_proj"]) for n in targets.modules):
+        logger.info("LoRA leaves out out_proj: peft does not support it in Mamba layers.")
+        options["exclude_modules"] = [*(options.get("exclude_modules") or []), "out_proj"]
+    return options
+
+
+class Lora:
+    """An adapter's options and expected size, both settled before any weight is loaded."""
+
+    def __init__(self, options: Options, skeleton: Any, vocabulary: Vocabulary, task_type: str | None) -> None:
+        # The first four come with a saved adapter_config.json, and describe another run.
+        reset = {"inference_mode": False, "base_model_name_or_path": None, "revision": None, "auto_mapping": None}
+        self.options: Options = copy.deepcopy(options) | reset | {"task_type": task_type}
+        self.saves_embeddings = False
+        plan = plan_lora(skeleton, self.options)
+        self._keep_embeddings_tied(skeleton, plan)
+        self._train_token_rows(skeleton, vocabulary, plan)
+        if any(isinstance(skeleton.get_submodule(name), Conv1D) for name in plan.targets.modules):
+            self.options["fan_in_fan_out"] = True
+        self.plan = plan_lora(skeleton, self.options)
+        self.trains_embeddings = name_of(skeleton, skeleton.get_input_embeddings()) in plan.counts
+        self.base_parameters = sum(parameter.numel() for parameter in skeleton.parameters())
+        # A rehearsal without weights, so that a refusal or a mismatch comes before the download.
+        with torch.device("meta"):
+            self.inject(copy.deepcopy(skeleton))
+
+    def inject(self, model: Any) -> Any:
+        adapted = _get_peft_model(model, self.options)
+        check_injection(adapted.get_base_model(), self.plan)
+        return adapted
+
+    def inject_for_check(self, model: Any) -> Any:
+        """Adapt the same kinds of module in a model with fewer layers, with factors that are not zero."""
+        kinds = {re.sub(r"\d+", "N", name) for name in self.plan.targets.modules}
+        options = dict(self.options)
+        if not self.plan.targets.parameters:
+            names = [name for name, _ in model.named_modules() if re.sub(r"\d+", "N", name) in kinds]
+            options |= {"target_modules": names, "exclude_modules": None}
+        adapted = _get_peft_model(model, options | {"layers_to_transform": None, "layers_pattern": None})
+        for name, parameter in adapted.named_parameters():
+            if "lora_" in name and not parameter.any():
+                torch.nn.init.normal_(parameter, std=0.02)
+        return adapted
+
+    def describe(self) -> str:
+        total = self.plan.total
+        matches = ", ".join(f"{pattern} x{count}" for pattern, count in self.plan.targets.matches.items())
+        return (
+            f"{total:,} trainable parameters, {total / self.base_parameters:.2%} of the model's "
+            f"{self.base_parameters:,}; {4 * total / 1e6:.1f} MB on disk. Matches: {matches}."
+        )
+
+    def _keep_embeddings_tied(self, skeleton: Any, plan: LoraPlan) -> None:
+        tied = tied_embeddings(skeleton) or ()
+        if not any(has_suffix(name, self.options.get("modules_to_save") or []) for name in tied):
+            return
+        if set(tied) & set(plan.targets.modules):
+            raise UsageError(f"{' and '.join(tied)} share one weight, so either save both or adapt them, not a mix.")
+        logger.info("%s share one weight, and their trained copy stays shared.", " and ".join(tied))
+        # peft looks for the names of Llama's two layers, and ties them under any name once it sees one.
+        others = [name for name in self.options["modules_to_save"] if not any(has_suffix(t, [name]) for t in tied)]
+        self.options |= {"ensure_weight_tying": True, "modules_to_save": [*others, *tied]}
+
+    def _train_token_rows(self, skeleton: Any, vocabulary: Vocabulary, plan: LoraPlan) -> None:
+        if not vocabulary.trained_ids:
+            return
+        layers = [skeleton.get_input_embeddings(), skeleton.get_output_embeddings()]
+        names = [name for layer in layers if (name := name_of(skeleton, layer))]
+        tied = tied_embeddings(skeleton)
+        adapted = [name for name in names if name in plan.targets.modules]
+        covered = adapted + [name for name in names if has_suffix(name, self.options.get("modules_to_save") or [])]
+        # An adapted layer learns the new rows through its factors, on top of starting values that must be saved.
+        self.saves_embeddings = bool(adapted and vocabulary.pieces)
+        if tied and covered:
+            if len(adapted) == 1 and not self.options.get("ensure_weight_tying"):
+                tokens = abridge(vocabulary.tokenizer.convert_ids_to_tokens(vocabulary.trained_ids))
+                (other,) = set(tied) - set(adapted)
+                logger.warning("The tokens %s train only in %s. Target %s too.", tokens, adapted[0], other)
+            return
+        given = self.options.get("trainable_token_indices") or {}
+        if not isinstance(given, dict):
+            given = {names[0]: given}
+        rows = {}
+        needing_rows = names[:1] if tied else [name for name in names if name not in covered]
+        for name in needing_rows:
+            listed = [token for pattern, ids in given.items() if has_suffix(name, [pattern]) for token in ids]
+            rows[name] = sorted({*listed, *vocabulary.trained_ids})
+        others = {key: ids for key, ids in given.items() if not any(has_suffix(name, [key]) for name in names)}
+        self.options["trainable_token_indices"] = rows | others or None
+
+
+def _get_peft_model(model: Any, options: Options) -> Any:
+    import_bitsandbytes_offline()
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*(ensure_weight_tying|fan_in_fan_out)")  # both settled above
+            return peft.get_peft_model(model, peft.LoraConfig(**copy.deepcopy(options)))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"peft refuses the LoRA config for this model: {error}") from None

@@ -1,0 +1,1 @@
+"""How much fits in memory: the micro-batch budget, the estimate, and the allocator."""

@@ -1,0 +1,182 @@
+"""A pretrained model that a task owns: its tokens, its weights, LoRA under the guard, and saving."""
+
+import logging
+from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from trainloop import compat
+from trainloop.config.config import Config
+from trainloop.data.dataset import Data
+from trainloop.data.example import Example
+from trainloop.errors import UsageError
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.loading import Source, weights_fingerprint
+from trainloop.models.lora.adapter import Lora, read_lora_options
+from trainloop.models.lora.saved import SavedAdapter
+from trainloop.models.memory.estimate import ModelShape
+from trainloop.models.quantisation import four_bit_options
+from trainloop.models.saving import is_exported, save_model
+from trainloop.models.tokens import add_token_rows, grow_embeddings, load_vocabulary, read_tokens, untrained_tokens
+from trainloop.models.unfreeze import lora_table, parameter_table, unfreeze
+
+logger = logging.getLogger(__name__)
+
+ROWS_SEARCHED_FOR_FROZEN_TOKENS = 200
+
+
+class PretrainedModel(nn.Module):
+    """Building one checks the settings against the model's shapes. Only `load` reads weights."""
+
+    peft_task_type: str | None = None
+    model: Any  # the transformers model, inside peft's wrapper if it has an adapter
+
+    def __init__(
+        self,
+        config: Config,
+        source: Source,
+        *,
+        default_ctx_len: int = 2048,
+        needed_tokens: Sequence[str] = (),
+        frozen: bool = False,
+    ) -> None:
+        """`needed_tokens` are added and trained besides the user's. Nothing of a `frozen` model trains."""
+        super().__init__()
+        settings = config.model
+        self.source = source
+        self.frozen = frozen
+        self.ctx_len = source.context_length(config.data.ctx_len, default_ctx_len)
+        self.init_adapter = SavedAdapter(settings.init_adapter) if settings.init_adapter else None
+
+        tokens = [*read_tokens(settings.special_token_path), *needed_tokens]
+        tokenizer_folder = self.init_adapter.tokenizer_folder if self.init_adapter else None
+        self.vocabulary = load_vocabulary(source, tokens, tokenizer_folder)
+        self.tokenizer = self.vocabulary.tokenizer
+
+        skeleton = source.skeleton()
+        grow_embeddings(skeleton, self.vocabulary)
+        self.embedding_rows, self.hidden_size = skeleton.get_input_embeddings().weight.shape
+
+        self.lora = None
+        lora_options = settings.lora_config
+        if settings.lora and not frozen:
+            lora_options = read_lora_options(lora_options, skeleton, self.init_adapter)
+            self.lora = Lora(lora_options, skeleton, self.vocabulary, self.peft_task_type)
+        elif settings.unfreeze:
+            unfreeze(skeleton, settings.unfreeze)
+            if self.vocabulary.pieces and not skeleton.get_input_embeddings().weight.requires_grad:
+                logger.warning("--unfreeze leaves the embeddings frozen, so the added tokens do not train.")
+
+        if self.lora:
+            self.shape = ModelShape.of(skeleton, self.lora.plan.total)
+            self.what_trains = f"{lora_table(self.lora.plan.counts)}\n{self.lora.describe()}"
+        else:
+            self.shape = ModelShape.of(skeleton, None)
+            self.what_trains = parameter_table(skeleton)
+        # With the two settings filled in that only the model can settle.
+        self.config = config.replace(ctx_len=self.ctx_len, lora_config=lora_options)
+
+    @property
+    def transformer(self) -> Any:
+        """The transformers model, with any adapter's layers in it but without peft's wrapper."""
+        return self.model.get_base_model() if self.lora else self.model
+
+    def check_token_ids(self, data: Data) -> None:
+        if data.largest_id >= self.embedding_rows:
+            token = self.tokenizer.decode(data.largest_id)
+            raise UsageError(
+                f"The data holds {token}, which the model has no embedding for. Add it with --special-token-path."
+            )
+
+    def load(self, setup: DeviceSetup, data: Data | None) -> None:
+        """`data` only serves checks."""
+        settings = self.config.model
+        if data:
+            self.check_token_ids(data)
+        with setup.loading():
+            options = four_bit_options(setup) if settings.load_in_4bit else {}
+            dtype = setup.weight_dtype(frozen=self.frozen or self.lora is not None)
+            model = self.source.weights_to_train(dtype, **options)
+            compat.keep_4bit_weights_trainable(model)
+            self.fingerprint = weights_fingerprint(model, setup)
+            add_token_rows(model, self.vocabulary, setup)
+            if self.lora and data and not self.lora.trains_embeddings:
+                self._warn_of_frozen_tokens(model, setup, data)
+            self.model = self._with_adapter(model, self.lora, setup) if self.lora else model
+
+        if self.frozen:
+            model.requires_grad_(False)
+        if settings.unfreeze:
+            unfreeze(model, settings.unfreeze)
+            logger.info("Training only what --unfreeze names:\n%s", self.what_trains)
+        for parameter in self.model.parameters():
+            if parameter.requires_grad:  # peft leaves saved modules and biases in the frozen weights' type
+                parameter.data = parameter.data.to(setup.weight_dtype(frozen=False))
+
+        self.recomputable_layers: list[Any] = []
+        if model.supports_gradient_checkpointing:
+            layer_class = transformers.GradientCheckpointingLayer
+            self.recomputable_layers = [module for module in model.modules() if isinstance(module, layer_class)]
+
+    def _with_adapter(self, model: Any, lora: Lora, setup: DeviceSetup) -> Any:
+        torch.manual_seed(self.config.optim.seed)  # here, because engines draw differently while they load
+        with setup.injecting(model):
+            adapted = lora.inject(model)
+            if self.init_adapter:
+                self.init_adapter.load_into(adapted)
+        logger.info("LoRA guard passed: %s", lora.describe())
+        return adapted
+
+    def _warn_of_frozen_tokens(self, model: Any, setup: DeviceSetup, data: Data) -> None:
+        stride = max(1, len(data.train) // ROWS_SEARCHED_FOR_FROZEN_TOKENS)
+        sample = data.train.fetch(range(0, len(data.train), stride))
+        used = {token for example in sample for sequence in example.sequences for token in sequence.ids}
+        frozen_special = self.tokenizer.added_tokens_decoder.keys() - set(self.vocabulary.trained_ids)
+        if tokens := untrained_tokens(model, self.tokenizer, sorted(used & frozen_special), setup):
+            logger.warning(
+                "The model seems never to have learned %s, and LoRA leaves their embeddings frozen. "
+                "List them in --special-token-path to train them.",
+                ", ".join(tokens),
+            )
+
+    def recompute_activations(self, share: float) -> None:
+        model = self.transformer
+        if share and model.supports_gradient_checkpointing and not compat.checkpointing_modules(model):
+            compat.enable_activation_checkpointing(model)
+        # The first ones: by the time that they are recomputed, the later layers have freed their activations.
+        for index, layer in enumerate(self.recomputable_layers):
+            layer.gradient_checkpointing = index < share * len(self.recomputable_layers)
+
+    def exported_parameters(self) -> list[nn.Parameter]:
+        parameters = self.model.parameters()
+        return [parameter for parameter in parameters if is_exported(parameter, self.model, self._saves_embeddings)]
+
+    def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
+        save_model(self.model, weights, folder, self._saves_embeddings)
+        self.tokenizer.save_pretrained(folder)
+
+    @property
+    def _saves_embeddings(self) -> bool:
+        return self.lora is not None and self.lora.saves_embeddings
+
+    def show(self, example: Example) -> list[tuple[str, bool]]:
+        """The example as pieces of text, each with whether it is scored."""
+        pieces: list[tuple[str, bool]] = []
+        for sequence in example.sequences:
+            if pieces:
+                pieces.append(("\n--\n", False))
+            for scored, stretch in groupby(zip(sequence.ids, sequence.scored, strict=True), key=itemgetter(1)):
+                pieces.append((self.tokenizer.decode([token for token, _ in stretch]), scored))
+        return pieces
+
+    def facts(self) -> dict[str, Any]:
+        return {"expected_lora_parameters": self.lora.plan.total if self.lora else None}
+
+    def identity(self) -> dict[str, Any]:
+        return {"the base model": self.fingerprint, "the list of added tokens": self.vocabulary.trained_ids}

@@ -1,0 +1,40 @@
+"""Writes a model in the form that plain transformers or peft loads."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import peft
+from torch import Tensor, nn
+
+from trainloop import compat
+from trainloop.models.loading import quiet_transformers
+
+
+def is_exported(parameter: nn.Parameter, model: Any, with_embeddings: bool) -> bool:
+    """An adapter is saved without its base model."""
+    if not isinstance(model, peft.PeftModel) or parameter.requires_grad:
+        return True
+    if not with_embeddings:
+        return False
+    layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
+    return any(parameter is candidate for layer in layers for candidate in layer.parameters())
+
+
+def save_model(model: Any, weights: dict[nn.Parameter, Tensor], folder: Path, with_embeddings: bool = False) -> None:
+    """`weights` holds the whole value of each exported parameter; the model itself may be sharded."""
+    state = {name: weights[p] for name, p in model.named_parameters(remove_duplicate=False) if p in weights}
+    with quiet_transformers(), compat.without_importing_deepspeed():
+        if isinstance(model, peft.PeftModel):
+            model.save_pretrained(folder, state_dict=state, save_embedding_layers=with_embeddings)
+        else:
+            persistent = model.state_dict().keys()
+            state |= {name: buffer.cpu() for name, buffer in model.named_buffers() if name in persistent}
+            model.save_pretrained(folder, state_dict=state)
+
+
+def save_generation_config(model: Any, stop_tokens: list[int], folder: Path) -> None:
+    config = copy.deepcopy(model.generation_config)
+    config.eos_token_id = stop_tokens
+    compat.mark_as_edited(config)
+    config.to_json_file(folder / "generation_config.json")

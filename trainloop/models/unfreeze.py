@@ -1,0 +1,52 @@
+"""Trains only the parameters that glob patterns name, and tabulates what trains."""
+
+import re
+from collections import Counter
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from trainloop.errors import UsageError, abridge
+from trainloop.models.device_setup import full_shape
+
+
+def unfreeze(model: nn.Module, patterns: list[str]) -> None:
+    """A pattern fits the full name of a parameter, or of any module around it."""
+    model.requires_grad_(False)
+    named = list(model.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        chosen = [
+            parameter for name, parameter in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        ]
+        if not chosen:
+            kinds = abridge(dict.fromkeys(_without_layer_numbers(name, "*") for name, _ in named), 30)
+            raise UsageError(
+                f"--unfreeze {pattern} matches nothing. A pattern must fit a whole name, such as: {kinds}."
+            )
+        for parameter in chosen:
+            parameter.requires_grad_(True)
+
+
+def parameter_table(model: nn.Module) -> str:
+    totals: Counter[str] = Counter()
+    trained: Counter[str] = Counter()
+    for name, parameter in model.named_parameters():
+        for kind in (_without_layer_numbers(name), "all"):
+            totals[kind] += full_shape(parameter).numel()
+            if parameter.requires_grad:
+                trained[kind] += full_shape(parameter).numel()
+    kinds = sorted(totals, key=lambda kind: (kind == "all", -trained[kind] / totals[kind]))
+    rows = [f"{trained[kind]:>15,} {totals[kind]:>15,} {trained[kind] / totals[kind]:>7.1%}  {kind}" for kind in kinds]
+    return "\n".join([f"{'trained':>15} {'of':>15} {'share':>7}  parameter", *rows])
+
+
+def lora_table(counts: Counter[str]) -> str:
+    modules, parameters = Counter(map(_without_layer_numbers, counts)), Counter[str]()
+    for name, count in counts.items():
+        parameters[_without_layer_numbers(name)] += count
+    rows = [f"{modules[kind]:>8} {count:>15,}  {kind}" for kind, count in parameters.items()]
+    return "\n".join([f"{'modules':>8} {'trained':>15}  name", *rows])
+
+
+def _without_layer_numbers(name: str, instead: str = "X") -> str:
+    return re.sub(r"\.\d+\.", f".{instead}.", name)

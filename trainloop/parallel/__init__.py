@@ -1,0 +1,1 @@
+"""Several processes: starting them, talking between them, and the engines. Importing it imports no torch."""

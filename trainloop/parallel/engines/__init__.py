@@ -1,0 +1,1 @@
+"""Each engine wraps a task for one way to train: a single process, DDP, DeepSpeed or FSDP."""

@@ -1,0 +1,176 @@
+"""The engine for one process. The others change only what they must."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import patch_environment, send_to_device
+from torch import Tensor, nn
+
+from trainloop import compat
+from trainloop.config.config import Config
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.memory.allocator import keep_freed_memory
+from trainloop.optim.adamw import BETAS, EPS, adamw
+from trainloop.optim.schedule import learning_rate
+from trainloop.parallel.world import World
+
+
+class Engine:
+    """Wraps a module; runs its forward, backward and step; and reads and writes its state under any sharding."""
+
+    name = "single"
+    lockstep = False  # whether all ranks must run equally many micro-batches
+    model: Any  # the module, wrapped
+    optimizer: Any
+    grad_norm: float  # of the last step, before clipping. If it is not finite, that step changed nothing.
+
+    def __init__(self, config: Config, world: World, total_steps: int, hidden_size: int) -> None:
+        self.optim = config.optim
+        self.hardware = config.hardware
+        self.world = world
+        self.device = world.device
+        self.total_steps = total_steps
+        self.setup = DeviceSetup(
+            self.device,
+            self.hardware.mx,
+            ranks_per_device=world.position.local_world_size,
+            memory_limit=self.hardware.memory_limit,
+            world_size=world.size,
+        )
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """accelerate keeps its state in globals and reads the environment; leave both as they were found."""
+        fp32_precision = torch.backends.cuda.matmul.fp32_precision
+        compat.reset_accelerate_state()
+        try:
+            with patch_environment(**self._environment()):
+                self.accelerator = Accelerator(step_scheduler_with_optimizer=False, **self._accelerator_options())
+                yield
+        finally:
+            torch.backends.cuda.matmul.fp32_precision = fp32_precision
+            compat.reset_accelerate_state()
+
+    def _environment(self) -> dict[str, str]:
+        variables = {
+            "ACCELERATE_USE_DEEPSPEED": "false",
+            "ACCELERATE_USE_FSDP": "false",
+            "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "1",
+            "ACCELERATE_TORCH_DEVICE": str(self.device),
+            "OMP_NUM_THREADS": str(torch.get_num_threads()),  # set, so that accelerate leaves it alone
+        }
+        if self.world.size == 1:
+            return variables | {"LOCAL_RANK": "-1"}
+        return variables | self.world.position.variables()
+
+    def _accelerator_options(self) -> dict[str, Any]:
+        return {"cpu": self.device.type == "cpu", "mixed_precision": self.hardware.mx}
+
+    def prepare(self, module: nn.Module) -> None:
+        module.to(self.device)
+        self.model, self.optimizer = self.accelerator.prepare(module, adamw(module, self.optim))
+
+    def tune_process(self) -> None:
+        """Called after the start-up check, which needs exact products. It lasts until the session ends."""
+        if self.hardware.tf32:
+            torch.backends.cuda.matmul.fp32_precision = "tf32"
+        if self.device.type == "cpu" and "allocator" in self.hardware.techniques:
+            keep_freed_memory()
+
+    def files(self) -> dict[str, Any]:
+        """JSON files to keep with the run, by name."""
+        return {}
+
+    def identity(self) -> dict[str, Any]:
+        """What a resume must find unchanged."""
+        return {"Adam's betas and eps": [*BETAS, EPS], "DeepSpeed's own schedule": None}
+
+    # One update
+
+    def to_device(self, batch: Any) -> Any:
+        return send_to_device(batch, self.device, non_blocking=self.device.type == "cuda")
+
+    def forward(self, batch: Any) -> dict[str, Tensor]:
+        return self.model(batch)
+
+    def outside_forward(self) -> AbstractContextManager[Any]:
+        """Inside, all ranks may run the wrapped module's submodules directly, without gradients."""
+        return self.setup.autocast()
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        """We want the sum of `loss` over micro-batches and ranks, but the libraries average over ranks."""
+        self.accelerator.backward(loss * self.world.size)
+
+    def reduce_gradients(self) -> None:
+        """Called once, after the last backward."""
+
+    def discard_gradients(self) -> None:
+        self.optimizer.zero_grad()
+
+    def clip_gradients(self) -> None:
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        for parameter in parameters:
+            if parameter.grad is None:  # it steps with zeros, as it does inside a flat shard
+                parameter.grad = torch.zeros_like(parameter)
+        self.grad_norm = self._clip(parameters, self.optim.max_grad_norm or math.inf)
+
+    def learning_rate(self, step: int) -> float:
+        return learning_rate(
+            step,
+            self.total_steps,
+            self.optim.lr,
+            warmup_steps=self.optim.warmup_length(self.total_steps),
+            lr_scheduler=self.optim.lr_scheduler,
+            min_lr=self.optim.min_lr,
+        )
+
+    def step(self, lr: float) -> None:
+        """Update the weights, unless the gradient is not finite, and clear the gradients."""
+        self._set_learning_rate(lr)
+        has_loss_scaler = self.accelerator.scaler is not None  # it skips by itself, and must learn of the overflow
+        if math.isfinite(self.grad_norm) or has_loss_scaler:
+            self.optimizer.step()
+        self.discard_gradients()
+
+    def _clip(self, parameters: list[nn.Parameter], max_norm: float) -> float:
+        return float(self.accelerator.clip_grad_norm_(parameters, max_norm))
+
+    def _set_learning_rate(self, lr: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+
+    # State. All ranks call these together; `moment` names a tensor of the optimiser's, or is None for the weight.
+
+    def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
+        """The whole tensor."""
+        return self._stored(parameter, moment)
+
+    def write(self, parameter: nn.Parameter, moment: str | None, whole: Tensor) -> None:
+        self._stored(parameter, moment).copy_(whole)
+
+    def _stored(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
+        if moment is None:
+            return parameter.detach()
+        state = self.optimizer.state.get(parameter)
+        if not state:  # no update has been applied yet
+            return torch.zeros_like(parameter)
+        return state[moment]
+
+    def loss_scale(self) -> dict[str, Any] | None:
+        """The state of fp16's loss scaling."""
+        scaler = self.accelerator.scaler
+        if scaler is None:
+            return None
+        return {"scale": scaler.get_scale(), "good_steps": scaler.state_dict()["_growth_tracker"]}
+
+    def restore_counters(self, applied_updates: int, loss_scale: dict[str, Any] | None) -> None:
+        for state in self.optimizer.state.values():
+            state["step"].fill_(applied_updates)
+        scaler = self.accelerator.scaler
+        if loss_scale and scaler is not None:
+            saved = {"scale": loss_scale["scale"], "_growth_tracker": loss_scale["good_steps"]}
+            scaler.load_state_dict(scaler.state_dict() | saved)

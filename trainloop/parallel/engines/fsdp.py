@@ -1,0 +1,65 @@
+"""FSDP2: weights, gradients and optimiser state are all sharded. accelerate cannot set it up on CPUs, so this does."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from trainloop.errors import UsageError
+from trainloop.models.loading import transformer_blocks
+from trainloop.optim.adamw import adamw
+from trainloop.parallel.engines.base import Engine
+
+
+class FullySharded(Engine):
+    name = "fsdp"
+    lockstep = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if self.hardware.mx in ("fp16", "fp8"):
+            raise UsageError(f"--fsdp does not support --mx {self.hardware.mx}. Use --mx bf16, or --ds-config zero3.")
+        self.setup.weight_shards = self.setup.optimizer_shards = self.world.size
+        self.setup.sharded = True
+
+    def prepare(self, module: nn.Module) -> None:
+        mesh = init_device_mesh(self.device.type, (self.world.size,))
+        # Inputs keep their types: rotary tables and a task's own numbers must not be rounded.
+        policy = MixedPrecisionPolicy(self.setup.compute_dtype, torch.float32, cast_forward_inputs=False)
+        for unit in [*transformer_blocks(module), module]:
+            fully_shard(unit, mesh=mesh, mp_policy=policy)
+        self.model = module
+        self.optimizer = adamw(module, self.optim)
+
+    def forward(self, batch: Any) -> dict[str, Tensor]:
+        with self.setup.autocast():
+            sums = self.model(batch)
+        if not torch.is_grad_enabled():
+            self.model.reshard()  # the root otherwise stays gathered until a backward
+        return sums
+
+    @contextmanager
+    def outside_forward(self) -> Iterator[None]:
+        self.model.unshard()
+        with self.setup.autocast():
+            yield
+        self.model.reshard()
+
+    def _clip(self, parameters: list[nn.Parameter], max_norm: float) -> float:
+        return float(_whole(nn.utils.clip_grad_norm_(parameters, max_norm)))
+
+    def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
+        return _whole(self._stored(parameter, moment))
+
+    def write(self, parameter: nn.Parameter, moment: str | None, whole: Tensor) -> None:
+        stored: Any = self._stored(parameter, moment)
+        stored.copy_(distribute_tensor(whole, stored.device_mesh, stored.placements, src_data_rank=None))
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,145 @@
+"""What a private run has spent of its budget, and the sampling that spends it."""
+
+import json
+import logging
+import math
+import warnings
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainloop.checkpoint.atomic import write_file
+from trainloop.config.config import Config
+from trainloop.config.files import read_json_object
+from trainloop.data.schedule import Schedule
+from trainloop.errors import UsageError
+from trainloop.tasks.links.settings import LEDGER, PrivacySettings
+
+logger = logging.getLogger(__name__)
+
+History = tuple[tuple[float, float, int], ...]  # stretches of noise multiplier, sampling rate and steps
+LARGEST_FOR_PRV = 50  # beyond this epsilon, its grid overflows or fills the memory
+
+
+@cache
+def epsilon_of(history: History, delta: float) -> float:
+    """The lower of two upper bounds: Opacus's PRV accountant where it can be computed, and its Renyi one."""
+    from opacus.accountants import PRVAccountant, RDPAccountant
+
+    if not history:
+        return 0.0
+    if any(sigma == 0 for sigma, *_ in history):
+        return math.inf
+
+    def ask(accountant: Any) -> float:
+        accountant.history = list(history)
+        with warnings.catch_warnings(action="ignore"):  # of a bound that is looser than it could be
+            return float(accountant.get_epsilon(delta))
+
+    renyi = ask(RDPAccountant())
+    try:
+        tight = ask(PRVAccountant()) if renyi < LARGEST_FOR_PRV else math.inf
+    except (ValueError, RuntimeError):  # its grid cannot resolve this delta
+        tight = math.inf
+    return tight if 0 < tight < renyi else renyi
+
+
+class Accountant:
+    """Counts a step on disk before it is taken, so that steps which a crash undoes stay counted."""
+
+    def __init__(self, config: Config, edges: int) -> None:
+        privacy, expected_rows = config.own(PrivacySettings), config.batch.global_batch_size
+        if expected_rows > edges:
+            raise UsageError(f"--global-batch-size {expected_rows} is above the {edges} edges. Lower it.")
+        self.run = config.run
+        self.target_epsilon = privacy.epsilon
+        self.rate = expected_rows / edges
+        self.delta = privacy.delta or 1 / edges
+        self.sigma = privacy.noise_multiplier or 0.0
+        self.ledger = Path(config.run.output_dir).expanduser() / LEDGER
+        self.history: History = ()
+
+    def resume(self, saved: list[Any], steps_left: int) -> None:
+        """`saved` is a checkpoint's history. With --epsilon, what is left of it sets the noise."""
+        if self.run.resume and self.ledger.exists():
+            saved = max(saved, read_json_object(self.ledger)["history"], key=_steps)
+        elif saved and not self.run.allow_changes:
+            raise UsageError(
+                f"{self.ledger} is missing, so the steps taken after the checkpoint are unknown, and epsilon could be "
+                "too low. Restore it or, if there were none, add --allow-changes."
+            )
+        self.history = tuple(map(tuple, saved))
+        if self.target_epsilon is not None:
+            self.sigma = self._solve(self.target_epsilon, steps_left)
+            if self.history and self.sigma > (before := self.history[-1][0]):
+                logger.warning(
+                    "To stay within --epsilon, the noise multiplier rises from %.4g to %.4g. To keep it, resume with a "
+                    "larger --epsilon and --allow-changes.",
+                    before,
+                    self.sigma,
+                )
+        planned = epsilon_of(self._after(self.sigma, steps_left), self.delta)
+        logger.info(
+            "Noise multiplier %.4g: the run will end at epsilon %.4g, delta %.3g.", self.sigma, planned, self.delta
+        )
+
+    def spend(self) -> None:
+        self.history = self._after(self.sigma, 1)
+        write_file(self.ledger, json.dumps({"format_version": 1, "history": self.history}))
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "epsilon": epsilon_of(self.history, self.delta),
+            "delta": self.delta,
+            "noise_multiplier": self.sigma,
+            "sampling_rate": self.rate,
+            "noisy_steps": _steps(self.history),
+        }
+
+    def _after(self, sigma: float, steps: int) -> History:
+        if self.history and self.history[-1][:2] == (sigma, self.rate):
+            return (*self.history[:-1], (sigma, self.rate, self.history[-1][2] + steps))
+        return (*self.history, (sigma, self.rate, steps)) if steps else self.history
+
+    def _solve(self, target: float, steps: int) -> float:
+        """The least noise, within 0.5%. Opacus's own search cannot start from a budget that is partly spent."""
+
+        def fits(sigma: float) -> bool:
+            return epsilon_of(self._after(sigma, steps), self.delta) <= target
+
+        if self.history and (not steps or fits(self.history[-1][0])):
+            return self.history[-1][0]
+        low, high = 0.05, 1000.0
+        if not fits(high):
+            spent = epsilon_of(self.history, self.delta)
+            raise UsageError(
+                f"No amount of noise fits {steps} updates into --epsilon {target}, of which {spent:.3g} is spent. "
+                "Raise it; on a resume, add --allow-changes."
+            )
+        while high > 1.005 * low:
+            middle = math.sqrt(low * high)
+            if fits(middle):
+                high = middle
+            else:
+                low = middle
+        return high
+
+
+def _steps(history: Any) -> int:
+    return sum(steps for *_, steps in history)
+
+
+class PoissonSchedule(Schedule):
+    """Each update takes every edge with the same chance. To draw one is to spend its share of the budget."""
+
+    def __init__(self, ordinary: Schedule, accountant: Accountant, random: np.random.Generator) -> None:
+        """It has as many steps and epochs as the `ordinary` schedule."""
+        super().__init__(ordinary.sizes, ordinary.global_batch_size, max_steps=ordinary.total_steps)
+        self.accountant = accountant
+        self.random = random
+
+    def rows(self, step: int) -> list[int]:
+        self.accountant.spend()
+        return np.flatnonzero(self.random.random(sum(self.sizes)) < self.accountant.rate).tolist()

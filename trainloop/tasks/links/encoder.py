@@ -1,0 +1,76 @@
+"""A pretrained encoder or decoder that turns each text into one vector."""
+
+from typing import Any
+
+import torch
+import transformers
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as QUERY_AND_VALUE
+from torch import Tensor
+
+from trainloop.config.config import Config
+from trainloop.data.example import Tokens
+from trainloop.data.text.spans import check_characters
+from trainloop.errors import BadRow, UsageError
+from trainloop.models.given import open_source
+from trainloop.models.pretrained import PretrainedModel
+from trainloop.tasks.links import ranking
+from trainloop.tasks.links.settings import LinkSettings
+
+DEFAULT_CTX_LEN = 32
+
+
+class TextEncoder(PretrainedModel):
+    def __init__(self, config: Config, default_lora_dropout: float) -> None:
+        source = open_source(config, transformers.AutoModel)
+        if source.config.is_encoder_decoder:
+            raise UsageError(f"{source.name} has an encoder and a decoder. Use a model that is one or the other.")
+        pooling = _choose_pooling(config.own(LinkSettings).pooling, source.skeleton())
+        config = config.replace(pooling=pooling)
+        if config.model.lora and config.model.lora_config is None and not config.model.init_adapter:
+            config = config.replace(lora_config=_default_lora(source.config.model_type, default_lora_dropout))
+        super().__init__(config, source, default_ctx_len=DEFAULT_CTX_LEN)
+        self.pooling = pooling
+
+    def tokenise(self, text: str) -> Tokens:
+        check_characters(text)
+        ids = self.tokenizer.encode(text, truncation=True, max_length=self.ctx_len)
+        if not ids:
+            raise BadRow("a text gives no tokens. Fill it in or remove the row.")
+        return Tokens(ids, [False] * len(ids))
+
+    def pad(self, texts: list[list[int]]) -> tuple[Tensor, Tensor]:
+        """The ids and the attention mask."""
+        width = max(map(len, texts))
+        padding = self.tokenizer.pad_token_id or 0
+        ids = torch.tensor([text + [padding] * (width - len(text)) for text in texts])
+        mask = torch.tensor([[1] * len(text) + [0] * (width - len(text)) for text in texts])
+        return ids, mask
+
+    def embed(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """(texts, tokens) to (texts, width), in fp32."""
+        no_cache = {"use_cache": False} if getattr(self.source.config, "use_cache", False) else {}
+        hidden = self.model(input_ids=ids, attention_mask=mask, **no_cache).last_hidden_state
+        return ranking.pool(hidden.float(), mask, self.pooling)
+
+
+def _default_lora(model_type: str, dropout: float) -> dict[str, Any]:
+    usual = ["q_lin", "v_lin"] if model_type == "distilbert" else ["q_proj", "v_proj"]
+    targets = list(QUERY_AND_VALUE.get(model_type, usual))
+    return {"r": 8, "lora_alpha": 16, "lora_dropout": dropout, "target_modules": targets}
+
+
+def _choose_pooling(requested: str, skeleton: Any) -> str:
+    is_decoder = _is_decoder(skeleton)
+    if requested == "auto":
+        return "last" if is_decoder else "cls"
+    if requested == "cls" and is_decoder:
+        raise UsageError("In a decoder the first token sees no other, so --pooling cls ignores the text. Use last.")
+    return requested
+
+
+def _is_decoder(skeleton: Any) -> bool:
+    """By what its attention layers say or, if it has none that do, by the heads that exist for it."""
+    if flags := [module.is_causal for module in skeleton.modules() if hasattr(module, "is_causal")]:
+        return any(flags)
+    kind = type(skeleton.config)
+    return kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING

@@ -1,0 +1,1 @@
+"""Language modelling: cross-entropy on text, completions or an assistant's turns."""

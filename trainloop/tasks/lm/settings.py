@@ -1,0 +1,23 @@
+"""The settings of --task lm."""
+
+from dataclasses import dataclass
+
+from trainloop.config.setting import setting
+from trainloop.config.task_spec import TaskSpec
+
+# Shared settings for the row formats of this task, which the other built-in tasks do not read.
+ROW_FORMAT_SETTINGS = ("prompt_field", "completion_field", "train_on")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerplexitySettings:
+    """Tasks that report a perplexity"""
+
+    stop_perplexity: float = setting(
+        0.0, "Stop after an evaluation below this; 0 is off.", minimum=0, needs_test_rows=True, stops_below="perplexity"
+    )
+
+
+class LanguageModellingSpec(TaskSpec):
+    class_path = "trainloop.tasks.lm.task:LanguageModelling"
+    groups = (PerplexitySettings,)

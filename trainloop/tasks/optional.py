@@ -1,0 +1,136 @@
+"""What a task may change but mostly leaves alone, grouped by who asks for it."""
+
+import hashlib
+import inspect
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from trainloop.config.config import Config
+from trainloop.data.dataset import Data, Examples
+from trainloop.data.example import Example
+from trainloop.data.packing import pack
+from trainloop.data.schedule import Schedule
+from trainloop.export.exported import Export
+from trainloop.models.memory.budget import Budget
+from trainloop.models.memory.estimate import ModelShape
+
+
+class DataOptions:
+    """Asked while the data is loaded."""
+
+    config: Config
+    split_seed: int | None = None  # fixes the rows that --test-size holds out, whatever --seed is
+
+    def encoding_key(self) -> dict[str, Any]:
+        """All that `encode` depends on besides the row, as JSON values. It keys the token cache."""
+        try:
+            files = [Path(inspect.getfile(kind)) for kind in type(self).__mro__ if issubclass(kind, DataOptions)]
+            code = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+        except (OSError, TypeError):  # defined in a notebook, where it may change at any time
+            code = uuid.uuid4().hex
+        return self.config.encoding_settings() | {"task": [type(self).__name__, code]}
+
+    def arrange_data(self, data: Data) -> Data:
+        """Check, filter or add to the training rows as a whole."""
+        return data
+
+    def make_schedule(self, data: Data) -> Schedule:
+        """Which rows form each update."""
+        return Schedule.from_config(data.train.sizes, self.config)
+
+    def download(self) -> None:
+        """Fetch what `load` will read. Rank 0 does this first, so that the others find it cached."""
+
+
+class MicroBatchOptions:
+    """Asked while an update is cut to fit into memory. None of it changes the result."""
+
+    hidden_size: int = 1024  # the model's width, from which engines size their buffers
+
+    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
+        """Cut a rank's rows into micro-batches."""
+        return pack(examples, budget.tokens, max_rows)
+
+    def computed_tokens(self, examples: Sequence[Example]) -> int:
+        """How many positions the model runs for this micro-batch."""
+        return sum(example.tokens for example in examples)
+
+    def flops(self, examples: Sequence[Example]) -> float:
+        """The arithmetic that training on this micro-batch needs, for the metrics; 0 if unknown."""
+        return 0.0
+
+    def recompute_activations(self, share: float) -> None:
+        """From now on, keep no activations for this share of the layers, and compute them again when needed."""
+
+
+class SavingOptions:
+    """Asked for checkpoints and for the export."""
+
+    def identity(self) -> dict[str, Any]:
+        """What a resume must find unchanged besides settings, data and trained weights, as JSON values."""
+        return {"the task": type(self).__name__}
+
+    def checkpoint_state(self) -> dict[str, Any]:
+        """What a checkpoint must hold besides the trained weights, as JSON values."""
+        return {}
+
+    def restore_state(self, saved: dict[str, Any] | None, steps_left: int) -> None:
+        """Called before training starts, with the checkpoint's `checkpoint_state` or, without one, None."""
+
+    def exported_parameters(self) -> list[nn.Parameter]:
+        assert isinstance(self, nn.Module)
+        return list(self.parameters())
+
+    @classmethod
+    def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
+        """The settings under which `trainloop evaluate` loads what this task exported."""
+        return {"model_name": export.base_name, "init_adapter": str(export.folder) if export.adapter else None}
+
+
+class DisplayOptions:
+    """Asked by `trainloop check`, the report, the summary and the model card."""
+
+    def show(self, example: Example) -> list[tuple[str, bool]]:
+        """The example as pieces of text, each with whether it is scored."""
+        return [(f"{example.tokens} tokens", False)]
+
+    def sample(self, example: Example) -> dict[str, str] | None:
+        """Generate from a test row: "prompt", "generated" and "reference"."""
+        return None
+
+    def describe(self) -> dict[str, str]:
+        """Further sections for `trainloop check`, by title."""
+        return {}
+
+    def shape(self) -> ModelShape | None:
+        """What `trainloop check` estimates memory from."""
+        return None
+
+    def facts(self) -> dict[str, Any]:
+        """Anything to add to summary.json and to the export's record."""
+        return {}
+
+    def card_sections(self) -> dict[str, dict[str, Any]]:
+        """Figures by title, for the model card and the end of the log."""
+        return {}
+
+    def how_to_load(self, folder: Path) -> str:
+        return f"The result is in {folder}."
+
+
+class ReleasedNames:
+    """Names that users' tasks were written against. Each is the default behind the name that the loop asks for."""
+
+    is_private: bool = False
+
+    def records_measurements(self) -> bool:
+        """If not, no loss, token count or timing is written anywhere, and the export holds no test results."""
+        return not self.is_private
+
+    def assess_test_sets(self, tests: dict[str, Examples], spread: Callable[..., list[Any]]) -> dict[str, Any]:
+        """As `corpus_metrics`, with `inference.map_over_ranks` as `spread`."""
+        return {}

@@ -1,0 +1,1 @@
+"""Translation and language identification in one decoder, from parallel and monolingual text."""

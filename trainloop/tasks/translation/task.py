@@ -1,0 +1,137 @@
+"""Trains on the prompt formats of translation, and evaluates by translating the test rows."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from trainloop.config.config import Config
+from trainloop.data.dataset import Data, Examples
+from trainloop.data.example import Example
+from trainloop.data.io.files import Row
+from trainloop.errors import DropRow
+from trainloop.models.fast.batch import TokenBatch
+from trainloop.models.generation import generate
+from trainloop.models.given import open_source
+from trainloop.models.language_model import LanguageModel
+from trainloop.tasks.base import Sums
+from trainloop.tasks.causal import CausalTask
+from trainloop.tasks.metrics import cross_entropy_metrics, cross_entropy_sums, overall_and_by_set
+from trainloop.tasks.translation import prompts
+from trainloop.tasks.translation.metrics import Outcome, measure
+from trainloop.tasks.translation.prompts import field
+from trainloop.tasks.translation.settings import TranslationSettings
+
+if TYPE_CHECKING:
+    from trainloop.training.inference import Inference
+
+DEFAULT_CTX_LEN = 2000
+# A new token starts as the mean of its text's pieces, and the markers' own texts differ in just one of theirs.
+_STARTING_MEANINGS = dict(zip(prompts.MARKERS, ["Text:", "\nLanguage", "\nTask", ":\n"], strict=True))
+
+
+class Translation(CausalTask):
+    headline = "perplexity"  # until `arrange_data` finds parallel test rows
+    columns = prompts.COLUMNS
+
+    def __init__(self, config: Config) -> None:
+        settings = config.own(TranslationSettings)
+        markers = prompts.MARKERS if settings.prompt_format in prompts.MARKER_FORMATS else []
+        source = open_source(config)
+        super().__init__(config, LanguageModel(config, source, default_ctx_len=DEFAULT_CTX_LEN, needed_tokens=markers))
+        self.settings = settings
+        new_tokens = self.language_model.vocabulary.pieces
+        for marker in markers:
+            token = self.tokenizer.convert_tokens_to_ids(marker)
+            if token in new_tokens:
+                new_tokens[token] = self.tokenizer.encode(_STARTING_MEANINGS[marker], add_special_tokens=False)
+
+    def encode(self, row: Row) -> Example:
+        example = Example([], 0, format=self.settings.prompt_format)
+        if self.settings.prompt_format in prompts.MARKER_FORMATS:
+            prompt, target = self._read_marked(row, example)
+        elif self.settings.prompt_format == "alpaca":
+            prompt, target = prompts.alpaca_prompt(row), field(row, "output")
+        else:
+            prompt, target = "", field(row, "text")
+        if self.settings.loss_on == "target":
+            tokens = self.text.encode(prompt, target)
+        else:
+            tokens = self.text.encode("", prompt + target)
+        if len(tokens) > self.ctx_len:  # cut, it would teach the model to stop in mid-sentence
+            raise DropRow(f"it is longer than --ctx-len {self.ctx_len}; raise it to keep such rows")
+        example.sequences, example.units = [tokens], tokens.labels
+        return example
+
+    def _read_marked(self, row: Row, example: Example) -> tuple[str, str]:
+        """The prompt and the target. Fills in what `example` says about the row."""
+        text, language = field(row, "src_segm"), field(row, "src_lang").strip()
+        task = field(row, "task", optional=True).strip()
+        target = field(row, "tgt_segm", optional=True)
+        target_language = field(row, "tgt_lang", optional=True).strip()
+        example.format = "monolingual"
+        example.extra = {"language": language}
+        if task in prompts.PARALLEL_TASKS and target and target_language:
+            example.format = "parallel"
+            example.extra |= {"pair": f"{language}-{target_language}", "reference": target}
+            return prompts.translation_prompt(text, language, target_language, task), target
+        if task in prompts.PARALLEL_TASKS:
+            example.notes.append("ask for a translation but lack tgt_segm or tgt_lang, and so count as monolingual")
+        elif target:
+            example.notes.append("have a target but their task is not translate, and so count as monolingual")
+        return "", prompts.identification_prompt(text) + language
+
+    def arrange_data(self, data: Data) -> Data:
+        parts = [part for examples in data.tests.values() for part in examples.parts]
+        if any("pair" in extra for part in parts for extra in part.extras()):
+            self.headline = "chrf"
+            self.higher_is_better = True
+        return data
+
+    def forward(self, batch: list[TokenBatch]) -> Sums:
+        return cross_entropy_sums(self.score(batch, summed=True), self.training)
+
+    def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
+        return cross_entropy_metrics(sums, units)
+
+    def corpus_metrics(self, tests: dict[str, Examples], inference: "Inference") -> dict[str, Any]:
+        if self.settings.prompt_format not in prompts.MARKER_FORMATS:
+            return {}
+        outcomes_by_set = {}
+        for name, examples in tests.items():
+            rows = examples.fetch(range(self.config.rows_to_evaluate(len(examples))))
+            outcomes_by_set[name] = self._identify_and_translate(rows, inference)
+        return overall_and_by_set(measure, outcomes_by_set)
+
+    def _identify_and_translate(self, rows: list[Example], inference: "Inference") -> list[Outcome]:
+        identify = partial(self._answer, limit=prompts.LONGEST_LANGUAGE_NAME)
+        languages = inference.map_over_ranks(identify, [self._up_to(prompts.LANGUAGE, row) for row in rows])
+        to_translate = [self._up_to(prompts.TARGET, row) for row in rows if "pair" in row.extra]
+        translations = iter(inference.map_over_ranks(self._answer, to_translate))
+        outcomes = []
+        for row, (language, _) in zip(rows, languages, strict=True):
+            translation, stopped = next(translations) if "pair" in row.extra else (None, False)
+            outcomes.append(Outcome(row.extra, language, translation, stopped))
+        return outcomes
+
+    def sample(self, example: Example) -> dict[str, str] | None:
+        if not example.extra:
+            return super().sample(example)
+        prompt = self._up_to(prompts.TARGET if "pair" in example.extra else prompts.LANGUAGE, example)
+        reference = example.extra.get("reference", example.extra["language"])
+        return {
+            "prompt": self.tokenizer.decode(prompt),
+            "generated": self._answer([prompt])[0][0],
+            "reference": reference,
+        }
+
+    def _up_to(self, marker: str, example: Example) -> list[int]:
+        ids = example.sequences[0].ids
+        return ids[: ids.index(self.tokenizer.convert_tokens_to_ids(marker)) + 1]
+
+    def _answer(self, batch: list[list[int]], limit: int | None = None) -> list[tuple[str, bool]]:
+        stops = prompts.marker_stops(self.tokenizer)
+        limit = limit or self.config.run.max_new_tokens
+        with self.score.own_forward():
+            answers = generate(
+                self.score.model, batch, stops, limit, beams=self.settings.num_beams, in_step=self.score.sharded
+            )
+        return [(self.tokenizer.decode(ids, skip_special_tokens=True).strip(), stopped) for ids, stopped in answers]

@@ -1,0 +1,128 @@
+"""Evaluation: sums over every test row, each counted once, gathered from all ranks."""
+
+import heapq
+from collections import Counter
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from trainloop.data.dataset import Examples
+from trainloop.data.example import Example
+from trainloop.tasks.base import Task
+from trainloop.training.inference import Inference
+from trainloop.training.micro_batches import Totals
+
+WORST_ROWS = 8
+SHOWN_CHARACTERS = 1200
+MICRO_BATCHES_BETWEEN_CHECKS = 8  # so that a request to stop is heard within seconds
+
+RowLosses = list[tuple[float, Example]]
+
+
+@dataclass
+class Evaluation:
+    metrics: dict[str, Any]  # over all test rows; with several test sets, also each one's as NAME/METRIC
+    worst_rows: list[dict[str, Any]]
+    generations: list[dict[str, str]]
+
+
+@dataclass
+class _SetResult:
+    sums: dict[str, float]
+    num_targets: int
+    local_worst_rows: RowLosses
+
+
+@torch.no_grad()
+def evaluate(task: Task, tests: dict[str, Examples], inference: Inference) -> Evaluation:
+    task.eval()
+    metrics: dict[str, Any] = {}
+    worst_rows = []
+    if task.sums_in_evaluation:
+        results_by_set = {name: _score_set(task, examples, inference) for name, examples in tests.items()}
+        metrics = _summed_metrics(task, results_by_set)
+        local_worst = [row for result in results_by_set.values() for row in result.local_worst_rows]
+        for loss, example in _worst(inference.world.gather_lists(local_worst)):
+            worst_rows.append({"loss": loss, "source": example.source, "pieces": _shortened(task.show(example))})
+    metrics |= task.corpus_metrics(tests, inference)
+    generations = _generate(task, tests, inference)
+    inference.timer.collect()  # or these forwards would count towards the next update
+    return Evaluation(metrics, worst_rows, generations)
+
+
+def _summed_metrics(task: Task, results_by_set: dict[str, _SetResult]) -> dict[str, Any]:
+    sums: Any = Counter()
+    for result in results_by_set.values():
+        sums.update(result.sums)
+    metrics = dict(task.metrics(dict(sums), sum(result.num_targets for result in results_by_set.values())))
+    if len(results_by_set) > 1:
+        for set_name, result in results_by_set.items():
+            set_metrics = task.metrics(result.sums, result.num_targets)
+            metrics |= {f"{set_name}/{name}": value for name, value in set_metrics.items()}
+    return metrics
+
+
+def _score_set(task: Task, examples: Examples, inference: Inference) -> _SetResult:
+    world, batcher = inference.world, inference.batcher
+    max_rows = task.config.batch.eval_batch_size_per_device
+    rows = range(task.config.rows_to_evaluate(len(examples)))
+    tokens_per_round = MICRO_BATCHES_BETWEEN_CHECKS * world.min(batcher.budget.tokens)
+    rows_per_rank = min(max_rows, max(1, tokens_per_round // int(examples.tokens.mean() + 1)))
+    rows_per_round = rows_per_rank * world.size
+
+    sums: Any = Counter()
+    worst_rows: RowLosses = []
+    for start in range(0, len(rows), rows_per_round):
+        inference.raise_if_interrupted()
+        local_examples = batcher.local_examples(examples, rows[start : start + rows_per_round])
+        for attempt in batcher.attempts():
+            with attempt:
+                totals, row_losses = _score_examples(local_examples, max_rows, inference)
+        sums.update(world.sum(totals.sums))
+        worst_rows = _worst(worst_rows + row_losses)
+    return _SetResult(dict(sums), int(examples.units[: len(rows)].sum()), worst_rows)
+
+
+def _score_examples(examples: list[Example], max_rows: int, inference: Inference) -> tuple[Totals, RowLosses]:
+    totals = Totals()
+    row_losses: RowLosses = []
+    for micro_batch in inference.batcher.split(examples, max_rows, inference.batcher.filler):
+        sums = inference.forward(micro_batch)
+        totals.add(sums)
+        if "sequence_losses" in sums and not micro_batch.is_filler:
+            by_row = sums["sequence_losses"].cpu().split([len(example.sequences) for example in micro_batch.examples])
+            for losses, example in zip(by_row, micro_batch.examples, strict=True):
+                row_losses.append((float(losses.sum()) / max(example.units, 1), example))
+    return totals, row_losses
+
+
+def _worst(row_losses: RowLosses) -> RowLosses:
+    return heapq.nlargest(WORST_ROWS, row_losses, key=itemgetter(0))
+
+
+def _generate(task: Task, tests: dict[str, Examples], inference: Inference) -> list[dict[str, str]]:
+    """Every rank answers the same prompts, since a sharded model needs them all for each token."""
+    generations = []
+    for examples in tests.values():
+        for example in examples.fetch(range(min(task.config.run.num_samples, len(examples)))):
+            inference.raise_if_interrupted()
+            with inference.engine.outside_forward():
+                generation = task.sample(example)
+            if generation:
+                generations.append(generation)
+    return generations
+
+
+def _shortened(pieces: list[tuple[str, bool]]) -> list[tuple[str, bool]]:
+    """The end of the row, where its labels are."""
+    kept = []
+    room = SHOWN_CHARACTERS
+    for text, scored in reversed(pieces):
+        if len(text) > room:
+            kept.append(("…" + text[len(text) - room :], scored))
+            break
+        kept.append((text, scored))
+        room -= len(text)
+    return kept[::-1]

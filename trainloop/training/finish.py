@@ -1,0 +1,82 @@
+"""What follows the loop: the export and the summary."""
+
+import logging
+from typing import Any
+
+import torch
+
+from trainloop.checkpoint.folder import FINISHED
+from trainloop.errors import TrainingError
+from trainloop.export.card import export_record
+from trainloop.models.lora.guard import get_number_of_params
+from trainloop.models.memory.allocator import release_memory
+from trainloop.monitor.progress import log_summary
+from trainloop.monitor.timers import peak_memory
+from trainloop.training.loop import Trainer
+from trainloop.training.outputs import Outputs
+
+logger = logging.getLogger(__name__)
+
+
+def finish(trainer: Trainer, status: str, outputs: Outputs | None, loop_seconds: float) -> dict[str, Any]:
+    """Returns the content of summary.json, on every rank. Only rank 0 has `outputs`."""
+    world, task = trainer.world, trainer.task
+    exported_step = _export(trainer) if status in FINISHED else None
+    summary = summarise(trainer, status) | {"exported_step": exported_step}
+    if task.records_measurements():
+        summary["loop_time"] = loop_seconds
+        summary["peak_memory_bytes"] = world.max(peak_memory(world.device))
+    summary = world.on_main(lambda: outputs.finish(summary) if outputs else {})
+
+    log_summary(summary, task.card_sections())
+    if status in FINISHED:
+        logger.info("%s", task.how_to_load(trainer.checkpointer.folder.model))
+    else:
+        logger.info("To go on from step %d, run the same command with --resume (and no --overwrite).", summary["steps"])
+    return summary
+
+
+def summarise(trainer: Trainer, status: str) -> dict[str, Any]:
+    """It needs no other rank, so it also serves after a failure."""
+    state, task = trainer.state, trainer.task
+    evaluation = {}
+    if state.evaluations:
+        evaluation = dict(state.evaluations[-1])
+        evaluation["eval_step"] = evaluation.pop("step")
+    return {
+        "status": status,
+        "steps": state.step,
+        "world_size": trainer.world.size,
+        "backend": trainer.engine.name,
+        "threads": torch.get_num_threads(),
+        "trainable_parameters": get_number_of_params(task),
+        "expected_lora_parameters": None,
+        "skipped_updates": state.skipped_updates,
+        "token_budget": trainer.batcher.budget.tokens if task.records_measurements() else None,
+        "headline": task.headline,
+        **evaluation,
+        **task.facts(),
+        **trainer.recorder.summary(),
+    }
+
+
+def _export(trainer: Trainer) -> int:
+    """Returns the step whose weights were exported."""
+    release_memory()
+    state, task, checkpointer = trainer.state, trainer.task, trainer.checkpointer
+    step = state.step
+    if trainer.config.run.export_best:
+        step = trainer.stopping.best_step() or state.step
+    if step != state.step:
+        if fault := trainer.world.on_main(lambda: checkpointer.folder.fault_in(step)):
+            raise TrainingError(
+                f"The best checkpoint, of step {step}, cannot be exported: {fault}. "
+                "Run again with --resume and without --export-best."
+            )
+        logger.info("Exporting step %d, which evaluated best.", step)
+
+    record = export_record(trainer.config, trainer.data, step, state.evaluation_at(step)) | task.facts()
+    if not task.records_measurements():
+        record |= {"test_data": [], "results": {}}
+    checkpointer.export(record, from_step=step if step != state.step else None)
+    return step

@@ -1,0 +1,86 @@
+"""Runs a task's model without gradients, under any engine. Evaluation uses it, and so may a task's hooks."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trainloop.data.packing import MicroBatch
+from trainloop.models.memory.allocator import is_out_of_memory, release_memory
+from trainloop.monitor.timers import PhaseTimer
+from trainloop.parallel.engines.base import Engine
+from trainloop.parallel.world import World
+from trainloop.tasks.base import Sums, Task, Update
+from trainloop.training.micro_batches import MicroBatcher
+from trainloop.training.stopping import Stopping
+
+BatchFunction = Callable[[list[list[int]]], Sequence[Any]]
+
+
+@dataclass
+class Inference:
+    """All ranks must call its methods together. It leaves the task in training or evaluation mode, as it finds it."""
+
+    task: Task
+    engine: Engine
+    batcher: MicroBatcher
+    timer: PhaseTimer
+    stopping: Stopping | None = None
+
+    @property
+    def world(self) -> World:
+        return self.engine.world
+
+    def micro_batches(self, update: Update) -> list[MicroBatch]:
+        """The same ones that the loop will make of this update."""
+        return self.batcher.split_update(update)
+
+    @torch.no_grad()
+    def forward(self, micro_batch: MicroBatch) -> Sums:
+        """What the task's `collate` and `forward` make of it; zeros for a filler."""
+        self.batcher.begin(micro_batch)
+        with self.timer("data_time"):
+            batch = self.engine.to_device(self.task.collate(micro_batch.examples))
+        with self.timer("fwd_time"):
+            sums = self.engine.forward(batch)
+        if micro_batch.is_filler:
+            return {name: 0 * value for name, value in sums.items()}
+        return sums
+
+    @torch.no_grad()
+    def map_over_ranks(self, function: BatchFunction, sequences: list[list[int]]) -> list[Any]:
+        """Apply `function` to batches of the sequences, shared out over the ranks. Every rank gets all results.
+
+        `function` may call the task's submodules directly, and returns one result for each sequence in its batch.
+        """
+        longest_first = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+        per_rank = max(1, math.ceil(len(sequences) / self.world.size))
+        batch_size = min(self.task.config.batch.eval_batch_size_per_device, per_rank)
+        results: dict[int, Any] = {}
+        for start in range(0, len(sequences), batch_size * self.world.size):
+            self.raise_if_interrupted()
+            local_start = start + batch_size * self.world.rank
+            local_indices = longest_first[local_start : local_start + batch_size]
+            # A rank with none left runs the shortest again, to keep in step.
+            batch = [sequences[index] for index in local_indices or longest_first[-1:]]
+            local_results = self._apply(function, batch)
+            results |= self.world.gather_lists(list(zip(local_indices, local_results, strict=False)))
+        return [results[index] for index in range(len(sequences))]
+
+    def raise_if_interrupted(self) -> None:
+        if self.stopping:
+            self.stopping.raise_if_interrupted()
+
+    def _apply(self, function: BatchFunction, batch: list[list[int]]) -> list[Any]:
+        """In halves, if memory runs out."""
+        try:
+            with self.engine.outside_forward():
+                return list(function(batch))
+        except Exception as error:
+            if not is_out_of_memory(error) or self.engine.lockstep or len(batch) == 1:
+                raise
+        release_memory()  # outside the handler, whose traceback holds on to the activations
+        middle = len(batch) // 2
+        return self._apply(function, batch[:middle]) + self._apply(function, batch[middle:])

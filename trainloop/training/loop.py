@@ -1,0 +1,212 @@
+"""The training loop. Read it from top to bottom: rows, micro-batches, forward, backward, clip, step, evaluate, save.
+
+The task says what a row costs, and the engine hides how the model is spread over processes. Which rows form an update
+depends on neither, so every way to run gives the same result.
+"""
+
+import logging
+import math
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from trainloop.checkpoint.state import TrainState
+from trainloop.config.config import Config
+from trainloop.data.dataset import Data
+from trainloop.data.schedule import Schedule
+from trainloop.errors import TrainingError, abridge
+from trainloop.monitor.recorder import Recorder, StepResult
+from trainloop.monitor.timers import PhaseTimer
+from trainloop.parallel.engines.base import Engine
+from trainloop.parallel.world import World
+from trainloop.tasks.base import Task, Update
+from trainloop.training.checkpointer import Checkpointer
+from trainloop.training.evaluation import evaluate
+from trainloop.training.inference import Inference
+from trainloop.training.micro_batches import MicroBatcher, Totals
+from trainloop.training.stopping import Interrupted, Stopping
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Trainer:
+    """Every rank has one. run.py builds it."""
+
+    config: Config
+    task: Task
+    data: Data
+    schedule: Schedule
+    state: TrainState
+    world: World
+    engine: Engine
+    batcher: MicroBatcher
+    inference: Inference
+    timer: PhaseTimer
+    recorder: Recorder
+    checkpointer: Checkpointer
+    stopping: Stopping
+
+    def train(self) -> str:
+        """Train from wherever `state` stands to the end, and return the status."""
+        state = self.state
+        try:
+            if not state.settled:  # an evaluation was interrupted, or is wanted before the first update
+                self.evaluate_and_save()
+            while state.step < self.schedule.total_steps and not self.stopping.should_stop_early():
+                self.stopping.raise_if_interrupted()
+                self.train_step(state.step + 1)
+                self.evaluate_and_save()
+        except Interrupted:  # by a signal, the STOP file or --max-time; all ranks agree
+            if state.step > 0 and self.checkpointer.saved_step != state.step:
+                self.save()
+            return "interrupted"
+        return "early_stopped" if self.stopping.should_stop_early() else "completed"
+
+    def train_step(self, step: int) -> None:
+        started = time.perf_counter()
+        examples = self.data.train
+        with self.timer("data_time"):
+            rows = self.schedule.rows(step)
+            rows_to_run = [row for row in rows if not examples.has_no_gradient[row]]
+            update = Update(
+                step=step,
+                local_examples=self.batcher.local_examples(examples, rows_to_run),
+                global_num_rows=len(rows),
+                global_num_targets=int(examples.units[rows].sum()),
+                filler=self.batcher.filler,
+            )
+
+        self.task.train()
+        # If memory runs out, the next attempt has smaller micro-batches. That changes no result.
+        for attempt in self.batcher.attempts():
+            with attempt:
+                self.seed_dropout(step)
+                prepared = self.task.prepare_step(update, self.inference)
+                totals = self.accumulate(prepared)
+
+        with self.timer("bwd_time"):
+            self.engine.reduce_gradients()
+        with self.timer("optim_step_time"):
+            self.engine.clip_gradients()
+            lr = self.engine.learning_rate(step)
+            self.engine.step(lr)
+
+        self.state.step = step
+        self.state.settled = False
+        self.log_step(rows, prepared, totals, lr, started)
+
+    def accumulate(self, update: Update) -> Totals:
+        """Leave the update's gradient in the model, and return this rank's sums."""
+        totals = Totals()
+        with self.timer("data_time"):
+            micro_batches = self.batcher.split_update(update)
+
+        for micro_batch in micro_batches:
+            self.batcher.begin(micro_batch)
+            with self.timer("data_time"):
+                batch = self.engine.to_device(self.task.collate(micro_batch.examples))
+            with self.timer("fwd_time"):
+                sums = self.engine.forward(batch)  # calls task.forward
+            if micro_batch.is_filler:
+                sums = {name: 0 * value for name, value in sums.items()}
+            with self.timer("bwd_time"):
+                # Divide by the whole update's count, so that the split into ranks and micro-batches cannot matter.
+                loss = (sums["loss"] + sums.get("aux_loss", 0)) / max(update.global_num_targets, 1)
+                self.engine.backward(loss, is_last=micro_batch is micro_batches[-1])
+                self.task.after_backward()
+            totals.add(sums)
+            if not micro_batch.is_filler:
+                totals.flops += self.task.flops(micro_batch.examples)
+
+        with self.timer("bwd_time"):
+            self.task.after_micro_batches()
+        return totals
+
+    def evaluate_and_save(self) -> None:
+        """Do what is due at this step. The run's last step, and the one at which it stops early, end an epoch."""
+        step, settings = self.state.step, self.config.run
+        if step == 0:
+            self.evaluate()
+            self.state.settled = True
+            return
+
+        ends_epoch = self.schedule.ends_epoch(step) or step == self.schedule.total_steps
+        if ends_epoch or is_due(step, settings.eval_steps) or self.stopping.should_stop_early():
+            self.evaluate()
+        ends_epoch = ends_epoch or self.stopping.should_stop_early()  # the evaluation may have decided it
+        if ends_epoch:
+            self.recorder.epoch(step, self.schedule.epoch(step))
+        self.state.settled = True
+
+        is_best_to_export = settings.export_best and self.stopping.best_step() == step
+        if ends_epoch or is_due(step, settings.save_steps) or is_best_to_export:
+            self.save()
+        elif self.checkpointer.is_overdue():
+            self.save(timed=True)
+
+    def evaluate(self) -> None:
+        if not self.data.tests:
+            return
+        started, step = time.perf_counter(), self.state.step
+        result = evaluate(self.task, self.data.tests, self.inference)
+        self.state.evaluations.append({"step": step} | result.metrics)
+        self.recorder.evaluation(step, self.schedule.epoch(step), result.metrics, time.perf_counter() - started)
+        self.recorder.samples(step, result.worst_rows, result.generations)
+
+    def save(self, timed: bool = False) -> None:
+        started = time.perf_counter()
+        self.checkpointer.save(self.state, timed)
+        self.recorder.save(self.state.step, time.perf_counter() - started)
+
+    def seed_dropout(self, step: int) -> None:
+        """By position, so that a resume needs no saved random state."""
+        seed = np.random.SeedSequence([self.config.optim.seed, step, self.world.rank]).generate_state(1)[0]
+        torch.manual_seed(int(seed))
+
+    def log_step(self, rows: list[int], update: Update, totals: Totals, lr: float, started: float) -> None:
+        state = self.state
+        sums = self.world.sum(totals.sums | {"model_flops": totals.flops})
+        flops = sums.pop("model_flops")
+        result = StepResult(
+            metrics=self.task.update_metrics(sums, update.global_num_targets),
+            num_targets=update.global_num_targets,
+            grad_norm=self.engine.grad_norm,
+            learning_rate=lr,
+            tokens=int(self.data.train.tokens[rows].sum()),
+            flops=flops,
+            phase_seconds=self.timer.collect(),
+            seconds=time.perf_counter() - started,
+        )
+        if math.isfinite(result.grad_norm):
+            state.skipped_in_a_row = 0
+        else:  # the engine has left the weights alone
+            state.skipped_updates += 1
+            state.skipped_in_a_row += 1
+            result.skipped_rows = [example.source for example in self.data.train.fetch(sorted(rows))]
+            listing = abridge(result.skipped_rows)
+            logger.warning("Update %d is skipped: its gradient is not finite. Its rows: %s.", state.step, listing)
+        self.recorder.step(state.step, self.schedule.epoch(state.step), result)
+
+        # A short run must not pass as finished, having learned nothing.
+        if state.skipped_in_a_row >= min(self.config.optim.max_skipped_updates, self.schedule.total_steps):
+            raise TrainingError(
+                f"{state.skipped_in_a_row} updates in a row had a gradient that is not finite. Lower --lr, try another "
+                "--mx, or look at the rows that metrics.jsonl lists for them."
+            )
+
+    def create_optimizer_state(self) -> None:
+        """For a resume to write into. Optimisers make it at their first step, so take one without rows, at rate 0."""
+        self.task.train()
+        empty = Update(step=0, local_examples=[], global_num_rows=1, global_num_targets=1, filler=self.batcher.filler)
+        self.accumulate(self.task.prepare_step(empty, self.inference))
+        self.engine.reduce_gradients()
+        self.engine.clip_gradients()
+        self.engine.step(0.0)
+        self.timer.collect()
+
+
+def is_due(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0

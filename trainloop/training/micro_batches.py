@@ -1,0 +1,133 @@
+"""Cuts a rank's rows into micro-batches that fit into memory, and cuts smaller when they do not."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from types import TracebackType
+
+import torch
+
+from trainloop.config.config import Config
+from trainloop.data.dataset import Examples
+from trainloop.data.example import Example
+from trainloop.data.packing import MicroBatch, divide_among_ranks
+from trainloop.errors import TrainingError, abridge
+from trainloop.models.memory.allocator import is_out_of_memory, release_memory
+from trainloop.models.memory.budget import Budget
+from trainloop.parallel.engines.base import Engine
+from trainloop.tasks.base import Sums, Task, Update
+
+logger = logging.getLogger(__name__)
+logger.setLevel(logging.WARNING)  # on every rank, since each runs out of memory by itself
+
+
+@dataclass
+class Totals:
+    """A rank's sums over its micro-batches."""
+
+    sums: Sums = field(default_factory=dict)
+    flops: float = 0.0
+
+    def add(self, sums: Sums) -> None:
+        """On the device and without waiting for it; in float64 where it has that, for long evaluations."""
+        for name, value in sums.items():
+            if name != "sequence_losses":
+                precise = value.detach().to(torch.float32 if value.is_mps else torch.float64)
+                self.sums[name] = self.sums.get(name, 0) + precise
+
+
+class Attempt:
+    """A context that swallows an out-of-memory error, and notes it."""
+
+    ran_out_of_memory = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        self.ran_out_of_memory = error is not None and is_out_of_memory(error)
+        return self.ran_out_of_memory
+
+
+class MicroBatcher:
+    def __init__(self, config: Config, task: Task, engine: Engine, budget: Budget, train: Examples) -> None:
+        self.task = task
+        self.engine = engine
+        self.world = engine.world
+        self.budget = budget
+        self.max_rows = config.batch.batch_size_per_device
+        self.may_recompute = not config.hardware.no_grad_ckpt
+        self.longest_row = int(train.tokens.max())
+        self.filler = train.shortest()
+        self._running: list[Example] = []
+
+    def local_examples(self, examples: Examples, rows: Sequence[int]) -> list[Example]:
+        """This rank's part of `rows`."""
+        return examples.fetch(divide_among_ranks(rows, examples.tokens, self.world.size)[self.world.rank])
+
+    def split_update(self, update: Update) -> list[MicroBatch]:
+        return self.split(update.local_examples, self.max_rows, update.filler)
+
+    def split(self, examples: list[Example], max_rows: int, filler: Example) -> list[MicroBatch]:
+        """Every rank gets at least one and, if the engine needs that, as many as the others."""
+        micro_batches = []
+        if examples:
+            micro_batches = [MicroBatch(group) for group in self.task.split(examples, self.budget, max_rows)]
+        count = max(len(micro_batches), 1)
+        if self.engine.lockstep:
+            count = self.world.max(count)
+        while len(micro_batches) < count:
+            micro_batches.append(MicroBatch([filler], is_filler=True))
+        return micro_batches
+
+    def begin(self, micro_batch: MicroBatch) -> None:
+        """Call it before each forward. It has the task recompute as many layers as memory requires."""
+        self._running = micro_batch.examples
+        if not (self.may_recompute and self.task.training):
+            return
+        if self.engine.lockstep:  # all ranks must run the same layers again
+            tokens = max(self.budget.tokens_with_prefix, self.longest_row)
+        else:
+            tokens = self.task.computed_tokens(micro_batch.examples)
+        self.task.recompute_activations(self.budget.share_to_recompute(tokens))
+
+    def attempts(self) -> Iterator[Attempt]:
+        """Use it as `for attempt in attempts(): with attempt: ...`. It ends once the block has had enough memory."""
+        while True:
+            exchanges_before = self.world.num_exchanges
+            attempt = Attempt()
+            yield attempt
+            if not attempt.ran_out_of_memory:
+                return
+            if self.engine.lockstep or self.world.num_exchanges != exchanges_before:
+                raise self._cannot_retry()  # the other ranks have taken part, and will not start again
+            self._use_less_memory()
+            self.engine.discard_gradients()
+            release_memory()
+
+    def _cannot_retry(self) -> TrainingError:
+        tokens = self._running_tokens()
+        smaller = f"--token-budget {tokens // 2}" if len(self._running) > 1 else "a lower --ctx-len"
+        return TrainingError(
+            f"Out of memory on a micro-batch of {tokens} tokens, and {self.engine.name} cannot retry one. "
+            f"Run again with --resume and {smaller}, with --ds-config zero3_offload, or on more devices."
+        )
+
+    def _use_less_memory(self) -> None:
+        budget, tokens = self.budget, self._running_tokens()
+        if len(self._running) > 1:
+            budget.tokens = max(1, min(tokens, budget.tokens_with_prefix) // 2)
+            budget.tokens_with_prefix = budget.tokens
+            logger.warning("Out of memory. Going on with micro-batches of at most %d tokens.", budget.tokens)
+        elif budget.tokens_kept > 0 and self.may_recompute and self.task.training:
+            budget.tokens_kept = 0
+            logger.warning("Out of memory on a single row. Going on with activations recomputed.")
+        else:
+            advice = "Lower --ctx-len, use --lora or --mx bf16, or shard the model over more devices."
+            if not self.may_recompute:
+                advice = f"Drop --no-grad-ckpt. Or: {advice}"
+            row = abridge(example.source for example in self._running)
+            raise TrainingError(f"Out of memory on a single row of {tokens} tokens ({row}). {advice}")
+
+    def _running_tokens(self) -> int:
+        return self.task.computed_tokens(self._running) if self._running else 0

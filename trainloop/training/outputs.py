@@ -1,0 +1,47 @@
+"""Where rank 0 sends a run's events: the metrics file, the progress bar, the report, trackers, the profiler."""
+
+from typing import Any
+
+from trainloop.checkpoint.atomic import explaining_write_errors, write_file
+from trainloop.checkpoint.folder import OutputFolder
+from trainloop.config.config import Config
+from trainloop.monitor.metrics import Event, MetricsFile
+from trainloop.monitor.profiler import Profiler
+from trainloop.monitor.progress import Progress
+from trainloop.monitor.report import render_report
+from trainloop.monitor.trackers import Trackers
+
+
+class Outputs:
+    def __init__(self, config: Config, folder: OutputFolder, first_step: int, total_steps: int) -> None:
+        self.folder = folder
+        self.metrics = MetricsFile(folder.metrics)
+        trackers = Trackers(config, folder.path, first_step)
+        self.displays: list[Any] = [Progress(first_step, total_steps), trackers]
+        self.profiler = None
+        if config.run.profile:
+            self.profiler = Profiler(folder.path / "profile.json", first_step, total_steps)
+            self.displays.append(self.profiler)
+
+    def __call__(self, event: Event) -> None:
+        with explaining_write_errors(self.folder.metrics):
+            self.metrics(event)
+        for display in self.displays:
+            display(event)
+        if event["event"] == "samples":  # the last event of an evaluation
+            self._write_report()
+
+    def finish(self, summary: dict[str, Any]) -> dict[str, Any]:
+        self.close()
+        if self.profiler:
+            summary = summary | {"costliest_operators": self.profiler.operators}
+        self.folder.write_summary(summary)
+        self._write_report()
+        return summary
+
+    def close(self) -> None:
+        while self.displays:
+            self.displays.pop().close()
+
+    def _write_report(self) -> None:
+        write_file(self.folder.path / "report.html", render_report([self.folder.path]))

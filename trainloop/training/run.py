@@ -1,0 +1,247 @@
+"""Sets a run up, in the order that finds mistakes soonest, hands it to the loop, and finishes it."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from trainloop.checkpoint.compatibility import check_identity, check_settings
+from trainloop.checkpoint.folder import FINISHED, OutputFolder
+from trainloop.checkpoint.format import Manifest
+from trainloop.checkpoint.state import TrainState
+from trainloop.config.config import Config
+from trainloop.config.resolve import Surroundings, resolve
+from trainloop.data.dataset import Data
+from trainloop.data.schedule import Schedule
+from trainloop.errors import TrainingError, UsageError, describe
+from trainloop.models.flops import peak_flops
+from trainloop.models.given import usable_afterwards
+from trainloop.models.lora.guard import get_number_of_params
+from trainloop.monitor.progress import configure_logging
+from trainloop.monitor.recorder import Recorder, RedactingRecorder, Sink
+from trainloop.monitor.timers import PhaseTimer
+from trainloop.monitor.trackers import check_trackers
+from trainloop.parallel.devices import check_precision, fastest_precision
+from trainloop.parallel.engines.base import Engine
+from trainloop.parallel.engines.choice import choose_engine
+from trainloop.parallel.environment import find_position
+from trainloop.parallel.failures import failing_together
+from trainloop.parallel.launch_settings import read_launch_settings
+from trainloop.parallel.signals import StopSignal, handling
+from trainloop.parallel.world import World, join_world
+from trainloop.tasks.base import Task
+from trainloop.tasks.find import prepare_task
+from trainloop.training.checkpointer import Checkpointer
+from trainloop.training.finish import finish, summarise
+from trainloop.training.inference import Inference
+from trainloop.training.loop import Trainer
+from trainloop.training.micro_batches import MicroBatcher
+from trainloop.training.outputs import Outputs
+from trainloop.training.stopping import Callbacks, Stopping, evaluation_ends_run
+
+logger = logging.getLogger(__name__)
+
+
+class Run:
+    """One process's part in a run."""
+
+    world: World
+
+    def __init__(self, config: Config, started: float, sinks: Sequence[Sink] = (), run_id: str | None = None) -> None:
+        """`sinks` get every event, on every rank. `run_id` comes from a supervisor that restarts failed ranks."""
+        self.requested = config  # as the user gave it, before `resolve`
+        self.started = started
+        self.sinks = sinks
+        self.run_id = run_id
+        self.folder = OutputFolder(config.run.output_dir)
+        self.cleanup = ExitStack()
+        self.outputs: Outputs | None = None  # on rank 0
+        self.trainer: Trainer | None = None  # set once the folder is this run's
+
+    def execute(self) -> dict[str, Any]:
+        """Returns the content of summary.json."""
+        position, hardware = find_position(), self.requested.hardware
+        configure_logging(is_main=position is None or position.rank == 0)
+        launch = read_launch_settings(hardware)
+        is_sharded = hardware.fsdp or launch.launcher_wants_fsdp or launch.deepspeed_file is not None
+        self.world = join_world(hardware.collective_timeout, needs_group=is_sharded)
+
+        with self.cleanup:
+            if self.run_id is None:  # a supervisor ends the other ranks itself
+                self.cleanup.enter_context(failing_together(self.world, self._record_failure))
+            if self.world.is_main:
+                self.cleanup.enter_context(self.folder.locked())
+            try:
+                trainer = self._set_up(launch)
+                if trainer is None:
+                    return self._report_finished()
+                loop_started = time.perf_counter()
+                status = trainer.train()
+                return finish(trainer, status, self.outputs, time.perf_counter() - loop_started)
+            except BaseException as error:
+                self._record_failure(error)
+                raise
+
+    def _set_up(self, launch: Surroundings) -> Trainer | None:
+        """None if the folder holds this very run, finished."""
+        world = self.world
+        manifest, finished_at = world.on_main(self._inspect_folder)
+        if manifest is None and finished_at is not None:
+            return None
+
+        surroundings = replace(
+            launch,
+            world_size=world.size,
+            fastest_precision=fastest_precision(world.device),
+            checkpoint_settings=manifest["settings"] if manifest else {},
+        )
+        config = resolve(self.requested, surroundings)
+        check_precision(config.hardware.mx, world.device)
+        check_trackers(config.run.report_to or [])
+        engine_class = choose_engine(config.hardware, world.size)
+
+        with world.main_first():
+            task, data = prepare_task(config)
+        config = task.config
+        schedule = task.make_schedule(data)
+        state = TrainState(settled=not config.run.eval_at_start)
+        if manifest:
+            check_settings(config, manifest, schedule.total_steps, data.fingerprints())
+            state = TrainState(**manifest["state"])
+            is_at_end = state.step >= schedule.total_steps or evaluation_ends_run(config, task, state)
+            if is_at_end and finished_at == state.step:
+                return None
+        task.restore_state(manifest.get("task", {}) if manifest else None, max(0, schedule.total_steps - state.step))
+
+        engine = engine_class(config, world, schedule.total_steps, task.hidden_size)
+        with world.main_first():
+            task.download()
+        self.cleanup.enter_context(usable_afterwards(config.objects.model))
+        self.cleanup.enter_context(engine.session())
+        trainer = self._build_trainer(task, data, schedule, state, engine, manifest)
+        if manifest:
+            trainer.checkpointer.restore_weights(manifest, state)
+            trainer.create_optimizer_state()
+            trainer.checkpointer.restore_optimizer(manifest, state)
+            logger.info("Resuming after step %d.", state.step)
+        self._take_over_folder(trainer, is_resumed=manifest is not None)
+        return trainer
+
+    def _inspect_folder(self) -> tuple[Manifest | None, int | None]:
+        """The checkpoint to resume and, if the folder's run has finished, at which step."""
+        self.folder.check_usable(self.requested)
+        if not self.requested.run.resume:
+            return None, None
+        manifest = self.folder.newest_whole_checkpoint()
+        summary = self.folder.summary()
+        if self.folder.model.exists() and summary.get("status") in FINISHED:
+            return manifest, summary["steps"]
+        if manifest is None:
+            logger.info("%s has no checkpoint, so the run starts from step 0.", self.folder.path)
+        return manifest, None
+
+    def _build_trainer(
+        self, task: Task, data: Data, schedule: Schedule, state: TrainState, engine: Engine, manifest: Manifest | None
+    ) -> Trainer:
+        """Load the weights, and hand them to the engine."""
+        config, world = task.config, self.world
+        torch.manual_seed(config.optim.seed)
+        budget = task.load(engine.setup, data)
+        description: dict[str, Any] = {
+            "settings": config.run_shaping_settings(),
+            "total_steps": schedule.total_steps,
+            "data": data.fingerprints(),
+            "identity": task.identity() | engine.identity(),
+        }
+        if manifest:
+            check_identity(config, manifest, description["identity"])
+        if config.objects.given():
+            _check_ranks_agree(world, data.fingerprints() | task.identity())
+        engine.prepare(task)
+        engine.tune_process()
+
+        timer = PhaseTimer(world.device)
+        batcher = MicroBatcher(config, task, engine, budget, data.train)
+        recorder_class = Recorder if task.records_measurements() else RedactingRecorder
+        stopping = Stopping(
+            config=config,
+            task=task,
+            state=state,
+            world=world,
+            callbacks=Callbacks(config.objects.callbacks or []),
+            signal=StopSignal(),
+            stop_file=self.folder.stop_file,
+            deadline=self.started + config.run.max_seconds,
+        )
+        return Trainer(
+            config=config,
+            task=task,
+            data=data,
+            schedule=schedule,
+            state=state,
+            world=world,
+            engine=engine,
+            batcher=batcher,
+            inference=Inference(task, engine, batcher, timer, stopping),
+            timer=timer,
+            recorder=recorder_class(state.totals, peak_flops(world.device) * world.size),
+            checkpointer=Checkpointer(self.folder, task, engine, batcher, description),
+            stopping=stopping,
+        )
+
+    def _take_over_folder(self, trainer: Trainer, is_resumed: bool) -> None:
+        """Until now, a failure has left the folder as it was. From now on, a signal means "save and stop"."""
+        config, state = trainer.config, trainer.state
+        self.cleanup.enter_context(handling(trainer.stopping.signal))
+        resumed_state = state if is_resumed else None
+        self.world.on_main(lambda: self.folder.start(config, resumed_state, self.run_id, trainer.engine.files()))
+        _announce(trainer)
+        if self.world.is_main:
+            outputs = Outputs(config, self.folder, state.step, trainer.schedule.total_steps)
+            self.outputs = self.cleanup.enter_context(closing(outputs))
+            trainer.recorder.sinks += [outputs, trainer.stopping.callbacks]
+        trainer.recorder.sinks += self.sinks
+        self.trainer = trainer
+
+    def _report_finished(self) -> dict[str, Any]:
+        summary = self.world.on_main(self.folder.summary)
+        logger.info("This run has already finished, after %d updates. There is nothing to do.", summary["steps"])
+        return summary
+
+    def _record_failure(self, error: BaseException) -> None:
+        if not self.world.is_main:
+            return
+        with suppress(TrainingError):  # the disk may be full, and that error is the one to report
+            if self.trainer is None or self.outputs is None:
+                self.folder.note_failure_to_start(describe(error))
+            else:
+                status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+                self.outputs.finish(summarise(self.trainer, status) | {"error": describe(error)})
+
+
+def _check_ranks_agree(world: World, fingerprints: dict[str, Any]) -> None:
+    """Each rank has built its own objects, perhaps from an unseeded shuffle or initialisation."""
+    by_rank = world.gather_lists([fingerprints])
+    for rank, theirs in enumerate(by_rank):
+        for name, fingerprint in by_rank[0].items():
+            if theirs[name] != fingerprint:
+                raise UsageError(
+                    f"Ranks 0 and {rank} differ in this: {name}. Give every rank the same model, and all of the rows "
+                    "in the same order; trainloop divides them itself."
+                )
+
+
+def _announce(trainer: Trainer) -> None:
+    config, batcher, budget = trainer.config, trainer.batcher, trainer.batcher.budget
+    work = f"{get_number_of_params(trainer.task):,} parameters for {trainer.schedule.total_steps} updates"
+    hardware = f"{trainer.engine.name} on {trainer.world.size} x {trainer.world.device.type}"
+    precision = "fp32" if config.hardware.mx == "no" else config.hardware.mx
+    memory = f"{budget.tokens} tokens at a time"
+    if batcher.may_recompute and budget.tokens_kept < max(budget.tokens, batcher.longest_row):
+        memory += ", recomputing activations as memory requires"
+    rows = config.batch.global_batch_size
+    logger.info("Training %s of %d rows: %s, %s, %s.", work, rows, hardware, precision, memory)

@@ -1,0 +1,71 @@
+"""When a run ends before its last step. Signals, clocks and callbacks differ by rank, so the ranks vote."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainloop.checkpoint.state import TrainState
+from trainloop.config.config import Config
+from trainloop.monitor.metrics import Event, to_json
+from trainloop.parallel.signals import StopSignal
+from trainloop.parallel.world import World
+from trainloop.tasks.base import Task
+
+
+class Interrupted(Exception):
+    """All ranks have agreed to save and leave. The run is to be resumed later."""
+
+
+class Callbacks:
+    """Hands each event to the user's functions, and notes if one of them answers "stop"."""
+
+    def __init__(self, functions: Sequence[Callable[[Event], Any]]) -> None:
+        self.functions = functions
+        self.asked_to_stop = False
+
+    def __call__(self, event: Event) -> None:
+        for function in self.functions:
+            answer = function(json.loads(to_json(event)))  # a copy, as metrics.jsonl has it
+            if isinstance(answer, str) and answer == "stop":
+                self.asked_to_stop = True
+
+
+@dataclass
+class Stopping:
+    config: Config
+    task: Task
+    state: TrainState
+    world: World
+    callbacks: Callbacks
+    signal: StopSignal
+    stop_file: Path
+    deadline: float  # on the monotonic clock
+
+    def raise_if_interrupted(self) -> None:
+        wants_to_leave = bool(self.signal.received) or time.monotonic() > self.deadline or self.stop_file.exists()
+        if self.world.any(wants_to_leave):
+            raise Interrupted
+
+    def should_stop_early(self) -> bool:
+        """The run then counts as finished, and is exported."""
+        return self.world.any(self.callbacks.asked_to_stop) or evaluation_ends_run(self.config, self.task, self.state)
+
+    def best_step(self) -> int | None:
+        return self.state.best_step(self.task.headline, self.task.higher_is_better)
+
+
+def evaluation_ends_run(config: Config, task: Task, state: TrainState) -> bool:
+    """Whether this step's evaluation has reached a target, or used up the patience."""
+    evaluation = state.evaluation_at(state.step)
+    if state.step == 0 or not evaluation:
+        return False
+    reached_target = any(evaluation.get(metric, math.inf) < target for metric, target in config.targets().items())
+
+    best_step = state.best_step(task.headline, task.higher_is_better) or 0
+    evaluations_since_best = sum(later["step"] > best_step for later in state.evaluations)
+    out_of_patience = config.run.patience is not None and evaluations_since_best >= config.run.patience
+    return reached_target or out_of_patience
