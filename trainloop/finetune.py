@@ -1,5 +1,6 @@
 """The entry point: `python -m trainloop.finetune`, under any launcher or none."""
 
+import gc
 import json
 import os
 import signal
@@ -15,7 +16,7 @@ from trainloop.config.files import read_json_object
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, report
 from trainloop.parallel.environment import find_position, processes_to_start
-from trainloop.parallel.launcher import launch_ranks
+from trainloop.parallel.launcher import garbage_collection_paused, launch_ranks
 from trainloop.parallel.signals import handling
 
 
@@ -57,7 +58,8 @@ def training_function(config: Config | Mapping[str, Any]) -> dict[str, Any]:
         return _train_on_own_ranks(config, count)
     if "allocator" in config.hardware.techniques:
         _ask_for_huge_pages()
-    from trainloop.training.run import Run  # late, so that a mistake in the settings does not wait for torch
+    with garbage_collection_paused():
+        from trainloop.training.run import Run  # late, so that a mistake in the settings does not wait for torch
 
     return Run(config, started).execute()
 
@@ -110,6 +112,7 @@ def exit_with(status: int) -> None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_initialized():
         distributed.destroy_process_group()
+    gc.freeze()  # or the interpreter would walk through all of the libraries' objects as it shuts down
     sys.exit(status)
 
 

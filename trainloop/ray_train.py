@@ -16,6 +16,8 @@ from typing import Any
 from trainloop.config.files import with_absolute_paths
 from trainloop.config.flags import config_from_dict, settings_parser
 from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, exit_status, report
+from trainloop.parallel.environment import processes_to_start
+from trainloop.parallel.launcher import garbage_collection_paused
 from trainloop.parallel.signals import StopSignal, handling
 
 
@@ -24,11 +26,11 @@ def train_loop_per_worker(config: Mapping[str, Any]) -> dict[str, Any]:
 
     Evaluations and checkpoints are reported to Ray. A worker that Ray restarts goes on from the last checkpoint.
     """
-    import ray.train
+    with garbage_collection_paused():
+        import ray.train
 
-    from trainloop.checkpoint.folder import OutputFolder
-    from trainloop.parallel.environment import processes_to_start
-    from trainloop.training.run import Run
+        from trainloop.checkpoint.folder import OutputFolder
+        from trainloop.training.run import Run
 
     started, context = time.monotonic(), ray.train.get_context()
     run_config = config_from_dict(config)

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, Field, fields
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -89,6 +90,11 @@ def config_from_dict(arguments: Mapping[str, Any], fallback: Mapping[str, Any] |
     return Config.build(_with_defaults(given), given.keys(), objects)
 
 
+@cache
+def _type_checker() -> Parser:
+    return settings_parser()
+
+
 def _typed(settings: dict[str, Any]) -> dict[str, Any]:
     given = dict(settings)
     if given.get("mx") is False:  # YAML reads a bare `no` as false
@@ -99,7 +105,7 @@ def _typed(settings: dict[str, Any]) -> dict[str, Any]:
     missing = [flag(name) for name, declared in SETTINGS.items() if declared.default is MISSING and name not in given]
     if missing:
         raise UsageError(f"Missing {', '.join(missing)}. See --help.")
-    checked = vars(settings_parser().parse_object(given, defaults=False))
+    checked = vars(_type_checker().parse_object(given, defaults=False))
     return {name: checked[name] for name in given}
 
 

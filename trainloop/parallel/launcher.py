@@ -1,5 +1,6 @@
 """Starts the ranks of --num-devices, passes signals on to them, and returns their exit status. Imports no torch."""
 
+import gc
 import math
 import os
 import signal
@@ -7,7 +8,8 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 
 from trainloop.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE
@@ -16,6 +18,18 @@ from trainloop.parallel.signals import handling
 
 LAUNCHER_PID = "TRAINLOOP_LAUNCHER_PID"
 SECONDS_TO_FOLLOW = 10  # how long the others get to end once a rank has failed
+
+
+@contextmanager
+def garbage_collection_paused() -> Iterator[None]:
+    """For a rank's start. Importing the libraries makes many objects and no garbage, and collecting adds seconds."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def free_port() -> int:

@@ -1,0 +1,166 @@
+"""Tasks that users write."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from examples.weighted_task import Weighted
+from tests import reference, tiny
+from tests.faults import injected
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, ROOT, assert_same_run
+from trainloop import Budget, Example, Task, Tokens, UsageError
+from trainloop.tasks.lm.task import LanguageModelling
+
+WEIGHTED = f"{ROOT / 'examples' / 'weighted_task.py'}:Weighted"
+
+
+def own(class_name):
+    return f"{__file__}:{class_name}"
+
+
+def test_a_task_from_a_notebook_cell(runs):
+    class Halved(LanguageModelling):
+        def forward(self, batch):
+            return {"loss": super().forward(batch)["loss"] / 2}
+
+    Halved.__qualname__, globals()["Halved"] = "Halved", Halved
+    (halved,) = runs.train(task=Halved, max_steps=1).column("train_loss_batch")
+    assert 2 * halved == pytest.approx(runs.baseline().column("train_loss_batch")[0])
+
+
+@pytest.mark.parametrize("backend", MAIN_BACKENDS)
+def test_the_documented_task_runs_on_every_backend(runs, two_ranks, backend):
+    """A row of weight 2 gives the gradient of two copies, which count for twice the labels."""
+    path = runs.file("weighted.jsonl", [row | {"weight": 2} for row in tiny.rows(11)])
+    run = two_ranks.train(runs, "run", task=WEIGHTED, train_path=path, **BACKENDS[backend])
+    assert_same_run(run, runs.baseline(task=WEIGHTED, train_path=path))
+    losses, norms, _ = reference.train(runs.common["model_name"], runs.common["train_path"], 3)
+    assert run.column("unweighted_loss") == pytest.approx(losses, abs=1e-4)
+    assert run.column("grad_norm") == pytest.approx([2 * norm for norm in norms], rel=1e-4)
+
+
+def test_the_documented_task_keeps_the_balancing_loss(runs, model_folder):
+    folder = model_folder("mixtral")
+    losses, norms, _ = reference.train(folder, runs.common["train_path"], 3, output_router_logits=True)
+    run = runs.train(task=WEIGHTED, model_name=folder)
+    assert [step["train_loss_batch"] + step["aux_loss"] for step in run.events("step")] == pytest.approx(losses, 1e-4)
+    assert run.column("grad_norm") == pytest.approx(norms, abs=1e-4)
+
+
+def test_the_docs_show_that_task_as_it_is():
+    assert (ROOT / "examples" / "weighted_task.py").read_text() in (ROOT / "docs" / "python.md").read_text()
+
+
+class Regression(Task):
+    """Predicts a completion's length from its prompt's."""
+
+    def encode(self, row):
+        return Example([Tokens([0], [False])], 1, {"point": [len(row["prompt"]) / 50, len(row["completion"]) / 50]})
+
+    def load(self, placement, data):
+        self.model = torch.nn.Linear(1, 1)
+        return Budget(2, 2)
+
+    def collate(self, examples):
+        return torch.tensor([example.extra["point"] for example in examples])
+
+    def forward(self, batch):
+        return {"loss": (self.model(batch[:, :1]) - batch[:, 1:]).square().sum()}
+
+    def export(self, weights, folder):
+        save_file({name: weights[value] for name, value in self.named_parameters()}, folder / "line.safetensors")
+
+
+def test_a_task_with_a_model_of_its_own_equals_a_plain_loop_on_one_rank_and_two(runs, two_ranks):
+    settings = {"task": own("Regression"), "global_batch_size": 11, "max_steps": 3, "lr": 0.1}
+    run = runs.train(lr_scheduler="constant", warmup_steps=0, max_grad_norm=0, **settings)
+    x, y = torch.tensor([[len(row["prompt"]), len(row["completion"])] for row in tiny.rows(11)]).T[..., None] / 50
+    torch.manual_seed(42)
+    line = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.Adam(line.parameters(), 0.1)
+    for logged in run.column("train_loss_batch"):
+        loss = torch.nn.functional.mse_loss(line(x), y)
+        assert logged == pytest.approx(loss.item(), rel=1e-5)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert_same_run(two_ranks.train(runs, "two", **settings), runs.train("one", **settings))
+
+
+class Scaled(Weighted):
+    """Keeps a module of its own under the name that otherwise gives the language model."""
+
+    def load(self, placement, data):
+        budget = super().load(placement, data)
+        self.model = torch.nn.Linear(1, 1)
+        return budget
+
+    def forward(self, batch):
+        sums = super().forward(batch)
+        return sums | {"loss": sums["loss"] * self.model(torch.ones(1)).square().sum()}
+
+
+class Aliased(Weighted):
+    def load(self, placement, data):
+        budget = super().load(placement, data)
+        self.model = self.model.train()
+        return budget
+
+
+@pytest.mark.parametrize("name", ["Scaled", "Aliased"])
+def test_a_causal_task_that_sets_self_model_trains_resumes_and_exports(runs, name):
+    settings = {"task": own(name), "lora_config": LORA}
+    with injected("stop", [1]):
+        runs.train(**settings)
+    run = runs.train(resume=True, **settings)
+    assert_same_run(run, runs.train("unbroken", **settings), tolerance=0)
+    exported = reference.eval_loss(run.model, runs.common["test_path"])
+    assert run.summary["eval_unweighted_loss"] == pytest.approx(exported, abs=1e-5)
+    assert ("model.weight" in run.tensors(3, "weight")) == (name == "Scaled")
+
+
+class Hooked(Weighted):
+    calls = []  # noqa: RUF012
+
+    def prepare_step(self, update, inference):
+        sums = [inference.forward(micro_batch) for micro_batch in inference.micro_batches(update)]
+        self.calls.append(("before", float(sum(each["loss"] for each in sums)) / update.global_num_targets))
+        return update
+
+    def after_backward(self):
+        self.calls.append("backward")
+
+    def after_micro_batches(self):
+        self.calls.append("after")
+        for parameter in self.parameters():
+            parameter.grad *= 3
+
+
+def test_the_hooks_run_in_order_around_the_micro_batches(runs):
+    run, plain = runs.train(task=Hooked, max_steps=1, batch_size_per_device=2), runs.baseline()
+    assert Hooked.calls == [("before", pytest.approx(plain.column("train_loss_batch")[0])), *["backward"] * 2, "after"]
+    assert run.column("grad_norm") == pytest.approx([3 * plain.column("grad_norm")[0]])
+
+
+class WithReleasedNames(Weighted):
+    is_private = True
+
+    def assess_test_sets(self, tests, spread):
+        rows = [example.sequences[0].ids for example in tests["test"].fetch(range(5))]
+        return {"test_tokens": sum(spread(lambda batch: list(map(len, batch)), rows))}
+
+
+def test_hooks_under_their_released_names_are_still_called(runs):
+    run = runs.train(task=WithReleasedNames, max_steps=1)
+    tokens = sum(ids.numel() for ids, *_ in reference.encode(tiny.tokenizer(), runs.common["test_path"]))
+    assert run.summary["test_tokens"] == tokens and "train_loss_batch" not in run.events("step")[0]
+
+
+class WithGradientRule(Weighted):
+    def accumulate_gradients(self, passes):
+        raise AssertionError
+
+
+def test_a_gradient_rule_that_would_be_ignored_is_refused(runs):
+    with pytest.raises(UsageError, match=r"accumulate_gradients.*prepare_step"):
+        runs.train(task=WithGradientRule)
