@@ -15,10 +15,10 @@ demo: $(READY)
 	$(BIN)/trainloop generate runs/demo --prompt "$$(printf 'Could I have two large mochas to go.\nTicket:')"
 
 test: $(READY)
-	$(BIN)/pytest -n 2 -m "not slow and not cuda"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow and not cuda"
 
 test-all: $(READY)
-	$(BIN)/pytest -n 2 -m "not cuda"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not cuda"
 
 test-gpu: $(READY)
 	TRAINLOOP_TEST_CUDA=1 $(BIN)/pytest -m cuda

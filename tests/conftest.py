@@ -2,12 +2,13 @@ import gc
 import logging
 import os
 import tempfile
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 # Before any library reads them. Child processes inherit them.
 os.environ |= {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # or the other tests starve its workers
     "OMP_NUM_THREADS": "1",  # tiny models gain nothing from more
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
@@ -21,19 +22,33 @@ if not os.environ.get("TRAINLOOP_TEST_CUDA"):  # the tests compare bits, on CPUs
 _cache = tempfile.TemporaryDirectory(prefix="trainloop-tests-")
 os.environ["HF_DATASETS_CACHE"] = _cache.name
 
+gc.disable()  # until the libraries are imported
+
 import pytest  # noqa: E402
 
 from tests import tiny  # noqa: E402
 from tests.ranks import Ranks  # noqa: E402
 from tests.runs import Runs, write_rows  # noqa: E402
+from tests.shortcuts import shortcuts  # noqa: E402
 from trainloop import cli  # noqa: E402
 from trainloop.compat import import_bitsandbytes_offline  # noqa: E402
 
 import_bitsandbytes_offline()  # the tests' own uses of peft would import it too
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+def pytest_collection_modifyitems(config, items):
+    """One worker takes all tests on two ranks, so that the ranks start only once. The other begins with Ray's."""
+    items.sort(key=lambda item: item.path.name != "test_ray.py")
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            if "two_ranks" in item.fixturenames:
+                item.add_marker(pytest.mark.xdist_group("two_ranks"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # each run collects garbage, and would walk through all the imported libraries to do it
+    gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -60,9 +75,20 @@ def data_files(tmp_path_factory):
     }
 
 
+@pytest.fixture(scope="session")
+def baselines(tmp_path_factory):
+    return tmp_path_factory.mktemp("baselines")
+
+
 @pytest.fixture
-def runs(tmp_path, model_folder, data_files):
-    return Runs(tmp_path, {"model_name": model_folder(), **data_files})
+def runs(tmp_path, model_folder, data_files, baselines):
+    return Runs(tmp_path, {"model_name": model_folder(), **data_files}, baselines)
+
+
+@pytest.fixture(autouse=True)
+def take_shortcuts(request):
+    with nullcontext() if request.node.get_closest_marker("no_shortcuts") else shortcuts():
+        yield
 
 
 @pytest.fixture

@@ -6,14 +6,20 @@ is the ordinary command with a fault injected.
 
 import gc
 import json
+import os
+import random
 import subprocess
 import sys
 import tempfile
 import traceback
 from pathlib import Path
 
+import transformers
+
+from tests import tiny
 from tests.faults import injected
 from tests.runs import PYTHON, environment
+from tests.shortcuts import shortcuts
 from trainloop import finetune
 from trainloop.parallel.environment import Position
 from trainloop.parallel.launcher import free_port
@@ -67,13 +73,30 @@ class Ranks:
         self.processes = []
 
 
+def with_objects(settings):
+    """Objects cannot be sent to a rank, so the setting `objects` asks it to build them. Rank 0 stops at update 2."""
+    kind, rank = settings.pop("objects", None), int(os.environ["RANK"])
+    if kind is None:
+        return settings
+    rows = tiny.rows(11)
+    if kind == "shuffled by rank":
+        random.Random(rank).shuffle(rows)
+    return settings | {
+        "model": transformers.AutoModelForCausalLM.from_pretrained(settings["model_name"]),
+        "model_name": None,
+        "train_data": rows,
+        "train_path": None,
+        "callbacks": [lambda event: "stop" if event["step"] == 2 else None],
+    }
+
+
 def serve():
     gc.freeze()
     for line in sys.stdin:
         settings, fault = json.loads(line)
         try:
-            with injected(**fault):
-                outcome = finetune.training_function(settings)
+            with injected(**fault), shortcuts():
+                outcome = finetune.training_function(with_objects(settings))
         except Exception as error:
             traceback.print_exc()
             outcome = f"{type(error).__name__}: {error}"

@@ -1,5 +1,6 @@
 """Starts runs, in this process or as commands, and reads what they wrote."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -37,7 +38,8 @@ def write_rows(path, rows):
 def environment(**variables):
     """As in an activated virtual environment."""
     path = os.pathsep.join([str(Path(PYTHON).parent), os.environ["PATH"]])
-    python_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    inherited = os.environ.get("PYTHONPATH")
+    python_path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests" / "children"), inherited]))
     return os.environ | {"PATH": path, "PYTHONPATH": python_path} | {name: str(v) for name, v in variables.items()}
 
 
@@ -91,9 +93,16 @@ class Output:
         return {name.removeprefix(f"{kind}/"): tensor for name, tensor in saved.items() if name.startswith(f"{kind}/")}
 
 
+def _content(value):
+    """Tests write equal files into folders of their own."""
+    if isinstance(value, str | Path) and Path(value).is_file():
+        return [Path(value).name, Path(value).read_text()]
+    return str(value)
+
+
 class Runs:
-    def __init__(self, folder, settings):
-        self.folder, self.common = folder, DEFAULTS | settings
+    def __init__(self, folder, settings, baselines=None):
+        self.folder, self.common, self.baselines = folder, DEFAULTS | settings, baselines
 
     def settings(self, name="run", **settings):
         return self.common | {"output_dir": str(self.folder / name)} | settings
@@ -105,6 +114,15 @@ class Runs:
         training_function(self.settings(name, **settings))
         return self[name]
 
+    def baseline(self, **settings):
+        """An unbroken run on one process, trained once for all tests. Change no file in it, and patch nothing."""
+        settings = self.common | settings
+        key = {name: _content(value) for name, value in settings.items() if value is not None}
+        folder = self.baselines / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:16]
+        if not (folder / "model").exists():
+            training_function(settings | {"output_dir": folder, "overwrite": True, "resume": None})
+        return Output(folder)
+
     def file(self, name, rows):
         return write_rows(self.folder / name, rows)
 
@@ -114,7 +132,8 @@ class Runs:
 
 def assert_same_run(run, reference, tolerance=1e-4):
     """With tolerance 0, bit for bit."""
-    for name, kind in [("step", "step"), ("tokens", "step"), ("step", "eval"), ("step", "epoch")]:
+    assert run.path != reference.path and reference.events("step")
+    for name, kind in [("step", "step"), ("tokens", "step"), ("skipped", "step"), ("step", "eval"), ("step", "epoch")]:
         assert run.column(name, kind) == reference.column(name, kind), (name, kind)
     assert run.column("learning_rate") == pytest.approx(reference.column("learning_rate"), rel=1e-9)
     curves = [
@@ -124,6 +143,23 @@ def assert_same_run(run, reference, tolerance=1e-4):
         ("avg_train_loss_epoch", "epoch"),
     ]
     for name, kind in curves:
-        found, expected = ([-1 if v is None else v for v in each.column(name, kind)] for each in (run, reference))
+        found, expected = _curve(run, name, kind), _curve(reference, name, kind)
+        assert None not in expected, f"{name} is not a number"
         assert found == pytest.approx(expected, abs=tolerance, rel=tolerance), name
     torch.testing.assert_close(run.weights, reference.weights, atol=tolerance, rtol=0)
+    # A short run at a low rate moves no weight by much more than the tolerance, so that alone would prove little.
+    assert_same_gradients(run, reference, 10 * tolerance)
+
+
+def _curve(run, name, kind):
+    return [event[name] for event in run.events(kind) if not event.get("skipped")]
+
+
+def assert_same_gradients(run, reference, tolerance):
+    """Their moving average at the last step, relative to its norm. Adam hides their scale in the weights."""
+    step = reference.summary["steps"]
+    found, expected = run.tensors(step, "exp_avg"), reference.tensors(step, "exp_avg")
+    assert found.keys() == expected.keys()
+    error = torch.nn.utils.get_total_norm([found[name] - expected[name] for name in expected])
+    norm = torch.nn.utils.get_total_norm(expected.values())
+    assert norm > 0 and error <= tolerance * norm

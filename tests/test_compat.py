@@ -1,9 +1,21 @@
 """Each patch of another library, against the installed version of that library."""
 
+import sys
+
+import accelerate
+import peft
+import pytest
 import torch
+import transformers
 
 from tests import tiny
+from tests.runs import LORA, PYTHON, assert_same_run, command
 from trainloop import compat
+
+
+def test_every_patch_has_a_test():
+    patches = [name for name, value in vars(compat).items() if getattr(value, "__module__", "") == compat.__name__]
+    assert [name for name in patches if not name.startswith("_") and f"test_{name}" not in globals()] == []
 
 
 def test_varlen_attention():
@@ -23,3 +35,91 @@ def test_enable_activation_checkpointing(recwarn):
     model(torch.tensor([[5, 6, 7]]), use_cache=False).logits.sum().backward()
     assert len(calls) == 2 and trained.grad.any()
     assert not [warning for warning in recwarn if warning.category is FutureWarning]
+
+
+def test_checkpointing_modules():
+    model = tiny.model()
+    assert compat.checkpointing_modules(model) == []
+    compat.enable_activation_checkpointing(model)
+    assert set(model.model.layers) <= set(compat.checkpointing_modules(model))
+
+
+def test_mark_as_edited(tmp_path):
+    model = tiny.model()
+    model.generation_config.eos_token_id = [1, 3]
+    compat.mark_as_edited(model.generation_config)
+    model.generation_config.to_json_file(tmp_path / "generation_config.json")
+    saved = transformers.GenerationConfig.from_pretrained(tmp_path)
+    assert saved.eos_token_id == [1, 3] and not saved._from_model_config
+    assert tiny.model().generation_config._from_model_config
+
+
+def test_reset_accelerate_state():
+    compat.reset_accelerate_state()
+    accelerate.Accelerator(cpu=True, mixed_precision="no")
+    with pytest.raises(ValueError, match="already been initialized"):
+        accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    compat.reset_accelerate_state()
+    assert accelerate.Accelerator(cpu=True, mixed_precision="bf16").mixed_precision == "bf16"
+    compat.reset_accelerate_state()
+
+
+def test_without_importing_deepspeed(monkeypatch):
+    monkeypatch.delitem(sys.modules, "deepspeed", raising=False)
+    with compat.without_importing_deepspeed():
+        accelerate.utils.extract_model_from_parallel(torch.nn.Linear(1, 1))
+    assert "deepspeed" not in sys.modules and accelerate.utils.other.is_deepspeed_available()
+
+
+def test_peft_ignoring_zero3(runs, two_ranks, tmp_path):
+    (tmp_path / "tokens.json").write_text('{"tokens": ["<A>"]}')
+    settings = {"lora_config": LORA, "special_token_path": tmp_path / "tokens.json", "max_steps": 1}
+    assert_same_run(two_ranks.train(runs, "run", ds_config="zero3", **settings), runs.baseline(**settings))
+
+
+def test_adapter_switched_off():
+    ids = torch.tensor([[5, 6, 7]])
+    model = peft.get_peft_model(tiny.model(), peft.LoraConfig(**LORA, init_lora_weights=False))
+    adapted = model(ids).logits
+    with compat.adapter_switched_off(model):
+        assert torch.equal(model(ids).logits, tiny.model()(ids).logits)
+        assert any(parameter.requires_grad for parameter in model.parameters())
+    assert torch.equal(model(ids).logits, adapted) and not torch.equal(adapted, tiny.model()(ids).logits)
+
+
+def test_skip_deepspeeds_shared_memory_operator():
+    import deepspeed
+
+    assert "deepspeed_shm_comm" in deepspeed.ops.__compatible_ops__
+    compat.skip_deepspeeds_shared_memory_operator()
+    assert sys.modules["deepspeed.comm.torch"].build_shm_op() is None
+
+
+def test_relink_adam_moments(runs, two_ranks):
+    """The norms are in the second group, which has no weight decay."""
+    moments = two_ranks.train(runs, "run", ds_config="zero2", weight_decay=0.1, max_steps=1).tensors(1, "exp_avg")
+    torch.testing.assert_close(moments, runs.baseline(weight_decay=0.1, max_steps=1).tensors(1, "exp_avg"))
+
+
+def test_declare_borrowed_weights(runs, two_ranks):
+    settings = {"lora_config": LORA | {"use_dora": True}, "max_steps": 2}
+    assert_same_run(two_ranks.train(runs, "run", ds_config="zero3", **settings), runs.baseline(**settings))
+
+
+@pytest.mark.slow
+def test_import_bitsandbytes_offline(tmp_path):
+    (tmp_path / "kernels.py").write_text("print('kernels was imported')")
+    code = "import sys, trainloop.compat as c; c.import_bitsandbytes_offline(); print('bitsandbytes' in sys.modules)"
+    output = command(PYTHON, "-c", code, cwd=tmp_path)
+    assert "True" in output and "kernels was imported" not in output
+
+
+def test_keep_4bit_weights_trainable():
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    layer = bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4").to("cpu").eval()
+    assert "support_avx512bf16_for_cpu" in vars(layer)
+    packed = layer.weight.data.clone()
+    compat.keep_4bit_weights_trainable(layer)
+    with torch.no_grad():
+        layer(torch.ones(1, 64))
+    assert torch.equal(layer.weight.data, packed)

@@ -11,7 +11,7 @@ from tests.models.test_kernels import SYSTEM
 from tests.runs import LORA, assert_same_run
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-pytestmark = [pytest.mark.cuda]
+pytestmark = [pytest.mark.cuda, pytest.mark.no_shortcuts]
 if os.environ.get("TRAINLOOP_TEST_CUDA") != "rehearsal":  # the GPU kit's --cpu runs all that can run without one
     pytestmark.append(needs_gpu)
 
@@ -35,6 +35,15 @@ def test_the_variable_length_kernel_follows_fp32_with_windows_and_shared_prefixe
     run, plain = runs.train(mx=mx, **settings), runs.train("plain", no_fast_path=True, **settings)
     assert "varlen" in run.summary["route"] and "shared_prefixes" in run.summary["route"]
     assert run.column("train_loss_batch") == pytest.approx(plain.column("train_loss_batch"), rel=0.01)
+
+
+@needs_gpu
+@pytest.mark.parametrize("technique", ["varlen", "liger"])
+def test_a_gpu_technique_is_on_until_it_is_switched_off(runs, technique):
+    if technique == "liger":
+        pytest.importorskip("liger_kernel")
+    assert technique in runs.train("on", mx="bf16", as_test=True).summary["route"]
+    assert technique not in runs.train("off", mx="bf16", as_test=True, without=technique).summary["route"]
 
 
 def test_a_resume_follows_the_unbroken_run(runs):

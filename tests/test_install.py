@@ -49,3 +49,11 @@ def test_each_tasks_commands_run_as_written(tmp_path, page):
     command("bash", "-euc", first_block, cwd=tmp_path, timeout=580)
     statuses = [Output(file.parent).summary["status"] for file in tmp_path.glob("runs/*/summary.json")]
     assert statuses == ["completed"] * first_block.count("trainloop finetune")
+
+
+def test_the_python_pages_examples_run_as_written(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    blocks = re.findall(r"```python\n(.*?)```", Path(ROOT, "docs", "python.md").read_text(), re.DOTALL)
+    command(PYTHON, "-c", "\n".join(blocks[:2]), cwd=tmp_path, timeout=580)
+    statuses = [Output(tmp_path / "runs" / name).summary["status"] for name in ("python", "objects")]
+    assert statuses == ["completed", "early_stopped"]

@@ -10,11 +10,9 @@ from safetensors.torch import load_file, save_file
 import trainloop
 from tests import reference, tiny
 from tests.faults import injected
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, PYTHON, ROOT, assert_same_run, command, mostly_slow
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
 from trainloop import UsageError
 from trainloop.tasks.lm.task import LanguageModelling
-
-WEIGHTED = f"{ROOT / 'examples' / 'weighted_task.py'}:Weighted"
 
 
 def test_several_test_sets_each_get_a_loss_and_leaked_rows_a_warning(runs, capsys):
@@ -37,7 +35,7 @@ def test_a_weighted_mix_resumes_exactly(runs):
     }
     with injected("SIGTERM", [4]):
         runs.train(**settings)
-    unbroken = runs.train("unbroken", **settings)
+    unbroken = runs.baseline(**settings)
     assert_same_run(runs.train(resume=True, **settings), unbroken, tolerance=0)
     assert (
         sum(unbroken.column("tokens"))
@@ -74,7 +72,7 @@ def test_a_pattern_that_matches_nothing_is_an_error(runs):
 @pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "fsdp"))
 def test_samples_and_worst_rows_are_the_same_on_every_backend_and_leave_training_alone(runs, two_ranks, backend):
     settings = {"num_samples": 2, "max_new_tokens": 4, "eval_steps": 2, "lora_config": LORA}
-    run, alone = two_ranks.train(runs, "run", **settings, **BACKENDS[backend]), runs.train("alone", **settings)
+    run, alone = two_ranks.train(runs, "run", **settings, **BACKENDS[backend]), runs.baseline(**settings)
     assert_same_run(run, runs.train("without", **settings | {"num_samples": 0}))
     assert run.column("generations", "samples") == alone.column("generations", "samples")
     model, tokenizer = reference.load(run.model)
@@ -131,14 +129,7 @@ def test_qlora_is_unchanged_by_evaluating_and_by_ddp(runs, model_folder, two_ran
         "load_in_4bit": True,
     }
     evaluated = two_ranks.train(runs, "run", eval_at_start=True, eval_steps=1, **settings)
-    assert evaluated.column("grad_norm") == pytest.approx(runs.train("alone", **settings).column("grad_norm"), abs=1e-4)
-
-
-def test_a_run_from_local_files_opens_no_connection(runs):
-    code = "import sys, trainloop.finetune as f\n"
-    code += "events = ('socket.connect', 'socket.getaddrinfo')\n"
-    code += "sys.addaudithook(lambda event, _: event in events and (print('CONNECTS'), 1 / 0))\n"
-    assert "CONNECTS" not in command(PYTHON, "-c", code + "sys.exit(f.main())", *runs.flags(lora=True, as_test=True))
+    assert evaluated.column("grad_norm") == pytest.approx(runs.baseline(**settings).column("grad_norm"), abs=1e-4)
 
 
 def test_tensorboard_gets_the_metrics(runs):
@@ -168,32 +159,4 @@ def test_the_python_call_returns_the_summary_and_can_be_repeated(runs):
 @pytest.mark.slow
 def test_the_python_call_starts_its_own_ranks(runs):
     assert trainloop.train(**runs.settings(num_devices=2))["world_size"] == 2
-    assert_same_run(runs["run"], runs.train("alone"))
-
-
-def test_a_task_from_a_notebook_cell(runs):
-    class Halved(LanguageModelling):
-        def forward(self, batch):
-            return {"loss": super().forward(batch)["loss"] / 2}
-
-    Halved.__qualname__, globals()["Halved"] = "Halved", Halved
-    losses = [
-        runs.train(str(n), task=task, max_steps=1).column("train_loss_batch")[0]
-        for n, task in enumerate([Halved, "lm"])
-    ]
-    assert 2 * losses[0] == pytest.approx(losses[1])
-
-
-@pytest.mark.parametrize("backend", MAIN_BACKENDS)
-def test_the_documented_task_runs_on_every_backend(runs, two_ranks, backend):
-    """A row of weight 2 gives the gradient of two copies, which count for twice the labels."""
-    path = runs.file("weighted.jsonl", [row | {"weight": 2} for row in tiny.rows(11)])
-    run = two_ranks.train(runs, "run", task=WEIGHTED, train_path=path, **BACKENDS[backend])
-    assert_same_run(run, runs.train("alone", task=WEIGHTED, train_path=path))
-    losses, norms, _ = reference.train(runs.common["model_name"], runs.common["train_path"], 3)
-    assert run.column("unweighted_loss") == pytest.approx(losses, abs=1e-4)
-    assert run.column("grad_norm") == pytest.approx([2 * norm for norm in norms], rel=1e-4)
-
-
-def test_the_docs_show_that_task_as_it_is():
-    assert (ROOT / "examples" / "weighted_task.py").read_text() in (ROOT / "docs" / "python.md").read_text()
+    assert_same_run(runs["run"], runs.baseline())

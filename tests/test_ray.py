@@ -49,7 +49,7 @@ def test_a_failed_worker_in_a_users_trainer_restarts_from_rays_checkpoint(runs, 
     settings = {"max_steps": 5, "save_steps": 2, "lora_config": LORA}
     command(PYTHON, "-c", OWN_TRAINER, json.dumps(runs.settings(**settings)), tmp_path)
     assert (tmp_path / "updates-1").read_text().split() == ["1", "2", "3", "3", "4", "5"]
-    assert_same_run(runs["run"], runs.train("alone", **settings))
+    assert_same_run(runs["run"], runs.baseline(**settings))
     metrics, checkpoint = json.loads((tmp_path / "result").read_text())
     assert metrics["perplexity"] == runs["run"].summary["perplexity"]
     assert json.loads(Path(checkpoint, "manifest.json").read_text())["state"]["step"] == 5
@@ -59,7 +59,7 @@ def test_a_failed_worker_in_a_users_trainer_restarts_from_rays_checkpoint(runs, 
 def test_the_ray_script_with_zero3_stops_early_and_keeps_the_best(runs):
     settings = {"max_steps": 30, "eval_steps": 1, "save_steps": 1, "num_checkpoints_to_keep": 2, "stop_perplexity": 330}
     command(ROOT / "launch" / "ray.sh", *runs.flags(ds_config="zero3", **settings))
-    run, alone = runs["run"], runs.train("alone", **settings)
+    run, alone = runs["run"], runs.baseline(**settings)
     assert_same_run(run, alone)
     assert [run.summary[name] for name in ("status", "backend", "world_size")] == [
         "early_stopped",
@@ -74,7 +74,7 @@ def test_the_ray_launcher_follows_the_exit_status_contract(runs):
     launcher = [PYTHON, "-m", "trainloop.ray_train", "-nd", 2]
     assert "bad.jsonl:1" in command(*launcher, *runs.flags("bad", train_path=runs.file("bad.jsonl", [{}])), status=2)
     command(*launcher, *runs.flags("smoke", as_test=True))
-    assert_same_run(runs["smoke"], runs.train("alone", as_test=True))
+    assert_same_run(runs["smoke"], runs.baseline(as_test=True))
     process = start(*launcher, *runs.flags(max_steps=5000))
     wait_for_updates(runs["run"], process)
     process.send_signal(signal.SIGTERM)

@@ -4,16 +4,24 @@ import pytest
 import torch
 
 from tests.faults import injected
-from tests.runs import BACKENDS, assert_same_run
+from tests.runs import BACKENDS, Runs, assert_same_run
 from trainloop import TrainingError
 from trainloop.finetune import main
 from trainloop.tasks.lm.task import LanguageModelling
 
 
+@pytest.fixture(scope="module")
+def skipping_alone(tmp_path_factory, model_folder, data_files):
+    with injected("nan", [2]):
+        return Runs(tmp_path_factory.mktemp("skipping"), {"model_name": model_folder(), **data_files}).train(
+            max_steps=4
+        )
+
+
 @pytest.mark.parametrize(
     ("backend", "mx"), [*((name, "no") for name in BACKENDS), ("zero2", "bf16"), ("zero3", "bf16")]
 )
-def test_all_ranks_skip_a_nan_together(runs, two_ranks, backend, mx):
+def test_all_ranks_skip_a_nan_together(runs, two_ranks, skipping_alone, backend, mx):
     settings = {"save_steps": 1, "max_steps": 4, "mx": mx} | BACKENDS[backend]
     run = two_ranks.train(runs, "run", {"kind": "nan", "steps": [2], "rank": 1}, **settings)
     for kind in ("weight", "exp_avg", "exp_avg_sq"):
@@ -22,9 +30,7 @@ def test_all_ranks_skip_a_nan_together(runs, two_ranks, backend, mx):
     assert all(weight.isfinite().all() for weight in run.weights.values())
     assert [row.rpartition(":")[0] for row in run.events("step")[1]["rows"]] == [runs.common["train_path"]] * 4
     if mx == "no":
-        with injected("nan", [2]):
-            alone = runs.train("alone", max_steps=4)
-        torch.testing.assert_close(run.weights, alone.weights, atol=1e-4, rtol=0)
+        assert_same_run(run, skipping_alone)
 
 
 def test_a_resume_after_skipped_updates_is_exact(runs):
@@ -49,7 +55,7 @@ def test_a_streak_of_skips_ends_the_run(runs, two_ranks, capsys):
 @pytest.mark.parametrize("during", ["training", "evaluation"])
 def test_out_of_memory_changes_only_the_split(runs, two_ranks, during, capsys):
     settings = {"global_batch_size": 8, "max_steps": 4}
-    normal = runs.train("normal", **settings)
+    normal = runs.baseline(**settings)
     with injected("oom", [1, 2, 3, 4], during=during):
         assert_same_run(runs.train(**settings), normal)
     assert "Out of memory" in capsys.readouterr().err
@@ -58,7 +64,7 @@ def test_out_of_memory_changes_only_the_split(runs, two_ranks, during, capsys):
 
 
 def test_a_single_row_that_does_not_fit_turns_recomputation_on_and_then_gives_advice(runs, monkeypatch):
-    normal, forward = runs.train("normal"), LanguageModelling.forward
+    normal, forward = runs.baseline(), LanguageModelling.forward
 
     def needs_recomputation(self, batch):
         if self.training and not self.model.model.layers[0].gradient_checkpointing:

@@ -1,12 +1,16 @@
 import json
+import re
 import shutil
+from dataclasses import FrozenInstanceError
 
 import pytest
 import yaml
 
+import trainloop
 from tests.runs import PYTHON, ROOT, assert_same_run, command
 from trainloop import UsageError, cli
 from trainloop.config.flags import parse_config
+from trainloop.config.resolve import Surroundings, resolve
 from trainloop.config.setting import flag
 from trainloop.config.tasks import SETTINGS
 from trainloop.finetune import main, training_function
@@ -122,3 +126,28 @@ def test_help_imports_no_torch():
 def test_every_setting_is_documented():
     reference = "".join(page.read_text() for page in [ROOT / "docs" / "settings.md", *ROOT.glob("docs/tasks/*.md")])
     assert [name for name in SETTINGS if f"`{flag(name)}`" not in reference] == []
+
+
+def test_resolving_is_pure_and_the_groups_are_frozen(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
+    config = parse_config([*REQUIRED, "-bs", "3"])
+    before = config.settings()
+    fresh = resolve(config, Surroundings(world_size=2, fastest_precision="bf16"))
+    resumed = resolve(config, Surroundings(2, "bf16", checkpoint_settings={"mx": "no", "global_batch_size": 5}))
+    assert [(each.hardware.mx, each.batch.global_batch_size) for each in (fresh, resumed)] == [("bf16", 6), ("no", 5)]
+    assert config.settings() == before
+    with pytest.raises(FrozenInstanceError):
+        fresh.optim.lr = 1
+
+
+def test_a_flag_without_effect_gets_a_warning(runs, capsys):
+    assert cli.main(["prepare", *runs.flags(task_options={"a": 1})]) == 0
+    assert "--task-options has no effect with --task lm" in capsys.readouterr().err
+
+
+def test_every_public_name_is_documented_and_every_link_leads_somewhere():
+    api = (ROOT / "docs" / "python.md").read_text().partition("## The public API")[2]
+    assert [name for name in trainloop.__all__ if not re.search(rf"[`.]{name}\b", api)] == []
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+        targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+        assert [target for target in targets if not (page.parent / target).exists()] == [], page

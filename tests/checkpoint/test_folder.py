@@ -1,4 +1,5 @@
 import math
+import os
 
 import pytest
 
@@ -41,6 +42,19 @@ def test_files_of_the_same_name_that_trainloop_did_not_write_are_safe(runs):
     with pytest.raises(UsageError, match=r"config\.yaml, model, which trainloop did not write"):
         runs.train(overwrite=True)
     assert (runs["run"].path / "config.yaml").read_text() == "mine"
+
+
+def test_every_file_is_synced_before_it_gets_its_name(runs, monkeypatch):
+    synced = []
+    monkeypatch.setattr("os.fsync", lambda descriptor: synced.append((os.fstat(descriptor).st_ino, published())))
+
+    def published():
+        return {path.stat().st_ino for name in ("checkpoints/step-*/*", "model/*") for path in output.glob(name)}
+
+    output = runs["run"].path
+    runs.train(as_test=True)
+    assert len(published()) > 5
+    assert published() <= {inode for inode, already_published in synced if inode not in already_published}
 
 
 def test_a_second_run_is_kept_out(runs):

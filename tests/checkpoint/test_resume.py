@@ -31,7 +31,7 @@ def test_any_number_of_resumes_is_bit_identical(runs, model_folder, lora):
         interrupted(runs, step, during, **settings | {"eval_batch_size_per_device": 1})
     resumed = runs.train(resume=True, **settings | {"eval_batch_size_per_device": 1})
     assert resumed.column("step") == list(range(1, 19))
-    assert_same_run(resumed, runs.train("unbroken", **settings | {"eval_batch_size_per_device": 1}), tolerance=0)
+    assert_same_run(resumed, runs.baseline(**settings | {"eval_batch_size_per_device": 1}), tolerance=0)
 
 
 @pytest.mark.parametrize("backend", mostly_slow(BACKENDS, "ddp", "zero3"))
@@ -70,7 +70,7 @@ def test_one_run_across_five_layouts_follows_the_unbroken_curve(runs, model_fold
             runs, "run", {"kind": "SIGTERM", "steps": [step]}, **settings, **split, **BACKENDS[backend]
         )
         assert run.summary["steps"] == step
-    assert_same_run(runs.train(**settings, **split), runs.train("unbroken", **settings))
+    assert_same_run(runs.train(**settings, **split), runs.baseline(**settings))
     assert all(("lora_" in name) == bool(lora) for name in run.tensors(12, "weight"))
 
 
@@ -86,7 +86,7 @@ def test_resume_starts_from_zero_and_does_nothing_once_finished(runs, capsys):
 
 
 def test_a_run_that_died_before_its_first_save_or_before_its_export_is_completed(runs):
-    unbroken = runs.train("unbroken")
+    unbroken = runs.baseline()
     with injected("error", [2]), pytest.raises(RuntimeError, match="on purpose"):
         runs.train()
     assert runs["run"].summary["status"] == "failed"
@@ -150,7 +150,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before_but_never_to_zero(run
     run = interrupted(runs, 2, save_steps=1)
     damage(run.path / "checkpoints" / "step-000002")
     shutil.copytree(run.path, runs["hopeless"].path)
-    assert_same_run(runs.train(resume=True), runs.train("unbroken"), tolerance=0)
+    assert_same_run(runs.train(resume=True), runs.baseline(), tolerance=0)
     log = capsys.readouterr().err
     assert "step-000002 is damaged" in log and "Resuming after step 1" in log
 
@@ -199,7 +199,7 @@ def test_a_full_disk_is_explained_and_leaves_earlier_checkpoints_whole(runs, mon
         with pytest.raises(TrainingError, match=r"disk is full.*--resume"):
             runs.train(save_steps=1, num_checkpoints_to_keep=1)
     assert [path.name for path in (runs["run"].path / "checkpoints").iterdir()] == ["step-000001"]
-    assert_same_run(runs.train(resume=True), runs.train("unbroken"), tolerance=0)
+    assert_same_run(runs.train(resume=True), runs.baseline(), tolerance=0)
 
 
 def test_clocks_stop_and_save(runs):

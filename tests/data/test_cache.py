@@ -44,12 +44,23 @@ def test_whatever_affects_tokens_is_in_the_key(runs, model_folder, tmp_path):
     assert encoded(runs, train_path=path) == encoded(runs, train_path=path, cache_dir=tmp_path / "empty") != before
 
 
-def test_a_new_process_with_other_training_settings_tokenises_nothing_and_imports_no_backend(runs):
-    runs.train(as_test=True)
-    code = "import sys, trainloop.finetune as f; assert not f.main(); print({'deepspeed', 'ray'} & {*sys.modules})"
-    output = command(PYTHON, "-c", code, *runs.flags("other", as_test=True, lr=0.1, seed=1))
+NEW_PROCESS = """
+import sys, trainloop.finetune
+def forbid_connections(event, _):
+    if event in ("socket.connect", "socket.getaddrinfo"):
+        print("CONNECTS")
+        raise OSError
+sys.addaudithook(forbid_connections)
+assert trainloop.finetune.main() == 0
+print("backends:", {"deepspeed", "ray"} & set(sys.modules))
+"""
+
+
+def test_a_new_process_with_other_settings_tokenises_nothing_imports_no_backend_and_opens_no_connection(runs):
+    encoded(runs, train_path=[runs.common["train_path"], runs.common["test_path"]])
+    output = command(PYTHON, "-c", NEW_PROCESS, *runs.flags(as_test=True, lora=True, lr=0.1, seed=1))
     assert output.count("using cached tokens") == 2 and "tokenising" not in output
-    assert "set()" in output
+    assert "backends: set()" in output and "CONNECTS" not in output
 
 
 def test_a_damaged_cache_entry_is_rebuilt(runs, tmp_path):

@@ -11,6 +11,8 @@ from trainloop.models.fast.head import LogitTransform
 from trainloop.models.fast.scoring import FastPath, Scorer
 from trainloop.models.fast.self_check import choose_fast_path, shallow_config
 
+pytestmark = pytest.mark.no_shortcuts
+
 FAST = FastPath("packed", True)
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
 

@@ -86,7 +86,7 @@ def test_a_system_prompt_is_computed_once_and_the_run_is_unchanged(runs, model_f
         "model_name": model_folder("mixtral" if backend is None else "llama"),
     }
     run = two_ranks.train(runs, "run", **common, **BACKENDS[backend]) if backend else runs.train(**common)
-    plain = runs.train("plain", no_fast_path=True, **common)
+    plain = runs.baseline(no_fast_path=True, **common)
     assert_same_run(run, plain)
     assert sum(run.column("model_flops")) < 0.9 * sum(plain.column("model_flops"))
 
@@ -107,14 +107,29 @@ def test_folded_dropout_drops_at_its_rate_and_uses_one_mask_both_ways():
     torch.testing.assert_close(found, torch.autograd.grad(expected, [x, a, b], upstream), atol=1e-3, rtol=1e-4)
 
 
-def test_each_technique_can_be_switched_off(runs):
+@needs_onednn
+def test_each_technique_is_on_until_it_is_switched_off(runs, monkeypatch):
+    """test_cuda.py does the same for the two that need a GPU."""
     expected, *_ = reference.train(runs.common["model_name"], runs.common["train_path"], 3, lora=LORA)
-    for technique in TECHNIQUES:
-        run = runs.train(technique, lora_config=LORA, without=[technique], test_path=None)
-        assert {"packing": "packed", "chunked_head": "chunks"}.get(technique, technique) not in run.summary["route"]
+    allocator_calls = []
+    monkeypatch.setattr("trainloop.models.language_model.onednn_is_faster", lambda: True)
+    monkeypatch.setattr("trainloop.parallel.engines.base.keep_freed_memory", lambda: allocator_calls.append(1))
+    on_cpu = set(TECHNIQUES) - {"varlen", "liger"}
+
+    def in_use(without):
+        allocator_calls.clear()
+        run = runs.train(str(without), lora_config=LORA, without=without, test_path=None)
         assert run.column("train_loss_batch") == pytest.approx(expected, abs=1e-4)
+        route = run.summary["route"].replace("packed rows", "packing").replace("head in chunks", "chunked_head")
+        return {name for name in on_cpu if name in route or (name == "allocator" and allocator_calls)}
+
+    assert in_use(without=None) == on_cpu
+    for technique in on_cpu:
+        need_it = {"shared_prefixes", "blocked_attention"} if technique == "packing" else set()
+        assert in_use(without=technique) == on_cpu - {technique} - need_it
 
 
+@pytest.mark.no_shortcuts
 def test_a_wrong_kernel_is_dropped_and_the_others_stay(runs, monkeypatch, capsys):
     monkeypatch.setattr(kernels._RmsNorm, "backward", lambda ctx, upstream: (upstream, None, None))
     route = runs.train(lora_config=LORA, as_test=True).summary["route"]
@@ -145,6 +160,7 @@ def test_only_as_many_layers_are_recomputed_as_memory_requires(runs, model_folde
 
 
 @pytest.mark.slow
+@pytest.mark.no_shortcuts
 def test_compiled_parts_give_the_same_run_and_new_lengths_compile_nothing(runs):
     plain, run = runs.train("plain", lora_config=LORA), runs.train(lora_config=LORA, compile=True)
     assert "compile" in run.summary["route"]
@@ -160,6 +176,7 @@ def test_tf32_holds_only_while_training(runs):
     assert seen == {"tf32"} and torch.backends.cuda.matmul.fp32_precision == before != "tf32"
 
 
+@pytest.mark.no_shortcuts
 def test_no_model_is_loaded_with_kernels_from_the_hub(runs, monkeypatch):
     asked, set_use_kernels = [], transformers.PreTrainedModel.set_use_kernels
 

@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 
 import peft
@@ -59,13 +60,12 @@ def random_options(family, generator):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("family", NAMES)
 def test_generated_configs_agree_with_peft_module_by_module(family):
-    generator, compared = random.Random(family), 0
+    generator, model, compared = random.Random(family), tiny.model(family, num_hidden_layers=3), 0
+    pickled = pickle.dumps(model)  # the quickest way to a fresh copy
     for _ in range(80):
-        options, model = random_options(family, generator), tiny.model(family, num_hidden_layers=3)
+        options = random_options(family, generator)
         try:
-            adapted = peft.get_peft_model(
-                tiny.model(family, num_hidden_layers=3), peft.LoraConfig(**json.loads(json.dumps(options)))
-            )
+            adapted = peft.get_peft_model(pickle.loads(pickled), peft.LoraConfig(**json.loads(json.dumps(options))))
         except (ValueError, RuntimeError):
             continue
         if not any("lora_" in name for name, _ in adapted.named_parameters()):

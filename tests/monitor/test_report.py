@@ -9,6 +9,8 @@ import pytest
 from tests.runs import command
 from trainloop import cli
 
+pytestmark = pytest.mark.no_shortcuts
+
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 MARKUP = "</script><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"><b>{{ 7 * 7 }}"
 

@@ -27,7 +27,7 @@ def test_all_four_hand_offs_give_the_same_run(runs, two_ranks, blocks):
     )
     owners = ["DeepSpeed" if block in blocks else "trainloop" for block in ("optimizer", "scheduler")]
     assert "The optimiser is {}'s, and the schedule is {}'s.".format(*owners) in two_ranks.log
-    assert_same_run(run, runs.train("alone", max_steps=10, min_lr=1e-4))
+    assert_same_run(run, runs.baseline(max_steps=10, min_lr=1e-4))
     assert '"auto"' not in (run.path / "ds_config.json").read_text()
 
 
@@ -97,6 +97,4 @@ def test_an_unknown_preset_and_a_missing_deepspeed_are_explained(runs, monkeypat
 def test_deepspeeds_compiled_adam_gives_the_same_run_through_a_resume(runs, two_ranks):
     ds = ZERO2 | {"optimizer": {"type": "AdamW"}}
     two_ranks.train(runs, "ds", fault={"kind": "SIGTERM", "steps": [2]}, ds_config=ds, max_steps=5)
-    assert_same_run(
-        two_ranks.train(runs, "ds", ds_config=ds, max_steps=5, resume=True), runs.train("alone", max_steps=5)
-    )
+    assert_same_run(two_ranks.train(runs, "ds", ds_config=ds, max_steps=5, resume=True), runs.baseline(max_steps=5))

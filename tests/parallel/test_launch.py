@@ -72,7 +72,7 @@ def test_launchers_give_the_one_process_run(runs, launcher, backend):
     command(*words, *runs.flags(), PORT=port)
     alone = backend == "single" or launcher.startswith("one")
     assert (runs["run"].summary["backend"], runs["run"].summary["world_size"]) == (backend, 1 if alone else 2)
-    assert_same_run(runs["run"], runs.train("alone"))
+    assert_same_run(runs["run"], runs.baseline())
 
 
 def test_a_launcher_that_starts_too_few_processes_is_caught(runs):
@@ -105,12 +105,12 @@ def test_own_launcher_saves_on_ctrl_c_exits_75_and_resumes(runs):
         2,
         runs["run"].checkpoints[-1],
     )
-    assert_same_run(runs.train(**settings), runs.train("unbroken", **settings))
+    assert_same_run(runs.train(**settings), runs.baseline(**settings))
 
 
 @slow
-@pytest.mark.parametrize("launcher", ["own", "torchrun", "accelerate"])
-def test_sigterm_to_a_launcher_saves(runs, launcher):
+@pytest.mark.parametrize(("launcher", "documented_status"), [("own", 75), ("torchrun", 1), ("accelerate", 143)])
+def test_sigterm_to_a_launcher_saves(runs, launcher, documented_status):
     words = {
         "own": [*FINETUNE, "-nd", 2],
         "torchrun": ["torchrun", "--nproc-per-node", 2, "--master-port", free_port(), "-m", "trainloop.finetune"],
@@ -119,8 +119,8 @@ def test_sigterm_to_a_launcher_saves(runs, launcher):
     process = start(*words, *runs.flags(max_steps=5000))
     wait_for_updates(runs["run"], process)
     process.terminate()
-    status, _ = finish(process)
-    assert status == 75 or launcher != "own"
+    status, output = finish(process)
+    assert status == documented_status and "--resume" in output
     assert (runs["run"].summary["status"], runs["run"].summary["steps"]) == ("interrupted", runs["run"].checkpoints[-1])
 
 
@@ -163,7 +163,7 @@ def test_a_kill_during_a_save_leaves_no_lock_and_resumes_from_the_save_before(ru
     assert runs["run"].checkpoints == [1]
     resumed = runs.train(resume=True)
     assert "Resuming after step 1" in capsys.readouterr().err
-    assert_same_run(resumed, runs.train("unbroken"), tolerance=0)
+    assert_same_run(resumed, runs.baseline(), tolerance=0)
     assert not list(resumed.path.rglob(".unfinished*"))
 
 
@@ -199,7 +199,7 @@ def test_the_slurm_script_runs_two_nodes_and_requeues_itself(runs, tmp_path):
     assert status == 75 and "scontrol requeue 77" in output
     assert "requeue" not in command(*words, **variables)
     assert runs["run"].summary["world_size"] == 2
-    assert_same_run(runs["run"], runs.train("alone", max_steps=40))
+    assert_same_run(runs["run"], runs.baseline(max_steps=40))
 
 
 @slow

@@ -12,10 +12,17 @@ from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_sl
 UNEVEN = {"global_batch_size": 5, "max_steps": 4, "token_budget": 40, "weight_decay": 0.1}
 
 
-@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
-@pytest.mark.parametrize("backend", BACKENDS)
+# The presets beyond the main ones differ only in where the optimiser's state lives.
+@pytest.mark.parametrize(
+    ("backend", "lora"),
+    [
+        *(pytest.param(name, None, id=f"{name}-full") for name in BACKENDS),
+        *(pytest.param(name, LORA, id=f"{name}-lora") for name in MAIN_BACKENDS),
+        *(pytest.param(name, LORA, marks=pytest.mark.slow) for name in BACKENDS if name not in MAIN_BACKENDS),
+    ],
+)
 def test_every_backend_gives_the_one_process_run(runs, two_ranks, backend, lora):
-    alone = runs.train("alone", lora_config=lora, **UNEVEN)
+    alone = runs.baseline(lora_config=lora, **UNEVEN)
     run = two_ranks.train(runs, backend, lora_config=lora, **UNEVEN, **BACKENDS[backend])
     assert_same_run(run, alone)
     assert run.summary["world_size"] == 2 and backend[:5] in run.summary["backend"]
@@ -23,7 +30,6 @@ def test_every_backend_gives_the_one_process_run(runs, two_ranks, backend, lora)
         assert run.summary[name] == alone.summary[name]
     assert all(weight.any() for weight in run.weights.values())
     assert min(run.column("optim_step_time")) > 0
-    # Adam hides the scale of a gradient; its first moment does not.
     torch.testing.assert_close(run.tensors(4, "exp_avg"), alone.tensors(4, "exp_avg"), atol=1e-6, rtol=1e-3)
 
 
@@ -31,7 +37,7 @@ def test_every_backend_gives_the_one_process_run(runs, two_ranks, backend, lora)
 @pytest.mark.parametrize("backend", ["zero1", *MAIN_BACKENDS])
 def test_bf16_follows_fp32_with_fp32_master_weights(runs, model_folder, two_ranks, backend, lora):
     settings = UNEVEN | {"model_name": model_folder(dtype=torch.bfloat16), "lora_config": lora, "lr": 1e-4}
-    alone = runs.train("alone", **settings)
+    alone = runs.baseline(**settings)
     run = two_ranks.train(runs, backend, mx="bf16", **settings, **BACKENDS[backend])
     assert run.column("train_loss_batch") == pytest.approx(alone.column("train_loss_batch"), rel=0.01)
     assert run.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=0.03)
@@ -85,7 +91,7 @@ def test_sharding_keeps_added_tokens_adapters_and_other_families_right(runs, mod
     }
     settings["special_token_path"] = runs.folder / "tokens.json"
     run = two_ranks.train(runs, backend, **settings, **BACKENDS[backend])
-    assert_same_run(run, runs.train("alone", **settings), tolerance=2e-4)
+    assert_same_run(run, runs.baseline(**settings), tolerance=2e-4)
     assert reference.eval_loss(run.model, runs.common["test_path"]) == pytest.approx(run.summary["eval_loss"], abs=1e-4)
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import trainloop
 from tests.released import interface
-from tests.runs import ROOT, Output
+from tests.runs import ROOT, Output, mostly_slow
 
 RELEASE = Path(__file__).parent / "253f81a"
 RUNS = json.loads((RELEASE / "runs.json").read_text())
@@ -55,7 +55,7 @@ def assert_goes_on_as_released(name):
     assert differences.quantile(0.95) < 1e-4
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", mostly_slow(RUNS, "lm-lora-dropout", "link-prediction", "context-to-lora"))
 def test_an_interrupted_run_resumes_from_its_stored_config(release, command, name):
     command("finetune", "--config", f"{name}/interrupted/config.yaml", "--resume")
     assert_goes_on_as_released(name)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.faults import injected
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_gradients, assert_same_run, mostly_slow
 from tests.tasks.rows import TASKS, set_up
 from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
@@ -26,6 +26,7 @@ def assert_same_metrics(found, expected, tolerance):
     names = [
         name for name in expected if name not in ("eval_time", "step", "epoch", "event") and "signature" not in name
     ]
+    assert len(names) >= 4
     assert {name: found[name] for name in names} == pytest.approx(
         {name: expected[name] for name in names}, abs=tolerance, rel=tolerance
     )
@@ -37,8 +38,11 @@ def test_two_ranks_give_the_run_of_one(runs, two_ranks, case, backend):
     set_up(runs, CASES[case][0], **CASES[case][1], lr=1e-4)
     if case == "context" and backend in ("zero3", "fsdp"):
         pytest.skip("refused, as the next test shows")
+    if (case, backend) == ("translation", "zero3"):  # it gathers every weight for each generated token
+        runs.common["max_test_rows"] = 3
     run = two_ranks.train(runs, "run", token_budget=60, eval_batch_size_per_device=2, **BACKENDS[backend])
-    alone = runs.train("alone", batch_size_per_device=16)
+    alone = runs.baseline(batch_size_per_device=16)
+    assert run.summary["world_size"] == 2
     assert_same_run(run, alone)
     assert_same_metrics(run.events("eval")[-1], alone.events("eval")[-1], 1e-4)
 
@@ -56,7 +60,11 @@ def test_a_hypernetwork_refuses_sharded_weights(runs, two_ranks, backend):
 def test_bf16_under_deepspeed_follows_fp32(runs, two_ranks, case):
     set_up(runs, CASES[case][0], **CASES[case][1], lr=1e-4)
     run = two_ranks.train(runs, "run", mx="bf16", **BACKENDS["zero2"])
-    assert run.column("eval_loss", "eval") == pytest.approx(runs.train("fp32").column("eval_loss", "eval"), abs=0.1)
+    fp32 = runs.baseline(batch_size_per_device=16)
+    assert run.column("grad_norm") == pytest.approx(fp32.column("grad_norm"), rel=0.05)
+    assert run.column("grad_norm") != fp32.column("grad_norm")
+    assert run.column("eval_loss", "eval") == pytest.approx(fp32.column("eval_loss", "eval"), rel=0.02, abs=1e-3)
+    assert_same_gradients(run, fp32, 0.1)
 
 
 @pytest.mark.slow
@@ -77,7 +85,7 @@ def test_a_resume_is_bit_identical_and_evaluate_repeats_its_metrics(runs, comman
     with injected("stop", [2]):
         assert runs.train().summary["status"] == "interrupted"
     run = runs.train(resume=True)
-    assert_same_run(run, runs.train("unbroken"), tolerance=0)
+    assert_same_run(run, runs.baseline(), tolerance=0)
 
     flags = ["evaluate", run.path, "--test-path", runs.common["test_path"], "--max-new-tokens", 5]
     if case == "dpo":  # its own weights must not stand in for the reference
@@ -87,6 +95,7 @@ def test_a_resume_is_bit_identical_and_evaluate_repeats_its_metrics(runs, comman
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.no_shortcuts
 def test_check_the_smoke_run_the_saved_config_and_the_report(runs, command, tmp_path, task):
     set_up(runs, task)
     assert "train.jsonl:1" in command("check", *runs.flags())

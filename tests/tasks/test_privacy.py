@@ -145,6 +145,7 @@ def test_a_resume_without_the_ledger_is_refused(runs):
     assert runs.train(resume=True, allow_changes=True).summary["privacy"]["noisy_steps"] == 3
 
 
+@pytest.mark.no_shortcuts
 def test_apart_from_the_weights_nothing_recorded_depends_on_the_edges(runs):
     def recorded(rows):
         run = runs.train(train_path=runs.file("edges.jsonl", rows), test_path=None, overwrite=True, save_minutes=1e-9)
