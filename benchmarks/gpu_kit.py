@@ -24,6 +24,7 @@ MAX_MEBIBYTES = 55
 PACKAGES = [
     *("datasets", "dill", "multiprocess", "xxhash"),
     *("jsonargparse", "plotly", "narwhals", "peft", "trl", "liger-kernel"),
+    *("json-stream", "json-stream-rs-tokenizer", "xopen", "backports.zstd", "isal", "zlib-ng"),
     # DeepSpeed's dependencies
     *("hjson", "einops", "py-cpuinfo", "pydantic", "pydantic-core"),
     *("annotated-types", "typing-inspection", "typing-extensions"),

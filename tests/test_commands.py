@@ -13,6 +13,7 @@ from tests import reference, tiny
 from tests.data.test_chats import chat
 from tests.runs import LORA, ROOT, as_flags
 from trainloop import cli
+from trainloop.commands import speaker
 
 
 def test_check_needs_no_weights_and_writes_nothing(runs, command, tmp_path):
@@ -24,7 +25,7 @@ def test_check_needs_no_weights_and_writes_nothing(runs, command, tmp_path):
     flags = runs.flags(model_name=base, train_path=runs.file("a.jsonl", rows), lora_config=LORA, ctx_len=20)
     output = command("check", *flags, "--num-epochs", 5, "-nd", 2)
     for expected in [
-        *("a cat[[ sat</s>]]", "longest 20", "1 are cut at --ctx-len 20", "1 dropped because no scored token"),
+        *("a cat[[ sat</s>]]", "longest 20", "1 rows are cut at --ctx-len 20", "1 dropped because no scored token"),
         *(
             "1 repeat an earlier row; the first is",
             "a.jsonl:2",
@@ -150,3 +151,25 @@ def test_evaluate_runs_a_task_of_the_users_own_only_when_it_is_named(runs, comma
     assert "Name it with --task" in command("evaluate", run.path, *flags, status=2)
     metrics = json.loads(command("evaluate", run.path, *flags, "--task", task))
     assert metrics["eval_unweighted_loss"] == pytest.approx(run.summary["eval_unweighted_loss"])
+
+
+def test_evaluate_and_generate_repeat_how_prompts_were_built(runs, command, tmp_path, monkeypatch):
+    (tmp_path / "own.jinja").write_text("{{ mood }}" + tiny.CHATML)
+    path = runs.file("rows.jsonl", [{"question": row["prompt"], "answer": row["completion"]} for row in tiny.rows(3)])
+    chat = {"chat_template": tmp_path / "own.jinja", "chat_template_kwargs": {"mood": "calm"}, "system_prompt": "Rule"}
+    run = runs.train(train_path=path, test_path=path, prompt_template="Q: {question}", **chat)
+    (tmp_path / "own.jinja").unlink()
+    loss = json.loads(command("evaluate", run.path, "--test-path", path))["eval_loss"]
+    assert loss == pytest.approx(run.summary["eval_loss"], rel=1e-5)
+
+    prompts, generate = [], speaker.generate
+    monkeypatch.setattr(
+        speaker, "generate", lambda model, ids, *rest: prompts.extend(ids) or generate(model, ids, *rest)
+    )
+    flags = ["generate", run.path, "--max-new-tokens", 1]
+    command(*flags, "--prompt", "a cat")
+    command(*flags, "--file", runs.file("ask.jsonl", [{"question": "a cat"}, {"prompt": "a cat"}]))
+    command(*flags, "--prompt", "a cat", "--system", "Other", "--chat-template-kwargs", '{"mood": "glad"}')
+    expected = "calm<|im_start|>system\nRule<|im_end|>\n<|im_start|>user\nQ: a cat<|im_end|>\n<|im_start|>assistant\n"
+    other = expected.replace("calm", "glad").replace("Rule", "Other")
+    assert list(map(tiny.tokenizer().decode, prompts)) == [expected] * 3 + [other]

@@ -25,6 +25,8 @@ class BadRow(UsageError):
 class DropRow(Exception):
     """A valid row that is left out and counted. The message is the reason, the same for all such rows."""
 
+    lost_labels = 0  # set if it is left out for its length
+
 
 def exit_status(error: BaseException) -> int:
     if isinstance(error, KeyboardInterrupt):

@@ -1,14 +1,18 @@
 """Files as people really save them."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
+import datasets
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from tests import tiny
@@ -24,6 +28,13 @@ ROWS = [
     {"prompt": "null", "completion": " 1e3 "},
 ]
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+PACKERS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda content: pa.compress(content, "zstd", asbytes=True),
+}
 
 
 def read(path, **options):
@@ -53,9 +64,9 @@ cells = st.text(st.sampled_from(list("ab1 ,;\t\"'\n{}[]\\é表😀\u2028\x85")),
     st.sampled_from(["jsonl", "json", "indented.json", "csv", "semicolons.csv", "titled.csv", "tsv"]),
     st.sampled_from(ENCODINGS),
     st.sampled_from(["\n", "\r\n", "\r"]),
-    st.booleans(),
+    st.sampled_from(list(PACKERS)),
 )
-def test_however_rows_are_saved_they_read_back_the_same(tmp_path, rows, kind, codec, line_ending, compressed):
+def test_however_rows_are_saved_they_read_back_the_same(tmp_path, rows, kind, codec, line_ending, ending):
     text = {
         "jsonl": "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
         "json": json.dumps(rows),
@@ -65,9 +76,11 @@ def test_however_rows_are_saved_they_read_back_the_same(tmp_path, rows, kind, co
         "titled.csv": table(rows, above=[["My prompts, March", ""], ["", ""]]),
         "tsv": table(rows, "\t"),
     }[kind]
-    content = text.replace("\n", line_ending).encode(codec)
-    path = tmp_path / f"rows.{kind}{'.gz' * compressed}"
-    path.write_bytes(gzip.compress(content) if compressed else content)
+    lines = [line for line in text.split("\n") if line.strip()]
+    also_reads_as_unquoted_rows = len(lines) > len(rows) + 1 and all(line.count("\t") == 1 for line in lines)
+    assume(not (kind == "tsv" and also_reads_as_unquoted_rows))
+    path = tmp_path / f"rows.{kind}{ending}"
+    path.write_bytes(PACKERS[ending](text.replace("\n", line_ending).encode(codec)))
     assert read(path) == rows
 
 
@@ -87,6 +100,88 @@ def test_every_kind_of_source_gives_the_same_tokens(runs, tmp_path):
         encoded(runs, train_path=tmp_path / "own.csv", prompt_field="my_question", completion_field="Answer Text")
         == expected
     )
+
+
+def test_arrow_files_and_saved_data_sets_give_the_same_rows(tmp_path):
+    rows = datasets.Dataset.from_list(ROWS)
+    rows.select([2, 0, 1]).save_to_disk(tmp_path / "saved", num_shards=2)
+    assert read(tmp_path / "saved") == [ROWS[2], ROWS[0], ROWS[1]]
+    assert read(tmp_path / "saved" / "*00001-of*.arrow") == [ROWS[1]]
+    pyarrow.feather.write_feather(pa.Table.from_pylist(ROWS), tmp_path / "rows.arrow")
+    assert read(tmp_path / "rows.arrow") == ROWS
+
+    datasets.DatasetDict(train=rows.select([0, 1]), valid=rows.select([2])).save_to_disk(tmp_path / "splits")
+    assert read(tmp_path / "splits") == ROWS[:2] and read(tmp_path / "splits" / "valid", split="test") == ROWS[2:]
+    assert Reader(str(tmp_path / "splits"), COLUMNS).listing.passed_over == ["the split valid"]
+    with pytest.raises(UsageError, match=r"no split called test.*train, valid"):
+        read(tmp_path / "splits", split="test")
+
+
+def test_what_a_file_holds_counts_and_not_its_last_ending(tmp_path):
+    content = json.dumps(ROWS[0]).encode()
+    (tmp_path / "unpacked.jsonl.gz").write_bytes(content)
+    (tmp_path / "packed.jsonl").write_bytes(gzip.compress(content))
+    assert read(tmp_path / "unpacked.jsonl.gz") == read(tmp_path / "packed.jsonl") == ROWS[:1]
+
+
+@pytest.mark.parametrize(("codec", "word"), [("cp1252", "café €"), ("shift_jis", "表示"), ("cp1251", "да")])
+def test_a_legacy_table_trains_beside_unicode_json(runs, tmp_path, codec, word):
+    rows = [{"prompt": "a", "completion": word}]
+    (tmp_path / "old.csv").write_text(table(rows), encoding=codec)
+    (tmp_path / "new.jsonl").write_text(json.dumps(rows[0], ensure_ascii=False), encoding="utf-8")
+    paths = [tmp_path / "old.csv", tmp_path / "new.jsonl"]
+    assert encoded(runs, train_path=paths, encoding=codec) == 2 * encoded(runs, train_path=paths[1])
+    assert encoded(runs, train_path=paths[0], encoding="latin-1") != encoded(runs, train_path=paths[1])
+    for wrong, message in [(None, "old.csv:2: .*--encoding"), ("ascii", "not text in ascii"), ("zip", "not known")]:
+        with pytest.raises(UsageError, match=message):
+            encoded(runs, train_path=paths[0], encoding=wrong)
+
+
+@pytest.mark.parametrize(
+    ("text", "header", "num_rows"),
+    [
+        ("prompt,reply\nhi,hello\ninput,output\nup,down\n", ["prompt", "reply"], 3),
+        ("question,answer\nprompt,completion\n", ["question", "answer"], 1),
+        ("en,fr\ncat,chat\ndog,chien\ntext,texte\n", ["en", "fr"], 3),
+        ("text\nhello\nprompt;completion\nbye\n", ["text"], 3),
+        ('id,text\n1,"see\nprompt,completion\n"\n', ["id", "text"], 1),
+        ("Prompt,\nprompt,completion\na,b\n", ["prompt", "completion"], 1),
+        ("Made by,Kim\nprompt,completion\na,b\n", ["prompt", "completion"], 1),
+        ("Input,emails\nOutput,replies\n\nprompt,completion\na,b\n", ["prompt", "completion"], 1),
+    ],
+)
+def test_the_header_is_below_a_title_and_above_data_that_holds_known_words(tmp_path, text, header, num_rows):
+    (tmp_path / "a.csv").write_text(text)
+    reader = Reader(str(tmp_path / "a.csv"), COLUMNS)
+    assert [list(record.row) for _, record in reader] == [header] * num_rows
+    assert bool(reader.remarks) != text.startswith(",".join(header))
+
+
+def test_a_stray_quote_in_a_tsv_swallows_no_rows(runs, tmp_path, capsys):
+    completions = ['"Open', "plain", 'shut"', '"Hi," she said', 'a 5" nail']
+    (tmp_path / "a.tsv").write_text("prompt\tcompletion\n" + "".join(f"q\t{text}\n" for text in completions))
+    assert [row["completion"] for row in read(tmp_path / "a.tsv")] == completions
+    for _ in ("fresh", "cached"):
+        encoded(runs, train_path=tmp_path / "a.tsv")
+        assert "read as text, first in line 2" in capsys.readouterr().err
+
+    (tmp_path / "ragged.tsv").write_text('prompt\tcompletion\nq\t"Open\nshort\nq\tshut"\n')
+    encoded(runs, train_path=tmp_path / "ragged.tsv")
+    assert "one row of the lines from 2 on" in capsys.readouterr().err
+    code = [{"prompt": "q", "completion": "def f():\n\treturn 1"}]
+    (tmp_path / "code.tsv").write_text(table(code, "\t"))
+    assert read(tmp_path / "code.tsv") == code
+
+
+def test_arrays_as_people_and_programs_write_them(tmp_path):
+    (tmp_path / "a.json").write_text(
+        '[{"text": "} \\\\u ] \\ud83d\\ude00", "x": NaN, "y": "\\ud83d"},'
+        '\n7, [{}],\n{"a": 1, "a": 2},]\n\ufeff[{"text": "b"}]'
+    )
+    lines, rows = zip(*(record[:2] for _, record in Reader(str(tmp_path / "a.json"), COLUMNS)), strict=True)
+    assert lines == (1, 2, 2, 3, 4)
+    assert rows[0]["text"] == "} \\u ] 😀" and rows[4] == {"text": "b"}
+    assert [str(row)[:14] for row in rows[1:4]] == ["not a JSON obj", "not a JSON obj", "the key 'a' oc"]
 
 
 def test_a_space_after_each_comma_is_dropped_only_if_the_header_has_it_too(tmp_path):
@@ -121,7 +216,13 @@ def test_plain_text_by_line_paragraph_or_file(tmp_path):
         ("a.csv", b"text\nhello, world\n", "2 cells, but the header has 1"),
         ("a.csv", b'prompt,completion\na,"b\nc,d\n', "a.csv:2: .*quotation mark"),
         ("a.csv", b"prompt,Prompt,completion\na,b,c\n", "two columns"),
-        ("a.xlsx", b"PK\x03\x04", "Save it as"),
+        ("a.xlsx", b"PK\x03\x04", "no .xlsx file"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", "Save it as .xlsx"),
+        ("a.arrow", b"nonsense", "damaged"),
+        *[
+            (f"a.json{end}", PACKERS[end](json.dumps(ROWS * 99).encode())[:-9], "cut short")
+            for end in list(PACKERS)[1:]
+        ],
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "never closed"),
         ("a.json", b'[{"text": "a"},\n{"text": b}]', "a.json:2: not valid JSON"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 9999)[:-20], "cut short"),
@@ -156,11 +257,27 @@ def test_ten_compressed_gigabytes_in_one_row_are_refused_without_being_read(tmp_
         read(tmp_path / f"{name}.gz")
 
 
-def test_a_folder_with_training_and_test_files_is_not_guessed_at(runs, tmp_path):
-    for name in ("train.jsonl", "test.jsonl"):
-        runs.file(name, ROWS)
-    with pytest.raises(UsageError, match="holds training and test files"):
+@pytest.mark.parametrize(
+    "names", [("train", "test"), ("train", "valid"), ("data", "eval"), ("trainset", "held_out"), ("a", "dev/b")]
+)
+def test_a_folder_with_training_and_test_files_is_not_guessed_at(runs, tmp_path, names):
+    (tmp_path / "dev").mkdir()
+    for name in names:
+        runs.file(f"{name}.jsonl", ROWS)
+    with pytest.raises(UsageError, match=f"holds training and test files, such as {names[1]}"):
         read(tmp_path)
+
+
+def test_the_log_and_check_list_the_files_read_and_passed_over(runs, tmp_path, command, capsys):
+    folder = tmp_path / "notes"
+    folder.mkdir()
+    for name in ("a.txt", "dev.md", "README.md", "slides.pdf", ".hidden.txt"):
+        (folder / name).write_text("a cat sat")
+    runs.file("notes/license_questions.jsonl", ROWS)
+    assert len(encoded(runs, train_path=folder)) == 5
+    for output in (capsys.readouterr().err, command("check", *runs.flags(train_path=folder))):
+        assert "files read: a.txt, dev.md, license_questions.jsonl" in output
+        assert "passed over: README.md, slides.pdf" in output and "also trains on dev.md" in output
 
 
 def test_unused_columns_may_be_anything_and_bad_rows_are_skipped_only_on_request(runs, capsys):

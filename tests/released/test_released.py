@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import trainloop
 from tests.released import interface
-from tests.runs import ROOT, Output, mostly_slow
+from tests.runs import ROOT, Output, mostly_slow, write_rows
 
 RELEASE = Path(__file__).parent / "253f81a"
 RUNS = json.loads((RELEASE / "runs.json").read_text())
@@ -65,6 +65,16 @@ def test_an_interrupted_run_resumes_from_its_stored_config(release, command, nam
 def test_an_interrupted_run_resumes_from_the_settings_that_started_it(release, name):
     trainloop.train(output_dir=f"{name}/interrupted", resume=True, **RUNS[name]["settings"])
     assert_goes_on_as_released(name)
+
+
+def test_a_run_whose_tokens_have_been_corrected_since_says_so_and_goes_on_if_allowed(release):
+    settings = RUNS["lm"]["settings"] | {"output_dir": "lm/interrupted", "resume": True}
+    path = Path(settings["train_path"])
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    write_rows(path, [rows[0] | {"loss": False}, *rows[1:]])  # the release trained on such a row
+    with pytest.raises(trainloop.UsageError, match=r"(?s)corrects how an earlier version tokenised.*--allow-changes"):
+        trainloop.train(**settings)
+    assert trainloop.train(**settings, allow_changes=True)["status"] == "completed"
 
 
 def test_todays_example_task_resumes_the_released_ones_run(release):

@@ -166,7 +166,9 @@ def test_a_task_brings_defaults_that_never_overrule_the_user(task, given, expect
     ("task", "setting"),
     [
         ("lm", {"kl_beta": 1}),
-        ("dpo", {"prompt_field": "q"}),
+        ("dpo", {"completion_field": "a"}),
+        ("translation", {"system_prompt": "Be brief."}),
+        ("link-prediction", {"long_rows": "split"}),
         ("link-prediction", {"epsilon": 1}),
         ("lm", {"private": True}),
     ],

@@ -8,6 +8,7 @@ from trainloop.checkpoint.format import Manifest
 from trainloop.config.config import Config
 from trainloop.config.setting import flag
 from trainloop.config.tasks import SETTINGS
+from trainloop.data.cache import ENCODING_VERSION
 from trainloop.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -22,9 +23,7 @@ def check_settings(config: Config, manifest: Manifest, total_steps: int, fingerp
             changes.append(f"{flag(name)} was {saved} and is now {value}")
     for name, fingerprint in fingerprints.items():
         if manifest["data"].get(name) != fingerprint:
-            changes.append(
-                f"the {name} changed: its rows, or how they are tokenised (columns, --ctx-len, tokens, template)"
-            )
+            changes.append(f"the {name} changed: {_causes_of_other_tokens(config, manifest)}")
     if total_steps < manifest["total_steps"]:
         changes.append(f"the run was {manifest['total_steps']} updates long and is now {total_steps}")
     _refuse(changes, config)
@@ -32,6 +31,15 @@ def check_settings(config: Config, manifest: Manifest, total_steps: int, fingerp
         logger.info(
             "The run grows from %d to %d updates, on the longer schedule.", manifest["total_steps"], total_steps
         )
+
+
+def _causes_of_other_tokens(config: Config, manifest: Manifest) -> str:
+    causes = "its rows, or how they are tokenised (columns, --ctx-len, tokens, template)"
+    if config.data.chat_date != manifest["settings"].get("chat_date"):
+        causes += "; the chat template prints the date, so try the day that the run began as --chat-date"
+    if manifest.get("encoding_version", 1) < ENCODING_VERSION:
+        causes += "; also, this trainloop corrects how an earlier version tokenised some rows (see docs/data.md)"
+    return causes
 
 
 def check_identity(config: Config, manifest: Manifest, identity: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trainloop.commands.folders import unused_folder
 from trainloop.config.flags import Parser, config_from_dict
+from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.errors import UsageError
 
 
@@ -75,7 +76,8 @@ def main(argv: Sequence[str]) -> int:
         ).save_pretrained(draft)
         if record:
             record = {name: value for name, value in record.items() if name != "files"}
-            record |= {"settings": {"lora_config": lora}, "results": {}}
+            chat_settings = {name: record["settings"].get(name) for name in (*CHAT_SETTINGS, "chat_date")}
+            record |= {"settings": {"lora_config": lora} | chat_settings, "results": {}}
             (draft / EXPORT_RECORD).write_text(to_json(record, indent=2), encoding="utf-8")
             (draft / "README.md").write_text(model_card(record, draft), encoding="utf-8")
     print(f"Wrote {target}. Ask it with: trainloop generate {target} --prompt QUESTION")
@@ -91,7 +93,7 @@ def _read_document(name: str) -> str:
             text += line
             if len(text) > MAX_ROW_CHARACTERS:
                 raise too_long(path, 1)
-    except (OSError, EOFError, UnicodeError) as error:
+    except OSError as error:
         raise UsageError(f"Cannot read --document {name}: {error}") from None
     if not text.strip():
         raise UsageError(f"--document {name} is empty.")

@@ -94,8 +94,7 @@ def _rows(data: "Data", draws: list[int]) -> str:
         statistics, rows = part.statistics, len(part.positions)
         role = f"training, {draws[index]:,} drawn per epoch" if index < len(draws) else "test"
         lines.append(f"{part.name} ({role}): {rows:,} rows, {statistics.describe_formats()}")
-        findings = [f"{count:,} {note}" for note, count in statistics.notes.items()]
-        findings += [f"{count:,} dropped because {reason}" for reason, count in statistics.dropped.items()]
+        findings = [*part.findings.facts, *part.findings.warnings]
         if statistics.bad:
             findings.append(f"{statistics.bad:,} bad rows skipped")
         hashes = part.column("hash")

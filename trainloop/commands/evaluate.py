@@ -73,6 +73,8 @@ def _config(task_name: str, given: dict[str, Any], export: "Export") -> Config:
         inherited.append("load_in_4bit")
     if task_name == export.settings.get("task"):
         inherited += names_in(*(group for group in spec.groups if group not in spec.training_only))
+    if given.get("prompt_field") or given.get("prompt_template"):  # either replaces both
+        inherited = [name for name in inherited if name not in ("prompt_field", "prompt_template")]
     fallback = {name: export.settings.get(name) for name in inherited if name not in spec.refuses}
     fallback |= {"train_path": given["test_path"], "output_dir": "unused"}
     return config_from_dict(given | {"task": task_name}, fallback)

@@ -1,8 +1,11 @@
 """`trainloop generate`."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from trainloop.config.checks import check_encoding
 from trainloop.config.flags import Parser
+from trainloop.config.setting import flag
 from trainloop.errors import UsageError
 
 TRANSLATION_FORMATS = ("smugri_mt", "smugri_lid", "alpaca")
@@ -16,7 +19,11 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--prompt", help="One prompt. With neither this nor --file, an interactive session starts.")
     parser.add_argument("--file", help="Prompts, in any file that training reads. Answers are printed as JSON Lines.")
     parser.add_argument("--prompt-field", help="The file's column of prompts. Default: as in training.")
-    parser.add_argument("--system", help="A system message, for a chat model.")
+    parser.add_argument("--prompt-template", help="Build the prompt from columns. Default: as in training.")
+    parser.add_argument("--sheet", help="The sheet of an .xlsx file.")
+    parser.add_argument("--encoding", help="The encoding of a CSV, TSV or plain text file, such as cp1252.")
+    parser.add_argument("--system", help="A system message, for a chat model. Default: training's --system-prompt.")
+    parser.add_argument("--chat-template-kwargs", type=dict[str, Any], help="Default: as in training.")
     parser.add_argument("--format", choices=["chat", "text"], help="Default: what the model was trained on.")
     parser.add_argument("--max-new-tokens", type=int, default=256, help="The longest answer.")
     parser.add_argument("--temperature", type=float, default=0.0, help="0 always takes the likeliest token.")
@@ -29,8 +36,11 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--model-name", help="An adapter's base model, if it has moved.")
     parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the model.")
     options = vars(parser.get_defaults()) | parser.parse(argv)
-    if options["prompt"] is not None and options["file"]:
-        raise UsageError("--prompt and --file exclude each other. Drop one of them.")
+    for first, second in [("prompt", "file"), ("prompt_field", "prompt_template")]:
+        if options[first] is not None and options[second]:
+            raise UsageError(f"{flag(first)} and {flag(second)} exclude each other. Drop one of them.")
+    if options["encoding"]:
+        check_encoding(options["encoding"])
     if min(options["max_new_tokens"], options["batch_size"]) < 1 or not options["temperature"] >= 0:
         raise UsageError("--max-new-tokens and --batch-size must be at least 1, and --temperature at least 0.")
     if options["num_beams"] is not None and options["num_beams"] < 1:
@@ -51,7 +61,7 @@ def main(argv: Sequence[str]) -> int:
     if options["file"]:
         speaker.answer_file(options["file"])
     elif options["prompt"] is not None:
-        speaker.answer_aloud(options["prompt"], speaker.opening())
+        speaker.answer_aloud(speaker.fill_template(options["prompt"]), [])
     else:
         speaker.converse()
     return 0

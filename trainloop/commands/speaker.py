@@ -3,14 +3,19 @@
 import json
 import sys
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
-from trainloop.data.io.files import Row, column_name
+from trainloop.config.groups import DataSettings
+from trainloop.data.columns import WatchedRow
+from trainloop.data.io.files import Row
 from trainloop.data.io.readers import Reader
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.formats import COLUMNS, read_prompt
+from trainloop.data.text.messages import Conversation
+from trainloop.data.text.prompts import as_messages, make_conversation, named_columns, named_prompt
 from trainloop.data.text.spans import PlainText
 from trainloop.errors import BadRow, UsageError
 from trainloop.export.exported import Export
@@ -31,22 +36,46 @@ class Speaker:
             is_chat = options["format"] == "chat"
         else:
             is_chat = self.export.record.get("chat", bool(self.tokenizer.chat_template))
-        self.chat = Chat(self.tokenizer) if is_chat else None
-        if options["system"] and not self.chat:
+        if options["system"] and not is_chat:
             raise UsageError("--system needs a chat model, and this one was trained on plain text. Add --format chat.")
+        self.settings = _row_settings(export.settings, options, is_chat)
+        self.chat = None
+        if is_chat:
+            self.chat = Chat(self.tokenizer, self.settings.chat_template_kwargs, self.settings.chat_date)
         self.text = PlainText(self.tokenizer)
-        end_of_turn = self.chat.end_of_turn_id if self.chat else None
-        self.stop = stop_tokens(model.generation_config, end_of_turn, self.tokenizer.eos_token_id)
+        ends_of_turn = self.chat.stop_ids if self.chat else []
+        self.stop = stop_tokens(model.generation_config, *ends_of_turn, self.tokenizer.eos_token_id)
+        self._warned: set[str] = set()
         torch.manual_seed(options["seed"])
 
-    def opening(self) -> list[dict[str, Any]]:
-        return [{"role": "system", "content": self.options["system"]}] if self.options["system"] else []
+    def fill_template(self, text: str) -> str:
+        """A prompt that comes without columns takes the place of the template's, if that has only one."""
+        if not self.settings.prompt_template:
+            return text
+        columns = set(named_columns(self.settings))
+        if len(columns) > 1:
+            self._warn(f"give the whole prompt, in the form {self.settings.prompt_template!r}, or a --file of columns")
+            return text
+        return str(named_prompt(dict.fromkeys(columns, text), self.settings))
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            print(f"trainloop: {text}.", file=sys.stderr)
+
+    def _encode_chat(self, conversation: Conversation) -> list[int]:
+        if not self.chat:
+            raise BadRow("it is a chat, but the model was trained on plain text. Add --format chat.")
+        tokens = self.chat.encode_prompt(conversation)
+        for note in [*conversation.notes, *tokens.notes]:
+            self._warn(f"some prompts {note}")
+        return tokens.ids
 
     def encode(self, prompt: str, history: list[dict[str, Any]]) -> list[int]:
         if not prompt.strip():
             raise BadRow("the prompt is empty.")
         if self.chat:
-            return self.chat.encode_prompt([*history, {"role": "user", "content": prompt}])
+            return self._encode_chat(make_conversation({}, history + as_messages(prompt), self.settings))
         # In training, a space at the prompt's end went with the answer's first token.
         text = prompt.removesuffix(" ") + self.export.record.get("prompt_suffix", "")
         return self.text.encode(text, "", close=False).ids
@@ -74,45 +103,67 @@ class Speaker:
 
     def converse(self) -> None:
         print("Type a message. /reset forgets the conversation, and Ctrl-D ends it.", file=sys.stderr)
-        history = self.opening()
+        history: list[dict[str, Any]] = []
         while True:
             try:
                 line = input("> " if sys.stdin.isatty() else "")
             except (EOFError, KeyboardInterrupt):
                 return
             if line.strip() == "/reset":
-                history = self.opening()
+                history = []
             elif line.strip():
                 try:
-                    answer = self.answer_aloud(line, history)
-                    history += [{"role": "user", "content": line}, {"role": "assistant", "content": answer}]
+                    prompt = self.fill_template(line)
+                    answer = self.answer_aloud(prompt, history)
+                    history += as_messages(prompt) + as_messages(answer, "assistant")
                 except UsageError as error:
                     print(f"trainloop: {error} /reset starts afresh.", file=sys.stderr)
 
     def answer_file(self, spec: str) -> None:
-        field = self.options["prompt_field"] or self.export.settings.get("prompt_field")
-        field = field and column_name(field)
+        columns = named_columns(self.settings)
+        are_required = self.options["prompt_field"] or self.options["prompt_template"]
 
         def read(row: Row) -> tuple[Any, list[int]]:
-            prompt, tools = read_prompt(row, field, required=bool(self.options["prompt_field"]))
+            if are_required or any(column in row for column in columns):
+                prompt = read_prompt(row, self.settings)
+            else:  # the file has other columns than the training rows had
+                prompt = read_prompt(row, replace(self.settings, prompt_field=None, prompt_template=None))
+                if isinstance(prompt, str):
+                    prompt = self.fill_template(prompt)
             if isinstance(prompt, str):
-                return prompt, self.encode(prompt, self.opening())
-            if not self.chat:
-                raise BadRow("it is a chat, but the model was trained on plain text. Add --format chat.")
-            return prompt, self.chat.encode_prompt(prompt, tools)
+                return prompt, self.encode(prompt, [])
+            return prompt.messages, self._encode_chat(prompt)
 
-        for batch in self.read_in_batches(spec, [*COLUMNS, *filter(None, [field])], read):
+        for batch in self.read_in_batches(spec, [*COLUMNS, *columns], read):
             for (prompt, _), result in zip(batch, self.answer([ids for _, ids in batch]), strict=True):
                 print(json.dumps({"prompt": prompt} | result, ensure_ascii=False), flush=True)
 
     def read_in_batches(self, spec: str, columns: Collection[str], read: Callable[[Row], T]) -> list[list[T]]:
         """All rows are checked before the first is answered."""
-        reader, items, size = Reader(spec, columns, split="test"), [], self.options["batch_size"]
-        for file, (line, row) in reader:
+        reader = Reader(spec, columns, split="test", sheet=self.options["sheet"], encoding=self.options["encoding"])
+        items = []
+        for file, (line, row, _) in reader:
             try:
                 if isinstance(row, BadRow):
                     raise row
-                items.append(read(row))
+                items.append(read(WatchedRow(row)))
             except BadRow as error:
                 raise UsageError(f"{reader.files[file]}:{line}: {error}") from None
+        for file, remark in reader.remarks:
+            self._warn(f"in {reader.files[file]}, {remark}")
+        size = self.options["batch_size"]
         return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _row_settings(trained: dict[str, Any], options: dict[str, Any], is_chat: bool) -> DataSettings:
+    """How prompts were built in training, unless a flag says otherwise."""
+    columns = options if options["prompt_field"] or options["prompt_template"] else trained
+    return DataSettings(
+        train_path=[],
+        prompt_field=columns.get("prompt_field"),
+        prompt_template=columns.get("prompt_template"),
+        chat=is_chat,
+        system_prompt=trained.get("system_prompt") if options["system"] is None else options["system"],
+        chat_template_kwargs=(trained.get("chat_template_kwargs") or {}) | (options["chat_template_kwargs"] or {}),
+        chat_date=trained.get("chat_date"),
+    )

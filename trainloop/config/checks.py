@@ -1,10 +1,12 @@
 """Refuses settings that are out of range, or that do not fit together."""
 
+import datetime
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from trainloop.config.groups import TECHNIQUES, TRACKERS, DataSettings
+from trainloop.config.prompt_template import parse_prompt_template
 from trainloop.config.setting import flag, names_in
 from trainloop.config.tasks import SETTINGS, TASK_GROUPS, spec_of
 from trainloop.errors import UsageError, suggest
@@ -16,6 +18,7 @@ _EXCLUDE_EACH_OTHER = [
     ("resume", "overwrite"),
     ("ds_config", "fsdp"),
     ("test_path", "test_size"),
+    ("prompt_field", "prompt_template"),
     ("unfreeze", "lora"),
     ("load_in_4bit", "fsdp"),
     ("load_in_4bit", "ds_config"),
@@ -39,6 +42,7 @@ def check_config(config: "Config") -> None:
     _check_choices("without", config.hardware.without, TECHNIQUES)
     _check_choices("report_to", config.run.report_to, TRACKERS)
     _check_one_number_per_set(config.data)
+    _check_text_settings(config.data)
 
     for first, second in _EXCLUDE_EACH_OTHER:
         if settings[first] and settings[second]:
@@ -76,6 +80,25 @@ def _check_further_ranges(config: "Config") -> None:
         raise UsageError(f"--test-size is {test_size}. Give a share between 0 and 1, such as 0.1.")
     if not config.run.max_seconds > 0:
         raise UsageError(f"--max-time is {config.run.max_time}. It must be above 0.")
+
+
+def _check_text_settings(data: DataSettings) -> None:
+    if data.prompt_template:
+        parse_prompt_template(data.prompt_template)
+    if data.encoding:
+        check_encoding(data.encoding)
+    if data.chat_date:
+        try:
+            datetime.date.fromisoformat(data.chat_date)
+        except ValueError:
+            raise UsageError(f"--chat-date is {data.chat_date}. Write a day as YYYY-MM-DD.") from None
+
+
+def check_encoding(name: str) -> None:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise UsageError(f"--encoding {name} is not known. Give a name such as cp1252, latin-1 or shift_jis.") from None
 
 
 def _check_choices(name: str, values: list[str] | None, known: tuple[str, ...]) -> None:

@@ -1,5 +1,6 @@
 """Turns a command line, a config file or a dict into a Config."""
 
+import datetime
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -115,8 +116,14 @@ def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
     if any(given.get(name) not in (None, False) for name in _IMPLY_LORA):
         values["lora"] = True
 
-    defaults = {"lr": 2e-4 if values.get("lora") else 5e-6}
-    defaults |= spec_of(given.get("task", SETTINGS["task"].default)).defaults(values)
+    spec = spec_of(given.get("task", SETTINGS["task"].default))
+    defaults: dict[str, Any] = {"lr": 2e-4 if values.get("lora") else 5e-6}
+    if "chat" not in spec.refuses:
+        if given.get("system_prompt"):
+            values["chat"] = True
+        elif given.get("chat_template") or given.get("chat_template_kwargs"):
+            defaults["chat"] = True  # with `--chat false`, they apply only to rows that are chats already
+    defaults |= spec.defaults(values)
     # A task's default must not overrule another way of saying the same thing.
     if "grad_accum" in given:
         defaults.pop("global_batch_size", None)
@@ -147,6 +154,8 @@ def _normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
             return [plain(item) for item in value]
         if isinstance(value, type):  # a task
             return f"{value.__module__}:{value.__qualname__}"
+        if isinstance(value, datetime.date):  # as YAML reads a bare 2025-01-31
+            return value.isoformat()
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     return {str(name).replace("-", "_"): plain(value) for name, value in settings.items()}

@@ -24,7 +24,11 @@ TECHNIQUES = (
     "allocator",
 )
 # How rows are encoded. They key the token cache, and an export records them for `evaluate` and `generate`.
-ENCODING_SETTINGS = ("task", "task_options", "prompt_field", "completion_field", "ctx_len", "train_on", "text_rows")
+CHAT_SETTINGS = ("chat", "system_prompt", "chat_template_kwargs")
+ENCODING_SETTINGS = (
+    *("task", "task_options", "ctx_len", "long_rows", "train_on", "text_rows"),
+    *("prompt_field", "completion_field", "prompt_template", *CHAT_SETTINGS, "chat_date"),
+)
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 
 
@@ -79,12 +83,24 @@ class DataSettings:
     max_test_rows: int | None = setting(None, "Evaluate only the first N rows of each test set.", minimum=1)
     prompt_field: str | None = setting(None, "The column that holds the prompt, such as question.")
     completion_field: str | None = setting(None, "The column that holds the scored text, such as answer.")
+    prompt_template: str | None = setting(None, 'Build the prompt from columns, as in "{context}\\n\\nQ: {question}".')
     ctx_len: int = setting(
         None, "Longest example in tokens. Default: 2048 or the model's limit, whichever is less.", minimum=2
     )
-    chat_template: str | None = setting(None, "A Jinja file to use instead of the model's chat template.")
+    long_rows: Literal["cut", "split", "drop"] = setting("cut", "What becomes of a row that is longer than --ctx-len.")
+    chat: bool = setting(False, "Make a user's and an assistant's turn of each prompt and completion.")
+    system_prompt: str | None = setting(None, "The system message for rows without one. Implies --chat.")
+    chat_template: str | None = setting(None, "A Jinja file to use instead of the model's template. Implies --chat.")
+    chat_template_kwargs: dict[str, Any] | None = setting(
+        None, 'Variables for the chat template, such as {"enable_thinking": false}. Implies --chat.'
+    )
+    chat_date: str | None = setting(
+        None, "The day that a chat template takes for today, as YYYY-MM-DD. Default: the day that the run began."
+    )
     train_on: Literal["all_turns", "last_turn"] = setting("all_turns", "Which of the assistant's turns are scored.")
     text_rows: Literal["line", "paragraph", "file"] = setting("line", "What makes one row of a plain text file.")
+    sheet: str | None = setting(None, "The sheet of an .xlsx file. Default: the only one that holds rows to train on.")
+    encoding: str | None = setting(None, "The encoding of CSV, TSV and plain text files, such as cp1252.")
     skip_bad_rows: bool = setting(False, "List rows that cannot be used and leave them out, instead of stopping.")
     cache_dir: str | None = setting(None, "Where tokenised rows are kept. Default: inside the datasets cache.")
 

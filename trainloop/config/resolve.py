@@ -15,6 +15,7 @@ class Surroundings:
 
     world_size: int = 1
     fastest_precision: str = "no"  # what --mx auto means on this device
+    today: str | None = None  # as YYYY-MM-DD
     launcher_precision: str | None = None
     launcher_wants_fsdp: bool = False
     deepspeed_file: DeepSpeedFile | None = None
@@ -35,7 +36,8 @@ def resolve(config: Config, surroundings: Surroundings) -> Config:
     global_batch_size = config.batch.global_batch_size or saved.get("global_batch_size")
     if global_batch_size is None:
         global_batch_size = config.batch.batch_size_per_device * config.batch.grad_accum * surroundings.world_size
-    return config.replace(mx=precision, global_batch_size=global_batch_size)
+    chat_date = config.data.chat_date or saved.get("chat_date") or surroundings.today
+    return config.replace(mx=precision, global_batch_size=global_batch_size, chat_date=chat_date)
 
 
 def _adopt_launcher_settings(config: Config, surroundings: Surroundings) -> Config:

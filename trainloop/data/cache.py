@@ -17,7 +17,7 @@ from trainloop.errors import TrainingError, UsageError, abridge
 
 logger = logging.getLogger(__name__)
 
-CACHE_VERSION = 1  # raise it whenever the same input would be encoded differently
+ENCODING_VERSION = 2  # raise it whenever the same input would be encoded differently
 BYTES_PER_BATCH = 2**23  # large, because opening the table touches every batch
 MAX_LISTED_ERRORS = 20
 
@@ -27,7 +27,7 @@ def encode_data_set(
 ) -> tuple[datasets.Dataset, Statistics]:
     """`encoding_key` must hold everything, besides the row, that `encode` depends on."""
     root = Path(cache_dir).expanduser() if cache_dir else Path(datasets.config.HF_DATASETS_CACHE) / "trainloop"
-    key = json.dumps([CACHE_VERSION, reader.key(), encoding_key, skip_bad_rows], sort_keys=True)
+    key = json.dumps([ENCODING_VERSION, reader.key(), encoding_key, skip_bad_rows], sort_keys=True)
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -87,5 +87,6 @@ def _write(reader: Reader, encode: Encode, target: Path, skip_bad_rows: bool) ->
     if not statistics.rows:
         dropped = abridge(f"{count} dropped because {reason}" for reason, count in statistics.dropped.items())
         raise UsageError(f"{reader.spec} has no usable rows: {dropped or 'it is empty'}.")
+    statistics.remarks = reader.remarks
     statistics.fingerprint = digest.hexdigest()
     return statistics

@@ -16,6 +16,7 @@ from trainloop.config.files import split_name
 from trainloop.data.cache import encode_data_set, list_bad_rows
 from trainloop.data.encoding import Encode, Statistics
 from trainloop.data.example import Example, Tokens
+from trainloop.data.findings import Findings, collect_findings
 from trainloop.data.io.in_memory import InMemoryReader
 from trainloop.data.io.readers import Reader
 from trainloop.errors import UsageError
@@ -32,6 +33,7 @@ class Part:
     table: datasets.Dataset
     statistics: Statistics
     positions: np.ndarray  # in the table
+    findings: Findings
 
     def column(self, name: str) -> np.ndarray:
         return self.table.data.column(name).to_numpy()[self.positions]
@@ -54,7 +56,8 @@ class DerivedPart(Part):
     def __init__(self, origin: Part, rows: int, make: Callable[[int], Example]) -> None:
         sizes = np.array([(e.tokens, e.units, max(map(len, e.sequences))) for e in map(make, range(rows))])
         statistics = replace(origin.statistics, longest=int(sizes[:, 2].max()))
-        super().__init__(origin.name, origin.files, origin.table, statistics, np.resize(origin.positions, rows))
+        positions = np.resize(origin.positions, rows)
+        super().__init__(origin.name, origin.files, origin.table, statistics, positions, origin.findings)
         self.make = make
         hashes = super().column("hash") + (np.arange(rows) // len(origin.positions)).astype(np.uint64)
         self._columns = {"tokens": sizes[:, 0], "units": sizes[:, 1], "hash": hashes}
@@ -129,18 +132,19 @@ def load_part(
     name, location = split_name(spec)
     given_rows = config.objects.behind(spec)
     if given_rows is None:
-        reader = Reader(location, columns, settings.text_rows, split)
+        reader = Reader(location, columns, settings.text_rows, split, settings.sheet, settings.encoding)
     else:
         location = name
         reader = InMemoryReader(name, given_rows, columns)
     table, statistics = encode_data_set(reader, encode, key, settings.cache_dir, settings.skip_bad_rows)
-    part = Part(name, reader.files, table, statistics, np.arange(len(table), dtype=np.int32))
+    findings = collect_findings(reader.listing, statistics)
+    part = Part(name, reader.files, table, statistics, np.arange(len(table), dtype=np.int32), findings)
     formats = statistics.describe_formats() or config.model.task
     logger.info("%s: %d rows (%s), %d tokens.", location, len(table), formats, part.column("tokens").sum())
-    for note, count in statistics.notes.items():
-        logger.warning("%s: %d rows %s.", location, count, note)
-    for reason, count in statistics.dropped.items():
-        logger.warning("%s: %d dropped because %s.", location, count, reason)
+    for fact in findings.facts:
+        logger.info("%s: %s.", location, fact)
+    for warning in findings.warnings:
+        logger.warning("%s: %s.", location, warning)
     if statistics.bad:
         logger.warning("%s: %d bad rows are skipped:\n%s", location, statistics.bad, list_bad_rows(reader, statistics))
     return part
@@ -178,14 +182,17 @@ def name_test_sets(parts: list[Part]) -> dict[str, Examples]:
 
 
 def _hold_out(part: Part, share: float, seed: int) -> Part:
-    """Takes rows out of `part`, and returns them."""
-    rows = len(part.positions)
+    """Takes rows out of `part`, and returns them. The pieces of a row stay together, unless it is the only one."""
+    row_of_example = np.cumsum(part.column("piece") == 0) - 1
+    if row_of_example[-1] == 0:
+        row_of_example = np.arange(len(part.positions))
+    rows = int(row_of_example[-1]) + 1
     if rows < 2:
         raise UsageError(f"{part.files[0]} has one row, which --test-size cannot split. Add rows or a --test-path.")
     count = min(max(round(share * rows), 1), rows - 1)
-    order = np.random.RandomState(seed).permutation(rows)
-    part.positions = np.sort(order[count:])
-    return Part(part.name, part.files, part.table, part.statistics, np.sort(order[:count]))
+    is_held_out = np.isin(row_of_example, np.random.RandomState(seed).permutation(rows)[:count])
+    part.positions = np.flatnonzero(~is_held_out)
+    return replace(part, positions=np.flatnonzero(is_held_out))
 
 
 def _keep_share(part: Part, ratio: float, seed: int) -> None:

@@ -18,14 +18,16 @@ from typing import Any
 
 import pyarrow as pa
 
+from trainloop.data.columns import WatchedRow
 from trainloop.data.example import Example
+from trainloop.data.io.columnar import count_characters
 from trainloop.data.io.files import Record, Row
-from trainloop.data.io.readers import Reader, count_characters
+from trainloop.data.io.readers import Reader
 from trainloop.errors import BadRow, DropRow
 
 logger = logging.getLogger(__name__)
 
-Encode = Callable[[Row], Example]
+Encode = Callable[[Row], Example | list[Example]]
 Chunk = list[tuple[int, Record]]
 
 ROWS_PER_CHUNK, CHARACTERS_PER_CHUNK = 500, 2**20
@@ -42,18 +44,23 @@ SCHEMA = pa.schema(
         "hash": pa.uint64(),  # of the first four; equal for rows that train alike
         "file": pa.int32(),
         "line": pa.int64(),
+        "piece": pa.int32(),  # from 0, within a row that was split
     }
 )
 
 
 @dataclass
 class Statistics:
-    rows: int = 0
+    rows: int = 0  # examples; a long row that is split counts once for each piece
+    labels: int = 0
+    lost_labels: int = 0  # to --ctx-len
     longest: int = 0  # tokens in the longest sequence
     largest_id: int = 0
     formats: dict[str, int] = field(default_factory=Counter)
     notes: dict[str, int] = field(default_factory=Counter)
     dropped: dict[str, int] = field(default_factory=Counter)  # by reason
+    unused: dict[str, int] = field(default_factory=Counter)  # for each column, the rows in which nothing read it
+    remarks: list[Any] = field(default_factory=list)  # the reader's: file index and text
     bad: int = 0
     bad_rows: list[Any] = field(default_factory=list)  # the first few: file index, line and fault
     fingerprint: str = ""  # of the encoded rows, so it ignores how and where they were saved
@@ -63,13 +70,24 @@ class Statistics:
             return next(iter(self.formats))
         return ", ".join(f"{count} {name}" for name, count in self.formats.items() if name)
 
+    def count(self, example: Example) -> None:
+        self.rows += 1
+        self.formats[example.format] += 1
+        self.lost_labels += example.lost_labels
+        for sequence in example.sequences:
+            self.labels += sequence.labels
+            self.longest = max(self.longest, len(sequence))
+            self.largest_id = max(self.largest_id, max(sequence.ids))
+
     def add(self, other: "Statistics") -> None:
         self.rows += other.rows
+        self.labels += other.labels
+        self.lost_labels += other.lost_labels
         self.bad += other.bad
         self.bad_rows += other.bad_rows
         self.longest = max(self.longest, other.longest)
         self.largest_id = max(self.largest_id, other.largest_id)
-        for name in ("formats", "notes", "dropped"):
+        for name in ("formats", "notes", "dropped", "unused"):
             getattr(self, name).update(getattr(other, name))
 
 
@@ -134,27 +152,37 @@ def _encode_in_worker(chunk: Chunk) -> tuple[pa.RecordBatch, Statistics]:
 
 def _encode_chunk(chunk: Chunk, encode: Encode) -> tuple[pa.RecordBatch, Statistics]:
     statistics, records = Statistics(), []
-    for file, (line, row) in chunk:
+    for file, (line, row, empty_columns) in chunk:
         try:
             if isinstance(row, BadRow):
                 raise row
-            example = encode(row)
+            watched = WatchedRow(row, empty_columns)
+            encoded = encode(watched)
         except BadRow as fault:
             statistics.bad += 1
             statistics.bad_rows.append([file, line, str(fault)])
             continue
         except DropRow as reason:
             statistics.dropped[str(reason)] += 1
+            statistics.lost_labels += reason.lost_labels
             continue
-        ids = [sequence.ids for sequence in example.sequences]
-        statistics.rows += 1
-        statistics.longest = max(statistics.longest, *map(len, ids))
-        statistics.largest_id = max(statistics.largest_id, *map(max, ids))
-        statistics.formats[example.format] += 1
-        for note in example.notes:
+        examples = encoded if isinstance(encoded, list) else [encoded]
+        for column in watched.unused():
+            statistics.unused[column] += 1
+        for note in dict.fromkeys(note for example in examples for note in example.notes):
             statistics.notes[note] += 1
-        scored = [sequence.scored for sequence in example.sequences]
-        record = {"ids": ids, "scored": scored, "extra": json.dumps(example.extra), "units": example.units}
-        digest = hashlib.blake2b(json.dumps(record).encode(), digest_size=8).digest()
-        records.append(record | {"tokens": example.tokens, "hash": int.from_bytes(digest), "file": file, "line": line})
+        for piece, example in enumerate(examples):
+            statistics.count(example)
+            records.append(_record(example) | {"file": file, "line": line, "piece": piece})
     return pa.RecordBatch.from_pylist(records, SCHEMA), statistics
+
+
+def _record(example: Example) -> dict[str, Any]:
+    record = {
+        "ids": [sequence.ids for sequence in example.sequences],
+        "scored": [sequence.scored for sequence in example.sequences],
+        "extra": json.dumps(example.extra),
+        "units": example.units,
+    }
+    digest = hashlib.blake2b(json.dumps(record).encode(), digest_size=8).digest()
+    return record | {"tokens": example.tokens, "hash": int.from_bytes(digest)}

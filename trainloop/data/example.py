@@ -11,6 +11,7 @@ class Tokens:
 
     ids: list[int]
     scored: list[bool]
+    notes: tuple[str, ...] = field(default=(), compare=False, repr=False)  # passed on to the Example that holds it
 
     def __post_init__(self) -> None:
         if len(self.ids) != len(self.scored):
@@ -36,6 +37,10 @@ class Example:
     format: str = ""  # what the row was recognised as, for the log
     notes: list[str] = field(default_factory=list)  # counted and logged as warnings: "12 rows " + the note
     source: str = ""  # file and line; filled in by the reader
+    lost_labels: int = 0  # those of its row that were cut off
+
+    def __post_init__(self) -> None:
+        self.notes = list(dict.fromkeys([*self.notes, *(note for each in self.sequences for note in each.notes)]))
 
     @property
     def tokens(self) -> int:

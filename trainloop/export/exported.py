@@ -12,6 +12,7 @@ from trainloop.checkpoint.folder import EXPORT_RECORD
 from trainloop.compat import import_bitsandbytes_offline
 from trainloop.config.files import read_json_object
 from trainloop.errors import UsageError
+from trainloop.models.causality import refuse_by_config
 from trainloop.models.loading import Source, quiet_transformers
 from trainloop.models.lora.saved import CONFIG, SavedAdapter, model_folder
 
@@ -49,6 +50,7 @@ class Export:
 
     def load(self, dtype: torch.dtype) -> tuple[Any, Any]:
         """The model, with its adapter if it has one, and the tokenizer."""
+        refuse_by_config(self.source)
         model, adapter = self.source.weights(dtype), self.adapter
         if adapter is None:
             return model, self.source.tokenizer()

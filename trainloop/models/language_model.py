@@ -15,8 +15,9 @@ from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.packing import group_by_length, pack
 from trainloop.data.prefixes import distinct_tokens, pack_by_prefix
-from trainloop.data.text.chat import Chat, read_template
+from trainloop.data.text.chat import Chat
 from trainloop.data.text.spans import PlainText
+from trainloop.models.causality import refuse_by_config, refuse_if_it_sees_ahead
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.kernels import install_kernels
 from trainloop.models.fast.matmul import onednn_is_faster
@@ -41,20 +42,19 @@ class LanguageModel(PretrainedModel):
     score: Scorer  # set by `load`
 
     def __init__(self, config: Config, source: Source, **options: Any) -> None:
+        refuse_by_config(source)
         super().__init__(config, source, **options)
-        if config.data.chat_template:
-            self.tokenizer.chat_template = read_template(config.data.chat_template)
         self.text = PlainText(self.tokenizer)
         self.is_chat = False  # if set, the export gets the chat template and its end token
 
     @cached_property
     def chat(self) -> Chat:
-        return Chat(self.tokenizer)
+        return Chat(self.tokenizer, self.config.data.chat_template_kwargs, self.config.data.chat_date)
 
     # Loading
 
     def load(self, setup: DeviceSetup, data: Data | None, *, shares_prefixes: bool = True) -> None:
-        if self.is_chat and self.chat.default_template:
+        if self.is_chat and self.chat.template.default:
             logger.info("The model has no chat template, so a plain one is used. --chat-template gives another.")
         longest = data.longest if data else self.ctx_len
         fast_path, self._layer_bytes = self._self_check(setup, longest, self._techniques(setup, shares_prefixes))
@@ -72,6 +72,7 @@ class LanguageModel(PretrainedModel):
         if self.lora:
             self.lora.inject_for_check(model)
         model.to(setup.device)
+        refuse_if_it_sees_ahead(model, self.source.name)
         fast_path = choose_fast_path(model, longest, techniques, self.config.model.router_aux_loss_coef)
         install_kernels(model, fast_path.extras)
         return fast_path, activation_bytes_per_token(model)
@@ -126,8 +127,8 @@ class LanguageModel(PretrainedModel):
     # Generating and saving
 
     def stop_tokens(self) -> list[int]:
-        end_of_turn = self.chat.end_of_turn_id if self.is_chat else None
-        return stop_tokens(self.transformer.generation_config, end_of_turn, self.tokenizer.eos_token_id)
+        ends_of_turn = self.chat.stop_ids if self.is_chat else []
+        return stop_tokens(self.transformer.generation_config, *ends_of_turn, self.tokenizer.eos_token_id)
 
     def continue_row(self, row: Tokens, max_new_tokens: int) -> dict[str, str]:
         """Continues the row from its last stretch of labels; text that is all labels, from its middle."""
@@ -143,7 +144,7 @@ class LanguageModel(PretrainedModel):
 
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         if self.is_chat and not self.tokenizer.chat_template:
-            self.tokenizer.chat_template = self.chat.default_template
+            self.tokenizer.chat_template = self.chat.template.default
         with self.score.own_forward():
             super().export(weights, folder)
         save_generation_config(self.transformer, self.stop_tokens(), folder)

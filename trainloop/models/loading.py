@@ -14,6 +14,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from torch import nn
 
+from trainloop.data.text.spans import USER_TOKENS
 from trainloop.errors import UsageError, abridge
 from trainloop.models.device_setup import DeviceSetup
 
@@ -61,6 +62,9 @@ class Source:
         tokenizer = self._load(transformers.AutoTokenizer, "tokenizer", folder, **options)
         if not tokenizer.encode("a", add_special_tokens=False):  # transformers makes up an empty one
             raise UsageError(f"{self.name} has no tokenizer files. Save the tokenizer beside the model.")
+        # An early export does not list the tokens that its user added, so any of them may be one.
+        is_export = Path(folder or self.name, "trainloop.json").is_file()
+        tokenizer.init_kwargs.setdefault(USER_TOKENS, sorted(tokenizer.get_added_vocab()) if is_export else [])
         return tokenizer
 
     def skeleton(self) -> Any:

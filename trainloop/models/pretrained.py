@@ -1,5 +1,6 @@
 """A pretrained model that a task owns: its tokens, its weights, LoRA under the guard, and saving."""
 
+import datetime
 import logging
 from collections.abc import Sequence
 from itertools import groupby
@@ -15,6 +16,7 @@ from trainloop import compat
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example
+from trainloop.data.text.template import prints_the_date, read_template
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.loading import Source, weights_fingerprint
@@ -58,6 +60,11 @@ class PretrainedModel(nn.Module):
         tokenizer_folder = self.init_adapter.tokenizer_folder if self.init_adapter else None
         self.vocabulary = load_vocabulary(source, tokens, tokenizer_folder)
         self.tokenizer = self.vocabulary.tokenizer
+        if config.data.chat_template:
+            self.tokenizer.chat_template = read_template(config.data.chat_template)
+        chat_date = None  # where it would not matter, it would only make the token cache miss each day
+        if prints_the_date(self.tokenizer):
+            chat_date = config.data.chat_date or datetime.date.today().isoformat()
 
         skeleton = source.skeleton()
         grow_embeddings(skeleton, self.vocabulary)
@@ -79,8 +86,8 @@ class PretrainedModel(nn.Module):
         else:
             self.shape = ModelShape.of(skeleton, None)
             self.what_trains = parameter_table(skeleton)
-        # With the two settings filled in that only the model can settle.
-        self.config = config.replace(ctx_len=self.ctx_len, lora_config=lora_options)
+        # With the settings filled in that only the model can settle.
+        self.config = config.replace(ctx_len=self.ctx_len, lora_config=lora_options, chat_date=chat_date)
 
     @property
     def transformer(self) -> Any:

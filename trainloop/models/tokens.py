@@ -10,6 +10,7 @@ import torch
 from transformers import AddedToken
 
 from trainloop.config.files import read_json_object
+from trainloop.data.text.spans import USER_TOKENS
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup, full_shape
 from trainloop.models.loading import Source, quiet_transformers
@@ -29,9 +30,8 @@ class Vocabulary:
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         parts = [type(tokenizer).__name__, rules, tokenizer.eos_token_id, tokenizer.encode(_SAMPLE)]
-        return hashlib.sha256(
-            repr([*parts, tokenizer.special_tokens_map, tokenizer.chat_template]).encode()
-        ).hexdigest()
+        parts += [tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer.init_kwargs.get(USER_TOKENS)]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def read_tokens(path: str | None) -> list[str]:
@@ -52,6 +52,8 @@ def load_vocabulary(source: Source, tokens: list[str], adapter_folder: Path | No
         ]
         vocabulary = load_vocabulary(source, inherited + tokens)
         vocabulary.tokenizer.chat_template = saved.chat_template
+        options = vocabulary.tokenizer.init_kwargs
+        options[USER_TOKENS] = sorted({*options[USER_TOKENS], *saved.init_kwargs[USER_TOKENS]})
         return vocabulary
     tokens = list(dict.fromkeys(tokens))
     vocabulary = _extend(source.tokenizer(), tokens)
@@ -72,6 +74,7 @@ def _extend(tokenizer: Any, tokens: list[str]) -> Vocabulary:
     before = {token: tokenizer.encode(token, add_special_tokens=False) for token in tokens if token not in known}
     to_add = [AddedToken(token, special=True, normalized=False) for token in tokens if token not in already_whole]
     tokenizer.add_tokens(to_add, special_tokens=True)
+    tokenizer.init_kwargs[USER_TOKENS] = sorted({*tokenizer.init_kwargs.get(USER_TOKENS, []), *tokens})
     ids = {token: tokenizer.convert_tokens_to_ids(token) for token in tokens}
     for token, token_id in ids.items():
         if (encoded := tokenizer.encode(token, add_special_tokens=False)) != [token_id]:

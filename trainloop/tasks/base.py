@@ -52,8 +52,11 @@ class Task(DataOptions, MicroBatchOptions, SavingOptions, DisplayOptions, Releas
     # Every task writes these.
 
     @abstractmethod
-    def encode(self, row: Row) -> Example:
-        """Raises BadRow for a row that the user must fix, and DropRow for one to leave out."""
+    def encode(self, row: Row) -> Example | list[Example]:
+        """Raises BadRow for a row that the user must fix, and DropRow for one to leave out.
+
+        A column that it does not read is reported as unused.
+        """
 
     @abstractmethod
     def load(self, placement: DeviceSetup, data: Data) -> Budget:

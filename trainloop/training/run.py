@@ -1,5 +1,6 @@
 """Sets a run up, in the order that finds mistakes soonest, hands it to the loop, and finishes it."""
 
+import datetime
 import logging
 import time
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from trainloop.checkpoint.format import Manifest
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
 from trainloop.config.resolve import Surroundings, resolve
+from trainloop.data.cache import ENCODING_VERSION
 from trainloop.data.dataset import Data
 from trainloop.data.schedule import Schedule
 from trainloop.errors import TrainingError, UsageError, describe
@@ -97,6 +99,7 @@ class Run:
             launch,
             world_size=world.size,
             fastest_precision=fastest_precision(world.device),
+            today=world.on_main(lambda: datetime.date.today().isoformat()),
             checkpoint_settings=manifest["settings"] if manifest else {},
         )
         config = resolve(self.requested, surroundings)
@@ -152,7 +155,8 @@ class Run:
         torch.manual_seed(config.optim.seed)
         budget = task.load(engine.setup, data)
         description: dict[str, Any] = {
-            "settings": config.run_shaping_settings(),
+            "settings": config.run_shaping_settings() | {"chat_date": config.data.chat_date},
+            "encoding_version": ENCODING_VERSION,
             "total_steps": schedule.total_steps,
             "data": data.fingerprints(),
             "identity": task.identity() | engine.identity(),

@@ -1,90 +1,79 @@
-"""Finds the files that a data path names, and opens them as text however they were saved."""
+"""What the readers share: a row and its limits, and a file's text, however it was saved."""
 
-import codecs
-import glob
-import gzip
-import io
+import json
+import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from trainloop.errors import BadRow, UsageError, abridge
+from xopen import xopen
+
+from trainloop.errors import BadRow, UsageError
 
 Row = dict[str, Any]
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_BLANK_LINES = 100_000  # in a row; a small compressed file can hold billions
-KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet", ".txt": "text", ".md": "text"}
-KINDS |= {".csv": "table", ".tsv": "table", ".tab": "table"}
 _UNDECODABLE = re.compile("[\udc80-\udcff\x00]")
 
 
 class Record(NamedTuple):
     line: int  # where the row starts; in a file without lines, its number
     row: Row | BadRow
+    empty_columns: tuple[str, ...] = ()  # a column store's nulls, which the row leaves out
 
 
-def find_files(spec: str) -> list[Path]:
-    """A file, a folder's data files or a glob's matches, in the order of their names."""
-    path = Path(spec).expanduser()
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        files = [file for file in path.rglob("*") if _is_data(file, path)]
-        names = " ".join(file.relative_to(path).as_posix() for file in files)
-        words = set(re.split(r"[^a-z]+", names.lower()))
-        if "train" in words and words & {"test", "validation", "val", "dev"}:
-            raise UsageError(f"{spec} holds training and test files. Name the ones you mean, as in '{path}/train*'.")
-    else:
-        files = [Path(name) for name in glob.glob(str(path), recursive=True) if Path(name).is_file()]  # noqa: PTH207
-    if not files:
-        raise UsageError(
-            f"There is no data file at {spec}. Check the path; known endings: {abridge(KINDS, 20)}, and .gz."
-        )
-    return sorted(files)
+@contextmanager
+def _unpacked(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
+    """Opened by its descriptor, so that xopen goes by the content. Browsers unpack a .gz and keep its name."""
+    with os.fdopen(os.open(path, os.O_RDONLY), "rb") as packed:
+        try:
+            with xopen(packed, mode, threads=0, **options) as file:  # type: ignore[call-overload]
+                yield file
+        except UsageError:
+            raise
+        except Exception as error:  # each decompressor has a class of its own
+            raise damaged(path, error) from None
 
 
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def read_pieces(path: Path, size: int, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+    """Each line with its number, in pieces of up to `size` characters. Any line ending becomes \\n."""
+    with _unpacked(path, "rb") as file:
+        opening = file.read(4)
+    if opening in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        raise UsageError(f'{path} is a spreadsheet or a zip archive. Save it as .xlsx or "CSV UTF-8", or unpack it.')
+    line, blank_lines = 1, 0
+    with _unpacked(path, "rt", encoding=encoding or json.detect_encoding(opening), errors="surrogateescape") as file:
+        while piece := file.readline(size):
+            if found := _UNDECODABLE.search(piece):
+                raise UsageError(f"{path}:{line}: {_why_undecodable(found[0], encoding)}")
+            blank_lines = blank_lines + 1 if piece.isspace() else 0
+            if blank_lines > MAX_BLANK_LINES:
+                raise UsageError(f"{path}:{line}: more than {MAX_BLANK_LINES:,} blank lines in a row. Remove them.")
+            yield line, piece
+            line += piece.endswith("\n")
 
 
-def _is_data(file: Path, root: Path) -> bool:
-    is_hidden = any(part.startswith((".", "__", "~$")) for part in file.relative_to(root).parts)
-    is_paperwork = file.name.upper().startswith(("README", "LICENSE", "LICENCE"))
-    return file.is_file() and suffix_of(file) in KINDS and not is_hidden and not is_paperwork
+def _why_undecodable(character: str, encoding: str | None) -> str:
+    if encoding:
+        return f"the file is not text in {encoding}. Correct --encoding, or drop it for a Unicode file."
+    if character == "\x00":
+        return "the text holds a NUL character. Remove it or, if the file is UTF-16, save it as UTF-8."
+    return (
+        "the file is not UTF-8 or UTF-16 text, and its encoding cannot be known for sure. Save it as UTF-8 "
+        '(in Excel: "CSV UTF-8"). For rows in CSV, TSV or plain text, you may give --encoding, such as cp1252.'
+    )
 
 
-def open_text(path: Path) -> IO[str]:
-    """Undoes gzip, a byte-order mark, UTF-16 or -32, and any kind of line ending."""
-    with path.open("rb") as file:
-        compressed = file.read(2) == b"\x1f\x8b"
-    stream: Any = gzip.open(path) if compressed else path.open("rb")  # noqa: SIM115
-    head = stream.read(4096)
-    stream.seek(0)
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        stream.close()
-        raise UsageError(f'{path} is a spreadsheet or a zip archive. Save it as "CSV UTF-8", or unpack it.')
-    encoding = "utf-8-sig"
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif max(head[::2].count(0), head[1::2].count(0)) > len(head) / 8:
-        encoding = "utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"
-    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-
-
-def check_decoded(text: str, path: Path, line: int) -> str:
-    if found := _UNDECODABLE.search(text):
-        line += text.count("\n", 0, found.start())
-        if found[0] == "\x00":
-            raise UsageError(f"{path}:{line}: the text holds a NUL character. Remove it.")
-        raise UsageError(
-            f"{path}:{line}: the file is not UTF-8 or UTF-16 text, and its encoding cannot be known for sure. "
-            'Save it as UTF-8 (in Excel: "CSV UTF-8").'
-        )
-    return text
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Lines with their endings, never holding more than one row's limit."""
+    for number, line in read_pieces(path, MAX_ROW_CHARACTERS + 1, encoding):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise too_long(path, number)
+        # Files that were joined end to end keep their marks, and DOS ends a file with Ctrl-Z.
+        yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
 def too_long(path: Path, line: int) -> UsageError:
@@ -93,18 +82,8 @@ def too_long(path: Path, line: int) -> UsageError:
     )
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Lines with their endings, never holding more than one row's limit."""
-    with open_text(path) as file:
-        blank_lines = 0
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-            if len(line) > MAX_ROW_CHARACTERS:
-                raise too_long(path, number)
-            blank_lines = 0 if line.strip() else blank_lines + 1
-            if blank_lines > MAX_BLANK_LINES:
-                raise UsageError(f"{path}:{number}: more than {MAX_BLANK_LINES:,} blank lines in a row. Remove them.")
-            # Files that were joined end to end keep their marks, and DOS ends a file with Ctrl-Z.
-            yield check_decoded(line, path, number).lstrip("\ufeff").removesuffix("\x1a")
+def damaged(path: Path, error: Exception) -> UsageError:
+    return UsageError(f"Cannot read {path}: {error}. The file may be damaged or cut short.")
 
 
 def column_name(name: str) -> str:

@@ -9,8 +9,10 @@ from typing import Any
 import datasets
 import pandas as pd
 
+from trainloop.data.io.columnar import count_characters, read_columnar
 from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, too_long
-from trainloop.data.io.readers import Reader, count_characters, read_columnar
+from trainloop.data.io.folders import Listing
+from trainloop.data.io.readers import Reader
 from trainloop.errors import BadRow, UsageError
 
 
@@ -26,14 +28,14 @@ class InMemoryReader(Reader):
             )
         super().__init__(name, known_columns)
         self.rows: Any = rows
-        self.files = [Path(name)]
+        self.listing = Listing([Path(name)])
 
     def key(self) -> list[Any]:
         """By content, since the object may have changed since the last run."""
         digest = hashlib.sha256()
-        for _, (number, row) in self:
+        for _, (number, *content) in self:
             try:
-                digest.update(pickle.dumps(row))
+                digest.update(pickle.dumps(content))
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise UsageError(f"{self.spec}:{number}: a value is not data ({error}). Drop its column.") from None
         return ["in memory", digest.hexdigest()]

@@ -4,15 +4,21 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, check_decoded, open_text, read_lines, too_long
+from json_stream.iterators import ensure_file
+from json_stream.select_tokenizer import default_tokenizer
+from json_stream.tokenizer import TokenType
+
+from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, read_lines, read_pieces, too_long
 from trainloop.errors import BadRow, UsageError
 
 MAX_NESTING = 64
-_BLANKS = re.compile(r"[\s\ufeff\x1a]*")
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
+_NO_OBJECT = "not a JSON object. Write each row as {...}."
+_UP_TO_A_BRACE = re.compile(r"[^{}]*[{}]|[^{}]+")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -26,8 +32,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
 def read_json(path: Path) -> Iterator[Record]:
-    with open_text(path) as file:
-        opening = file.read(2**16).lstrip()
+    opening = next((text.lstrip() for _, text in islice(read_pieces(path, 2**16), 2**10) if text.strip()), "")
     spans_lines = re.match(r"\[|\{[ \t]*\n", opening)
     return _read_values(path) if spans_lines else _read_json_lines(path)
 
@@ -41,12 +46,17 @@ def parse_json(text: str) -> Any:
     except BadRow:
         raise
     except ValueError as error:
-        raise BadRow(
-            f"not valid JSON: {getattr(error, 'msg', error)} at column {getattr(error, 'colno', 1)}."
-        ) from None
+        raise BadRow(f"not valid JSON: {_describe(error)}.") from None
     if text.count("[") + text.count("{") > MAX_NESTING:
         _check_nesting(value)
     return value
+
+
+def _describe(error: ValueError) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    further_down = f", {error.lineno - 1} lines further down" if error.lineno > 1 else ""
+    return f"{error.msg} at column {error.colno}{further_down}"
 
 
 def _check_nesting(value: Any) -> None:
@@ -63,7 +73,7 @@ def _as_row(text: str) -> dict[str, Any] | BadRow:
         row = parse_json(text)
     except BadRow as error:
         return error
-    return row if isinstance(row, dict) else BadRow("not a JSON object. Write each row as {...}.")
+    return row if isinstance(row, dict) else BadRow(_NO_OBJECT)
 
 
 def _read_json_lines(path: Path) -> Iterator[Record]:
@@ -73,56 +83,72 @@ def _read_json_lines(path: Path) -> Iterator[Record]:
 
 
 def _read_values(path: Path) -> Iterator[Record]:
-    """The items of an array, or objects that follow each other over several lines each."""
-    find_end = json.JSONDecoder().raw_decode
-    buffer = ""
-    start = 0  # of what is still unread in the buffer
-    line = 1
-    blanks = 0  # characters since the last row
+    """The items of an array, or objects that follow each other over several lines each.
+
+    The streaming tokenizer finds where each row starts and ends. Its text is then parsed as a line of JSON Lines is.
+    """
+    feed = _Feed(path)
     in_array = False
-    with open_text(path) as file:
+    depth = first_line = 0  # of the present row
+    for kind, token in feed.tokens():
+        bracket = token if kind == TokenType.OPERATOR else None
+        if bracket == "[" and not depth and not in_array:
+            in_array = True
+        elif bracket == "]" and not depth and in_array:
+            in_array = False
+        elif bracket in ("{", "["):
+            if not depth:
+                first_line = feed.line
+                feed.start_with(bracket)
+            depth += 1
+            if depth > 2 * MAX_NESTING:  # a little too deep is only a bad row
+                raise UsageError(f"{path}:{first_line}: {_TOO_DEEP}")
+        elif bracket in ("}", "]") and depth:
+            depth -= 1
+            if not depth:
+                text = feed.take()
+                yield Record(first_line, _as_row(text) if text.startswith("{") else BadRow(_NO_OBJECT))
+        elif not depth and bracket != ",":
+            yield Record(feed.line, BadRow(_NO_OBJECT))
+    if in_array or depth:
+        raise UsageError(f"{path}:{feed.line}: a JSON array or object is never closed. The file may be cut short.")
 
-        def read_more() -> bool:
-            nonlocal buffer, start
-            buffer = buffer[start:]
-            if max(len(buffer), blanks) > MAX_ROW_CHARACTERS:
-                raise too_long(path, line)
-            more = file.read(max(2**16, len(buffer)))
-            buffer, start = check_decoded(buffer + more, path, line), 0
-            return bool(more)
 
-        while True:
-            end = _BLANKS.match(buffer, start).end()  # type: ignore[union-attr]
-            line += buffer.count("\n", start, end)
-            blanks += end - start
-            start = end
-            if start == len(buffer):
-                if read_more():
-                    continue
-                if in_array:
-                    raise UsageError(
-                        f"{path}:{line}: the JSON array is never closed. The file may have been cut short."
-                    )
-                return
-            punctuation = ",]" if in_array else "["
-            if buffer[start] in punctuation:
-                in_array = buffer[start] != "]"
-                start += 1
-                blanks += 1
-                continue
-            try:
-                _, end = find_end(buffer, start)
-            except RecursionError:
-                raise UsageError(f"{path}:{line}: {_TOO_DEEP}") from None
-            except json.JSONDecodeError as error:
-                fault = line + buffer.count("\n", start, error.pos)
-                may_be_cut = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated string")
-                if may_be_cut and read_more():
-                    continue
-                raise UsageError(f"{path}:{fault}: not valid JSON: {error.msg}. Correct the file.") from None
-            if end - start > MAX_ROW_CHARACTERS:
-                raise too_long(path, line)
-            yield Record(line, _as_row(buffer[start:end]))
-            line += buffer.count("\n", start, end)
-            blanks = 0
-            start = end
+class _Feed:
+    """Hands a file to the tokenizer no further than to the next brace, and keeps the text of the present row."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.line = 1
+        self.start_with("")
+
+    def start_with(self, text: str) -> None:
+        self._kept, self._length = [text], len(text)
+
+    def take(self) -> str:
+        text = "".join(self._kept)
+        self.start_with("")
+        return text
+
+    def tokens(self) -> Iterator[tuple[int, Any]]:
+        self._fault: UsageError | None = None
+        try:
+            yield from default_tokenizer(ensure_file(self._pieces()))
+        except (OSError, ValueError) as error:  # the tokenizer turns ours into one of its own
+            fault = str(error).partition(" at index")[0]
+            raise self._fault or UsageError(f"{self.path}:{self.line}: not valid JSON: {fault}. Correct it.") from None
+
+    def _pieces(self) -> Iterator[str]:
+        try:
+            for line, text in read_pieces(self.path, 2**16):
+                self.line = line
+                for piece in _UP_TO_A_BRACE.findall(text):
+                    self._kept.append(piece)
+                    self._length += len(piece)
+                    if self._length > MAX_ROW_CHARACTERS:
+                        raise too_long(self.path, self.line)
+                    # It would stop at half a character, or at the marks that joined files keep. The row has them.
+                    yield piece.replace("\\u", "\\n").replace("\ufeff", " ").replace("\x1a", " ")
+        except UsageError as error:
+            self._fault = error
+            raise

@@ -2,33 +2,26 @@
 
 import hashlib
 import re
-import zlib
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
-import pyarrow.parquet
 
-from trainloop.data.io.files import (
-    KINDS,
-    MAX_ROW_CHARACTERS,
-    Record,
-    column_name,
-    find_files,
-    open_text,
-    read_lines,
-    suffix_of,
-    too_long,
-)
+from trainloop.data.io.columnar import read_arrow, read_columnar, read_parquet
+from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, column_name, damaged, read_lines, read_pieces, too_long
+from trainloop.data.io.folders import KINDS, Listing, find_files, suffix_of
 from trainloop.data.io.json_rows import read_json
+from trainloop.data.io.spreadsheets import read_spreadsheet
 from trainloop.data.io.tables import read_table
 from trainloop.errors import BadRow, UsageError, abridge
 
 HUB_PREFIX = "hf:"
+MAX_REMARKS = 20
 
 
 @dataclass
@@ -38,7 +31,10 @@ class Reader:
     spec: str
     known_columns: Collection[str]
     text_rows: str = "line"
-    split: str = "train"  # of a hub data set, unless `spec` names one
+    split: str = "train"  # of a data set that has several, unless `spec` names one
+    sheet: str | None = None
+    encoding: str | None = None  # of tables and plain text; JSON is Unicode by its standard
+    remarks: list[tuple[int, str]] = field(default_factory=list)  # for the user, by file; filled in while reading
 
     @cached_property
     def on_hub(self) -> bool:
@@ -49,8 +45,12 @@ class Reader:
         return looks_like_a_name and suffix_of(path) not in KINDS and not path.parent.exists()
 
     @cached_property
+    def listing(self) -> Listing:
+        return Listing([Path(self.spec)]) if self.on_hub else find_files(self.spec, self.split)
+
+    @property
     def files(self) -> list[Path]:
-        return [Path(self.spec)] if self.on_hub else find_files(self.spec)
+        return self.listing.files
 
     def key(self) -> list[Any]:
         """All that the rows depend on."""
@@ -63,7 +63,7 @@ class Reader:
                     contents.append([suffix_of(path), hashlib.file_digest(file, "sha256").hexdigest()])
             except OSError as error:
                 raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-        return [contents, sorted(self.known_columns), self.text_rows]
+        return [contents, sorted(self.known_columns), self.text_rows, self.sheet, self.encoding]
 
     def __iter__(self) -> Iterator[tuple[int, Record]]:
         """Each row, with the index of its file."""
@@ -71,26 +71,37 @@ class Reader:
             try:
                 for record in self._read(path):
                     yield index, self._with_plain_names(record)
-            except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
-                raise UsageError(f"Cannot read {path}: {error}. The file may be damaged or cut short.") from None
+            except (OSError, UnicodeError, pa.ArrowException) as error:
+                raise damaged(path, error) from None
 
     def _read(self, path: Path) -> Iterator[Record]:
         if self.on_hub:
             return read_columnar(path, self._hub_rows)
-        kind = KINDS.get(suffix_of(path))
+        kind, remark = KINDS.get(suffix_of(path)), partial(self._remark, path)
         if kind == "parquet":
-            return _read_parquet(path)
-        with open_text(path) as file:
-            opening = file.read(4096).lstrip()
-        if kind == "json" or (kind != "table" and re.match(r'(\[\s*)?\{\s*"', opening)):
+            return read_parquet(path)
+        if kind == "arrow":
+            return read_arrow(path)
+        if kind == "spreadsheet":
+            return read_spreadsheet(path, self.known_columns, self.sheet, remark)
+        if kind == "json":
+            return read_json(path)
+
+        opening = "".join(text for _, text in islice(read_pieces(path, 4096, self.encoding), 10)).lstrip()
+        if kind != "table" and re.match(r'(\[\s*)?\{\s*"', opening):
             return read_json(path)
         if kind is None:
             raise UsageError(f"Cannot tell what kind of file {path} is. End its name in one of {abridge(KINDS, 20)}.")
         # Excel's "Unicode Text" is a table with tabs, in a .txt file.
         first_cells = list(map(column_name, opening.partition("\n")[0].split("\t")))
         if kind == "table" or (len(first_cells) > 1 and set(first_cells) & set(self.known_columns)):
-            return read_table(path, self.known_columns)
-        return _read_text(path, self.text_rows)
+            return read_table(path, self.known_columns, self.encoding, remark)
+        return _read_text(path, self.text_rows, self.encoding)
+
+    def _remark(self, path: Path, text: str) -> None:
+        if len(self.remarks) < MAX_REMARKS:
+            is_last = len(self.remarks) == MAX_REMARKS - 1
+            self.remarks.append((self.files.index(path), f"{text}. No more such remarks follow" if is_last else text))
 
     def _with_plain_names(self, record: Record) -> Record:
         if isinstance(record.row, BadRow) or all(name in self.known_columns for name in record.row):
@@ -100,7 +111,7 @@ class Reader:
             return Record(
                 record.line, BadRow(f"two columns are named {repeated[0]!r}, but for case or spaces. Keep one.")
             )
-        return Record(record.line, dict(zip(names, record.row.values(), strict=True)))
+        return record._replace(row=dict(zip(names, record.row.values(), strict=True)))
 
     @cached_property
     def _hub_rows(self) -> datasets.Dataset:
@@ -115,10 +126,10 @@ class Reader:
             ) from None
 
 
-def _read_text(path: Path, unit: str) -> Iterator[Record]:
+def _read_text(path: Path, unit: str, encoding: str | None) -> Iterator[Record]:
     lines: list[str] = []
     start = size = 0
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(read_lines(path, encoding), 1):
         is_blank = not line.strip()
         if not lines:
             if is_blank:
@@ -133,34 +144,3 @@ def _read_text(path: Path, unit: str) -> Iterator[Record]:
             lines = []
     if lines:
         yield Record(start, {"text": "".join(lines).rstrip()})
-
-
-def _read_parquet(path: Path) -> Iterator[Record]:
-    with pyarrow.parquet.ParquetFile(path) as file:
-        first_row = 1
-        for group in map(file.metadata.row_group, range(file.num_row_groups)):
-            if group.total_byte_size > 4 * MAX_ROW_CHARACTERS * max(group.num_rows, 1):  # before anything is unpacked
-                raise too_long(path, first_row)
-            first_row += group.num_rows
-        yield from read_columnar(path, (row for batch in file.iter_batches(64) for row in batch.to_pylist()))
-
-
-def read_columnar(path: Path, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
-    for number, row in enumerate(rows, 1):
-        if count_characters(row) > MAX_ROW_CHARACTERS:
-            raise too_long(path, number)
-        if row := _without_nulls(row):
-            yield Record(number, row)
-
-
-def count_characters(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(count_characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 1
-
-
-def _without_nulls(value: Any) -> Any:
-    """A column store fills in a null for each key that only other rows have, and cannot tell those from real ones."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value

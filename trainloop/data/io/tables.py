@@ -1,68 +1,131 @@
 """Reads CSV and TSV as spreadsheets save them. Every cell stays the text that it is."""
 
 import csv
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
-from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, column_name, read_lines, suffix_of, too_long
+from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, column_name, read_lines, too_long
+from trainloop.data.io.folders import suffix_of
+from trainloop.data.io.header import ROWS_SEARCHED, find_header, names_in, width_of
 from trainloop.errors import BadRow, UsageError
 
-LINES_SEARCHED_FOR_HEADER = 50
+Remark = Callable[[str], None]  # tells the user of something that was passed over, or could be read in two ways
+Cells = tuple[int, list[Any]]  # with the line at which they start
 
 
-def read_table(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
+def read_table(path: Path, known_columns: Collection[str], encoding: str | None, remark: Remark) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    header_line, delimiter = _find_header(path, known_columns)
+    opening = list(islice(read_lines(path, encoding), ROWS_SEARCHED))
+    lines_above, delimiter = _find_header_and_delimiter(path, opening, known_columns)
+    remark_on_title([line for line in opening[:lines_above] if not _names_the_delimiter(line)], remark)
+
     # A header typed as "a, b" says that the space belongs to the separator, not to the text.
-    names = next(islice(read_lines(path), header_line, None), "").split(delimiter)
-    spaced = len(names) > 1 and not names[0].startswith(" ") and all(name.startswith(" ") for name in names[1:])
-    lines = islice(read_lines(path), header_line, None)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
-    header: list[str] = []
-    while True:
-        line = header_line + reader.line_num + 1
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_long(path, line) from None
-            raise UsageError(
-                f"{path}:{line}: a cell opens a quotation mark that does not close at its end ({error}). "
-                'Put such a cell in quotes, and double the quotes inside it: "She said ""hi"""'
-            ) from None
-        if not header:
-            header = list(map(column_name, cells))
-            if repeated := [name for name in header if name in known_columns and header.count(name) > 1]:
-                raise UsageError(f"{path}:{line}: two columns are named {repeated[0]!r}. Rename one.")
-            width = max((index + 1 for index, name in enumerate(header) if name), default=0)
-        elif not any(map(str.strip, cells)) or (width > 1 and list(map(column_name, cells)) == header):
-            continue  # a blank row, or the header again where two files were joined
-        elif any(map(str.strip, cells[width:])):
-            fix = f"Put a cell that holds {delimiter!r} in quotes, and name every column."
+    names = "".join(opening[lines_above : lines_above + 1]).split(delimiter)
+    is_spaced = len(names) > 1 and not names[0].startswith(" ") and all(name.startswith(" ") for name in names[1:])
+    dialect = {"delimiter": delimiter, "skipinitialspace": is_spaced, "strict": True}
+
+    def lines() -> Iterator[tuple[int, str]]:
+        return islice(enumerate(read_lines(path, encoding), 1), lines_above, None)
+
+    if delimiter == "\t" and len(names) > 1 and all(_is_whole_row(line, len(names)) for _, line in lines()):
+        table = _split_each_line(lines(), dialect, remark)
+    else:
+        table = _split(path, lines(), dialect, remark)
+    fix = f"Put a cell that holds {delimiter!r} in quotes, and name every column."
+    return name_cells(path, table, known_columns, fix)
+
+
+def remark_on_title(lines: list[str], remark: Remark) -> None:
+    if filled := [text for line in lines if (text := line.strip(",;|\t\n "))]:
+        remark(f"{len(filled)} lines above the header are passed over, from {filled[0][:60]!r} on")
+
+
+def name_cells(path: Path, table: Iterator[Cells], known_columns: Collection[str], fix: str) -> Iterator[Record]:
+    """`table` starts with its header. `fix` is the advice for a row with too many cells."""
+    line, cells = next(table, (1, []))
+    header = [column_name(str(cell)) for cell in cells]
+    if repeated := [name for name in header if name in known_columns and header.count(name) > 1]:
+        raise UsageError(f"{path}:{line}: two columns are named {repeated[0]!r}. Rename one.")
+    width = width_of(header)
+    names = [name or f"unnamed_{number}" for number, name in enumerate(header[:width], 1)]
+
+    for line, cells in table:
+        is_header_again = width > 1 and [column_name(str(cell)) for cell in cells] == header  # files were joined
+        if is_header_again or not width_of(cells):
+            continue
+        if width_of(cells) > width:
             yield Record(line, BadRow(f"the row has {len(cells)} cells, but the header has {width}. {fix}"))
         elif len(cells) < width:
             yield Record(line, BadRow(f"the row has {len(cells)} cells, but the header has {width}. Fill it in."))
         else:
-            yield Record(line, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+            yield Record(line, dict(zip(names, cells, strict=False)))
 
 
-def _find_header(path: Path, known_columns: Collection[str]) -> tuple[int, str]:
-    """The line, from 0, and the delimiter: the first that gives the most known names, else the first with several."""
+def _split(path: Path, lines: Iterator[tuple[int, str]], dialect: dict[str, Any], remark: Remark) -> Iterator[Cells]:
+    for number, line in lines:
+        further_lines = (further for _, further in lines)
+        try:
+            cells = next(csv.reader(chain([line], further_lines), **dialect))
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_long(path, number) from None
+            raise UsageError(
+                f"{path}:{number}: a cell opens a quotation mark that does not close at its end ({error}). "
+                'Put such a cell in quotes, and double the quotes inside it: "She said ""hi"""'
+            ) from None
+        may_hold_rows = any("\n" in cell and (len(cells) == 1 or "\t" in cell) for cell in cells)
+        if may_hold_rows and dialect["delimiter"] == "\t":
+            remark(f"quotation marks make one row of the lines from {number} on. If they are rows, remove the marks")
+        yield number, cells
+
+
+def _is_whole_row(line: str, width: int) -> bool:
+    """Or blank. A line that starts with a tab is more likely indented text inside a cell."""
+    return not line.strip() or (line.count("\t") == width - 1 and bool(line.partition("\t")[0].strip('" ')))
+
+
+def _split_each_line(lines: Iterator[tuple[int, str]], dialect: dict[str, Any], remark: Remark) -> Iterator[Cells]:
+    """Many TSV files know no quoting. Where every line is a whole row, no quotation mark joins two of them."""
+    has_remarked = False
+    for number, line in lines:
+        cells = line.removesuffix("\n").split("\t")
+        try:
+            unquoted = next(csv.reader([line], **dialect))
+        except csv.Error:
+            unquoted = []
+        if len(unquoted) == len(cells):
+            cells = unquoted
+        elif line.strip() and not has_remarked:
+            remark(f"quotation marks that enclose no cell are read as text, first in line {number}")
+            has_remarked = True
+        yield number, cells
+
+
+def _names_the_delimiter(line: str) -> bool:
+    return line.lower().startswith("sep=")
+
+
+def _find_header_and_delimiter(path: Path, opening: list[str], known_columns: Collection[str]) -> tuple[int, str]:
+    """The lines above the header, and the delimiter: the one that gives the most known names, else several names."""
     delimiters = ",;\t|" if suffix_of(path) == ".csv" else "\t,;|"
     best: tuple[int, ...] = ()
     found = 0, delimiters[0]
-    for index, line in enumerate(islice(read_lines(path), LINES_SEARCHED_FOR_HEADER)):
-        if line.lower().startswith("sep="):
+    for delimiter in delimiters:
+        reader = csv.reader(("" if _names_the_delimiter(line) else line for line in opening), delimiter=delimiter)
+        rows, starts = [], [0]
+        with suppress(csv.Error):
+            for cells in reader:
+                rows.append(cells)
+                starts.append(reader.line_num)
+        index = find_header(rows, known_columns)
+        if index is None:
             continue
-        for delimiter in delimiters:
-            with suppress(csv.Error):
-                names = {column_name(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])} - {""}
-                known = len(names.intersection(known_columns))
-                score = (known, not known and len(names) > 1, -index, len(names))
-                if names and score > best:
-                    best, found = score, (index, delimiter)
+        names = names_in(rows[index])
+        known = len(names.intersection(known_columns))
+        score = (known, not known and len(names) > 1, -starts[index], len(names))
+        if score > best:
+            best, found = score, (starts[index], delimiter)
     return found

@@ -1,58 +1,43 @@
-"""Renders a conversation with a chat template, and finds what the assistant says in it."""
+"""Turns a conversation into tokens, with the assistant's answers scored."""
 
 import json
-import os
-import re
-from functools import cached_property
-from pathlib import Path
+from bisect import bisect_left
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
-import jinja2
-
 from trainloop.data.example import Tokens
-from trainloop.data.io.files import read_lines
-from trainloop.data.text.messages import Message
-from trainloop.data.text.spans import PlainText, Span, tokenize_spans
-from trainloop.errors import BadRow, UsageError
+from trainloop.data.text.answers import RenderedTurn, render_turn, with_reasoning_where_it_is_read
+from trainloop.data.text.completeness import Completeness
+from trainloop.data.text.control import ControlTokens
+from trainloop.data.text.messages import SCORED_PARTS, Conversation, Message
+from trainloop.data.text.spans import Span
+from trainloop.data.text.template import Template
+from trainloop.data.text.turn_end import TurnEnd
+from trainloop.errors import BadRow
 
-_PROBE = "trainloop_probe"
-_HELLO = {"role": "user", "content": "Hello"}
+FEW_TURNS = 16  # up to here, rendering the whole conversation again for each turn costs little
 
 
-def read_template(name: str) -> str:
-    try:
-        return "".join(read_lines(Path(name).expanduser()))
-    except OSError as error:
-        raise UsageError(
-            f"Cannot read --chat-template {name}: {error.strerror}. Give the path of a Jinja file."
-        ) from None
+@dataclass
+class _Sequence:
+    """A text, and where the answers in it start and end."""
+
+    text: str
+    answers: dict[int, Span] = field(default_factory=dict)  # by turn
 
 
 class Chat:
-    """Uses the tokenizer's template or, if it has none, a plain one."""
-
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, variables: dict[str, Any] | None = None, date: str | None = None) -> None:
         self.tokenizer = tokenizer
-        self.default_template = None
-        if not tokenizer.chat_template:
-            opening = "{{- bos_token -}}" if PlainText(tokenizer).opening_ids else ""
-            self.default_template = opening + Path(__file__).with_name("default_chat.jinja").read_text(encoding="utf-8")
-        self._closing = self._find_closing_token()
-        self.end_of_turn = self._closing or tokenizer.eos_token
-        self.end_of_turn_id = tokenizer.convert_tokens_to_ids(self.end_of_turn)
-
-    def render(self, messages: list[Message], *, prompt: bool = False, tools: list[Any] | None = None) -> str:
-        if any("tool_calls" in message for message in messages) and self._wants_arguments_as_text:
-            messages = list(map(_with_arguments_as_text, messages))
-        return self._render(messages, prompt, tools)
-
-    def encode_prompt(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
-        return tokenize_spans(self.tokenizer, self.render(messages, prompt=True, tools=tools), []).ids
-
-    def loses_reasoning(self, messages: list[Message], turn: int, tools: list[Any] | None = None) -> bool:
-        inline = re.search(r"<think>(.*?)</think>", messages[turn]["content"], re.DOTALL)
-        reasoning = (messages[turn].get("reasoning_content") or (inline[1] if inline else "")).strip()
-        return bool(reasoning) and reasoning not in self.render(messages[: turn + 1], tools=tools)
+        self.template = Template(tokenizer, variables or {}, date)
+        self._turn_end = TurnEnd(self.template)
+        self._control = ControlTokens(tokenizer, self.template.scaffolding())
+        self._with_variables = lru_cache(maxsize=64)(self._build_with_variables)
+        self.end_of_turn = self._turn_end.tokens[0]
+        self.stop_ids: list[int] = tokenizer.convert_tokens_to_ids(self._turn_end.tokens)
+        self.end_of_turn_id = self.stop_ids[0]
 
     def encode(self, messages: list[Message], turns: list[int], tools: list[Any] | None = None) -> list[Tokens]:
         """Score the messages at the indices `turns`: each from the end of its generation prompt through its end token.
@@ -60,75 +45,139 @@ class Chat:
         This is one sequence, unless the template rewrites earlier turns (to drop old reasoning, say). Such a turn
         gets a sequence of its own, so that it is learned in the context that it has at inference.
         """
-        texts: dict[str, list[Span]] = {}
-        for turn in sorted(turns, reverse=True):
-            text, start = self._through_turn(messages, turn, tools)
-            home = next((longer for longer in texts if longer.startswith(text)), text)
-            texts.setdefault(home, []).append((start, len(text)))
-        return [tokenize_spans(self.tokenizer, text, spans) for text, spans in reversed(texts.items())]
+        return self.encode_conversation(Conversation(messages, turns, tools))
 
-    def _through_turn(self, messages: list[Message], turn: int, tools: list[Any] | None) -> tuple[str, int]:
-        """The conversation up to the end token of `turn`, and where that turn's own text starts."""
-        prompt = self.render(messages[:turn], prompt=True, tools=tools)
-        text = self.render(messages[: turn + 1], tools=tools)
-        start = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071 (characters, not paths)
-        if start < len(prompt):
-            start = self._locate_answer(messages, turn, tools, text)
-            if (
-                prompt.startswith(text[:start])
-                and prompt.rstrip().endswith("</think>")
-                and "</think>" not in text[start:]
-            ):
-                text, start = prompt + text[start:], len(prompt)  # at inference the answer follows an empty block
-        for call in messages[turn].get("tool_calls", []):
-            if call["function"]["name"] not in text[start:]:
-                raise BadRow("the chat template leaves out tool calls. Give one that shows them with --chat-template.")
-        if self._closing is None:
-            return text.rstrip() + self.end_of_turn, start
-        end = text.rfind(self._closing, start)
-        # A tool call may end in a token of its own.
-        return (text[: end + len(self._closing)] if end >= 0 else text.rstrip()), start
+    def encode_conversation(self, conversation: Conversation) -> list[Tokens]:
+        scored_parts = {turn: conversation.messages[turn].get(SCORED_PARTS) for turn in conversation.turns}
+        template, completeness, conversation = self._prepare(conversation)
+        sequences = None
+        if len(conversation.turns) > FEW_TURNS:
+            sequences = self._join_neighbours(template, conversation)
+        sequences = sequences or self._render_each_turn(template, conversation)
 
-    def _locate_answer(self, messages: list[Message], turn: int, tools: list[Any] | None, text: str) -> int:
-        """For a template whose generation prompt is not how it writes the finished turn."""
-        probed = self.render([*messages[:turn], {"role": "assistant", "content": _PROBE}], tools=tools)
-        return len(os.path.commonprefix([probed[: probed.rindex(_PROBE)], text]))  # noqa: RUF071
-
-    def _render(self, messages: list[Message], prompt: bool, tools: list[Any] | None) -> str:
-        options = {"tools": tools, "add_generation_prompt": prompt, "chat_template": self.default_template}
-        try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise BadRow(f"the chat template refuses this conversation: {error}") from None
-
-    @cached_property
-    def _wants_arguments_as_text(self) -> bool:
-        """Most templates serialise a call's arguments themselves. Others fail on an object, or print its repr."""
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {_PROBE: 1}}}
-        try:
-            return f"'{_PROBE}'" in self._render(
-                [_HELLO, {"role": "assistant", "content": "", "tool_calls": [call]}], False, None
+        notes = list(conversation.notes)
+        if len(sequences) > 1:
+            notes.append(
+                "are split by turn, because the chat template rewrites earlier turns, as in dropping their reasoning"
             )
-        except BadRow:
-            return True
+        encoded = []
+        for sequence in sequences:
+            last = max(sequence.answers)
+            notes += completeness.check_context(conversation, last, sequence.text[: sequence.answers[last][0]])
+            spans = []
+            for turn, (start, end) in sequence.answers.items():
+                message, answer = conversation.messages[turn], sequence.text[start:end]
+                notes += completeness.check_answer(message, turn, answer)
+                parts = _scored_spans(answer, message["content"], scored_parts[turn])
+                spans += [(start + first, start + stop) for first, stop in parts]
+            encoded.append(self._tokenize(sequence, spans))
+        return [replace(tokens, notes=tuple(dict.fromkeys([*tokens.notes, *notes]))) for tokens in encoded]
 
-    def _find_closing_token(self) -> str | None:
-        """The special token that the template puts after an answer."""
-        exchange = [_HELLO, {"role": "assistant", "content": _PROBE}]
-        try:
-            _, found, tail = self.render(exchange).rpartition(_PROBE)
-        except BadRow as error:
-            raise UsageError(f"The chat template cannot render a simple exchange: {error}") from None
-        if not found:
-            raise UsageError("The chat template leaves out the assistant's text, so there is nothing to train on.")
-        special = self.tokenizer.added_tokens_decoder
-        ids = self.tokenizer.encode(tail, add_special_tokens=False)
-        return next((special[i].content for i in ids if i in special and special[i].content.strip()), None)
+    def encode_prompt(self, conversation: Conversation) -> Tokens:
+        """All of its messages and the generation prompt, held to the same rules as in training."""
+        template, completeness, conversation = self._prepare(conversation)
+        prompt = template.render(conversation.messages, prompt=True, tools=conversation.tools)
+        notes = completeness.check_context(conversation, len(conversation.messages), prompt)
+        return replace(self._control.tokenize(prompt, []), notes=tuple(notes))
+
+    def encode_unscored(self, conversation: Conversation) -> list[int]:
+        """All of its messages, without a generation prompt."""
+        return self._control.tokenize(self.render(conversation), []).ids
+
+    def render(self, conversation: Conversation) -> str:
+        template, _, conversation = self._prepare(conversation)
+        return template.render(conversation.messages, tools=conversation.tools)
+
+    def _tokenize(self, sequence: _Sequence, spans: list[Span]) -> Tokens:
+        """A prompt's last newline and an answer's first must not merge: inference never starts from that token."""
+        text = sequence.text
+        seams = sorted(start for start, _ in sequence.answers.values() if text[start - 1 : start + 1] == "\n\n")
+        if not seams or len(self.tokenizer.encode("\n", add_special_tokens=False)) > 1:  # it would add a word's start
+            return self._control.tokenize(text, spans)
+        spans = sorted(spans)
+        whole = Tokens([], [])
+        for start, stop in pairwise([0, *seams, len(text)]):
+            inside = spans[bisect_left(spans, (start,)) : bisect_left(spans, (stop,))]
+            piece = self._control.tokenize(text[start:stop], [(first - start, last - start) for first, last in inside])
+            whole.ids += piece.ids
+            whole.scored += [bool(inside) and inside[0][0] == start, *piece.scored[1:]]
+            whole.notes += piece.notes
+        return whole
+
+    def _prepare(self, conversation: Conversation) -> tuple[Template, Completeness, Conversation]:
+        template, completeness = self._with_variables(json.dumps(self._control.escape(conversation.variables)))
+        messages = []
+        for message in conversation.messages:
+            message = {"content": ""} | {key: value for key, value in message.items() if key != SCORED_PARTS}
+            message["content"] = message["content"] or ""
+            is_answer = message["role"] == "assistant"
+            if is_answer:
+                message["content"] = self._without_end_token(message["content"])
+            messages.append(with_reasoning_where_it_is_read(self._control.escape(message, is_answer), template))
+        tools = self._control.escape(conversation.tools)
+        return template, completeness, replace(conversation, messages=messages, tools=tools)
+
+    def _build_with_variables(self, row_variables: str) -> tuple[Template, Completeness]:
+        template = Template(self.tokenizer, self.template.variables | json.loads(row_variables), self.template.date)
+        return template, Completeness(template)
+
+    def _without_end_token(self, content: str) -> str:
+        """The template adds its own."""
+        for token in (self.tokenizer.eos_token, self.end_of_turn):
+            if token and content.rstrip().endswith(token):
+                content = content.rstrip().removesuffix(token)
+        return content
+
+    def _render_turn(self, template: Template, conversation: Conversation, turn: int) -> RenderedTurn:
+        rendered = render_turn(template, conversation, turn)
+        is_call = "tool_calls" in conversation.messages[turn]
+        return RenderedTurn(rendered.prompt, self._turn_end.finish(rendered.answer, is_call))
+
+    def _render_each_turn(self, template: Template, conversation: Conversation) -> list[_Sequence]:
+        """A turn joins a later one's sequence if that starts with its text."""
+        sequences: list[_Sequence] = []
+        for turn in sorted(conversation.turns, reverse=True):
+            rendered = self._render_turn(template, conversation, turn)
+            text = rendered.prompt + rendered.answer
+            home = next((longer for longer in sequences if longer.text.startswith(text)), None)
+            if home is None:
+                home = _Sequence(text)
+                sequences.append(home)
+            home.answers[turn] = (len(rendered.prompt), len(text))
+        return sequences[::-1]
+
+    def _join_neighbours(self, template: Template, conversation: Conversation) -> list[_Sequence] | None:
+        """The same in linear time, by rendering only what each turn adds. None if that does not give the whole text."""
+        turns = sorted(conversation.turns)
+        first = self._render_turn(template, conversation, turns[0])
+        pieces = [first.prompt + first.answer]
+        length = len(pieces[0])
+        answers = {turns[0]: (len(first.prompt), length)}
+        for earlier, later in pairwise(turns):
+            excerpt = replace(conversation, turns=[earlier, later]).excerpt(
+                conversation.exchange_of(earlier), later + 1
+            )
+            before, after = (self._render_turn(template, excerpt, turn) for turn in excerpt.turns)
+            if not after.prompt.startswith(before.prompt + before.answer):
+                return None
+            pieces.append(after.prompt.removeprefix(before.prompt + before.answer) + after.answer)
+            length += len(pieces[-1])
+            answers[later] = (length - len(after.answer), length)
+        last = self._render_turn(template, conversation, turns[-1])
+        text = "".join(pieces)
+        return [_Sequence(text, answers)] if text == last.prompt + last.answer else None
 
 
-def _with_arguments_as_text(message: Message) -> Message:
-    def as_text(function: dict[str, Any]) -> dict[str, Any]:
-        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-
-    calls = [call | {"function": as_text(call["function"])} for call in message.get("tool_calls", [])]
-    return message | {"tool_calls": calls} if calls else message
+def _scored_spans(answer: str, content: str, parts: list[Span] | None) -> list[Span]:
+    """Within `answer`. `parts` are those of the content that the row wants scored; None means all."""
+    if parts is None:
+        return [(0, len(answer))]
+    start = answer.find(content.strip())
+    if start < 0 or "</think>" in content or max(stop for _, stop in parts) > len(content):
+        raise BadRow("train_detail cannot be followed, because the answer is rendered as other text. Remove it.")
+    end = start + len(content.strip())
+    shift = start - (len(content) - len(content.lstrip()))
+    spans = [(max(shift + first, start), min(shift + stop, end)) for first, stop in parts]
+    if max(stop for _, stop in spans) == end:  # the model learns to stop only after text that it is to learn
+        spans.append((end, len(answer)))
+    return spans

@@ -1,120 +1,123 @@
 """Recognises the row formats of language modelling, and checks each row against its format."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
+from trainloop.config.groups import DataSettings
+from trainloop.data.columns import restore_empty_cells
 from trainloop.data.io.files import Row, column_name
-from trainloop.data.text.messages import Message, json_list, kind, read_messages
-from trainloop.errors import BadRow, abridge, suggest
+from trainloop.data.text import prompts
+from trainloop.data.text.marks import drop_if_unwanted
+from trainloop.data.text.messages import Conversation, Message, json_list, read_messages
+from trainloop.data.text.prompts import Prompt, has_value, text_field
+from trainloop.errors import BadRow, abridge
 
-COLUMNS = (
-    "text",
-    "input",
-    "prompt",
-    "completion",
-    "messages",
-    "conversations",
-    "instruction",
-    "output",
-    "system",
-    "tools",
-)
-CHAT_FORMATS = ("OpenAI messages", "ShareGPT", "Alpaca")
-_ANSWERS = ("output", "completion", "response", "answer", "target")
+COLUMNS = ("text", "completion", "output", *prompts.PROMPT_COLUMNS)
+CHAT_FORMATS = ("OpenAI messages", "ShareGPT", "Alpaca", "prompt and completion, as a chat")
+_ANSWERS = ("completion", "output", "response", "answer", "target")
 _NAME_THEM = "name your columns with --prompt-field and --completion-field"
 
 
 @dataclass
 class Completion:
-    format: str
     prompt: str
     completion: str
 
 
-@dataclass
-class Conversation:
-    format: str
-    messages: list[Message]
-    turns: list[int]  # the messages that may be scored
-    tools: list[Any] | None = None
+def recognise(row: Row, settings: DataSettings) -> tuple[str, Completion | Conversation]:
+    """The format's name, and the row's content."""
+    restore_empty_cells(row)
+    row_format, content = _recognise(row, settings)
+    drop_if_unwanted(row, has_answer=row_format != "text", other_uses=prompts.named_columns(settings))
+    return row_format, content
 
 
-def recognise(row: Row, prompt_field: str | None, completion_field: str | None) -> Completion | Conversation:
-    if prompt_field or completion_field:
-        prompt = column_name(prompt_field or "prompt") if prompt_field or "prompt" in row else None
-        return _prompt_and_completion(row, prompt, column_name(completion_field or "completion"))
-    if "messages" in row and "conversations" in row:
-        raise BadRow("the row has both messages and conversations. Keep the one to train on.")
-    for name in ("messages", "conversations"):
-        if name in row:
-            items = json_list(row[name], name)
-            is_sharegpt = any(isinstance(item, dict) and "from" in item for item in items)
-            return _conversation("ShareGPT" if is_sharegpt else "OpenAI messages", row, read_messages(items, name))
-    if "instruction" in row and "output" in row:
-        parts = [text_field(row, "instruction"), _optional_text(row, "input")]
-        question = {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}
-        return _conversation("Alpaca", row, [question, {"role": "assistant", "content": text_field(row, "output")}])
-    if "prompt" in row and "completion" in row:
-        return _prompt_and_completion(row, "prompt", "completion")
+def _recognise(row: Row, settings: DataSettings) -> tuple[str, Completion | Conversation]:
+    if settings.prompt_field or settings.prompt_template or settings.completion_field:
+        return _from_named_columns(row, settings)
+    if name := prompts.messages_column(row):
+        items = json_list(row[name], name)
+        is_sharegpt = any(isinstance(item, dict) and "from" in item for item in items)
+        return "ShareGPT" if is_sharegpt else "OpenAI messages", _chat(row, read_messages(items, name), settings)
+
+    # A format with only one of its cells filled is a bad row. It must not pass as another format.
+    if "instruction" in row and "output" in row and (has_value(row, "instruction") or has_value(row, "output")):
+        answer = {"role": "assistant", "content": text_field(row, "output")}
+        return "Alpaca", _chat(row, [*prompts.alpaca_prompt(row), answer], settings)
+    has_pair = "prompt" in row and "completion" in row
+    if has_pair and (has_value(row, "prompt") or has_value(row, "completion") or not has_value(row, "text")):
+        return _prompt_and_completion(row, prompts.text_or_messages(row, "prompt"), "completion", settings)
+    return "text", Completion("", text_field(row, _text_column(row)))
+
+
+def _text_column(row: Row) -> str:
+    filled = [name for name in ("text", "input", "instruction", *_ANSWERS) if has_value(row, name)]
     texts = [name for name in ("text", "input") if name in row]
-    answers = [name for name in _ANSWERS if name in row]
-    if texts and len(texts + answers) > 1:
-        raise BadRow(f"it is unclear what to train on among the columns {abridge(texts + answers)}; {_NAME_THEM}.")
+    if texts and len(filled) > 1:
+        raise BadRow(f"it is unclear what to train on among the columns {abridge(filled)}; {_NAME_THEM}.")
+    if filled == ["input"] and (empty := [name for name in _ANSWERS if name in row]):
+        raise BadRow(f"the row has an input, but {empty[0]!r} is empty. Fill it in or remove the row.")
     if texts:
-        return Completion("text", "", text_field(row, texts[0]))
+        return next((name for name in texts if name in filled), texts[0])
+    if empty := [name for name in ("messages", "conversations") if name in row]:
+        raise BadRow(f"{empty[0]!r} must be a list of messages, but it is empty. Fill it in or remove the row.")
     raise BadRow(
         f"no known format has the columns found: {abridge(row) or 'none'}. Use text (or input), prompt and completion, "
         f"messages, conversations, or instruction and output; or {_NAME_THEM}."
     )
 
 
-def read_prompt(row: Row, prompt_field: str | None, required: bool) -> tuple[str | list[Message], list[Any] | None]:
-    """What to generate from, and any tools. The row's own answer, if it has one, is left out."""
-    if prompt_field and (required or prompt_field in row):
-        return text_field(row, prompt_field), None
-    for name in ("messages", "conversations", "prompt"):
-        if name in row and not (name == "prompt" and isinstance(row[name], str)):
-            messages = read_messages(json_list(row[name], name), name)
-            if messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": "-"})
-            parsed = _conversation(name, row, messages)
-            return parsed.messages[:-1], parsed.tools
-    if "instruction" in row and isinstance(alpaca := recognise(row | {"output": "-"}, None, None), Conversation):
-        return alpaca.messages[:-1], alpaca.tools
-    column = next((name for name in ("prompt", "text", "input") if name in row), "prompt")
-    return text_field(row, column), None
-
-
-def text_field(row: Row, name: str, *, may_be_empty: bool = False) -> str:
-    if name not in row:
-        raise BadRow(f"there is no column {name!r}; found {abridge(row) or 'none'}.{suggest(name, row)}")
-    value = row[name]
-    if not isinstance(value, str):
-        raise BadRow(f"{name!r} is {kind(value)}, not text. Write it as a string.")
-    if not (may_be_empty or value.strip()):
-        raise BadRow(f"{name!r} is empty. Fill it in or remove the row.")
-    return value
-
-
-def _optional_text(row: Row, name: str) -> str:
-    return "" if row.get(name) is None else text_field(row, name, may_be_empty=True)
-
-
-def _prompt_and_completion(row: Row, prompt: str | None, completion: str) -> Completion | Conversation:
+def _from_named_columns(row: Row, settings: DataSettings) -> tuple[str, Completion | Conversation]:
+    if settings.completion_field:
+        completion = column_name(settings.completion_field)
+    else:
+        answers = [name for name in _ANSWERS if name in row and name not in prompts.named_columns(settings)]
+        completion = answers[0] if len(answers) == 1 else "completion"
+    prompt = prompts.named_prompt(row, settings)
+    if prompt is None and "prompt" in row:
+        prompt = prompts.text_or_messages(row, "prompt")
     if prompt is None:
-        return Completion("text", "", text_field(row, completion))
-    if isinstance(row.get(prompt), list) and isinstance(row.get(completion), list):
-        context, answer = (read_messages(row[name], name) for name in (prompt, completion))
-        return _conversation("OpenAI messages", row, [message | {"train": False} for message in context] + answer)
-    return Completion("prompt and completion", text_field(row, prompt, may_be_empty=True), text_field(row, completion))
+        return "text", Completion("", text_field(row, completion))
+    return _prompt_and_completion(row, prompt, completion, settings)
 
 
-def _conversation(name: str, row: Row, messages: list[Message]) -> Conversation:
-    if (system := _optional_text(row, "system")).strip() and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": system}, *messages]
-    wanted = [message.pop("train", True) for message in messages]
-    turns = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
-    if not turns:
+def _prompt_and_completion(
+    row: Row, prompt: Prompt, column: str, settings: DataSettings
+) -> tuple[str, Completion | Conversation]:
+    # An answer that only looks like messages may be the very text to learn.
+    has_messages = not isinstance(prompt, str) or isinstance(row.get(column), list)
+    answer = prompts.text_or_messages(row, column) if has_messages else ""
+    if isinstance(answer, str):
+        answer = text_field(row, column)
+    is_asked_for = has_messages or settings.chat
+    if isinstance(prompt, str) and isinstance(answer, str) and not (is_asked_for or prompts.has_chat_context(row)):
+        return "prompt and completion", Completion(prompt, answer)
+
+    context = [message | {"train": False} for message in prompts.as_messages(prompt)]
+    conversation = _chat(row, context + prompts.as_messages(answer, "assistant"), settings)
+    if not is_asked_for:
+        conversation.notes.append(prompts.BECOMES_CHAT)
+    if isinstance(prompt, str) and not prompt.strip():
+        conversation.notes.append("have an empty prompt")
+    return "OpenAI messages" if has_messages else "prompt and completion, as a chat", conversation
+
+
+def _chat(row: Row, messages: list[Message], settings: DataSettings) -> Conversation:
+    conversation = prompts.make_conversation(row, messages, settings)
+    if not any(message["role"] == "assistant" for message in conversation.messages[1:]):
         raise BadRow("no assistant message follows another message, so there is nothing to learn. Add one.")
-    tools = json_list(row["tools"], "tools") if row.get("tools") else None
-    return Conversation(name, messages, [turn for turn in turns if wanted[turn]], tools or None)
+    if conversation.messages[-1]["role"] != "assistant":
+        conversation.notes.append("go on after the assistant's last turn, and those messages are not used")
+    return conversation
+
+
+def read_prompt(row: Row, settings: DataSettings) -> str | Conversation:
+    """What to generate from. The row's own answer, if it has one, is left out."""
+    prompt = prompts.find_prompt(row, settings)
+    if prompt is None:
+        prompt = text_field(row, next((name for name in ("text", "input") if name in row), "prompt"))
+    if isinstance(prompt, str) and not (settings.chat and prompts.has_chat_context(row)):
+        return prompt
+    messages = prompts.as_messages(prompt)
+    if len(messages) > 1 and messages[-1]["role"] == "assistant":
+        messages = messages[:-1]
+    return replace(prompts.make_conversation(row, messages, settings), turns=[])

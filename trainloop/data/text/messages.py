@@ -1,16 +1,60 @@
 """Brings OpenAI and ShareGPT messages into the one form that chat templates take."""
 
+from bisect import bisect_left
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainloop.data.io.json_rows import parse_json
+from trainloop.data.text.marks import take_message_marks, take_scored_parts
 from trainloop.errors import BadRow
 
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-_OTHER_NAMES = {"human": "user", "observation": "tool", "function": "tool"}
+_OTHER_NAMES = {"human": "user", "observation": "tool", "function": "tool", "ipython": "tool"}
 _OTHER_NAMES |= dict.fromkeys(("gpt", "model", "bot", "chatgpt", "function_call"), "assistant")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+SCORED_PARTS = "scored_parts"  # the key of a message whose content is to be learned only in places
+
+
+@dataclass
+class Conversation:
+    messages: list[Message]
+    turns: list[int] = field(default_factory=list)  # the messages to score, in order
+    tools: list[Any] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)  # this row's own, for the chat template
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def opening(self) -> int:
+        """How many messages at its start are the system prompt."""
+        others = (
+            index for index, message in enumerate(self.messages) if message["role"] not in ("system", "developer")
+        )
+        return next(others, len(self.messages))
+
+    def exchange_of(self, index: int) -> int:
+        """Where the exchange starts that this message belongs to: at the user's words after an answer."""
+        opening = self.opening
+        while index > opening and not self._starts_exchange(index):
+            index -= 1
+        return index
+
+    def exchange_bounds(self) -> list[int]:
+        """Where each exchange starts, and where the last scored one ends."""
+        starts = [index for index in range(self.opening + 1, self.turns[-1]) if self._starts_exchange(index)]
+        return [self.opening, *starts, self.turns[-1] + 1]
+
+    def excerpt(self, start: int, stop: int) -> "Conversation":
+        """Those messages, behind the system prompt."""
+        start = max(start, self.opening)
+        shift = start - self.opening
+        turns = self.turns[bisect_left(self.turns, start) : bisect_left(self.turns, stop)]
+        messages = self.messages[: self.opening] + self.messages[start:stop]
+        return replace(self, messages=messages, turns=[turn - shift for turn in turns])
+
+    def _starts_exchange(self, index: int) -> bool:
+        return self.messages[index]["role"] == "user" and self.messages[index - 1]["role"] == "assistant"
 
 
 def kind(value: Any) -> str:
@@ -52,12 +96,14 @@ def _message(item: dict[str, Any]) -> Message:
         calls, content = content, None
     if content is None and not calls:
         raise BadRow("it has no content. Add it, or remove the message.")
-    flags = [flag for key in ("train", "weight") if (flag := item.pop(key, None)) is not None]
-    if any(flag not in (0, 1) for flag in flags):
-        raise BadRow(f"train or weight is {flags}. Write true or false, or 1 or 0.")
+    text = _text(content)
+    is_wanted = take_message_marks(item)
+    scored_parts = take_scored_parts(item, content, len(text))
     # A null, such as the API's "tool_calls": null, would make templates that test for the key take the wrong branch.
-    message = {key: value for key, value in item.items() if value is not None}
-    message |= {"role": role, "content": _text(content), "train": all(flags)}
+    message = {key: value for key, value in item.items() if value not in (None, [])}
+    message |= {"role": role, "content": text, "train": is_wanted and scored_parts != []}
+    if scored_parts:
+        message[SCORED_PARTS] = scored_parts
     if reasoning := next(filter(None, map(message.get, REASONING_KEYS)), None):
         message |= dict.fromkeys(REASONING_KEYS, _text(reasoning))  # templates differ in which they read
     if calls:

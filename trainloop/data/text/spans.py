@@ -1,16 +1,24 @@
 """Tokenises text, and marks the tokens that fall in scored spans of it."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from trainloop.data.example import Tokens
 from trainloop.errors import BadRow, UsageError
 
 Span = tuple[int, int]  # characters: start and end
+EncodeWithOffsets = Callable[[str], tuple[list[int], list[Span]]]
+
+USER_TOKENS = "user_added_tokens"  # in the tokenizer's config, so that the list travels with an export
+# A tokenizer needs some 200 bytes for each character of its input, so a long text goes through it in windows.
+CHARACTERS_PER_WINDOW = 2**17
+WINDOW_MARGIN = 2**11  # near a window's edge, tokens may differ from those of the whole text
 
 
 def tokenize_spans(tokenizer: Any, text: str, spans: list[Span]) -> Tokens:
     """Tokenise `text` whole, adding nothing. A token is scored if any of its characters lies in a span."""
-    return Tokens(*_mark_spans(tokenizer, text, spans))
+    return Tokens(*_tokenize(tokenizer, text, spans))
 
 
 def check_characters(text: str) -> None:
@@ -20,20 +28,54 @@ def check_characters(text: str) -> None:
         raise BadRow("the text holds half of a character (a lone \\ud800-\\udfff escape). Remove it.") from None
 
 
-def _mark_spans(tokenizer: Any, text: str, spans: list[Span]) -> tuple[list[int], list[bool]]:
-    check_characters(text)
+def _tokenize(tokenizer: Any, text: str, spans: list[Span]) -> tuple[list[int], list[bool]]:
     if not tokenizer.is_fast:
+        check_characters(text)
         return _without_offsets(tokenizer, text, spans)
-    encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    scored = [False] * len(encoding["input_ids"])
+
+    def encode(part: str) -> tuple[list[int], list[Span]]:
+        encoding = tokenizer(part, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return encoding["input_ids"], encoding["offset_mapping"]
+
+    return mark_spans(encode, text, spans)
+
+
+def mark_spans(encode: EncodeWithOffsets, text: str, spans: list[Span]) -> tuple[list[int], list[bool]]:
+    check_characters(text)
+    ids: list[int] = []
+    scored: list[bool] = []
     remaining = sorted(spans, reverse=True)
-    for index, (start, end) in enumerate(encoding["offset_mapping"]):
-        # Some tokenizers report a lone space as the empty range just after it.
-        start = min(start, end - 1)
-        while remaining and start >= remaining[-1][1]:
-            remaining.pop()
-        scored[index] = bool(remaining) and end > remaining[-1][0]
-    return encoding["input_ids"], scored
+    for window_ids, offsets in _in_windows(encode, text):
+        ids += window_ids
+        for start, end in offsets:
+            # Some tokenizers report a lone space as the empty range just after it.
+            start = min(start, end - 1)
+            while remaining and start >= remaining[-1][1]:
+                remaining.pop()
+            scored.append(bool(remaining) and end > remaining[-1][0])
+    return ids, scored
+
+
+def _in_windows(encode: EncodeWithOffsets, text: str) -> Iterator[tuple[list[int], list[Span]]]:
+    """Windows overlap, and each gives only its inner tokens. Offsets are into the whole text."""
+    if len(text) <= CHARACTERS_PER_WINDOW:
+        yield encode(text)
+        return
+    start = done = 0  # where the window starts, and up to where tokens have been given
+    while done < len(text):
+        stop = start + CHARACTERS_PER_WINDOW
+        ids, offsets = encode(text[start:stop])
+        ends = [start + end for _, end in offsets]
+        if start < done and done not in ends:  # the two windows disagree about the seam, so cut the text there
+            start = done
+            continue
+        limit = stop - WINDOW_MARGIN if stop < len(text) else len(text)
+        kept = [index for index, end in enumerate(ends) if done < end <= limit]
+        while kept and kept[-1] + 1 < len(ids) and start + offsets[kept[-1] + 1][0] < ends[kept[-1]]:
+            kept.pop()  # its character goes on in the next token
+        yield [ids[index] for index in kept], [(start + offsets[index][0], ends[index]) for index in kept]
+        done = ends[kept[-1]] if kept and stop < len(text) else limit
+        start = max((end for end in ends if start < end <= done - WINDOW_MARGIN), default=done)
 
 
 def _without_offsets(tokenizer: Any, text: str, spans: list[Span]) -> tuple[list[int], list[bool]]:
@@ -54,22 +96,29 @@ class PlainText:
         self.tokenizer = tokenizer
         bare, wrapped = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
         self.opening_ids = wrapped[: wrapped.index(bare[0])] if bare else []
+        expected = {*tokenizer.init_kwargs.get(USER_TOKENS, [])}
+        added = tokenizer.added_tokens_decoder.items()
+        self._control = {i: token.content for i, token in added if token.special and token.content not in expected}
 
     def encode(self, prompt: str, completion: str, *, close: bool = True) -> Tokens:
         """Join the two as they are, and score the completion. `close=False` leaves the EOS out."""
         text = prompt + completion
-        ids, scored = _mark_spans(self.tokenizer, text, [(len(prompt), len(text))])
+        ids, scored = _tokenize(self.tokenizer, text, [(len(prompt), len(text))])
+        notes: tuple[str, ...] = ()
+        if any(self._control[token] in text for token in self._control.keys() & ids):
+            notes = ("of plain text spell control tokens, which are read as such, as pre-formatted text needs",)
         if ids[: len(self.opening_ids)] != self.opening_ids:
-            ids, scored = self.opening_ids + ids, [False] * len(self.opening_ids) + scored
+            ids[:0] = self.opening_ids
+            scored[:0] = [False] * len(self.opening_ids)
         if close:
-            eos = self.tokenizer.eos_token_id
-            if eos is None:
+            if self.tokenizer.eos_token_id is None:
                 raise UsageError("The tokenizer has no EOS token, so the model could not learn to stop. Set one.")
-            if not (completion and ids[-1:] == [eos]):
-                ids, scored = [*ids, eos], [*scored, True]
-        return Tokens(ids, scored)
+            if not completion.rstrip().endswith(self.tokenizer.eos_token):
+                ids.append(self.tokenizer.eos_token_id)
+                scored.append(True)
+        return Tokens(ids, scored, notes)
 
 
 def truncate(tokens: Tokens, limit: int) -> Tokens:
     """Keep the start. A cut answer gets no EOS, which would teach the model to stop in mid-sentence."""
-    return Tokens(tokens.ids[:limit], tokens.scored[:limit])
+    return replace(tokens, ids=tokens.ids[:limit], scored=tokens.scored[:limit])

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from trainloop.data.text.chat import Chat
-from trainloop.data.text.spans import check_characters, tokenize_spans
+from trainloop.data.text.messages import Conversation
+from trainloop.data.text.spans import check_characters
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.loading import Source, weights_fingerprint, with_first_layers
 
+ANY_DAY = "2025-01-01"  # for a template that prints the date; a document must give the same adapter every day
 CACHE_BYTES = 2e9  # in the host's memory. Once it is full, further contexts are encoded each time.
 
 
@@ -20,7 +22,7 @@ class ContextEncoder(nn.Module):
         super().__init__()
         self.source = source
         self.tokenizer = self.source.tokenizer()
-        self.chat = Chat(self.tokenizer) if self.tokenizer.chat_template else None
+        self.chat = Chat(self.tokenizer, date=ANY_DAY) if self.tokenizer.chat_template else None
         config = self.source.config.get_text_config()
         self.width = config.hidden_size
         self.layers = layers or max(1, config.num_hidden_layers // 4)
@@ -37,7 +39,7 @@ class ContextEncoder(nn.Module):
         check_characters(context)
         if self.chat is None:
             return self.tokenizer.encode(context, verbose=False)
-        return tokenize_spans(self.tokenizer, self.chat.render([{"role": "user", "content": context}]), []).ids
+        return self.chat.encode_unscored(Conversation([{"role": "user", "content": context}]))
 
     def load(self, setup: DeviceSetup) -> None:
         config = with_first_layers(self.source.config, self.layers)

@@ -5,8 +5,9 @@ from typing import Any
 
 from trainloop.data.example import Example, Tokens
 from trainloop.data.io.files import Row
-from trainloop.data.text.formats import text_field
+from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.messages import json_list
+from trainloop.data.text.prompts import Prompt, text_field, text_or_messages
 from trainloop.errors import BadRow, DropRow
 from trainloop.tasks.context.encoder import ContextEncoder
 from trainloop.tasks.context.settings import ContextSettings
@@ -22,7 +23,7 @@ def encode_row(
     row: Row,
     settings: ContextSettings,
     ctx_len: int,
-    exchange: Callable[[str, str], Tokens],
+    exchange: Callable[[Prompt, str], Tokens],
     encoder: ContextEncoder | None,
 ) -> Example:
     """`exchange` encodes a prompt and its response. The baseline has no `encoder`.
@@ -31,13 +32,13 @@ def encode_row(
     and the "repeat" prompt without and then with it.
     """
     context = text_field(row, "context")
-    prompts, responses = (_texts(row, name) for name in ("prompts", "responses"))
+    prompts, responses = _items(row, "prompts", _prompt), _items(row, "responses", text_field)
+    drop_if_unwanted(row)
     if len(prompts) != len(responses):
         raise BadRow(f"it has {len(prompts)} prompts and {len(responses)} responses. Give one for each.")
 
     def exchanges(with_context: bool, pairs: Any) -> list[Tokens]:
-        opening = f"{context}\n\n" if with_context else ""
-        return [exchange(opening + prompt, response) for prompt, response in pairs]
+        return [exchange(_behind(context, prompt) if with_context else prompt, response) for prompt, response in pairs]
 
     pairs = list(zip(prompts, responses, strict=True))
     sequences = exchanges(settings.baseline, pairs)
@@ -62,17 +63,36 @@ def encode_row(
         example.notes.append("are too long for a repeat prompt")
     example.extra = {
         "context": ids,
-        "with_context": list(map(vars, with_context)),
-        "repeat": list(map(vars, repeat)),
+        "with_context": list(map(_as_json, with_context)),
+        "repeat": list(map(_as_json, repeat)),
     }
     return example
 
 
-def _texts(row: Row, name: str) -> list[str]:
+def _items(row: Row, name: str, read: Callable[[Row, str], Any]) -> list[Any]:
     if not (items := json_list(row.get(name), name)):
         raise BadRow(f"{name!r} is empty. Fill it in or remove the row.")
     named = {f"item {number} of {name}": item for number, item in enumerate(items, 1)}
-    return [text_field(named, key) for key in named]
+    return [read(named, key) for key in named]
+
+
+def _prompt(items: Row, name: str) -> Prompt:
+    if not isinstance(items[name], list):
+        return text_field(items, name)
+    messages = text_or_messages(items, name)
+    if isinstance(messages, str) or messages[-1]["role"] != "user":
+        raise BadRow(f"{name} must be text, or messages that end with the user's.")
+    return messages
+
+
+def _behind(context: str, prompt: Prompt) -> Prompt:
+    if isinstance(prompt, str):
+        return f"{context}\n\n{prompt}"
+    return [*prompt[:-1], prompt[-1] | {"content": _behind(context, prompt[-1]["content"])}]
+
+
+def _as_json(sequence: Tokens) -> dict[str, Any]:
+    return {"ids": sequence.ids, "scored": sequence.scored}
 
 
 def _labels(sequence: Tokens) -> list[int]:

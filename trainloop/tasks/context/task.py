@@ -1,6 +1,8 @@
 """Trains the hypernetwork through the frozen model, which answers each question under its own context's adapter."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +14,8 @@ from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens
 from trainloop.data.io.files import Row
 from trainloop.data.schedule import Schedule
-from trainloop.errors import UsageError
+from trainloop.data.text.prompts import Prompt, as_messages, make_conversation
+from trainloop.errors import BadRow, UsageError
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
@@ -55,6 +58,7 @@ class ContextToLora(CausalTask):
         self.generator = generator
         self.settings = config.own(ContextSettings)
         self.shares_prefixes = is_baseline
+        self.is_chat = bool(self.tokenizer.chat_template) or config.data.chat
         self.l1_weight = 0.0
 
     # Rows
@@ -67,16 +71,19 @@ class ContextToLora(CausalTask):
 
     def encode(self, row: Row) -> Example:
         encoder = self.generator.encoder if self.generator else None
-        return encode_row(row, self.settings, self.ctx_len, self._encode_exchange, encoder)
+        return encode_row(row, self.settings, self.ctx_len, partial(self._encode_exchange, row), encoder)
 
-    def _encode_exchange(self, prompt: str, response: str) -> Tokens:
-        if not self.tokenizer.chat_template:
+    def _encode_exchange(self, row: Row, prompt: Prompt, response: str) -> Tokens:
+        if not self.is_chat:
+            if not isinstance(prompt, str):
+                raise BadRow("a prompt is a list of messages, and the model has no chat template. Add --chat.")
             return self.text.encode(f"{prompt}\n", response)
-        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
-        return self.chat.encode(messages, [1])[0]
+        messages = as_messages(prompt) + as_messages(response, "assistant")
+        conversation = make_conversation(row, messages, self.config.data)
+        return self.chat.encode_conversation(replace(conversation, turns=conversation.turns[-1:]))[0]
 
     def uses_chat(self, data: Data) -> bool:
-        return bool(self.tokenizer.chat_template)
+        return self.is_chat
 
     def arrange_data(self, data: Data) -> Data:
         if not (self.settings.repeat_prob or self.settings.add_negative_prompt):

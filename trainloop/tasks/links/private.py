@@ -127,7 +127,7 @@ def read_corpus(name: str) -> list[str]:
             if node in texts:
                 raise UsageError(f"{name}:{number}: the id {node} occurs twice. Keep one.")
             texts[node] = text
-    except (OSError, EOFError, UnicodeError) as error:
+    except OSError as error:
         raise UsageError(f"Cannot read --corpus-path {name}: {error}") from None
     if not texts:
         raise UsageError(f"--corpus-path {name} is empty. List every node as id<TAB>text.")

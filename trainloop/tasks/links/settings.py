@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.config.setting import flag, names_in, setting
 from trainloop.config.task_spec import TaskSpec
 from trainloop.errors import UsageError
@@ -59,7 +60,15 @@ class LinkPredictionSpec(TaskSpec):
     class_path = "trainloop.tasks.links.task:LinkPrediction"
     groups = (LinkSettings, PrivacySettings)
     training_only = (PrivacySettings,)
-    refuses = (*ROW_FORMAT_SETTINGS, "num_samples", "chat_template", "load_in_4bit", "special_token_path", "compile")
+    refuses = (
+        *ROW_FORMAT_SETTINGS,
+        *CHAT_SETTINGS,
+        "num_samples",
+        "chat_template",
+        "load_in_4bit",
+        "special_token_path",
+        "compile",
+    )
     files = (LEDGER,)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:

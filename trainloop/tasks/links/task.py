@@ -16,7 +16,8 @@ from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, sequences_of
 from trainloop.data.io.files import Row
 from trainloop.data.packing import group_by_length
-from trainloop.data.text.formats import text_field
+from trainloop.data.text.marks import drop_if_unwanted
+from trainloop.data.text.prompts import text_field
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.loading import transformer_blocks
@@ -52,6 +53,7 @@ class LinkPrediction(Task):
     def encode(self, row: Row) -> Example:
         encoder = self.encoder
         texts = [text_field(row, name).strip() for name in self.columns]
+        drop_if_unwanted(row)
         nodes = [node_id(text) for text in texts]
         example = Example([encoder.tokenise(text) for text in texts], 1, {"nodes": nodes}, "edges")
         if any(len(encoder.tokenizer.encode(text, verbose=False)) > encoder.ctx_len for text in texts):

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from trainloop.config.setting import setting
 from trainloop.config.task_spec import TaskSpec
 
-# Shared settings for the row formats of this task, which the other built-in tasks do not read.
-ROW_FORMAT_SETTINGS = ("prompt_field", "completion_field", "train_on")
+# Shared settings for the row formats of this task, which not every built-in task reads.
+ANSWER_SETTINGS = ("completion_field", "train_on", "long_rows")
+ROW_FORMAT_SETTINGS = ("prompt_field", "prompt_template", *ANSWER_SETTINGS)
 
 
 @dataclass(frozen=True, kw_only=True)

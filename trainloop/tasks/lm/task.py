@@ -2,10 +2,12 @@
 
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data
-from trainloop.data.example import Example, Tokens
-from trainloop.data.io.files import Row, column_name
-from trainloop.data.text.formats import CHAT_FORMATS, COLUMNS, Completion, Conversation, recognise
-from trainloop.data.text.spans import truncate
+from trainloop.data.example import Example
+from trainloop.data.io.files import Row
+from trainloop.data.text.formats import CHAT_FORMATS, COLUMNS, Completion, recognise
+from trainloop.data.text.long_rows import LongRows
+from trainloop.data.text.messages import Conversation
+from trainloop.data.text.prompts import named_columns
 from trainloop.errors import DropRow
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.tasks.base import Sums
@@ -18,45 +20,33 @@ class LanguageModelling(CausalTask):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        named = [column_name(name) for name in (config.data.prompt_field, config.data.completion_field) if name]
-        self.columns = (*COLUMNS, *named)
+        self.columns = (*COLUMNS, *named_columns(config.data))
+        self.long_rows = LongRows(config.data.long_rows, self.ctx_len)
 
-    def encode(self, row: Row) -> Example:
-        parsed = recognise(row, self.config.data.prompt_field, self.config.data.completion_field)
-        if isinstance(parsed, Conversation):
-            whole, notes = self._encode_conversation(parsed)
+    def encode(self, row: Row) -> Example | list[Example]:
+        row_format, content = recognise(row, self.config.data)
+        if isinstance(content, Conversation):
+            examples = self._encode_conversation(content)
         else:
-            whole, notes = self._encode_completion(parsed)
+            examples = self._encode_completion(content, row_format)
+        for example in examples:
+            example.format = row_format
+        return examples if len(examples) > 1 else examples[0]
 
-        truncated = [truncate(sequence, self.ctx_len) for sequence in whole]
-        sequences = [sequence for sequence in truncated if sequence.labels]
-        if not sequences:
-            raise DropRow(f"no scored token lies within --ctx-len {self.ctx_len}; raise it to keep such rows")
-        if any(len(sequence) > self.ctx_len for sequence in whole):
-            notes.append(f"are cut at --ctx-len {self.ctx_len}; raise it to keep them whole")
-        return Example(sequences, sum(sequence.labels for sequence in sequences), format=parsed.format, notes=notes)
+    def _encode_completion(self, row: Completion, row_format: str) -> list[Example]:
+        examples = self.long_rows.fit_text(self.text.encode(row.prompt, row.completion), self.text.opening_ids)
+        if row_format != "text" and not row.prompt.strip():
+            examples[0].notes.append("have an empty prompt")
+        if self.config.data.chat:
+            examples[0].notes.append("are plain text, to which no chat template or system prompt applies")
+        return examples
 
-    def _encode_completion(self, row: Completion) -> tuple[list[Tokens], list[str]]:
-        notes = []
-        if row.format != "text" and not row.prompt.strip():
-            notes.append("have an empty prompt")
-        return [self.text.encode(row.prompt, row.completion)], notes
-
-    def _encode_conversation(self, row: Conversation) -> tuple[list[Tokens], list[str]]:
-        turns = row.turns[-1:] if self.config.data.train_on == "last_turn" else row.turns
-        if not turns:
+    def _encode_conversation(self, row: Conversation) -> list[Example]:
+        if self.config.data.train_on == "last_turn":
+            row.turns = row.turns[-1:]
+        if not row.turns:
             raise DropRow("none of the assistant's turns is marked for training")
-        sequences = self.chat.encode(row.messages, turns, row.tools)
-        notes = []
-        if any(self.chat.loses_reasoning(row.messages, turn, row.tools) for turn in turns):
-            notes.append(
-                "lose their reasoning, which the chat template leaves out; another --chat-template may keep it"
-            )
-        if len(sequences) > 1:
-            notes.append(
-                "are split by turn, because the chat template rewrites earlier turns, as in dropping their reasoning"
-            )
-        return sequences, notes
+        return self.long_rows.fit_chat(self.chat, row)
 
     def uses_chat(self, data: Data) -> bool:
         return any(name in CHAT_FORMATS for part in data.train.parts for name in part.statistics.formats)

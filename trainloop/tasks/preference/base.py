@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens
-from trainloop.data.text.formats import text_field
-from trainloop.data.text.messages import Message
+from trainloop.data.io.files import Row
+from trainloop.data.text.marks import drop_if_unwanted
+from trainloop.data.text.messages import Conversation
+from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
 from trainloop.errors import BadRow
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
@@ -18,7 +20,7 @@ from trainloop.models.memory.budget import Budget
 from trainloop.models.unfreeze import parameter_table
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.preference.reference import ReferenceModel
-from trainloop.tasks.preference.rows import cut_to_limits, is_chat, read_chat
+from trainloop.tasks.preference.rows import cut_to_limits, read_answers
 from trainloop.tasks.preference.settings import PreferenceSettings
 
 logger = logging.getLogger(__name__)
@@ -26,30 +28,32 @@ logger = logging.getLogger(__name__)
 
 class PreferenceTask(CausalTask):
     split_seed = 42
+    answer_columns: tuple[str, ...]
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
+        self.columns = (*PROMPT_COLUMNS, *self.answer_columns, *named_columns(config.data))
         self.settings = config.own(PreferenceSettings)
         self.reference: ReferenceModel | None = None
         if self.settings.kl_beta:
             self.reference = ReferenceModel(self.language_model, self.settings.reference_model)
 
-    def encode_answers(self, prompt: Any, answers: dict[str, Any]) -> Example:
-        """One sequence for each answer, in order. Text stays plain; any list of messages makes the row a chat."""
-        if is_chat(prompt, answers):
-            row_format = "chat"
-            context, replies = read_chat(prompt, answers)
-            sequences = [self._encode_reply(context, reply) for reply in replies]
-        else:
-            row_format = "text"
-            prompt = text_field({"prompt": prompt}, "prompt")
-            sequences = [self.text.encode(prompt, text_field(answers, name)) for name in answers]
+    def encode_answers(self, row: Row, answers: dict[str, Any]) -> Example:
+        """One sequence for each answer, in order."""
+        sequences = []
+        for answer in read_answers(row, answers, self.config.data):
+            if isinstance(answer, Conversation):
+                row_format = "chat"
+                sequences.append(self._encode_reply(answer))
+            else:
+                row_format = "text"
+                sequences.append(self.text.encode(answer.prompt, answer.completion))
+        drop_if_unwanted(row, has_answer=False, other_uses=named_columns(self.config.data))
         sequences, notes = cut_to_limits(sequences, self.settings, self.ctx_len, self.text.opening_ids)
         return Example(sequences, 1, format=row_format, notes=notes)
 
-    def _encode_reply(self, context: list[Message], reply: list[Message]) -> Tokens:
-        turns = [len(context) + index for index, message in enumerate(reply) if message["role"] == "assistant"]
-        sequence, *others = self.chat.encode(context + reply, turns)
+    def _encode_reply(self, conversation: Conversation) -> Tokens:
+        sequence, *others = self.chat.encode_conversation(conversation)
         if others:
             raise BadRow("the chat template rewrites earlier turns of this answer. Keep one assistant turn in it.")
         return sequence

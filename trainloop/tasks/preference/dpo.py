@@ -7,7 +7,7 @@ from torch.nn.functional import logsigmoid
 
 from trainloop.data.example import Example, Tokens
 from trainloop.data.io.files import Row
-from trainloop.data.text.messages import Message
+from trainloop.data.text.messages import Conversation
 from trainloop.errors import BadRow, abridge
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.tasks.base import Sums
@@ -15,22 +15,22 @@ from trainloop.tasks.preference.base import PreferenceTask, with_evaluation_name
 
 
 class DirectPreference(PreferenceTask):
-    columns = ("prompt", "chosen", "rejected")
+    answer_columns = ("chosen", "rejected")
 
     def encode(self, row: Row) -> Example:
         if not {"chosen", "rejected"} <= row.keys():
             raise BadRow(f"a row needs the columns prompt, chosen and rejected; found {abridge(row) or 'none'}.")
-        example = self.encode_answers(row.get("prompt"), {name: row[name] for name in ("chosen", "rejected")})
+        example = self.encode_answers(row, {name: row[name] for name in self.answer_columns})
         if example.sequences[0] == example.sequences[1]:
             example.notes.append("have the same chosen and rejected answer, and teach nothing")
         return example
 
-    def _encode_reply(self, context: list[Message], reply: list[Message]) -> Tokens:
+    def _encode_reply(self, conversation: Conversation) -> Tokens:
         """What the template writes after the last end token, mostly a newline, is scored too, as TRL scores it."""
-        tokens = super()._encode_reply(context, reply)
-        _, found, tail = self.chat.render(context + reply).rpartition(self.chat.end_of_turn)
+        tokens = super()._encode_reply(conversation)
+        _, found, tail = self.chat.render(conversation).rpartition(self.chat.end_of_turn)
         ids = self.tokenizer.encode(tail, add_special_tokens=False) if found and not tail.strip() else []
-        return Tokens(tokens.ids + ids, tokens.scored + [True] * len(ids))
+        return replace(tokens, ids=tokens.ids + ids, scored=tokens.scored + [True] * len(ids))
 
     def forward(self, batch: list[TokenBatch]) -> Sums:
         reference = self.reference_logprobs(batch)

@@ -49,12 +49,12 @@ def pair_accuracy(scores: Tensor, advantages: Tensor) -> Tensor:
 
 
 class GroupedPreference(PreferenceTask):
-    columns = ("prompt", "completions", "rewards")
+    answer_columns = ("completions", "rewards")
 
     def encode(self, row: Row) -> Example:
-        if missing := [name for name in self.columns if name not in row]:
+        if missing := [name for name in self.answer_columns if name not in row]:
             raise BadRow(f"there is no column {missing[0]!r}; found {abridge(row) or 'none'}.")
-        completions, rewards = (json_list(row[name], name) for name in ("completions", "rewards"))
+        completions, rewards = (json_list(row[name], name) for name in self.answer_columns)
         if len(completions) != len(rewards):
             raise BadRow(f"it has {len(completions)} completions and {len(rewards)} rewards. Give one for each.")
         if len(completions) < 2:
@@ -62,7 +62,7 @@ class GroupedPreference(PreferenceTask):
         if faulty := [reward for reward in rewards if not (isinstance(reward, int | float) and abs(reward) < 1e150)]:
             raise BadRow(f"a reward is {faulty[0]!r}. Give a finite number.")
         answers = {f"completion {number}": completion for number, completion in enumerate(completions, 1)}
-        example = self.encode_answers(row["prompt"], answers)
+        example = self.encode_answers(row, answers)
         example.extra = {"advantages": advantages(list(map(float, rewards))), "size": len(rewards)}
         return example
 

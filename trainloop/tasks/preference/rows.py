@@ -1,53 +1,90 @@
 """Encodes a prompt with each of its answers, so that only the answers are scored."""
 
+from dataclasses import replace
 from typing import Any
 
+from trainloop.config.groups import DataSettings
 from trainloop.data.example import Tokens
-from trainloop.data.text.formats import text_field
-from trainloop.data.text.messages import Message, json_list, read_messages
-from trainloop.errors import BadRow
+from trainloop.data.io.files import Row
+from trainloop.data.text import prompts
+from trainloop.data.text.formats import Completion
+from trainloop.data.text.messages import Conversation, Message, json_list, read_messages
+from trainloop.errors import BadRow, DropRow, abridge
 from trainloop.tasks.preference.settings import PreferenceSettings
 
 
-def is_chat(prompt: Any, answers: dict[str, Any]) -> bool:
-    return any(map(_holds_messages, [prompt, *answers.values()]))
+def read_answers(row: Row, answers: dict[str, Any], settings: DataSettings) -> list[Conversation] | list[Completion]:
+    """One for each of `answers`, which are by name. Text stays plain, unless something makes the row a chat."""
+    has_messages = any(map(_holds_messages, answers.values()))
+    opening, replies = _split_off_opening(answers)
+    # Beside answers that begin with the prompt, a column of messages is only a copy of one of them.
+    has_own_column = prompts.has_value(row, "prompt") or prompts.named_columns(settings)
+    prompt = prompts.find_prompt(row, settings) if has_own_column or not opening else None
+    if not opening:
+        prompt = _require_prompt(row, prompt)
+
+    notes = []
+    if isinstance(prompt, str) and not (has_messages or settings.chat):
+        if not prompts.has_chat_context(row):
+            return [Completion(prompt, reply[0]["content"]) for reply in replies]
+        notes.append(prompts.BECOMES_CHAT)
+    if isinstance(prompt, str) and opening:
+        if not any(prompt.strip() in message["content"] for message in opening):
+            notes.append("have answers that begin with their own prompt, and another prompt that is not used")
+        prompt = None
+
+    context = [message | {"train": False} for message in prompts.as_messages(prompt or [])]
+    context = opening if opening[: len(context)] == context else context + opening
+    conversations = [prompts.make_conversation(row, context + reply, settings) for reply in replies]
+    for conversation, reply in zip(conversations, replies, strict=True):
+        first_of_reply = len(conversation.messages) - len(reply)
+        conversation.turns = [turn for turn in conversation.turns if turn >= first_of_reply]  # not the history's
+        conversation.notes += notes
+        if not conversation.turns:
+            raise DropRow("one of its answers is marked as not to be learned")
+    return conversations
 
 
-def read_chat(prompt: Any, answers: dict[str, Any]) -> tuple[list[Message], list[list[Message]]]:
-    """`answers` are by name. Messages with which they all begin, before the last, are the prompt."""
-    replies = [_as_messages(answer, name, "assistant") for name, answer in answers.items()]
-    opening: list[Message] = []
+def _require_prompt(row: Row, prompt: prompts.Prompt | None) -> prompts.Prompt:
+    if prompt is None and "prompt" in row:
+        prompt = prompts.text_or_messages(row, "prompt")
+    if prompt is None:
+        raise BadRow(f"there is no column 'prompt'; found {abridge(row)}. Name another with --prompt-field.")
+    if _is_empty(prompts.as_messages(prompt)):
+        raise BadRow("'prompt' is empty. Fill it in or remove the row.")
+    return prompt
+
+
+def _split_off_opening(answers: dict[str, Any]) -> tuple[list[Message], list[list[Message]]]:
+    """Messages with which all answers begin, before the last, are the prompt."""
+    replies = [_as_reply(answer, name) for name, answer in answers.items()]
+    shared = 0
     if replies[0][0]["role"] != "assistant":
-        while all(len(reply) > 1 and reply[0] == replies[0][0] for reply in replies):
-            opening.append(replies[0][0])
-            replies = [reply[1:] for reply in replies]
+        while all(len(reply) > shared + 1 and reply[shared] == replies[0][shared] for reply in replies):
+            shared += 1
     for name, reply in zip(answers, replies, strict=True):
-        if reply[0]["role"] != "assistant" or reply[-1]["role"] != "assistant":
+        if reply[shared]["role"] != "assistant" or reply[-1]["role"] != "assistant":
             raise BadRow(
                 f"{name!r} must begin and end with the assistant's turn, after a prompt that all answers share."
             )
-    if opening and not _holds_messages(prompt):  # the prompt's column, if there is one, only repeats it
-        return opening, replies
-    context = _as_messages(prompt, "prompt", "user")
-    if opening[: len(context)] == context:
-        return opening, replies
-    return context + opening, replies
+    return [message | {"train": False} for message in replies[0][:shared]], [reply[shared:] for reply in replies]
 
 
-def _holds_messages(value: Any) -> bool:
-    """As a list, or as JSON in a table's cell."""
-    if isinstance(value, str):
-        return "".join(value[:40].split()).startswith(('[{"role"', '[{"content"', '[{"from"'))
-    return isinstance(value, list)
+def _holds_messages(answer: Any) -> bool:
+    return isinstance(answer, dict | list) or prompts.holds_messages(answer)
 
 
-def _as_messages(value: Any, name: str, role: str) -> list[Message]:
-    if not _holds_messages(value):
-        return [{"role": role, "content": text_field({name: value}, name)}]
-    messages = read_messages(json_list(value, name), name)
-    if not any(message["content"].strip() or "tool_calls" in message for message in messages):
+def _as_reply(answer: Any, name: str) -> list[Message]:
+    if not _holds_messages(answer):
+        return prompts.as_messages(prompts.text_field({name: answer}, name), "assistant")
+    messages = read_messages([answer] if isinstance(answer, dict) else json_list(answer, name), name)
+    if _is_empty(messages):
         raise BadRow(f"{name!r} is empty. Fill it in or remove the row.")
-    return [{key: item for key, item in message.items() if key != "train"} for message in messages]
+    return messages
+
+
+def _is_empty(messages: list[Message]) -> bool:
+    return not any(message["content"].strip() or "tool_calls" in message for message in messages)
 
 
 def cut_to_limits(
@@ -71,8 +108,8 @@ def cut_to_limits(
     opening = slice(len(opening_ids) if has_opening else 0)
     rest = slice(opening.stop + surplus, end)
     cut = [
-        Tokens(sequence.ids[opening] + sequence.ids[rest], sequence.scored[opening] + sequence.scored[rest])
-        for sequence in sequences
+        replace(whole, ids=whole.ids[opening] + whole.ids[rest], scored=whole.scored[opening] + whole.scored[rest])
+        for whole in sequences
     ]
     if not all(sequence.labels for sequence in cut):
         raise BadRow("nothing of an answer is left. Raise --max-completion-length.")

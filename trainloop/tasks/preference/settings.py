@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from trainloop.config.setting import setting
 from trainloop.config.task_spec import TaskSpec
 from trainloop.errors import UsageError
-from trainloop.tasks.lm.settings import ROW_FORMAT_SETTINGS
+from trainloop.tasks.lm.settings import ANSWER_SETTINGS
 
 if TYPE_CHECKING:
     from trainloop.config.config import Config
@@ -30,7 +30,7 @@ class PreferenceSettings:
 class GroupedPreferenceSpec(TaskSpec):
     class_path = "trainloop.tasks.preference.grouped:GroupedPreference"
     groups = (PreferenceSettings,)
-    refuses = ROW_FORMAT_SETTINGS
+    refuses = ANSWER_SETTINGS
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults = {"max_new_tokens": 256}
@@ -48,7 +48,7 @@ class GroupedPreferenceSpec(TaskSpec):
 class DirectPreferenceSpec(TaskSpec):
     class_path = "trainloop.tasks.preference.dpo:DirectPreference"
     groups = (PreferenceSettings,)
-    refuses = (*ROW_FORMAT_SETTINGS, "drop_flat_groups")
+    refuses = (*ANSWER_SETTINGS, "drop_flat_groups")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"kl_beta": 0.1}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainloop.data.io.files import Row
-from trainloop.data.text.formats import text_field
+from trainloop.data.text.prompts import text_field
 from trainloop.errors import BadRow
 
 MARKERS = SOURCE, LANGUAGE, REQUEST, TARGET = [f"<|reserved_special_token_{number}|>" for number in range(12, 16)]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.config.setting import setting
 from trainloop.config.task_spec import TaskSpec
 from trainloop.errors import UsageError
@@ -27,7 +28,7 @@ class TranslationSettings:
 class TranslationSpec(TaskSpec):
     class_path = "trainloop.tasks.translation.task:Translation"
     groups = (PerplexitySettings, TranslationSettings)
-    refuses = ROW_FORMAT_SETTINGS
+    refuses = (*ROW_FORMAT_SETTINGS, *CHAT_SETTINGS)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults: dict[str, Any] = {
@@ -49,3 +50,6 @@ class TranslationSpec(TaskSpec):
         settings = config.own(TranslationSettings)
         if settings.loss_on == "target" and settings.prompt_format in ("raw", "rawlines"):
             raise UsageError(f"--prompt-format {settings.prompt_format} has no target. Drop --loss-on target.")
+
+    def ignores(self, config: "Config") -> list[str]:
+        return [*super().ignores(config), "chat_template"]

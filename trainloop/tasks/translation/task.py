@@ -1,5 +1,6 @@
 """Trains on the prompt formats of translation, and evaluates by translating the test rows."""
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +8,7 @@ from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.io.files import Row
+from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.errors import DropRow
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.generation import generate
@@ -52,14 +54,14 @@ class Translation(CausalTask):
             prompt, target = prompts.alpaca_prompt(row), field(row, "output")
         else:
             prompt, target = "", field(row, "text")
+        drop_if_unwanted(row, has_answer=bool(prompt))
         if self.settings.loss_on == "target":
             tokens = self.text.encode(prompt, target)
         else:
             tokens = self.text.encode("", prompt + target)
         if len(tokens) > self.ctx_len:  # cut, it would teach the model to stop in mid-sentence
             raise DropRow(f"it is longer than --ctx-len {self.ctx_len}; raise it to keep such rows")
-        example.sequences, example.units = [tokens], tokens.labels
-        return example
+        return replace(example, sequences=[tokens], units=tokens.labels)
 
     def _read_marked(self, row: Row, example: Example) -> tuple[str, str]:
         """The prompt and the target. Fills in what `example` says about the row."""

@@ -1,0 +1,79 @@
+import pytest
+
+from tests import tiny
+from tests.data.test_cache import encoded
+from tests.data.test_labels import labels
+from tests.data.test_nothing_vanishes import said
+from trainloop.data.text import spans
+from trainloop.data.text.chat import Chat
+
+DOCUMENT = {"text": " ".join(row["completion"] for row in tiny.rows(9)) + " é😀"}
+
+
+def label_ids(examples):
+    pairs = [pair for example in examples for each in example for pair in zip(each.ids, each.scored, strict=True)]
+    return [token for token, scored in pairs if scored]
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_pieces_hold_every_label_of_a_text_once(runs, model_folder, adds_bos):
+    runs.common |= {"train_path": runs.file("a.jsonl", [DOCUMENT]), "model_name": model_folder(adds_bos=adds_bos)}
+    pieces = encoded(runs, ctx_len=16, long_rows="split")
+    tokenizer = tiny.tokenizer(adds_bos)
+    assert label_ids(pieces) == [*tokenizer.encode(DOCUMENT["text"])[1:], tokenizer.eos_token_id]
+    assert {len(piece) for (piece,) in pieces[:-1]} == {16}
+    assert all(piece.ids[0] == tokenizer.bos_token_id for (piece,) in pieces) == adds_bos
+
+
+def test_a_chat_is_split_between_turns_behind_its_system_prompt(runs):
+    exchanges = [[said("user", f"ask {n}"), said("assistant", f"yes {n}" + " cat" * (n % 5))] for n in range(40)]
+    row = {"system": "Rule", "messages": [message for exchange in exchanges for message in exchange]}
+    pieces = [
+        piece for (piece,) in encoded(runs, train_path=runs.file("a.jsonl", [row]), ctx_len=99, long_rows="split")
+    ]
+    tokenizer = tiny.tokenizer()
+    assert labels(tokenizer, *pieces) == "".join(answer["content"] + "<|im_end|>" for _, answer in exchanges)
+    assert 5 < len(pieces) < 30 and max(map(len, pieces)) <= 99
+    opening = "<|im_start|>system\nRule<|im_end|>\n<|im_start|>user\nask"
+    assert all(tokenizer.decode(piece.ids).startswith(opening) for piece in pieces)
+
+
+def test_cutting_warns_with_the_share_and_the_flag_and_dropping_counts(runs, capsys):
+    runs.common["train_path"] = runs.file("a.jsonl", [DOCUMENT, {"text": "a cat"}])
+    whole = len(label_ids(encoded(runs)))
+    kept = len(label_ids(encoded(runs, ctx_len=40)))
+    assert f"{1 - kept / whole:.0%} of the labels lie beyond --ctx-len" in capsys.readouterr().err
+    encoded(runs, ctx_len=whole - 5)
+    log = capsys.readouterr().err
+    assert "1 rows are cut" in log and "--long-rows" not in log
+    assert len(encoded(runs, ctx_len=40, long_rows="drop")) == 1
+    assert "1 dropped because it is longer" in capsys.readouterr().err
+
+
+def test_the_pieces_of_a_row_are_held_out_together(runs, capsys):
+    rows = [{"text": f" {word}" * 50} for word in tiny.WORDS[:6]]
+    run = runs.train(
+        train_path=runs.file("a.jsonl", rows), test_path=None, test_size=0.3, ctx_len=16, long_rows="split"
+    )
+    assert run.events("eval") and "also occur in training" not in capsys.readouterr().err
+
+
+def test_windows_give_the_tokens_of_the_whole_text(monkeypatch):
+    monkeypatch.setattr(spans, "CHARACTERS_PER_WINDOW", 200)
+    monkeypatch.setattr(spans, "WINDOW_MARGIN", 30)
+    tokenizer, text = tiny.tokenizer(), DOCUMENT["text"] * 5 + "😀" * 300
+    tokens = spans.tokenize_spans(tokenizer, text, [(len(text) - 300, len(text))])
+    assert tokens.ids == tokenizer.encode(text) and labels(tokenizer, tokens) == "😀" * 300
+
+
+def test_ten_times_the_turns_render_ten_times_the_messages():
+    def rendered_messages(exchanges):
+        tokenizer, counts = tiny.tokenizer(), []
+        render = tokenizer.apply_chat_template
+        tokenizer.apply_chat_template = lambda chat, **options: counts.append(len(chat)) or render(chat, **options)
+        messages = [said("user", "a"), said("assistant", "yes")] * exchanges
+        (tokens,) = Chat(tokenizer).encode(messages, list(range(1, len(messages), 2)))
+        assert labels(tokenizer, tokens) == "yes<|im_end|>" * exchanges
+        return sum(counts)
+
+    assert rendered_messages(300) < 11 * rendered_messages(30)

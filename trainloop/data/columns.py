@@ -1,0 +1,71 @@
+"""Notices which columns of a row no task has read, and says what to do about those that usually matter."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from trainloop.data.io.files import Row
+from trainloop.errors import BadRow
+
+_ADVICE_BY_NAMES = {
+    ("context", "passage", "document", "documents", "input", "question", "instruction", "prompt"): (
+        'To show it to the model, build the prompt with --prompt-template, as in "{NAME}\\n\\n{OTHER_COLUMN}".'
+    ),
+    ("label", "labels", "target", "answer", "response", "output", "completion"): (
+        "To learn to write it, name the columns, as in --prompt-field text --completion-field NAME."
+    ),
+    ("image", "images", "video", "videos", "audio", "audios"): (
+        "Only text is trained on. Remove the rows whose answers depend on it."
+    ),
+    ("system", "system_prompt", "tools", "functions", "history", "chat_template_kwargs"): (
+        "Only chats can show it: they read system as text, and tools, functions and history as lists."
+    ),
+    ("chosen", "rejected"): "To learn from preferences, use --task dpo.",
+    ("reasoning", "reasoning_content", "thinking"): "To learn it, put it into the assistant's message.",
+    ("weight", "loss_mask", "mask"): "Only 0 and 1 are followed, by --task lm. examples/weighted_task.py has weights.",
+}
+_ADVICE = {name: advice for names, advice in _ADVICE_BY_NAMES.items() for name in names}
+
+
+def advice_for(column: str) -> str | None:
+    """None for a column that usually does not matter, such as an id."""
+    return _ADVICE[column].replace("NAME", column) if column in _ADVICE else None
+
+
+def restore_empty_cells(row: Row) -> None:
+    """As nulls. A task with several formats needs them, or a row with a gap would pass as another format."""
+    for name in getattr(row, "empty_columns", ()):
+        row.setdefault(name, None)
+
+
+class WatchedRow(dict[str, Any]):
+    """A dict that notes which values are read. A cell that could not be read holds its fault, which it then raises."""
+
+    def __init__(self, row: Row, empty_columns: tuple[str, ...] = ()) -> None:
+        super().__init__(row)
+        self.empty_columns = empty_columns
+        self._read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        self._read.add(name)
+        if isinstance(value, BadRow):
+            raise value
+        return value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 (this is `get`)
+
+    def __iter__(self) -> Iterator[str]:
+        """Overriding it makes `dict(row)` and `**row` go through `__getitem__`."""
+        return super().__iter__()
+
+    def items(self) -> Any:
+        return dict(self).items()
+
+    def values(self) -> Any:
+        return dict(self).values()
+
+    def unused(self) -> list[str]:
+        """Those that hold something."""
+        cells = super().items()
+        return [name for name, value in cells if name not in self._read and value not in (None, "", "[]", [], {})]

@@ -1,0 +1,61 @@
+"""Reads Parquet and Arrow files, and any other rows that come from a column store."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, column_name, too_long
+
+ROWS_AT_A_TIME = 64
+
+
+def read_parquet(path: Path) -> Iterator[Record]:
+    with pyarrow.parquet.ParquetFile(path) as file:
+        first_row = 1
+        for group in map(file.metadata.row_group, range(file.num_row_groups)):
+            if group.total_byte_size > 4 * MAX_ROW_CHARACTERS * max(group.num_rows, 1):  # before anything is unpacked
+                raise too_long(path, first_row)
+            first_row += group.num_rows
+        yield from read_columnar(path, _rows_of(file.iter_batches(ROWS_AT_A_TIME)))
+
+
+def read_arrow(path: Path) -> Iterator[Record]:
+    """`datasets` writes Arrow's stream format, and pandas and Polars write its file format."""
+    with pa.memory_map(str(path)) as file:
+        if file.read_at(6, 0) == b"ARROW1":
+            reader = pa.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(file)
+        yield from read_columnar(path, _rows_of(batches))
+
+
+def _rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        batch.validate(full=True)  # or damaged offsets would point outside the file
+        for start in range(0, len(batch), ROWS_AT_A_TIME):
+            yield from batch.slice(start, ROWS_AT_A_TIME).to_pylist()
+
+
+def read_columnar(path: Path, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
+    for number, row in enumerate(rows, 1):
+        if count_characters(row) > MAX_ROW_CHARACTERS:
+            raise too_long(path, number)
+        if filled := _without_nulls(row):
+            yield Record(number, filled, tuple(column_name(name) for name in row if name not in filled))
+
+
+def count_characters(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(count_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 1
+
+
+def _without_nulls(value: Any) -> Any:
+    """A column store fills in a null for each key that only other rows have, and cannot tell those from real ones."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

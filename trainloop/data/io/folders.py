@@ -1,0 +1,118 @@
+"""Finds the files that a data path names, and says which ones it passes over."""
+
+import glob
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import datasets
+
+from trainloop.errors import UsageError, abridge
+
+KINDS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "table"),
+    **dict.fromkeys((".txt", ".md"), "text"),
+    **{".xlsx": "spreadsheet", ".parquet": "parquet", ".arrow": "arrow"},
+}
+PACKED = (".gz", ".zst", ".bz2", ".xz")
+_SAVED_DATA_SET = ("state.json", "dataset_info.json")
+_TRAINING_WORDS = {"train", "training"}
+_HELD_OUT_WORDS = {"test", "testing", "val", "valid", "validation", "dev", "eval", "evaluation", "holdout", "heldout"}
+
+
+@dataclass
+class Listing:
+    files: list[Path]
+    passed_over: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def suffix_of(path: Path) -> str:
+    return _unpacked_name(path).suffix
+
+
+def _unpacked_name(path: Path) -> Path:
+    path = path.parent / path.name.lower()
+    return path.with_suffix("") if path.suffix in PACKED else path
+
+
+def find_files(spec: str, split: str) -> Listing:
+    """A file, a folder's data files or a glob's matches, in the order of their names. `split` is train or test."""
+    path = Path(spec).expanduser()
+    if path.is_file():
+        return Listing([path])
+    if (path / "dataset_dict.json").is_file() or all((path / name).is_file() for name in _SAVED_DATA_SET):
+        return _list_saved_data_set(path, split)
+
+    if path.is_dir():
+        listing = _list_folder(path)
+        _refuse_mixed_splits(path, listing.files, split)
+    else:
+        matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+        listing = Listing(sorted(match for match in matches if match.is_file()))
+    if not listing.files:
+        endings = abridge([*KINDS, *PACKED], 20)
+        raise UsageError(f"There is no data file at {spec}. Check the path; known endings: {endings}.")
+
+    held_out = [file.name for file in listing.files if _is_held_out(Path(file.name))]
+    if split == "train" and 0 < len(held_out) < len(listing.files):
+        listing.warnings.append(f"it also trains on {abridge(held_out)}. Move such files away if they are for testing")
+    stems = Counter(_unpacked_name(file).with_suffix("") for file in listing.files)
+    if twins := [stem.name for stem, count in stems.items() if count > 1]:
+        listing.warnings.append(f"several files are called {abridge(twins)}. If they hold the same rows, keep one")
+    return listing
+
+
+def _list_saved_data_set(folder: Path, split: str) -> Listing:
+    """What `save_to_disk` wrote."""
+    try:
+        saved = datasets.load_from_disk(str(folder.absolute()))
+    except Exception as error:  # the library lets through whatever a damaged file causes
+        raise UsageError(f"Cannot read the data set in {folder}: {error}. It may be damaged or incomplete.") from None
+    other_splits = []
+    if isinstance(saved, datasets.DatasetDict):
+        if split not in saved:
+            raise UsageError(f"{folder} has no split called {split}. Name one of its folders: {abridge(saved)}.")
+        other_splits = [f"the split {name}" for name in saved if name != split]
+        saved = saved[split]
+    return Listing([Path(file["filename"]) for file in saved.cache_files], other_splits)
+
+
+def _list_folder(folder: Path) -> Listing:
+    listing = Listing([])
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder)
+        if any(part.startswith((".", "__", "~$")) for part in name.parts):
+            continue  # hidden, or a program's own
+        kind = KINDS.get(suffix_of(path))
+        is_paperwork = kind == "text" and path.name.upper().startswith(("README", "LICENSE", "LICENCE"))
+        if path.is_file() and kind and not is_paperwork:
+            listing.files.append(path)
+        elif path.is_symlink() or not path.is_dir():  # links to folders are not followed
+            listing.passed_over.append(name.as_posix())
+    return listing
+
+
+def _refuse_mixed_splits(folder: Path, files: list[Path], split: str) -> None:
+    names = [file.relative_to(folder) for file in files]
+    held_out = [name for name in names if _is_held_out(name)]
+    has_training_file = any(_words(name) & _TRAINING_WORDS for name in names)
+    # Among documents, a name such as dev.md says little.
+    has_held_out_rows = any(KINDS[suffix_of(name)] != "text" for name in held_out)
+    if 0 < len(held_out) < len(names) and (has_training_file or (split == "train" and has_held_out_rows)):
+        raise UsageError(
+            f"{folder} holds training and test files, such as {held_out[0]}. "
+            f"Name the ones you mean, as in '{folder}/train*'."
+        )
+
+
+def _is_held_out(name: Path) -> bool:
+    return bool(_words(name) & _HELD_OUT_WORDS) and not _words(name) & _TRAINING_WORDS
+
+
+def _words(name: Path) -> set[str]:
+    """`trainset` counts as train, and `held_out` as one word."""
+    words = re.findall("[a-z]+", re.sub(r"(?<=hold|held)[_ -]", "", name.as_posix().lower()))
+    return {word.removesuffix("set").removesuffix("data") for word in words}

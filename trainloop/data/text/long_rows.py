@@ -1,0 +1,113 @@
+"""Rows beyond --ctx-len: cut at the limit, split into several examples, or dropped."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from trainloop.data.example import Example, Tokens
+from trainloop.data.text.chat import FEW_TURNS, Chat
+from trainloop.data.text.messages import Conversation
+from trainloop.data.text.spans import truncate
+from trainloop.errors import DropRow
+
+
+@dataclass
+class LongRows:
+    policy: str  # the value of --long-rows
+    ctx_len: int
+
+    def fit_text(self, tokens: Tokens, opening_ids: list[int]) -> list[Example]:
+        if self.policy != "split" or len(tokens) <= self.ctx_len:
+            return [self._fit([tokens])]
+        pieces = [piece for piece in self._pieces(tokens, opening_ids) if piece.labels]
+        return self._noting_split([Example([piece], piece.labels) for piece in pieces])
+
+    def fit_chat(self, chat: Chat, conversation: Conversation) -> list[Example]:
+        if self.policy != "split":
+            return [self._fit_whole_chat(chat, conversation)]
+        excerpts = [excerpt for excerpt in self._excerpts(chat, conversation) if excerpt.turns]
+        examples, lost_labels = [], 0
+        for excerpt in excerpts:
+            try:
+                examples.append(self._fit_whole_chat(chat, excerpt))
+            except DropRow as dropped:  # its prompt alone is too long
+                lost_labels += dropped.lost_labels
+        if not examples:
+            raise self._nothing_left(lost_labels)
+        if lost_labels:
+            examples[0].lost_labels += lost_labels
+            examples[0].notes.append(f"lose an exchange whose prompt alone is longer than --ctx-len {self.ctx_len}")
+        return self._noting_split(examples) if len(excerpts) > 1 else examples
+
+    def _fit(self, sequences: list[Tokens], labels_beyond: int = 0) -> Example:
+        """`labels_beyond` are those of later turns, which were not even encoded."""
+        labels = sum(sequence.labels for sequence in sequences) + labels_beyond
+        is_long = any(len(sequence) > self.ctx_len for sequence in sequences)
+        if is_long and self.policy == "drop":
+            raise DropRow(f"it is longer than --ctx-len {self.ctx_len}, and --long-rows is drop")
+        kept = [cut for cut in (truncate(sequence, self.ctx_len) for sequence in sequences) if cut.labels]
+        if not kept:
+            raise self._nothing_left(labels)
+        example = Example(kept, sum(sequence.labels for sequence in kept))
+        if is_long:
+            example.lost_labels = labels - example.units
+            example.notes.append(f"are cut at --ctx-len {self.ctx_len}; raise it to keep them whole")
+        return example
+
+    def _nothing_left(self, lost_labels: int) -> DropRow:
+        dropped = DropRow(f"no scored token lies within --ctx-len {self.ctx_len}; raise it to keep such rows")
+        dropped.lost_labels = lost_labels
+        return dropped
+
+    def _noting_split(self, examples: list[Example]) -> list[Example]:
+        examples[0].notes.append(f"are split into pieces of up to --ctx-len {self.ctx_len}")
+        return examples
+
+    def _pieces(self, tokens: Tokens, opening_ids: list[int]) -> Iterator[Tokens]:
+        """Each label is in one piece. A piece starts with the BOS or, without one, with the token before its first."""
+        yield truncate(tokens, self.ctx_len)
+        room = max(1, self.ctx_len - (len(opening_ids) or 1))
+        for start in range(self.ctx_len, len(tokens), room):
+            opening = opening_ids or [tokens.ids[start - 1]]
+            piece = slice(start, start + room)
+            yield Tokens(opening + tokens.ids[piece], [False] * len(opening) + tokens.scored[piece])
+
+    def _fit_whole_chat(self, chat: Chat, conversation: Conversation) -> Example:
+        turns, labels_beyond = conversation.turns, 0
+        if len(turns) > FEW_TURNS:  # some templates need a sequence for each turn, so leave out those that cannot fit
+
+            def starts_within(count: int) -> bool:
+                return len(chat.encode_prompt(conversation.excerpt(0, turns[count - 1]))) < self.ctx_len
+
+            kept = _most_that_fit(len(turns), starts_within) + 1
+            answers = [conversation.messages[turn] for turn in turns[kept:]]
+            for answer in answers:  # an estimate, for the warning
+                text = answer.get("reasoning_content", "") + answer["content"]
+                labels_beyond += len(chat.tokenizer.encode(text, add_special_tokens=False, verbose=False)) + 1
+            conversation = replace(conversation, turns=turns[:kept])
+        return self._fit(chat.encode_conversation(conversation), labels_beyond)
+
+    def _excerpts(self, chat: Chat, conversation: Conversation) -> Iterator[Conversation]:
+        """Each has the system prompt, and as many whole exchanges as fit, but at least one."""
+        bounds = conversation.exchange_bounds()
+        first = 0
+        while first < len(bounds) - 1:
+
+            def fits(count: int, first: int = first) -> bool:
+                excerpt = conversation.excerpt(bounds[first], bounds[first + count])
+                if not excerpt.turns:
+                    return len(chat.encode_unscored(excerpt)) <= self.ctx_len
+                (sequence,) = chat.encode_conversation(replace(excerpt, turns=excerpt.turns[-1:]))
+                return len(sequence) <= self.ctx_len
+
+            count = max(1, _most_that_fit(len(bounds) - 1 - first, fits))
+            yield conversation.excerpt(bounds[first], bounds[first + count])
+            first += count
+
+
+def _most_that_fit(available: int, fits: Callable[[int], bool]) -> int:
+    """It doubles before it bisects, so that its cost follows the answer and not what is available."""
+    fitting, trial = 0, 1
+    while trial <= available and fits(trial):
+        fitting, trial = trial, 2 * trial
+    return fitting + bisect_left(range(fitting + 1, min(trial, available + 1)), True, key=lambda count: not fits(count))

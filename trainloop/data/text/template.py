@@ -1,0 +1,177 @@
+"""A chat template, and what it does with each kind of message. Its habits are found by rendering small probes."""
+
+import datetime
+import inspect
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from trainloop.data.io.files import read_lines
+from trainloop.data.text.messages import REASONING_KEYS, Message
+from trainloop.data.text.spans import PlainText
+from trainloop.errors import BadRow, UsageError
+
+PROBE = "trainloop_probe"
+_QUESTION = {"role": "user", "content": "trainloop_question"}
+_ANSWER = {"role": "assistant", "content": PROBE}
+_FOLLOW_UP = {"role": "user", "content": "trainloop_follow_up"}
+_CALL_ID = "a" * 9  # Mistral's templates insist on the length
+_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {"a": PROBE}}}],
+}
+_RESULT = {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": "trainloop_result"}
+
+
+def read_template(name: str) -> str:
+    try:
+        return "".join(read_lines(Path(name).expanduser()))
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read --chat-template {name}: {error.strerror}. Give the path of a Jinja file."
+        ) from None
+
+
+def prints_the_date(tokenizer: Any) -> bool:
+    return "strftime_now" in str(tokenizer.chat_template)
+
+
+def common_prefix(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071 (characters, not paths)
+
+
+class Template:
+    """The tokenizer's or, if it has none, a plain one."""
+
+    def __init__(self, tokenizer: Any, variables: dict[str, Any], date: str | None) -> None:
+        """`variables` are the template's own, such as enable_thinking. `date` is the day that it takes for today."""
+        self.tokenizer = tokenizer
+        self.variables = variables
+        self.date = date
+        self.default = None
+        if not tokenizer.chat_template:
+            opening = "{{- bos_token -}}" if PlainText(tokenizer).opening_ids else ""
+            self.default = opening + Path(__file__).with_name("default_chat.jinja").read_text(encoding="utf-8")
+        self.source: str = self.default or str(tokenizer.chat_template)
+
+        self._pinned_date = _date_macro(date) if date else ""
+
+        own_arguments = inspect.signature(transformers.PreTrainedTokenizerBase.apply_chat_template).parameters
+        reserved = {*own_arguments, "messages", "conversations"} - {"documents"}
+        if taken := sorted(reserved & variables.keys()):
+            raise BadRow(f"chat_template_kwargs cannot set {taken[0]}, which is no variable of a template. Remove it.")
+
+    def render(self, messages: list[Message], *, prompt: bool = False, tools: list[Any] | None = None) -> str:
+        if any(message["role"] == "developer" for message in messages) and not self._shows_developer:
+            messages = [_developer_as_system(message) for message in messages]
+        if any("tool_calls" in message for message in messages) and self._wants_arguments_as_text:
+            messages = [_with_arguments_as_text(message) for message in messages]
+        return self._render(messages, prompt, tools)
+
+    def _render(self, messages: list[Message], prompt: bool = False, tools: list[Any] | None = None) -> str:
+        try:
+            source = self.tokenizer.get_chat_template(self.default, tools)
+            options = {"tools": tools, "add_generation_prompt": prompt, "chat_template": self._pinned_date + source}
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options, **self.variables)
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise BadRow(
+                f"the chat template refuses this conversation: {str(error).rstrip('.')}. "
+                "Change the row, or give another template with --chat-template."
+            ) from None
+
+    def _probe(self, messages: list[Message], prompt: bool = False) -> str:
+        """Empty if the template refuses."""
+        try:
+            return self.render(messages, prompt=prompt)
+        except BadRow:
+            return ""
+
+    @cached_property
+    def _shows_developer(self) -> bool:
+        try:
+            return PROBE in self._render([{"role": "developer", "content": PROBE}, _QUESTION], prompt=True)
+        except BadRow:
+            return False
+
+    @cached_property
+    def _wants_arguments_as_text(self) -> bool:
+        """Most templates serialise a call's arguments themselves. Others fail on an object, or print its repr."""
+        try:
+            return repr({"a": PROBE}) in self._render([_QUESTION, _CALL])
+        except BadRow:
+            return True
+
+    @cached_property
+    def needs_reasoning_in_a_field(self) -> bool:
+        """Whether it reads a message's reasoning field, but would not recognise a <think> block in its content."""
+        in_field = self._probe(
+            [_QUESTION, {"role": "assistant", "content": "a"} | dict.fromkeys(REASONING_KEYS, PROBE)]
+        )
+        inline = self._probe([_QUESTION, {"role": "assistant", "content": f"<think>{PROBE}</think>a"}])
+        return PROBE in in_field and inline != in_field
+
+    def scaffolding(self) -> str:
+        """What it writes around plain messages and tool results."""
+        system = {"role": "system", "content": PROBE}
+        conversations: list[list[Message]] = [
+            [_QUESTION],
+            [system, _QUESTION],
+            [_QUESTION, _ANSWER, _FOLLOW_UP],
+            [_QUESTION, _CALL, _RESULT],
+        ]
+        prompts = [self._probe(messages, prompt=True) for messages in conversations]
+        return "".join([*prompts, self._probe([_QUESTION, _ANSWER])])
+
+    # How a turn ends. Each of these is what the template writes at one place.
+
+    def after_last_answer(self) -> str:
+        try:
+            _, found, tail = self.render([_QUESTION, _ANSWER]).rpartition(PROBE)
+        except BadRow as error:
+            raise UsageError(f"The chat template cannot render a simple exchange: {error}") from None
+        if not found:
+            raise UsageError(
+                "The chat template leaves out the assistant's text, so there is nothing to train on. "
+                "Give another with --chat-template."
+            )
+        return tail
+
+    def between_answer_and_question(self) -> str:
+        text = self._probe([_QUESTION, _ANSWER, _FOLLOW_UP], prompt=True)
+        return text.partition(PROBE)[2].partition(_FOLLOW_UP["content"])[0]
+
+    def after_question(self) -> str:
+        return self._probe([_QUESTION], prompt=True).partition(_QUESTION["content"])[2]
+
+    def between_call_and_result(self) -> str:
+        """From where a conversation that ends in the call would stop."""
+        as_last = self._probe([_QUESTION, _CALL]).partition(PROBE)[2]
+        with_result = self._probe([_QUESTION, _CALL, _RESULT], prompt=True).partition(PROBE)[2]
+        before_result, found, _ = with_result.partition(_RESULT["content"])
+        return before_result.removeprefix(common_prefix(as_last.rstrip(), before_result)) if found else ""
+
+
+def _date_macro(date: str) -> str:
+    """Jinja that stands in for transformers' `strftime_now`. A template can only be passed data, not a function."""
+    day = datetime.date.fromisoformat(date)
+    codes = [f"%{padding}{letter}" for letter in "aAbBcCdDeFHIjmMpSTuwxXyY" for padding in ("", "-")]
+    replacements = "".join(f".replace({code!r}, {day.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}\n"
+
+
+def _developer_as_system(message: Message) -> Message:
+    """OpenAI's API has the two as names for one role."""
+    return message | {"role": "system"} if message["role"] == "developer" else message
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    def as_text(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [call | {"function": as_text(call["function"])} for call in message.get("tool_calls", [])]
+    return message | {"tool_calls": calls} if calls else message
