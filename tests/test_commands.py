@@ -173,3 +173,20 @@ def test_evaluate_and_generate_repeat_how_prompts_were_built(runs, command, tmp_
     expected = "calm<|im_start|>system\nRule<|im_end|>\n<|im_start|>user\nQ: a cat<|im_end|>\n<|im_start|>assistant\n"
     other = expected.replace("calm", "glad").replace("Rule", "Other")
     assert list(map(tiny.tokenizer().decode, prompts)) == [expected] * 3 + [other]
+
+
+def test_an_adapter_on_another_base_gets_a_warning(runs, model_folder, tmp_path, capsys):
+    run, other = runs.baseline(lora_config=LORA), model_folder(pad_token_id=5)
+    for base in (runs.common["model_name"], other):
+        target = tmp_path / f"merged{base == other}"
+        assert cli.main(["merge", str(run.path), "--model-name", base, "--output-dir", str(target)]) == 0
+        assert ("has other weights than the base model" in capsys.readouterr().err) == (base == other)
+
+
+def test_greedy_generation_ignores_the_models_own_penalties(runs, command, tmp_path):
+    flags = ["--prompt", "a cat", "--max-new-tokens", 30]
+    folder = shutil.copytree(runs.common["model_name"], tmp_path / "strict")
+    (folder / "generation_config.json").write_text(
+        '{"eos_token_id": 1, "repetition_penalty": 9.0, "no_repeat_ngram_size": 1, "num_beams": 3, "do_sample": true}'
+    )
+    assert command("generate", folder, *flags) == command("generate", runs.common["model_name"], *flags)

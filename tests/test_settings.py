@@ -35,6 +35,67 @@ def test_flags_take_both_spellings_and_win_over_the_file(tmp_path):
     assert (config.batch_size_per_device, config.grad_accum) == (2, 3)
 
 
+@pytest.mark.parametrize(
+    ("in_file", "flags", "expected"),
+    [
+        (
+            {"lora_config": {"r": 2}, "load_in_4bit": True},
+            "--lora false",
+            {"lora": False, "lr": 5e-6, "lora_config": None},
+        ),
+        ({"lora_config": {"r": 2}}, "--lora", {"lora_config": {"r": 2}}),
+        ({"lora_config": {"r": 2}}, "--unfreeze a", {"lora": False}),
+        ({"unfreeze": ["a"]}, "--lora-config lora", {"lora": True, "unfreeze": None}),
+        ({"global_batch_size": 64, "grad_accum": 3}, "-bs 2", {"global_batch_size": 6}),
+        ({"global_batch_size": 64, "task": "translation"}, "-bs 2", {"global_batch_size": 2}),
+        ({"batch_size_per_device": 2}, "--global-batch-size 8", {"global_batch_size": 8, "batch_size_per_device": 2}),
+        ({"warmup_ratio": 0.5}, "--warmup-steps 0", {"warmup_ratio": None, "warmup_steps": 0}),
+        ({"max_steps": 5}, "--num-epochs 2", {"max_steps": None}),
+        ({"test_path": "a"}, "--test-size 0.1", {"test_path": None}),
+        ({"overwrite": True}, "--resume", {"overwrite": False}),
+        ({"ds_config": "zero2"}, "--fsdp", {"ds_config": None}),
+        ({"system_prompt": "a"}, "--chat false", {"chat": False, "system_prompt": None}),
+        ({"prompt_template": "{a}"}, "--prompt-field b", {"prompt_template": None}),
+    ],
+)
+def test_a_flag_beats_the_files_other_ways_of_saying_the_same_thing(tmp_path, capsys, in_file, flags, expected):
+    (tmp_path / "run.json").write_text(json.dumps(in_file))
+    config = resolve(parse_config([*REQUIRED, "--config", str(tmp_path / "run.json"), *flags.split()]), Surroundings())
+    assert {name: getattr(config, name) for name in expected} == expected
+    lost = [name for name, value in in_file.items() if getattr(config, name) not in (value, [value])]
+    announced = capsys.readouterr().err
+    assert all(name in announced for name in lost) and bool(announced) == bool(lost)
+
+
+def test_one_error_lists_every_mistake_in_plain_words(tmp_path, command):
+    (tmp_path / "run.yaml").write_text("learning_rate: 1\nmax_step: 3\nseed: many\nlora: 2\ntrain_weights: [a]")
+    error = command("finetune", *REQUIRED, "--config", tmp_path / "run.yaml", status=2)
+    for part in (
+        "run.yaml",
+        "setting learning_rate",
+        "mean max_steps",
+        "--seed is 'many'. Give a whole",
+        "true or false",
+    ):
+        assert part in error
+    error += command("finetune", "--epochs", 1, "--lora-rank", 2, status=2)
+    assert "flag --epochs" in error and "flag --lora-rank" in error
+    error += command("finetune", "--lr", "fast", status=2) + command("generate", "m", "--num-beams", "a", status=2)
+    assert "--lr is 'fast'. Give a number." in error and "--num-beams is 'a'" in error
+    assert not re.search("Union|Parser key|class '", error)
+
+
+def test_fsdp_from_the_launcher_refuses_4_bits(runs, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    assert main(runs.flags(load_in_4bit=True)) == 2 and "FSDP" in runs["run"].summary["error"]
+
+
+def test_a_warm_up_longer_than_the_run_gets_a_warning(runs, capsys):
+    for warmup_steps in (3, 4):
+        assert cli.main(["check", *runs.flags(warmup_steps=warmup_steps)]) == 0
+        assert ("longer than the run of 3" in capsys.readouterr().err) == (warmup_steps == 4)
+
+
 @pytest.mark.parametrize("text", ["1", "no", "a: b", "[x]", "a_b"])
 def test_text_stays_text(text):
     assert parse_config([*REQUIRED, f"--prompt_field={text}"]).prompt_field == text

@@ -20,7 +20,13 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    name, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        return _dispatch(*(sys.argv[1:] if argv is None else argv))
+    except (Exception, KeyboardInterrupt) as error:
+        return report(error)
+
+
+def _dispatch(name: str = "--help", *flags: str) -> int:
     if name in ("-h", "--help"):
         listing = "\n".join(f"  {command:10}{purpose}" for command, (_, purpose) in COMMANDS.items())
         print(f"usage: trainloop COMMAND [flags]\n\n{listing}\n\n`trainloop COMMAND --help` lists a command's flags.")
@@ -29,12 +35,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"trainloop {__version__}")
         return 0
     if name not in COMMANDS:
-        return report(UsageError(f"Unknown command {name}.{suggest(name, COMMANDS)} See trainloop --help."))
-    try:
-        return import_module(COMMANDS[name][0]).main(flags)
-    except (Exception, KeyboardInterrupt) as error:
-        return report(error)
+        raise UsageError(f"Unknown command {name}.{suggest(name, COMMANDS)} See trainloop --help.")
+    return import_module(COMMANDS[name][0]).main(flags)
 
 
 def run() -> None:
-    import_module("trainloop.finetune").exit_with(main())
+    try:
+        status = main()
+    except SystemExit as after_help:
+        status = int(after_help.code or 0)
+    import_module("trainloop.finetune").exit_with(status)

@@ -14,9 +14,9 @@ from typing import Any
 from trainloop.config.config import Config
 from trainloop.config.files import read_json_object
 from trainloop.config.flags import config_from_dict, parse_config
-from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, report
+from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, flush_output, report
 from trainloop.parallel.environment import find_position, processes_to_start
-from trainloop.parallel.launcher import garbage_collection_paused, launch_ranks
+from trainloop.parallel.launcher import garbage_collection_paused, launch_ranks, tell_launcher
 from trainloop.parallel.signals import handling
 
 
@@ -79,16 +79,21 @@ def _train_on_own_ranks(config: Config, count: int) -> dict[str, Any]:
         )
     if config.model.task.startswith("__main__:"):
         raise UsageError("Other processes cannot import a task from a notebook or a script. Move it into a module.")
+    path = Path(config.run.output_dir).expanduser() / "summary.json"
+    earlier = _written_at(path)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "settings.json")
         file.write_text(json.dumps(config.explicit_settings()))
-        status = launch_ranks(count, ["--config", str(file)])
-    path = Path(config.run.output_dir).expanduser() / "summary.json"
-    summary = read_json_object(path) if path.exists() else {}
+        status, message = launch_ranks(count, ["--config", str(file)])
     if status not in (0, EXIT_INTERRUPTED):
-        error_class = UsageError if status == EXIT_USAGE else TrainingError
-        raise error_class(summary.get("error", "The run failed; see its log."))
-    return summary
+        raise UsageError(message) if status == EXIT_USAGE else TrainingError(message)
+    if status == EXIT_INTERRUPTED and _written_at(path) == earlier:  # before training began
+        raise KeyboardInterrupt
+    return read_json_object(path)
+
+
+def _written_at(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -99,15 +104,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             config = parse_config(flags)
             count = processes_to_start(config.hardware)
             if count > 1:
-                return launch_ranks(count, flags)
+                status, _ = launch_ranks(count, flags)
+                return status
             return EXIT_INTERRUPTED if training_function(config)["status"] == "interrupted" else 0
     except (Exception, KeyboardInterrupt) as error:
+        tell_launcher(error)
         return report(error)
 
 
 def exit_with(status: int) -> None:
+    status = flush_output(status)
     if status and find_position():  # tearing the process group down would wait for ranks that are gone
-        sys.stdout.flush()
         os._exit(status)
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_initialized():

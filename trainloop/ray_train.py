@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.config.files import with_absolute_paths
-from trainloop.config.flags import config_from_dict, settings_parser
+from trainloop.config.flags import config_from_dict
+from trainloop.config.parser import settings_parser
 from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, exit_status, report
 from trainloop.parallel.environment import processes_to_start
 from trainloop.parallel.launcher import garbage_collection_paused
@@ -43,9 +44,9 @@ def train_loop_per_worker(config: Mapping[str, Any]) -> dict[str, Any]:
     checkpoint = ray.train.get_checkpoint()
     if checkpoint or folder.run_id() == run_id:  # Ray has restarted this worker
         run_config = run_config.replace(resume=True, overwrite=False)
-    if checkpoint and is_main and not folder.checkpoint_steps():  # the folder was lost with its node
+    if checkpoint and is_main and not folder.checkpoints.steps():  # the folder was lost with its node
         with checkpoint.as_directory() as source:
-            folder.adopt_checkpoint(Path(source))
+            folder.checkpoints.adopt(Path(source))
 
     latest: dict[str, Any] = {}
 
@@ -55,7 +56,7 @@ def train_loop_per_worker(config: Mapping[str, Any]) -> dict[str, Any]:
         if event["event"] == "eval":
             ray.train.report(dict(latest))
         elif event["event"] == "save":
-            saved = ray.train.Checkpoint.from_directory(folder.checkpoint(event["step"]).absolute())
+            saved = ray.train.Checkpoint.from_directory(folder.checkpoints[event["step"]].absolute())
             ray.train.report(dict(latest), checkpoint=saved if is_main else None)
 
     return Run(run_config, started, [report_to_ray], run_id).execute()
@@ -146,11 +147,14 @@ def _supervise(settings: dict[str, Any], max_failures: int) -> int:
     """Signals do not reach Ray's workers, so a request to stop travels through the output folder."""
     import ray
 
+    from trainloop.checkpoint.atomic import explaining_write_errors
     from trainloop.checkpoint.folder import RAY_STORAGE, OutputFolder
 
     folder, stop = OutputFolder(settings["output_dir"]), StopSignal()
+    folder.refuse_links([RAY_STORAGE])
     storage = folder.path / RAY_STORAGE / uuid.uuid4().hex
-    storage.mkdir(parents=True)
+    with explaining_write_errors(storage, then="run again"):
+        storage.mkdir(parents=True)
     pool = ThreadPoolExecutor(1)
     try:
         with handling(stop):

@@ -12,7 +12,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from trainloop.checkpoint.folder import EXPORT_RECORD
+from trainloop.checkpoint.exports import exporting_into
 from trainloop.config.flags import config_from_dict
 from trainloop.config.groups import ENCODING_SETTINGS
 from trainloop.config.objects import take_objects
@@ -23,7 +23,6 @@ from trainloop.errors import UsageError, suggest
 from trainloop.export.card import export_record
 from trainloop.models.device_setup import DeviceSetup, full_shape
 from trainloop.models.memory.budget import TOKEN_BUDGETS, Budget
-from trainloop.monitor.metrics import to_json
 from trainloop.tasks.lm.task import LanguageModelling
 from trainloop.tasks.metrics import perplexity_of
 
@@ -154,14 +153,12 @@ def export_model(model: nn.Module, folder: str | Path) -> None:
         if type(parameter) is not nn.Parameter or parameter.shape != full_shape(parameter):
             raise UsageError("export_model needs whole weights. For ZeRO-3 or FSDP, use trainloop.train.")
         weights[parameter] = parameter.detach().to("cpu", torch.float32).contiguous()
-    folder = Path(folder).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    task.export(weights, folder)
 
     # For `trainloop generate` and `evaluate`. How the model was trained is known only to the user's loop.
     record = export_record(task.config, data=None, step=None, results={}) | task.facts()
     record["settings"] = {name: record["settings"][name] for name in (*ENCODING_SETTINGS, "lora_config")}
-    (folder / EXPORT_RECORD).write_text(to_json({"format_version": 1} | record, indent=2), encoding="utf-8")
+    with exporting_into(Path(folder).expanduser(), record) as draft:
+        task.export(weights, draft)
 
 
 def _unwrapped(model: nn.Module) -> LanguageModelling:

@@ -1,14 +1,19 @@
 import json
 import os
+import signal
+import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from tests import tiny
 from tests.runs import PYTHON, command
-from trainloop import UsageError
+from trainloop import TrainingError, UsageError
 from trainloop.config.flags import config_from_dict
+from trainloop.data import cache, encoding
 from trainloop.tasks.find import prepare_task
+from trainloop.tasks.lm.task import LanguageModelling
 
 CHAT = {"messages": [{"role": "user", "content": "a <X> cat"}, {"role": "assistant", "content": "yes"}] * 2}
 
@@ -63,13 +68,64 @@ def test_a_new_process_with_other_settings_tokenises_nothing_imports_no_backend_
     assert "backends: set()" in output and "CONNECTS" not in output
 
 
-def test_a_damaged_cache_entry_is_rebuilt(runs, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("*.arrow", lambda content: content[:900]),
+        ("*.arrow", lambda content: content[:1500] + bytes([content[1500] ^ 1]) + content[1501:]),
+        ("*.json", lambda content: content.replace(b'"longest": ', b'"longest": 1')),
+    ],
+    ids=["cut short", "one bit", "statistics"],
+)
+def test_a_damaged_cache_entry_is_rebuilt(runs, tmp_path, capsys, name, damage):
     before = encoded(runs, cache_dir=tmp_path / "cache")
-    (file,) = (tmp_path / "cache").glob("*/*.arrow")
+    (file,) = (tmp_path / "cache").glob(f"*/{name}")
     content = file.read_bytes()
     file.unlink()
-    file.write_bytes(content[:900])
+    file.write_bytes(damage(content))
     assert encoded(runs, cache_dir=tmp_path / "cache") == before
+    assert "are damaged" in capsys.readouterr().err and file.read_bytes() == content
+
+
+def test_the_key_covers_the_modules_that_a_task_imports(runs, tmp_path, monkeypatch):
+    (tmp_path / "own_words").mkdir()
+    (tmp_path / "own_words" / "__init__.py").write_text("from .endings import ENDING")
+    (tmp_path / "own_task.py").write_text(
+        "from trainloop.tasks.lm.task import LanguageModelling\n"
+        "class Own(LanguageModelling):\n"
+        "    def encode(self, row):\n"
+        "        from own_words import ENDING\n"
+        "        return super().encode({'text': row['prompt'] + ENDING})\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    results = []
+    for ending in (" cat", " cat sat"):
+        (tmp_path / "own_words" / "endings.py").write_text(f"ENDING = {ending!r}")
+        results.append(encoded(runs, task=f"{tmp_path}/own_task.py:Own"))
+        del sys.modules["own_words"], sys.modules["own_words.endings"]
+    assert results[0] != results[1]
+
+
+def test_a_tokenising_process_that_is_killed_is_explained(runs, tmp_path, monkeypatch):
+    encode, parent = LanguageModelling.encode, os.getpid()
+
+    def dying(self, row):
+        return encode(self, row) if os.getpid() == parent else os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr(LanguageModelling, "encode", dying)
+    monkeypatch.setattr(encoding, "ROWS_PER_CHUNK", 1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    with pytest.raises(TrainingError, match="was killed, probably for lack of memory"):
+        encoded(runs, cache_dir=tmp_path / "cache")
+
+
+def test_waiting_for_another_processes_tokens_has_a_limit(runs, tmp_path, monkeypatch):
+    encoded(runs, cache_dir=tmp_path / "cache")
+    (summary,) = (tmp_path / "cache").glob("*/*.json")
+    summary.unlink()
+    monkeypatch.setattr(cache, "SECONDS_WITHOUT_PROGRESS", 0.05)
+    with FileLock(summary.parent.with_suffix(".lock")), pytest.raises(TrainingError, match="stopped making progress"):
+        encoded(runs, cache_dir=tmp_path / "cache")
 
 
 @pytest.mark.parametrize(

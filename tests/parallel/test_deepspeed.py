@@ -74,7 +74,15 @@ def test_values_in_the_file_become_the_runs_settings(runs):
         ({"bf16": {"enabled": False}}, {"mx": "bf16"}, "bf16.enabled = false .* --mx bf16"),
         ({"scheduler": {"type": "WarmupLR"}}, {"lr_scheduler": "cosine"}, "WarmupLR .* --lr-scheduler cosine"),
         ({"optimizer": {"type": "Lamb"}}, {}, "Use AdamW"),
-        ({"zero_optimization": {"stage": 0}}, {}, "1, 2 or 3"),
+        ({"zero_optimization": {"stage": 4}}, {}, "0, 1, 2 or 3"),
+        ({"zero_optimization": [2]}, {}, "as a JSON object"),
+        (ZERO2 | {"tensor_parallel": {"autotp_size": 2}}, {}, "autotp_size .* the same rows"),
+        (ZERO2 | {"gradient_accumulation_steps": 1.5}, {}, "a whole number"),
+        (
+            {"zero_optimization": {}, "optimizer": {"type": "AdamW", "params": {"eps": 1e-6}}},
+            {},
+            "cannot follow optimizer.params.eps",
+        ),
         ({"steps_per_print": "auto"}, {}, "steps_per_print"),
     ],
 )
@@ -98,3 +106,11 @@ def test_deepspeeds_compiled_adam_gives_the_same_run_through_a_resume(runs, two_
     ds = ZERO2 | {"optimizer": {"type": "AdamW"}}
     two_ranks.train(runs, "ds", fault={"kind": "SIGTERM", "steps": [2]}, ds_config=ds, max_steps=5)
     assert_same_run(two_ranks.train(runs, "ds", ds_config=ds, max_steps=5, resume=True), runs.baseline(max_steps=5))
+
+
+def test_stage_0_is_the_plain_run_with_the_files_values(runs):
+    run = runs.train(
+        ds_config={"zero_optimization": {"stage": 0}, "gradient_clipping": 0.5, "train_batch_size": "auto"}
+    )
+    assert run.summary["backend"] == "single"
+    assert_same_run(run, runs.baseline(max_grad_norm=0.5), tolerance=0)

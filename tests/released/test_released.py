@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import trainloop
 from tests.released import interface
 from tests.runs import ROOT, Output, mostly_slow, write_rows
+from trainloop import cli
 
 RELEASE = Path(__file__).parent / "253f81a"
 RUNS = json.loads((RELEASE / "runs.json").read_text())
@@ -118,3 +119,13 @@ def test_every_released_name_still_takes_its_arguments():
         assert [parameter.rstrip("=") for parameter in today[name][: len(named)]] == named, name
         assert {parameter for parameter in released if not parameter.isidentifier()} <= set(today[name]), name
         assert not any(parameter.isidentifier() for parameter in today[name][len(named) :]), name  # all optional
+
+
+def test_a_released_adapter_on_another_base_gets_a_warning(release, capsys):
+    run = Output("lm-lora-dropout/interrupted")
+    shutil.copytree(Output("lm-lora-dropout/finished").model, run.model)  # beside its checkpoints
+    weights = load_file(Path(shutil.copytree("llama", "other"), "model.safetensors"))
+    save_file({name: -weight for name, weight in weights.items()}, "other/model.safetensors")
+    for base in ("llama", "other"):
+        assert cli.main(["merge", str(run.path), "--model-name", base, "--output-dir", f"on-{base}"]) == 0
+        assert ("other weights" in capsys.readouterr().err) == (base == "other")

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.runs import LORA, assert_same_run
+from tests.faults import injected
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
 from tests.tasks.rows import groups, pairs, said, set_up
 from trainloop import UsageError
+from trainloop.checkpoint.format import read_manifest, write_manifest
 from trainloop.config.flags import config_from_dict
 from trainloop.models.fast.scoring import Scores
 from trainloop.tasks.find import prepare_task
@@ -244,3 +246,59 @@ def test_answers_that_repeat_their_prompt_give_the_same_row(runs, prompt):
     _, data = prepared(runs, [answers | {"prompt": said("user", "a cat")}, repeating | {"prompt": prompt}], task="dpo")
     first, second = data.train.fetch([0, 1])
     assert first.sequences == second.sequences
+
+
+@pytest.fixture
+def tuned_adapter(runs, data_files):
+    return runs.baseline(task="lm", num_samples=None, lora_config=LORA, lr=0.05, **data_files).model
+
+
+def test_the_reference_includes_the_init_adapter(runs, tuned_adapter, command, tmp_path):
+    set_up(runs, "dpo", num_samples=None)
+    command("merge", tuned_adapter, "--output-dir", tmp_path / "start")
+    run = runs.train(init_adapter=tuned_adapter)
+    assert run.column("train_loss_batch")[0] == pytest.approx(math.log(2), abs=1e-5)
+    assert_same_run(run, runs.train("named", init_adapter=tuned_adapter, reference_model=tmp_path / "start"))
+
+    flags = ["evaluate", run.path, "--test-path", runs.common["test_path"]]
+    assert "--reference-model" in command(*flags, status=2)
+    loss = json.loads(command(*flags, "--reference-model", tuned_adapter))["eval_loss"]
+    assert loss == pytest.approx(run.summary["eval_loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "zero3"))
+@pytest.mark.parametrize("mx", mostly_slow(["no", "bf16"], "no"))
+def test_that_reference_is_the_same_on_every_backend(runs, tuned_adapter, two_ranks, backend, mx):
+    set_up(runs, "dpo", num_samples=None, init_adapter=str(tuned_adapter))
+    run = two_ranks.train(runs, "run", mx=mx, **BACKENDS[backend])
+    assert run.column("train_loss_batch")[0] == pytest.approx(math.log(2), abs=1e-5 if mx == "no" else 0.02)
+    if mx == "no":
+        assert_same_run(run, runs.baseline())
+
+
+@pytest.mark.slow
+def test_that_reference_is_quantised_as_the_model_is(runs, tuned_adapter):
+    run = set_up(runs, "dpo", num_samples=None).train(init_adapter=tuned_adapter, load_in_4bit=True)
+    assert run.column("train_loss_batch")[0] == pytest.approx(math.log(2), abs=1e-4)
+
+
+def test_a_run_that_began_with_the_bare_base_as_its_reference_keeps_it(runs, tuned_adapter):
+    set_up(runs, "dpo", num_samples=None, init_adapter=tuned_adapter)
+    bare = {"reference_model": runs.common["model_name"]}
+    with injected("stop", [1]):
+        folder = runs.train(**bare).path / "checkpoints" / "step-000001"
+    manifest = read_manifest(folder)
+    manifest["identity"]["the reference model"] = None
+    write_manifest(folder, manifest | {"task": {}})  # as the first release wrote it
+    with injected("stop", [2]):
+        runs.train(resume=True)
+    assert_same_run(runs.train(resume=True), runs.train("unbroken", **bare))
+
+
+def test_a_merged_model_is_not_evaluated_against_itself(runs, command, tmp_path):
+    run = set_up(runs, "dpo", num_samples=None).train(lora_config=LORA, lr=0.02)
+    command("merge", run.path, "--output-dir", tmp_path / "merged")
+    flags = ["evaluate", tmp_path / "merged", "--test-path", runs.common["test_path"]]
+    assert "--reference-model" in command(*flags, status=2)
+    loss = json.loads(command(*flags, "--reference-model", runs.common["model_name"]))["eval_loss"]
+    assert loss == pytest.approx(run.summary["eval_loss"], abs=1e-5) and abs(loss - math.log(2)) > 1e-4

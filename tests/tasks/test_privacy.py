@@ -1,3 +1,4 @@
+import hashlib
 import json
 import math
 
@@ -12,7 +13,7 @@ from tests.tasks.rows import edges, set_up
 from tests.tasks.test_links import plain_embedder
 from trainloop import UsageError
 from trainloop.tasks.links.accounting import PoissonSchedule, epsilon_of
-from trainloop.tasks.links.private import read_corpus
+from trainloop.tasks.links.corpus import Corpus
 from trainloop.tasks.links.private_gradient import PrivateGradient
 from trainloop.training.loop import Trainer
 
@@ -150,7 +151,8 @@ def test_apart_from_the_weights_nothing_recorded_depends_on_the_edges(runs):
     def recorded(rows):
         run = runs.train(train_path=runs.file("edges.jsonl", rows), test_path=None, overwrite=True, save_minutes=1e-9)
         files = [*run.path.glob("*.*"), *run.model.rglob("*.*")]
-        return {file: file.read_bytes() for file in files if file.suffix != ".safetensors"}
+        checksum = hashlib.sha256((run.model / "model.safetensors").read_bytes()).hexdigest().encode()
+        return {file: file.read_bytes().replace(checksum, b"") for file in files if file.suffix != ".safetensors"}
 
     first = recorded(edges(11))
     assert first == recorded(edges(11, seed=5))
@@ -196,10 +198,10 @@ def test_a_repeated_edge_is_refused(runs):
 
 def test_the_corpus_keeps_its_quotes_however_it_was_saved(tmp_path):
     (file := tmp_path / "saved.tsv").write_bytes('0\t"a" cat\r\n\r\n1\t"open\r\n'.encode("utf-16"))
-    assert read_corpus(str(file)) == ['"a" cat', '"open']
+    assert list(Corpus(str(file), tmp_path)) == ['"a" cat', '"open']
     file.write_text("0\ta\n1,b\n")
     with pytest.raises(UsageError, match=r"saved.tsv:2: a line must be id<TAB>text"):
-        read_corpus(str(file))
+        Corpus(str(file), tmp_path)
 
 
 def test_an_ordinary_run_cannot_go_on_as_a_private_one(runs):

@@ -1,17 +1,20 @@
-"""Writes that a crash cannot leave half done: written aside, synced, then renamed into place."""
+"""Writes that a crash cannot leave half done: written aside, synced, then renamed into place. None follows a link."""
 
-import errno
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
 
-from trainloop.errors import TrainingError
+from trainloop.errors import TrainingError, is_disk_full
 
-ASIDE = ".unfinished-"  # whatever has this prefix can be deleted
+ASIDE = ".unfinished-"  # whatever has this prefix is `tidy`'s to deal with
+_REPLACED = ASIDE + "old-"  # a whole folder, while another takes its place
+_REMOVED = ASIDE + "removed-"
+RESUME = "run again with --resume; earlier checkpoints are whole"
 
 
 def aside(path: Path) -> Path:
@@ -19,56 +22,96 @@ def aside(path: Path) -> Path:
 
 
 @contextmanager
-def explaining_write_errors(path: Path) -> Iterator[None]:
+def explaining_write_errors(path: Path, then: str = RESUME) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
-        cause = "the disk is full" if full else str(error)
-        fix = "Free some space" if full else "Put that right"
-        raise TrainingError(
-            f"Cannot write {path}: {cause}. Earlier checkpoints are whole. {fix} and run again with --resume."
-        ) from None
+    except (TrainingError, BrokenPipeError):
+        raise
+    except Exception as error:
+        if is_disk_full(error):
+            raise TrainingError(f"Cannot write {path}: the disk is full. Free some space and {then}.") from None
+        if isinstance(error, OSError | SafetensorError) or "(os error" in str(error):
+            raise TrainingError(f"Cannot write {path}: {error}. Put that right and {then}.") from None
+        raise
 
 
-def write_file(path: Path, content: str) -> None:
-    with explaining_write_errors(path):
-        aside(path).write_text(content, encoding="utf-8", errors="replace")
+def write_file(path: Path, content: str, then: str = RESUME) -> None:
+    with explaining_write_errors(path, then):
+        delete(aside(path))
+        with aside(path).open("x", encoding="utf-8", errors="replace") as file:
+            file.write(content)
         _sync(aside(path))
         aside(path).replace(path)
         _sync(path.parent)
 
 
 @contextmanager
-def publishing(folder: Path) -> Iterator[Path]:
+def publishing(folder: Path, then: str = RESUME) -> Iterator[Path]:
     """Yields an empty folder to fill. Once it is on disk, it takes the place of `folder`."""
-    draft = aside(folder)
-    shutil.rmtree(draft, ignore_errors=True)
+    draft, old = aside(folder), folder.with_name(_REPLACED + folder.name)
     try:
-        with explaining_write_errors(folder):
+        with explaining_write_errors(folder, then):
+            _finish_replacing(old)
+            delete(draft)
             draft.mkdir(parents=True)
             yield draft
             for path in [*draft.rglob("*"), draft]:
-                _sync(path)
-            old = _set_aside(folder)
+                if not path.is_symlink() and (path.is_file() or path.is_dir()):
+                    _sync(path)
+            if os.path.lexists(folder):
+                folder.rename(old)
             draft.rename(folder)
             _sync(folder.parent)
-            shutil.rmtree(old, ignore_errors=True)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        with suppress(OSError):  # the next start tries again
+            _finish_replacing(old)
+            delete(draft)
+
+
+def _finish_replacing(old: Path) -> None:
+    """Between its two renames, the old folder is the only whole one."""
+    folder = old.with_name(old.name.removeprefix(_REPLACED))
+    if os.path.lexists(old) and os.path.lexists(folder):
+        remove_folder(old)
+    elif os.path.lexists(old):
+        old.rename(folder)
+
+
+def tidy(folder: Path) -> None:
+    """Undo whatever a crash has interrupted in it."""
+    for old in list(folder.glob(f"{_REPLACED}*")):
+        _finish_replacing(old)
+    for path in list(folder.glob(f"{ASIDE}*")):
+        delete(path)
 
 
 def remove_folder(folder: Path) -> None:
     """Renamed first, so that a crash cannot leave part of it under its own name."""
-    shutil.rmtree(_set_aside(folder), ignore_errors=True)
+    removed = folder.with_name(_REMOVED + folder.name)
+    delete(removed)
+    folder.rename(removed)
+    delete(removed)
 
 
-def _set_aside(folder: Path) -> Path:
-    old = folder.with_name(f"{ASIDE}old-{folder.name}")
-    shutil.rmtree(old, ignore_errors=True)
-    if folder.exists():
-        folder.rename(old)
-    return old
+def delete(path: Path) -> None:
+    """Of a link, only the link."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def free_name(path: Path) -> Path:
+    """`path` itself or, if that is taken, with the first number behind it that is not."""
+    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
+
+
+def let_others_read(draft: Path) -> None:
+    """safetensors lets only the owner read its files. The folder, which was just made, shows what the umask allows."""
+    for file in draft.rglob("*.safetensors"):
+        with suppress(OSError):  # some file systems have no modes
+            file.chmod(draft.stat().st_mode & 0o666)
 
 
 def _sync(path: Path) -> None:

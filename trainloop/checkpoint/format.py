@@ -13,14 +13,19 @@ import safetensors.torch
 from safetensors import safe_open
 from torch import Tensor
 
-from trainloop.checkpoint.atomic import publishing, write_file
+from trainloop.checkpoint.atomic import let_others_read, publishing, write_file
+from trainloop.checkpoint.state import TrainState
 from trainloop.errors import UsageError
+from trainloop.models.integrity import file_checksum
+from trainloop.models.memory.budget import Budget
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 BYTES_PER_FILE = 2**26  # bounds what the writing rank holds, beyond the largest single tensor
 
 Manifest = dict[str, Any]
+_KINDS: dict[str, Any] = dict.fromkeys(("files", "settings", "data", "identity", "layout"), dict)
+_KINDS |= {"total_steps": int, "timed": bool, "loss_scale": dict | None}
 
 
 class Damaged(Exception):
@@ -33,8 +38,9 @@ def write_checkpoint(folder: Path, tensors: Iterable[tuple[str, Tensor]], manife
         for number, group in enumerate(_in_groups(tensors)):
             name = f"tensors-{number:05d}.safetensors"
             safetensors.torch.save_file(group, draft / name)
-            files[name] = {"bytes": (draft / name).stat().st_size, "sha256": _file_checksum(draft / name)}
+            files[name] = {"bytes": (draft / name).stat().st_size, "sha256": file_checksum(draft / name)}
             group.clear()
+        let_others_read(draft)
         write_manifest(draft, manifest | {"files": files})
 
 
@@ -47,7 +53,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         version = int(manifest["format_version"])
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise Damaged(f"{MANIFEST} is missing or unreadable") from None
     if version > FORMAT_VERSION:
         raise UsageError(
@@ -56,17 +62,42 @@ def read_manifest(folder: Path) -> Manifest:
         )
     if manifest.pop("sha256", None) != _manifest_checksum(manifest):
         raise Damaged(f"{MANIFEST} does not match its checksum")
+    if not _is_well_formed(manifest):
+        raise Damaged(f"{MANIFEST} lacks entries, or has some of the wrong kind")
     return manifest
+
+
+def _is_well_formed(manifest: Manifest) -> bool:
+    try:
+        state = TrainState(**manifest["state"])
+        budgets = [Budget(**budget) for budget in manifest["budgets"]]
+        return (
+            all(isinstance(manifest[name], kind) for name, kind in _KINDS.items())
+            and isinstance(manifest.get("task", {}), dict)
+            and state.is_well_formed()
+            and len(budgets) == manifest["layout"]["world_size"]
+            and all(
+                Path(name).name == name and {"bytes", "sha256"} <= file.keys()
+                for name, file in manifest["files"].items()
+            )
+        )
+    except (KeyError, TypeError, AttributeError):
+        return False
 
 
 def verify_checkpoint(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
     for name, expected in manifest["files"].items():
         path = folder / name
-        if not path.is_file() or path.stat().st_size != expected["bytes"]:
-            raise Damaged(f"{name} is missing or has the wrong size")
-        if _file_checksum(path) != expected["sha256"]:
-            raise Damaged(f"{name} does not match its checksum")
+        try:
+            if not path.is_file() or path.stat().st_size != expected["bytes"]:
+                raise Damaged(f"{name} is missing or has the wrong size")
+            if file_checksum(path) != expected["sha256"]:
+                raise Damaged(f"{name} does not match its checksum")
+        except PermissionError:  # it may well be whole, so no earlier one is to take its place
+            raise UsageError(f"Cannot read {path}: permission denied. Have its owner run chmod a+r on it.") from None
+        except OSError as error:
+            raise Damaged(f"{name} cannot be read: {error.strerror}") from None
     return manifest
 
 
@@ -97,11 +128,6 @@ def _in_groups(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tens
             group, size = {}, 0
     if group:
         yield group
-
-
-def _file_checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _manifest_checksum(manifest: Manifest) -> str:

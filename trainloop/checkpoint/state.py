@@ -11,17 +11,37 @@ class TrainState:
     settled: bool = True  # whether this step's evaluation, if it has one, is done
     skipped_updates: int = 0
     skipped_in_a_row: int = 0
-    evaluations: list[dict[str, Any]] = field(default_factory=list)  # each with its "step"
+    evaluations: list[dict[str, Any]] = field(default_factory=list)  # the best and the last, each with its "step"
+    dropped_since_best: int = 0  # how many evaluations lay between those two
     totals: dict[str, dict[str, float]] = field(default_factory=lambda: {"run": {}, "epoch": {}})
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
+    def is_well_formed(self) -> bool:
+        counts = [self.step, self.skipped_updates, self.skipped_in_a_row, self.dropped_since_best]
+        counts += [evaluation["step"] for evaluation in self.evaluations]
+        totals = [total for span in ("run", "epoch") for total in self.totals[span].values()]
+        return all(type(count) is int for count in counts) and all(isinstance(total, int | float) for total in totals)
+
+    def add_evaluation(self, metrics: dict[str, Any], metric: str, higher_is_better: bool) -> None:
+        """Of this step. Every checkpoint holds the list, so it must not grow with the run; metrics.jsonl has all."""
+        self.evaluations.append({"step": self.step} | metrics)
+        best_step = self.best_step(metric, higher_is_better)
+        since_best = 0 if best_step == self.step else self.evaluations_since_best(metric, higher_is_better)
+        self.evaluations = [kept for kept in self.evaluations if kept["step"] in (best_step, self.step)]
+        self.dropped_since_best = max(0, since_best - 1)
+
+    def evaluations_since_best(self, metric: str, higher_is_better: bool) -> int:
+        best_step = self.best_step(metric, higher_is_better) or 0
+        return self.dropped_since_best + sum(later["step"] > best_step for later in self.evaluations)
+
     def scores(self, metric: str, higher_is_better: bool) -> dict[int, float]:
         """By step, with the best lowest. A result that is not finite is no score."""
         values = {evaluation["step"]: evaluation.get(metric) for evaluation in self.evaluations}
         sign = -1 if higher_is_better else 1
-        return {step: sign * value for step, value in values.items() if value is not None and math.isfinite(value)}
+        numbers = {step: value for step, value in values.items() if isinstance(value, int | float)}
+        return {step: sign * value for step, value in numbers.items() if math.isfinite(value)}
 
     def best_step(self, metric: str, higher_is_better: bool) -> int | None:
         """The earliest of the best evaluated steps, the untrained start aside."""

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainloop.commands.folders import unused_folder
-from trainloop.config.flags import Parser, config_from_dict
+from trainloop.config.flags import config_from_dict
 from trainloop.config.groups import CHAT_SETTINGS
+from trainloop.config.parser import Parser
 from trainloop.errors import UsageError
 
 
@@ -26,13 +27,10 @@ def main(argv: Sequence[str]) -> int:
     from safetensors.torch import save_file
 
     from trainloop.checkpoint.atomic import publishing
-    from trainloop.checkpoint.folder import EXPORT_RECORD
-    from trainloop.export.card import model_card
     from trainloop.export.exported import Export
     from trainloop.models.device_setup import DeviceSetup
     from trainloop.models.loading import Source
     from trainloop.models.lora.saved import WEIGHTS
-    from trainloop.monitor.metrics import to_json
     from trainloop.monitor.progress import configure_logging
     from trainloop.tasks.context.generator import AdapterGenerator
     from trainloop.tasks.context.hypernetwork import lora_scale
@@ -45,9 +43,9 @@ def main(argv: Sequence[str]) -> int:
     settings |= {"task": "context-to-lora", "model_name": source.name, "init_hypernetwork": saved.folder}
     config = config_from_dict(settings | {"train_path": options["document"]})
     generator = AdapterGenerator(config, source.skeleton())
-    record = Export(options["model"], None, False).record
+    export = Export(options["model"], None, False)
     ids = generator.encoder.tokenise(document)
-    limit = min(generator.encoder.max_tokens, record.get("settings", {}).get("ctx_len", generator.encoder.max_tokens))
+    limit = min(generator.encoder.max_tokens, export.settings.get("ctx_len") or generator.encoder.max_tokens)
     if len(ids) > limit:
         raise UsageError(
             f"The document has {len(ids)} tokens, and this hypernetwork reads at most {limit}. Shorten it."
@@ -67,19 +65,16 @@ def main(argv: Sequence[str]) -> int:
         "lora_alpha": lora_scale(targets.rank) * rank,
         "target_modules": targets.options["target_modules"],
     }
-    with publishing(target) as draft:
+    with publishing(target, then="run again") as draft:
         source.tokenizer(saved.folder).save_pretrained(draft)
         shutil.copy(saved.folder / "generation_config.json", draft)
         save_file(weights, draft / WEIGHTS)
         peft.LoraConfig(
             **lora, fan_in_fan_out=targets.transposed, task_type="CAUSAL_LM", base_model_name_or_path=source.name
         ).save_pretrained(draft)
-        if record:
-            record = {name: value for name, value in record.items() if name != "files"}
-            chat_settings = {name: record["settings"].get(name) for name in (*CHAT_SETTINGS, "chat_date")}
-            record |= {"settings": {"lora_config": lora} | chat_settings, "results": {}}
-            (draft / EXPORT_RECORD).write_text(to_json(record, indent=2), encoding="utf-8")
-            (draft / "README.md").write_text(model_card(record, draft), encoding="utf-8")
+        chat_settings = {name: export.settings.get(name) for name in (*CHAT_SETTINGS, "chat_date")}
+        changes = {"settings": {"lora_config": lora} | chat_settings, "results": {}}
+        export.describe_derived(draft, changes | {"base_fingerprint": saved.fingerprints["base model"]})
     print(f"Wrote {target}. Ask it with: trainloop generate {target} --prompt QUESTION")
     return 0
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trainloop.config.config import Config
-from trainloop.config.flags import config_from_dict, settings_parser
+from trainloop.config.flags import config_from_dict
+from trainloop.config.parser import settings_parser
 from trainloop.config.resolve import resolve
 from trainloop.parallel.launch_settings import read_launch_settings
 

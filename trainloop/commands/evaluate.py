@@ -1,11 +1,13 @@
 """`trainloop evaluate`."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from trainloop.config.config import Config
-from trainloop.config.flags import config_from_dict, settings_parser
+from trainloop.config.flags import config_from_dict
 from trainloop.config.groups import ENCODING_SETTINGS
+from trainloop.config.parser import settings_parser
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.config.setting import names_in
 from trainloop.config.tasks import TASKS, spec_of
@@ -35,7 +37,7 @@ def main(argv: Sequence[str]) -> int:
     from trainloop.training.micro_batches import MicroBatcher
 
     export = Export(given.pop("model"), given.pop("model_name", None), given.get("trust_remote_code", False))
-    task_name = given.get("task") or export.settings.get("task", "lm")
+    task_name = given.get("task") or export.settings.get("task") or "lm"
     if task_name not in TASKS and not given.get("task"):  # a downloaded model must not choose the code that runs
         raise UsageError(f"This model was trained with a task of its own, {task_name}. Name it with --task.")
     task_class = find_task(spec_of(task_name).class_path or task_name)
@@ -51,7 +53,7 @@ def main(argv: Sequence[str]) -> int:
     parts = [load_part(spec, "test", config, task.encode, key, task.columns) for spec in given["test_path"]]
     data = Data(Examples(parts), name_test_sets(parts))
     engine = Engine(config, world, total_steps=1, hidden_size=task.hidden_size)
-    with engine.session():
+    with closing(world), engine.session():
         budget = task.load(engine.setup, data)
         engine.prepare(task)
         engine.tune_process()
@@ -73,8 +75,6 @@ def _config(task_name: str, given: dict[str, Any], export: "Export") -> Config:
         inherited.append("load_in_4bit")
     if task_name == export.settings.get("task"):
         inherited += names_in(*(group for group in spec.groups if group not in spec.training_only))
-    if given.get("prompt_field") or given.get("prompt_template"):  # either replaces both
-        inherited = [name for name in inherited if name not in ("prompt_field", "prompt_template")]
     fallback = {name: export.settings.get(name) for name in inherited if name not in spec.refuses}
     fallback |= {"train_path": given["test_path"], "output_dir": "unused"}
     return config_from_dict(given | {"task": task_name}, fallback)

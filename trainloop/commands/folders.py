@@ -6,7 +6,7 @@ from trainloop.errors import UsageError
 
 
 def unused_folder(name: str) -> Path:
-    target = Path(name).expanduser().absolute()
+    target = Path(name).expanduser().resolve()
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UsageError(f"{target} is not empty. Choose a new --output-dir.")
     return target

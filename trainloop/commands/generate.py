@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainloop.config.checks import check_encoding
-from trainloop.config.flags import Parser
+from trainloop.config.parser import Parser
 from trainloop.config.setting import flag
 from trainloop.errors import UsageError
 
@@ -43,12 +43,16 @@ def main(argv: Sequence[str]) -> int:
         check_encoding(options["encoding"])
     if min(options["max_new_tokens"], options["batch_size"]) < 1 or not options["temperature"] >= 0:
         raise UsageError("--max-new-tokens and --batch-size must be at least 1, and --temperature at least 0.")
+    if 0 < options["temperature"] < 1e-6 or abs(options["seed"]) >= 2**63:
+        raise UsageError("--temperature must be 0 or at least 1e-6, and --seed below 2**63.")
     if options["num_beams"] is not None and options["num_beams"] < 1:
         raise UsageError("--num-beams must be at least 1.")
     from trainloop.commands.speaker import Speaker
     from trainloop.commands.translator import Translator
     from trainloop.export.exported import Export
+    from trainloop.monitor.progress import configure_logging
 
+    configure_logging(is_main=True)
     export = Export(options["model"], options["model_name"], options["trust_remote_code"])
     export.require_language_model("generate")
     options["prompt_format"] = options["prompt_format"] or export.settings.get("prompt_format")

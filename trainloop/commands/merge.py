@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainloop.commands.folders import unused_folder
-from trainloop.config.flags import Parser
+from trainloop.config.parser import Parser
 from trainloop.errors import TrainingError, UsageError
 
 PROBE = "The quick brown fox jumps over the lazy dog. What is 12 times 7? It is 84."
@@ -23,13 +23,12 @@ def main(argv: Sequence[str]) -> int:
     import torch
 
     from trainloop.checkpoint.atomic import publishing
-    from trainloop.checkpoint.folder import EXPORT_RECORD
     from trainloop.compat import without_importing_deepspeed
-    from trainloop.export.card import model_card
     from trainloop.export.exported import Export
     from trainloop.models.loading import quiet_transformers
-    from trainloop.monitor.metrics import to_json
+    from trainloop.monitor.progress import configure_logging
 
+    configure_logging(is_main=True)
     export = Export(options["model"], options["model_name"], options["trust_remote_code"])
     export.require_language_model("merge")
     if export.adapter is None:
@@ -58,16 +57,13 @@ def main(argv: Sequence[str]) -> int:
         parameter.data = parameter.data.to(getattr(torch, options["dtype"]))
     drift[options["dtype"]] = float((logits(merged) - before).abs().max())
 
-    with publishing(target) as draft, quiet_transformers(), without_importing_deepspeed():
+    with publishing(target, then="run again") as draft, quiet_transformers(), without_importing_deepspeed():
         merged.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
-        if export.record:
-            record = {name: value for name, value in export.record.items() if name != "files"} | {"merge_drift": drift}
-            (draft / EXPORT_RECORD).write_text(to_json(record, indent=2), encoding="utf-8")
-            (draft / "README.md").write_text(model_card(record, draft), encoding="utf-8")
+        export.describe_derived(draft, {"merge_drift": drift})
     changes = ", ".join(f"{size:.2g} in {name}" for name, size in drift.items())
     print(f"Wrote {target}. Largest change in a logit: {changes}.")
-    if export.record.get("settings", {}).get("load_in_4bit"):
+    if export.settings.get("load_in_4bit"):
         print("The adapter was trained on a 4-bit base and merged into the unquantised one. Evaluate the result.")
     return 0
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from trainloop.config.flags import config_from_dict, settings_parser
+from trainloop.config.flags import config_from_dict
+from trainloop.config.parser import settings_parser
 
 
 def main(argv: Sequence[str]) -> int:

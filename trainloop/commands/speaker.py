@@ -82,7 +82,7 @@ class Speaker:
 
     def answer(self, prompts: list[list[int]], limit: int | None = None) -> list[dict[str, Any]]:
         options = self.options
-        beams = options["num_beams"] or self.export.settings.get("num_beams", 1)
+        beams = options["num_beams"] or self.export.settings.get("num_beams") or 1
         answers = generate(
             self.model, prompts, self.stop, limit or options["max_new_tokens"], options["temperature"], beams
         )

@@ -95,6 +95,15 @@ class Config:
         for_one_start = {"resume": False, "overwrite": False, "allow_changes": False}
         return with_absolute_paths(self.settings() | for_one_start)
 
+    def optional_outputs(self) -> list[str]:
+        """What these settings add to the output folder."""
+        names = self.spec.outputs(self)
+        if self.run.profile:
+            names.append("profile.json")
+        if "tensorboard" in (self.run.report_to or []):
+            names.append("tensorboard")
+        return names
+
     def targets(self) -> dict[str, float]:
         """For each metric, the value below which the run stops early."""
         settings = self.settings_with("stops_below")

@@ -5,6 +5,7 @@ from typing import Any
 
 from trainloop.config.config import Config
 from trainloop.config.setting import flag
+from trainloop.config.tasks import SETTINGS
 from trainloop.errors import UsageError
 
 AUTO = "auto"
@@ -19,6 +20,16 @@ _SETTING_OF_KEY = {
     "scheduler.params.warmup_max_lr": "lr",
     "scheduler.params.warmup_min_lr": "min_lr",
     "scheduler.params.warmup_num_steps": "warmup_steps",
+}
+_BLOCKS = ("zero_optimization", "bf16", "fp16", "optimizer", "optimizer.params", "scheduler", "scheduler.params")
+_OFFLOADS = ("zero_optimization.offload_optimizer", "zero_optimization.offload_param")
+_SPLITTING_THE_MODEL = ("tensor_parallel.autotp_size", "tensor_parallel.tp.tp_size", "sequence_parallel_size")
+_WITHOUT_DEEPSPEED: dict[str, list[Any]] = {
+    "optimizer.params.betas": [[0.9, 0.999]],
+    "optimizer.params.eps": [1e-8],
+    "optimizer.params.adam_w_mode": [True],
+    "scheduler.type": ["WarmupLR", "WarmupDecayLR"],
+    "scheduler.params.warmup_type": ["linear"],
 }
 
 
@@ -39,7 +50,7 @@ def lookup(ds: dict[str, Any], key: str, default: Any = AUTO) -> Any:
 
 
 def adopt_deepspeed_file(config: Config, file: DeepSpeedFile, world_size: int) -> Config:
-    """In the result, `ds_config` holds the file's content."""
+    """In the result, `ds_config` holds the file's content. At stage 0 it is None: that is plain data parallelism."""
     _check_supported(file)
     ds, values = file.content, config.settings()
     fixed_by = {name: f"{flag(name)} {values[name]}" for name in config.explicit}
@@ -58,14 +69,14 @@ def adopt_deepspeed_file(config: Config, file: DeepSpeedFile, world_size: int) -
         value = lookup(ds, key)
         if value == AUTO:
             continue
-        if type(value) not in (int, float):
-            raise UsageError(f'{key} in {file.origin} is {value!r}. Give a number or "auto".')
+        _check_number(file, key, whole=SETTINGS[name].type is int)
         adopt(name, value, f"{key} = {value}")
 
     if "scheduler" in ds:
         kind = ds["scheduler"]["type"]
         adopt("lr_scheduler", _SCHEDULERS[kind], f"scheduler.type = {kind}")
     total_steps = lookup(ds, "scheduler.params.total_num_steps")
+    _check_number(file, "scheduler.params.total_num_steps", whole=True)
     if total_steps not in (AUTO, (values["max_steps"] or 0) + 1):  # trainloop itself writes one more than it runs
         adopt("max_steps", total_steps, f"scheduler.params.total_num_steps = {total_steps}")
     if "warmup_steps" in fixed_by and "warmup_ratio" not in fixed_by:  # a task's default must not overrule the file
@@ -88,22 +99,53 @@ def adopt_deepspeed_file(config: Config, file: DeepSpeedFile, world_size: int) -
                 f"{fixed_by['batch_size_per_device']} and {fixed_by['grad_accum']} on {world_size} processes, "
                 f'which make {product}. Write "auto" for one of them.'
             )
-    return config.replace(**values | {"ds_config": ds})
+    return config.replace(**values | {"ds_config": ds if zero_stage(ds) else None})
+
+
+def zero_stage(ds: dict[str, Any]) -> Any:
+    return lookup(ds, "zero_optimization.stage", 0)
+
+
+def _check_number(file: DeepSpeedFile, key: str, whole: bool) -> None:
+    value = lookup(file.content, key)
+    if value != AUTO and type(value) not in ((int,) if whole else (int, float)):
+        kind = "a whole number" if whole else "a number"
+        raise UsageError(f'{key} in {file.origin} is {value!r}. Give {kind} or "auto".')
 
 
 def _check_supported(file: DeepSpeedFile) -> None:
     ds, origin = file.content, file.origin
-    if lookup(ds, "zero_optimization.stage") not in (1, 2, 3):
-        raise UsageError(
-            f"{origin} must set zero_optimization.stage to 1, 2 or 3. For no sharding, leave DeepSpeed out."
-        )
+    for key in (*_BLOCKS, *(key for key in _OFFLOADS if lookup(ds, key, None) is not None)):
+        if not isinstance(lookup(ds, key, {}), dict):
+            raise UsageError(f"{key} in {origin} is {lookup(ds, key)!r}. Write it as a JSON object.")
+    for key in _OFFLOADS:
+        if lookup(ds, f"{key}.device") == "nvme" and not lookup(ds, f"{key}.nvme_path", None):
+            raise UsageError(f"{key} in {origin} goes to nvme, but does not say where. Add nvme_path.")
+    betas = lookup(ds, "optimizer.params.betas")
+    if betas != AUTO and not (isinstance(betas, list | tuple) and len(betas) == 2):
+        raise UsageError(f'optimizer.params.betas in {origin} is {betas!r}. Give two numbers or "auto".')
+    if zero_stage(ds) not in (0, 1, 2, 3):
+        raise UsageError(f"zero_optimization.stage in {origin} is {zero_stage(ds)!r}. Give 0, 1, 2 or 3.")
+    for key in _SPLITTING_THE_MODEL:
+        if lookup(ds, key, 0) not in (0, 1, None):
+            raise UsageError(
+                f"{key} in {origin} makes several ranks work on the same rows, and trainloop gives each its own. "
+                "Drop it, and use stage 3 for a model that does not fit."
+            )
+    if zero_stage(ds) == 0:
+        for key, ours in _WITHOUT_DEEPSPEED.items():
+            if lookup(ds, key) not in (AUTO, *ours):
+                raise UsageError(
+                    f"At stage 0 trainloop trains without DeepSpeed, and cannot follow {key} in {origin}. "
+                    "Drop it, or use stage 1."
+                )
     optimizer = lookup(ds, "optimizer.type", None)
     if "optimizer" in ds and str(optimizer).lower() not in ("adam", "adamw"):
         raise UsageError(
             f"optimizer.type in {origin} is {optimizer}, but checkpoints hold Adam's state. Use AdamW or Adam."
         )
     scheduler = lookup(ds, "scheduler.type", None)
-    if "scheduler" in ds and scheduler not in _SCHEDULERS:
+    if "scheduler" in ds and str(scheduler) not in _SCHEDULERS:
         raise UsageError(
             f"scheduler.type in {origin} is {scheduler}. Use one of {', '.join(_SCHEDULERS)}, or drop the block."
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.config.tasks import settings_with
-from trainloop.errors import UsageError, suggest
+from trainloop.errors import UsageError, refuse_lfs_pointers, suggest
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -73,6 +73,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
+        refuse_lfs_pointers(path)
         raise UsageError(f"{path} is not valid JSON: {error}. Correct the file.") from None
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold one JSON object, {{...}}.")

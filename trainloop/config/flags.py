@@ -1,151 +1,105 @@
 """Turns a command line, a config file or a dict into a Config."""
 
 import datetime
-import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, Field, fields
-from functools import cache
+from dataclasses import MISSING
 from pathlib import Path
-from typing import Any, Literal, NoReturn, get_args, get_origin
-
-import jsonargparse
-import yaml
+from typing import Any
 
 from trainloop.config.config import Config
 from trainloop.config.objects import take_objects
+from trainloop.config.parser import settings_parser, typed
 from trainloop.config.setting import flag
-from trainloop.config.tasks import GROUPS, SETTINGS, spec_of
-from trainloop.errors import UsageError, suggest
-
-_IMPLY_LORA = ("lora_config", "init_adapter", "load_in_4bit")
-
-
-class Parser(jsonargparse.ArgumentParser):
-    """Accepts - and _ alike in flags, and raises UsageError for a mistake."""
-
-    def __init__(self, prog: str, description: str) -> None:
-        super().__init__(prog=prog, description=description, allow_abbrev=False)
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise UsageError(message)
-
-    def parse(self, argv: Sequence[str]) -> dict[str, Any]:
-        """The values that `argv` sets, without defaults."""
-        words = []
-        for word in argv:
-            if word.startswith("--"):
-                name, equals, value = word.partition("=")
-                name = name.replace("_", "-")
-                if name not in self._option_string_actions:
-                    hint = suggest(name, self._option_string_actions)
-                    raise UsageError(f"Unknown flag {word.partition('=')[0]}.{hint} See --help.")
-                word = name + equals + value
-            words.append(word)
-        return vars(self.parse_args(words, defaults=False))
-
-
-def settings_parser(prog: str = "trainloop finetune", description: str = "Fine-tune a language model.") -> Parser:
-    parser = Parser(prog, f"{description} Flags accept - and _ alike.")
-    parser.usage = "%(prog)s [flags]"
-    parser.add_argument("--config", metavar="FILE", help="A YAML or JSON file with the same names; flags win.")
-    for group in GROUPS:
-        section = parser.add_argument_group(group.__doc__)
-        for declared in fields(group):
-            names = [flag(declared.name)]
-            if declared.metadata["short"]:
-                names.append(declared.metadata["short"])
-            section.add_argument(*names, **_argument_options(declared))
-    return parser
-
-
-def _argument_options(declared: Field[Any]) -> dict[str, Any]:
-    kind: Any = declared.type
-    options: dict[str, Any] = {"type": kind, "help": declared.metadata["help"].replace("%", "%%")}
-    if declared.default is MISSING:
-        options["help"] += " Required."
-    else:
-        options["default"] = declared.default
-
-    if kind is bool:
-        options |= {"nargs": "?", "const": True}  # `--lora false` overrides a config file
-    elif item_type := _list_item_type(kind):
-        options |= {"type": item_type, "nargs": "+"}
-    elif get_origin(kind) is Literal:
-        options |= {"type": str, "choices": get_args(kind)}
-    elif declared.default is None:
-        options["type"] = kind | None
-    return options
-
-
-def config_from_dict(arguments: Mapping[str, Any], fallback: Mapping[str, Any] | None = None) -> Config:
-    """Check names and types, and fill in the defaults. The key `config` names a file of further settings."""
-    objects, settings = take_objects(arguments)
-    settings = _normalised(settings)
-    if path := settings.pop("config", None):
-        settings = _normalised(_read_settings_file(Path(path))) | settings
-    for name in settings:
-        if name not in SETTINGS:
-            raise UsageError(f"Unknown setting {name}.{suggest(name, SETTINGS)}")
-    given = _typed(_without_none(fallback or {}) | _without_none(settings))
-    return Config.build(_with_defaults(given), given.keys(), objects)
-
-
-@cache
-def _type_checker() -> Parser:
-    return settings_parser()
-
-
-def _typed(settings: dict[str, Any]) -> dict[str, Any]:
-    given = dict(settings)
-    if given.get("mx") is False:  # YAML reads a bare `no` as false
-        given["mx"] = "no"
-    for name, value in given.items():
-        if _list_item_type(SETTINGS[name].type) and not isinstance(value, list):
-            given[name] = [value]
-    missing = [flag(name) for name, declared in SETTINGS.items() if declared.default is MISSING and name not in given]
-    if missing:
-        raise UsageError(f"Missing {', '.join(missing)}. See --help.")
-    checked = vars(_type_checker().parse_object(given, defaults=False))
-    return {name: checked[name] for name in given}
-
-
-def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    """Adds the defaults that depend on the task or on other settings."""
-    values = dict(given)
-    if any(given.get(name) not in (None, False) for name in _IMPLY_LORA):
-        values["lora"] = True
-
-    spec = spec_of(given.get("task", SETTINGS["task"].default))
-    defaults: dict[str, Any] = {"lr": 2e-4 if values.get("lora") else 5e-6}
-    if "chat" not in spec.refuses:
-        if given.get("system_prompt"):
-            values["chat"] = True
-        elif given.get("chat_template") or given.get("chat_template_kwargs"):
-            defaults["chat"] = True  # with `--chat false`, they apply only to rows that are chats already
-    defaults |= spec.defaults(values)
-    # A task's default must not overrule another way of saying the same thing.
-    if "grad_accum" in given:
-        defaults.pop("global_batch_size", None)
-    if "warmup_steps" in given:
-        defaults.pop("warmup_ratio", None)
-    return defaults | values
-
-
-def _without_none(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value is not None}
+from trainloop.config.settings_file import announce_code, announce_overruled, read_settings_file
+from trainloop.config.tasks import SETTINGS, spec_of
+from trainloop.errors import UsageError
 
 
 def parse_config(argv: Sequence[str]) -> Config:
     return config_from_dict(settings_parser().parse(argv))
 
 
-def _list_item_type(annotation: Any) -> Any:
-    """str for `list[str]` and for `list[str] | None`; None if it is no list."""
-    for kind in (annotation, *get_args(annotation)):
-        if get_origin(kind) is list:
-            return get_args(kind)[0]
-    return None
+def config_from_dict(arguments: Mapping[str, Any], fallback: Mapping[str, Any] | None = None) -> Config:
+    """Check names and types, and fill in the defaults. The key `config` names a file of further settings.
+
+    The arguments beat the file, the file beats `fallback`, and that beats the defaults.
+    """
+    objects, settings = take_objects(arguments)
+    settings = _normalised(settings)
+    path = settings.pop("config", None)
+    flags = typed(settings)
+    in_file = _settings_in(Path(str(path))) if path else {}
+
+    from_file = _not_overruled(in_file, by=flags)
+    given = _without_none(from_file | flags)
+    given = _not_overruled(typed(_without_none(fallback or {})), by=given) | given
+    missing = [flag(name) for name, declared in SETTINGS.items() if declared.default is MISSING and name not in given]
+    if missing:
+        raise UsageError(f"Missing {', '.join(missing)}. See --help.")
+
+    overruled = _without_none(in_file).keys() - from_file.keys() - flags.keys()
+    config = Config.build(_with_defaults(given, overruled), given.keys(), objects)
+    if path:
+        announce_overruled(Path(path), [name for name in sorted(overruled) if in_file[name] != SETTINGS[name].default])
+        announce_code(Path(path), from_file, config.model.model_name)
+    return config
+
+
+def _settings_in(path: Path) -> dict[str, Any]:
+    settings = _normalised(read_settings_file(path))
+    try:
+        return typed(settings)
+    except UsageError as error:
+        raise UsageError(f"In --config {path}:\n{error}") from None
+
+
+def _not_overruled(weaker: dict[str, Any], by: dict[str, Any]) -> dict[str, Any]:
+    """A setting beats a weaker one of its name, and also the other ways of saying the same thing."""
+    overruled = set(by)
+    for name, value in _without_none(by).items():
+        if value is False:  # as `--lora false` undoes a lora_config
+            overruled |= _implying(name)
+            continue
+        rivals = _rivals(name) | _rivals(SETTINGS[name].metadata["implies"])
+        overruled |= rivals.union(*map(_implying, rivals))
+    if "batch_size_per_device" not in by:  # it also caps a micro-batch, whatever sets the rows of an update
+        overruled.discard("batch_size_per_device")
+    return {name: value for name, value in weaker.items() if name not in overruled}
+
+
+def _implying(name: str) -> set[str]:
+    return {other for other, declared in SETTINGS.items() if declared.metadata["implies"] == name}
+
+
+def _rivals(name: str | None) -> set[str]:
+    if name is None:
+        return set()
+    naming_it = {other for other, declared in SETTINGS.items() if name in declared.metadata["instead_of"]}
+    return naming_it.union(SETTINGS[name].metadata["instead_of"])
+
+
+def _with_defaults(given: dict[str, Any], overruled: set[str]) -> dict[str, Any]:
+    """Adds the defaults that depend on the task or on other settings. None brings back what a flag has `overruled`."""
+    values = dict(given)
+    for name, value in given.items():
+        if (implied := SETTINGS[name].metadata["implies"]) and value is not False:
+            values[implied] = True
+
+    spec = spec_of(given.get("task", SETTINGS["task"].default))
+    defaults: dict[str, Any] = {"lr": 2e-4 if values.get("lora") else 5e-6}
+    if "chat" not in spec.refuses and (given.get("chat_template") or given.get("chat_template_kwargs")):
+        defaults["chat"] = True  # with `--chat false`, they apply only to rows that are chats already
+    defaults |= spec.defaults(values)
+    if "grad_accum" in given:  # -bs alone is only a cap where a task sets the rows of an update
+        defaults.pop("global_batch_size", None)
+    if "warmup_steps" in given:
+        defaults.pop("warmup_ratio", None)
+    return {name: value for name, value in defaults.items() if name not in overruled} | values
+
+
+def _without_none(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -159,16 +113,3 @@ def _normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     return {str(name).replace("-", "_"): plain(value) for name, value in settings.items()}
-
-
-def _read_settings_file(path: Path) -> dict[str, Any]:
-    try:
-        content = path.read_bytes()
-        settings = json.loads(content) if path.suffix == ".json" else yaml.safe_load(content)
-    except OSError as error:
-        raise UsageError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UsageError(f"--config {path} is not valid YAML or JSON: {error}") from None
-    if not isinstance(settings, dict):
-        raise UsageError(f"--config {path} must map names to values, as in `lr: 1e-4`.")
-    return settings

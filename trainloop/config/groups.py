@@ -50,13 +50,23 @@ class ModelSettings:
         None,
         "A JSON file of peft LoRA options, a packaged preset's name, or the options themselves. Implies --lora.",
         shapes_run=True,
+        implies="lora",
     )
     init_adapter: str | None = setting(
-        None, "Start from this adapter, with its LoRA config and tokens. Implies --lora.", names_model=True
+        None,
+        "Start from this adapter, with its LoRA config and tokens. Implies --lora.",
+        names_model=True,
+        implies="lora",
+        instead_of=("lora_config",),
     )
-    load_in_4bit: bool = setting(False, "QLoRA: hold the base model in 4 bits. Implies --lora.", shapes_run=True)
+    load_in_4bit: bool = setting(
+        False, "QLoRA: hold the base model in 4 bits. Implies --lora.", shapes_run=True, implies="lora"
+    )
     unfreeze: list[str] | None = setting(
-        None, "Train only what these glob patterns name, such as '*.mlp.up_proj'.", shapes_run=True
+        None,
+        "Train only what these glob patterns name, such as '*.mlp.up_proj'.",
+        shapes_run=True,
+        instead_of=("lora",),
     )
     special_token_path: str | None = setting(None, 'A JSON file {"tokens": [...]} of tokens to add and train.')
     router_aux_loss_coef: float | None = setting(
@@ -78,18 +88,25 @@ class DataSettings:
     )
     test_path: list[str] | None = setting(None, "Evaluation rows. Several sets each get a loss; NAME=PATH names one.")
     test_size: float | None = setting(
-        None, "Share of the training rows to split off for evaluation, between 0 and 1.", shapes_run=True
+        None,
+        "Share of the training rows to split off for evaluation, between 0 and 1.",
+        shapes_run=True,
+        instead_of=("test_path",),
     )
     max_test_rows: int | None = setting(None, "Evaluate only the first N rows of each test set.", minimum=1)
     prompt_field: str | None = setting(None, "The column that holds the prompt, such as question.")
     completion_field: str | None = setting(None, "The column that holds the scored text, such as answer.")
-    prompt_template: str | None = setting(None, 'Build the prompt from columns, as in "{context}\\n\\nQ: {question}".')
+    prompt_template: str | None = setting(
+        None, 'Build the prompt from columns, as in "{context}\\n\\nQ: {question}".', instead_of=("prompt_field",)
+    )
     ctx_len: int = setting(
         None, "Longest example in tokens. Default: 2048 or the model's limit, whichever is less.", minimum=2
     )
     long_rows: Literal["cut", "split", "drop"] = setting("cut", "What becomes of a row that is longer than --ctx-len.")
     chat: bool = setting(False, "Make a user's and an assistant's turn of each prompt and completion.")
-    system_prompt: str | None = setting(None, "The system message for rows without one. Implies --chat.")
+    system_prompt: str | None = setting(
+        None, "The system message for rows without one. Implies --chat.", implies="chat"
+    )
     chat_template: str | None = setting(None, "A Jinja file to use instead of the model's template. Implies --chat.")
     chat_template_kwargs: dict[str, Any] | None = setting(
         None, 'Variables for the chat template, such as {"enable_thinking": false}. Implies --chat.'
@@ -112,7 +129,11 @@ class BatchSettings:
     batch_size_per_device: int = setting(16, "Rows per device; the most in one micro-batch.", short="-bs", minimum=1)
     grad_accum: int = setting(1, "Rows per update are -bs x this x processes.", minimum=1)
     global_batch_size: int = setting(
-        None, "Rows per update, set directly; -bs is then only a cap on a micro-batch.", minimum=1, shapes_run=True
+        None,
+        "Rows per update, set directly; -bs is then only a cap on a micro-batch.",
+        minimum=1,
+        shapes_run=True,
+        instead_of=("batch_size_per_device", "grad_accum"),
     )
     eval_batch_size_per_device: int = setting(64, "A cap on an evaluation batch; never changes a metric.", minimum=1)
     token_budget: int | None = setting(
@@ -125,7 +146,9 @@ class OptimizerSettings:
     """Optimisation"""
 
     num_epochs: int = setting(1, "Passes over the training rows.", minimum=1)
-    max_steps: int | None = setting(None, "Length of the run and of the schedule, in updates.", minimum=1)
+    max_steps: int | None = setting(
+        None, "Length of the run and of the schedule, in updates.", minimum=1, instead_of=("num_epochs",)
+    )
     lr: float = setting(None, "Peak learning rate. Default: 5e-6, or 2e-4 with LoRA.", shapes_run=True)
     lr_scheduler: Literal["linear", "cosine", "constant"] = setting(
         "linear", "How the rate falls after warm-up.", shapes_run=True
@@ -137,6 +160,7 @@ class OptimizerSettings:
         minimum=0,
         is_share=True,
         shapes_run=True,
+        instead_of=("warmup_steps",),
     )
     min_lr: float = setting(0.0, "The rate that warm-up starts from and decay heads for.", minimum=0, shapes_run=True)
     weight_decay: float = setting(0.0, "AdamW's decay; biases and norms get none.", minimum=0, shapes_run=True)
@@ -163,16 +187,18 @@ class HardwareSettings:
     ds_config: str | dict[str, Any] | None = setting(
         None, "Use DeepSpeed: a JSON file, a preset such as zero2 or zero3_offload, or the config itself."
     )
-    fsdp: bool = setting(False, "Shard the model with FSDP2.")
+    fsdp: bool = setting(False, "Shard the model with FSDP2.", instead_of=("ds_config",))
     no_grad_ckpt: bool = setting(False, "Never recompute activations. By default they are when memory needs it.")
     memory_limit: float | None = setting(
         None, "GB that one rank should stay within. Default: its device's memory.", minimum=0.001
     )
     no_fast_path: bool = setting(False, "Use padded batches and the model's own forward.")
     without: list[str] | None = setting(None, f"Parts of the fast path to switch off: {', '.join(TECHNIQUES)}.")
-    compile: bool = setting(False, "Compile the norms and the MLPs' gates. It needs a C++ compiler or Triton.")
+    compile: bool = setting(
+        False, "Compile the norms and the MLPs' gates. It needs a C++ compiler or Triton.", instead_of=("no_fast_path",)
+    )
     tf32: bool = setting(False, "On a GPU, round fp32 products to TF32: faster, and no longer exact.", shapes_run=True)
-    collective_timeout: float = setting(1800.0, "Seconds that a rank waits for the others in an update.", minimum=1)
+    collective_timeout: float = setting(1800.0, "Seconds that a rank waits for one that makes no progress.", minimum=1)
 
     @property
     def techniques(self) -> frozenset[str]:
@@ -211,7 +237,7 @@ class RunSettings:
     as_test: bool = setting(False, "A smoke run: one update, one evaluation batch, a checkpoint and an export.")
     resume: bool = setting(False, "Go on from the newest checkpoint in the output folder, if there is one.")
     allow_changes: bool = setting(False, "With --resume, go on although data or settings differ from the checkpoint's.")
-    overwrite: bool = setting(False, "Replace what trainloop wrote in the output folder.")
+    overwrite: bool = setting(False, "Replace what trainloop wrote in the output folder.", instead_of=("resume",))
 
     @property
     def max_seconds(self) -> float:

@@ -16,6 +16,8 @@ def setting(
     needs_test_rows: bool = False,
     names_model: bool = False,
     stops_below: str | None = None,
+    implies: str | None = None,
+    instead_of: tuple[str, ...] = (),
 ) -> Any:
     """Declare a field of a settings group, which is also a flag.
 
@@ -26,6 +28,8 @@ def setting(
     needs_test_rows: it is refused in a run that evaluates nothing.
     names_model: it is a hub name or a folder, which the run's own export must not replace.
     stops_below: the run stops early once the metric of this name falls below the setting's value.
+    implies: giving it switches on the setting of this name.
+    instead_of: other ways of saying the same thing, or its opposite. As a flag, each beats the others in a file.
     """
     metadata = {
         "help": help,
@@ -37,6 +41,8 @@ def setting(
         "needs_test_rows": needs_test_rows,
         "names_model": names_model,
         "stops_below": stops_below,
+        "implies": implies,
+        "instead_of": instead_of,
     }
     return field(default=default, metadata=metadata)
 

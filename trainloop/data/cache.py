@@ -4,12 +4,15 @@ import hashlib
 import json
 import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
-from filelock import FileLock
+import xxhash
+from filelock import FileLock, Timeout
 
 from trainloop.data.encoding import SCHEMA, Encode, Statistics, encode_in_chunks
 from trainloop.data.io.readers import Reader
@@ -17,37 +20,72 @@ from trainloop.errors import TrainingError, UsageError, abridge
 
 logger = logging.getLogger(__name__)
 
-ENCODING_VERSION = 2  # raise it whenever the same input would be encoded differently
+ENCODING_VERSION = 2  # raise it whenever the same input would be encoded differently; a resume then says so
+TABLE, SUMMARY = "examples.arrow", "statistics.json"
+SECONDS_WITHOUT_PROGRESS = 1800
 BYTES_PER_BATCH = 2**23  # large, because opening the table touches every batch
 MAX_LISTED_ERRORS = 20
+
+
+def cache_root(cache_dir: str | None) -> Path:
+    return Path(cache_dir).expanduser() if cache_dir else Path(datasets.config.HF_DATASETS_CACHE) / "trainloop"
 
 
 def encode_data_set(
     reader: Reader, encode: Encode, encoding_key: dict[str, Any], cache_dir: str | None, skip_bad_rows: bool
 ) -> tuple[datasets.Dataset, Statistics]:
     """`encoding_key` must hold everything, besides the row, that `encode` depends on."""
-    root = Path(cache_dir).expanduser() if cache_dir else Path(datasets.config.HF_DATASETS_CACHE) / "trainloop"
-    key = json.dumps([ENCODING_VERSION, reader.key(), encoding_key, skip_bad_rows], sort_keys=True)
+    root = cache_root(cache_dir)
+    key = json.dumps([reader.key(), encoding_key, skip_bad_rows], sort_keys=True)
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if cached := _open(folder):
-                logger.info("%s: using cached tokens.", reader.spec)
-                return cached
-            logger.info("%s: tokenising.", reader.spec)
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            try:
-                statistics = _write(reader, encode, folder / "examples.arrow", skip_bad_rows)
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
-            # Written last: an entry without it is unfinished.
-            (folder / "statistics.json").write_text(json.dumps(vars(statistics)))
-            return datasets.Dataset.from_file(str(folder / "examples.arrow")), statistics
+        if not (cached := _open(folder)):  # without the lock first, so that all ranks verify it at once
+            root.mkdir(parents=True, exist_ok=True)
+            with _locked(folder):
+                cached = _open(folder)
+                if not cached:
+                    return _build(reader, encode, folder, skip_bad_rows)
     except OSError as error:
         raise TrainingError(f"Cannot write the token cache in {root}: {error}. Choose another --cache-dir.") from None
+    logger.info("%s: using cached tokens.", reader.spec)
+    return cached
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Waits for as long as the process that has the lock goes on writing."""
+    lock, written = FileLock(folder.with_suffix(".lock")), 0
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=SECONDS_WITHOUT_PROGRESS)
+        except Timeout:
+            written_before, written = written, sum(path.stat().st_size for path in folder.glob("*"))
+            if written == written_before:
+                raise TrainingError(
+                    f"Another process is tokenising the same rows into {folder}, and has stopped making progress. "
+                    "End it, or choose another --cache-dir."
+                ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _build(reader: Reader, encode: Encode, folder: Path, skip_bad_rows: bool) -> tuple[datasets.Dataset, Statistics]:
+    if (folder / SUMMARY).exists():
+        logger.warning("%s: the cached tokens in %s are damaged, and are made afresh.", reader.spec, folder)
+    logger.info("%s: tokenising.", reader.spec)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        statistics = _write(reader, encode, folder / TABLE, skip_bad_rows)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    # Written last: an entry without it is unfinished.
+    summary = {"statistics": vars(statistics), "checksum": _checksum(folder, vars(statistics))}
+    (folder / SUMMARY).write_text(json.dumps(summary))
+    return datasets.Dataset.from_file(str(folder / TABLE)), statistics
 
 
 def list_bad_rows(reader: Reader, statistics: Statistics) -> str:
@@ -55,12 +93,21 @@ def list_bad_rows(reader: Reader, statistics: Statistics) -> str:
 
 
 def _open(folder: Path) -> tuple[datasets.Dataset, Statistics] | None:
+    """It is verified before it is mapped: in a mapped file, damage gives wrong tokens or ends the process."""
     try:
-        statistics = Statistics(**json.loads((folder / "statistics.json").read_text()))
-        table = datasets.Dataset.from_file(str(folder / "examples.arrow"))
-    except (OSError, ValueError, TypeError):
+        summary = json.loads((folder / SUMMARY).read_bytes())
+        if summary["checksum"] != _checksum(folder, summary["statistics"]):
+            return None
+    except (OSError, ValueError, TypeError, KeyError):
         return None
-    return (table, statistics) if len(table) == statistics.rows else None
+    return datasets.Dataset.from_file(str(folder / TABLE)), Statistics(**summary["statistics"])
+
+
+def _checksum(folder: Path, statistics: dict[str, Any]) -> str:
+    with (folder / TABLE).open("rb") as file:
+        digest = hashlib.file_digest(file, xxhash.xxh3_128)  # every start pays for it, so a fast one
+    digest.update(json.dumps(statistics).encode())
+    return digest.hexdigest()
 
 
 def _write(reader: Reader, encode: Encode, target: Path, skip_bad_rows: bool) -> Statistics:

@@ -12,6 +12,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -23,7 +24,7 @@ from trainloop.data.example import Example
 from trainloop.data.io.columnar import count_characters
 from trainloop.data.io.files import Record, Row
 from trainloop.data.io.readers import Reader
-from trainloop.errors import BadRow, DropRow
+from trainloop.errors import BadRow, DropRow, TrainingError
 
 logger = logging.getLogger(__name__)
 
@@ -95,12 +96,19 @@ def encode_in_chunks(reader: Reader, encode: Encode) -> Iterator[tuple[pa.Record
     """In the order of the rows."""
     started = last_line = time.monotonic()
     rows = 0
-    for batch, statistics in _encode_all(_chunks(reader), encode):
-        rows += statistics.rows
-        if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            logger.info("%s: %s rows so far, %.0f a second.", reader.spec, f"{rows:,}", rows / (last_line - started))
-        yield batch, statistics
+    try:
+        for batch, statistics in _encode_all(_chunks(reader), encode):
+            rows += statistics.rows
+            if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+                last_line = time.monotonic()
+                rate = rows / (last_line - started)
+                logger.info("%s: %s rows so far, %.0f a second.", reader.spec, f"{rows:,}", rate)
+            yield batch, statistics
+    except BrokenProcessPool:
+        raise TrainingError(
+            f"A process that was tokenising {reader.spec} was killed, probably for lack of memory. Give the job more, "
+            "or fewer cores: there is one such process for each."
+        ) from None
 
 
 def _chunks(reader: Reader) -> Iterator[Chunk]:

@@ -1,5 +1,6 @@
 """Which rows form each update. This depends on the data, the seed and the global batch size, and nothing else."""
 
+import logging
 import math
 from typing import Self
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from trainloop.config.config import Config
 from trainloop.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 
 class Schedule:
@@ -41,7 +44,7 @@ class Schedule:
         """--train-weights overrules `draws`."""
         if config.data.train_weights:
             draws = _apportion(sum(sizes), config.data.train_weights)
-        return cls(
+        schedule = cls(
             sizes,
             config.batch.global_batch_size,
             seed=config.optim.seed,
@@ -49,6 +52,15 @@ class Schedule:
             max_steps=1 if config.run.as_test else config.optim.max_steps,
             draws=draws,
         )
+        warmup = config.optim.warmup_length(schedule.total_steps)
+        if warmup > schedule.total_steps and not config.run.as_test:
+            logger.warning(
+                "The warm-up of %d updates is longer than the run of %d, so the rate never reaches --lr. "
+                "Lower --warmup-steps, or give --warmup-ratio.",
+                warmup,
+                schedule.total_steps,
+            )
+        return schedule
 
     def epoch(self, step: int) -> int:
         return math.ceil(step / self.steps_per_epoch)

@@ -8,12 +8,16 @@ import peft
 import torch
 import transformers
 
-from trainloop.checkpoint.folder import EXPORT_RECORD
+from trainloop.checkpoint.atomic import let_others_read
+from trainloop.checkpoint.exports import write_record
 from trainloop.compat import import_bitsandbytes_offline
-from trainloop.config.files import read_json_object
-from trainloop.errors import UsageError
+from trainloop.config.stored import stored_settings
+from trainloop.errors import UsageError, reading
+from trainloop.export.card import model_card
 from trainloop.models.causality import refuse_by_config
-from trainloop.models.loading import Source, quiet_transformers
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.integrity import EXPORT_RECORD, RESTORE, read_record, verify_export
+from trainloop.models.loading import Source, quiet_transformers, weights_fingerprint
 from trainloop.models.lora.saved import CONFIG, SavedAdapter, model_folder
 
 _NO_LANGUAGE_MODELS = {
@@ -25,14 +29,14 @@ _NO_LANGUAGE_MODELS = {
 class Export:
     def __init__(self, name: str, base_model: str | None, trust_remote_code: bool) -> None:
         self.folder = model_folder(name)
-        has_record = (self.folder / EXPORT_RECORD).is_file()
-        self.record: dict[str, Any] = read_json_object(self.folder / EXPORT_RECORD) if has_record else {}
+        verify_export(self.folder)
+        self.record = read_record(self.folder)
         self.adapter = SavedAdapter(name) if (self.folder / CONFIG).is_file() else None
         self.base_name = str(self.folder) if self.folder.exists() else name
-        self.settings: dict[str, Any] = self.record.get("settings", {})
+        self.settings = stored_settings(self.record.get("settings", {}), self.folder / EXPORT_RECORD)
         self.trust_remote_code = trust_remote_code
         if self.adapter:
-            self.base_name = base_model or self.adapter.options.get("base_model_name_or_path") or ""
+            self.base_name = base_model or str(self.adapter.options.get("base_model_name_or_path") or "")
             if not self.base_name or (Path(self.base_name).is_absolute() and not Path(self.base_name).exists()):
                 raise UsageError(
                     f"The adapter's base model is no longer at {self.base_name!r}. Give it as --model-name."
@@ -48,15 +52,26 @@ class Export:
             if (self.folder / file).exists():
                 raise UsageError(f"`trainloop {command}` needs a language model, and {self.folder} holds {advice}")
 
+    def describe_derived(self, draft: Path, changes: dict[str, Any]) -> None:
+        """Finish a folder that was made from this export, with a card and a record if this one has them."""
+        if not self.record:
+            let_others_read(draft)
+            return
+        with reading(self.folder / EXPORT_RECORD, RESTORE):
+            card = model_card(self.record | changes, draft)
+        (draft / "README.md").write_text(card, encoding="utf-8")
+        write_record(draft, self.record | changes)
+
     def load(self, dtype: torch.dtype) -> tuple[Any, Any]:
         """The model, with its adapter if it has one, and the tokenizer."""
         refuse_by_config(self.source)
         model, adapter = self.source.weights(dtype), self.adapter
         if adapter is None:
             return model, self.source.tokenizer()
+        adapter.warn_if_other_base(self.base_name, weights_fingerprint(model, DeviceSetup()))
         import_bitsandbytes_offline()
         tokenizer = self.source.tokenizer(adapter.tokenizer_folder)
-        with quiet_transformers():
+        with quiet_transformers(), reading(adapter.folder, RESTORE):
             if len(tokenizer) > max(len(self.source.tokenizer()), len(model.get_input_embeddings().weight)):
                 model.resize_token_embeddings(len(tokenizer))
             if (adapter.folder / "generation_config.json").is_file():

@@ -46,6 +46,12 @@ class DeviceSetup:
         """Trained weights are fp32 whatever the checkpoint holds: bf16 would round small updates away."""
         return self.compute_dtype if frozen else torch.float32
 
+    def cast_trained_weights(self, model: nn.Module) -> None:
+        """peft leaves saved modules and biases in the frozen weights' type."""
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.to(self.weight_dtype(frozen=False))
+
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.compute_dtype, enabled=self.precision != "no")
 

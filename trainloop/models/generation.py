@@ -1,8 +1,11 @@
 """Generates continuations, in batches, until a token at which the model was taught to stop."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+import transformers
 
 from trainloop.errors import UsageError
 from trainloop.models.loading import quiet_transformers
@@ -13,6 +16,18 @@ def stop_tokens(generation_config: Any, *further: int | None) -> list[int]:
     if not isinstance(configured, list):
         configured = [configured]
     return [token for token in dict.fromkeys([*further, *configured]) if token is not None]
+
+
+@contextmanager
+def _without_own_settings(model: Any) -> Iterator[None]:
+    """A model's generation config may hold penalties and banned words, and then the likeliest token is not taken."""
+    owner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    own = owner.generation_config
+    owner.generation_config = transformers.GenerationConfig(cache_implementation=own.cache_implementation)
+    try:
+        yield
+    finally:
+        owner.generation_config = own
 
 
 @torch.no_grad()
@@ -35,7 +50,7 @@ def generate(
     ids = [[stop[0]] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    with quiet_transformers():
+    with quiet_transformers(), nullcontext() if temperature else _without_own_settings(model):
         output = model.generate(
             input_ids=torch.tensor(ids, device=model.device),
             attention_mask=torch.tensor(mask, device=model.device),

@@ -15,8 +15,9 @@ from huggingface_hub import snapshot_download
 from torch import nn
 
 from trainloop.data.text.spans import USER_TOKENS
-from trainloop.errors import UsageError, abridge
+from trainloop.errors import UsageError, abridge, describe, is_disk_full, is_out_of_memory, refuse_lfs_pointers
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.integrity import verify_export
 
 
 @contextmanager
@@ -53,7 +54,9 @@ class Source:
         self.trust_remote_code = trust_remote_code
         self.auto_class = auto_class or transformers.AutoModelForCausalLM
         self.given_tokenizer = tokenizer
+        verify_export(folder)
         self.config = self._load(transformers.AutoConfig, "config")
+        self._refuse_kernels_from_the_hub()
 
     def tokenizer(self, folder: Path | None = None, **options: Any) -> Any:
         """`folder` is that of an adapter which brings its own."""
@@ -72,8 +75,8 @@ class Source:
         try:
             with torch.device("meta"), quiet_transformers():
                 return self.auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=self.trust_remote_code)
-        except ValueError as error:
-            reason = str(error).splitlines()[0]
+        except Exception as error:  # its config may hold anything
+            reason = describe(error).splitlines()[0]
             raise UsageError(f"{self.name} is not a model that this task can train: {reason}") from None
 
     def download(self) -> None:
@@ -111,12 +114,29 @@ class Source:
         try:
             with quiet_transformers():
                 return loader.from_pretrained(folder or self.name, trust_remote_code=self.trust_remote_code, **options)
-        except (OSError, ValueError) as error:
+        except Exception as error:  # a damaged file fails in any way, deep inside the library
+            if is_out_of_memory(error) or is_disk_full(error):
+                raise
+            refuse_lfs_pointers(Path(folder or self.name))
             if "trust_remote_code" in str(error):
                 fix = "It needs its own code to run. Read that code, and if you trust it, add --trust-remote-code."
+            elif self.is_local or not isinstance(error, OSError):
+                fix = (
+                    f"A file is missing, damaged or cut short; copy or download it again. The cause: {describe(error)}"
+                )
             else:
                 fix = f"Check --model-name, the network, and `hf auth login` for a gated model. The cause: {error}"
-            raise UsageError(f"Cannot load the {what} of {self.name}. {fix}") from None
+            raise UsageError(f"Cannot load the {what} of {folder or self.name}. {fix}") from None
+
+    def _refuse_kernels_from_the_hub(self) -> None:
+        """A config may name an implementation as owner/repository, which transformers would fetch and run."""
+        for config in (self.config, self.config.get_text_config()):
+            for name, value in vars(config).items():
+                if "_implementation" in name and "/" in str(value) and not self.trust_remote_code:
+                    raise UsageError(
+                        f"The config of {self.name} asks to run the kernel {value} from the hub. Remove that entry "
+                        "or, if you trust the code, add --trust-remote-code."
+                    )
 
 
 def weights_fingerprint(model: nn.Module, setup: DeviceSetup) -> str:

@@ -112,6 +112,8 @@ class PretrainedModel(nn.Module):
             model = self.source.weights_to_train(dtype, **options)
             compat.keep_4bit_weights_trainable(model)
             self.fingerprint = weights_fingerprint(model, setup)
+            if self.init_adapter and not settings.load_in_4bit:
+                self.init_adapter.warn_if_other_base(self.source.name, self.fingerprint)
             add_token_rows(model, self.vocabulary, setup)
             if self.lora and data and not self.lora.trains_embeddings:
                 self._warn_of_frozen_tokens(model, setup, data)
@@ -122,9 +124,7 @@ class PretrainedModel(nn.Module):
         if settings.unfreeze:
             unfreeze(model, settings.unfreeze)
             logger.info("Training only what --unfreeze names:\n%s", self.what_trains)
-        for parameter in self.model.parameters():
-            if parameter.requires_grad:  # peft leaves saved modules and biases in the frozen weights' type
-                parameter.data = parameter.data.to(setup.weight_dtype(frozen=False))
+        setup.cast_trained_weights(self.model)
 
         self.recomputable_layers: list[Any] = []
         if model.supports_gradient_checkpointing:
@@ -183,7 +183,10 @@ class PretrainedModel(nn.Module):
         return pieces
 
     def facts(self) -> dict[str, Any]:
-        return {"expected_lora_parameters": self.lora.plan.total if self.lora else None}
+        facts: dict[str, Any] = {"expected_lora_parameters": self.lora.plan.total if self.lora else None}
+        if self.lora:  # quantised weights have another one than the model that an adapter is later put on
+            facts["base_fingerprint"] = None if self.config.model.load_in_4bit else self.fingerprint
+        return facts
 
     def identity(self) -> dict[str, Any]:
         return {"the base model": self.fingerprint, "the list of added tokens": self.vocabulary.trained_ids}

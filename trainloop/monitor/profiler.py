@@ -35,6 +35,7 @@ class Profiler:
         if profile is None:
             return
         profile.stop()
+        self.path.unlink(missing_ok=True)  # it could be a link
         profile.export_chrome_trace(str(self.path))
         averages = [average for average in profile.key_averages() if average.key not in PHASES]
         clock = "self_device_time_total" if any(a.self_device_time_total for a in averages) else "self_cpu_time_total"

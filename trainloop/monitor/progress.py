@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -16,10 +17,11 @@ SECONDS_BETWEEN_LINES = 15
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            tqdm.write(f"trainloop: warning: {record.getMessage()}", file=sys.stderr)
-        else:
-            tqdm.write(f"trainloop: {record.getMessage()}", file=terminal() or sys.stderr)
+        with suppress(OSError):  # a reader that has gone, such as `head`, must not end the training
+            if record.levelno >= logging.WARNING:
+                tqdm.write(f"trainloop: warning: {record.getMessage()}", file=sys.stderr)
+            else:
+                tqdm.write(f"trainloop: {record.getMessage()}", file=terminal() or sys.stderr)
 
 
 def configure_logging(is_main: bool) -> None:

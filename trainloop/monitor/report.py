@@ -3,6 +3,7 @@
 import html
 import json
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -35,6 +36,11 @@ class RunFiles:
     def last(self, kind: str) -> Event:
         return next((event for event in reversed(self.events) if event["event"] == kind), {})
 
+    def result(self) -> Event:
+        """The evaluation of the exported step or, until there is one, the last."""
+        exported = (event for event in self.of_kind("eval") if event["step"] == self.summary.get("exported_step"))
+        return next(exported, self.last("eval"))
+
     def headline(self) -> str | None:
         """The metric that ranks its checkpoints. Until a summary names it, the first one that is no loss."""
         evaluation = self.last("eval")
@@ -62,7 +68,7 @@ def render_report(folders: list[Path]) -> str:
     if len(set(names)) < len(names):
         names = list(map(str, folders))
     runs = [
-        _read(folder, name, COLOURS[i % len(COLOURS)])
+        read_run(folder, name, COLOURS[i % len(COLOURS)])
         for i, (folder, name) in enumerate(zip(folders, names, strict=True))
     ]
     setting_names = [name for run in runs for name in run.settings]
@@ -71,20 +77,24 @@ def render_report(folders: list[Path]) -> str:
     return _template().render(runs=runs, charts=charts, settings=settings, number=_number, plotly=_plotly())
 
 
-def _read(folder: Path, name: str, colour: str) -> RunFiles:
+def read_run(folder: Path, name: str = "", colour: str = "") -> RunFiles:
     if not (folder / "metrics.jsonl").is_file():
         raise UsageError(f"{folder} is not a run's output folder: it has no metrics.jsonl.")
-    settings: dict[str, Any] = {}
-    summary: dict[str, Any] = {}
-    with suppress(OSError, yaml.YAMLError):
-        settings = yaml.safe_load((folder / "config.yaml").read_bytes()) or {}
-    with suppress(OSError, ValueError):
-        summary = json.loads((folder / "summary.json").read_bytes())
+    settings = _read_mapping(folder / "config.yaml", yaml.safe_load)
+    summary = _read_mapping(folder / "summary.json", json.loads)
     events = read_events(folder / "metrics.jsonl")
     for event in events:
-        if "step_time" in event:
+        if event.get("step_time") and "tokens" in event:
             event["tokens_per_second"] = event["tokens"] / event["step_time"]
     return RunFiles(name, colour, events, settings, summary)
+
+
+def _read_mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+    """The page does without a file that is missing or damaged."""
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        if isinstance(content := parse(path.read_bytes()), dict):
+            return content
+    return {}
 
 
 def _charts(runs: list[RunFiles]) -> list[dict[str, Any]]:

@@ -1,21 +1,25 @@
-"""An error on one rank ends all the others, with its message."""
+"""An error on one rank ends all the others, with its message. So does a rank that dies or freezes."""
 
 import json
 import os
+import re
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import torch.distributed as dist
 
+from trainloop.config.settings_file import LAUNCHER_PID
 from trainloop.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, describe, exit_status
-from trainloop.parallel.launcher import LAUNCHER_PID
-from trainloop.parallel.world import POLL_SECONDS, World, wait_until
+from trainloop.parallel.heartbeat import read_beats, silent_ranks
+from trainloop.parallel.launcher import tell_launcher
+from trainloop.parallel.world import GONE, POLL_SECONDS, STUCK, World, missing_ranks, wait_until
 
 SECONDS_TO_FAIL_ALIKE = 1.5  # bad data makes every rank raise, each at its own pace
+SECONDS_TO_LISTEN = 2.0  # for the ranks' heartbeats, after a collective has failed
+_BROKEN_COLLECTIVE = re.compile(r"gloo|NCCL|Connection (closed|reset) by peer|Timed out waiting|pair closure")
 
 
 @contextmanager
@@ -27,61 +31,104 @@ def failing_together(world: World, before_exit: Callable[[BaseException], None])
     if world.size == 1:
         yield
         return
-    ending = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(world.store.clone(), ending, before_exit), daemon=True)
+    has_raised, has_left = threading.Event(), threading.Event()
+    watcher = threading.Thread(target=_watch, args=(world, has_raised, has_left, before_exit), daemon=True)
     watcher.start()
     try:
         yield
         world.wait_for_everyone()
     except BaseException as error:
-        ending.set()
+        has_raised.set()
         first_error = _announce(world, error)
         if first_error is not error:
+            with suppress(Exception):
+                before_exit(first_error)
             raise first_error from None
         raise
     finally:
-        ending.set()
+        has_left.set()
         watcher.join()
+    world.close()
     dist.barrier()  # rank 0 hosts the store, so it must be the last to leave it
 
 
 def _announce(world: World, error: BaseException) -> BaseException:
     """Tell the others, and return the run's first error: a later one is mostly its echo."""
+    try:
+        if _is_broken_collective(error) and not world.store.check(["error"]):
+            error = _blame(world, error)
+    except dist.DistError:
+        return missing_ranks([0], GONE)
     local = json.dumps([world.rank, exit_status(error), describe(error)]).encode()
     first = local
     with suppress(dist.DistError):
         first = world.store.compare_set("error", "", local)
         world.store.add("informed", 1)
-        deadline = time.monotonic() + SECONDS_TO_FAIL_ALIKE + 8 * POLL_SECONDS
         if not isinstance(error, KeyboardInterrupt):
-            wait_until(lambda: world.store.add("informed", 0) >= world.size or time.monotonic() > deadline)
+            wait_until(lambda: world.store.add("informed", 0) >= world.size, SECONDS_TO_FAIL_ALIKE + 8 * POLL_SECONDS)
     is_same_error = json.loads(first)[1:] == json.loads(local)[1:]
     return error if is_same_error else _relayed(first)
 
 
-def _watch(store: Any, ending: threading.Event, before_exit: Callable[[BaseException], None]) -> None:
-    while not ending.wait(POLL_SECONDS):
-        error = _error_elsewhere(store)
-        if error is None:
+def _is_broken_collective(error: BaseException) -> bool:
+    if isinstance(error, TrainingError) or not isinstance(error, RuntimeError):
+        return False
+    return isinstance(error, dist.DistError) or _BROKEN_COLLECTIVE.search(str(error)) is not None
+
+
+def _blame(world: World, error: BaseException) -> TrainingError:
+    """The libraries say that a connection broke or timed out, but not with whom."""
+    world.heartbeat.is_waiting = True
+    time.sleep(POLL_SECONDS)
+    earlier = read_beats(world.store, world.size)
+    time.sleep(SECONDS_TO_LISTEN)
+    beats = read_beats(world.store, world.size)
+    if silent := silent_ranks(earlier, beats):
+        return missing_ranks(silent, GONE)
+    if absent := [rank for rank, beat in enumerate(beats) if not beat.is_waiting]:
+        return missing_ranks(absent, STUCK)
+    return TrainingError(f"The ranks have lost touch: {error}. Check the network, and run again with --resume.")
+
+
+def _watch(
+    world: World, has_raised: threading.Event, has_left: threading.Event, before_exit: Callable[[BaseException], None]
+) -> None:
+    """It never calls the store before it is about to exit, since such a call blocks while rank 0 is frozen."""
+    beats = polls_without_a_beat = 0  # counted, not timed: a scheduler may suspend the whole job
+    while not has_left.wait(POLL_SECONDS):
+        polls_without_a_beat = polls_without_a_beat + 1 if world.heartbeat.beats == beats else 0
+        beats = world.heartbeat.beats
+        error = None if has_raised.is_set() else _error_elsewhere(world)
+        if error and (has_raised.wait(SECONDS_TO_FAIL_ALIKE) or has_left.is_set()):
             continue
-        if ending.wait(SECONDS_TO_FAIL_ALIKE):
-            return
-        try:
-            before_exit(error)
+        if polls_without_a_beat * POLL_SECONDS > world.timeout:
+            error = missing_ranks([0], GONE)
+        if error:
+            _exit(world, error, before_exit)
+
+
+def _exit(world: World, error: BaseException, before_exit: Callable[[BaseException], None]) -> None:
+    def last_words() -> None:
+        with suppress(OSError):
             print(f"trainloop: error: {describe(error)}", file=sys.stderr, flush=True)
-            store.add("informed", 1)
-        finally:
-            os._exit(exit_status(error))
+        tell_launcher(error)
+        with suppress(Exception):
+            before_exit(error)
+            world.store.clone().add("informed", 1)
+
+    thread = threading.Thread(target=last_words, daemon=True)  # the disk or the store may be what hangs
+    thread.start()
+    thread.join(timeout=5)
+    os._exit(exit_status(error))
 
 
-def _error_elsewhere(store: Any) -> BaseException | None:
+def _error_elsewhere(world: World) -> BaseException | None:
     launcher = os.environ.get(LAUNCHER_PID)
     if launcher and int(launcher) != os.getppid():
         return TrainingError("the process that started this rank is gone.")
-    try:
-        return _relayed(store.get("error")) if store.check(["error"]) else None
-    except dist.DistError:
-        return TrainingError("lost the connection to rank 0.")
+    if world.heartbeat.announcement:
+        return _relayed(world.heartbeat.announcement)
+    return missing_ranks([0], GONE) if world.heartbeat.has_lost_the_store else None
 
 
 def _relayed(announcement: bytes) -> BaseException:

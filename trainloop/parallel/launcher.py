@@ -7,16 +7,24 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 
-from trainloop.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE
+from trainloop.config.settings_file import LAUNCHER_PID
+from trainloop.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, describe, report
 from trainloop.parallel.environment import Position
 from trainloop.parallel.signals import handling
 
-LAUNCHER_PID = "TRAINLOOP_LAUNCHER_PID"
+ERROR_FILE = "TRAINLOOP_ERROR_FILE"
+_RESUME = "Run again with --resume."
+_CAUSES: dict[int, str] = {
+    signal.SIGKILL: "The machine may have run out of memory. Set --memory-limit, and run again with --resume.",
+    signal.SIGBUS: f"A file that it had mapped was cut short, such as the model or the token cache. {_RESUME}",
+}
 SECONDS_TO_FOLLOW = 10  # how long the others get to end once a rank has failed
 
 
@@ -37,7 +45,15 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def launch_ranks(count: int, flags: Sequence[str]) -> int:
+def tell_launcher(error: BaseException) -> None:
+    """The first rank to fail leaves its message for `launch_ranks`, if that is what started it."""
+    if ERROR_FILE in os.environ:
+        with suppress(OSError), Path(os.environ[ERROR_FILE]).open("x", encoding="utf-8", errors="replace") as file:
+            file.write(describe(error))
+
+
+def launch_ranks(count: int, flags: Sequence[str]) -> tuple[int, str]:
+    """The exit status and, after a failure, its message. That has been printed."""
     ranks: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
 
@@ -48,36 +64,39 @@ def launch_ranks(count: int, flags: Sequence[str]) -> int:
             rank.send_signal(signal.SIGKILL if received.count(signal.SIGINT) > 1 else signal.SIGTERM)
 
     port = free_port()
-    with handling(pass_on):
+    with handling(pass_on), tempfile.TemporaryDirectory() as folder:
+        error_file = Path(folder, "error")
         try:
             for rank in range(count):
                 position = Position(rank, count, rank, count, "127.0.0.1", port)
-                env = os.environ | position.variables() | {LAUNCHER_PID: str(os.getpid())}
+                env = os.environ | position.variables() | {LAUNCHER_PID: str(os.getpid()), ERROR_FILE: str(error_file)}
                 ranks.append(subprocess.Popen([sys.executable, "-m", "trainloop.finetune", *flags], env=env))
-            failure = _wait(ranks)
+            rank, failure = _wait(ranks)
         finally:
             for process in ranks:
                 process.kill()
                 process.wait()
+        message = error_file.read_text(encoding="utf-8") if error_file.exists() else "The run failed; see its log."
     if failure < 0 and received:
-        return EXIT_INTERRUPTED
+        return EXIT_INTERRUPTED, message
     if failure < 0:
-        hint = " The machine may have run out of memory." if failure == -signal.SIGKILL else ""
-        print(f"trainloop: error: a rank was ended by {signal.Signals(-failure).name}.{hint}", file=sys.stderr)
-    return failure if failure in (0, EXIT_USAGE, EXIT_INTERRUPTED) else EXIT_FAILED
+        message = f"rank {rank} was ended by {signal.Signals(-failure).name}. {_CAUSES.get(-failure, _RESUME)}"
+        report(TrainingError(message))
+    return failure if failure in (0, EXIT_USAGE, EXIT_INTERRUPTED) else EXIT_FAILED, message
 
 
-def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
-    """The first exit status that is not 0, or else 0."""
-    failure = 0
+def _wait(ranks: list[subprocess.Popen[bytes]]) -> tuple[int, int]:
+    """The first rank whose exit status is not 0, and that status; or else 0 and 0."""
+    rank = failure = 0
     deadline = math.inf
     while time.monotonic() < deadline:
         statuses = [rank.poll() for rank in ranks]
         failures = [status for status in statuses if status]
         if failures and not failure:
             failure = min(failures)  # a signal, if one of them was ended by one
+            rank = statuses.index(failure)
             deadline = time.monotonic() + SECONDS_TO_FOLLOW
         if None not in statuses:
             break
         time.sleep(0.05)
-    return failure
+    return rank, failure

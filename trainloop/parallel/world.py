@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,20 +14,26 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from trainloop.errors import UsageError
+from trainloop.errors import TrainingError, UsageError, abridge
 from trainloop.parallel.devices import choose_device, share_cores
 from trainloop.parallel.environment import Position, find_position
+from trainloop.parallel.heartbeat import Beat, Heartbeat, read_beats, silent_ranks
 
 T = TypeVar("T")
 
 POLL_SECONDS = 0.25
+LOOKS_PER_TIMEOUT = 4
+SECONDS_TO_JOIN = 600.0
+GONE = "which gives no sign of life. It is frozen or was killed, perhaps for lack of memory"
+STUCK = "which is alive, but has not got on within --collective-timeout. Its disk or its device may hang"
 _runs_in_this_process = itertools.count()
 
 
 class World:
     """All ranks must call its methods together, and in the same order."""
 
-    def __init__(self, position: Position, device: torch.device) -> None:
+    def __init__(self, position: Position, device: torch.device, timeout: float) -> None:
+        self.timeout = timeout
         self.position = position
         self.device = device
         self.rank = position.rank
@@ -37,6 +44,11 @@ class World:
         if self.size > 1:
             prefix = f"trainloop/{next(_runs_in_this_process)}"
             self.store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+            self.heartbeat = Heartbeat(self.store, self.rank)
+
+    def close(self) -> None:
+        if self.size > 1:
+            self.heartbeat.stop()
 
     # Collectives. They are fast, and fail after --collective-timeout.
 
@@ -73,13 +85,14 @@ class World:
         dist.all_gather_object(by_rank, items)
         return [item for rank_items in by_rank for item in rank_items]
 
-    # Long waits. They go through the rendezvous store, and so have no time limit.
+    # Long waits. They go through the rendezvous store, and last for as long as the awaited ranks are at work.
 
-    def wait_for_everyone(self) -> None:
+    def wait_for_everyone(self, may_idle: bool = False) -> None:
+        """With `may_idle`, the others need only be alive: a download or a pool of processes may work for them."""
         if self.size > 1:
             key = self._next_key()
             self.store.add(key, 1)
-            wait_until(lambda: self.store.add(key, 0) == self.size)
+            self._wait(lambda: self.store.add(key, 0) == self.size, may_idle)
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 and give every rank its result, which must be a JSON value."""
@@ -88,29 +101,52 @@ class World:
         key = self._next_key()
         if self.is_main:
             self.store.set(key, json.dumps(action()))
-        wait_until(lambda: self.store.check([key]))
+        self._wait(lambda: self.store.check([key]), may_idle=False)
         return json.loads(self.store.get(key))
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
         """Rank 0 fills the caches; the others then read them."""
         if not self.is_main:
-            self.wait_for_everyone()
+            self.wait_for_everyone(may_idle=True)
         yield
         if self.is_main:
-            self.wait_for_everyone()
-        self.wait_for_everyone()
+            self.wait_for_everyone(may_idle=True)
+        self.wait_for_everyone(may_idle=True)
+
+    def _wait(self, is_over: Callable[[], bool], may_idle: bool) -> None:
+        self.heartbeat.is_waiting = True
+        beats_by_look: deque[list[Beat]] = deque(maxlen=LOOKS_PER_TIMEOUT + 1)
+        while not wait_until(is_over, seconds=self.timeout / LOOKS_PER_TIMEOUT):
+            beats = read_beats(self.store, self.size)
+            beats_by_look.append(beats)
+            if len(beats_by_look) <= LOOKS_PER_TIMEOUT:
+                continue
+            if silent := silent_ranks(beats_by_look[0], beats):
+                raise missing_ranks(silent, GONE)
+            stuck = [rank for rank, beat in enumerate(beats) if beat.idle_seconds > self.timeout]
+            if stuck and not may_idle:
+                raise missing_ranks(stuck, STUCK)
+        self.heartbeat.is_waiting = False
 
     def _next_key(self) -> str:
         self.num_exchanges += 1
         return f"exchange/{self.num_exchanges}"
 
 
-def wait_until(condition: Callable[[], bool]) -> None:
-    pause = 0.001
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    """Returns whether it came true in time."""
+    pause, deadline = 0.001, time.monotonic() + seconds
     while not condition():
+        if time.monotonic() > deadline:
+            return False
         time.sleep(pause)
         pause = min(2 * pause, POLL_SECONDS)
+    return True
+
+
+def missing_ranks(ranks: list[int], why: str) -> TrainingError:
+    return TrainingError(f"Waited in vain for rank {abridge(ranks)}, {why}. Run again with --resume.")
 
 
 def join_world(timeout: float, needs_group: bool) -> World:
@@ -120,19 +156,26 @@ def join_world(timeout: float, needs_group: bool) -> World:
     if device.type == "cpu":
         share_cores(position)
     if not dist.is_initialized() and (position.world_size > 1 or needs_group):
-        limit = timedelta(seconds=timeout)
-        backend = dist.get_default_backend_for_device(device)
-        store = _rendezvous(position, max(limit, timedelta(minutes=10)))
-        dist.init_process_group(backend, store=store, rank=position.rank, world_size=position.world_size, timeout=limit)
+        backend, limit = dist.get_default_backend_for_device(device), timedelta(seconds=timeout)
+        try:
+            store = _rendezvous(position, max(timeout, SECONDS_TO_JOIN))
+            dist.init_process_group(
+                backend, store=store, rank=position.rank, world_size=position.world_size, timeout=limit
+            )
+        except (dist.DistError, OSError) as error:
+            raise TrainingError(
+                f"Rank {position.rank} cannot meet the others at {position.address}:{position.port}, where rank 0 "
+                f"listens: {error}. Check MASTER_ADDR and MASTER_PORT."
+            ) from None
     if dist.is_initialized() and dist.get_world_size() != position.world_size:
         raise UsageError(
             f"The process group has {dist.get_world_size()} ranks, but WORLD_SIZE says {position.world_size}. "
             "Start the run with torchrun, `accelerate launch --multi_gpu`, srun or --num-devices."
         )
-    return World(position, device)
+    return World(position, device, timeout)
 
 
-def _rendezvous(position: Position, timeout: timedelta) -> dist.Store:
+def _rendezvous(position: Position, seconds: float) -> dist.Store:
     if position.world_size == 1:
         return dist.HashStore()
     # Under torchrun the store is its own, and outlives a restart of the ranks.
@@ -140,7 +183,14 @@ def _rendezvous(position: Position, timeout: timedelta) -> dist.Store:
     listener = None
     if is_host and position.address in ("127.0.0.1", "localhost"):  # torch would listen on every interface
         listener = socket.create_server(("127.0.0.1", position.port)).detach()
-    store = dist.TCPStore(
+    timeout = timedelta(seconds=seconds)
+    connection = dist.TCPStore(
         position.address, position.port, None, is_host, timeout, wait_for_workers=False, master_listen_fd=listener
     )
-    return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", connection)
+    keys = [f"joined/{rank}" for rank in range(position.world_size)]
+    store.set(keys[position.rank], "")
+    if not wait_until(lambda: store.check(keys), seconds):
+        absent = [rank for rank, key in enumerate(keys) if not store.check([key])]
+        raise missing_ranks(absent, "which has not started. See its own log")
+    return store

@@ -29,7 +29,12 @@ def prepare_task(config: Config) -> tuple[Task, Data]:
 def find_task(class_path: str) -> type[Task]:
     """`class_path` is `module:Class` or `path/to/file.py:Class`."""
     location, _, class_name = class_path.rpartition(":")
-    found = getattr(_import(location), class_name, None)
+    try:
+        found = getattr(_import(location), class_name, None)
+    except SyntaxError as error:
+        raise UsageError(f"{error.filename}:{error.lineno}: {error.msg}. Correct the task's code.") from None
+    except ImportError as error:
+        raise UsageError(f"The task in {location} fails to import: {error}. Install what it needs.") from None
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise UsageError(f"{location} has no subclass of trainloop.Task called {class_name}. Check --task.")
     if hasattr(found, "accumulate_gradients"):
@@ -48,6 +53,8 @@ def _import(location: str) -> Any:
         sys.modules[spec.name] = module = module_from_spec(spec)
         spec.loader.exec_module(module)
         return module
+    if location.startswith("."):
+        raise UsageError(f"--task {location} is neither a .py file nor the full name of a module. Check it.")
     if str(Path.cwd()) not in sys.path:  # `python -m` puts it there, but the `trainloop` command does not
         sys.path.append(str(Path.cwd()))
     try:

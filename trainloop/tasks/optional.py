@@ -1,8 +1,5 @@
 """What a task may change but mostly leaves alone, grouped by who asks for it."""
 
-import hashlib
-import inspect
-import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from trainloop.config.config import Config
+from trainloop.data.code_version import code_version
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.packing import pack
@@ -27,12 +25,7 @@ class DataOptions:
 
     def encoding_key(self) -> dict[str, Any]:
         """All that `encode` depends on besides the row, as JSON values. It keys the token cache."""
-        try:
-            files = [Path(inspect.getfile(kind)) for kind in type(self).__mro__ if issubclass(kind, DataOptions)]
-            code = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-        except (OSError, TypeError):  # defined in a notebook, where it may change at any time
-            code = uuid.uuid4().hex
-        return self.config.encoding_settings() | {"task": [type(self).__name__, code]}
+        return self.config.encoding_settings() | {"task": [type(self).__name__, code_version(type(self))]}
 
     def arrange_data(self, data: Data) -> Data:
         """Check, filter or add to the training rows as a whole."""

@@ -2,16 +2,20 @@
 
 import time
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainloop import __version__
+from trainloop.checkpoint.atomic import explaining_write_errors
+from trainloop.checkpoint.exports import replacing_export
 from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.format import Manifest, TensorReader, read_manifest, write_checkpoint, write_manifest
+from trainloop.checkpoint.retention import Retention
 from trainloop.checkpoint.state import TrainState
-from trainloop.errors import UsageError, abridge
+from trainloop.errors import TrainingError, UsageError, abridge
 from trainloop.export.card import model_card
 from trainloop.models.device_setup import full_shape
 from trainloop.models.memory.budget import Budget
@@ -35,6 +39,14 @@ def trained_parameters(task: Task) -> dict[str, nn.Parameter]:
     return keys
 
 
+def _refuse_if_not_finite(key: str, weight: Tensor) -> None:
+    if not weight.isfinite().all():
+        raise TrainingError(
+            f"The weight {key} is no longer finite, so nothing more is saved or exported. Earlier checkpoints are "
+            "whole. Go on from the last with --resume, --allow-changes and a lower --lr, or another --mx."
+        )
+
+
 class Checkpointer:
     def __init__(
         self, folder: OutputFolder, task: Task, engine: Engine, batcher: MicroBatcher, description: dict[str, Any]
@@ -49,13 +61,18 @@ class Checkpointer:
         self.saved_step: int | None = None
         self._last_save = time.monotonic()
 
+    @cached_property
+    def _retention(self) -> Retention:
+        limit = self.task.config.run.num_checkpoints_to_keep
+        return Retention(self.folder.checkpoints, limit, self.task.headline, self.task.higher_is_better)
+
     def is_overdue(self) -> bool:
         """By the clock of any rank."""
         minutes = self.task.config.run.save_minutes
         return minutes > 0 and self.world.any(time.monotonic() - self._last_save > 60 * minutes)
 
     def save(self, state: TrainState, timed: bool) -> None:
-        path = self.folder.checkpoint(state.step)
+        path = self.folder.checkpoints[state.step]
         manifest = self.description | {
             "trainloop_version": __version__,
             "timed": timed,
@@ -65,15 +82,17 @@ class Checkpointer:
             "layout": self._layout(),
             "budgets": self.world.gather_lists([vars(self.batcher.budget)]),
         }
-        has_these_tensors = state.step == self.saved_step  # it was resumed only to finish an evaluation
+        # It may have been resumed only to finish an evaluation.
+        has_these_tensors = state.step == self.saved_step and not self.world.on_main(path.is_symlink)
         if self.world.is_main:
-            MetricsFile(self.folder.metrics).sync()
-            if has_these_tensors:
-                write_manifest(path, read_manifest(path) | manifest)
-            else:
-                write_checkpoint(path, self._tensors(), manifest)
-            scores = state.scores(self.task.headline, self.task.higher_is_better)
-            self.folder.prune(scores, self.task.config.run.num_checkpoints_to_keep)
+            self.folder.refuse_links([self.folder.checkpoints.path.name])
+            with explaining_write_errors(path):
+                MetricsFile(self.folder.metrics).sync()
+                if has_these_tensors:
+                    write_manifest(path, read_manifest(path) | manifest)
+                else:
+                    write_checkpoint(path, self._tensors(), manifest)
+                self._retention.add(state, timed)
         elif not has_these_tensors:
             for _ in self._tensors():  # this rank only gives its shards
                 pass
@@ -108,10 +127,12 @@ class Checkpointer:
                 whole = earlier[f"weight/{keys[parameter]}"]
             else:
                 whole = self.engine.read(parameter)
+            if parameter in keys:
+                _refuse_if_not_finite(keys[parameter], whole)
             if self.world.is_main:
                 weights[parameter] = whole.to("cpu", torch.float32).contiguous()
         if self.world.is_main:
-            with self.folder.exporting(record) as draft:
+            with replacing_export(self.folder.model, record) as draft:
                 self.task.export(weights, draft)
                 card = model_card(record, draft, self.task.card_sections())
                 (draft / "README.md").write_text(card, encoding="utf-8")
@@ -121,10 +142,13 @@ class Checkpointer:
         """One whole tensor at a time, so that no rank ever holds all of the state."""
         for moment in (None, *MOMENTS):
             for key, parameter in trained_parameters(self.task).items():
-                yield f"{moment or 'weight'}/{key}", self.engine.read(parameter, moment)
+                whole = self.engine.read(parameter, moment)
+                if moment is None:  # such a checkpoint is of no use, and could push the last good one out
+                    _refuse_if_not_finite(key, whole)
+                yield f"{moment or 'weight'}/{key}", whole
 
     def _open(self, step: int) -> TensorReader:
-        saved = TensorReader(self.folder.checkpoint(step))
+        saved = TensorReader(self.folder.checkpoints[step])
         found = {key.removeprefix("weight/"): shape for key, shape in saved.shapes.items() if key.startswith("weight/")}
         expected = {key: list(full_shape(parameter)) for key, parameter in trained_parameters(self.task).items()}
         differences = [
@@ -134,7 +158,7 @@ class Checkpointer:
         ]
         if differences:
             raise UsageError(
-                f"{self.folder.checkpoint(step)} does not hold the parameters that this run trains: "
+                f"{self.folder.checkpoints[step]} does not hold the parameters that this run trains: "
                 f"{abridge(differences, 4)}. Use the model and the LoRA config that it was saved with."
             )
         return saved

@@ -1,6 +1,7 @@
 """What follows the loop: the export and the summary."""
 
 import logging
+import math
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def finish(trainer: Trainer, status: str, outputs: Outputs | None, loop_seconds:
     """Returns the content of summary.json, on every rank. Only rank 0 has `outputs`."""
     world, task = trainer.world, trainer.task
     exported_step = _export(trainer) if status in FINISHED else None
-    summary = summarise(trainer, status) | {"exported_step": exported_step}
+    summary = summarise(trainer, status, exported_step) | {"exported_step": exported_step}
     if task.records_measurements():
         summary["loop_time"] = loop_seconds
         summary["peak_memory_bytes"] = world.max(peak_memory(world.device))
@@ -36,12 +37,12 @@ def finish(trainer: Trainer, status: str, outputs: Outputs | None, loop_seconds:
     return summary
 
 
-def summarise(trainer: Trainer, status: str) -> dict[str, Any]:
-    """It needs no other rank, so it also serves after a failure."""
+def summarise(trainer: Trainer, status: str, exported_step: int | None = None) -> dict[str, Any]:
+    """With the metrics of the export, or else the last ones. It needs no other rank, so it serves after a failure."""
     state, task = trainer.state, trainer.task
     evaluation = {}
     if state.evaluations:
-        evaluation = dict(state.evaluations[-1])
+        evaluation = dict(state.evaluation_at(exported_step or state.step) or state.evaluations[-1])
         evaluation["eval_step"] = evaluation.pop("step")
     return {
         "status": status,
@@ -68,13 +69,15 @@ def _export(trainer: Trainer) -> int:
     if trainer.config.run.export_best:
         step = trainer.stopping.best_step() or state.step
     if step != state.step:
-        if fault := trainer.world.on_main(lambda: checkpointer.folder.fault_in(step)):
+        if fault := trainer.world.on_main(lambda: checkpointer.folder.checkpoints.fault_in(step)):
             raise TrainingError(
                 f"The best checkpoint, of step {step}, cannot be exported: {fault}. "
                 "Run again with --resume and without --export-best."
             )
         logger.info("Exporting step %d, which evaluated best.", step)
 
+    if math.isnan(state.evaluation_at(step).get("eval_loss", 0)):
+        logger.warning("The exported model's test loss is not a number. Its weights may have diverged; lower --lr.")
     record = export_record(trainer.config, trainer.data, step, state.evaluation_at(step)) | task.facts()
     if not task.records_measurements():
         record |= {"test_data": [], "results": {}}

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from trainloop.data.packing import MicroBatch
-from trainloop.models.memory.allocator import is_out_of_memory, release_memory
+from trainloop.errors import is_out_of_memory
+from trainloop.models.memory.allocator import release_memory
 from trainloop.monitor.timers import PhaseTimer
 from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.world import World

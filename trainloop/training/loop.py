@@ -26,7 +26,7 @@ from trainloop.training.checkpointer import Checkpointer
 from trainloop.training.evaluation import evaluate
 from trainloop.training.inference import Inference
 from trainloop.training.micro_batches import MicroBatcher, Totals
-from trainloop.training.stopping import Interrupted, Stopping
+from trainloop.training.stopping import Interrupted, Stopping, check_metric_names
 
 logger = logging.getLogger(__name__)
 
@@ -152,7 +152,8 @@ class Trainer:
             return
         started, step = time.perf_counter(), self.state.step
         result = evaluate(self.task, self.data.tests, self.inference)
-        self.state.evaluations.append({"step": step} | result.metrics)
+        check_metric_names(self.config, self.task, result.metrics)
+        self.state.add_evaluation(result.metrics, self.task.headline, self.task.higher_is_better)
         self.recorder.evaluation(step, self.schedule.epoch(step), result.metrics, time.perf_counter() - started)
         self.recorder.samples(step, result.worst_rows, result.generations)
 

@@ -11,8 +11,8 @@ from trainloop.config.config import Config
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
 from trainloop.data.packing import MicroBatch, divide_among_ranks
-from trainloop.errors import TrainingError, abridge
-from trainloop.models.memory.allocator import is_out_of_memory, release_memory
+from trainloop.errors import TrainingError, abridge, is_out_of_memory
+from trainloop.models.memory.allocator import release_memory
 from trainloop.models.memory.budget import Budget
 from trainloop.parallel.engines.base import Engine
 from trainloop.tasks.base import Sums, Task, Update

@@ -1,5 +1,6 @@
 """Where rank 0 sends a run's events: the metrics file, the progress bar, the report, trackers, the profiler."""
 
+import time
 from typing import Any
 
 from trainloop.checkpoint.atomic import explaining_write_errors, write_file
@@ -11,12 +12,16 @@ from trainloop.monitor.progress import Progress
 from trainloop.monitor.report import render_report
 from trainloop.monitor.trackers import Trackers
 
+REPORT_SHARE = 0.02  # of the run's time, at most
+
 
 class Outputs:
     def __init__(self, config: Config, folder: OutputFolder, first_step: int, total_steps: int) -> None:
         self.folder = folder
         self.metrics = MetricsFile(folder.metrics)
-        trackers = Trackers(config, folder.path, first_step)
+        self._next_report = 0.0
+        with explaining_write_errors(folder.path):
+            trackers = Trackers(config, folder.path, first_step)
         self.displays: list[Any] = [Progress(first_step, total_steps), trackers]
         self.profiler = None
         if config.run.profile:
@@ -26,9 +31,11 @@ class Outputs:
     def __call__(self, event: Event) -> None:
         with explaining_write_errors(self.folder.metrics):
             self.metrics(event)
-        for display in self.displays:
-            display(event)
-        if event["event"] == "samples":  # the last event of an evaluation
+        with explaining_write_errors(self.folder.path):
+            for display in self.displays:
+                display(event)
+        ends_evaluation = event["event"] == "samples"
+        if ends_evaluation and time.monotonic() > self._next_report:
             self._write_report()
 
     def finish(self, summary: dict[str, Any]) -> dict[str, Any]:
@@ -44,4 +51,7 @@ class Outputs:
             self.displays.pop().close()
 
     def _write_report(self) -> None:
+        """It reads all events so far, so it is rewritten more rarely as the run grows."""
+        started = time.monotonic()
         write_file(self.folder.path / "report.html", render_report([self.folder.path]))
+        self._next_report = started + (time.monotonic() - started) / REPORT_SHARE

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from trainloop.checkpoint.compatibility import check_identity, check_settings
-from trainloop.checkpoint.folder import FINISHED, OutputFolder
+from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.format import Manifest
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
@@ -72,11 +72,11 @@ class Run:
         is_sharded = hardware.fsdp or launch.launcher_wants_fsdp or launch.deepspeed_file is not None
         self.world = join_world(hardware.collective_timeout, needs_group=is_sharded)
 
-        with self.cleanup:
+        with closing(self.world), ExitStack() as until_the_end, self.cleanup:
             if self.run_id is None:  # a supervisor ends the other ranks itself
                 self.cleanup.enter_context(failing_together(self.world, self._record_failure))
             if self.world.is_main:
-                self.cleanup.enter_context(self.folder.locked())
+                until_the_end.enter_context(self.folder.locked())
             try:
                 trainer = self._set_up(launch)
                 if trainer is None:
@@ -139,13 +139,11 @@ class Run:
         self.folder.check_usable(self.requested)
         if not self.requested.run.resume:
             return None, None
-        manifest = self.folder.newest_whole_checkpoint()
-        summary = self.folder.summary()
-        if self.folder.model.exists() and summary.get("status") in FINISHED:
-            return manifest, summary["steps"]
-        if manifest is None:
+        manifest = self.folder.checkpoints.newest_whole()
+        finished_at = self.folder.finished_step(has_checkpoint=manifest is not None)
+        if manifest is None and finished_at is None:
             logger.info("%s has no checkpoint, so the run starts from step 0.", self.folder.path)
-        return manifest, None
+        return manifest, finished_at
 
     def _build_trainer(
         self, task: Task, data: Data, schedule: Schedule, state: TrainState, engine: Engine, manifest: Manifest | None

@@ -10,6 +10,8 @@ from typing import Any
 
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
+from trainloop.config.setting import flag
+from trainloop.errors import UsageError, abridge, suggest
 from trainloop.monitor.metrics import Event, to_json
 from trainloop.parallel.signals import StopSignal
 from trainloop.parallel.world import World
@@ -58,6 +60,20 @@ class Stopping:
         return self.state.best_step(self.task.headline, self.task.higher_is_better)
 
 
+def check_metric_names(config: Config, task: Task, metrics: dict[str, Any]) -> None:
+    """A metric that is never measured never improves, and would end the run as if it had converged."""
+    needed = {metric: "a target" for metric, target in config.targets().items() if target}
+    if asking := config.changed(["patience", "export_best", "num_checkpoints_to_keep"]):
+        needed[task.headline] = f"the task's headline, which {flag(asking[0])} needs"
+    measured = [name for name, value in metrics.items() if isinstance(value, int | float)]
+    for metric, role in needed.items():
+        if metric not in measured:
+            raise UsageError(
+                f"{metric!r} is {role}, but the evaluation does not measure it.{suggest(metric, measured)} "
+                f"It measures {abridge(measured, 20)}."
+            )
+
+
 def evaluation_ends_run(config: Config, task: Task, state: TrainState) -> bool:
     """Whether this step's evaluation has reached a target, or used up the patience."""
     evaluation = state.evaluation_at(state.step)
@@ -65,7 +81,6 @@ def evaluation_ends_run(config: Config, task: Task, state: TrainState) -> bool:
         return False
     reached_target = any(evaluation.get(metric, math.inf) < target for metric, target in config.targets().items())
 
-    best_step = state.best_step(task.headline, task.higher_is_better) or 0
-    evaluations_since_best = sum(later["step"] > best_step for later in state.evaluations)
+    evaluations_since_best = state.evaluations_since_best(task.headline, task.higher_is_better)
     out_of_patience = config.run.patience is not None and evaluations_since_best >= config.run.patience
     return reached_target or out_of_patience

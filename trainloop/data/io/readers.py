@@ -18,7 +18,7 @@ from trainloop.data.io.folders import KINDS, Listing, find_files, suffix_of
 from trainloop.data.io.json_rows import read_json
 from trainloop.data.io.spreadsheets import read_spreadsheet
 from trainloop.data.io.tables import read_table
-from trainloop.errors import BadRow, UsageError, abridge
+from trainloop.errors import BadRow, UsageError, abridge, refuse_lfs_pointers
 
 HUB_PREFIX = "hf:"
 MAX_REMARKS = 20
@@ -68,6 +68,7 @@ class Reader:
     def __iter__(self) -> Iterator[tuple[int, Record]]:
         """Each row, with the index of its file."""
         for index, path in enumerate(self.files):
+            refuse_lfs_pointers(path)
             try:
                 for record in self._read(path):
                     yield index, self._with_plain_names(record)

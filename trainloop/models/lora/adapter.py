@@ -16,7 +16,7 @@ from trainloop.compat import import_bitsandbytes_offline
 from trainloop.config.files import find_preset, read_json_object
 from trainloop.errors import UsageError, abridge, suggest
 from trainloop.models.loading import name_of
-from trainloop.models.lora.count import LoraPlan, plan_lora, tied_embeddings
+from trainloop.models.lora.count import LoraPlan, check_options, plan_lora, tied_embeddings
 from trainloop.models.lora.guard import check_injection
 from trainloop.models.lora.saved import SavedAdapter
 from trainloop.models.lora.targets import find_targets, has_suffix
@@ -50,6 +50,7 @@ def read_lora_options(given: str | Options | None, skeleton: Any, adapter: Saved
         value = options.get(name, 0)
         if type(value) not in (int, float) or not 0 <= value < upper:
             raise UsageError(f"{name} in the LoRA config is {value!r}. Give a number from 0 to below {upper}.")
+    check_options(options)
     return options if given is not None else _without_refused_parts(options, skeleton)
 
 

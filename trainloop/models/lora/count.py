@@ -52,6 +52,17 @@ NEUTRAL_OPTIONS = {  # no effect on the count
 # The other initialisations rewrite the base weights or freeze a factor.
 COUNTED_INITIALISATIONS = (True, False, "gaussian", "orthogonal")
 
+# For each option that holds several values: its types, its items' types, and how to say so.
+_NAMES = (list | tuple | set, str, "a list of names")
+_NAMES_OR_PATTERN = (str | list | tuple | set, str, "a list of names, or one pattern")
+_SHAPES: dict[str, tuple[Any, Any, str]] = {
+    **dict.fromkeys(("target_modules", "exclude_modules", "layers_pattern"), _NAMES_OR_PATTERN),
+    **dict.fromkeys(("modules_to_save", "target_parameters"), _NAMES),
+    **dict.fromkeys(("rank_pattern", "alpha_pattern"), (dict, int | float, "an object with a number for each pattern")),
+    "layers_to_transform": (int | list | tuple, int, "a layer's number, or a list of them"),
+    "trainable_token_indices": (list | tuple | dict, int | list | tuple, "a list of token ids, or one for each layer"),
+}
+
 
 @dataclass
 class LoraPlan:
@@ -76,7 +87,7 @@ def get_expected_lora_num_parameters(model: nn.Module, lora_config: Any) -> int:
 
 
 def plan_lora(model: Any, options: dict[str, Any]) -> LoraPlan:
-    _check_options(options)
+    check_options(options)
     if any(".lora_" in name for name, _ in model.named_parameters()):
         raise UsageError("This model already has an adapter. Count on the untouched model, before injecting one.")
     plan = LoraPlan(find_targets(model, options))
@@ -105,11 +116,20 @@ def _kept_tied(model: Any, options: dict[str, Any], option: str) -> tuple[str, s
     return tied_embeddings(model) if listed and options.get("ensure_weight_tying") else None
 
 
-def _check_options(options: dict[str, Any]) -> None:
+def _has_shape(value: Any, kinds: Any, item_kinds: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value
+    return isinstance(value, kinds) and (
+        isinstance(value, str | int) or all(isinstance(item, item_kinds) for item in items)
+    )
+
+
+def check_options(options: dict[str, Any]) -> None:
     known = COUNTED_OPTIONS | NEUTRAL_OPTIONS
     for name, value in options.items():
         if name not in known and value:
             raise UsageError(f"The LoRA guard cannot count the option {name!r}.{suggest(name, known)} Remove it.")
+        if value and name in _SHAPES and not _has_shape(value, *_SHAPES[name][:2]):
+            raise UsageError(f"{name} in the LoRA config is {value!r}. Give {_SHAPES[name][2]}.")
     if (initialisation := options.get("init_lora_weights", True)) not in COUNTED_INITIALISATIONS:
         raise UsageError(
             f"The LoRA guard cannot count init_lora_weights={initialisation!r}. Use one of {COUNTED_INITIALISATIONS}."

@@ -1,15 +1,20 @@
 """Opens a saved LoRA adapter. Every key must fit: peft would only warn, and go on with a no-op."""
 
+import logging
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import peft
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from trainloop.config.files import read_json_object
-from trainloop.errors import UsageError, abridge
+from trainloop.errors import UsageError, abridge, reading
+from trainloop.models.integrity import read_record, verify_export
+
+logger = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -19,6 +24,8 @@ def model_folder(name: str) -> Path:
     folder = Path(name).expanduser()
     if (folder / "model").is_dir() and not (folder / "config.json").exists():
         return folder / "model"
+    if (folder / ".trainloop").exists() and not (folder / "config.json").exists():
+        raise UsageError(f"The run in {folder} has not exported a model yet. Finish it with --resume.")
     return folder
 
 
@@ -34,14 +41,35 @@ class SavedAdapter:
                 raise UsageError(f"{name} is neither a folder nor an adapter that the hub serves.") from None
         if not ((self.folder / CONFIG).is_file() and (self.folder / WEIGHTS).is_file()):
             raise UsageError(f"{self.folder} is not a LoRA adapter: it needs {CONFIG} and {WEIGHTS}.")
+        verify_export(self.folder)
         self.options = read_json_object(self.folder / CONFIG)
         self.tokenizer_folder = self.folder if (self.folder / "tokenizer_config.json").is_file() else None
 
+    def warn_if_other_base(self, name: str, fingerprint: str) -> None:
+        """Another model of the same shape takes the adapter without complaint, and answers badly."""
+        if self._base_fingerprint not in (None, fingerprint):
+            logger.warning(
+                "%s has other weights than the base model that the adapter %s was trained on, which is %s. "
+                "Check --model-name.",
+                name,
+                self.folder,
+                self.options.get("base_model_name_or_path"),
+            )
+
+    @cached_property
+    def _base_fingerprint(self) -> str | None:
+        """An early export lacks it, but its run's checkpoints may still lie beside it."""
+        record = read_record(self.folder)
+        if "base_fingerprint" in record or not record or record["settings"].get("load_in_4bit"):
+            return record.get("base_fingerprint")
+        for manifest in self.folder.parent.glob("checkpoints/step-*/manifest.json"):
+            with suppress(UsageError, KeyError, TypeError):
+                return read_json_object(manifest)["identity"]["the base model"]
+        return None
+
     def load_into(self, model: Any) -> None:
-        try:
+        with reading(self.folder / WEIGHTS, "The file is damaged or cut short. Copy or download it again."):
             saved = load_file(self.folder / WEIGHTS)
-        except SafetensorError as error:
-            raise UsageError(f"Cannot read {self.folder / WEIGHTS}: {error}. The file may be damaged.") from None
         needed = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
         allowed = peft.get_peft_model_state_dict(model, save_embedding_layers=True)
         faults = [f"{key} is missing" for key in sorted(needed.keys() - saved.keys())]

@@ -1,4 +1,4 @@
-"""Handing memory back, keeping it, and knowing when it has run out."""
+"""Handing memory back, and keeping it."""
 
 import ctypes
 import gc
@@ -24,10 +24,3 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
         libc.mallopt(_M_MXFAST, 0)  # fast bins keep freed tensors from merging, and the heap then grows by a third
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    signs = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)

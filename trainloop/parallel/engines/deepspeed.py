@@ -14,6 +14,7 @@ import torch
 from accelerate import DeepSpeedPlugin, InitProcessGroupKwargs
 from accelerate.utils import DummyOptim, DummyScheduler
 from deepspeed import utils as zero
+from deepspeed.runtime.config import DeepSpeedConfigError
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
@@ -105,7 +106,7 @@ class DeepSpeed(Engine):
     def prepare(self, module: nn.Module) -> None:
         try:
             self.model, *_ = self.accelerator.prepare(module, *self._hand_over_optimizer_and_scheduler(module))
-        except (ValueError, TypeError, AssertionError) as error:
+        except (ValueError, TypeError, AssertionError, AttributeError, LookupError, DeepSpeedConfigError) as error:
             raise UsageError(f"DeepSpeed refuses its config: {error}") from error
         self.optimizer = self.model.optimizer
         if self.setup.sharded:

@@ -18,6 +18,7 @@ def complete_deepspeed_config(
     """The config that the engine gets. Where the file is silent the run's settings apply, not DeepSpeed's defaults."""
     assert isinstance(config.hardware.ds_config, dict)
     ds = copy.deepcopy(config.hardware.ds_config)
+    ds.pop("tensor_parallel", None)  # only a size of 1 gets here, and accelerate would set up even that
 
     # Bookkeeping that the engine insists on. The loop decides how many micro-batches an update really has.
     global_batch_size = config.batch.global_batch_size

@@ -14,7 +14,7 @@ from trainloop.checkpoint.atomic import write_file
 from trainloop.config.config import Config
 from trainloop.config.files import read_json_object
 from trainloop.data.schedule import Schedule
-from trainloop.errors import UsageError
+from trainloop.errors import UsageError, reading
 from trainloop.tasks.links.settings import LEDGER, PrivacySettings
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,8 @@ class Accountant:
     def resume(self, saved: list[Any], steps_left: int) -> None:
         """`saved` is a checkpoint's history. With --epsilon, what is left of it sets the noise."""
         if self.run.resume and self.ledger.exists():
-            saved = max(saved, read_json_object(self.ledger)["history"], key=_steps)
+            with reading(self.ledger, "Restore it: without it, epsilon could be too low."):
+                saved = max(saved, read_json_object(self.ledger)["history"], key=_steps)
         elif saved and not self.run.allow_changes:
             raise UsageError(
                 f"{self.ledger} is missing, so the steps taken after the checkpoint are unknown, and epsilon could be "

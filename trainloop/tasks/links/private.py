@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from trainloop.config.config import Config
+from trainloop.data.cache import cache_root
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
-from trainloop.data.io.files import read_lines
 from trainloop.data.schedule import Schedule
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
@@ -20,9 +20,10 @@ from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Sums, Update
 from trainloop.tasks.links import ranking
 from trainloop.tasks.links.accounting import Accountant, PoissonSchedule
+from trainloop.tasks.links.corpus import Corpus
 from trainloop.tasks.links.private_gradient import PrivateGradient
 from trainloop.tasks.links.settings import PrivacySettings
-from trainloop.tasks.links.task import LinkPrediction, node_id
+from trainloop.tasks.links.task import LinkPrediction
 
 if TYPE_CHECKING:
     from trainloop.training.inference import Inference
@@ -36,7 +37,7 @@ class PrivateLinkPrediction(LinkPrediction):
             raise UsageError("--private needs Opacus's accountant. Install it with: pip install opacus")
         super().__init__(config)
         self.privacy = config.own(PrivacySettings)
-        self.corpus = read_corpus(str(self.privacy.corpus_path))
+        self.corpus = Corpus(str(self.privacy.corpus_path), cache_root(config.data.cache_dir))
         self.random = np.random.default_rng()  # seeded by the system, and never saved
 
     def records_measurements(self) -> bool:
@@ -102,7 +103,7 @@ class PrivateLinkPrediction(LinkPrediction):
 
     def identity(self) -> dict[str, Any]:
         # Checkpoints know both kinds of run under one name, and tell them apart by the setting.
-        return super().identity() | {"the task": LinkPrediction.__name__, "the corpus": node_id("\n".join(self.corpus))}
+        return super().identity() | {"the task": LinkPrediction.__name__, "the corpus": self.corpus.fingerprint}
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"privacy": self.accountant.report()}
@@ -114,34 +115,15 @@ class PrivateLinkPrediction(LinkPrediction):
         return f"{super().how_to_load(folder)} Only that folder is safe to publish."
 
 
-def read_corpus(name: str) -> list[str]:
-    texts: dict[str, str] = {}
-    try:
-        for number, line in enumerate(read_lines(Path(name).expanduser()), 1):
-            node, _, text = (part.strip() for part in line.partition("\t"))
-            is_header = number == 1 and (node.lower(), text.lower()) == ("id", "text")
-            if is_header or not line.strip():
-                continue
-            if not text:
-                raise UsageError(f"{name}:{number}: a line must be id<TAB>text. Correct it.")
-            if node in texts:
-                raise UsageError(f"{name}:{number}: the id {node} occurs twice. Keep one.")
-            texts[node] = text
-    except OSError as error:
-        raise UsageError(f"Cannot read --corpus-path {name}: {error}") from None
-    if not texts:
-        raise UsageError(f"--corpus-path {name} is empty. List every node as id<TAB>text.")
-    return list(texts.values())
-
-
 def _refuse_repeated_edges(edges: Examples) -> None:
-    first_rows: dict[frozenset[int], int] = {}
-    extras = (extra for part in edges.parts for extra in part.extras())
-    for row, extra in enumerate(extras):
-        first_row = first_rows.setdefault(frozenset(extra["nodes"]), row)
-        if first_row != row:
-            later, earlier = edges.fetch([row, first_row])
-            raise UsageError(
-                f"{later.source}: this edge repeats {earlier.source}, in one direction or the other, and would get "
-                "less protection than stated. Keep each edge once."
-            )
+    nodes = (sorted(extra["nodes"]) for part in edges.parts for extra in part.extras())
+    pairs = np.fromiter(nodes, dtype=(np.int64, 2), count=len(edges))
+    _, first_rows, kinds = np.unique(pairs, axis=0, return_index=True, return_inverse=True)
+    first_row_of_each = first_rows[kinds.ravel()]
+    repeats = np.flatnonzero(first_row_of_each != np.arange(len(edges)))
+    if len(repeats):
+        later, earlier = edges.fetch([repeats[0], first_row_of_each[repeats[0]]])
+        raise UsageError(
+            f"{later.source}: this edge repeats {earlier.source}, in one direction or the other, and would get "
+            "less protection than stated. Keep each edge once."
+        )

@@ -35,7 +35,9 @@ class PrivacySettings:
     private: bool = setting(False, "Train with edge-level differential privacy.", shapes_run=True)
     corpus_path: str | None = setting(None, "The public nodes, as lines of id<TAB>text. Negatives come from it.")
     epsilon: float | None = setting(None, "The privacy budget for the whole run.", minimum=0.02, shapes_run=True)
-    noise_multiplier: float | None = setting(None, "Sigma, instead of --epsilon.", minimum=0, shapes_run=True)
+    noise_multiplier: float | None = setting(
+        None, "Sigma, instead of --epsilon.", minimum=0, shapes_run=True, instead_of=("epsilon",)
+    )
     delta: float | None = setting(
         None, "Default: 1 / the number of training edges.", minimum=1e-12, is_share=True, shapes_run=True
     )
@@ -85,6 +87,9 @@ class LinkPredictionSpec(TaskSpec):
 
     def ignores(self, config: "Config") -> list[str]:
         return [*super().ignores(config), "text_rows", "max_new_tokens", "router_aux_loss_coef"]
+
+    def outputs(self, config: "Config") -> list[str]:
+        return [LEDGER] if config.own(PrivacySettings).private else []
 
     def choose_class(self, config: "Config") -> str:
         if config.own(PrivacySettings).private:

@@ -1,7 +1,6 @@
 """One encoder embeds both ends of an edge. An edge's negatives are the other keys of the whole update."""
 
 import hashlib
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +23,7 @@ from trainloop.models.loading import transformer_blocks
 from trainloop.models.memory.budget import Budget, choose_budget
 from trainloop.tasks.base import Sums, Task, Update
 from trainloop.tasks.links import ranking
+from trainloop.tasks.links.corpus import plain_text
 from trainloop.tasks.links.encoder import TextEncoder
 from trainloop.tasks.links.export import write_modules
 from trainloop.tasks.links.settings import LinkSettings
@@ -228,9 +228,7 @@ class LinkPrediction(Task):
 
 
 def node_id(text: str) -> int:
-    """Equal for texts that only differ in how their spaces and accents were saved."""
-    plain = " ".join(unicodedata.normalize("NFC", text).split())
-    return int.from_bytes(hashlib.blake2b(plain.encode(), digest_size=8).digest(), signed=True)
+    return int.from_bytes(hashlib.blake2b(plain_text(text), digest_size=8).digest(), signed=True)
 
 
 def _nodes(edges: Sequence[Example]) -> Tensor:

@@ -19,7 +19,7 @@ from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.memory.budget import Budget
 from trainloop.models.unfreeze import parameter_table
 from trainloop.tasks.causal import CausalTask
-from trainloop.tasks.preference.reference import ReferenceModel
+from trainloop.tasks.preference.reference import LOCAL_FOLDER, ReferenceModel
 from trainloop.tasks.preference.rows import cut_to_limits, read_answers
 from trainloop.tasks.preference.settings import PreferenceSettings
 
@@ -67,11 +67,12 @@ class PreferenceTask(CausalTask):
             self.reference.source.download()
 
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
-        if self.reference:  # first, so that it counts against the memory budget and copies an untouched model
+        if self.reference:  # first, so that it copies an untouched model
             self.reference.load(self.language_model, placement)
         budget = super().load(placement, data)
         if self.reference:
-            self.reference.follow_fast_path(self.language_model)
+            self.reference.follow(self.language_model, placement)
+            budget = self.language_model.choose_budget(self, placement)  # the two may share weights now
         if self.settings.disable_dropout:
             _disable_dropout(self)
         if not self.config.model.unfreeze:
@@ -82,6 +83,15 @@ class PreferenceTask(CausalTask):
         assert self.reference is not None
         return self.reference.logprobs(self.language_model, tokens)
 
+    def restore_state(self, saved: dict[str, Any] | None, steps_left: int) -> None:
+        """A run's reference is its starting point. Early runs left --init-adapter out of it, and go on that way."""
+        self._reference_has_adapter = saved is None or saved.get("reference_has_adapter", False)
+        if self.reference and self._reference_has_adapter and not self.settings.reference_model:
+            self.reference.include_init_adapter(self.language_model)
+
+    def checkpoint_state(self) -> dict[str, Any]:
+        return {"reference_has_adapter": self._reference_has_adapter}
+
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"the reference model": self.reference.fingerprint if self.reference else None}
 
@@ -90,7 +100,10 @@ class PreferenceTask(CausalTask):
 
     @classmethod
     def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
-        return super().settings_to_evaluate(export) | {"reference_model": export.record.get("reference_model")}
+        reference = export.record.get("reference_model")
+        if reference is None and export.record and not export.adapter:  # merged, so there is no adapter to switch off
+            reference = LOCAL_FOLDER if export.record.get("base_model_is_local") else export.record.get("base_model")
+        return super().settings_to_evaluate(export) | {"reference_model": reference}
 
 
 def with_evaluation_names(metrics: dict[str, float]) -> dict[str, float]:

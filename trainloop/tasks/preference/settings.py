@@ -19,7 +19,7 @@ class PreferenceSettings:
 
     kl_beta: float = setting(0.0, "The pull towards the reference model; 0.1 for dpo.", minimum=0, shapes_run=True)
     reference_model: str | None = setting(
-        None, "The reference. Default: the starting weights, without any adapter.", names_model=True
+        None, "A model or an adapter. Default: where the run starts, with any --init-adapter.", names_model=True
     )
     max_prompt_length: int = setting(512, "Longer prompts lose tokens from their start.", minimum=2, encodes=True)
     max_completion_length: int = setting(1024, "Longer answers lose tokens from their end.", minimum=1, encodes=True)

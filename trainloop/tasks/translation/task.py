@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from trainloop.config.config import Config
@@ -83,7 +84,8 @@ class Translation(CausalTask):
 
     def arrange_data(self, data: Data) -> Data:
         parts = [part for examples in data.tests.values() for part in examples.parts]
-        if any("pair" in extra for part in parts for extra in part.extras()):
+        evaluated = (islice(part.extras(), self.config.rows_to_evaluate(len(part.positions))) for part in parts)
+        if any("pair" in extra for extras in evaluated for extra in extras):
             self.headline = "chrf"
             self.higher_is_better = True
         return data

@@ -1,0 +1,46 @@
+"""A rank that dies, freezes or hangs ends the run, and is named."""
+
+import json
+
+import pytest
+
+import trainloop
+from tests.parallel.test_launch import finish, start
+from tests.ranks import positions
+from tests.runs import PYTHON, mostly_slow
+
+CASES = {
+    "frozen writer": ("SIGSTOP", 0, "saving", "no sign of life"),
+    "hanging writer": ("hang", 0, "saving", "has not got on"),
+    "killed writer": ("SIGKILL", 0, "saving", "no sign of life"),
+    "frozen in a save": ("SIGSTOP", 1, "saving", "no sign of life"),
+    "hanging in a save": ("hang", 1, "saving", "has not got on"),
+    "frozen in an update": ("SIGSTOP", 1, "training", "no sign of life"),
+    "hanging in an update": ("hang", 1, "training", "has not got on"),
+    "killed in an update": ("SIGKILL", 1, "training", "lack of memory"),
+}
+
+
+@pytest.mark.parametrize("case", mostly_slow(CASES, "hanging writer"))
+def test_the_other_rank_gives_up_and_names_it(runs, case):
+    kind, rank, during, message = CASES[case]
+    fault = {"kind": kind, "rank": rank, "during": during, "steps": [2]}
+    words = [PYTHON, "-m", "tests.ranks", json.dumps(fault), *runs.flags(save_steps=1, collective_timeout=6)]
+    processes = [start(*words, **variables) for variables in positions()]
+    try:
+        status, output = finish(processes[1 - rank], timeout=150)
+    finally:
+        processes[rank].kill()
+        processes[rank].communicate()
+    assert status == 1 and f"in vain for rank {rank}, " in output and message in output, output
+    assert "Traceback" not in output and runs["run"].checkpoints[0] == 1
+    if rank == 1:
+        assert "in vain for rank 1" in runs["run"].summary["error"]
+
+
+@pytest.mark.slow
+def test_train_on_its_own_ranks_raises_this_runs_error(runs):
+    runs.train(as_test=True)
+    (runs["run"].path / "summary.json").write_text('{"status": "failed", "error": "an earlier error"}')
+    with pytest.raises(trainloop.UsageError, match="no data file at nowhere"):
+        trainloop.train(**runs.settings(num_devices=2, overwrite=True, train_path="nowhere.jsonl"))

@@ -1,0 +1,143 @@
+"""The command-line parser. Its mistakes become sentences about flags, in place of the library's own reports."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import MISSING, Field, fields
+from functools import cache
+from types import UnionType
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+import jsonargparse
+
+from trainloop.config.setting import flag
+from trainloop.config.tasks import GROUPS, SETTINGS
+from trainloop.errors import UsageError, suggest
+
+_KIND_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    dict: 'a JSON object, as in {"a": 1}',
+}
+
+
+class Parser(jsonargparse.ArgumentParser):
+    """Accepts - and _ alike in flags, and raises UsageError for a mistake."""
+
+    def __init__(self, prog: str, description: str) -> None:
+        super().__init__(prog=prog, description=description, allow_abbrev=False)
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if key := re.match(r'Parser key "(\w+)', message):
+            kinds = [kind for kind in _KIND_NAMES if f"Expected a {kind}" in message]
+            kind = SETTINGS[key[1]].type if key[1] in SETTINGS else next(iter(kinds), str)
+            value = re.search(r"(?:Given|Got) value: (.*)", message)
+            raise UsageError(wrong_kind(key[1], kind, value[1] if value else ""))
+        message = message.replace("unrecognized arguments:", "No flag takes").replace("argument -", "-")
+        raise UsageError(f"{message}. See --help.")
+
+    def parse(self, argv: Sequence[str]) -> dict[str, Any]:
+        """The values that `argv` sets, without defaults."""
+        words, faults = [], []
+        for word in argv:
+            if word.startswith("--"):
+                typed, equals, value = word.partition("=")
+                name = typed.replace("_", "-")
+                if name not in self._option_string_actions:
+                    faults.append(f"Unknown flag {typed}.{suggest(name, self._option_string_actions)}")
+                word = name + equals + value
+            words.append(word)
+        if faults:
+            raise UsageError(" ".join([*faults, "See --help."]))
+        return vars(self.parse_args(words, defaults=False))
+
+
+def wrong_kind(name: str, kind: Any, value: Any) -> str:
+    return f"{flag(name)} is {str(value)[:80]!r}. Give {_describe_kind(kind)}."
+
+
+def _describe_kind(kind: Any) -> str:
+    if isinstance(kind, UnionType):
+        return " or ".join(_describe_kind(option) for option in get_args(kind) if option is not type(None))
+    if get_origin(kind) is Literal:
+        return f"one of {', '.join(get_args(kind))}"
+    if get_origin(kind) is list:
+        return f"{_describe_kind(get_args(kind)[0])} for each of its values"
+    return _KIND_NAMES[get_origin(kind) or kind]
+
+
+def settings_parser(prog: str = "trainloop finetune", description: str = "Fine-tune a language model.") -> Parser:
+    parser = Parser(prog, f"{description} Flags accept - and _ alike.")
+    parser.usage = "%(prog)s [flags]"
+    parser.add_argument("--config", metavar="FILE", help="A YAML or JSON file with the same names; flags win.")
+    for group in GROUPS:
+        section = parser.add_argument_group(group.__doc__)
+        for declared in fields(group):
+            names = [flag(declared.name)]
+            if declared.metadata["short"]:
+                names.append(declared.metadata["short"])
+            section.add_argument(*names, **_argument_options(declared))
+    return parser
+
+
+def _argument_options(declared: Field[Any]) -> dict[str, Any]:
+    kind: Any = declared.type
+    options: dict[str, Any] = {"type": kind, "help": declared.metadata["help"].replace("%", "%%")}
+    if declared.default is MISSING:
+        options["help"] += " Required."
+    else:
+        options["default"] = declared.default
+
+    if kind is bool:
+        options |= {"nargs": "?", "const": True}  # `--lora false` overrides a config file
+    elif item_type := _list_item_type(kind):
+        options |= {"type": item_type, "nargs": "+"}
+    elif get_origin(kind) is Literal:
+        options |= {"type": str, "choices": get_args(kind)}
+    elif declared.default is None:
+        options["type"] = kind | None
+    return options
+
+
+def _list_item_type(annotation: Any) -> Any:
+    """str for `list[str]` and for `list[str] | None`; None if it is no list."""
+    for kind in (annotation, *get_args(annotation)):
+        if get_origin(kind) is list:
+            return get_args(kind)[0]
+    return None
+
+
+@cache
+def _type_checker() -> Parser:
+    return settings_parser()
+
+
+def typed(settings: dict[str, Any]) -> dict[str, Any]:
+    """The values in their declared types. One error lists every unknown name and every value of the wrong kind."""
+    values = {name: _as_parser_takes_it(name, value) for name, value in settings.items() if name in SETTINGS}
+    faults = [f"Unknown setting {name}.{suggest(name, SETTINGS)}" for name in settings if name not in SETTINGS]
+    checked = _checked(values)
+    if checked is None:
+        wrong = [name for name, value in values.items() if _checked({name: value}) is None]
+        faults += [wrong_kind(name, SETTINGS[name].type, settings[name]) for name in wrong]
+    if faults or checked is None:
+        raise UsageError("\n".join(faults))
+    return checked
+
+
+def _as_parser_takes_it(name: str, value: Any) -> Any:
+    if name == "mx" and value is False:  # YAML reads a bare `no` as false
+        return "no"
+    if value is not None and _list_item_type(SETTINGS[name].type) and not isinstance(value, list):
+        return [value]
+    return value
+
+
+def _checked(values: dict[str, Any]) -> dict[str, Any] | None:
+    filled = {name: value for name, value in values.items() if value is not None}
+    try:
+        parsed = vars(_type_checker().parse_object(filled, defaults=False))
+    except Exception:  # it has many ways to refuse
+        return None
+    return {name: parsed.get(name) for name in values}

@@ -1,0 +1,26 @@
+"""The one way in for settings that an export has stored. It may come from a stranger, so it chooses no code."""
+
+from pathlib import Path
+from typing import Any
+
+from trainloop.config.groups import ENCODING_SETTINGS
+from trainloop.config.parser import typed
+from trainloop.config.tasks import settings_with
+from trainloop.errors import UsageError
+
+# How rows were encoded and the run was shaped, and which model reads a hypernetwork's contexts.
+# `task` is among them, so whoever uses it must take only a built-in one.
+ALLOWED = frozenset([*ENCODING_SETTINGS, *settings_with("shapes_run"), "encoder_model"])
+
+
+def stored_settings(stored: Any, file: Path, wanted: frozenset[str] = ALLOWED) -> dict[str, Any]:
+    """Those that are allowed and `wanted`, in their declared types. The rest are left out."""
+    if not isinstance(stored, dict):
+        raise UsageError(f"{file} is damaged: its settings are no JSON object. Restore the file.")
+    try:
+        settings = typed({name: value for name, value in stored.items() if name in ALLOWED & wanted})
+    except UsageError as error:
+        raise UsageError(f"{file} is damaged. Restore the file, or correct it:\n{error}") from None
+    if isinstance(settings.get("lora_config"), str):  # it would name a file on this machine
+        del settings["lora_config"]
+    return settings
