@@ -2,7 +2,7 @@ import gc
 import logging
 import os
 import tempfile
-from contextlib import closing, nullcontext
+from contextlib import closing
 
 # Before any library reads them. Child processes inherit them.
 os.environ |= {
@@ -32,6 +32,7 @@ from tests.runs import Runs, write_rows  # noqa: E402
 from tests.shortcuts import shortcuts  # noqa: E402
 from trainloop import cli  # noqa: E402
 from trainloop.compat import import_bitsandbytes_offline  # noqa: E402
+from trainloop.models.blueprint import Blueprint  # noqa: E402
 
 import_bitsandbytes_offline()  # the tests' own uses of peft would import it too
 
@@ -86,9 +87,13 @@ def runs(tmp_path, model_folder, data_files, baselines):
 
 
 @pytest.fixture(autouse=True)
-def take_shortcuts(request):
-    with nullcontext() if request.node.get_closest_marker("no_shortcuts") else shortcuts():
-        yield
+def take_shortcuts(request, monkeypatch):
+    if not request.node.get_closest_marker("no_shortcuts"):
+        with shortcuts():
+            yield
+        return
+    monkeypatch.setattr(Blueprint, "remembered", lambda self, question, answer: answer())  # the test may patch code
+    yield
 
 
 @pytest.fixture

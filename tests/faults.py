@@ -4,13 +4,13 @@ import os
 import signal
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
 
-from trainloop.checkpoint import format
+from trainloop.checkpoint import tensors
 from trainloop.tasks.lm.task import LanguageModelling
-from trainloop.training.checkpointer import Checkpointer
 from trainloop.training.loop import Trainer
 
 
@@ -26,9 +26,9 @@ def injected(kind=None, steps=(), rank=0, during="training", rows=3, seconds=0):
     """`steps` are updates; an evaluation counts as the step before it, as in the metrics."""
     now = {"step": 0}
     here = int(os.environ.get("RANK", 0)) == rank
-    train, train_step, save = Trainer.train, Trainer.train_step, Trainer.save
+    train, train_step = Trainer.train, Trainer.train_step
     forward, encode = LanguageModelling.forward, LanguageModelling.encode
-    checksum = format.file_checksum
+    checksum = tensors.file_checksum
 
     def counting_train_step(self, step):
         now["step"] = step
@@ -69,22 +69,17 @@ def injected(kind=None, steps=(), rank=0, during="training", rows=3, seconds=0):
             time.sleep(seconds)
         return encode(self, row)
 
-    def stalling_save(self, timed=False):
-        if here and rank > 0 and now["step"] in steps and during == "saving":  # only rank 0 writes files
-            with patch.object(Checkpointer, "_tensors", lambda _: stall(kind)):
-                return save(self, timed)
-        return save(self, timed)
-
     def dying_checksum(path):
         if here and now["step"] in steps and during == "saving":
+            if kind == "full disk":
+                Path("/dev/full").write_bytes(b"more")
             stall(kind)
         return checksum(path)
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(Trainer, "train_step", counting_train_step))
-        stack.enter_context(patch.object(Trainer, "save", stalling_save))
         stack.enter_context(patch.object(Trainer, "train", counting_train))
         stack.enter_context(patch.object(LanguageModelling, "forward", faulty_forward))
         stack.enter_context(patch.object(LanguageModelling, "encode", slow_encode))
-        stack.enter_context(patch.object(format, "file_checksum", dying_checksum))
+        stack.enter_context(patch.object(tensors, "file_checksum", dying_checksum))
         yield

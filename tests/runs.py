@@ -88,9 +88,14 @@ class Output:
 
     def tensors(self, step, kind):
         """`kind` is weight, exp_avg or exp_avg_sq. After one update, exp_avg is a tenth of the gradient."""
-        files = (self.path / "checkpoints" / f"step-{step:06d}").glob("*.safetensors")
-        saved = {name: tensor for file in files for name, tensor in load_file(file).items()}
-        return {name.removeprefix(f"{kind}/"): tensor for name, tensor in saved.items() if name.startswith(f"{kind}/")}
+        folder = self.path / "checkpoints" / f"step-{step:06d}"
+        manifest = json.loads((folder / "manifest.json").read_text())  # read as docs/checkpoints.md describes it
+        tensors = {key: torch.full(shape, torch.nan) for key, shape in manifest["shapes"].items()}
+        for name, file in manifest["files"].items():
+            stored = load_file(folder / name)
+            for key, (start, stop) in file["spans"].items():
+                tensors[key].view(-1)[start:stop] = stored[f"{kind}/{key}"].flatten()
+        return tensors
 
 
 def _content(value):

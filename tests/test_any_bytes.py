@@ -183,11 +183,14 @@ def test_a_lora_config(model_folder, name, value):
         find_task(TASKS["lm"].class_path)(resolve(config_from_dict(REQUIRED | settings), Surroundings()))
 
 
-def test_a_manifest(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_manifest(runs, tmp_path, version):
     source = ROOT / "tests" / "released" / "253f81a" / "lm-lora-dropout" / "interrupted" / "checkpoints" / "step-000002"
+    if version == 2:
+        source = runs.baseline().path / "checkpoints" / "step-000003"
     folder, whole = shutil.copytree(source, tmp_path / "step"), read_manifest(source)
 
-    @settings(seeded, max_examples=300)
+    @settings(seeded, max_examples=150)
     @given(st.data(), splices)
     def check(data, edits):
         (folder / "manifest.json").write_bytes(spliced((source / "manifest.json").read_bytes(), edits))

@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 
 from tests import reference, tiny
@@ -37,16 +36,6 @@ def test_check_needs_no_weights_and_writes_nothing(runs, command, tmp_path):
     ]:
         assert expected in output
     assert not runs["run"].path.exists()
-
-
-def test_the_memory_estimate_of_an_8b_model_follows_the_bytes_per_parameter(runs, command, tmp_path):
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
-    transformers.LlamaConfig(**sizes).save_pretrained(tmp_path / "8b")
-    tiny.tokenizer().save_pretrained(tmp_path / "8b")
-    output = command("check", *runs.flags(model_name=tmp_path / "8b", mx="bf16", num_devices=8, memory_limit=80))
-    lines = {line.split()[0]: line for line in output.splitlines() if " GB" in line}
-    assert 16 * 8.03 < float(lines["ddp"].split()[1]) < 16 * 8.03 + 10 and "does not fit" in lines["ddp"]
-    assert 2 * 8.03 < float(lines["fsdp"].split()[1]) < 2 * 8.03 + 10 and "does not fit" not in lines["fsdp"]
 
 
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])

@@ -123,3 +123,20 @@ def test_keep_4bit_weights_trainable():
     with torch.no_grad():
         layer(torch.ones(1, 64))
     assert torch.equal(layer.weight.data, packed)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_placing_matrices(model_folder, family):
+    """Mixtral's experts are stored apart, and fused as they load."""
+    folder, seen = model_folder(family, dtype=torch.bfloat16), {}
+
+    def place(name, stored, dtype):
+        seen[name] = stored.dtype, dtype
+        return torch.nn.Parameter(-stored.to(dtype))
+
+    plain = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with compat.placing_matrices(place):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = {name: -weight if weight.dim() > 1 else weight for name, weight in plain.named_parameters()}
+    torch.testing.assert_close(dict(model.named_parameters()), expected, atol=0, rtol=0)
+    assert set(seen.values()) == {(torch.bfloat16, torch.float32)}  # nothing was converted beforehand

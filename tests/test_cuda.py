@@ -1,5 +1,6 @@
 """The CUDA paths: `make test-gpu`. Needs no network."""
 
+import json
 import os
 
 import pytest
@@ -9,6 +10,7 @@ from tests import reference, tiny
 from tests.faults import injected
 from tests.models.test_kernels import SYSTEM
 from tests.runs import LORA, assert_same_run
+from trainloop.models.memory.model import DEVICE_KINDS
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 pytestmark = [pytest.mark.cuda, pytest.mark.no_shortcuts]
@@ -38,7 +40,7 @@ def test_the_variable_length_kernel_follows_fp32_with_windows_and_shared_prefixe
 
 
 @needs_gpu
-@pytest.mark.parametrize("technique", ["varlen", "liger"])
+@pytest.mark.parametrize("technique", ["varlen", "grouped_attention", "liger"])
 def test_a_gpu_technique_is_on_until_it_is_switched_off(runs, technique):
     if technique == "liger":
         pytest.importorskip("liger_kernel")
@@ -59,3 +61,23 @@ def test_fused_kernels_give_the_plain_run(runs, technique):
     run = runs.train(lora_config=LORA, compile=technique == "compile")
     assert technique in run.summary["route"]
     assert_same_run(run, runs.train("plain", lora_config=LORA, no_fast_path=True))
+
+
+@needs_gpu
+@pytest.mark.parametrize("backend", [{}, {"ds_config": "zero2"}], ids=["single", "zero2"])
+def test_a_smoke_run_in_fp16_applies_its_update(runs, backend):
+    run, plain = runs.train(mx="fp16", as_test=True, **backend), runs.train("plain", as_test=True)
+    assert run.summary["skipped_updates"] == 0
+    assert run.column("grad_norm") == pytest.approx(plain.column("grad_norm"), rel=0.02)
+
+
+@needs_gpu
+@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+def test_the_plan_foresees_the_peak(runs, model_folder, command, lora):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_hidden_layers": 8}
+    path = runs.file("long.jsonl", [{"text": f"{number} " + "the cat sat " * 80} for number in range(64)])
+    settings = {"model_name": model_folder(**sizes), "train_path": path, "global_batch_size": 32, "mx": "bf16"}
+    plan = json.loads(command("check", "--json", *runs.flags(lora_config=lora, **settings)))["plan"]["single"]
+    torch.cuda.reset_peak_memory_stats()
+    allocated = runs.train(lora_config=lora, **settings).summary["peak_memory_bytes"]
+    assert plan["peak_gb"] * 1e9 - DEVICE_KINDS["cuda"].runtime_bytes == pytest.approx(allocated, rel=0.15)

@@ -95,6 +95,7 @@ def test_training_starts_from_an_adapter_with_its_tokens(runs, model_folder, two
     for run in (runs.train(**common), two_ranks.train(runs, "zero3", ds_config="zero3", **common)):
         assert run.column("eval_loss", "eval")[0] == pytest.approx(first.summary["eval_loss"], abs=1e-5)
     broken = shutil.copytree(first.model, tmp_path / "broken")
+    (broken / "trainloop.json").unlink()  # as from another tool, with no checksums
     weights = load_file(broken / "adapter_model.safetensors")
     save_file(
         {name.replace("0.self_attn.q", "0.self_attn.x"): w for name, w in weights.items()},

@@ -7,12 +7,13 @@ Libraries are imported inside the functions, because most runs need only a few o
 import inspect
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -64,6 +65,37 @@ def enable_activation_checkpointing(model: Any) -> None:
 def checkpointing_modules(model: nn.Module) -> list[Any]:
     """Those that recompute their activations. The public property has two names too, and cannot list them."""
     return [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
+
+
+@contextmanager
+def placing_matrices(place: Callable[[str, Tensor, torch.dtype], nn.Parameter]) -> Iterator[None]:
+    """While transformers loads, `place(name, stored, dtype)` makes each parameter that has two dimensions or more.
+
+    `stored` is mostly still mapped from its file, so what `place` leaves alone is never read. transformers' own sharded
+    loading wraps the model in FSDP first, and peft's adapters would then be left outside.
+    """
+    from accelerate.utils import patch_environment
+    from transformers import core_model_loading as loading
+
+    read, assign = loading._materialize_copy, loading.set_param_for_module
+
+    def read_lazily(tensor: Any, device: Any = None, dtype: Any = None) -> Tensor:
+        stored = tensor[...]
+        return stored if stored.dim() > 1 and stored.is_floating_point() else read(stored, device, dtype)
+
+    def assign_placed(model: Any, name: str, value: Tensor, *arguments: Any) -> None:
+        owner, _, attribute = name.rpartition(".")
+        empty = getattr(model.get_submodule(owner), attribute, None)
+        if isinstance(empty, Tensor) and value.dim() > 1 and value.is_floating_point() and empty.shape == value.shape:
+            value = place(name, value, empty.dtype) if isinstance(empty, nn.Parameter) else value.to(empty.dtype)
+        assign(model, name, value, *arguments)
+
+    with (
+        patch_environment(HF_DEACTIVATE_ASYNC_LOAD="1"),  # or threads would read ahead
+        _replaced(loading.__name__, "_materialize_copy", read_lazily),
+        _replaced(loading.__name__, "set_param_for_module", assign_placed),
+    ):
+        yield
 
 
 def mark_as_edited(generation_config: Any) -> None:

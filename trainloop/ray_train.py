@@ -21,6 +21,11 @@ from trainloop.parallel.environment import processes_to_start
 from trainloop.parallel.launcher import garbage_collection_paused
 from trainloop.parallel.signals import StopSignal, handling
 
+_UNUSED_GPUS = (
+    "the cluster has GPUs, but Ray has given this worker none. "
+    "Pass scaling_config=trainloop.ray_train.scaling_config() to the trainer."
+)
+
 
 def train_loop_per_worker(config: Mapping[str, Any]) -> dict[str, Any]:
     """Train as one Ray Train worker. `config` is a plain dict of settings; returns the content of summary.json.
@@ -39,6 +44,9 @@ def train_loop_per_worker(config: Mapping[str, Any]) -> dict[str, Any]:
     folder = OutputFolder(run_config.run.output_dir)
     is_main = context.get_world_rank() == 0
 
+    if is_main and ray.cluster_resources().get("GPU") and not ray.get_gpu_ids():
+        print(f"trainloop: {_UNUSED_GPUS}", file=sys.stderr)
+
     runtime = ray.get_runtime_context()
     run_id = f"{runtime.get_session_name()}/{runtime.get_job_id()}/{context.get_experiment_name()}"
     checkpoint = ray.train.get_checkpoint()
@@ -56,8 +64,9 @@ def train_loop_per_worker(config: Mapping[str, Any]) -> dict[str, Any]:
         if event["event"] == "eval":
             ray.train.report(dict(latest))
         elif event["event"] == "save":
-            saved = ray.train.Checkpoint.from_directory(folder.checkpoints[event["step"]].absolute())
-            ray.train.report(dict(latest), checkpoint=saved if is_main else None)
+            with folder.checkpoints.part_of(event["step"], context.get_world_rank()) as part:  # Ray joins the parts
+                saved = ray.train.Checkpoint.from_directory(part) if any(part.iterdir()) else None
+                ray.train.report(dict(latest), checkpoint=saved)
 
     return Run(run_config, started, [report_to_ray], run_id).execute()
 
@@ -75,26 +84,35 @@ def _worker(config: dict[str, Any]) -> None:
         raise
 
 
+def scaling_config(num_workers: int | None = None) -> Any:
+    """Ray's ScalingConfig for the cluster at hand: a worker on each GPU, or else one on the CPUs."""
+    import ray.train
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    gpus, cpus = (int(sum(node.get(name, 0) for node in nodes)) for name in ("GPU", "CPU"))
+    workers = num_workers or gpus or 1
+    if workers > (gpus or cpus):
+        raise UsageError(
+            f"--num-devices is {workers}, but the Ray cluster has {gpus or cpus} {'GPU' if gpus else 'CPU'}s."
+        )
+    # Ray gives a worker as many threads as it has CPUs. Beside a GPU, an offloaded optimiser needs them.
+    if gpus:
+        share = {"GPU": 1, "CPU": min(int(node.get("CPU", 0) // node["GPU"]) for node in nodes if node.get("GPU"))}
+    else:
+        smallest_node = min(int(node["CPU"]) for node in nodes if node.get("CPU"))
+        share = {"CPU": max(1, min(smallest_node, cpus // workers))}
+    return ray.train.ScalingConfig(num_workers=workers, use_gpu=gpus > 0, resources_per_worker=share)
+
+
 def _fit(settings: dict[str, Any], max_failures: int, storage: Path) -> None:
     import ray.train
     from ray.train.torch import TorchTrainer
 
-    resources = ray.cluster_resources()
-    gpus = int(resources.get("GPU", 0))
-    workers = settings.get("num_devices") or gpus or 1
-    available = gpus or int(resources["CPU"])
-    if workers > available:
-        raise UsageError(
-            f"--num-devices is {workers}, but the Ray cluster has {available} {'GPU' if gpus else 'CPU'}s."
-        )
-    # Ray gives a worker as many threads as it has CPUs.
-    cores = min(int(node["Resources"].get("CPU", 0)) or sys.maxsize for node in ray.nodes() if node["Alive"])
-    share = {} if gpus else {"resources_per_worker": {"CPU": max(1, min(cores, available // workers))}}
     verdict = storage / "verdict.json"
     trainer = TorchTrainer(
         _worker,
         train_loop_config={"settings": settings, "verdict": str(verdict)},
-        scaling_config=ray.train.ScalingConfig(num_workers=workers, use_gpu=gpus > 0, **share),
+        scaling_config=scaling_config(settings.get("num_devices")),
         run_config=ray.train.RunConfig(
             name=storage.name,
             storage_path=str(storage.parent),

@@ -22,7 +22,8 @@ from trainloop.data.packing import MicroBatch, divide_among_ranks
 from trainloop.errors import UsageError, suggest
 from trainloop.export.card import export_record
 from trainloop.models.device_setup import DeviceSetup, full_shape
-from trainloop.models.memory.budget import TOKEN_BUDGETS, Budget
+from trainloop.models.memory.budget import Budget
+from trainloop.models.memory.model import DEVICE_KINDS
 from trainloop.tasks.lm.task import LanguageModelling
 from trainloop.tasks.metrics import perplexity_of
 
@@ -98,7 +99,7 @@ def pack_rows(
     """This rank's micro-batches, given all of an update's examples. Every rank gets equally many, as DDP needs."""
     task = _unwrapped(model)
     if token_budget is None:
-        token_budget = TOKEN_BUDGETS.get(accelerator.device.type, TOKEN_BUDGETS["cpu"])
+        token_budget = DEVICE_KINDS.get(accelerator.device.type, DEVICE_KINDS["cpu"]).largest_budget
     if token_budget < 1 or not examples:
         raise UsageError("pack_rows needs at least one example, and a token_budget of at least 1.")
     budget = Budget(token_budget, token_budget)

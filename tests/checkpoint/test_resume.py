@@ -3,13 +3,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from tests import tiny
 from tests.faults import injected
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, Runs, assert_same_run, mostly_slow
 from trainloop import TrainingError, UsageError
-from trainloop.checkpoint.format import read_manifest, write_checkpoint
+from trainloop.checkpoint.format import read_manifest, write_manifest
 
 DROPOUT = LORA | {"lora_dropout": 0.3}
 
@@ -129,12 +129,12 @@ def test_moved_files_are_no_change_and_a_longer_run_follows_the_longer_schedule(
 
 
 def truncate(folder):
-    file = folder / "tensors-00000.safetensors"
+    file = folder / "tensors-00000-00000.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
 
 
 def flip_a_bit(folder):
-    file = folder / "tensors-00000.safetensors"
+    file = folder / "tensors-00000-00000.safetensors"
     content = bytearray(file.read_bytes())
     content[-100] ^= 1
     file.write_bytes(content)
@@ -169,10 +169,7 @@ def test_a_newer_format_is_refused(runs):
 
 def test_a_renamed_key_is_an_error(runs):
     folder = interrupted(runs, 1, lora=True).path / "checkpoints" / "step-000001"
-    tensors = load_file(folder / "tensors-00000.safetensors")
-    write_checkpoint(
-        folder, [(k.replace("0.mlp.up", "0.mlp.uq"), t) for k, t in tensors.items()], read_manifest(folder)
-    )
+    write_manifest(folder, json.loads(json.dumps(read_manifest(folder)).replace("0.mlp.up", "0.mlp.uq")))
     with pytest.raises(UsageError, match=r"up_proj.* \(saved: none"):
         runs.train(resume=True, lora=True)
 

@@ -5,11 +5,11 @@ import torch
 from tests import reference, tiny
 from tests.runs import LORA
 from trainloop.data.example import Tokens
-from trainloop.models.fast import attention, head
+from trainloop.models.fast import attention, head, scoring
 from trainloop.models.fast.batch import Layout
 from trainloop.models.fast.head import LogitTransform
 from trainloop.models.fast.scoring import FastPath, Scorer
-from trainloop.models.fast.self_check import choose_fast_path, shallow_config
+from trainloop.models.fast.self_check import choose_fast_path
 
 pytestmark = pytest.mark.no_shortcuts
 
@@ -89,7 +89,7 @@ def test_packed_rows_cannot_see_each_other(kernel):
     ],
 )
 def test_the_chunked_head_equals_the_models_own(family, lora, summed, monkeypatch):
-    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", {"cpu": 0})
+    monkeypatch.setattr(scoring, "LOGITS_PER_CHUNK", {"cpu": 0})
     model, sequences = tiny.model(family), rows(100, 70, 5)
     if family == "phi":
         torch.nn.init.normal_(model.lm_head.bias)
@@ -138,9 +138,8 @@ def test_the_check_catches_wrong_attention_and_the_run_stays_right(
 
 def test_the_check_catches_a_logit_scale_that_it_does_not_know(monkeypatch):
     monkeypatch.setattr(LogitTransform, "of", lambda config: LogitTransform())
-    assert choose_fast_path(tiny.model("granite"), 100, frozenset({"packing", "chunked_head"})) == FastPath(
-        "packed", False
-    )
+    verdict = choose_fast_path(tiny.model("granite"), 100, frozenset({"packing", "chunked_head"}))
+    assert verdict.fast_path == FastPath("packed", False)
 
 
 def test_the_check_uses_an_adapter_that_is_not_zero(runs, monkeypatch):
@@ -149,7 +148,17 @@ def test_the_check_uses_an_adapter_that_is_not_zero(runs, monkeypatch):
     assert run.summary["route"].startswith("packed rows, the model's own head")
 
 
-def test_the_checked_layers_include_every_kind():
-    assert shallow_config(tiny.model(num_hidden_layers=8)).num_hidden_layers == 2
-    kinds = ["linear_attention"] * 3 + ["full_attention"]
-    assert shallow_config(tiny.model("qwen3_5_text", num_hidden_layers=8, layer_types=kinds * 2)).layer_types == kinds
+@pytest.mark.parametrize("head_trains", [True, False])
+def test_the_head_in_fp16_stays_in_range_under_the_loss_scale(head_trains):
+    """Summed over the labels before the scale applies, these gradients would pass fp16's largest number."""
+    torch.manual_seed(0)
+    hidden, targets = (torch.randn(2000, 8) + 200).requires_grad_(), torch.zeros(2000, dtype=torch.long)
+    layer = torch.nn.Linear(8, 50).requires_grad_(head_trains)
+    layer.weight.data.mul_(0.01)
+    inputs = [hidden, *layer.parameters()] if head_trains else [hidden]
+    expected = torch.autograd.grad(head.pick_logprobs(layer(hidden), targets).sum() * 64 / 2000, inputs)
+    options = head.HeadOptions(LogitTransform(), 50 * 700, sharded=False, summed=True, onednn=False)
+    with torch.autocast("cpu", torch.float16):
+        _, total = head.head_logprobs(layer, layer.forward, hidden, targets, options)
+    for found, right in zip(torch.autograd.grad(total * 64 / 2000, inputs), expected, strict=True):
+        assert (found - right).norm() < 0.005 * right.norm()

@@ -109,12 +109,12 @@ def test_folded_dropout_drops_at_its_rate_and_uses_one_mask_both_ways():
 
 @needs_onednn
 def test_each_technique_is_on_until_it_is_switched_off(runs, monkeypatch):
-    """test_cuda.py does the same for the two that need a GPU."""
+    """test_cuda.py does the same for those that need a GPU."""
     expected, *_ = reference.train(runs.common["model_name"], runs.common["train_path"], 3, lora=LORA)
     allocator_calls = []
     monkeypatch.setattr("trainloop.models.language_model.onednn_is_faster", lambda: True)
     monkeypatch.setattr("trainloop.parallel.engines.base.keep_freed_memory", lambda: allocator_calls.append(1))
-    on_cpu = set(TECHNIQUES) - {"varlen", "liger"}
+    on_cpu = set(TECHNIQUES) - {"varlen", "grouped_attention", "liger"}
 
     def in_use(without):
         allocator_calls.clear()
@@ -152,7 +152,9 @@ def test_only_as_many_layers_are_recomputed_as_memory_requires(runs, model_folde
             seen[self.computed_tokens(examples)] = [layer.gradient_checkpointing for layer in self.model.model.layers]
         return collate(self, examples)
 
-    monkeypatch.setattr("trainloop.models.language_model.choose_budget", lambda *_: Budget(30, 30, tokens_kept=40))
+    monkeypatch.setattr(
+        "trainloop.models.memory.model.MemoryModel.budget", lambda *_, **__: Budget(30, 30, tokens_kept=40)
+    )
     monkeypatch.setattr(LanguageModelling, "collate", noting)
     assert_same_run(runs.train(model_name=folder), plain)
     assert seen[min(seen)] == [False] * 4

@@ -20,8 +20,8 @@ FINETUNE = [PYTHON, "-m", "trainloop.finetune"]
 slow = pytest.mark.slow
 
 
-def start(*words, **variables):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+def start(*words, cwd=None, **variables):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": cwd}
     return subprocess.Popen(list(map(str, words)), env=environment(**variables), start_new_session=True, **pipes)
 
 

@@ -105,3 +105,25 @@ def test_waiting_for_the_tokenising_rank_is_not_bound_by_the_collective_timeout(
     with closing(Ranks(2)) as ranks:
         run = ranks.train(runs, "run", fault={"seconds": 8}, **settings)
     assert run.summary["status"] == "completed"
+
+
+@pytest.mark.parametrize("backend", mostly_slow(["zero1", "zero2", "zero3", "zero2_offload"], "zero1", "zero2"))
+def test_zero_adds_up_many_small_gradients_in_fp32(runs, two_ranks, backend):
+    """In bf16, a sum of equal terms stops growing at 256 of them, and is percents off well before."""
+    settings = {"mx": "bf16", "max_steps": 1, "max_grad_norm": 0, "test_path": None, "batch_size_per_device": 1}
+    row, norms = tiny.rows(1), []
+    for count in (2, 150):
+        settings |= {"train_path": runs.file(f"{count}.jsonl", row * count), "global_batch_size": count}
+        run = two_ranks.train(runs, f"run{count}", ds_config=backend, **settings)
+        norms.append(run.tensors(1, "exp_avg"))
+    error = torch.nn.utils.get_total_norm([norms[1][name] - norms[0][name] for name in norms[0]])
+    assert error < 0.015 * torch.nn.utils.get_total_norm(norms[0].values())
+
+
+@pytest.mark.parametrize(
+    "lora",
+    [LORA | {"use_dora": True}, {"target_modules": ["q_proj"], "modules_to_save": ["mlp"]}],
+    ids=["dora", "copies"],
+)
+def test_fsdp_gives_peft_the_whole_of_each_weight_that_it_reads(runs, two_ranks, lora):
+    assert_same_run(two_ranks.train(runs, "run", fsdp=True, lora_config=lora), runs.baseline(lora_config=lora))

@@ -40,9 +40,9 @@ def write_file(path: Path, content: str, then: str = RESUME) -> None:
         delete(aside(path))
         with aside(path).open("x", encoding="utf-8", errors="replace") as file:
             file.write(content)
-        _sync(aside(path))
+        sync(aside(path))
         aside(path).replace(path)
-        _sync(path.parent)
+        sync(path.parent)
 
 
 @contextmanager
@@ -57,11 +57,11 @@ def publishing(folder: Path, then: str = RESUME) -> Iterator[Path]:
             yield draft
             for path in [*draft.rglob("*"), draft]:
                 if not path.is_symlink() and (path.is_file() or path.is_dir()):
-                    _sync(path)
+                    sync(path)
             if os.path.lexists(folder):
                 folder.rename(old)
             draft.rename(folder)
-            _sync(folder.parent)
+            sync(folder.parent)
     finally:
         with suppress(OSError):  # the next start tries again
             _finish_replacing(old)
@@ -114,7 +114,7 @@ def let_others_read(draft: Path) -> None:
             file.chmod(draft.stat().st_mode & 0o666)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)

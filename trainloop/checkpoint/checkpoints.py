@@ -1,17 +1,16 @@
-"""The checkpoints of one run: which there are, which to resume, and how one is removed."""
+"""The checkpoints of one run: which there are, whether they are whole, and how one is removed."""
 
-import logging
 import re
 import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from trainloop.checkpoint.atomic import ASIDE, free_name, publishing, remove_folder
-from trainloop.checkpoint.format import MANIFEST, Damaged, Manifest, read_manifest, verify_checkpoint
-from trainloop.errors import UsageError, abridge
+from trainloop.checkpoint.format import MANIFEST, Damaged, read_manifest, verify_checkpoint
 
-logger = logging.getLogger(__name__)
-
-_OWN_FILE = re.compile(rf"({ASIDE})?{MANIFEST}|tensors-\d{{5,}}\.safetensors")
+_OWN_FILE = re.compile(rf"({ASIDE})?{MANIFEST}|tensors(-\d{{5,}})+\.safetensors")
 
 
 class Checkpoints:
@@ -25,34 +24,23 @@ class Checkpoints:
         found = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.path.glob("step-*"))
         return sorted(int(match[1]) for match in found if match)
 
-    def newest_whole(self) -> Manifest | None:
-        """None only if no checkpoint was ever published."""
-        faults = []
-        for step in reversed(self.steps()):
-            try:
-                return self._verified(step)
-            except Damaged as fault:
-                faults.append(f"{self[step].name}: {fault}")
-                logger.warning("The checkpoint %s is damaged: %s. Trying the one before.", self[step], fault)
-        if faults:
-            raise UsageError(
-                f"Every checkpoint in {self.path} is damaged ({abridge(faults, separator='; ')}). "
-                "Restore one from a backup, or start from step 0 with --overwrite instead of --resume."
-            )
-        return None
-
-    def fault_in(self, step: int) -> str | None:
+    def fault_in(self, step: int, rank: int = 0, world_size: int = 1) -> str | None:
+        """In this rank's part of it."""
         try:
-            self._verified(step)
+            saved_step = verify_checkpoint(self[step], rank, world_size)["state"]["step"]
         except Damaged as fault:
             return str(fault)
-        return None
+        return None if saved_step == step else f"it is that of step {saved_step}, under another name"
 
-    def _verified(self, step: int) -> Manifest:
-        manifest = verify_checkpoint(self[step])
-        if manifest["state"]["step"] != step:
-            raise Damaged(f"it is that of step {manifest['state']['step']}, under another name")
-        return manifest
+    @contextmanager
+    def part_of(self, step: int, rank: int) -> Iterator[Path]:
+        """A folder with links to the files that this rank wrote, for it to upload."""
+        names = [MANIFEST] if rank == 0 else []
+        names += [path.name for path in self[step].glob(f"tensors-{rank:05d}-*")]
+        with tempfile.TemporaryDirectory() as part:
+            for name in names:
+                Path(part, name).symlink_to((self[step] / name).absolute())
+            yield Path(part)
 
     def adopt(self, source: Path) -> None:
         """Copy in a checkpoint that was kept elsewhere."""

@@ -23,7 +23,7 @@ def check_settings(config: Config, manifest: Manifest, total_steps: int, fingerp
             changes.append(f"{flag(name)} was {saved} and is now {value}")
     for name, fingerprint in fingerprints.items():
         if manifest["data"].get(name) != fingerprint:
-            changes.append(f"the {name} changed: {_causes_of_other_tokens(config, manifest)}")
+            changes.append(f"the {_in_words(name)} changed: {_causes_of_other_tokens(config, manifest)}")
     if total_steps < manifest["total_steps"]:
         changes.append(f"the run was {manifest['total_steps']} updates long and is now {total_steps}")
     _refuse(changes, config)
@@ -44,7 +44,17 @@ def _causes_of_other_tokens(config: Config, manifest: Manifest) -> str:
 
 def check_identity(config: Config, manifest: Manifest, identity: dict[str, Any]) -> None:
     saved = manifest["identity"]
-    _refuse([f"{name} changed" for name, value in identity.items() if saved.get(name, value) != value], config)
+    changed = {name for name, value in identity.items() if saved.get(name, value) != value}
+    # A task of the user's may be edited, or renamed. Only with both is it another one.
+    has_same_code = identity.get("task_code") is not None and identity["task_code"] == saved.get("task_code")
+    if has_same_code or identity.get("task") == saved.get("task_class"):
+        changed.discard("task")
+    changed.discard("task_code")
+    _refuse([f"the {_in_words(name)} changed" for name in sorted(changed)], config)
+
+
+def _in_words(key: str) -> str:
+    return key.replace("_", " ").removeprefix("the ")
 
 
 def _refuse(changes: list[str], config: Config) -> None:

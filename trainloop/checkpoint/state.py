@@ -14,6 +14,7 @@ class TrainState:
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # the best and the last, each with its "step"
     dropped_since_best: int = 0  # how many evaluations lay between those two
     totals: dict[str, dict[str, float]] = field(default_factory=lambda: {"run": {}, "epoch": {}})
+    tracker_runs: dict[str, str] = field(default_factory=dict)  # the id of this run at each tracker
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -22,6 +23,8 @@ class TrainState:
         counts = [self.step, self.skipped_updates, self.skipped_in_a_row, self.dropped_since_best]
         counts += [evaluation["step"] for evaluation in self.evaluations]
         totals = [total for span in ("run", "epoch") for total in self.totals[span].values()]
+        if not all(isinstance(run, str) for run in self.tracker_runs.values()):
+            return False
         return all(type(count) is int for count in counts) and all(isinstance(total, int | float) for total in totals)
 
     def add_evaluation(self, metrics: dict[str, Any], metric: str, higher_is_better: bool) -> None:

@@ -38,12 +38,12 @@ def main(argv: Sequence[str]) -> int:
 
     configure_logging(is_main=True)
     saved = SavedHypernetwork(options["model"])
-    source = Source(saved.base_model(options["model_name"]), options["trust_remote_code"])
+    export = Export(options["model"], options["model_name"], False)
+    source = Source(saved.base_model(options["model_name"]), options["trust_remote_code"], revision=export.revision)
     settings = {name: options[name] for name in ("encoder_model", "trust_remote_code", "output_dir")}
     settings |= {"task": "context-to-lora", "model_name": source.name, "init_hypernetwork": saved.folder}
-    config = config_from_dict(settings | {"train_path": options["document"]})
+    config = config_from_dict(settings | {"revision": source.revision, "train_path": options["document"]})
     generator = AdapterGenerator(config, source.skeleton())
-    export = Export(options["model"], None, False)
     ids = generator.encoder.tokenise(document)
     limit = min(generator.encoder.max_tokens, export.settings.get("ctx_len") or generator.encoder.max_tokens)
     if len(ids) > limit:
@@ -70,7 +70,11 @@ def main(argv: Sequence[str]) -> int:
         shutil.copy(saved.folder / "generation_config.json", draft)
         save_file(weights, draft / WEIGHTS)
         peft.LoraConfig(
-            **lora, fan_in_fan_out=targets.transposed, task_type="CAUSAL_LM", base_model_name_or_path=source.name
+            **lora,
+            fan_in_fan_out=targets.transposed,
+            task_type="CAUSAL_LM",
+            base_model_name_or_path=source.name,
+            revision=source.revision,
         ).save_pretrained(draft)
         chat_settings = {name: export.settings.get(name) for name in (*CHAT_SETTINGS, "chat_date")}
         changes = {"settings": {"lora_config": lora} | chat_settings, "results": {}}

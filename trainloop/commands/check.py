@@ -1,10 +1,13 @@
 """`trainloop check`: what a run would train on and need, without loading weights."""
 
+import json
+import logging
 import math
 import re
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainloop.config.config import Config
@@ -17,43 +20,83 @@ if TYPE_CHECKING:
     from trainloop.data.dataset import Data
     from trainloop.tasks.base import Task
 
+logger = logging.getLogger(__name__)
+
+NO_ROWS = "YOUR_ROWS"  # stands for --train-path, also in the recommended command
 SAMPLE_ROWS, SHOWN_CHARACTERS, HISTOGRAM_BINS = 3, 400, 8
 _TERMINAL_COMMANDS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = settings_parser("trainloop check", "Show what these training flags would do. Trains and writes nothing.")
-    config = config_from_dict(parser.parse(argv), fallback={"output_dir": "unused"})
-    import torch
-
-    from trainloop.models.device_setup import DeviceSetup
+    parser = settings_parser(
+        "trainloop check", "Show what these training flags would do. It trains nothing, and writes only to the cache."
+    )
+    parser.add_argument("--plan-for", choices=["cpu", "gpu"], help="Default: this machine, if it can be what is asked.")
+    parser.add_argument("--json", action="store_true", help="Print only the plan, as JSON.")
+    arguments = parser.parse(argv)
+    plan_for, as_json = arguments.pop("plan_for", None), arguments.pop("json", False)
+    given = config_from_dict(arguments, fallback={"output_dir": "runs/first", "train_path": NO_ROWS})
+    from trainloop.commands.show_plan import plan_table, plan_title, planned_hardware, recommended_command
+    from trainloop.models.memory.rehearsal import CannotRehearse
     from trainloop.monitor.progress import configure_logging
     from trainloop.parallel.devices import fastest_precision
-    from trainloop.tasks.find import prepare_task
+    from trainloop.training.plan import plan_backends, recommend
 
     configure_logging(is_main=True)
-    ranks = config.hardware.num_devices or 1
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    launch = read_launch_settings(config.hardware)
-    config = resolve(config, replace(launch, world_size=ranks, fastest_precision=fastest_precision(device)))
-    precision = config.hardware.mx
-    setup = DeviceSetup(device, precision, ranks_per_device=ranks, memory_limit=config.hardware.memory_limit)
-    task, data = prepare_task(config)
+    setup = planned_hardware(given, plan_for)
+    precision = "bf16" if setup.is_planned else fastest_precision(setup.device)
+    launch = read_launch_settings(given.hardware)
+    config = resolve(given, replace(launch, world_size=setup.world_size, fastest_precision=precision))
+    setup.precision = config.hardware.mx
+
+    task, data = _prepare(config)
+    sections = (_data_sections(task, data) if data else {}) | task.describe()
+    try:
+        plans = plan_backends(task, data, setup)
+    except CannotRehearse as reason:
+        plans, sections[plan_title(setup)] = {}, f"There is none, as the model's code needs real values: {reason}"
+    backend = recommend(plans, setup.world_size)
+    command = recommended_command(given, setup, backend) if backend else None
+    if as_json:
+        hardware = {"device": setup.device.type, "num_devices": setup.world_size, "memory_gb": setup.memory / 1e9}
+        found = {"plan": {name: vars(plan) for name, plan in plans.items()}, "recommended": backend, "command": command}
+        print(json.dumps(hardware | {"mx": setup.precision} | found, indent=2))
+        return 0
+    if plans:
+        sections[plan_title(setup)] = plan_table(plans, command, setup)
+    for title, text in sections.items():
+        print(f"\n== {title}\n{text}")
+    return 0
+
+
+def _prepare(config: Config) -> tuple["Task", "Data | None"]:
+    """A plan needs only the model's config. Without rows to read, a tokenizer of one token stands in."""
+    import tokenizers
+    import transformers
+
+    from trainloop.tasks.find import find_task, prepare_task
+
+    folder = Path(config.model.model_name).expanduser()
+    is_config_alone = folder.is_dir() and [path.name for path in folder.iterdir()] == ["config.json"]
+    if config.data.train_path != [NO_ROWS] and not is_config_alone:
+        return prepare_task(config)
+    reason = f"{folder} holds no tokenizer" if config.data.train_path != [NO_ROWS] else "There is no --train-path"
+    logger.warning("%s, so no rows are checked. The plan is for rows as long as --ctx-len.", reason)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<unk>": 0}, unk_token="<unk>"))
+    stand_in = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<unk>")
+    config = config.build(config.settings(), config.explicit, replace(config.objects, tokenizer=stand_in))
+    return find_task(config.spec.choose_class(config))(config), None
+
+
+def _data_sections(task: "Task", data: "Data") -> dict[str, str]:
     schedule = task.make_schedule(data)
     updates = f"{schedule.total_steps} of {schedule.global_batch_size} rows; {schedule.steps_per_epoch} per epoch."
-    sections = {
+    return {
         "Sample rows, with the scored tokens between [[ and ]]": _samples(task, data),
         "Tokens per training row": _histogram(data.train.tokens),
         "Rows": _rows(data, schedule.draws),
         "Updates": updates,
-        **task.describe(),
     }
-    if shape := task.shape():
-        title = f"Estimated memory per device: {ranks} x {device.type}, --mx {precision}"
-        sections[title] = _memory(task.config, shape, setup, data)
-    for title, text in sections.items():
-        print(f"\n== {title}\n{text}")
-    return 0
 
 
 def _samples(task: "Task", data: "Data") -> str:
@@ -105,16 +148,4 @@ def _rows(data: "Data", draws: list[int]) -> str:
         if index >= len(draws) and (leaked := len(data.leaked(part))):
             findings.append(f"{leaked:,} also occur in training")
         lines += [f"  {finding}" for finding in findings or ["none cut, dropped or repeated"]]
-    return "\n".join(lines)
-
-
-def _memory(config: Config, shape: Any, setup: Any, data: "Data") -> str:
-    from trainloop.models.memory.estimate import estimate_memory
-
-    estimates = estimate_memory(config, shape, setup, data.train.tokens)
-    lines = []
-    for engine, size in estimates.items():
-        verdict = "  (does not fit)" if size > setup.memory else ""
-        lines.append(f"{engine:>14} {size / 1e9:7.1f} GB{verdict}")
-    lines.append(f"Each device here has {setup.memory / 1e9:.1f} GB; --memory-limit and -nd plan for others.")
     return "\n".join(lines)

@@ -34,6 +34,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--batch-size", type=int, default=8, help="Prompts answered at once.")
     parser.add_argument("--seed", type=int, default=42, help="For sampling.")
     parser.add_argument("--model-name", help="An adapter's base model, if it has moved.")
+    parser.add_argument("--load-in-4bit", type=bool | None, nargs="?", const=True, help="Default: as in training.")
     parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the model.")
     options = vars(parser.get_defaults()) | parser.parse(argv)
     for first, second in [("prompt", "file"), ("prompt_field", "prompt_template")]:

@@ -25,7 +25,9 @@ def main(argv: Sequence[str]) -> int:
     from trainloop.checkpoint.atomic import publishing
     from trainloop.compat import without_importing_deepspeed
     from trainloop.export.exported import Export
+    from trainloop.models.device_setup import DeviceSetup
     from trainloop.models.loading import quiet_transformers
+    from trainloop.models.quantisation import stays_quantised
     from trainloop.monitor.progress import configure_logging
 
     configure_logging(is_main=True)
@@ -33,12 +35,12 @@ def main(argv: Sequence[str]) -> int:
     export.require_language_model("merge")
     if export.adapter is None:
         raise UsageError(f"{export.folder} holds no adapter, so there is nothing to merge.")
-    if getattr(export.source.config, "quantization_config", None):
+    if stays_quantised(export.source.config):
         raise UsageError(
             f"{export.base_name} is quantised, and would round the adapter away. "
             "Give the unquantised model as --model-name."
         )
-    adapted, tokenizer = export.load(torch.float32)
+    adapted, tokenizer = export.load(DeviceSetup())
     ids = torch.tensor([tokenizer.encode(PROBE) + sorted(tokenizer.added_tokens_decoder)[-4:]])
     ids = ids.clamp(max=adapted.config.get_text_config().vocab_size - 1)
 

@@ -19,6 +19,7 @@ from trainloop.data.text.prompts import as_messages, make_conversation, named_co
 from trainloop.data.text.spans import PlainText
 from trainloop.errors import BadRow, UsageError
 from trainloop.export.exported import Export
+from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.generation import generate, stop_tokens
 from trainloop.parallel.devices import fastest_precision
 
@@ -30,8 +31,10 @@ class Speaker:
         self.export, self.options = export, options
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         in_bf16 = device.type == "cuda" and fastest_precision(device) == "bf16"
-        model, self.tokenizer = self.export.load(torch.bfloat16 if in_bf16 else torch.float32)
-        self.model = model.to(device)
+        in_4bit = options["load_in_4bit"]
+        if in_4bit is None:  # the adapter has learned on the rounded weights, and the others may not fit
+            in_4bit = export.adapter is not None and export.settings.get("load_in_4bit", False)
+        self.model, self.tokenizer = export.load(DeviceSetup(device, "bf16" if in_bf16 else "no"), in_4bit)
         if options["format"]:
             is_chat = options["format"] == "chat"
         else:
@@ -44,7 +47,7 @@ class Speaker:
             self.chat = Chat(self.tokenizer, self.settings.chat_template_kwargs, self.settings.chat_date)
         self.text = PlainText(self.tokenizer)
         ends_of_turn = self.chat.stop_ids if self.chat else []
-        self.stop = stop_tokens(model.generation_config, *ends_of_turn, self.tokenizer.eos_token_id)
+        self.stop = stop_tokens(self.model.generation_config, *ends_of_turn, self.tokenizer.eos_token_id)
         self._warned: set[str] = set()
         torch.manual_seed(options["seed"])
 

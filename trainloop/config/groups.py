@@ -20,6 +20,7 @@ TECHNIQUES = (
     "onednn",
     "blocked_attention",
     "varlen",
+    "grouped_attention",
     "liger",
     "allocator",
 )
@@ -37,6 +38,7 @@ class ModelSettings:
     """Model"""
 
     model_name: str = setting(MISSING, "A hub name or a folder.", names_model=True)
+    revision: str | None = setting(None, "The branch, tag or commit of a model on the hub. Default: main.")
     task: str = setting(
         "lm",
         "The objective: lm, translation, grouped-preference, dpo, link-prediction, context-to-lora, "

@@ -1,8 +1,9 @@
-"""Identifies the code that encodes rows, for the token cache's key."""
+"""Identifies the code of a task, for the token cache's key and for a resume."""
 
 import ast
 import hashlib
 import inspect
+import re
 import sys
 import sysconfig
 import uuid
@@ -34,6 +35,19 @@ def code_version(task_class: type) -> str:
     except (OSError, TypeError, SyntaxError):  # defined in a notebook, where it may change at any time
         return uuid.uuid4().hex
     return digest.hexdigest()
+
+
+def class_fingerprint(task_class: type) -> str | None:
+    """Of the user's classes behind a task, whatever they are called. None if there are none, or no source."""
+    libraries = ("builtins", "abc", "torch", "trainloop")
+    classes = [kind for kind in task_class.__mro__ if kind.__module__.partition(".")[0] not in libraries]
+    try:
+        source = "".join(map(inspect.getsource, classes))
+    except (OSError, TypeError):
+        return None
+    for kind in classes:
+        source = re.sub(rf"\b{kind.__name__}\b", "", source)
+    return hashlib.sha256(source.encode()).hexdigest() if classes else None
 
 
 @cache

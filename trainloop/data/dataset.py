@@ -120,8 +120,8 @@ class Data:
     def fingerprints(self) -> dict[str, list[str]]:
         fingerprints = [part.statistics.fingerprint for part in self.parts]
         return {
-            "training data": fingerprints[: len(self.train.parts)],
-            "test data": fingerprints[len(self.train.parts) :],
+            "training_data": fingerprints[: len(self.train.parts)],
+            "test_data": fingerprints[len(self.train.parts) :],
         }
 
 

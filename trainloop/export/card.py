@@ -40,6 +40,7 @@ def export_record(config: Config, data: Data | None, step: int | None, results: 
         "trainloop_version": __version__,
         "base_model": base_model,
         "base_model_is_local": is_local,
+        "base_revision": config.model.revision,
         "step": step,
         "training_data": [_describe(part) for part in training_parts],
         "test_data": [_describe(part) for part in test_parts],
@@ -69,6 +70,8 @@ def model_card(record: dict[str, Any], folder: Path, further_sections: dict[str,
         "Settings": {name: value for name, value in record["settings"].items() if value is not None},
         "Results": {"updates": record["step"]} | record["results"],
     }
+    if record.get("base_revision"):
+        sections["Base model"]["revision"] = record["base_revision"]
     sections |= further_sections or {}
     version = record["trainloop_version"]
     body = "\n".join(f"## {name}\n\n{block(content)}" for name, content in sections.items())

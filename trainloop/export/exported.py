@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import peft
-import torch
 import transformers
 
 from trainloop.checkpoint.atomic import let_others_read
@@ -19,6 +18,7 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import EXPORT_RECORD, RESTORE, read_record, verify_export
 from trainloop.models.loading import Source, quiet_transformers, weights_fingerprint
 from trainloop.models.lora.saved import CONFIG, SavedAdapter, model_folder
+from trainloop.models.quantisation import four_bit_options
 
 _NO_LANGUAGE_MODELS = {
     "modules.json": "a text encoder. Load it with sentence_transformers.SentenceTransformer.",
@@ -45,7 +45,15 @@ class Export:
 
     @cached_property
     def source(self) -> Source:
-        return Source(self.base_name, self.trust_remote_code)
+        return Source(self.base_name, self.trust_remote_code, revision=self.revision if self.adapter else None)
+
+    @property
+    def revision(self) -> str | None:
+        """The version of the base model that it was trained on, unless the user has named another base."""
+        stored = self.adapter.options.get("revision") if self.adapter else None
+        revision = stored or self.record.get("base_revision")
+        names_other_base = self.given_base and self.given_base != self.record.get("base_model")
+        return None if names_other_base or not revision else str(revision)
 
     def require_language_model(self, command: str) -> None:
         for file, advice in _NO_LANGUAGE_MODELS.items():
@@ -62,13 +70,15 @@ class Export:
         (draft / "README.md").write_text(card, encoding="utf-8")
         write_record(draft, self.record | changes)
 
-    def load(self, dtype: torch.dtype) -> tuple[Any, Any]:
-        """The model, with its adapter if it has one, and the tokenizer."""
+    def load(self, setup: DeviceSetup, in_4bit: bool = False) -> tuple[Any, Any]:
+        """The model on the device, with its adapter if it has one, and the tokenizer."""
         refuse_by_config(self.source)
-        model, adapter = self.source.weights(dtype), self.adapter
+        placement = four_bit_options(setup) if in_4bit else {"device_map": {"": setup.device}}
+        model, adapter = self.source.weights(setup.compute_dtype, **placement), self.adapter
         if adapter is None:
             return model, self.source.tokenizer()
-        adapter.warn_if_other_base(self.base_name, weights_fingerprint(model, DeviceSetup()))
+        if not in_4bit:
+            adapter.warn_if_other_base(self.base_name, weights_fingerprint(model, setup))
         import_bitsandbytes_offline()
         tokenizer = self.source.tokenizer(adapter.tokenizer_folder)
         with quiet_transformers(), reading(adapter.folder, RESTORE):
@@ -77,7 +87,7 @@ class Export:
             if (adapter.folder / "generation_config.json").is_file():
                 model.generation_config = transformers.GenerationConfig.from_pretrained(adapter.folder)
             options = peft.LoraConfig.from_pretrained(str(adapter.folder))
-            options.base_model_name_or_path = None
+            options.base_model_name_or_path = options.revision = None
             try:
                 adapted = peft.get_peft_model(model, options)
             except ValueError as error:

@@ -11,19 +11,48 @@ import torch
 from torch import nn
 
 
+@dataclass(frozen=True)
+class Sharding:
+    """What an engine divides among the ranks, or keeps off the device."""
+
+    kind: str = "none"  # or fsdp, zero1, zero2, zero3
+    offloads_optimizer: bool = False
+    offloads_weights: bool = False
+    bucket_size: int = 0  # how many gradients are reduced at once
+
+
 @dataclass
 class DeviceSetup:
     """The default is a whole model on one device. An engine that partitions weights as they load overrides it."""
 
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: str = "no"
-    weight_shards: int = 1  # over how many ranks the weights are split
-    optimizer_shards: float = 1  # infinite if its state is kept off the device
-    sharded: bool = False  # a forward gathers weights, so all ranks must call the same modules equally often
-    gathers_per_module: bool = False  # a weight is whole only while its own module runs
+    sharding: Sharding = field(default_factory=Sharding)
     ranks_per_device: int = 1
     memory_limit: float | None = None  # in GB
     world_size: int = 1
+
+    @property
+    def sharded(self) -> bool:
+        """Whether a forward gathers weights, so that all ranks must call the same modules equally often."""
+        return self.sharding.kind in ("fsdp", "zero3")
+
+    @property
+    def gathers_per_module(self) -> bool:
+        """Whether a weight is whole only while its own module runs."""
+        return self.sharding.kind == "zero3"
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether it describes a GPU that this machine does not have."""
+        return self.device.type == "cuda" and not torch.cuda.is_available()
+
+    @property
+    def has_flash_attention(self) -> bool:
+        """It came with the same GPUs as bf16, so a plan for fp16 is taken to be for older ones."""
+        if self.device.type != "cuda" or self.precision == "no":
+            return False
+        return self.precision != "fp16" if self.is_planned else torch.cuda.get_device_capability(self.device) >= (8, 0)
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -44,7 +73,12 @@ class DeviceSetup:
 
     def weight_dtype(self, *, frozen: bool) -> torch.dtype:
         """Trained weights are fp32 whatever the checkpoint holds: bf16 would round small updates away."""
-        return self.compute_dtype if frozen else torch.float32
+        has_master_weights = self.sharding.kind.startswith("zero")  # in fp32, apart from the model
+        return self.compute_dtype if frozen or has_master_weights else torch.float32
+
+    def dtype_in_forward(self) -> torch.dtype:
+        """Of a trained weight as the model sees it. FSDP casts it while gathering."""
+        return self.compute_dtype if self.sharding.kind == "fsdp" else self.weight_dtype(frozen=False)
 
     def cast_trained_weights(self, model: nn.Module) -> None:
         """peft leaves saved modules and biases in the frozen weights' type."""
@@ -59,13 +93,19 @@ class DeviceSetup:
         """Wraps the loading of the model that will be trained."""
         return nullcontext()
 
-    def injecting(self, model: nn.Module) -> AbstractContextManager[Any]:
-        """Inside `loading`, wraps peft's injection of an adapter."""
+    def injecting(self, model: nn.Module, read: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
+        """Inside `loading`, wraps peft's injection of an adapter, which reads the weights in `read`."""
         return nullcontext()
 
     def gathered(self, parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
         """Inside `loading`, makes parameters whole so that they can be read and changed."""
         return nullcontext()
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{device.type} {torch.cpu.get_capabilities().get('cpu_name')}"
 
 
 def full_shape(parameter: torch.Tensor) -> torch.Size:

@@ -25,7 +25,10 @@ def open_source(config: Config, auto_class: Any = transformers.AutoModelForCausa
             f"tokenizer= is a {type(tokenizer).__name__}. Give what AutoTokenizer.from_pretrained returns."
         )
     if model is None:
-        return Source(config.model.model_name, config.model.trust_remote_code, auto_class, tokenizer)
+        settings = config.model
+        return Source(settings.model_name, settings.trust_remote_code, auto_class, tokenizer, settings.revision)
+    if config.model.revision:
+        raise UsageError("revision picks what to download, and model= is loaded already. Use model_name=.")
     if config.model.load_in_4bit:
         raise UsageError("load_in_4bit quantises a model as it loads, and model= is loaded already. Use model_name=.")
     return GivenModel(model, config.model.trust_remote_code, auto_class, tokenizer)
@@ -50,12 +53,19 @@ class GivenModel(Source):
         self.given_tokenizer = tokenizer
 
     def skeleton(self) -> Any:
-        with torch.device("meta"), quiet_transformers():
-            skeleton = type(self.model)(copy.deepcopy(self.config))
+        with torch.device("meta"):
+            skeleton = self.build(self.config)
         frozen = {name for name, parameter in self.model.named_parameters() if not parameter.requires_grad}
         for name, parameter in skeleton.named_parameters():
             parameter.requires_grad_(name not in frozen)
         return skeleton
+
+    def build(self, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+        with quiet_transformers():
+            model = type(self.model)(copy.deepcopy(config))
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(dtype)
+        return model
 
     def download(self) -> None:
         """There is nothing to fetch."""

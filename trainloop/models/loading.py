@@ -18,6 +18,7 @@ from trainloop.data.text.spans import USER_TOKENS
 from trainloop.errors import UsageError, abridge, describe, is_disk_full, is_out_of_memory, refuse_lfs_pointers
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import verify_export
+from trainloop.models.quantisation import unpacking_options
 
 
 @contextmanager
@@ -38,7 +39,16 @@ def quiet_transformers() -> Iterator[None]:
 class Source:
     """A pretrained model on the hub or in a folder."""
 
-    def __init__(self, name: str, trust_remote_code: bool, auto_class: Any = None, tokenizer: Any = None) -> None:
+    revision: str | None = None
+
+    def __init__(
+        self,
+        name: str,
+        trust_remote_code: bool,
+        auto_class: Any = None,
+        tokenizer: Any = None,
+        revision: str | None = None,
+    ) -> None:
         """`tokenizer` is used instead of the model's own."""
         folder = Path(name).expanduser()
         if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
@@ -48,6 +58,9 @@ class Source:
             )
         if not folder.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
             raise UsageError(f"--model-name {name} is neither a folder nor a hub name such as owner/model.")
+        if revision and folder.exists():
+            raise UsageError(f"--revision picks a version on the hub, and {name} is a folder. Drop it.")
+        self.revision = revision
         # Absolute, because an exported adapter refers to its base model by this name.
         self.name = str(folder.absolute()) if folder.exists() else name
         self.is_local = folder.exists()
@@ -73,22 +86,32 @@ class Source:
     def skeleton(self) -> Any:
         """The model's modules and shapes, without weights."""
         try:
-            with torch.device("meta"), quiet_transformers():
-                return self.auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=self.trust_remote_code)
+            with torch.device("meta"):
+                return self.build(self.config)
         except Exception as error:  # its config may hold anything
             reason = describe(error).splitlines()[0]
             raise UsageError(f"{self.name} is not a model that this task can train: {reason}") from None
+
+    def build(self, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+        """A model of this kind, with new weights."""
+        with quiet_transformers():
+            return self.auto_class.from_config(
+                copy.deepcopy(config), dtype=dtype, trust_remote_code=self.trust_remote_code
+            )
 
     def download(self) -> None:
         if self.is_local:
             return
         progress_bar = nullcontext() if sys.stderr.isatty() else quiet_transformers()
         with progress_bar, suppress(OSError, ValueError):  # loading explains any failure
-            snapshot_download(self.name, allow_patterns=["model*.safetensors", "model*.index.json"])
+            snapshot_download(
+                self.name, revision=self.revision, allow_patterns=["model*.safetensors", "model*.index.json"]
+            )
 
     def weights(self, dtype: torch.dtype, config: Any = None, **options: Any) -> Any:
         """A new model each time."""
         options |= {"config": copy.deepcopy(config or self.config), "dtype": dtype, "output_loading_info": True}
+        options = unpacking_options(self.config) | options
         # By default transformers would fetch kernels from the hub on CUDA: unchecked code, and a crash when offline.
         model, report = self._load(self.auto_class, "weights", use_kernels=False, **options)
         # A bare encoder's pooler is in few checkpoints, and nothing here reads it.
@@ -111,6 +134,8 @@ class Source:
         return requested or min(default, limit or default)
 
     def _load(self, loader: Any, what: str, folder: Path | None = None, **options: Any) -> Any:
+        if self.revision and folder is None:
+            options["revision"] = self.revision
         try:
             with quiet_transformers():
                 return loader.from_pretrained(folder or self.name, trust_remote_code=self.trust_remote_code, **options)
@@ -125,7 +150,8 @@ class Source:
                     f"A file is missing, damaged or cut short; copy or download it again. The cause: {describe(error)}"
                 )
             else:
-                fix = f"Check --model-name, the network, and `hf auth login` for a gated model. The cause: {error}"
+                flags = "--model-name, --revision" if self.revision else "--model-name"
+                fix = f"Check {flags}, the network, and `hf auth login` for a gated model. The cause: {error}"
             raise UsageError(f"Cannot load the {what} of {folder or self.name}. {fix}") from None
 
     def _refuse_kernels_from_the_hub(self) -> None:

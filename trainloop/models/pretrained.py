@@ -2,7 +2,7 @@
 
 import datetime
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -18,12 +18,22 @@ from trainloop.data.dataset import Data
 from trainloop.data.example import Example
 from trainloop.data.text.template import prints_the_date, read_template
 from trainloop.errors import UsageError
+from trainloop.models.blueprint import Blueprint
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.loading import Source, weights_fingerprint
 from trainloop.models.lora.adapter import Lora, read_lora_options
 from trainloop.models.lora.saved import SavedAdapter
-from trainloop.models.memory.estimate import ModelShape
-from trainloop.models.quantisation import four_bit_options
+from trainloop.models.memory.budget import Budget
+from trainloop.models.memory.model import MemoryModel, RowShape
+from trainloop.models.memory.rehearsal import Rehearsal
+from trainloop.models.memory.state import Weights
+from trainloop.models.quantisation import (
+    check_trainable,
+    four_bit_options,
+    narrow_frozen_experts,
+    stays_quantised,
+    warn_of_unquantised_experts,
+)
 from trainloop.models.saving import is_exported, save_model
 from trainloop.models.tokens import add_token_rows, grow_embeddings, load_vocabulary, read_tokens, untrained_tokens
 from trainloop.models.unfreeze import lora_table, parameter_table, unfreeze
@@ -37,6 +47,7 @@ class PretrainedModel(nn.Module):
     """Building one checks the settings against the model's shapes. Only `load` reads weights."""
 
     peft_task_type: str | None = None
+    shares_prefixes = False  # whether rows that start alike are computed together
     model: Any  # the transformers model, inside peft's wrapper if it has an adapter
 
     def __init__(
@@ -70,6 +81,10 @@ class PretrainedModel(nn.Module):
         grow_embeddings(skeleton, self.vocabulary)
         self.embedding_rows, self.hidden_size = skeleton.get_input_embeddings().weight.shape
 
+        check_trainable(source.name, source.config, has_adapter=settings.lora or frozen, in_4bit=settings.load_in_4bit)
+        if settings.load_in_4bit:
+            warn_of_unquantised_experts(skeleton)
+
         self.lora = None
         lora_options = settings.lora_config
         if settings.lora and not frozen:
@@ -81,11 +96,12 @@ class PretrainedModel(nn.Module):
                 logger.warning("--unfreeze leaves the embeddings frozen, so the added tokens do not train.")
 
         if self.lora:
-            self.shape = ModelShape.of(skeleton, self.lora.plan.total)
             self.what_trains = f"{lora_table(self.lora.plan.counts)}\n{self.lora.describe()}"
         else:
-            self.shape = ModelShape.of(skeleton, None)
             self.what_trains = parameter_table(skeleton)
+        if frozen:
+            skeleton.requires_grad_(False)
+        self.blueprint = Blueprint(source, skeleton, self.lora, config.data.cache_dir)
         # With the settings filled in that only the model can settle.
         self.config = config.replace(ctx_len=self.ctx_len, lora_config=lora_options, chat_date=chat_date)
 
@@ -123,6 +139,8 @@ class PretrainedModel(nn.Module):
             model.requires_grad_(False)
         if settings.unfreeze:
             unfreeze(model, settings.unfreeze)
+            if not setup.sharded and self.config.objects.model is None:
+                narrow_frozen_experts(model, setup.compute_dtype)
             logger.info("Training only what --unfreeze names:\n%s", self.what_trains)
         setup.cast_trained_weights(self.model)
 
@@ -133,10 +151,11 @@ class PretrainedModel(nn.Module):
 
     def _with_adapter(self, model: Any, lora: Lora, setup: DeviceSetup) -> Any:
         torch.manual_seed(self.config.optim.seed)  # here, because engines draw differently while they load
-        with setup.injecting(model):
+        with setup.injecting(model, lora.weights_read(model)):
             adapted = lora.inject(model)
             if self.init_adapter:
                 self.init_adapter.load_into(adapted)
+        adapted.peft_config["default"].revision = self.source.revision  # so that peft finds the same base again
         logger.info("LoRA guard passed: %s", lora.describe())
         return adapted
 
@@ -151,6 +170,29 @@ class PretrainedModel(nn.Module):
                 "List them in --special-token-path to train them.",
                 ", ".join(tokens),
             )
+
+    def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
+        """Of this kind of model's forward and backward pass."""
+        raise NotImplementedError
+
+    def row_shape(self, data: Data | None) -> RowShape:
+        """Without data, rows are as long as they may be."""
+        if data is None:
+            return RowShape(self.ctx_len, self.ctx_len)
+        return RowShape.of(data.train, self.ctx_len, self.config.batch.batch_size_per_device, self.shares_prefixes)
+
+    def memory_model(self, setup: DeviceSetup, data: Data | None, beside: Iterable[nn.Parameter] = ()) -> MemoryModel:
+        """It needs no weights. `beside` are the parameters of other models on the device."""
+        skeleton = self.lora.skeleton if self.lora else self.blueprint.skeleton
+        in_4bit = self.config.model.load_in_4bit or stays_quantised(self.source.config)
+        weights = Weights.of(skeleton, setup, in_4bit, self.lora is not None, self.source.config.dtype)
+        return MemoryModel(weights.beside(beside), self.rehearsal(setup, data), self.row_shape(data), setup)
+
+    def choose_budget(self, owner: nn.Module, setup: DeviceSetup, data: Data) -> Budget:
+        """`owner` holds this model, loaded, and any others that take up memory beside it."""
+        own = set(self.parameters())
+        memory = self.memory_model(setup, data, [parameter for parameter in owner.parameters() if parameter not in own])
+        return memory.budget(self.config.batch.token_budget, may_recompute=not self.config.hardware.no_grad_ckpt)
 
     def recompute_activations(self, share: float) -> None:
         model = self.transformer
@@ -189,4 +231,4 @@ class PretrainedModel(nn.Module):
         return facts
 
     def identity(self) -> dict[str, Any]:
-        return {"the base model": self.fingerprint, "the list of added tokens": self.vocabulary.trained_ids}
+        return {"base_model": self.fingerprint, "added_tokens": self.vocabulary.trained_ids}

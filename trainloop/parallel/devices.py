@@ -38,7 +38,10 @@ def share_cores(position: Position) -> None:
     cores = psutil.cpu_count(logical=False) or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    torch.set_num_threads(max(1, cores // position.local_world_size))
+    share = cores // position.local_world_size
+    if "SLURM_STEP_NUM_TASKS" in os.environ and "SLURM_CPUS_PER_TASK" in os.environ and "RANK" not in os.environ:
+        share = min(cores, int(os.environ["SLURM_CPUS_PER_TASK"]))  # srun has already divided them
+    torch.set_num_threads(max(1, share))
 
 
 def fastest_precision(device: torch.device) -> str:
@@ -57,3 +60,5 @@ def check_precision(precision: str, device: torch.device) -> None:
         raise UsageError(f"--mx {precision} needs a CUDA GPU. Use --mx bf16 or --mx no.")
     if precision == "fp8" and not is_fp8_available():
         raise UsageError("--mx fp8 needs torchao or Transformer Engine: pip install torchao.")
+    if precision == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise UsageError("--mx fp8 needs a GPU of the Ada or Hopper generation, or a later one. Use --mx bf16.")

@@ -153,8 +153,7 @@ def join_world(timeout: float, needs_group: bool) -> World:
     """Join the launcher's process group, unless the caller already has. DeepSpeed and FSDP need one even alone."""
     position = find_position() or Position()
     device = choose_device(position)
-    if device.type == "cpu":
-        share_cores(position)
+    share_cores(position)  # beside a GPU too, for an optimiser that is offloaded
     if not dist.is_initialized() and (position.world_size > 1 or needs_group):
         backend, limit = dist.get_default_backend_for_device(device), timedelta(seconds=timeout)
         try:

@@ -17,7 +17,7 @@ from trainloop.models.fast.scoring import Scorer
 from trainloop.models.given import open_source
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.memory.budget import Budget
-from trainloop.models.memory.estimate import ModelShape
+from trainloop.models.memory.model import MemoryModel
 from trainloop.tasks.base import Task
 
 
@@ -53,9 +53,10 @@ class CausalTask(Task):
 
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
         self.language_model.is_chat = self.uses_chat(data)
-        self.language_model.load(placement, data, shares_prefixes=self.shares_prefixes)
+        self.language_model.shares_prefixes = self.shares_prefixes
+        self.language_model.load(placement, data)
         self.score = self.language_model.score
-        return self.language_model.choose_budget(self, placement)
+        return self.language_model.choose_budget(self, placement, data)
 
     def collate(self, examples: Sequence[Example]) -> Any:
         return self.collate_tokens(examples)
@@ -106,8 +107,13 @@ class CausalTask(Task):
     def describe(self) -> dict[str, str]:
         return {"What trains": self.language_model.what_trains}
 
-    def shape(self) -> ModelShape | None:
-        return self.language_model.shape
+    def memory_model(self, placement: DeviceSetup, data: Data | None) -> MemoryModel | None:
+        self.language_model.shares_prefixes = self.shares_prefixes
+        return self.language_model.memory_model(placement, data, self.parameters_beside(placement))
+
+    def parameters_beside(self, placement: DeviceSetup) -> list[nn.Parameter]:
+        """Those of further models that `load` will bring, on the meta device."""
+        return []
 
     def facts(self) -> dict[str, Any]:
         return self.language_model.facts()

@@ -7,14 +7,15 @@ from typing import Any
 from torch import nn
 
 from trainloop.config.config import Config
-from trainloop.data.code_version import code_version
+from trainloop.data.code_version import class_fingerprint, code_version
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.packing import pack
 from trainloop.data.schedule import Schedule
 from trainloop.export.exported import Export
+from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
-from trainloop.models.memory.estimate import ModelShape
+from trainloop.models.memory.model import MemoryModel
 
 
 class DataOptions:
@@ -63,9 +64,12 @@ class MicroBatchOptions:
 class SavingOptions:
     """Asked for checkpoints and for the export."""
 
+    config: Config
+
     def identity(self) -> dict[str, Any]:
         """What a resume must find unchanged besides settings, data and trained weights, as JSON values."""
-        return {"the task": type(self).__name__}
+        name = self.config.model.task.rpartition(":")[2]  # as in --task, less the place of a user's file
+        return {"task": name, "task_code": class_fingerprint(type(self))}
 
     def checkpoint_state(self) -> dict[str, Any]:
         """What a checkpoint must hold besides the trained weights, as JSON values."""
@@ -81,7 +85,9 @@ class SavingOptions:
     @classmethod
     def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
         """The settings under which `trainloop evaluate` loads what this task exported."""
-        return {"model_name": export.base_name, "init_adapter": str(export.folder) if export.adapter else None}
+        if export.adapter is None:
+            return {"model_name": export.base_name, "init_adapter": None}
+        return {"model_name": export.base_name, "revision": export.revision, "init_adapter": str(export.folder)}
 
 
 class DisplayOptions:
@@ -99,8 +105,8 @@ class DisplayOptions:
         """Further sections for `trainloop check`, by title."""
         return {}
 
-    def shape(self) -> ModelShape | None:
-        """What `trainloop check` estimates memory from."""
+    def memory_model(self, placement: DeviceSetup, data: Data | None) -> MemoryModel | None:
+        """What `trainloop check` plans with. No weights are loaded."""
         return None
 
     def facts(self) -> dict[str, Any]:

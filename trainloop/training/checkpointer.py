@@ -1,20 +1,23 @@
-"""Moves training state between the engine and the output folder. All ranks call these together; rank 0 writes."""
+"""Moves training state between the engine and the output folder. All ranks call these together."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trainloop import __version__
-from trainloop.checkpoint.atomic import explaining_write_errors
+from trainloop.checkpoint.atomic import aside, explaining_write_errors, let_others_read, publishing
 from trainloop.checkpoint.exports import replacing_export
 from trainloop.checkpoint.folder import OutputFolder
-from trainloop.checkpoint.format import Manifest, TensorReader, read_manifest, write_checkpoint, write_manifest
+from trainloop.checkpoint.format import Manifest, read_manifest, write_manifest
 from trainloop.checkpoint.retention import Retention
 from trainloop.checkpoint.state import TrainState
+from trainloop.checkpoint.tensors import KINDS, Piece, TensorReader, stable_key, write_pieces
 from trainloop.errors import TrainingError, UsageError, abridge
 from trainloop.export.card import model_card
 from trainloop.models.device_setup import full_shape
@@ -36,22 +39,37 @@ def trained_parameters(task: Task) -> dict[str, nn.Parameter]:
         owner, _, rest = name.partition(".")
         is_taken = rest in names or rest in keys
         keys[rest if owner in owners and not is_taken else name] = parameter
-    return keys
+    return {stable_key(key): parameter for key, parameter in keys.items()}
 
 
-def _refuse_if_not_finite(key: str, weight: Tensor) -> None:
-    if not weight.isfinite().all():
-        raise TrainingError(
-            f"The weight {key} is no longer finite, so nothing more is saved or exported. Earlier checkpoints are "
-            "whole. Go on from the last with --resume, --allow-changes and a lower --lr, or another --mx."
-        )
+def _not_finite(key: str) -> TrainingError:
+    return TrainingError(
+        f"The weight {key} is no longer finite, so nothing more is saved or exported. Earlier checkpoints are "
+        "whole. Go on from the last with --resume, --allow-changes and a lower --lr, or another --mx."
+    )
+
+
+def _deal_out(parameters: dict[str, nn.Parameter], ranks: int) -> dict[str, int]:
+    """A rank for each whole parameter, so that all get about equally many elements."""
+    loads, writers = [0] * ranks, {}
+    for key in sorted(parameters, key=lambda key: -parameters[key].numel()):
+        writers[key] = loads.index(min(loads))
+        loads[writers[key]] += parameters[key].numel()
+    return writers
 
 
 class Checkpointer:
     def __init__(
-        self, folder: OutputFolder, task: Task, engine: Engine, batcher: MicroBatcher, description: dict[str, Any]
+        self,
+        folder: OutputFolder,
+        task: Task,
+        engine: Engine,
+        batcher: MicroBatcher,
+        description: dict[str, Any],
+        folder_is_shared: bool,
     ) -> None:
         """`description` holds the manifest's entries that stay the same through the run."""
+        self.folder_is_shared = folder_is_shared
         self.folder = folder
         self.task = task
         self.engine = engine
@@ -84,51 +102,98 @@ class Checkpointer:
         }
         # It may have been resumed only to finish an evaluation.
         has_these_tensors = state.step == self.saved_step and not self.world.on_main(path.is_symlink)
-        if self.world.is_main:
-            self.folder.refuse_links([self.folder.checkpoints.path.name])
-            with explaining_write_errors(path):
+        with explaining_write_errors(path):
+            if self.world.is_main:
+                self.folder.refuse_links([self.folder.checkpoints.path.name])
                 MetricsFile(self.folder.metrics).sync()
-                if has_these_tensors:
-                    write_manifest(path, read_manifest(path) | manifest)
-                else:
-                    write_checkpoint(path, self._tensors(), manifest)
+            if not has_these_tensors:
+                self._write(path, manifest)
+            elif self.world.is_main:
+                write_manifest(path, read_manifest(path) | manifest)
+            if self.world.is_main:
                 self._retention.add(state, timed)
-        elif not has_these_tensors:
-            for _ in self._tensors():  # this rank only gives its shards
-                pass
         self.saved_step = state.step
         self.world.wait_for_everyone()
         self._last_save = time.monotonic()
 
-    @torch.no_grad()
+    def _write(self, path: Path, manifest: Manifest) -> None:
+        """Rank 0 makes a draft, each rank writes its share into it, and rank 0 publishes it."""
+        with publishing(path) if self.world.is_main else nullcontext():
+            self.world.wait_for_everyone()
+            files = self._write_share(path)
+            if self.world.is_main:
+                shapes = {key: list(full_shape(value)) for key, value in trained_parameters(self.task).items()}
+                let_others_read(aside(path))
+                write_manifest(aside(path), manifest | {"shapes": shapes, "files": files})
+
+    def _write_share(self, path: Path) -> dict[str, Any]:
+        """Returns the files of all ranks. If one rank fails, all do, but only once none is writing any more."""
+        files, failure = {}, None
+        try:
+            with explaining_write_errors(path):
+                files = write_pieces(aside(path), self._pieces(), self.world.rank)
+        except TrainingError as error:
+            if self.engine.shards_state and not self.folder_is_shared:  # the others are inside a collective
+                raise
+            failure = str(error)
+        self.world.wait_for_everyone()
+        if failures := list(filter(None, self.world.gather_lists([failure]))):
+            raise TrainingError(failures[0])
+        return dict(self.world.gather_lists(list(files.items())))
+
+    def _pieces(self) -> Iterator[Piece]:
+        """What this rank saves."""
+        engine, parameters = self.engine, trained_parameters(self.task)
+        saves_own_shards = engine.shards_state and self.folder_is_shared
+        writers = {} if saves_own_shards else _deal_out(parameters, self.world.size if self.folder_is_shared else 1)
+        for key, parameter in parameters.items():
+            if saves_own_shards:
+                span = engine.span(parameter)
+                tensors = {kind: engine.read_span(parameter, kind) for kind in KINDS if span}
+            else:
+                span = range(full_shape(parameter).numel() if writers[key] == self.world.rank else 0)
+                tensors = {kind: engine.read(parameter, kind) for kind in KINDS}
+            if not span:
+                continue
+            if not tensors["weight"].isfinite().all():  # such a checkpoint could push the last good one out
+                raise _not_finite(key)
+            yield Piece(key, span, {kind: tensor.cpu() for kind, tensor in tensors.items()})
+
     def restore_weights(self, manifest: Manifest, state: TrainState) -> None:
-        saved = self._open(state.step)
         if manifest["layout"] == self._layout():  # the same cuts too, or the last bits would differ
             self.batcher.budget = Budget(**manifest["budgets"][self.world.rank])
-        for key, parameter in trained_parameters(self.task).items():
-            self.engine.write(parameter, None, saved[f"weight/{key}"])
+        self._restore(state.step, ["weight"])
+
+    def restore_optimizer(self, manifest: Manifest, state: TrainState) -> None:
+        self._restore(state.step, MOMENTS)
+        self.engine.set_step_count(state.step - state.skipped_updates)
+        if manifest["loss_scale"]:
+            self.engine.set_loss_scale(manifest["loss_scale"])
+        self.saved_step = state.step
 
     @torch.no_grad()
-    def restore_optimizer(self, manifest: Manifest, state: TrainState) -> None:
-        saved = self._open(state.step)
+    def _restore(self, step: int, kinds: Sequence[str]) -> None:
+        saved = self._open(step)
         for key, parameter in trained_parameters(self.task).items():
-            for moment in MOMENTS:
-                self.engine.write(parameter, moment, saved[f"{moment}/{key}"])
-        self.engine.restore_counters(state.step - state.skipped_updates, manifest["loss_scale"])
-        self.saved_step = state.step
+            if span := self.engine.span(parameter):
+                for kind in kinds:
+                    self.engine.write_span(parameter, kind, saved.read(kind, key, span))
+        self.world.wait_for_everyone()  # reading may take one rank longer than a collective waits
 
     def export(self, record: dict[str, Any], from_step: int | None) -> None:
         """Exports the present weights, or those in the checkpoint of an earlier step."""
-        earlier = None if from_step is None else self._open(from_step)
+        earlier = self._open(from_step) if from_step is not None and self.world.is_main else None
         keys = {parameter: key for key, parameter in trained_parameters(self.task).items()}
         weights = {}
         for parameter in self.task.exported_parameters():
-            if earlier and parameter in keys:
-                whole = earlier[f"weight/{keys[parameter]}"]
-            else:
+            if from_step is None or parameter not in keys:
                 whole = self.engine.read(parameter)
-            if parameter in keys:
-                _refuse_if_not_finite(keys[parameter], whole)
+            elif earlier:
+                whole = earlier.whole("weight", keys[parameter])
+            else:
+                continue
+            if parameter in keys and not whole.isfinite().all():
+                raise _not_finite(keys[parameter])
             if self.world.is_main:
                 weights[parameter] = whole.to("cpu", torch.float32).contiguous()
         if self.world.is_main:
@@ -138,18 +203,9 @@ class Checkpointer:
                 (draft / "README.md").write_text(card, encoding="utf-8")
         self.world.wait_for_everyone()
 
-    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """One whole tensor at a time, so that no rank ever holds all of the state."""
-        for moment in (None, *MOMENTS):
-            for key, parameter in trained_parameters(self.task).items():
-                whole = self.engine.read(parameter, moment)
-                if moment is None:  # such a checkpoint is of no use, and could push the last good one out
-                    _refuse_if_not_finite(key, whole)
-                yield f"{moment or 'weight'}/{key}", whole
-
     def _open(self, step: int) -> TensorReader:
         saved = TensorReader(self.folder.checkpoints[step])
-        found = {key.removeprefix("weight/"): shape for key, shape in saved.shapes.items() if key.startswith("weight/")}
+        found = saved.shapes
         expected = {key: list(full_shape(parameter)) for key, parameter in trained_parameters(self.task).items()}
         differences = [
             f"{key} (saved: {found.get(key, 'none')}, needed: {expected.get(key, 'none')})"

@@ -15,6 +15,7 @@ from trainloop.monitor.progress import log_summary
 from trainloop.monitor.timers import peak_memory
 from trainloop.training.loop import Trainer
 from trainloop.training.outputs import Outputs
+from trainloop.training.shared_folder import fault_in_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,12 @@ def _export(trainer: Trainer) -> int:
     if trainer.config.run.export_best:
         step = trainer.stopping.best_step() or state.step
     if step != state.step:
-        if fault := trainer.world.on_main(lambda: checkpointer.folder.checkpoints.fault_in(step)):
+        checkpoints, world = checkpointer.folder.checkpoints, trainer.world
+        if checkpointer.folder_is_shared:
+            fault = fault_in_checkpoint(checkpoints, step, world, shared=True)
+        else:
+            fault = world.on_main(lambda: checkpoints.fault_in(step))
+        if fault:
             raise TrainingError(
                 f"The best checkpoint, of step {step}, cannot be exported: {fault}. "
                 "Run again with --resume and without --export-best."

@@ -79,11 +79,24 @@ class Trainer:
                 filler=self.batcher.filler,
             )
 
+        lr = self.engine.learning_rate(step)
+        loss_scale = self.engine.loss_scale()  # only fp16 has one
+        prepared, totals = self.update_weights(update, lr)
+        while self.engine.overflowed():  # a loss scale that was too high is no reason to lose these rows
+            prepared, totals = self.update_weights(update, lr)
+        if loss_scale and not math.isfinite(self.engine.grad_norm):  # the scale was not to blame
+            self.engine.set_loss_scale(loss_scale)
+
+        self.state.step = step
+        self.state.settled = False
+        self.log_step(rows, prepared, totals, lr, started)
+
+    def update_weights(self, update: Update, lr: float) -> tuple[Update, Totals]:
         self.task.train()
         # If memory runs out, the next attempt has smaller micro-batches. That changes no result.
         for attempt in self.batcher.attempts():
             with attempt:
-                self.seed_dropout(step)
+                self.seed_dropout(update.step)
                 prepared = self.task.prepare_step(update, self.inference)
                 totals = self.accumulate(prepared)
 
@@ -91,12 +104,8 @@ class Trainer:
             self.engine.reduce_gradients()
         with self.timer("optim_step_time"):
             self.engine.clip_gradients()
-            lr = self.engine.learning_rate(step)
             self.engine.step(lr)
-
-        self.state.step = step
-        self.state.settled = False
-        self.log_step(rows, prepared, totals, lr, started)
+        return prepared, totals
 
     def accumulate(self, update: Update) -> Totals:
         """Leave the update's gradient in the model, and return this rank's sums."""

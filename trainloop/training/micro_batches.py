@@ -85,11 +85,11 @@ class MicroBatcher:
         self._running = micro_batch.examples
         if not (self.may_recompute and self.task.training):
             return
-        if self.engine.lockstep:  # all ranks must run the same layers again
-            tokens = max(self.budget.tokens_with_prefix, self.longest_row)
+        if self.engine.lockstep:
+            share = self.budget.share_in_lockstep(self.longest_row)
         else:
-            tokens = self.task.computed_tokens(micro_batch.examples)
-        self.task.recompute_activations(self.budget.share_to_recompute(tokens))
+            share = self.budget.share_to_recompute(self.task.computed_tokens(micro_batch.examples))
+        self.task.recompute_activations(share)
 
     def attempts(self) -> Iterator[Attempt]:
         """Use it as `for attempt in attempts(): with attempt: ...`. It ends once the block has had enough memory."""

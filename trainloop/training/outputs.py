@@ -5,6 +5,7 @@ from typing import Any
 
 from trainloop.checkpoint.atomic import explaining_write_errors, write_file
 from trainloop.checkpoint.folder import OutputFolder
+from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
 from trainloop.monitor.metrics import Event, MetricsFile
 from trainloop.monitor.profiler import Profiler
@@ -16,12 +17,13 @@ REPORT_SHARE = 0.02  # of the run's time, at most
 
 
 class Outputs:
-    def __init__(self, config: Config, folder: OutputFolder, first_step: int, total_steps: int) -> None:
+    def __init__(self, config: Config, folder: OutputFolder, state: TrainState, total_steps: int) -> None:
+        first_step = state.step
         self.folder = folder
         self.metrics = MetricsFile(folder.metrics)
         self._next_report = 0.0
         with explaining_write_errors(folder.path):
-            trackers = Trackers(config, folder.path, first_step)
+            trackers = Trackers(config, folder.path, first_step, state.tracker_runs)
         self.displays: list[Any] = [Progress(first_step, total_steps), trackers]
         self.profiler = None
         if config.run.profile:

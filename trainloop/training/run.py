@@ -43,6 +43,7 @@ from trainloop.training.inference import Inference
 from trainloop.training.loop import Trainer
 from trainloop.training.micro_batches import MicroBatcher
 from trainloop.training.outputs import Outputs
+from trainloop.training.shared_folder import is_shared, newest_whole_checkpoint
 from trainloop.training.stopping import Callbacks, Stopping, evaluation_ends_run
 
 logger = logging.getLogger(__name__)
@@ -91,7 +92,7 @@ class Run:
     def _set_up(self, launch: Surroundings) -> Trainer | None:
         """None if the folder holds this very run, finished."""
         world = self.world
-        manifest, finished_at = world.on_main(self._inspect_folder)
+        manifest, finished_at = self._inspect_folder()
         if manifest is None and finished_at is not None:
             return None
 
@@ -136,11 +137,12 @@ class Run:
 
     def _inspect_folder(self) -> tuple[Manifest | None, int | None]:
         """The checkpoint to resume and, if the folder's run has finished, at which step."""
-        self.folder.check_usable(self.requested)
+        self.world.on_main(lambda: self.folder.check_usable(self.requested))
+        self.folder_is_shared = is_shared(self.folder, self.world)
         if not self.requested.run.resume:
             return None, None
-        manifest = self.folder.checkpoints.newest_whole()
-        finished_at = self.folder.finished_step(has_checkpoint=manifest is not None)
+        manifest = newest_whole_checkpoint(self.folder.checkpoints, self.world, self.folder_is_shared)
+        finished_at = self.world.on_main(lambda: self.folder.finished_step(has_checkpoint=manifest is not None))
         if manifest is None and finished_at is None:
             logger.info("%s has no checkpoint, so the run starts from step 0.", self.folder.path)
         return manifest, finished_at
@@ -164,6 +166,7 @@ class Run:
         if config.objects.given():
             _check_ranks_agree(world, data.fingerprints() | task.identity())
         engine.prepare(task)
+        engine.check_precision_in_use(task)
         engine.tune_process()
 
         timer = PhaseTimer(world.device)
@@ -191,7 +194,7 @@ class Run:
             inference=Inference(task, engine, batcher, timer, stopping),
             timer=timer,
             recorder=recorder_class(state.totals, peak_flops(world.device) * world.size),
-            checkpointer=Checkpointer(self.folder, task, engine, batcher, description),
+            checkpointer=Checkpointer(self.folder, task, engine, batcher, description, self.folder_is_shared),
             stopping=stopping,
         )
 
@@ -203,7 +206,7 @@ class Run:
         self.world.on_main(lambda: self.folder.start(config, resumed_state, self.run_id, trainer.engine.files()))
         _announce(trainer)
         if self.world.is_main:
-            outputs = Outputs(config, self.folder, state.step, trainer.schedule.total_steps)
+            outputs = Outputs(config, self.folder, state, trainer.schedule.total_steps)
             self.outputs = self.cleanup.enter_context(closing(outputs))
             trainer.recorder.sinks += [outputs, trainer.stopping.callbacks]
         trainer.recorder.sinks += self.sinks
@@ -232,8 +235,8 @@ def _check_ranks_agree(world: World, fingerprints: dict[str, Any]) -> None:
         for name, fingerprint in by_rank[0].items():
             if theirs[name] != fingerprint:
                 raise UsageError(
-                    f"Ranks 0 and {rank} differ in this: {name}. Give every rank the same model, and all of the rows "
-                    "in the same order; trainloop divides them itself."
+                    f"Ranks 0 and {rank} differ in the {name.replace('_', ' ')}. Give every rank the same model, "
+                    "and all of the rows in the same order; trainloop divides them itself."
                 )
 
 
@@ -243,7 +246,7 @@ def _announce(trainer: Trainer) -> None:
     hardware = f"{trainer.engine.name} on {trainer.world.size} x {trainer.world.device.type}"
     precision = "fp32" if config.hardware.mx == "no" else config.hardware.mx
     memory = f"{budget.tokens} tokens at a time"
-    if batcher.may_recompute and budget.tokens_kept < max(budget.tokens, batcher.longest_row):
+    if batcher.may_recompute and budget.share_to_recompute(max(budget.tokens, batcher.longest_row)):
         memory += ", recomputing activations as memory requires"
     rows = config.batch.global_batch_size
     logger.info("Training %s of %d rows: %s, %s, %s.", work, rows, hardware, precision, memory)

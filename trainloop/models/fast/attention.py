@@ -1,7 +1,6 @@
 """Attention for packed rows: each attends to itself and its shared prefixes, so no mask over the pack is built."""
 
 import sys
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,9 +11,13 @@ from transformers import AttentionInterface
 from trainloop import compat
 from trainloop.models.fast.batch import Layout
 from trainloop.models.fast.blocked_attention import blocked_attention
+from trainloop.models.fast.pack_indices import padded_groups, varlen_bounds
 
 PACKED_ATTENTION = "trainloop_packed"
 SHORT_ROW = 256
+WIDEST_FLASH_HEAD = 256
+
+Options = dict[str, Any]
 
 
 def packed_attention(
@@ -30,15 +33,66 @@ def packed_attention(
     """Takes (1, heads, tokens, width) and returns (1, tokens, heads, width), as transformers' kernels do."""
     if layout is None or attention_mask is not None:
         raise NotImplementedError("the model does not hand the rows' boundaries to its attention layers")
+    if "varlen" in extras and _flash_applies(query, value) and not _needs_own_kernel(options):
+        return attend_in_one_kernel(query, key, value, layout, options), None
+    if "grouped_attention" in extras:
+        return _attend_in_groups(module, query, key, value, layout, options), None
+    return attend_row_by_row(module, query, key, value, layout, options, "blocked_attention" in extras), None
+
+
+def attend_in_one_kernel(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
+    """CUDA's variable-length flash kernel. It aligns each segment's queries with the end of its keys."""
+    bounds = varlen_bounds(layout, query.device)
+    query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    if bounds.keys is not None:
+        key, value = key.index_select(0, bounds.keys), value.index_select(0, bounds.keys)
+    attended = compat.varlen_attention(
+        query,
+        key,
+        value,
+        bounds.of_queries,
+        bounds.of_keys,
+        max(layout.lengths),
+        bounds.longest_context,
+        scale=options.get("scaling"),
+        window_size=((options.get("sliding_window") or 0) - 1, 0),
+    )
+    return attended[None]
+
+
+def _attend_in_groups(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options
+) -> Tensor:
+    """For a GPU without that kernel: one call for all segments of like length."""
+
+    def pick(tensor: Tensor, places: Tensor) -> Tensor:
+        return tensor[0].transpose(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
+
+    groups, found_at = padded_groups(layout, query.device)
+    attended = []
+    for group in groups:
+        inputs = pick(query, group.queries), pick(key, group.keys), pick(value, group.keys)
+        attended.append(_attend(module, *inputs, group.positions, options, repeat_keys=True).flatten(0, 1))
+    return torch.cat(attended).index_select(0, found_at)[None]
+
+
+def attend_row_by_row(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options, blocked: bool
+) -> Tensor:
+    """For a CPU, where a call costs little and padding much."""
     queries, keys, values = (tensor.split(layout.lengths, dim=2) for tensor in (query, key, value))
-    if "varlen" in extras and _flash_applies(value) and not _needs_own_kernel(options):
-        return _attend_in_one_kernel(query, keys, values, layout, options), None
-    blocked = "blocked_attention" in extras
-    attended = [
-        _attend(module, segment_query, _joined(keys, context), _joined(values, context), blocked, options)
-        for segment_query, context in zip(queries, layout.contexts, strict=True)
-    ]
-    return torch.cat(attended, dim=1), None
+    blocked = blocked and not _needs_own_kernel(options) and not options.get("dropout")
+    attended = []
+    for query, context in zip(queries, layout.contexts, strict=True):
+        key, value = _joined(keys, context), _joined(values, context)
+        length, earlier = key.shape[2], key.shape[2] - query.shape[2]
+        if blocked and (length > SHORT_ROW or value.dtype != torch.float32):  # else torch's kernel is as fast
+            scale = options.get("scaling") or query.shape[-1] ** -0.5
+            attended.append(blocked_attention(query, key, value, scale, options.get("sliding_window") or length))
+        else:
+            positions = torch.arange(earlier, length, device=query.device)[None] if earlier else None
+            attended.append(_attend(module, query, key, value, positions, options, repeat_keys=query.is_cuda))
+    return torch.cat(attended, dim=1)
 
 
 def _joined(parts: tuple[Tensor, ...], chosen: list[int]) -> Tensor:
@@ -46,25 +100,29 @@ def _joined(parts: tuple[Tensor, ...], chosen: list[int]) -> Tensor:
 
 
 def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, blocked: bool, options: dict[str, Any]
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor | None,
+    options: Options,
+    repeat_keys: bool,
 ) -> Tensor:
-    length, earlier = key.shape[2], key.shape[2] - query.shape[2]
+    """`positions` has each query's index among its keys, (segments, queries), unless queries and keys start alike."""
+    length = key.shape[2]
     window = options.get("sliding_window") or length
     own_kernel = _needs_own_kernel(options)
-    # On short rows in fp32, torch's kernel is as fast.
-    pays = length > SHORT_ROW or value.dtype != torch.float32
-    if blocked and pays and not own_kernel and not options.get("dropout"):
-        return blocked_attention(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5, window)
     visible = None
-    if own_kernel or earlier or length > window:
-        visible = query.new_ones(query.shape[2], length, dtype=torch.bool).tril(earlier).triu(earlier + 1 - window)
+    if own_kernel or positions is not None or length > window:
+        of_keys = torch.arange(length, device=query.device)
+        of_queries = (of_keys[None] if positions is None else positions)[:, None, :, None]
+        visible = (of_keys <= of_queries) & (of_keys > of_queries - window)
     if own_kernel:
         assert visible is not None
         bias = query.new_zeros(visible.shape).masked_fill(~visible, torch.finfo(query.dtype).min)
         eager = sys.modules[type(module).__module__].eager_attention_forward
-        return eager(module, query, key, value, bias[None, None], **options)[0]
-    if query.is_cuda and (visible is not None or not _flash_applies(value)):
-        # Only the flash kernel shares keys between heads; the fallback would build the whole score matrix.
+        return eager(module, query, key, value, bias, **options)[0]
+    if repeat_keys:  # CUDA's memory-efficient kernel shares no keys between heads, and its fallback holds all scores
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     attended = scaled_dot_product_attention(
         query,
@@ -79,39 +137,14 @@ def _attend(
     return attended.transpose(1, 2)
 
 
-def _attend_in_one_kernel(
-    query: Tensor, keys: tuple[Tensor, ...], values: tuple[Tensor, ...], layout: Layout, options: dict[str, Any]
-) -> Tensor:
-    """CUDA's variable-length flash kernel. It aligns each segment's queries with the end of its keys."""
-    order = [index for context in layout.contexts for index in context]
-    key_lengths = [sum(layout.lengths[index] for index in context) for context in layout.contexts]
-    bounds = torch.tensor([[0, *accumulate(lengths)] for lengths in (layout.lengths, key_lengths)], dtype=torch.int32)
-    bounds = bounds.pin_memory().to(query.device, non_blocking=True)
-    query, key, value = (
-        tensor[0].transpose(0, 1).to(values[0].dtype)
-        for tensor in (query, _joined(keys, order), _joined(values, order))
-    )
-    attended = compat.varlen_attention(
-        query,
-        key,
-        value,
-        bounds[0],
-        bounds[1],
-        max(layout.lengths),
-        max(key_lengths),
-        scale=options.get("scaling"),
-        window_size=((options.get("sliding_window") or 0) - 1, 0),
-    )
-    return attended[None]
-
-
-def _needs_own_kernel(options: dict[str, Any]) -> bool:
+def _needs_own_kernel(options: Options) -> bool:
     """SDPA can express neither capped scores nor attention sinks."""
     return options.get("softcap") is not None or options.get("s_aux") is not None
 
 
-def _flash_applies(value: Tensor) -> bool:
-    return value.is_cuda and value.dtype != torch.float32
+def _flash_applies(query: Tensor, value: Tensor) -> bool:
+    width = value.shape[-1]
+    return value.dtype != torch.float32 and query.shape[-1] == width and width % 8 == 0 and width <= WIDEST_FLASH_HEAD
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

@@ -13,7 +13,13 @@ from trainloop.data.example import Tokens
 from trainloop.data.prefixes import find_segments
 
 
-@dataclass
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for a GPU."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+@dataclass(eq=False)
 class Layout:
     """The segments of a pack. Each attends to itself and to the shared prefixes before it, and to nothing else."""
 

@@ -14,8 +14,6 @@ from trainloop.models.device_setup import full_shape
 from trainloop.models.fast.linear import compute_dtype
 from trainloop.models.fast.matmul import product, transposed_product
 
-LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
-
 
 @dataclass(frozen=True)
 class LogitTransform:
@@ -41,33 +39,38 @@ def pick_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
     return -nn.functional.cross_entropy(logits.float(), targets, reduction="none")
 
 
-def head_logprobs(
-    head: nn.Module,
-    forward: Callable[[Tensor], Tensor],
-    hidden: Tensor,
-    targets: Tensor,
-    transform: LogitTransform,
-    *,
-    sharded: bool,
-    summed: bool,
-    onednn: bool,
-) -> tuple[Tensor, Tensor]:
-    """The log-probability of each target, (labels,), and their sum. `forward` is the head's own.
+@dataclass(frozen=True)
+class HeadOptions:
+    transform: LogitTransform
+    logits_per_chunk: int
+    sharded: bool  # each call of the head gathers its weights
+    summed: bool  # a hint that only the sum will be differentiated, which saves a trained head a second pass
+    onednn: bool
 
-    `summed` is a hint that only the sum will be differentiated, which saves a trained head a second pass.
-    """
+    def rows_per_chunk(self, labels: int, vocabulary: int) -> int:
+        """Even chunks: each reads the whole weight, however few rows it has."""
+        most = max(64, self.logits_per_chunk // vocabulary)
+        return max(1, math.ceil(labels / max(1, math.ceil(labels / most))))
+
+
+def head_logprobs(
+    head: nn.Module, forward: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, options: HeadOptions
+) -> tuple[Tensor, Tensor]:
+    """The log-probability of each target, (labels,), and their sum. `forward` is the head's own."""
     if matrix := _as_matrix(head):
         hidden = hidden.to(compute_dtype(hidden, matrix[0]))
         with torch.autocast(hidden.device.type, enabled=False):
-            return _ChunkedHead.apply(hidden, *matrix, targets, transform, torch.is_grad_enabled(), summed, onednn)
+            if hidden.dtype == torch.float16:
+                return _LossScaledHead.apply(hidden, *matrix, targets, options)
+            return _ChunkedHead.apply(hidden, *matrix, targets, options, torch.is_grad_enabled())
 
     def through_module(hidden: Tensor, targets: Tensor) -> Tensor:
-        return pick_logprobs(transform(forward(hidden)), targets)
+        return pick_logprobs(options.transform(forward(hidden)), targets)
 
-    if sharded:  # each call gathers weights, and the ranks' chunk counts would differ
+    if options.sharded:  # the ranks' chunk counts would differ
         logprobs = through_module(hidden, targets)
     else:
-        rows = _rows_per_chunk(hidden, full_shape(head.weight)[0])  # type: ignore[arg-type]
+        rows = options.rows_per_chunk(len(hidden), full_shape(head.weight)[0])  # type: ignore[arg-type]
         chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
         logprobs = torch.cat([checkpoint(through_module, *chunk, use_reentrant=False) for chunk in chunks])
     return logprobs, logprobs.sum()
@@ -84,17 +87,11 @@ def _as_matrix(head: Any) -> tuple[Tensor, Tensor | None] | None:
     return None
 
 
-def _rows_per_chunk(hidden: Tensor, vocabulary: int) -> int:
-    """Even chunks: each reads the whole weight, however few rows it has."""
-    most = max(64, LOGITS_PER_CHUNK.get(hidden.device.type, 2**26) // vocabulary)
-    return max(1, math.ceil(len(hidden) / max(1, math.ceil(len(hidden) / most))))
-
-
 def _score_chunk(
     logits: Tensor, targets: Tensor, transform: LogitTransform, with_slope: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Log-probabilities, and each one's derivative by its own row of raw logits, which it overwrites."""
-    dtype, logits = logits.dtype, transform(logits)
+    """Log-probabilities, and each one's derivative by its own row of raw logits, in fp32. It overwrites those."""
+    logits = transform(logits)
     uncapped_share = 1 - (logits / transform.cap).square_() if with_slope and transform.cap else None
     all_logprobs = torch.log_softmax(logits, dim=1, out=logits)
     logprobs = all_logprobs.gather(1, targets[:, None])
@@ -104,7 +101,51 @@ def _score_chunk(
     slope = all_logprobs.exp_().scatter_(1, targets[:, None], logprobs.expm1())
     if uncapped_share is not None:
         slope *= uncapped_share
-    return logprobs[:, 0], slope.to(dtype)
+    return logprobs[:, 0], slope
+
+
+def _sweep(
+    ctx: Any,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    *,
+    for_hidden: bool = False,
+    for_head: bool = False,
+    label_weights: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """One pass over the chunks: the log-probabilities, and the gradients that are asked for."""
+    options: HeadOptions = ctx.options
+    logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
+    by_hidden = torch.empty_like(hidden) if for_hidden else None
+    by_weight = torch.zeros_like(weight, dtype=torch.float32) if for_head and ctx.needs_input_grad[1] else None
+    by_bias = logprobs.new_zeros(len(weight)) if for_head and ctx.needs_input_grad[2] else None
+    weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+    rows = options.rows_per_chunk(len(hidden), len(weight))
+    for start in range(0, len(hidden), rows):
+        chunk = slice(start, start + rows)
+        logits = product(hidden[chunk], weight.T, options.onednn, bias)
+        logprobs[chunk], slope = _score_chunk(logits, targets[chunk], options.transform, for_hidden or for_head)
+        del logits
+        if slope is None:
+            continue
+        if label_weights is not None:
+            slope *= label_weights.expand(len(hidden))[chunk, None]
+        slope = slope.to(hidden.dtype)
+        if by_hidden is not None:
+            by_hidden[chunk] = product(slope, weight, options.onednn)
+        if by_weight is not None:
+            by_weight += transposed_product(slope, hidden[chunk], options.onednn)
+        if by_bias is not None:
+            by_bias += slope.sum(0, dtype=torch.float32)
+        del slope
+    return logprobs, by_hidden, by_weight, by_bias
+
+
+def _label_weights(ctx: Any, by_logprobs: Tensor | None, by_sum: Tensor | None) -> Any:
+    """What each label's slope counts for, or one number for all."""
+    return -ctx.options.transform.scale * sum(upstream for upstream in (by_logprobs, by_sum) if upstream is not None)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -117,64 +158,47 @@ class _ChunkedHead(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        transform: LogitTransform,
+        options: HeadOptions,
         differentiate: bool,
-        summed: bool,
-        onednn: bool,
     ) -> tuple[Tensor, Tensor]:
-        ctx.onednn = onednn
         ctx.set_materialize_grads(False)
-        ctx.transform, ctx.head_trains = transform, any(ctx.needs_input_grad[1:3])
-        head_weights = hidden.new_ones(()) if differentiate and summed and ctx.head_trains else None
-        logprobs, by_hidden, by_weight, by_bias = _ChunkedHead._sweep(
-            ctx, hidden, weight, bias, targets, for_hidden=differentiate, head_weights=head_weights
+        ctx.options, ctx.head_trains = options, any(ctx.needs_input_grad[1:3])
+        for_head = differentiate and options.summed and ctx.head_trains
+        logprobs, by_hidden, by_weight, by_bias = _sweep(
+            ctx, hidden, weight, bias, targets, for_hidden=differentiate, for_head=for_head
         )
         ctx.save_for_backward(hidden, weight, bias, targets, by_hidden)
-        ctx.summed_gradients = None if head_weights is None else (by_weight, by_bias)
+        ctx.summed_gradients = (by_weight, by_bias) if for_head else None
         return logprobs, logprobs.sum()
 
     @staticmethod
     def backward(ctx: Any, by_logprobs: Tensor | None, by_sum: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, by_hidden = ctx.saved_tensors
-        factor = -ctx.transform.scale * sum(upstream for upstream in (by_logprobs, by_sum) if upstream is not None)
+        *inputs, by_hidden = ctx.saved_tensors
+        weights = _label_weights(ctx, by_logprobs, by_sum)
         head_gradients: list[Tensor | None] = [None, None]
         if by_logprobs is None and ctx.summed_gradients:
-            head_gradients = [None if part is None else part.mul_(factor) for part in ctx.summed_gradients]
+            head_gradients = [None if part is None else part.mul_(weights) for part in ctx.summed_gradients]
         elif ctx.head_trains:
-            _, _, *head_gradients = _ChunkedHead._sweep(ctx, hidden, weight, bias, targets, False, factor)
+            _, _, *head_gradients = _sweep(ctx, *inputs, for_head=True, label_weights=weights)
         ctx.summed_gradients = None
-        return (by_hidden * factor.reshape(-1, 1)).to(hidden.dtype), *head_gradients, None, None, None, None, None
+        return (by_hidden * weights.reshape(-1, 1)).to(by_hidden.dtype), *head_gradients, None, None, None
+
+
+class _LossScaledHead(torch.autograd.Function):
+    """For fp16, whose gradients stay in range only under the loss scale. So they wait for the backward pass."""
 
     @staticmethod
-    def _sweep(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        for_hidden: bool,
-        head_weights: Tensor | None,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        """One pass over the chunks. With `head_weights`, one per label or one for all, also the head's gradients."""
-        for_head = head_weights is not None
-        logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
-        by_hidden = torch.empty_like(hidden) if for_hidden else None
-        by_weight = torch.zeros_like(weight, dtype=torch.float32) if for_head and ctx.needs_input_grad[1] else None
-        by_bias = logprobs.new_zeros(len(weight)) if for_head and ctx.needs_input_grad[2] else None
-        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
-        rows = _rows_per_chunk(hidden, len(weight))
-        for start in range(0, len(hidden), rows):
-            chunk = slice(start, start + rows)
-            logits = product(hidden[chunk], weight.T, ctx.onednn, bias)
-            logprobs[chunk], slope = _score_chunk(logits, targets[chunk], ctx.transform, for_hidden or for_head)
-            if slope is None:
-                continue
-            if by_hidden is not None:
-                by_hidden[chunk] = product(slope, weight, ctx.onednn)
-            if head_weights is not None:
-                weights = head_weights.expand(len(hidden))[chunk].to(hidden.dtype)
-                if by_weight is not None:
-                    by_weight += transposed_product(slope, hidden[chunk] * weights[:, None], ctx.onednn)
-                if by_bias is not None:
-                    by_bias += weights @ slope
-        return logprobs, by_hidden, by_weight, by_bias
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: HeadOptions
+    ) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        ctx.options = options
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        logprobs, *_ = _sweep(ctx, hidden, weight, bias, targets)
+        return logprobs, logprobs.sum()
+
+    @staticmethod
+    def backward(ctx: Any, by_logprobs: Tensor | None, by_sum: Tensor | None) -> tuple[Tensor | None, ...]:
+        weights = _label_weights(ctx, by_logprobs, by_sum)
+        _, *gradients = _sweep(ctx, *ctx.saved_tensors, for_hidden=True, for_head=True, label_weights=weights)
+        return *gradients, None, None

@@ -86,9 +86,17 @@ def _liger_mlp(self: Any, x: Tensor) -> Tensor:
     return self.down_proj(liger_swiglu(self.gate_proj(x), self.up_proj(x)))
 
 
+def torchs_fused_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """One kernel on CUDA. It sums in fp32 by itself; autocast would also widen its input and its result."""
+    with torch.autocast(x.device.type, enabled=False):
+        if x.dtype == weight.dtype:
+            return nn.functional.rms_norm(x, weight.shape, weight, eps)
+        return weight * nn.functional.rms_norm(x, weight.shape, eps=eps)
+
+
 def _fused_norm(self: Any, hidden_states: Tensor) -> Tensor:
-    if hidden_states.is_cuda:  # torch has a fused kernel there
-        return self.weight * nn.functional.rms_norm(hidden_states, self.weight.shape, eps=self.variance_epsilon)
+    if hidden_states.is_cuda:
+        return torchs_fused_norm(hidden_states, self.weight, self.variance_epsilon)
     return _RmsNorm.apply(hidden_states, self.weight, self.variance_epsilon)
 
 

@@ -12,10 +12,13 @@ from torch import Tensor
 
 from trainloop.data.example import Tokens
 from trainloop.models.fast.attention import PACKED_ATTENTION
+from trainloop.models.fast.balancing import balancing_by_row, is_usual_loss
 from trainloop.models.fast.batch import TokenBatch, packed_batch, padded_batch
-from trainloop.models.fast.head import LogitTransform, head_logprobs, pick_logprobs
+from trainloop.models.fast.head import HeadOptions, LogitTransform, head_logprobs, pick_logprobs
 from trainloop.models.fast.kernels import install_kernels
 from trainloop.models.loading import quiet_transformers
+
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,9 @@ class Scorer:
         self._options: dict[str, Any] = {"use_cache": False}
         if self.balancing_weight:
             self._options["output_router_logits"] = True
+        if self.balancing_weight and self._balancing_loss:
+            is_usual_loss(self._balancing_loss)  # settled now, and not in the middle of a forward
+        self.device_type: str | None = None  # whose chunk size the head takes, if not that of the model's device
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
         if fast_path.layout == "packed":
             self._use_attention(PACKED_ATTENTION)
@@ -143,8 +149,14 @@ class Scorer:
 
         def forward(hidden: Tensor) -> tuple[Tensor, Tensor]:
             hidden = hidden.flatten(0, -2).index_select(0, batch.positions)
-            options = {"sharded": self.sharded, "summed": summed, "onednn": "onednn" in self.fast_path.extras}
-            return head_logprobs(head, own_forward, hidden, batch.targets, self.transform, **options)
+            options = HeadOptions(
+                self.transform,
+                logits_per_chunk=LOGITS_PER_CHUNK.get(self.device_type or hidden.device.type, 2**26),
+                sharded=self.sharded,
+                summed=summed,
+                onednn="onednn" in self.fast_path.extras,
+            )
+            return head_logprobs(head, own_forward, hidden, batch.targets, options)
 
         def keep_result(_head: Any, _inputs: Any, result: tuple[Tensor, Tensor]) -> Tensor:
             results.append(result)
@@ -161,14 +173,10 @@ class Scorer:
                 head.forward = own_forward
 
     def _balancing(self, outputs: Any, batch: TokenBatch) -> Tensor | None:
-        """Per row, because this loss is not linear in the batch: over a whole batch it would depend on the split."""
         if not self.balancing_weight or self._balancing_loss is None:
             return None
         layers = [logits.flatten(0, -2) for logits in outputs.router_logits if isinstance(logits, Tensor)]
         if not layers:
             return batch.positions.new_zeros(len(batch.places), dtype=torch.float32)
-        experts, chosen = layers[0].shape[-1], self.model.num_experts_per_tok
-        rows = [
-            self._balancing_loss(tuple(logits[place] for logits in layers), experts, chosen) for place in batch.places
-        ]
-        return self.balancing_weight * torch.stack(rows).float()
+        chosen = self.model.num_experts_per_tok
+        return self.balancing_weight * balancing_by_row(self._balancing_loss, layers, batch.places, chosen)

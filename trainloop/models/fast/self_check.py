@@ -1,16 +1,14 @@
 """Chooses the fast path at start-up, by holding each candidate against the model's own forward.
 
-The check runs on a second copy of the model's first layers, in fp32. So its tolerance is tight whatever the run's
-precision, it fits beside any engine, and it cannot disturb the weights that will be trained.
+The check runs on a miniature of the model, in fp32. So its tolerance is tight whatever the run's precision, it needs
+little memory, and it cannot disturb the weights that will be trained.
 """
 
-import copy
 import inspect
-import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,16 +17,15 @@ from torch import Tensor, nn
 from trainloop.data.example import Tokens
 from trainloop.data.prefixes import MIN_SHARED_TOKENS
 from trainloop.errors import UsageError, abridge, describe
-from trainloop.models.fast.attention import SHORT_ROW
+from trainloop.models.fast.attention import SHORT_ROW, attend_in_one_kernel, attend_row_by_row
+from trainloop.models.fast.batch import Layout
 from trainloop.models.fast.head import pick_logprobs
 from trainloop.models.fast.kernels import remove_kernels
 from trainloop.models.fast.scoring import FastPath, Scorer
-from trainloop.models.loading import per_layer_lists, transformer_blocks, with_first_layers
-
-logger = logging.getLogger(__name__)
 
 LOGPROB_TOLERANCE = 1e-4  # for any one label, relative to 1 + its size
 GRADIENT_TOLERANCE = 1e-3  # for any one tensor, relative to its norm
+VARLEN_TOLERANCE = 0.04  # rounding to bf16 gives under 0.01, and a mask that is one token off more than 0.15
 # Lengths at which a model starts to behave differently.
 THRESHOLDS = (
     "sliding_window",
@@ -49,45 +46,36 @@ class Outcome:
     gradients: dict[str, Tensor | None]
 
 
-def shallow_config(skeleton: Any) -> Any:
-    """The config with the fewest first layers, at least two, that include every kind of layer."""
-    config = copy.deepcopy(skeleton.config)
-    text_config = config.get_text_config()
-    depth, blocks = getattr(text_config, "num_hidden_layers", None), transformer_blocks(skeleton)
-    if depth != len(blocks):
-        return config
-    per_layer = per_layer_lists(text_config)
-    kinds = [repr([_kind(block), [value[i] for value in per_layer.values()]]) for i, block in enumerate(blocks)]
-    needed = min(depth, max(2, 1 + max(map(kinds.index, kinds))))
-    try:
-        config = with_first_layers(config, needed)
-        with torch.device("meta"):
-            shallow = type(skeleton)(copy.deepcopy(config))
-    except Exception:  # a config that describes its layers in some other way
-        return copy.deepcopy(skeleton.config)
-    same_layers = list(map(_kind, transformer_blocks(shallow))) == list(map(_kind, blocks[:needed]))
-    return config if same_layers else copy.deepcopy(skeleton.config)
+@dataclass
+class Verdict:
+    fast_path: FastPath
+    warnings: list[str]
+
+    def to_json(self) -> list[Any]:
+        return [self.fast_path.layout, self.fast_path.chunked_head, sorted(self.fast_path.extras), self.warnings]
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> "Verdict":
+        layout, chunked_head, extras, warnings = stored
+        return cls(FastPath(layout, chunked_head, frozenset(extras)), warnings)
 
 
-def _kind(block: nn.Module) -> list[Any]:
-    def switches(module: nn.Module) -> dict[str, Any]:
-        simple = {name: value for name, value in vars(module).items() if isinstance(value, bool | str | None)}
-        return {name: value for name, value in simple.items() if not name.startswith("_") and name != "training"}
-
-    return [(type(module).__name__, switches(module)) for module in block.modules()]
-
-
-def probe_rows(model: Any, longest: int) -> list[Tokens]:
-    """Unequal rows, one of them past every threshold that the data crosses. Its two ends are scored."""
-    config = model.config.get_text_config()
+def probe_lengths(config: Any, longest: int) -> list[int]:
+    """Unequal, and one of them past every threshold that the data crosses."""
+    config = config.get_text_config()
     settings = vars(config) | (getattr(config, "rope_parameters", None) or {})
     crossed = [value for name in THRESHOLDS if type(value := settings.get(name)) is int and 0 < value < longest]
     if longest > SHORT_ROW:  # where our own attention changes its kernel
         crossed.append(SHORT_ROW)
+    return [min(length, longest) for length in (11, max(crossed, default=0) + ROW_LENGTH, 3, 23)]
+
+
+def probe_rows(model: Any, longest: int) -> list[Tokens]:
+    """The two ends of each are scored."""
+    config = model.config.get_text_config()
     generator = torch.Generator().manual_seed(0)
     rows = []
-    for length in (11, max(crossed, default=0) + ROW_LENGTH, 3, 23):
-        length = min(length, longest)
+    for length in probe_lengths(config, longest):
         ids = torch.randint(config.vocab_size, (length,), generator=generator).tolist()
         rows.append(Tokens(ids, [i < 6 or i > length - ROW_LENGTH // 2 for i in range(length)]))
     rows[0].ids[-2:] = [config.vocab_size - 1] * 2  # added tokens come last
@@ -98,21 +86,21 @@ def probe_rows(model: Any, longest: int) -> list[Tokens]:
 
 def choose_fast_path(
     model: Any, longest: int, techniques: frozenset[str], balancing_weight: float | None = None
-) -> FastPath:
+) -> Verdict:
     """The fastest path within `techniques` that gives the model's own loss and gradients."""
     model.eval()
     rows = probe_rows(model, longest)
     reference = _differentiate(model, _own_logprobs(model, rows))
-    _warn_of_unused_adapters(reference)
+    warnings = _unused_adapters(reference)
+    if "varlen" in techniques and (fault := varlen_problem(model.device)):
+        warnings.append(f"Self-check: the variable-length attention kernel is left out, as {fault}.")
+        techniques -= {"varlen"}
 
     @cache
     def problem(fast_path: FastPath) -> str | None:
         own_attention = model.config._attn_implementation
         try:
-            scorer = Scorer(model, fast_path, balancing_weight)
-            if "varlen" in fast_path.extras and (fault := _varlen_problem(scorer, rows)):
-                return fault
-            return _difference(_through(scorer, rows), reference)
+            return _difference(_through(Scorer(model, fast_path, balancing_weight), rows), reference)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -127,8 +115,7 @@ def choose_fast_path(
 
     fastest = replace(candidates[0], extras=_possible_extras(candidates[0], techniques))
     if not problem(fastest):
-        logger.info("Self-check: the model's own loss and gradients are matched by %s.", fastest)
-        return fastest
+        return Verdict(fastest, warnings)
 
     chosen = next((candidate for candidate in candidates if not problem(candidate)), None)
     if chosen is None:
@@ -142,14 +129,14 @@ def choose_fast_path(
             failures.append(f"{extra} ({fault})")
         else:
             chosen = extended
-    logger.warning("Self-check: falling back to %s. Not exact for this model: %s.", chosen, "; ".join(failures))
-    return chosen
+    warnings.append(f"Self-check: falling back to {chosen}. Not exact for this model: {'; '.join(failures)}.")
+    return Verdict(chosen, warnings)
 
 
 def _possible_extras(fast_path: FastPath, techniques: frozenset[str]) -> frozenset[str]:
     extras = techniques - {"packing", "chunked_head", "allocator"}
     if fast_path.layout != "packed":
-        extras -= {"shared_prefixes", "blocked_attention", "varlen"}
+        extras -= {"shared_prefixes", "blocked_attention", "grouped_attention", "varlen"}
     return extras
 
 
@@ -158,11 +145,29 @@ def _through(scorer: Scorer, rows: list[Tokens]) -> Outcome:
     return _differentiate(scorer.model, iter([(scores.logprobs, scores.total)]))
 
 
-def _varlen_problem(scorer: Scorer, rows: list[Tokens]) -> str | None:
-    """That kernel has no fp32 form, so it is held against attention row by row, both in bf16."""
-    row_by_row = Scorer(scorer.model, replace(scorer.fast_path, extras=scorer.fast_path.extras - {"varlen"}))
-    with torch.autocast(scorer.model.device.type, torch.bfloat16):
-        return _difference(_through(scorer, rows), _through(row_by_row, rows), slack=100)
+def varlen_problem(device: torch.device) -> str | None:
+    """That kernel has no fp32 form, so it is checked alone, where bf16's rounding cannot add up over layers."""
+    layout = Layout(lengths=[19, 5, 2, 30], contexts=[[0], [0, 1], [0, 2], [3]])
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randn(1, heads, 56, 64, generator=generator).to(device, torch.bfloat16) for heads in (4, 2, 2, 4)]
+    *inputs, upstream = tensors
+
+    def differentiate(attend: Callable[..., Tensor], dtype: torch.dtype, options: dict[str, Any]) -> list[Tensor]:
+        leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
+        attended = attend(*leaves, layout, options)
+        return [attended.detach(), *torch.autograd.grad(attended, leaves, upstream.transpose(1, 2).to(dtype))]
+
+    row_by_row = partial(attend_row_by_row, nn.Identity(), blocked=False)
+    for options in ({"scaling": 0.2}, {"sliding_window": 4}):
+        try:
+            found = differentiate(attend_in_one_kernel, torch.bfloat16, options)
+        except Exception as error:
+            return f"it fails with {describe(error).splitlines()[0]}"
+        for ours, expected in zip(found, differentiate(row_by_row, torch.float32, options), strict=True):
+            gap = float((ours - expected).norm() / expected.norm())
+            if not gap <= VARLEN_TOLERANCE:
+                return f"it is off by {gap:.1%}"
+    return None
 
 
 def _own_logprobs(model: Any, rows: list[Tokens]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -187,9 +192,9 @@ def _differentiate(model: nn.Module, parts: Iterator[tuple[Tensor, Tensor]]) -> 
     return Outcome(torch.cat(logprobs), {name: p.grad for name, p in model.named_parameters() if p.requires_grad})
 
 
-def _difference(outcome: Outcome, reference: Outcome, slack: float = 1) -> str | None:
+def _difference(outcome: Outcome, reference: Outcome) -> str | None:
     gap = (outcome.logprobs - reference.logprobs).abs()
-    if not (gap <= slack * LOGPROB_TOLERANCE * (1 + reference.logprobs.abs())).all():
+    if not (gap <= LOGPROB_TOLERANCE * (1 + reference.logprobs.abs())).all():
         return f"a token's loss is off by {gap.max():.2g}"
     expected = {name: gradient for name, gradient in reference.gradients.items() if gradient is not None}
     # Some gradients are zero but for rounding, such as that of a key's bias.
@@ -198,15 +203,16 @@ def _difference(outcome: Outcome, reference: Outcome, slack: float = 1) -> str |
         found = outcome.gradients[name]
         difference = gradient if found is None else found - gradient
         error = float(difference.norm()) / max(float(gradient.norm()), floor, 1e-30)
-        if not error <= slack * GRADIENT_TOLERANCE:
+        if not error <= GRADIENT_TOLERANCE:
             return f"the gradient of {name} is off by {error:.2%}"
     return None
 
 
-def _warn_of_unused_adapters(reference: Outcome) -> None:
+def _unused_adapters(reference: Outcome) -> list[str]:
     def kinds(reached: bool) -> set[str]:
         names = [name for name, gradient in reference.gradients.items() if (gradient is not None) == reached]
         return {re.sub(r"\d+", "N", name.partition(".lora_")[0]) for name in names if ".lora_" in name}
 
     if unused := sorted(kinds(reached=False) - kinds(reached=True)):
-        logger.warning("These adapters get no gradient, as the model never calls their modules: %s.", abridge(unused))
+        return [f"These adapters get no gradient, as the model never calls their modules: {abridge(unused)}."]
+    return []

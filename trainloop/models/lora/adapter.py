@@ -83,25 +83,31 @@ class Lora:
         self.base_parameters = sum(parameter.numel() for parameter in skeleton.parameters())
         # A rehearsal without weights, so that a refusal or a mismatch comes before the download.
         with torch.device("meta"):
-            self.inject(copy.deepcopy(skeleton))
+            self.skeleton = self.inject(copy.deepcopy(skeleton)).get_base_model()
 
     def inject(self, model: Any) -> Any:
         adapted = _get_peft_model(model, self.options)
         check_injection(adapted.get_base_model(), self.plan)
         return adapted
 
-    def inject_for_check(self, model: Any) -> Any:
-        """Adapt the same kinds of module in a model with fewer layers, with factors that are not zero."""
+    def weights_read(self, model: Any) -> list[torch.nn.Parameter]:
+        """Those of the base model whose values peft needs: the ones that it copies, and DoRA's starting norms."""
+        names = list(self.plan.targets.modules) if self.options.get("use_dora") else []
+        copied = self.options.get("modules_to_save") or []
+        names += [name for name, _ in model.named_modules() if name.endswith(tuple(copied))]
+        return [parameter for name in names for parameter in model.get_submodule(name).parameters()]
+
+    def inject_into_miniature(self, model: Any) -> None:
+        """Adapt the same kinds of module in a model with fewer layers, and perhaps without the added tokens."""
         kinds = {re.sub(r"\d+", "N", name) for name in self.plan.targets.modules}
         options = dict(self.options)
         if not self.plan.targets.parameters:
             names = [name for name, _ in model.named_modules() if re.sub(r"\d+", "N", name) in kinds]
             options |= {"target_modules": names, "exclude_modules": None}
-        adapted = _get_peft_model(model, options | {"layers_to_transform": None, "layers_pattern": None})
-        for name, parameter in adapted.named_parameters():
-            if "lora_" in name and not parameter.any():
-                torch.nn.init.normal_(parameter, std=0.02)
-        return adapted
+        if tokens := options.get("trainable_token_indices"):
+            last = [len(model.get_input_embeddings().weight) - 1]
+            options["trainable_token_indices"] = dict.fromkeys(tokens, last) if isinstance(tokens, dict) else last
+        _get_peft_model(model, options | {"layers_to_transform": None, "layers_pattern": None})
 
     def describe(self) -> str:
         total = self.plan.total

@@ -63,8 +63,9 @@ class SavedAdapter:
         if "base_fingerprint" in record or not record or record["settings"].get("load_in_4bit"):
             return record.get("base_fingerprint")
         for manifest in self.folder.parent.glob("checkpoints/step-*/manifest.json"):
-            with suppress(UsageError, KeyError, TypeError):
-                return read_json_object(manifest)["identity"]["the base model"]
+            with suppress(UsageError, KeyError, TypeError, AttributeError):
+                identity = read_json_object(manifest)["identity"]
+                return identity.get("base_model") or identity["the base model"]
         return None
 
     def load_into(self, model: Any) -> None:

@@ -1,1 +1,1 @@
-"""How much fits in memory: the micro-batch budget, the estimate, and the allocator."""
+"""How much fits in memory: the memory model, its rehearsals, the budget, and the allocator."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from trainloop import compat
 from trainloop.config.config import Config
+from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.allocator import keep_freed_memory
 from trainloop.optim.adamw import BETAS, EPS, adamw
@@ -24,6 +26,7 @@ class Engine:
 
     name = "single"
     lockstep = False  # whether all ranks must run equally many micro-batches
+    shards_state = False  # whether each rank updates only a part of the weights
     model: Any  # the module, wrapped
     optimizer: Any
     grad_norm: float  # of the last step, before clipping. If it is not finite, that step changed nothing.
@@ -65,7 +68,14 @@ class Engine:
         }
         if self.world.size == 1:
             return variables | {"LOCAL_RANK": "-1"}
-        return variables | self.world.position.variables()
+        return variables | self._rank_variables()
+
+    def _rank_variables(self) -> dict[str, str]:
+        """The libraries take LOCAL_RANK for the GPU's index. It is not, where each rank sees only its own GPU."""
+        position = self.world.position
+        if self.device.type == "cuda":
+            position = replace(position, local_rank=self.device.index or 0)
+        return position.variables()
 
     def _accelerator_options(self) -> dict[str, Any]:
         return {"cpu": self.device.type == "cpu", "mixed_precision": self.hardware.mx}
@@ -73,6 +83,12 @@ class Engine:
     def prepare(self, module: nn.Module) -> None:
         module.to(self.device)
         self.model, self.optimizer = self.accelerator.prepare(module, adamw(module, self.optim))
+
+    def check_precision_in_use(self, module: nn.Module) -> None:
+        """Call it after `prepare`. For fp8 accelerate swaps the layers that it can, and is silent if there is none."""
+        libraries = {type(layer).__module__.partition(".")[0] for layer in module.modules()}
+        if self.hardware.mx == "fp8" and not libraries & {"torchao", "transformer_engine"}:
+            raise UsageError("--mx fp8 finds no layer of this model that it can run in fp8. Use --mx bf16.")
 
     def tune_process(self) -> None:
         """Called after the start-up check, which needs exact products. It lasts until the session ends."""
@@ -87,7 +103,7 @@ class Engine:
 
     def identity(self) -> dict[str, Any]:
         """What a resume must find unchanged."""
-        return {"Adam's betas and eps": [*BETAS, EPS], "DeepSpeed's own schedule": None}
+        return {"adam_constants": [*BETAS, EPS], "deepspeed_schedule": None}
 
     # One update
 
@@ -136,6 +152,16 @@ class Engine:
             self.optimizer.step()
         self.discard_gradients()
 
+    def overflowed(self) -> bool:
+        """Whether fp16's loss scale may be why the last step was skipped. If so, it has been lowered."""
+        if math.isfinite(self.grad_norm):
+            return False
+        loss_scale = self.loss_scale()
+        return loss_scale is not None and loss_scale["scale"] > self._lowest_loss_scale()
+
+    def _lowest_loss_scale(self) -> float:
+        return 1.0
+
     def _clip(self, parameters: list[nn.Parameter], max_norm: float) -> float:
         return float(self.accelerator.clip_grad_norm_(parameters, max_norm))
 
@@ -143,22 +169,30 @@ class Engine:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
 
-    # State. All ranks call these together; `moment` names a tensor of the optimiser's, or is None for the weight.
+    # State. `kind` is "weight", or the name of one of AdamW's moments.
 
-    def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
-        """The whole tensor."""
-        return self._stored(parameter, moment)
+    def read(self, parameter: nn.Parameter, kind: str = "weight") -> Tensor:
+        """The whole tensor. All ranks call it together."""
+        return self._stored(parameter, kind)
 
-    def write(self, parameter: nn.Parameter, moment: str | None, whole: Tensor) -> None:
-        self._stored(parameter, moment).copy_(whole)
+    def span(self, parameter: nn.Parameter) -> range:
+        """Which elements of the flattened parameter this rank updates."""
+        return range(parameter.numel())
 
-    def _stored(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
-        if moment is None:
+    def read_span(self, parameter: nn.Parameter, kind: str) -> Tensor:
+        return self._stored(parameter, kind)
+
+    def write_span(self, parameter: nn.Parameter, kind: str, values: Tensor) -> None:
+        stored = self._stored(parameter, kind)
+        stored.copy_(values.view(stored.shape))
+
+    def _stored(self, parameter: nn.Parameter, kind: str) -> Tensor:
+        if kind == "weight":
             return parameter.detach()
         state = self.optimizer.state.get(parameter)
         if not state:  # no update has been applied yet
             return torch.zeros_like(parameter)
-        return state[moment]
+        return state[kind]
 
     def loss_scale(self) -> dict[str, Any] | None:
         """The state of fp16's loss scaling."""
@@ -167,10 +201,13 @@ class Engine:
             return None
         return {"scale": scaler.get_scale(), "good_steps": scaler.state_dict()["_growth_tracker"]}
 
-    def restore_counters(self, applied_updates: int, loss_scale: dict[str, Any] | None) -> None:
+    def set_loss_scale(self, loss_scale: dict[str, Any]) -> None:
+        scaler = self.accelerator.scaler
+        if scaler is not None:
+            scaler.load_state_dict(
+                scaler.state_dict() | {"scale": loss_scale["scale"], "_growth_tracker": loss_scale["good_steps"]}
+            )
+
+    def set_step_count(self, applied_updates: int) -> None:
         for state in self.optimizer.state.values():
             state["step"].fill_(applied_updates)
-        scaler = self.accelerator.scaler
-        if loss_scale and scaler is not None:
-            saved = {"scale": loss_scale["scale"], "_growth_tracker": loss_scale["good_steps"]}
-            scaler.load_state_dict(scaler.state_dict() | saved)

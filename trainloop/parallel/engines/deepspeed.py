@@ -25,7 +25,7 @@ from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup, full_shape
 from trainloop.optim.adamw import BETAS, EPS, adamw, parameter_groups
 from trainloop.parallel.engines.base import Engine
-from trainloop.parallel.engines.deepspeed_config import complete_deepspeed_config
+from trainloop.parallel.engines.deepspeed_config import complete_deepspeed_config, sharding_of
 from trainloop.parallel.world import World
 
 logger = logging.getLogger(__name__)
@@ -34,9 +34,6 @@ logger = logging.getLogger(__name__)
 @dataclass
 class ZeroSetup(DeviceSetup):
     ds_config: dict[str, Any] = field(default_factory=dict)
-
-    def weight_dtype(self, *, frozen: bool) -> torch.dtype:
-        return self.compute_dtype  # the engine keeps fp32 master weights of its own
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -49,7 +46,7 @@ class ZeroSetup(DeviceSetup):
             del signal_to_transformers
 
     @contextmanager
-    def injecting(self, model: Any) -> Iterator[None]:
+    def injecting(self, model: Any, read: Iterable[nn.Parameter]) -> Iterator[None]:
         embeddings = [
             layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None
         ]
@@ -63,6 +60,7 @@ class ZeroSetup(DeviceSetup):
 
 class DeepSpeed(Engine):
     lockstep = True
+    shards_state = True
 
     def __init__(self, config: Config, world: World, total_steps: int, hidden_size: int) -> None:
         super().__init__(config, world, total_steps, hidden_size)
@@ -71,14 +69,7 @@ class DeepSpeed(Engine):
         self.name = f"deepspeed-zero{stage}"
 
         self.setup = ZeroSetup(**vars(self.setup), ds_config=self.ds)
-        self.setup.optimizer_shards = world.size
-        offloads_optimizer = lookup(self.ds, "zero_optimization.offload_optimizer.device", "none") != "none"
-        if offloads_optimizer and self.device.type != "cpu":
-            self.setup.optimizer_shards = math.inf
-        if stage == 3:
-            self.setup.sharded = True
-            self.setup.gathers_per_module = True
-            self.setup.weight_shards = world.size
+        self.setup.sharding = sharding_of(self.ds, hidden_size)
 
         warnings.filterwarnings("ignore", message="`torch.distributed.* is deprecated")  # DeepSpeed's own calls
         compat.skip_deepspeeds_shared_memory_operator()
@@ -95,7 +86,7 @@ class DeepSpeed(Engine):
             "ACCELERATE_USE_CPU": "false",
             "ACCELERATE_CONFIG_DS_FIELDS": "",
         }
-        return super()._environment() | self.world.position.variables() | switches
+        return super()._environment() | self._rank_variables() | switches
 
     def _accelerator_options(self) -> dict[str, Any]:
         # Without the backend's name, accelerate takes CPU ranks for separate runs.
@@ -134,7 +125,7 @@ class DeepSpeed(Engine):
         adam = [*lookup(self.ds, "optimizer.params.betas", BETAS), lookup(self.ds, "optimizer.params.eps", EPS)]
         kind = [lookup(self.ds, f"scheduler.{key}", None) for key in ("type", "params.warmup_type")]
         same_as_ours = kind in ([None, None], ["WarmupLR", "linear"], ["WarmupDecayLR", "linear"])
-        return {"Adam's betas and eps": adam, "DeepSpeed's own schedule": None if same_as_ours else kind}
+        return {"adam_constants": adam, "deepspeed_schedule": None if same_as_ours else kind}
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         # Not accelerator.backward, which would also step: the step is timed and checked apart.
@@ -158,29 +149,47 @@ class DeepSpeed(Engine):
             compat.relink_adam_moments(self.optimizer)
         self.grad_norm = float(self.model.get_global_grad_norm()) if self.model.was_step_applied() else math.nan
 
-    def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
+    def read(self, parameter: nn.Parameter, kind: str = "weight") -> Tensor:
         if not parameter.requires_grad:
             self.model.empty_partition_cache()  # a prefetch may still be under way
             with self.setup.gathered([parameter]):
                 return parameter.detach().clone()
-        if moment is None:
+        if kind == "weight":
             return zero.safe_get_full_fp32_param(parameter)
         if not self._adam_states():
             return torch.zeros(full_shape(parameter))
-        return zero.safe_get_full_optimizer_state(parameter, moment)
+        return zero.safe_get_full_optimizer_state(parameter, kind)
 
-    def write(self, parameter: nn.Parameter, moment: str | None, whole: Tensor) -> None:
+    def span(self, parameter: Any) -> range:
+        if self.setup.sharded:  # equal shards, of which the last ones are padded
+            size, elements = parameter.ds_tensor.ds_numel, parameter.ds_numel
+            return range(min(self.world.rank * size, elements), min((self.world.rank + 1) * size, elements))
+        if parameter._hp_mapping is None:  # stages 1 and 2 lay all parameters end to end, and cut that
+            return range(0)
+        fragment = parameter._hp_mapping.lp_fragment_address
+        return range(fragment.start, fragment.start + fragment.numel)
+
+    def read_span(self, parameter: Any, kind: str) -> Tensor:
+        """Weights come from the fp32 masters."""
+        elements = len(self.span(parameter))
+        if kind != "weight" and not self._adam_states():
+            return torch.zeros(elements)
+        if not self.setup.sharded:
+            return parameter._hp_mapping.get_hp_fragment(None if kind == "weight" else kind).detach()
+        if kind == "weight":
+            return zero.safe_get_local_fp32_param(parameter).detach()[:elements]
+        return zero.safe_get_local_optimizer_state(parameter, kind)[:elements]
+
+    def write_span(self, parameter: Any, kind: str, values: Tensor) -> None:
         """Weights reach the model at the next step, which copies them from the fp32 masters."""
-        if self.setup.sharded:  # its setters for whole tensors forget that the last shard is padded
-            shard = _padded_to(whole, self.world.size).chunk(self.world.size)[self.world.rank]
-            if moment is None:
-                zero.safe_set_local_fp32_param(parameter, shard)
-            else:
-                zero.safe_set_local_optimizer_state(parameter, shard, moment)
-        elif moment is None:
-            zero.safe_set_full_fp32_param(parameter, whole)
+        if not self.setup.sharded:
+            self.read_span(parameter, kind).copy_(values)
+            return
+        shard = nn.functional.pad(values, (0, parameter.ds_tensor.ds_numel - len(values)))
+        if kind == "weight":
+            zero.safe_set_local_fp32_param(parameter, shard)
         else:
-            zero.safe_set_full_optimizer_state(parameter, whole, moment)
+            zero.safe_set_local_optimizer_state(parameter, shard, kind)
 
     def loss_scale(self) -> dict[str, Any] | None:
         if self.hardware.mx != "fp16" or not self.optimizer.loss_scaler.dynamic:
@@ -188,21 +197,22 @@ class DeepSpeed(Engine):
         scaler = self.optimizer.loss_scaler
         return {"scale": scaler.cur_scale, "good_steps": scaler.cur_iter - scaler.last_overflow_iter - 1}
 
-    def restore_counters(self, applied_updates: int, loss_scale: dict[str, Any] | None) -> None:
-        for state in self._adam_states():
-            if isinstance(state["step"], Tensor):
-                state["step"].fill_(applied_updates)
-            else:  # DeepSpeed's own Adam
-                state["step"] = applied_updates
-        if loss_scale and self.loss_scale():
+    def set_loss_scale(self, loss_scale: dict[str, Any]) -> None:
+        if self.loss_scale():
             scaler = self.optimizer.loss_scaler
             scaler.cur_scale = loss_scale["scale"]
             scaler.cur_iter = loss_scale["good_steps"]
             scaler.last_overflow_iter = -1
 
+    def _lowest_loss_scale(self) -> float:
+        return self.optimizer.loss_scaler.min_scale  # an overflow there would end the run
+
+    def set_step_count(self, applied_updates: int) -> None:
+        for state in self._adam_states():
+            if isinstance(state["step"], Tensor):
+                state["step"].fill_(applied_updates)
+            else:  # DeepSpeed's own Adam
+                state["step"] = applied_updates
+
     def _adam_states(self) -> list[dict[str, Any]]:
         return [state for state in self.optimizer.optimizer.state.values() if state]
-
-
-def _padded_to(tensor: Tensor, multiple: int) -> Tensor:
-    return nn.functional.pad(tensor.flatten(), (0, -tensor.numel() % multiple))

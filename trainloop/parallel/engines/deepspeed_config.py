@@ -9,7 +9,10 @@ from trainloop.config.config import Config
 from trainloop.config.deepspeed import AUTO, lookup
 from trainloop.config.groups import OptimizerSettings
 from trainloop.errors import UsageError
+from trainloop.models.device_setup import Sharding
 from trainloop.optim.adamw import BETAS, EPS
+
+DEFAULT_BUCKET_SIZE = 500_000_000  # DeepSpeed's
 
 
 def complete_deepspeed_config(
@@ -44,6 +47,18 @@ def complete_deepspeed_config(
     return ds
 
 
+def sharding_of(ds: dict[str, Any], hidden_size: int) -> Sharding:
+    bucket_size = lookup(ds, "zero_optimization.reduce_bucket_size", DEFAULT_BUCKET_SIZE)
+    if bucket_size == AUTO:
+        bucket_size = _buffer_options(hidden_size, on_gpu=False)["reduce_bucket_size"]
+    return Sharding(
+        kind=f"zero{ds['zero_optimization']['stage']}",
+        offloads_optimizer=lookup(ds, "zero_optimization.offload_optimizer.device", "none") != "none",
+        offloads_weights=lookup(ds, "zero_optimization.offload_param.device", "none") != "none",
+        bucket_size=int(bucket_size) if isinstance(bucket_size, int | float) else DEFAULT_BUCKET_SIZE,
+    )
+
+
 def _from_settings(ds: dict[str, Any], config: Config, total_steps: int) -> dict[str, Any]:
     optim = config.optim
     values: dict[str, Any] = {
@@ -52,6 +67,8 @@ def _from_settings(ds: dict[str, Any], config: Config, total_steps: int) -> dict
         "fp16.enabled": config.hardware.mx == "fp16",
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
     }
+    if config.hardware.mx != "no":  # added up in 16 bits, a gradient would depend on the micro-batches and the ranks
+        values |= {"data_types.grad_accum_dtype": "fp32", "communication_data_type": "fp32"}
     if ds["zero_optimization"]["stage"] == 3:
         # Fused experts need no such grouping, and DeepSpeed reduces a group's gradients before an adapter's are ready.
         values["zero_optimization.leaf_module.classes"] = []

@@ -1,5 +1,6 @@
 """FSDP2: weights, gradients and optimiser state are all sharded. accelerate cannot set it up on CPUs, so this does."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,30 +9,35 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from trainloop.errors import UsageError
+from trainloop.models.device_setup import Sharding
 from trainloop.models.loading import transformer_blocks
 from trainloop.optim.adamw import adamw
 from trainloop.parallel.engines.base import Engine
+from trainloop.parallel.engines.fsdp_loading import FsdpSetup
 
 
 class FullySharded(Engine):
     name = "fsdp"
     lockstep = True
+    shards_state = True
+    setup: FsdpSetup
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         if self.hardware.mx in ("fp16", "fp8"):
             raise UsageError(f"--fsdp does not support --mx {self.hardware.mx}. Use --mx bf16, or --ds-config zero3.")
-        self.setup.weight_shards = self.setup.optimizer_shards = self.world.size
-        self.setup.sharded = True
+        self.setup = FsdpSetup(**vars(self.setup), rank=self.world.rank)
+        self.setup.sharding = Sharding("fsdp")
 
     def prepare(self, module: nn.Module) -> None:
         mesh = init_device_mesh(self.device.type, (self.world.size,))
         # Inputs keep their types: rotary tables and a task's own numbers must not be rounded.
         policy = MixedPrecisionPolicy(self.setup.compute_dtype, torch.float32, cast_forward_inputs=False)
         for unit in [*transformer_blocks(module), module]:
+            self.setup.hand_over(unit)
             fully_shard(unit, mesh=mesh, mp_policy=policy)
         self.model = module
         self.optimizer = adamw(module, self.optim)
@@ -53,12 +59,20 @@ class FullySharded(Engine):
     def _clip(self, parameters: list[nn.Parameter], max_norm: float) -> float:
         return float(_whole(nn.utils.clip_grad_norm_(parameters, max_norm)))
 
-    def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
-        return _whole(self._stored(parameter, moment))
+    def read(self, parameter: nn.Parameter, kind: str = "weight") -> Tensor:
+        return _whole(self._stored(parameter, kind))
 
-    def write(self, parameter: nn.Parameter, moment: str | None, whole: Tensor) -> None:
-        stored: Any = self._stored(parameter, moment)
-        stored.copy_(distribute_tensor(whole, stored.device_mesh, stored.placements, src_data_rank=None))
+    def span(self, parameter: nn.Parameter) -> range:
+        rows, width = self.setup.own_rows(parameter), math.prod(parameter.shape[1:])
+        return range(rows.start * width, rows.stop * width)
+
+    def read_span(self, parameter: nn.Parameter, kind: str) -> Tensor:
+        stored: Any = self._stored(parameter, kind)
+        return stored.to_local()
+
+    def write_span(self, parameter: nn.Parameter, kind: str, values: Tensor) -> None:
+        shard = self.read_span(parameter, kind)
+        shard.copy_(values.view(shard.shape))
 
 
 def _whole(tensor: Tensor) -> Tensor:

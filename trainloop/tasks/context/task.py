@@ -22,7 +22,7 @@ from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.given import open_source
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.memory.budget import Budget
-from trainloop.models.memory.estimate import ModelShape
+from trainloop.models.memory.model import MemoryModel
 from trainloop.models.saving import save_generation_config
 from trainloop.tasks.base import Sums, Update
 from trainloop.tasks.causal import CausalTask
@@ -219,18 +219,18 @@ class ContextToLora(CausalTask):
         if export.adapter or not export.record:
             return super().settings_to_evaluate(export) | {"baseline": True}
         base = SavedHypernetwork(str(export.folder)).base_model(export.given_base)
-        return {"model_name": base, "init_hypernetwork": str(export.folder)}
+        return {"model_name": base, "revision": export.revision, "init_hypernetwork": str(export.folder)}
 
     def describe(self) -> dict[str, str]:
         return {"What trains": self.generator.describe()} if self.generator else super().describe()
 
-    def shape(self) -> ModelShape | None:
-        return None if self.generator else super().shape()
+    def memory_model(self, placement: DeviceSetup, data: Data | None) -> MemoryModel | None:
+        return None if self.generator else super().memory_model(placement, data)
 
     def identity(self) -> dict[str, Any]:
         identity = super().identity()
         if self.generator:
-            identity["the encoder"] = self.generator.encoder.fingerprint
+            identity["encoder"] = self.generator.encoder.fingerprint
         return identity
 
     def facts(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A pretrained encoder or decoder that turns each text into one vector."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,10 +9,13 @@ from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as QUE
 from torch import Tensor
 
 from trainloop.config.config import Config
+from trainloop.data.dataset import Data
 from trainloop.data.example import Tokens
 from trainloop.data.text.spans import check_characters
 from trainloop.errors import BadRow, UsageError
+from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.given import open_source
+from trainloop.models.memory.rehearsal import Rehearsal
 from trainloop.models.pretrained import PretrainedModel
 from trainloop.tasks.links import ranking
 from trainloop.tasks.links.settings import LinkSettings
@@ -48,9 +52,18 @@ class TextEncoder(PretrainedModel):
 
     def embed(self, ids: Tensor, mask: Tensor) -> Tensor:
         """(texts, tokens) to (texts, width), in fp32."""
+        return self._embed(self.model, ids, mask)
+
+    def _embed(self, model: Any, ids: Tensor, mask: Tensor) -> Tensor:
         no_cache = {"use_cache": False} if getattr(self.source.config, "use_cache", False) else {}
-        hidden = self.model(input_ids=ids, attention_mask=mask, **no_cache).last_hidden_state
+        hidden = model(input_ids=ids, attention_mask=mask, **no_cache).last_hidden_state
         return ranking.pool(hidden.float(), mask, self.pooling)
+
+    def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
+        def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
+            return lambda texts: lambda: self._embed(model, *self.pad([text.ids for text in texts])).sum()
+
+        return Rehearsal(self.blueprint, setup, objective, f"embeddings, {self.pooling}")
 
 
 def _default_lora(model_type: str, dropout: float) -> dict[str, Any]:

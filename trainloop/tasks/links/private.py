@@ -102,8 +102,7 @@ class PrivateLinkPrediction(LinkPrediction):
         self.accountant.resume(saved["history"] if saved else [], steps_left)
 
     def identity(self) -> dict[str, Any]:
-        # Checkpoints know both kinds of run under one name, and tell them apart by the setting.
-        return super().identity() | {"the task": LinkPrediction.__name__, "the corpus": self.corpus.fingerprint}
+        return super().identity() | {"corpus": self.corpus.fingerprint}
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"privacy": self.accountant.report()}

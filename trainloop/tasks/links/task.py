@@ -19,8 +19,8 @@ from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import text_field
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.loading import transformer_blocks
-from trainloop.models.memory.budget import Budget, choose_budget
+from trainloop.models.memory.budget import Budget
+from trainloop.models.memory.model import MemoryModel
 from trainloop.tasks.base import Sums, Task, Update
 from trainloop.tasks.links import ranking
 from trainloop.tasks.links.corpus import plain_text
@@ -83,9 +83,10 @@ class LinkPrediction(Task):
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
         self._check_pools(data)
         self.encoder.load(placement, data)
-        layers = len(transformer_blocks(self.encoder))
-        layer_bytes = 6 * self.encoder.shape.activations_per_token  # in fp32, and half as much again for attention
-        return choose_budget(self, layers, layer_bytes, placement, self.config.batch.token_budget)
+        return self.encoder.choose_budget(self, placement, data)
+
+    def memory_model(self, placement: DeviceSetup, data: Data | None) -> MemoryModel | None:
+        return self.encoder.memory_model(placement, data)
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
         return group_by_length(examples, budget.tokens, max_rows)

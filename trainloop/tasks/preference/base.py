@@ -72,12 +72,18 @@ class PreferenceTask(CausalTask):
         budget = super().load(placement, data)
         if self.reference:
             self.reference.follow(self.language_model, placement)
-            budget = self.language_model.choose_budget(self, placement)  # the two may share weights now
+            budget = self.language_model.choose_budget(self, placement, data)  # the two may share weights now
         if self.settings.disable_dropout:
             _disable_dropout(self)
         if not self.config.model.unfreeze:
             logger.info("What trains:\n%s", parameter_table(self.language_model.transformer))
         return budget
+
+    def parameters_beside(self, placement: DeviceSetup) -> list[nn.Parameter]:
+        if self.reference is None or self.reference.source is None:
+            return []
+        dtype = placement.weight_dtype(frozen=self.language_model.lora is not None)
+        return list(self.reference.source.skeleton().to(dtype).requires_grad_(False).parameters())
 
     def reference_logprobs(self, tokens: list[TokenBatch]) -> Tensor:
         assert self.reference is not None
@@ -93,7 +99,7 @@ class PreferenceTask(CausalTask):
         return {"reference_has_adapter": self._reference_has_adapter}
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"the reference model": self.reference.fingerprint if self.reference else None}
+        return super().identity() | {"reference_model": self.reference.fingerprint if self.reference else None}
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"reference_model": self.reference.name if self.reference else None}

@@ -69,7 +69,7 @@ class ReferenceModel(nn.Module):
             self.fingerprint = weights_fingerprint(model, setup)
             add_token_rows(model, policy.vocabulary, setup)
             if self.adapter and lora:
-                with setup.injecting(model):
+                with setup.injecting(model, lora.weights_read(model)):
                     self.adapter.load_into(lora.inject(model))
                 setup.cast_trained_weights(model)  # as the policy's are, so that the two start out equal
                 self.fingerprint += file_checksum(self.adapter.folder / WEIGHTS)

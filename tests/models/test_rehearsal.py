@@ -1,0 +1,201 @@
+"""The memory model against real tensors, and its plans for models that no test could load."""
+
+import json
+import math
+import shlex
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.profiler import profile
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests import large, tiny
+from tests.runs import LORA, mostly_slow
+from trainloop.config.flags import config_from_dict, parse_config
+from trainloop.config.resolve import Surroundings, resolve
+from trainloop.data.example import Tokens
+from trainloop.models import language_model
+from trainloop.models.blueprint import Blueprint
+from trainloop.models.device_setup import DeviceSetup, Sharding
+from trainloop.models.fast.scoring import Scorer
+from trainloop.models.fast.self_check import probe_rows
+from trainloop.models.memory.meter import Meter
+from trainloop.models.memory.model import RowShape
+from trainloop.models.memory.phantom import Phantom
+from trainloop.models.miniature import shallow_config
+from trainloop.tasks.lm.task import LanguageModelling
+
+H100 = DeviceSetup(torch.device("cuda"), "bf16", memory_limit=80, world_size=8)
+
+
+def task_for(folder, **settings):
+    settings |= {"model_name": folder, "tokenizer": tiny.tokenizer(), "train_path": "unused", "output_dir": "unused"}
+    return LanguageModelling(resolve(config_from_dict(settings), Surroundings()))
+
+
+@pytest.fixture(scope="module")
+def large_task(tmp_path_factory):
+    tasks = {}
+
+    def make(name, **settings):
+        key = repr((name, settings))
+        if key not in tasks:
+            tasks[key] = task_for(large.save_config(tmp_path_factory.mktemp(name), name), **settings)
+        return tasks[key]
+
+    return make
+
+
+def rows(*lengths):
+    return [Tokens([number] * length, [True] * length) for number, length in enumerate(lengths)]
+
+
+def real_peak(run):
+    """From the allocator's own record of each allocation."""
+    with profile(profile_memory=True) as profiler:
+        run()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return int(torch.tensor([event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max())
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "mx", "recompute"),
+    [
+        ("llama", None, "bf16", False),  # autocast's copies of the weights
+        ("llama", LORA, "no", True),
+        ("gemma2", LORA, "no", False),  # capped scores are kept whole
+        ("qwen3_moe", LORA, "no", False),  # two kinds of layer, and experts with their adapter added in
+    ],
+)
+def test_a_rehearsal_of_two_layers_finds_the_peak_of_eight_real_ones(model_folder, family, lora, mx, recompute):
+    folder = model_folder(family, num_hidden_layers=8, hidden_size=128, intermediate_size=256)
+    task, setup = task_for(folder, lora_config=lora, without=["onednn", "blocked_attention"]), DeviceSetup(precision=mx)
+    opening = list(range(100))
+    sequences = [Tokens(opening + row.ids, [True] * (100 + len(row))) for row in rows(150, 20, 70)]
+    cost = task.memory_model(setup, None).rehearsal.cost(sequences, recompute)
+    model = task.language_model
+    model.load(setup, None)
+    model.train().recompute_activations(float(recompute))
+
+    def one_pass():
+        with setup.autocast():
+            scores = model.score(model.score.collate(sequences), summed=True)
+        (scores.total if scores.balancing is None else scores.total + scores.balancing.sum()).backward()
+
+    one_pass()
+    assert len(model.blueprint.layers_left_out) >= 5
+    assert cost.peak_bytes == pytest.approx(real_peak(one_pass), rel=0.1)
+    if family == "gemma2":  # its attention is all plain products, which torch can count
+        with FlopCounterMode(display=False) as counter:
+            one_pass()
+        assert cost.flops == pytest.approx(counter.get_total_flops(), rel=0.01)
+
+
+def test_the_meter_counts_each_way_to_wait_for_the_device():
+    values = Phantom(torch.empty(6, device="meta"))
+    for wait in (values.nonzero, values.tolist, values.sum().item, lambda: values[values > 0], lambda: bool(values[0])):
+        with Meter() as meter:
+            wait()
+        assert meter.reading.host_syncs == 1
+
+
+def test_the_checked_layers_include_every_kind():
+    assert shallow_config(tiny.model(num_hidden_layers=8)).num_hidden_layers == 2
+    kinds = ["linear_attention"] * 3 + ["full_attention"]
+    assert shallow_config(tiny.model("qwen3_5_text", num_hidden_layers=8, layer_types=kinds * 2)).layer_types == kinds
+
+
+def test_the_verdict_is_remembered_until_something_changes(runs, model_folder, monkeypatch, tmp_path, capsys):
+    checks, choose = [], language_model.choose_fast_path
+    monkeypatch.setattr(language_model, "choose_fast_path", lambda *given: checks.append(1) or choose(*given))
+    settings = {
+        "model_name": model_folder("bloom"),
+        "cache_dir": tmp_path / "cache",
+        "as_test": True,
+        "overwrite": True,
+    }
+
+    def checks_in(**changes):
+        checks.clear()
+        runs.train(**settings | changes)
+        assert "falling back to padded" in capsys.readouterr().err
+        return len(checks)
+
+    assert [checks_in(), checks_in(lr=0.5), checks_in(lora=True), checks_in(without="fused_norm")] == [1, 0, 1, 1]
+    for file in (tmp_path / "cache" / "models").iterdir():
+        file.write_text(file.read_text().replace("padded", "packed"))
+    assert checks_in() == 1
+    monkeypatch.setattr("trainloop.models.blueprint.version", lambda name: "99")
+    assert checks_in() == 1
+
+
+@pytest.mark.parametrize("name", mostly_slow(large.MODELS, "gemma3-27b"))
+def test_the_check_needs_less_than_the_leanest_training(large_task, name):
+    """In full tuning, with two sets of gradients, against the frozen weights alone in 4 bits."""
+    blueprint = large_task(name).language_model.blueprint
+    model = blueprint.miniature()
+    longest = max(probe_rows(model, 2048), key=len)
+    needed = 12 * sum(parameter.numel() for parameter in model.parameters())
+    scorer = Scorer(model, language_model.FastPath("packed", True))
+    needed += 2 * real_peak(lambda: scorer(scorer.collate([longest])).total.backward())
+    assert needed < min(2e9, 0.5 * sum(parameter.numel() for parameter in blueprint.skeleton.parameters()))
+
+
+@pytest.mark.parametrize("mx", ["bf16", "fp16"])  # with the variable-length kernel, and without
+@pytest.mark.parametrize(
+    "name", mostly_slow(["llama-1b", "llama-8b", "llama-70b", "gemma3-27b", "qwen3-30b"], "llama-8b")
+)
+def test_no_micro_batch_waits_for_the_host_and_more_rows_launch_nothing_more(large_task, name, mx):
+    rehearsal = large_task(name, lora=True).memory_model(replace(H100, precision=mx), None).rehearsal
+    few, many = (rehearsal.cost(rows(*[129 + 1024 // count] * count), recompute=False) for count in (9, 64))
+    assert few.host_syncs == many.host_syncs == 0
+    assert many.launches - few.launches < 60  # the head runs a few more chunks
+
+
+def test_a_mixture_of_experts_launches_nothing_more_for_more_rows(model_folder):
+    rehearsal = task_for(model_folder("qwen3_moe")).memory_model(H100, None).rehearsal
+    few, many = (rehearsal.cost(rows(*[20] * count), recompute=False) for count in (2, 40))
+    assert (few.launches, few.host_syncs) == (many.launches, 0)
+
+
+def test_the_plan_for_8b_on_eight_gpus_needs_only_a_config(command, tmp_path):
+    flags = ["--model-name", large.save_config(tmp_path / "a model", "llama-8b"), "-nd", 8, "--memory-limit", 80]
+    found = json.loads(command("check", *flags, "--mx", "bf16", "--json"))
+    plan = found["plan"]
+    assert plan["zero2"]["token_budget"] >= 4096 and plan["zero2"]["fits"] and 32 < plan["zero2"]["peak_gb"] < 80
+    assert plan["zero2"]["tflop"] == pytest.approx(6 * 8.03e-3 * plan["zero2"]["token_budget"], rel=0.1)
+    assert not plan["ddp"]["fits"] and plan["ddp"]["peak_gb"] > 16 * 8.03
+    assert parse_config(shlex.split(found["command"])[2:]).hardware.ds_config == found["recommended"] == "zero2"
+    assert found["command"] in command("check", *flags, "--mx", "bf16")
+
+
+@pytest.mark.parametrize(("sharding", "ranks", "lora"), [("zero3", 64, False), ("fsdp", 64, False), ("fsdp", 8, True)])
+@pytest.mark.slow
+def test_70b_recomputes_rather_than_starve_its_gpus(large_task, sharding, ranks, lora):
+    setup = replace(H100, sharding=Sharding(sharding), world_size=ranks)
+    budget = large_task("llama-70b", lora=lora).memory_model(setup, None).budget(None, may_recompute=True)
+    assert budget.tokens >= 4096 and 0.5 < budget.share_to_recompute(budget.tokens) <= 1
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_every_micro_batch_within_the_budget_fits(model_folder, tmp_path, family):
+    """Adapted experts cost each layer the same however few the tokens, so short batches must recompute too."""
+    config = tiny.model(family).config
+    config.update({"hidden_size": 2048, "num_hidden_layers": 48, "max_position_embeddings": 4096})
+    config.update({"intermediate_size": 8192, "moe_intermediate_size": 768, "num_experts": 128})
+    config.save_pretrained(tmp_path)
+    task = task_for(str(tmp_path), lora_config=LORA)
+    memory = task.memory_model(replace(H100, memory_limit=72 if family == "qwen3_moe" else 12), None)
+    budget = memory.budget(None, may_recompute=True)
+    assert budget.tokens == 4096 and budget.share_to_recompute(4096) > 0
+    for tokens in (300, 4096):
+        share = math.ceil(48 * budget.share_to_recompute(tokens)) / 48
+        assert memory.peak(memory.cost(RowShape(2048, 2048).micro_batch(tokens), share)) <= 1.01 * memory.limit
+
+
+def test_a_model_that_cannot_be_rehearsed_still_trains(runs, command, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(Blueprint, "shallow_skeleton", lambda *_: torch.zeros(1, device="meta").numpy())
+    assert runs.train(as_test=True, cache_dir=tmp_path / "cache").summary["token_budget"] == 512
+    assert "cannot be worked out in advance" in capsys.readouterr().err
+    assert "needs real values" in command("check", *runs.flags(cache_dir=tmp_path / "cache"))

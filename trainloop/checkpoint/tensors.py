@@ -1,0 +1,114 @@
+"""A checkpoint's tensor files. Under every engine a rank holds one run of each flattened tensor, and saves that.
+
+torch.distributed.checkpoint would take ZeRO's flat fragments only through a planner of our own, and has no checksums.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from trainloop.checkpoint.atomic import sync
+from trainloop.checkpoint.format import read_manifest
+from trainloop.models.integrity import file_checksum
+from trainloop.optim.adamw import MOMENTS
+
+KINDS = ("weight", *MOMENTS)
+BYTES_PER_FILE = 2**28  # bounds what a rank copies from its device at a time, beyond its largest piece
+
+
+def stable_key(name: str) -> str:
+    """A parameter's name without what peft's wrapper adds to it."""
+    name = re.sub(r"^model\.base_model\.model\.", "model.", name)
+    return re.sub(r"(\.(lora_\w+|modules_to_save|trainable_tokens_delta))\.default\b", r"\1", name)
+
+
+@dataclass
+class Piece:
+    """Some elements of one parameter."""
+
+    key: str
+    span: range  # of the flattened parameter
+    tensors: dict[str, Tensor]  # by kind, on the CPU
+
+
+def write_pieces(folder: Path, pieces: Iterable[Piece], rank: int) -> dict[str, dict[str, Any]]:
+    """Returns the manifest's entries for the files, once they are on disk."""
+    files = {}
+    for number, group in enumerate(_in_groups(pieces)):
+        path = folder / f"tensors-{rank:05d}-{number:05d}.safetensors"
+        safetensors.torch.save_file(
+            {f"{kind}/{piece.key}": piece.tensors[kind].contiguous() for piece in group for kind in KINDS}, path
+        )
+        sync(path)  # on a shared disk, only the machine that wrote a file can do this
+        spans = {piece.key: [piece.span.start, piece.span.stop] for piece in group}
+        files[path.name] = {"bytes": path.stat().st_size, "sha256": file_checksum(path), "rank": rank, "spans": spans}
+        group.clear()
+    return files
+
+
+def _in_groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    group: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        group.append(piece)
+        size += sum(tensor.nbytes for tensor in piece.tensors.values())
+        if size >= BYTES_PER_FILE:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+@dataclass
+class _Place:
+    path: Path
+    name: str  # in the file
+    span: range
+
+
+class TensorReader:
+    """Reads any run of elements, and opens only the files that hold some of it."""
+
+    def __init__(self, folder: Path) -> None:
+        manifest = read_manifest(folder)
+        self.shapes: dict[str, list[int]] = manifest.get("shapes", {})
+        self._places: dict[tuple[str, str], list[_Place]] = defaultdict(list)
+        for name, file in manifest["files"].items():
+            if manifest["format_version"] == 1:
+                self._index_whole_tensors(folder / name)
+                continue
+            for key, span in file["spans"].items():
+                for kind in KINDS:
+                    self._places[kind, key].append(_Place(folder / name, f"{kind}/{key}", range(*span)))
+
+    def _index_whole_tensors(self, path: Path) -> None:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                kind, _, parameter = name.partition("/")
+                key, shape = stable_key(parameter), file.get_slice(name).get_shape()
+                self.shapes[key] = shape
+                self._places[kind, key].append(_Place(path, name, range(math.prod(shape))))
+
+    def read(self, kind: str, key: str, span: range) -> Tensor:
+        """Flat."""
+        parts = [torch.empty(0)]
+        for place in sorted(self._places[kind, key], key=lambda place: place.span.start):
+            start, stop = max(span.start, place.span.start), min(span.stop, place.span.stop)
+            if start < stop:
+                with safe_open(place.path, "pt") as file:  # it maps the file, so only what is used gets read
+                    stored = file.get_tensor(place.name).flatten()
+                parts.append(stored[start - place.span.start : stop - place.span.start])
+        return torch.cat(parts)
+
+    def whole(self, kind: str, key: str) -> Tensor:
+        shape = self.shapes[key]
+        return self.read(kind, key, range(math.prod(shape))).view(shape)

@@ -1,0 +1,158 @@
+"""The one model of a rank's memory. A run takes its budget from it, and `trainloop check` its plan."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from trainloop.data.dataset import Examples
+from trainloop.data.example import Tokens, sequences_of
+from trainloop.data.prefixes import find_segments
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.memory.budget import Budget
+from trainloop.models.memory.rehearsal import CannotRehearse, Cost, Rehearsal
+from trainloop.models.memory.state import Weights, engine_state
+
+logger = logging.getLogger(__name__)
+
+SMALLEST_BUDGET = 512
+WITH_A_PREFIX = 4  # times the budget, if that fits
+ROWS_SAMPLED = 64
+USABLE_MEMORY = 0.92
+
+
+@dataclass(frozen=True)
+class DeviceKind:
+    largest_budget: int  # beyond it, larger matrix products are hardly faster
+    busy_budget: int  # below it the device idles, which costs more than recomputing activations does
+    runtime_bytes: float  # the libraries, or the CUDA context and NCCL's buffers
+    fragmentation: float  # what the allocator holds, for each byte of activations
+
+
+DEVICE_KINDS = {"cpu": DeviceKind(512, 512, 0.55e9, 1.3), "cuda": DeviceKind(16384, 4096, 1.5e9, 1.1)}
+OTHER_DEVICE = DeviceKind(2048, 512, 1e9, 1.3)
+
+
+@dataclass(frozen=True)
+class RowShape:
+    """As much of the training rows as memory depends on."""
+
+    longest_row: int  # in tokens, over all of its sequences
+    longest_sequence: int
+    shared_prefix: int = 0  # each sequence that shares it has its own copy of its keys and values
+    most_sequences: int = 1  # in a micro-batch
+
+    @classmethod
+    def of(cls, train: Examples, ctx_len: int, max_rows: int, shares_prefixes: bool) -> Self:
+        longest_row = int(train.tokens.max())
+        sample = train.fetch(range(0, len(train), max(1, len(train) // ROWS_SAMPLED)))
+        segments, paths = find_segments([sequence.ids for sequence in sequences_of(sample)], shares_prefixes)
+        shared = sum(segments[path[-1]].depth for path in paths if path) // max(len(paths), 1)
+        most_sequences = max_rows * max(len(example.sequences) for example in sample)
+        # Rounded up, so that one rehearsal serves data of like shape.
+        longest_sequence = min(256 * math.ceil(longest_row / 256), ctx_len)
+        return cls(longest_row, longest_sequence, 64 * math.ceil(shared / 64), most_sequences)
+
+    def micro_batch(self, tokens: int) -> list[Tokens]:
+        """The costliest one that computes so many tokens: long sequences, with every token scored."""
+        shared = min(self.shared_prefix, tokens // 2, self.longest_sequence - 2)
+        own, longest = tokens - shared, self.longest_sequence - shared
+        if shared:
+            longest = min(longest, math.ceil(own / self.most_sequences))
+        lengths = [max(2, min(longest, own - start)) for start in range(0, own, longest)]
+        rows = [[0] * shared + [number] * length for number, length in enumerate(lengths, 1)]
+        return [Tokens(ids, [True] * len(ids)) for ids in rows]
+
+
+class MemoryModel:
+    def __init__(self, weights: Weights, rehearsal: Rehearsal, rows: RowShape, setup: DeviceSetup) -> None:
+        self.weights = weights
+        self.rehearsal = rehearsal
+        self.rows = rows
+        self.setup = setup
+        self.device = DEVICE_KINDS.get(setup.device.type, OTHER_DEVICE)
+        self.state = engine_state(weights, setup)
+        self.limit = USABLE_MEMORY * setup.memory
+        self._held = self.device.runtime_bytes + self.state.lasting + self.state.gradients + self.state.in_passes
+
+    def cost(self, sequences: Sequence[Tokens], share_recomputed: float) -> Cost:
+        if share_recomputed in (0, 1):
+            return self.rehearsal.cost(sequences, recompute=bool(share_recomputed))
+        kept, recomputed = (vars(self.rehearsal.cost(sequences, recompute)) for recompute in (False, True))
+        return Cost(**{name: round(kept[name] + share_recomputed * (recomputed[name] - kept[name])) for name in kept})
+
+    def peak(self, cost: Cost, accumulates: bool = True) -> float:
+        """Bytes, over the whole run. If an update has one micro-batch, its gradients grow as its activations go."""
+        state = self.state
+        activations = self.device.fragmentation * cost.peak_bytes
+        in_passes = state.gradients + activations if accumulates else max(state.gradients, activations)
+        phases = [state.lasting + state.in_passes + in_passes, state.lasting + state.gradients + state.in_step]
+        if self.setup.device.type == "cpu":
+            loaded = self.weights.frozen_bytes + 4 * self.weights.trained
+            phases += [state.lasting + state.in_export, self.weights.stored_bytes + min(loaded, state.lasting)]
+        return self.device.runtime_bytes + max(phases)
+
+    def budget(self, tokens: int | None, may_recompute: bool) -> Budget:
+        """`tokens` is the user's budget, if there is one."""
+        try:
+            return self._budget(tokens, may_recompute)
+        except CannotRehearse as reason:
+            tokens = tokens or SMALLEST_BUDGET
+            logger.warning(
+                "This model's memory cannot be worked out in advance (%s). Micro-batches have %d tokens, and longer "
+                "rows recompute their activations. --token-budget sets another size.",
+                reason,
+                tokens,
+            )
+            return Budget(tokens, tokens, tokens)
+
+    def _budget(self, requested: int | None, may_recompute: bool) -> Budget:
+        tokens = requested or self.device.largest_budget
+        if not requested:
+            tokens = self._largest_that_fits(tokens, may_recompute)
+        with_prefix = tokens
+        if not requested and self.rows.shared_prefix and self._fits(tokens, recompute=False):
+            with_prefix = self._largest_kept(WITH_A_PREFIX * tokens, at_least=tokens)
+        largest = max(with_prefix, self.rows.longest_row)  # a row beyond the budget runs alone
+        if self._fits(largest, recompute=False):
+            return Budget(tokens, with_prefix)
+        return Budget(tokens, with_prefix, *self._tokens_kept(largest))
+
+    def _largest_that_fits(self, tokens: int, may_recompute: bool) -> int:
+        # Sharded weights travel once for each micro-batch, so those must be larger to keep the device busy.
+        busy = min(tokens, self.device.busy_budget * (2 if self.setup.sharded else 1))
+        tokens = self._largest_kept(tokens, at_least=busy if may_recompute else SMALLEST_BUDGET)
+        if self._held >= self.limit:
+            return SMALLEST_BUDGET
+        while tokens > SMALLEST_BUDGET and not (self._fits(tokens, False) or self._fits(tokens, may_recompute)):
+            tokens //= 2
+        return tokens
+
+    def _largest_kept(self, tokens: int, at_least: int) -> int:
+        """Halves `tokens` until nothing needs recomputing. Half the tokens take at least half the memory."""
+        while tokens > at_least and not self._fits(tokens, recompute=False):
+            activations = self._in_passes(tokens, recompute=False) - self._held
+            while tokens > at_least and self._held + activations > self.limit:
+                tokens, activations = tokens // 2, activations / 2
+        return tokens
+
+    def _fits(self, tokens: int, recompute: bool) -> bool:
+        return self._in_passes(tokens, recompute) <= self.limit
+
+    def _in_passes(self, tokens: int, recompute: bool) -> float:
+        cost = self.rehearsal.cost(self.rows.micro_batch(tokens), recompute)
+        return self._held + self.device.fragmentation * cost.peak_bytes
+
+    def _tokens_kept(self, tokens: int) -> tuple[int, int]:
+        """Budget's `tokens_kept` and `fixed_tokens`, for micro-batches of up to `tokens`."""
+
+        def cost_of_keeping(tokens: int) -> float:
+            return max(1.0, self._in_passes(tokens, recompute=False) - self._in_passes(tokens, recompute=True))
+
+        room = self.limit - self._in_passes(tokens, recompute=True)
+        if room <= 0:
+            return 0, 0
+        whole, half = cost_of_keeping(tokens), cost_of_keeping(max(1, tokens // 2))
+        per_token = min(max(2 * (whole - half), 0.01 * whole), whole) / tokens
+        return int(min(room / per_token, 2**31)), int(whole / per_token) - tokens

@@ -1,0 +1,113 @@
+"""What a rank holds besides activations: weights, gradients, AdamW's moments, and each engine's buffers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from trainloop.models.device_setup import DeviceSetup, full_shape
+from trainloop.models.loading import transformer_blocks
+
+BYTES_IN_4BIT = 0.516  # with the scales of NF4, which are quantised too
+
+
+@dataclass(frozen=True)
+class Size:
+    """In parameters."""
+
+    total: int
+    trained: int
+
+    @classmethod
+    def of(cls, parameters: Iterable[Tensor]) -> Self:
+        counts = [(full_shape(parameter).numel(), parameter.requires_grad) for parameter in parameters]
+        return cls(sum(count for count, _ in counts), sum(count for count, trains in counts if trains))
+
+
+@dataclass(frozen=True)
+class Weights:
+    trained: int  # parameters
+    frozen_bytes: float
+    stored_bytes: float  # of a checkpoint that has to be converted as it loads; else 0
+    outside_layers: Size  # mostly the embeddings
+    largest_layer: Size
+    largest_tensor: Size
+
+    @classmethod
+    def of(cls, skeleton: Any, setup: DeviceSetup, in_4bit: bool, has_adapter: bool, stored_dtype: Any) -> Self:
+        """`skeleton` has its adapter in it."""
+        layers = transformer_blocks(skeleton)
+        in_layers = {parameter for layer in layers for parameter in layer.parameters()}
+        whole = Size.of(skeleton.parameters())
+        dtype = setup.weight_dtype(frozen=has_adapter or not whole.trained)
+        frozen_bytes: float = (whole.total - whole.trained) * dtype.itemsize
+        if in_4bit:
+            linear = [module.weight for layer in layers for module in layer.modules() if type(module) is nn.Linear]
+            quantised = Size.of(weight for weight in linear if not weight.requires_grad).total
+            frozen_bytes -= quantised * (dtype.itemsize - BYTES_IN_4BIT)
+        is_converted = in_4bit or stored_dtype not in (None, dtype)
+        return cls(
+            trained=whole.trained,
+            frozen_bytes=frozen_bytes,
+            stored_bytes=whole.total * getattr(stored_dtype, "itemsize", 2) if is_converted else 0,
+            outside_layers=Size.of(parameter for parameter in skeleton.parameters() if parameter not in in_layers),
+            largest_layer=_largest(Size.of(layer.parameters()) for layer in layers),
+            largest_tensor=_largest(Size.of([parameter]) for parameter in skeleton.parameters()),
+        )
+
+    def beside(self, parameters: Iterable[nn.Parameter]) -> Self:
+        """With those of other models on the device."""
+        parameters = list(parameters)
+        frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+        return replace(
+            self,
+            trained=self.trained + Size.of(parameters).trained,
+            frozen_bytes=self.frozen_bytes + sum(full_shape(p).numel() * p.element_size() for p in frozen),
+        )
+
+
+def _largest(sizes: Iterable[Size]) -> Size:
+    return max(sizes, key=lambda size: size.total, default=Size(0, 0))
+
+
+@dataclass(frozen=True)
+class State:
+    """Bytes on one rank's device."""
+
+    lasting: float  # all through the run
+    gradients: float  # from an update's first backward pass to its step
+    in_passes: float  # weights that are gathered, and gradients on their way to other ranks
+    in_step: float
+    in_export: float = 0  # whole weights, which are put together in the host's memory
+
+
+def engine_state(weights: Weights, setup: DeviceSetup) -> State:
+    sharding, ranks = setup.sharding, setup.world_size
+    trained, frozen, width = weights.trained, weights.frozen_bytes, setup.compute_dtype.itemsize
+    if sharding.kind == "none":  # fp32 weights and two moments; DDP's gradients stay in its buckets
+        if ranks == 1:
+            return State(frozen + 12 * trained, 4 * trained, 0, 0)
+        return State(frozen + 16 * trained, 0, 0, 0)
+
+    if sharding.kind == "fsdp":
+        root, layer = weights.outside_layers, weights.largest_layer
+        # One layer runs while the next arrives. Gradients are copied to fp32 to be reduced.
+        layers = 3 * width * layer.total + (width + 4) * layer.trained
+        gathered = width * root.total + layers + width * root.trained
+        return State(
+            (frozen + 12 * trained) / ranks, 4 * trained / ranks, gathered, (width + 4) * root.trained, 4 * trained
+        )
+
+    # DeepSpeed keeps fp32 master weights beside those that the model computes with.
+    on_device = setup.device.type == "cpu" or not sharding.offloads_optimizer
+    share = trained / ranks if on_device else 0
+    model, largest = frozen + width * trained, weights.largest_tensor
+    reducing = (width + 4) * max(min(sharding.bucket_size, trained), largest.trained)
+    if sharding.kind == "zero1":  # every rank adds up all gradients
+        return State(model + 12 * share, 4 * trained, reducing, 4 * share, 4 * trained)
+    if sharding.kind == "zero2":
+        return State(model + 12 * share, 4 * share, reducing, 4 * share, 4 * trained)
+    shard = 0 if sharding.offloads_weights and setup.device.type != "cpu" else model / ranks
+    gathered = width * (largest.total + 2 * weights.largest_layer.total)
+    return State(shard + 16 * share, 0, gathered + reducing, 0, 4 * trained)

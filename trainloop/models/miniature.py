@@ -1,0 +1,127 @@
+"""A model's code at a fraction of its size: its first few layers and, for the start-up check, narrow ones."""
+
+import copy
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
+
+from trainloop.models.loading import per_layer_lists, quiet_transformers, transformer_blocks, with_first_layers
+
+MOST_LAYERS_TRIED = 16
+NARROW = 64
+NARROW_HEAD = 16
+LOGIT_SIZE = 3.0  # as in a trained model, so that a cap on the logits shows
+_INNER_WIDTH = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|^n_inner$|^d_ff$")
+
+
+def text_layers(model: Any) -> list[nn.Module]:
+    """The repeated layers that text goes through, without those of a tower for images or sound."""
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    return next((list(stack) for stack in stacks if len(stack) == depth), transformer_blocks(model))
+
+
+def layer_kinds(model: Any) -> list[str]:
+    """Layers of one kind run the same code."""
+
+    def switches(module: nn.Module) -> dict[str, Any]:
+        simple = {name: value for name, value in vars(module).items() if isinstance(value, bool | str | None)}
+        return {name: value for name, value in simple.items() if not name.startswith("_") and name != "training"}
+
+    layers, config = text_layers(model), model.config.get_text_config()
+    lists = []
+    if getattr(config, "num_hidden_layers", None) == len(layers):
+        lists = [row for row in per_layer_lists(config).values() if row != list(range(len(layers)))]
+    return [
+        repr([[(type(module).__name__, switches(module)) for module in layer.modules()], [row[index] for row in lists]])
+        for index, layer in enumerate(layers)
+    ]
+
+
+def shallow_config(skeleton: Any) -> Any:
+    """The config with the fewest first layers, at least two, that include every kind of layer."""
+    kinds = set(layer_kinds(skeleton))
+    depth = getattr(skeleton.config.get_text_config(), "num_hidden_layers", None) or 0
+    for layers in range(max(2, len(kinds)), min(depth, MOST_LAYERS_TRIED + 1)):
+        with suppress(Exception):  # the config describes its layers in some other way, or needs more of them
+            config = with_first_layers(skeleton.config, layers)
+            for tower in _towers(config):
+                _lower(tower, re.compile("^(num_hidden_layers|depth)$"), 1)
+            if getattr(config.get_text_config(), "num_kv_shared_layers", 0):  # it counts from the last layer
+                config.get_text_config().num_kv_shared_layers = layers // 2
+            with torch.device("meta"), quiet_transformers():
+                if set(layer_kinds(type(skeleton)(copy.deepcopy(config)))) >= kinds:
+                    return config
+    return copy.deepcopy(skeleton.config)
+
+
+def narrow_configs(config: Any) -> Iterator[Any]:
+    """The narrowest first. Some families tie their widths together, and run only with a later one.
+
+    The vocabulary, the experts, the windows and how heads share keys all stay, since code may branch on those.
+    """
+    for cuts in ([_cut_inner_widths, _cut_heads, _cut_width], [_cut_inner_widths, _cut_width], [_cut_inner_widths]):
+        narrow = copy.deepcopy(config)
+        try:
+            for cut in cuts:
+                cut(narrow)
+        except Exception:  # it lacks such a size, or derives it from others
+            continue
+        yield narrow
+
+
+def _cut_inner_widths(config: Any) -> None:
+    for part in [config.get_text_config(), *_towers(config)]:
+        _lower(part, _INNER_WIDTH, NARROW)
+        _lower(part, re.compile("hidden_size_per_layer"), 4)  # of an embedding that each layer has to itself
+
+
+def _cut_heads(config: Any) -> None:
+    config = config.get_text_config()
+    key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    if key_heads > 2:
+        config.num_attention_heads = 2 * config.num_attention_heads // key_heads
+        _lower(config, re.compile("key_value_heads"), 2)
+
+
+def _cut_width(config: Any) -> None:
+    config = config.get_text_config()
+    width = NARROW_HEAD * config.num_attention_heads
+    if vars(config).get("head_dim"):  # the heads keep their width whatever the model's is
+        width = math.lcm(config.num_attention_heads, NARROW_HEAD)
+    config.hidden_size = min(config.hidden_size, width * math.ceil(NARROW / width))
+
+
+@torch.no_grad()
+def randomise(model: Any) -> None:
+    """With activations of about unit size. A fresh model's attention is nearly even, and would hide wrong positions."""
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            if parameter.dim() < 2:
+                parameter.add_(torch.randn_like(parameter), alpha=0.1)
+                continue
+            inputs = parameter.shape[0] if isinstance(module, Conv1D) else parameter.shape[-1]
+            size = LOGIT_SIZE if isinstance(module, nn.Embedding) or module is model.get_output_embeddings() else 1.0
+            parameter.normal_(std=size / math.sqrt(max(inputs, 1)))
+
+
+def _towers(config: Any) -> list[Any]:
+    text_config = config.get_text_config()
+    if text_config is config:
+        return []
+    return [part for part in vars(config).values() if isinstance(part, PreTrainedConfig) and part is not text_config]
+
+
+def _lower(config: Any, names: re.Pattern[str], limit: int) -> None:
+    for name, value in list(vars(config).items()):
+        if names.search(name) and type(value) is int:
+            setattr(config, name, min(value, limit))
+        elif names.search(name) and isinstance(value, list):
+            setattr(config, name, [min(item, limit) for item in value])
