@@ -13,7 +13,7 @@ from trainloop.parallel.engines import base
 
 def with_a_cpu_scaler(**options):
     accelerator = Accelerator(**options)
-    if not options.get("deepspeed_plugin"):
+    if options["mixed_precision"] == "fp16" and not options.get("deepspeed_plugin"):
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu", init_scale=2.0**24)
     return accelerator
 
@@ -23,12 +23,13 @@ def fp16(request, monkeypatch):
     monkeypatch.setattr("trainloop.training.run.check_precision", lambda *_: None)
     monkeypatch.setattr(base, "Accelerator", with_a_cpu_scaler)
     if request.param == "single":
-        yield {"mx": "fp16"}
-        return
+        return {"mx": "fp16"}
     if not torch.ops.mkldnn._is_mkldnn_fp16_supported():  # DeepSpeed asks for speed, which is beside the point here
         monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_fp16_supported", lambda: True)
-    yield {"ds_config": {"zero_optimization": {"stage": 2}, "fp16": {"enabled": True, "initial_scale_power": 24}}}
-    torch.distributed.destroy_process_group()
+    return {
+        "mx": "fp16",
+        "ds_config": {"zero_optimization": {"stage": 2}, "fp16": {"enabled": True, "initial_scale_power": 24}},
+    }
 
 
 def loss_scale(run, step):
@@ -39,6 +40,7 @@ def test_an_overflow_lowers_the_scale_and_loses_no_update(runs, fp16):
     run, plain = runs.train(as_test=True, **fp16), runs.baseline(as_test=True)
     assert run.summary["status"] == "completed" and run.summary["skipped_updates"] == 0
     assert 2**8 < loss_scale(run, 1)["scale"] < 2**20
+    assert run.column("grad_norm") == pytest.approx(plain.column("grad_norm"), rel=0.01)
     assert_same_gradients(run, plain, tolerance=0.01)
 
 

@@ -18,7 +18,7 @@ from trainloop.models.fast.self_check import choose_fast_path, varlen_problem
 def test_attention_in_groups_is_the_models_own(family):
     model, (opening, *others) = tiny.model(family), rows(40, 3, 2, 33, 70, 9, 31)
     model.set_attn_implementation("eager")
-    sequences = others + [Tokens(opening.ids + row.ids, opening.scored + row.scored) for row in others[:4]]
+    sequences = others + [Tokens(opening.ids + row.ids, [True] * (40 + len(row))) for row in others[:4]]
     expected = own_logprobs(model, sequences)
     weights = torch.randn(len(expected)) / 100
     expected_gradients = gradients(model, expected @ weights)

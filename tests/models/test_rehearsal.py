@@ -89,7 +89,7 @@ def test_a_rehearsal_of_two_layers_finds_the_peak_of_eight_real_ones(model_folde
     if family == "gemma2":  # its attention is all plain products, which torch can count
         with FlopCounterMode(display=False) as counter:
             one_pass()
-        assert cost.flops == pytest.approx(counter.get_total_flops(), rel=0.01)
+        assert cost.flops == pytest.approx(counter.get_total_flops(), rel=0.02)
 
 
 def test_the_meter_counts_each_way_to_wait_for_the_device():

@@ -51,6 +51,10 @@ def read_lora_options(given: str | Options | None, skeleton: Any, adapter: Saved
         if type(value) not in (int, float) or not 0 <= value < upper:
             raise UsageError(f"{name} in the LoRA config is {value!r}. Give a number from 0 to below {upper}.")
     check_options(options)
+    # An empty block would switch on a variant of LoRA that the guard does not know.
+    if variants := [name for name, value in options.items() if value == {} and name.endswith("_config")]:
+        defaults = vars(peft.LoraConfig())
+        options = options | {name: defaults[name] for name in variants if defaults[name] is None}
     return options if given is not None else _without_refused_parts(options, skeleton)
 
 

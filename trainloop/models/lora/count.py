@@ -126,7 +126,7 @@ def _has_shape(value: Any, kinds: Any, item_kinds: Any) -> bool:
 def check_options(options: dict[str, Any]) -> None:
     known = COUNTED_OPTIONS | NEUTRAL_OPTIONS
     for name, value in options.items():
-        if name not in known and (value or value == {}):
+        if name not in known and value:
             raise UsageError(f"The LoRA guard cannot count the option {name!r}.{suggest(name, known)} Remove it.")
         if value and name in _SHAPES and not _has_shape(value, *_SHAPES[name][:2]):
             raise UsageError(f"{name} in the LoRA config is {value!r}. Give {_SHAPES[name][2]}.")

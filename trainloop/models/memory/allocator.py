@@ -24,3 +24,11 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
         libc.mallopt(_M_MXFAST, 0)  # fast bins keep freed tensors from merging, and the heap then grows by a third
+
+
+def return_freed_memory() -> None:
+    """For engines that shard. Their buffers come and go between activations, and would leave the heap full of holes."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**18)

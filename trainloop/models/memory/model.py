@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from trainloop.data.dataset import Examples
@@ -30,8 +30,17 @@ class DeviceKind:
     fragmentation: float  # what the allocator holds, for each byte of activations
 
 
-DEVICE_KINDS = {"cpu": DeviceKind(512, 512, 0.55e9, 1.3), "cuda": DeviceKind(16384, 4096, 1.5e9, 1.1)}
+DEVICE_KINDS = {"cpu": DeviceKind(512, 512, 0.57e9, 1.42), "cuda": DeviceKind(16384, 4096, 1.5e9, 1.1)}
 OTHER_DEVICE = DeviceKind(2048, 512, 1e9, 1.3)
+
+
+def _device_kind(setup: DeviceSetup) -> DeviceKind:
+    device = DEVICE_KINDS.get(setup.device.type, OTHER_DEVICE)
+    if setup.device.type != "cpu" or setup.sharding.kind == "none":
+        return device
+    # These engines hand freed memory back at once.
+    deepspeed_bytes = 0 if setup.sharding.kind == "fsdp" else 0.06e9
+    return replace(device, runtime_bytes=device.runtime_bytes + deepspeed_bytes, fragmentation=1.05)
 
 
 @dataclass(frozen=True)
@@ -71,7 +80,7 @@ class MemoryModel:
         self.rehearsal = rehearsal
         self.rows = rows
         self.setup = setup
-        self.device = DEVICE_KINDS.get(setup.device.type, OTHER_DEVICE)
+        self.device = _device_kind(setup)
         self.state = engine_state(weights, setup)
         self.limit = USABLE_MEMORY * setup.memory
         self._held = self.device.runtime_bytes + self.state.lasting + self.state.gradients + self.state.in_passes

@@ -94,7 +94,7 @@ def engine_state(weights: Weights, setup: DeviceSetup) -> State:
         root, layer = weights.outside_layers, weights.largest_layer
         # One layer runs while the next arrives. Gradients are copied to fp32 to be reduced.
         layers = 3 * width * layer.total + (width + 4) * layer.trained
-        gathered = width * root.total + layers + width * root.trained
+        gathered = width * root.total + layers
         return State(
             (frozen + 12 * trained) / ranks, 4 * trained / ranks, gathered, (width + 4) * root.trained, 4 * trained
         )
@@ -103,11 +103,12 @@ def engine_state(weights: Weights, setup: DeviceSetup) -> State:
     on_device = setup.device.type == "cpu" or not sharding.offloads_optimizer
     share = trained / ranks if on_device else 0
     model, largest = frozen + width * trained, weights.largest_tensor
-    reducing = (width + 4) * max(min(sharding.bucket_size, trained), largest.trained)
+    reducing = max((width + 4) * min(sharding.bucket_size, trained), 4 * largest.trained)  # a bucket, and its fp32 copy
     if sharding.kind == "zero1":  # every rank adds up all gradients
         return State(model + 12 * share, 4 * trained, reducing, 4 * share, 4 * trained)
     if sharding.kind == "zero2":
         return State(model + 12 * share, 4 * share, reducing, 4 * share, 4 * trained)
     shard = 0 if sharding.offloads_weights and setup.device.type != "cpu" else model / ranks
     gathered = width * (largest.total + 2 * weights.largest_layer.total)
-    return State(shard + 16 * share, 0, gathered + reducing, 0, 4 * trained)
+    travelling = max(width * largest.total, reducing)
+    return State(shard + 16 * share, 0, gathered + travelling, 0, 4 * trained)

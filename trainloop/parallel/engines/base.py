@@ -15,7 +15,7 @@ from trainloop import compat
 from trainloop.config.config import Config
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.memory.allocator import keep_freed_memory
+from trainloop.models.memory.allocator import keep_freed_memory, return_freed_memory
 from trainloop.optim.adamw import BETAS, EPS, adamw
 from trainloop.optim.schedule import learning_rate
 from trainloop.parallel.world import World
@@ -95,7 +95,10 @@ class Engine:
         if self.hardware.tf32:
             torch.backends.cuda.matmul.fp32_precision = "tf32"
         if self.device.type == "cpu" and "allocator" in self.hardware.techniques:
-            keep_freed_memory()
+            if self.shards_state:
+                return_freed_memory()
+            else:
+                keep_freed_memory()
 
     def files(self) -> dict[str, Any]:
         """JSON files to keep with the run, by name."""
