@@ -59,13 +59,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10_000)
     parser.add_argument("--nodes", type=int, default=2_000_000)
+    parser.add_argument("--keep", type=int, help="checkpoints; by default all")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         corpus_memory(Path(folder), options.nodes)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # two lines of log for each update
-    for keep in (None, 3):
-        with tempfile.TemporaryDirectory() as folder:
-            long_run(Path(folder), options.steps, keep)
+    with tempfile.TemporaryDirectory() as folder:
+        long_run(Path(folder), options.steps, options.keep)
 
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ def runs(tmp_path, model_folder, data_files, baselines):
 @pytest.fixture(autouse=True)
 def take_shortcuts(request, monkeypatch):
     if not request.node.get_closest_marker("no_shortcuts"):
-        with shortcuts():
+        with shortcuts(rehearses=request.node.get_closest_marker("rehearses") is not None):
             yield
         return
     monkeypatch.setattr(Blueprint, "remembered", lambda self, question, answer: answer())  # the test may patch code

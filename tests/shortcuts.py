@@ -3,10 +3,14 @@
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+from trainloop.models.memory.rehearsal import Cost, Rehearsal
+
 
 @contextmanager
-def shortcuts():
+def shortcuts(rehearses=False):
     with ExitStack() as stack:
+        if not rehearses:  # a tiny model's activations are as good as none
+            stack.enter_context(patch.object(Rehearsal, "cost", lambda *_, **__: Cost(0, 0, 0, 0)))
         stack.enter_context(patch("os.fsync", lambda descriptor: None))
         stack.enter_context(patch("trainloop.training.outputs.render_report", lambda folders: ""))
         for module in ("training.finish", "models.language_model"):

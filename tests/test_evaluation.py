@@ -48,7 +48,7 @@ class LargestTensor(TorchDispatchMode):
 
 def test_evaluation_never_holds_whole_logits_or_a_graph(runs, model_folder, monkeypatch):
     vocabulary = 20000
-    monkeypatch.setattr("trainloop.models.fast.head.LOGITS_PER_CHUNK", {"cpu": 64 * vocabulary})
+    monkeypatch.setattr("trainloop.models.fast.scoring.LOGITS_PER_CHUNK", {"cpu": 64 * vocabulary})
     watcher, evaluate = LargestTensor(), loop.evaluate
 
     def watched(*arguments):

@@ -73,7 +73,7 @@ def test_the_balancing_loss_is_per_row_and_follows_its_coefficient(runs, model_f
 def test_recomputation_changes_no_gradient_and_reaches_every_adapter(runs, monkeypatch):
     lora = LORA | {"lora_dropout": 0.2}
     plain = runs.train("plain", lora_config=lora, as_test=True).tensors(1, "exp_avg")
-    monkeypatch.setattr("trainloop.models.memory.budget.USABLE_MEMORY", 0)
+    monkeypatch.setattr("trainloop.models.memory.model.USABLE_MEMORY", 0)
     checkpointed = []
     original = torch.utils.checkpoint._checkpoint_without_reentrant_generator
     monkeypatch.setattr(

@@ -156,4 +156,4 @@ def test_under_a_launcher_each_rank_brings_its_own_objects_and_rank_0_can_stop_a
 
 def test_ranks_with_different_rows_are_refused(runs, two_ranks):
     outcomes = two_ranks.run(runs.settings(objects="shuffled by rank"))
-    assert all("Ranks 0 and 1 differ in this: training data" in outcome for outcome in outcomes)
+    assert all("Ranks 0 and 1 differ in the training data" in outcome for outcome in outcomes)

@@ -54,7 +54,7 @@ def test_patience_stops_and_the_best_step_is_exported(runs, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("backend", [None, "zero3", "fsdp"])
+@pytest.mark.parametrize("backend", mostly_slow([None, "zero3", "fsdp"], None, "fsdp"))
 def test_unfreezing_trains_only_what_is_named(runs, two_ranks, backend, capsys):
     settings = {"unfreeze": ["*.1.mlp.up_proj", "model.norm"]}
     run = two_ranks.train(runs, "run", **settings, **BACKENDS[backend]) if backend else runs.train(**settings)
@@ -86,7 +86,7 @@ def test_samples_and_worst_rows_are_the_same_on_every_backend_and_leave_training
     assert worst[0]["source"].endswith(f":{losses.index(max(losses)) + 1}")
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+@pytest.mark.parametrize("family", mostly_slow(["qwen3", "mixtral"], "qwen3"))
 def test_training_starts_from_an_adapter_with_its_tokens(runs, model_folder, two_ranks, tmp_path, family):
     (tmp_path / "tokens.json").write_text('{"tokens": ["<A>"]}')
     common = {"model_name": model_folder(family), "test_path": runs.file("t.jsonl", [{"text": "a <A> cat <A>"}])}

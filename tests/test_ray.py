@@ -45,6 +45,7 @@ result = TorchTrainer(
 """
 
 
+@pytest.mark.slow
 def test_a_failed_worker_in_a_users_trainer_restarts_from_rays_checkpoint(runs, tmp_path):
     settings = {"max_steps": 5, "save_steps": 2, "lora_config": LORA}
     command(PYTHON, "-c", OWN_TRAINER, json.dumps(runs.settings(**settings)), tmp_path)

@@ -9,7 +9,7 @@ from accelerate import Accelerator
 
 import trainloop
 from tests import reference, tiny
-from tests.runs import LORA, ROOT
+from tests.runs import LORA, ROOT, mostly_slow
 from tests.runs import command as run_command
 from trainloop import UsageError, compat
 from trainloop.parallel.launcher import free_port
@@ -25,7 +25,7 @@ def fresh_accelerate():
     compat.reset_accelerate_state()
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", mostly_slow([1, 2], 1))
 def test_the_own_loop_gives_finetunes_curve(runs, tmp_path, monkeypatch, capsys, command, processes):
     # The last update has one row, which leaves the second rank without any.
     train_path = runs.file("rows.jsonl", tiny.rows(33))

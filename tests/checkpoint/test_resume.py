@@ -34,7 +34,7 @@ def test_any_number_of_resumes_is_bit_identical(runs, model_folder, lora):
     assert_same_run(resumed, runs.baseline(**settings | {"eval_batch_size_per_device": 1}), tolerance=0)
 
 
-@pytest.mark.parametrize("backend", mostly_slow(BACKENDS, "ddp", "zero3"))
+@pytest.mark.parametrize("backend", mostly_slow(BACKENDS, "zero3"))
 def test_a_signal_to_one_rank_stops_all_and_the_resume_is_bit_identical(runs, two_ranks, backend):
     settings = {"lora_config": DROPOUT | {"r": 3}, "max_steps": 6, "token_budget": 30, "eval_batch_size_per_device": 1}
     settings |= BACKENDS[backend]

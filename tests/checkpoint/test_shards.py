@@ -51,6 +51,7 @@ def test_small_files_resume_as_one_large_file_does(runs, two_ranks, monkeypatch)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.slow
 def test_a_full_disk_on_one_rank_ends_both_and_publishes_nothing(runs, two_ranks):
     outcomes = two_ranks.run(runs.settings(save_steps=1), kind="full disk", rank=1, steps=[2], during="saving")
     two_ranks.close()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests import reference, tiny
 from tests.models.test_fast_path import gradients, own_logprobs, rows, score
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
 from trainloop.config.groups import TECHNIQUES
 from trainloop.data.example import Tokens
 from trainloop.data.prefixes import find_segments
@@ -77,7 +77,7 @@ def test_segments_spell_every_sequence(stretches):
         assert [segments[index].parent for index in path] == [None, *path[:-1]]
 
 
-@pytest.mark.parametrize("backend", [None, *MAIN_BACKENDS])
+@pytest.mark.parametrize("backend", mostly_slow([None, *MAIN_BACKENDS], None, "fsdp"))
 def test_a_system_prompt_is_computed_once_and_the_run_is_unchanged(runs, model_folder, two_ranks, backend):
     path = runs.file("rows.jsonl", [row | {"prompt": SYSTEM + row["prompt"]} for row in tiny.rows(11)])
     common = {

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.runs import LORA, ROOT
+from tests.runs import LORA, ROOT, mostly_slow
 from trainloop import TrainingError, UsageError, get_expected_lora_num_parameters, get_number_of_params
 from trainloop.models.lora.count import plan_lora
 from trainloop.models.lora.guard import check_injection
@@ -58,7 +58,7 @@ def random_options(family, generator):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("family", NAMES)
+@pytest.mark.parametrize("family", mostly_slow(NAMES, "llama", "gpt2", "mixtral", "qwen3"))
 def test_generated_configs_agree_with_peft_module_by_module(family):
     generator, model, compared = random.Random(family), tiny.model(family, num_hidden_layers=3), 0
     pickled = pickle.dumps(model)  # the quickest way to a fresh copy

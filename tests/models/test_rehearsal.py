@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests import large, tiny
 from tests.runs import LORA, mostly_slow
+from tests.tasks.rows import set_up
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.data.example import Tokens
@@ -25,6 +26,9 @@ from trainloop.models.memory.model import RowShape
 from trainloop.models.memory.phantom import Phantom
 from trainloop.models.miniature import shallow_config
 from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.preference.dpo import DirectPreference
+
+pytestmark = pytest.mark.rehearses
 
 H100 = DeviceSetup(torch.device("cuda"), "bf16", memory_limit=80, world_size=8)
 
@@ -98,6 +102,11 @@ def test_the_meter_counts_each_way_to_wait_for_the_device():
         with Meter() as meter:
             wait()
         assert meter.reading.host_syncs == 1
+
+
+def test_a_phantom_cannot_leak_into_real_work():
+    with pytest.raises(RuntimeError, match="no values"):
+        torch.ones(6) + Phantom(torch.empty(6, device="meta"))
 
 
 def test_the_checked_layers_include_every_kind():
@@ -199,3 +208,13 @@ def test_a_model_that_cannot_be_rehearsed_still_trains(runs, command, monkeypatc
     assert runs.train(as_test=True, cache_dir=tmp_path / "cache").summary["token_budget"] == 512
     assert "cannot be worked out in advance" in capsys.readouterr().err
     assert "needs real values" in command("check", *runs.flags(cache_dir=tmp_path / "cache"))
+
+
+@pytest.mark.parametrize("task", ["dpo", "link-prediction"])
+def test_other_tasks_have_a_plan_and_a_reference_model_counts_in_it(runs, command, task):
+    plan = json.loads(command("check", "--json", *set_up(runs, task).flags()))["plan"]
+    assert plan["single"]["fits"] and plan["single"]["launches"] > 100
+    if task == "dpo":
+        settings = {"model_name": large.save_config(runs.folder / "1b", "llama-1b"), "task": task, "output_dir": "-"}
+        model = DirectPreference(config_from_dict(settings | {"train_path": "-", "tokenizer": tiny.tokenizer()}))
+        assert sum(weight.nbytes for weight in model.parameters_beside(H100)) == pytest.approx(4 * 1.236e9, rel=0.01)

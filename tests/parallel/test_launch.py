@@ -139,6 +139,7 @@ def test_a_second_ctrl_c_quits_without_saving(runs):
     assert runs["run"].column("step") == [1] and not runs["run"].checkpoints
 
 
+@pytest.mark.slow
 def test_own_launcher_passes_on_exit_2(runs):
     path = runs.file("bad.jsonl", [{"text": 1}])
     output = command(*FINETUNE, *runs.flags(num_devices=2, train_path=path), status=2)

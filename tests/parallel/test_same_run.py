@@ -34,7 +34,7 @@ def test_every_backend_gives_the_one_process_run(runs, two_ranks, backend, lora)
 
 
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
-@pytest.mark.parametrize("backend", ["zero1", *MAIN_BACKENDS])
+@pytest.mark.parametrize("backend", mostly_slow(["zero1", *MAIN_BACKENDS], "zero2", "fsdp"))
 def test_bf16_follows_fp32_with_fp32_master_weights(runs, model_folder, two_ranks, backend, lora):
     settings = UNEVEN | {"model_name": model_folder(dtype=torch.bfloat16), "lora_config": lora, "lr": 1e-4}
     alone = runs.baseline(**settings)
@@ -107,7 +107,7 @@ def test_waiting_for_the_tokenising_rank_is_not_bound_by_the_collective_timeout(
     assert run.summary["status"] == "completed"
 
 
-@pytest.mark.parametrize("backend", mostly_slow(["zero1", "zero2", "zero3", "zero2_offload"], "zero1", "zero2"))
+@pytest.mark.parametrize("backend", mostly_slow(["zero1", "zero2", "zero3", "zero2_offload"], "zero2"))
 def test_zero_adds_up_many_small_gradients_in_fp32(runs, two_ranks, backend):
     """In bf16, a sum of equal terms stops growing at 256 of them, and is percents off well before."""
     settings = {"mx": "bf16", "max_steps": 1, "max_grad_norm": 0, "test_path": None, "batch_size_per_device": 1}
@@ -127,3 +127,14 @@ def test_zero_adds_up_many_small_gradients_in_fp32(runs, two_ranks, backend):
 )
 def test_fsdp_gives_peft_the_whole_of_each_weight_that_it_reads(runs, two_ranks, lora):
     assert_same_run(two_ranks.train(runs, "run", fsdp=True, lora_config=lora), runs.baseline(lora_config=lora))
+
+
+@pytest.mark.parametrize("backend", mostly_slow(["zero1", "zero2", "zero3", "zero2_offload"], "zero1"))
+def test_zero_in_bf16_skips_and_resumes_bit_for_bit(runs, two_ranks, backend):
+    """With fp32 gradients, stage 1 has an optimiser class of its own."""
+    settings = {"mx": "bf16", "ds_config": backend, "weight_decay": 0.1, "max_steps": 4}
+    unbroken = two_ranks.train(runs, "unbroken", {"kind": "nan", "steps": [3]}, **settings)
+    two_ranks.train(runs, "run", {"kind": "stop", "steps": [2]}, **settings)
+    run = two_ranks.train(runs, "run", {"kind": "nan", "steps": [3]}, resume=True, **settings)
+    assert run.column("skipped") == [False, False, True, False]
+    assert_same_run(run, unbroken, tolerance=0)

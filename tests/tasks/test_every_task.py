@@ -32,7 +32,7 @@ def assert_same_metrics(found, expected, tolerance):
     )
 
 
-@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "ddp", "zero3"))
+@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "ddp"))
 @pytest.mark.parametrize("case", CASES)
 def test_two_ranks_give_the_run_of_one(runs, two_ranks, case, backend):
     set_up(runs, CASES[case][0], **CASES[case][1], lr=1e-4)

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from examples.weighted_task import Weighted
 from tests import reference, tiny
 from tests.faults import injected
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, ROOT, assert_same_run
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, ROOT, assert_same_run, mostly_slow
 from trainloop import Budget, Example, Task, Tokens, UsageError
 from trainloop.tasks.lm.task import LanguageModelling
 
@@ -28,7 +28,7 @@ def test_a_task_from_a_notebook_cell(runs):
     assert 2 * halved == pytest.approx(runs.baseline().column("train_loss_batch")[0])
 
 
-@pytest.mark.parametrize("backend", MAIN_BACKENDS)
+@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "fsdp"))
 def test_the_documented_task_runs_on_every_backend(runs, two_ranks, backend):
     """A row of weight 2 gives the gradient of two copies, which count for twice the labels."""
     path = runs.file("weighted.jsonl", [row | {"weight": 2} for row in tiny.rows(11)])

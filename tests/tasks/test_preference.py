@@ -288,7 +288,7 @@ def test_a_run_that_began_with_the_bare_base_as_its_reference_keeps_it(runs, tun
     with injected("stop", [1]):
         folder = runs.train(**bare).path / "checkpoints" / "step-000001"
     manifest = read_manifest(folder)
-    manifest["identity"]["the reference model"] = None
+    manifest["identity"]["reference_model"] = None
     write_manifest(folder, manifest | {"task": {}})  # as the first release wrote it
     with injected("stop", [2]):
         runs.train(resume=True)

@@ -1,5 +1,6 @@
 """What a run trains, without its weights. The start-up check and the memory model work from this alone."""
 
+import copy
 import hashlib
 import json
 import re
@@ -33,6 +34,7 @@ class Blueprint:
         self.skeleton = skeleton
         self.lora = lora
         self.cache_dir = cache_dir
+        self.is_frozen = lora is None and not self._trained_kinds()
 
     @cached_property
     def shallow_config(self) -> Any:
@@ -49,16 +51,23 @@ class Blueprint:
 
     def miniature(self) -> Any:
         """A few narrow layers in fp32, with random weights and with an adapter that is not zero."""
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         if isinstance(self.source, GivenModel):  # the user may have changed the object, so no new one will do
-            model = self.source.weights(torch.float32, self.shallow_config)
+            model = self.source.weights(torch.float32, self._without_added_tokens(self.shallow_config))
         else:
             model = self._narrowest_that_runs()
         self._choose_what_trains(model)
+        if self.is_frozen:  # gradients still pass through it
+            model.requires_grad_(True)
         for name, parameter in model.named_parameters():
             if "lora_" in name and not parameter.any():
                 torch.nn.init.normal_(parameter, std=0.02)
         return model
+
+    def _without_added_tokens(self, config: Any) -> Any:
+        config = copy.deepcopy(config)
+        config.get_text_config().vocab_size = self.source.config.get_text_config().vocab_size
+        return config
 
     def _narrowest_that_runs(self) -> Any:
         for config in narrow_configs(self.shallow_config):
@@ -80,8 +89,7 @@ class Blueprint:
     def shallow_skeleton(self, setup: DeviceSetup) -> Any:
         """The first layers at their real width, on the meta device, in the precision that they compute in."""
         with torch.device("meta"):
-            frozen = self.lora is not None or not any(weight.requires_grad for weight in self.skeleton.parameters())
-            dtype = setup.compute_dtype if frozen else setup.dtype_in_forward()
+            dtype = setup.compute_dtype if self.lora or self.is_frozen else setup.dtype_in_forward()
             model = self.source.build(self.shallow_config, dtype)
             self._choose_what_trains(model)
         for parameter in model.parameters():

@@ -179,7 +179,7 @@ class PretrainedModel(nn.Module):
         """Without data, rows are as long as they may be."""
         if data is None:
             return RowShape(self.ctx_len, self.ctx_len)
-        return RowShape.of(data.train, self.ctx_len, self.config.batch.batch_size_per_device, self.shares_prefixes)
+        return RowShape.of(data.train, self.ctx_len, self.shares_prefixes)
 
     def memory_model(self, setup: DeviceSetup, data: Data | None, beside: Iterable[nn.Parameter] = ()) -> MemoryModel:
         """It needs no weights. `beside` are the parameters of other models on the device."""

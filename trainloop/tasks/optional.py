@@ -133,3 +133,6 @@ class ReleasedNames:
     def assess_test_sets(self, tests: dict[str, Examples], spread: Callable[..., list[Any]]) -> dict[str, Any]:
         """As `corpus_metrics`, with `inference.map_over_ranks` as `spread`."""
         return {}
+
+    def shape(self) -> None:
+        """Nothing asks for this: `memory_model` needs no description of the model's shape."""

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 SMALLEST_BUDGET = 512
 WITH_A_PREFIX = 4  # times the budget, if that fits
 ROWS_SAMPLED = 64
+MOST_SEQUENCES = 256  # behind one prefix, in a rehearsal
 USABLE_MEMORY = 0.92
 
 
@@ -50,25 +51,26 @@ class RowShape:
     longest_row: int  # in tokens, over all of its sequences
     longest_sequence: int
     shared_prefix: int = 0  # each sequence that shares it has its own copy of its keys and values
-    most_sequences: int = 1  # in a micro-batch
+    own_part: int = 1  # how long a sequence goes on after the shared prefix
 
     @classmethod
-    def of(cls, train: Examples, ctx_len: int, max_rows: int, shares_prefixes: bool) -> Self:
+    def of(cls, train: Examples, ctx_len: int, shares_prefixes: bool) -> Self:
         longest_row = int(train.tokens.max())
         sample = train.fetch(range(0, len(train), max(1, len(train) // ROWS_SAMPLED)))
         segments, paths = find_segments([sequence.ids for sequence in sequences_of(sample)], shares_prefixes)
-        shared = sum(segments[path[-1]].depth for path in paths if path) // max(len(paths), 1)
-        most_sequences = max_rows * max(len(example.sequences) for example in sample)
-        # Rounded up, so that one rehearsal serves data of like shape.
+        endings = [segments[path[-1]] for path in paths if path]
+        shared = sum(ending.depth for ending in endings) / len(endings)
+        own = sum(len(ending.ids) for ending in endings) / len(endings)
+        # Rounded to the costly side, so that one rehearsal serves data of like shape.
         longest_sequence = min(256 * math.ceil(longest_row / 256), ctx_len)
-        return cls(longest_row, longest_sequence, 64 * math.ceil(shared / 64), most_sequences)
+        return cls(longest_row, longest_sequence, 64 * math.ceil(int(shared) / 64), 2 ** int(math.log2(own)))
 
     def micro_batch(self, tokens: int) -> list[Tokens]:
         """The costliest one that computes so many tokens: long sequences, with every token scored."""
         shared = min(self.shared_prefix, tokens // 2, self.longest_sequence - 2)
         own, longest = tokens - shared, self.longest_sequence - shared
         if shared:
-            longest = min(longest, math.ceil(own / self.most_sequences))
+            longest = min(longest, max(self.own_part, math.ceil(own / MOST_SEQUENCES)))
         lengths = [max(2, min(longest, own - start)) for start in range(0, own, longest)]
         rows = [[0] * shared + [number] * length for number, length in enumerate(lengths, 1)]
         return [Tokens(ids, [True] * len(ids)) for ids in rows]

@@ -34,6 +34,9 @@ class Phantom(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Only reached outside a rehearsal."""
+        if not all(isinstance(tensor, Phantom) for tensor in tensors_in(args)):
+            raise RuntimeError("The model has kept a tensor from its rehearsal, which has no values.")
         return run_on_phantoms(operator, args, kwargs or {})
 
     def tolist(self) -> Any:

@@ -76,6 +76,8 @@ class Rehearsal:
                 parameter.grad = torch.empty_like(parameter)
         if model.supports_gradient_checkpointing:
             compat.enable_activation_checkpointing(model)
+        if self.blueprint.is_frozen:  # what the task trains lies in front of its layers, or among them
+            model.enable_input_require_grads()
         self._prepare = self.objective(model)
         self._checkpointing = compat.checkpointing_modules(model)
         return model
