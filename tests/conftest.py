@@ -92,7 +92,12 @@ def take_shortcuts(request, monkeypatch):
         with shortcuts(rehearses=request.node.get_closest_marker("rehearses") is not None):
             yield
         return
-    monkeypatch.setattr(Blueprint, "remembered", lambda self, question, answer: answer())  # the test may patch code
+    remembered = Blueprint.remembered
+
+    def checking_anew(self, question, answer):  # the test may patch the code that is checked
+        return answer() if question[0] == "self-check" else remembered(self, question, answer)
+
+    monkeypatch.setattr(Blueprint, "remembered", checking_anew)
     yield
 
 

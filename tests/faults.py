@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 
 from trainloop.checkpoint import tensors
+from trainloop.models.sequence_group import SequenceGroup
 from trainloop.tasks.lm.task import LanguageModelling
 from trainloop.training.loop import Trainer
 
@@ -82,4 +83,7 @@ def injected(kind=None, steps=(), rank=0, during="training", rows=3, seconds=0):
         stack.enter_context(patch.object(LanguageModelling, "forward", faulty_forward))
         stack.enter_context(patch.object(LanguageModelling, "encode", slow_encode))
         stack.enter_context(patch.object(tensors, "file_checksum", dying_checksum))
+        if kind == "swapped stretches":
+            exchange = SequenceGroup.all_to_all
+            stack.enter_context(patch.object(SequenceGroup, "all_to_all", lambda *given: exchange(*given).flip(1)))
         yield

@@ -13,6 +13,6 @@ def shortcuts(rehearses=False):
             stack.enter_context(patch.object(Rehearsal, "cost", lambda *_, **__: Cost(0, 0, 0, 0)))
         stack.enter_context(patch("os.fsync", lambda descriptor: None))
         stack.enter_context(patch("trainloop.training.outputs.render_report", lambda folders: ""))
-        for module in ("training.finish", "models.language_model"):
+        for module in ("training.finish", "models.path_chooser"):
             stack.enter_context(patch(f"trainloop.{module}.release_memory", lambda: None))
         yield

@@ -23,6 +23,7 @@ def load(runs):
     return transformers.AutoModelForCausalLM.from_pretrained(runs.common["model_name"])
 
 
+@pytest.mark.filterwarnings("error:You are trying to modify a model with PEFT")
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 def test_a_model_is_trained_in_place_as_its_folder_would_be_and_stays_usable(runs, lora):
     model, tokenizer = load(runs), tiny.tokenizer()

@@ -16,6 +16,7 @@ from trainloop.data.prefixes import find_segments
 from trainloop.models.fast import blocked_attention, kernels, matmul
 from trainloop.models.fast.batch import packed_batch
 from trainloop.models.fast.scoring import FastPath
+from trainloop.models.memory import long_rows
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.lm.task import LanguageModelling
 
@@ -109,12 +110,12 @@ def test_folded_dropout_drops_at_its_rate_and_uses_one_mask_both_ways():
 
 @needs_onednn
 def test_each_technique_is_on_until_it_is_switched_off(runs, monkeypatch):
-    """test_cuda.py does the same for those that need a GPU."""
+    """test_cuda.py does the same for those that need a GPU, and test_lean.py for those of long rows."""
     expected, *_ = reference.train(runs.common["model_name"], runs.common["train_path"], 3, lora=LORA)
     allocator_calls = []
-    monkeypatch.setattr("trainloop.models.language_model.onednn_is_faster", lambda: True)
+    monkeypatch.setattr("trainloop.models.path_chooser.onednn_is_faster", lambda: True)
     monkeypatch.setattr("trainloop.parallel.engines.base.keep_freed_memory", lambda: allocator_calls.append(1))
-    on_cpu = set(TECHNIQUES) - {"varlen", "grouped_attention", "liger"}
+    on_cpu = set(TECHNIQUES) - {"varlen", "grouped_attention", "liger", *long_rows.MEASURES}
 
     def in_use(without):
         allocator_calls.clear()

@@ -120,14 +120,18 @@ def test_a_sabotaged_injection_stops_the_run_although_the_total_is_right(runs, m
 
 def test_bare_lora_says_which_file_it_read_and_what_it_left_out(runs, model_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    runs.train("moe", model_name=model_folder("mixtral"), lora=True, as_test=True)
+    run = runs.train("default", lora=True, as_test=True)
     log = capsys.readouterr().err
-    assert "the packaged lora.json" in log and "dropout is left out" in log and "MB on disk" in log
+    assert "the packaged lora.json" in log and "LoRA dropout" not in log and "MB on disk" in log
+    assert json.loads((run.model / "adapter_config.json").read_text())["lora_dropout"] == 0
     (tmp_path / "lora_configs").mkdir()
-    (tmp_path / "lora_configs" / "lora.json").write_text(json.dumps(LORA | {"r": 3}))
+    (tmp_path / "lora_configs" / "lora.json").write_text(json.dumps(LORA | {"r": 3, "lora_dropout": 0.1}))
+    runs.train("moe", model_name=model_folder("mixtral"), lora=True, as_test=True)
+    assert "dropout is left out" in capsys.readouterr().err
     run = runs.train("mamba", model_name=model_folder("mamba"), lora=True, as_test=True)
     log = capsys.readouterr().err
     assert "LoRA config: lora_configs/lora.json" in log and "leaves out out_proj" in log
+    assert "LoRA dropout of 0.1 slows training" in log
     assert json.loads((run.model / "adapter_config.json").read_text())["r"] == 3
 
 

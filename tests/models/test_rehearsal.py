@@ -16,10 +16,10 @@ from tests.tasks.rows import set_up
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.data.example import Tokens
-from trainloop.models import language_model
+from trainloop.models import path_chooser
 from trainloop.models.blueprint import Blueprint
 from trainloop.models.device_setup import DeviceSetup, Sharding
-from trainloop.models.fast.scoring import Scorer
+from trainloop.models.fast.scoring import FastPath, Scorer
 from trainloop.models.fast.self_check import probe_rows
 from trainloop.models.memory.meter import Meter
 from trainloop.models.memory.model import RowShape
@@ -116,8 +116,8 @@ def test_the_checked_layers_include_every_kind():
 
 
 def test_the_verdict_is_remembered_until_something_changes(runs, model_folder, monkeypatch, tmp_path, capsys):
-    checks, choose = [], language_model.choose_fast_path
-    monkeypatch.setattr(language_model, "choose_fast_path", lambda *given: checks.append(1) or choose(*given))
+    checks, choose = [], path_chooser.choose_fast_path
+    monkeypatch.setattr(path_chooser, "choose_fast_path", lambda *given: checks.append(1) or choose(*given))
     settings = {
         "model_name": model_folder("bloom"),
         "cache_dir": tmp_path / "cache",
@@ -146,7 +146,7 @@ def test_the_check_needs_less_than_the_leanest_training(large_task, name):
     model = blueprint.miniature()
     longest = max(probe_rows(model, 2048), key=len)
     needed = 12 * sum(parameter.numel() for parameter in model.parameters())
-    scorer = Scorer(model, language_model.FastPath("packed", True))
+    scorer = Scorer(model, FastPath("packed", True))
     needed += 2 * real_peak(lambda: scorer(scorer.collate([longest])).total.backward())
     assert needed < min(2e9, 0.5 * sum(parameter.numel() for parameter in blueprint.skeleton.parameters()))
 

@@ -68,6 +68,19 @@ def test_an_interrupted_run_resumes_from_the_settings_that_started_it(release, n
     assert_goes_on_as_released(name)
 
 
+def test_a_named_preset_keeps_the_dropout_that_its_run_began_with_and_a_file_may_not_change_it(release):
+    name = "lm-lora-dropout"
+    settings = RUNS[name]["settings"] | {"output_dir": f"{name}/interrupted", "resume": True}
+    preset = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}
+    Path("lora_configs").mkdir()
+    for edited in (preset | {"lora_dropout": 0.0}, preset | {"r": 4}):
+        Path("lora_configs/lora.json").write_text(json.dumps(edited))
+        with pytest.raises(trainloop.UsageError, match="--lora-config was"):
+            trainloop.train(**settings)
+    trainloop.train(lora_config="lora", **settings)
+    assert_goes_on_as_released(name)
+
+
 def test_a_run_whose_tokens_have_been_corrected_since_says_so_and_goes_on_if_allowed(release):
     settings = RUNS["lm"]["settings"] | {"output_dir": "lm/interrupted", "resume": True}
     path = Path(settings["train_path"])

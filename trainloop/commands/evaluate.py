@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> int:
     task_class = find_task(spec_of(task_name).class_path or task_name)
     config = _config(task_name, task_class.settings_to_evaluate(export) | given, export)
 
-    world = join_world(config.hardware.collective_timeout, needs_group=False)
+    world = join_world(config.hardware, needs_group=False)
     configure_logging(world.is_main)
     config = resolve(config, Surroundings(world.size, fastest_precision(world.device)))
     check_precision(config.hardware.mx, world.device)
@@ -56,7 +56,7 @@ def main(argv: Sequence[str]) -> int:
     with closing(world), engine.session():
         budget = task.load(engine.setup, data)
         engine.prepare(task)
-        engine.tune_process()
+        engine.tune_process(budget.is_tight)
         batcher = MicroBatcher(config, task, engine, budget, data.train)
         result = evaluate(task, data.tests, Inference(task, engine, batcher, PhaseTimer(world.device)))
 

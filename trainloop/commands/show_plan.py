@@ -10,6 +10,7 @@ import torch
 from trainloop.config.config import Config
 from trainloop.config.setting import flag
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.sequence_group import SequenceGroup
 from trainloop.training.plan import OWN_DS_CONFIG, Plan, backends
 
 USUAL_GPU_GB = 80
@@ -21,6 +22,9 @@ def planned_hardware(config: Config, plan_for: str | None) -> DeviceSetup:
     """This machine, unless the flags ask for what it cannot be. The precision is left to the caller."""
     hardware, ranks = config.hardware, config.hardware.num_devices or 1
     setup = DeviceSetup(ranks_per_device=ranks, memory_limit=hardware.memory_limit, world_size=ranks)
+    hardware.check_sequence_parallel(ranks)
+    if hardware.sequence_parallel > 1:
+        setup.sequence_group = SequenceGroup(hardware.sequence_parallel)
     if plan_for is None:
         exceeds_this_machine = setup.memory > replace(setup, memory_limit=None).memory
         plan_for = (

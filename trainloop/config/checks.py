@@ -47,6 +47,8 @@ def check_config(config: "Config") -> None:
     for first, second in _EXCLUDE_EACH_OTHER:
         if settings[first] and settings[second]:
             raise UsageError(f"{flag(first)} and {flag(second)} exclude each other. Drop one of them.")
+    if config.hardware.sequence_parallel > 1 and "packing" not in config.hardware.techniques:
+        raise UsageError("--sequence-parallel needs packed rows. Drop --no-fast-path and --without packing.")
     has_test_rows = config.data.test_path or config.data.test_size
     for name, value in config.settings_with("needs_test_rows").items():
         if value and not has_test_rows:

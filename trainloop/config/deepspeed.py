@@ -130,7 +130,7 @@ def _check_supported(file: DeepSpeedFile) -> None:
         if lookup(ds, key, 0) not in (0, 1, None):
             raise UsageError(
                 f"{key} in {origin} makes several ranks work on the same rows, and trainloop gives each its own. "
-                "Drop it, and use stage 3 for a model that does not fit."
+                "Drop it. Use stage 3 for a model that does not fit, and --sequence-parallel for rows that do not."
             )
     if zero_stage(ds) == 0:
         for key, ours in _WITHOUT_DEEPSPEED.items():

@@ -67,6 +67,10 @@ def find_preset(folder: str, name: str) -> Path:
     raise UsageError(f"{name} is neither a file nor a preset.{suggest(name, presets)} Presets: {', '.join(presets)}.")
 
 
+def find_lora_config(name: str | None) -> Path:
+    return find_preset("lora_configs", name or str(Path("lora_configs", "lora.json")))
+
+
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16

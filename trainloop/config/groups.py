@@ -23,6 +23,8 @@ TECHNIQUES = (
     "grouped_attention",
     "liger",
     "allocator",
+    "tiled_mlp",
+    "offloading",
 )
 # How rows are encoded. They key the token cache, and an export records them for `evaluate` and `generate`.
 CHAT_SETTINGS = ("chat", "system_prompt", "chat_template_kwargs")
@@ -190,6 +192,9 @@ class HardwareSettings:
         None, "Use DeepSpeed: a JSON file, a preset such as zero2 or zero3_offload, or the config itself."
     )
     fsdp: bool = setting(False, "Shard the model with FSDP2.", instead_of=("ds_config",))
+    sequence_parallel: int = setting(
+        1, "Split each micro-batch over this many ranks, for rows that are too long for one.", minimum=1
+    )
     no_grad_ckpt: bool = setting(False, "Never recompute activations. By default they are when memory needs it.")
     memory_limit: float | None = setting(
         None, "GB that one rank should stay within. Default: its device's memory.", minimum=0.001
@@ -211,6 +216,14 @@ class HardwareSettings:
         if self.compile:
             allowed.add("compile")
         return frozenset(allowed)
+
+    def check_sequence_parallel(self, world_size: int) -> None:
+        ranks = self.sequence_parallel
+        if world_size % ranks:
+            raise UsageError(
+                f"--sequence-parallel {ranks} needs a multiple of {ranks} processes, and this run has {world_size}. "
+                f"Start it with -nd {ranks}, or with so many under your launcher."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,6 +35,7 @@ class Blueprint:
         self.lora = lora
         self.cache_dir = cache_dir
         self.is_frozen = lora is None and not self._trained_kinds()
+        self._answers: dict[str, Any] = {}
 
     @cached_property
     def shallow_config(self) -> Any:
@@ -49,13 +50,13 @@ class Blueprint:
         missing = Counter(layer_kinds(self.skeleton)) - Counter(shallow)
         return [last_of_kind[kind] for kind in missing.elements()]
 
-    def miniature(self) -> Any:
+    def miniature(self, fewest_heads: int = 1, built_anew: bool = False) -> Any:
         """A few narrow layers in fp32, with random weights and with an adapter that is not zero."""
         torch.default_generator.manual_seed(0)
-        if isinstance(self.source, GivenModel):  # the user may have changed the object, so no new one will do
+        if isinstance(self.source, GivenModel) and not built_anew:  # the user may have changed the object
             model = self.source.weights(torch.float32, self._without_added_tokens(self.shallow_config))
         else:
-            model = self._narrowest_that_runs()
+            model = self._narrowest_that_runs(fewest_heads)
         self._choose_what_trains(model)
         if self.is_frozen:  # gradients still pass through it
             model.requires_grad_(True)
@@ -69,8 +70,10 @@ class Blueprint:
         config.get_text_config().vocab_size = self.source.config.get_text_config().vocab_size
         return config
 
-    def _narrowest_that_runs(self) -> Any:
+    def _narrowest_that_runs(self, fewest_heads: int) -> Any:
         for config in narrow_configs(self.shallow_config):
+            if getattr(config.get_text_config(), "num_attention_heads", fewest_heads) < fewest_heads:
+                continue
             try:
                 model = self._random_model(config)
                 with torch.no_grad():
@@ -113,8 +116,10 @@ class Blueprint:
 
     def remembered(self, question: list[Any], answer: Callable[[], Any]) -> Any:
         """`answer()`, a JSON value, unless it is known for this question about this model, under these versions."""
-        if isinstance(self.source, GivenModel):
-            return answer()
+        if isinstance(self.source, GivenModel):  # an object has no name by which another run could know it
+            if repr(question) not in self._answers:
+                self._answers[repr(question)] = answer()
+            return self._answers[repr(question)]
         key = hashlib.sha256(repr([self._fingerprint, question]).encode()).hexdigest()[:32]
         file = cache_root(self.cache_dir) / "models" / f"{key}.json"
         with suppress(OSError, ValueError, KeyError, TypeError):

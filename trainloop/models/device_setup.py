@@ -10,6 +10,8 @@ import psutil
 import torch
 from torch import nn
 
+from trainloop.models.sequence_group import SequenceGroup
+
 
 @dataclass(frozen=True)
 class Sharding:
@@ -31,6 +33,11 @@ class DeviceSetup:
     ranks_per_device: int = 1
     memory_limit: float | None = None  # in GB
     world_size: int = 1
+    sequence_group: SequenceGroup | None = None
+
+    @property
+    def ranks_per_row(self) -> int:
+        return self.sequence_group.size if self.sequence_group else 1
 
     @property
     def sharded(self) -> bool:

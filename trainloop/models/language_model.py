@@ -4,11 +4,9 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
@@ -18,20 +16,20 @@ from trainloop.data.packing import group_by_length, pack
 from trainloop.data.prefixes import distinct_tokens, pack_by_prefix
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.spans import PlainText
-from trainloop.models.causality import refuse_by_config, refuse_if_it_sees_ahead
-from trainloop.models.device_setup import DeviceSetup, device_name
+from trainloop.models.causality import refuse_by_config
+from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
-from trainloop.models.fast.matmul import onednn_is_faster
 from trainloop.models.fast.scoring import FastPath, Scorer
-from trainloop.models.fast.self_check import Verdict, choose_fast_path, probe_lengths
 from trainloop.models.flops import FlopCounter
 from trainloop.models.generation import generate, stop_tokens
 from trainloop.models.loading import Source
-from trainloop.models.memory.allocator import release_memory
-from trainloop.models.memory.budget import Budget
+from trainloop.models.memory import long_rows
+from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.rehearsal import Rehearsal
+from trainloop.models.path_chooser import PathChooser
 from trainloop.models.pretrained import PretrainedModel
 from trainloop.models.saving import save_generation_config
+from trainloop.models.sequence_group import SequenceGroup
 
 logger = logging.getLogger(__name__)
 
@@ -60,71 +58,47 @@ class LanguageModel(PretrainedModel):
     def load(self, setup: DeviceSetup, data: Data | None) -> None:
         if self.is_chat and self.chat.template.default:
             logger.info("The model has no chat template, so a plain one is used. --chat-template gives another.")
-        for warning in self._self_check(setup, data):
+        chooser = self._path_chooser(setup, data)
+        verdict = chooser.verdict()
+        self.fast_path = verdict.fast_path
+        for warning in verdict.warnings:
             logger.warning("%s", warning)
+        if setup.sequence_group:
+            chooser.check_across_ranks(self.fast_path)
         logger.info("Self-check: the model's own loss and gradients are matched by %s.", self.fast_path)
+
         super().load(setup, data)
-        self.score = Scorer(self.transformer, self.fast_path, self.config.model.router_aux_loss_coef, setup.sharded)
+        balancing_weight = self.config.model.router_aux_loss_coef
+        self.score = Scorer(self.transformer, self.fast_path, balancing_weight, setup.sharded, setup.sequence_group)
         self._count_flops = FlopCounter(self.transformer)
 
-    def _self_check(self, setup: DeviceSetup, data: Data | None) -> list[str]:
-        """It settles `fast_path`, and returns any warnings. For a GPU that is only planned, it runs on the CPU."""
+    def choose_budget(self, owner: nn.Module, setup: DeviceSetup, data: Data) -> Budget:
+        budget = super().choose_budget(owner, setup, data)
+        if budget.lean_above < NEVER:
+            self.score.make_lean(self._path_chooser(setup, data).lean_measures(self.fast_path), budget.lean_above)
+        return budget
+
+    def _path_chooser(self, setup: DeviceSetup, data: Data | None) -> PathChooser:
         longest = data.longest if data else self.ctx_len
-        techniques, balancing_weight = self._techniques(setup), self.config.model.router_aux_loss_coef
-        device, assumed = setup.device, frozenset[str]()
-        if setup.is_planned:
-            device, assumed = torch.device("cpu"), techniques & {"varlen"}
-
-        def check() -> list[Any]:
-            model = self.blueprint.miniature().to(device)
-            refuse_if_it_sees_ahead(model, self.source.name)
-            found = choose_fast_path(model, longest, techniques - assumed, balancing_weight)
-            del model
-            release_memory()
-            return found.to_json()
-
-        lengths = probe_lengths(self.source.config, longest)
-        question = ["self-check", device_name(device), sorted(techniques - assumed), lengths, balancing_weight]
-        with torch.random.fork_rng(devices=[]):  # so that what follows draws alike, whether it ran or was remembered
-            verdict = Verdict.from_json(self.blueprint.remembered(question, check))
-        extras = verdict.fast_path.extras | (assumed if verdict.fast_path.layout == "packed" else set())
-        # A folded layer multiplies by the frozen weight itself. ZeRO-3 would not gather that, and fp8 would not apply.
-        if setup.gathers_per_module or setup.precision == "fp8":
-            extras -= {"folded_lora"}
-        self.fast_path = replace(verdict.fast_path, extras=extras)
-        return verdict.warnings
-
-    def _techniques(self, setup: DeviceSetup) -> frozenset[str]:
-        """Those that the user allows and that can pay here."""
-        on_gpu = setup.device.type == "cuda"
-        prefers_onednn = setup.device.type == "cpu" and onednn_is_faster()
-        has_attention_dropout = getattr(self.source.config.get_text_config(), "attention_dropout", 0)
-        applies = {
-            "shared_prefixes": self.shares_prefixes,
-            "folded_lora": self.lora is not None,
-            "onednn": prefers_onednn and setup.precision == "no",
-            "blocked_attention": prefers_onednn,
-            "grouped_attention": on_gpu,
-            "varlen": setup.has_flash_attention and not has_attention_dropout,
-            "liger": on_gpu and not setup.is_planned and find_spec("liger_kernel") is not None,
-        }
-        return frozenset(name for name in self.config.hardware.techniques if applies.get(name, True))
+        return PathChooser(self.blueprint, self.config, setup, longest, self.shares_prefixes)
 
     # Micro-batches
 
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
-        self._self_check(setup, data)
+        self.fast_path = self._path_chooser(setup, data).verdict().fast_path
         extras = self.fast_path.extras - NEED_REAL_TENSORS
         if self.config.model.load_in_4bit:
             extras -= {"folded_lora"}
         fast_path, balancing_weight = replace(self.fast_path, extras=extras), self.config.model.router_aux_loss_coef
 
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
-            scorer = Scorer(model, fast_path, balancing_weight, setup.sharded)
+            group = setup.sequence_group and SequenceGroup(setup.sequence_group.size)
+            scorer = Scorer(model, fast_path, balancing_weight, setup.sharded, group)
             scorer.device_type = setup.device.type
             return lambda sequences: partial(_rehearsed_loss, scorer, scorer.collate(sequences))
 
-        return Rehearsal(self.blueprint, setup, objective, f"{fast_path}, {balancing_weight}")
+        lean_measures = long_rows.MEASURES & self.config.hardware.techniques
+        return Rehearsal(self.blueprint, setup, objective, f"{fast_path}, {balancing_weight}", lean_measures)
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
         fast_path = self.fast_path

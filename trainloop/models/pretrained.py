@@ -23,7 +23,7 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.loading import Source, weights_fingerprint
 from trainloop.models.lora.adapter import Lora, read_lora_options
 from trainloop.models.lora.saved import SavedAdapter
-from trainloop.models.memory.budget import Budget
+from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.model import MemoryModel, RowShape
 from trainloop.models.memory.rehearsal import Rehearsal
 from trainloop.models.memory.state import Weights
@@ -157,6 +157,8 @@ class PretrainedModel(nn.Module):
                 self.init_adapter.load_into(adapted)
         adapted.peft_config["default"].revision = self.source.revision  # so that peft finds the same base again
         logger.info("LoRA guard passed: %s", lora.describe())
+        if dropout := lora.options.get("lora_dropout"):
+            logger.info("LoRA dropout of %g slows training, and makes the run depend on the number of ranks.", dropout)
         return adapted
 
     def _warn_of_frozen_tokens(self, model: Any, setup: DeviceSetup, data: Data) -> None:
@@ -179,7 +181,7 @@ class PretrainedModel(nn.Module):
         """Without data, rows are as long as they may be."""
         if data is None:
             return RowShape(self.ctx_len, self.ctx_len)
-        return RowShape.of(data.train, self.ctx_len, self.shares_prefixes)
+        return RowShape.of(data.train, self.ctx_len, self.shares_prefixes, self.config.batch.batch_size_per_device)
 
     def memory_model(self, setup: DeviceSetup, data: Data | None, beside: Iterable[nn.Parameter] = ()) -> MemoryModel:
         """It needs no weights. `beside` are the parameters of other models on the device."""
@@ -192,7 +194,19 @@ class PretrainedModel(nn.Module):
         """`owner` holds this model, loaded, and any others that take up memory beside it."""
         own = set(self.parameters())
         memory = self.memory_model(setup, data, [parameter for parameter in owner.parameters() if parameter not in own])
-        return memory.budget(self.config.batch.token_budget, may_recompute=not self.config.hardware.no_grad_ckpt)
+        may_recompute = not self.config.hardware.no_grad_ckpt
+        budget = memory.budget(self.config.batch.token_budget, may_recompute)
+        is_at_its_limit = budget.tokens_kept == 0 or budget.lean_above < NEVER
+        if is_at_its_limit and (needed := memory.least_needed(budget, may_recompute)) > setup.memory:
+            logger.warning(
+                "This run needs about %.3g GB on each rank, and %s is %.3g GB. Its longest row has %d tokens. Lower "
+                "--ctx-len, or use --lora, --mx bf16, --fsdp or --sequence-parallel.",
+                needed / 1e9,
+                "--memory-limit" if setup.memory_limit else "the device's memory",
+                setup.memory / 1e9,
+                memory.rows.longest_row,
+            )
+        return budget
 
     def recompute_activations(self, share: float) -> None:
         model = self.transformer

@@ -14,7 +14,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from trainloop.config.groups import HardwareSettings
 from trainloop.errors import TrainingError, UsageError, abridge
+from trainloop.models.sequence_group import SequenceGroup
 from trainloop.parallel.devices import choose_device, share_cores
 from trainloop.parallel.environment import Position, find_position
 from trainloop.parallel.heartbeat import Beat, Heartbeat, read_beats, silent_ranks
@@ -32,13 +34,21 @@ _runs_in_this_process = itertools.count()
 class World:
     """All ranks must call its methods together, and in the same order."""
 
-    def __init__(self, position: Position, device: torch.device, timeout: float) -> None:
+    def __init__(self, position: Position, device: torch.device, timeout: float, ranks_per_row: int = 1) -> None:
         self.timeout = timeout
         self.position = position
         self.device = device
         self.rank = position.rank
         self.size = position.world_size
         self.is_main = self.rank == 0
+        # A replica works on rows of its own. It is one rank or, under --sequence-parallel, several neighbours.
+        self.replica, place_in_replica = divmod(self.rank, ranks_per_row)
+        self.num_replicas = self.size // ranks_per_row
+        self.speaks_for_replica = place_in_replica == 0
+        self.sequence_group = None
+        if ranks_per_row > 1:
+            process_group, _ = dist.new_subgroups(ranks_per_row, timeout=timedelta(seconds=timeout))
+            self.sequence_group = SequenceGroup(ranks_per_row, place_in_replica, process_group)
         self.num_exchanges = 0  # work that took part in one cannot be repeated by one rank alone
         self.store: Any = None
         if self.size > 1:
@@ -64,8 +74,9 @@ class World:
         return dict(zip(values, torch.stack(by_rank, dim=1).tolist(), strict=True))
 
     def sum(self, values: Mapping[str, Any]) -> dict[str, float]:
-        """Added in rank order, so that every rank gets the same bits."""
-        return {name: sum(by_rank) for name, by_rank in self.gather(values).items()}
+        """Over replicas, whose ranks all hold the same values. Added in order, so that all get the same bits."""
+        ranks_per_row = self.size // self.num_replicas
+        return {name: sum(by_rank[::ranks_per_row]) for name, by_rank in self.gather(values).items()}
 
     def max(self, value: int) -> int:
         return int(max(self.gather({"value": value})["value"]))
@@ -149,9 +160,11 @@ def missing_ranks(ranks: list[int], why: str) -> TrainingError:
     return TrainingError(f"Waited in vain for rank {abridge(ranks)}, {why}. Run again with --resume.")
 
 
-def join_world(timeout: float, needs_group: bool) -> World:
+def join_world(hardware: HardwareSettings, needs_group: bool) -> World:
     """Join the launcher's process group, unless the caller already has. DeepSpeed and FSDP need one even alone."""
     position = find_position() or Position()
+    hardware.check_sequence_parallel(position.world_size)
+    timeout = hardware.collective_timeout
     device = choose_device(position)
     share_cores(position)  # beside a GPU too, for an optimiser that is offloaded
     if not dist.is_initialized() and (position.world_size > 1 or needs_group):
@@ -171,7 +184,7 @@ def join_world(timeout: float, needs_group: bool) -> World:
             f"The process group has {dist.get_world_size()} ranks, but WORLD_SIZE says {position.world_size}. "
             "Start the run with torchrun, `accelerate launch --multi_gpu`, srun or --num-devices."
         )
-    return World(position, device, timeout)
+    return World(position, device, timeout, hardware.sequence_parallel)
 
 
 def _rendezvous(position: Position, seconds: float) -> dist.Store:

@@ -25,6 +25,7 @@ class CausalTask(Task):
     """A subclass writes `encode`, and a `forward` that builds its loss from `self.score(batch)`."""
 
     shares_prefixes: bool = True  # needs the same weights for all rows, and no gradients per row
+    can_split_rows = True
     score: Scorer  # set by `load`
 
     def __init__(self, config: Config, language_model: LanguageModel | None = None) -> None:

@@ -44,6 +44,7 @@ class MicroBatchOptions:
     """Asked while an update is cut to fit into memory. None of it changes the result."""
 
     hidden_size: int = 1024  # the model's width, from which engines size their buffers
+    can_split_rows: bool = False  # whether its forward shares a micro-batch with the ranks of `setup.sequence_group`
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
         """Cut a rank's rows into micro-batches."""

@@ -44,7 +44,8 @@ def evaluate(task: Task, tests: dict[str, Examples], inference: Inference) -> Ev
         results_by_set = {name: _score_set(task, examples, inference) for name, examples in tests.items()}
         metrics = _summed_metrics(task, results_by_set)
         local_worst = [row for result in results_by_set.values() for row in result.local_worst_rows]
-        for loss, example in _worst(inference.world.gather_lists(local_worst)):
+        world = inference.world
+        for loss, example in _worst(world.gather_lists(local_worst if world.speaks_for_replica else [])):
             worst_rows.append({"loss": loss, "source": example.source, "pieces": _shortened(task.show(example))})
     metrics |= task.corpus_metrics(tests, inference)
     generations = _generate(task, tests, inference)
@@ -70,7 +71,7 @@ def _score_set(task: Task, examples: Examples, inference: Inference) -> _SetResu
     rows = range(task.config.rows_to_evaluate(len(examples)))
     tokens_per_round = MICRO_BATCHES_BETWEEN_CHECKS * world.min(batcher.budget.tokens)
     rows_per_rank = min(max_rows, max(1, tokens_per_round // int(examples.tokens.mean() + 1)))
-    rows_per_round = rows_per_rank * world.size
+    rows_per_round = rows_per_rank * world.num_replicas
 
     sums: Any = Counter()
     worst_rows: RowLosses = []

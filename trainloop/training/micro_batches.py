@@ -11,7 +11,7 @@ from trainloop.config.config import Config
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
 from trainloop.data.packing import MicroBatch, divide_among_ranks
-from trainloop.errors import TrainingError, abridge, is_out_of_memory
+from trainloop.errors import TrainingError, UsageError, abridge, is_out_of_memory
 from trainloop.models.memory.allocator import release_memory
 from trainloop.models.memory.budget import Budget
 from trainloop.parallel.engines.base import Engine
@@ -60,10 +60,21 @@ class MicroBatcher:
         self.longest_row = int(train.tokens.max())
         self.filler = train.shortest()
         self._running: list[Example] = []
+        if self.world.sequence_group:
+            self._check_that_rows_can_be_split()
+
+    def _check_that_rows_can_be_split(self) -> None:
+        if not self.task.can_split_rows:
+            raise UsageError("--sequence-parallel needs a task that scores its rows as a CausalTask does. Drop it.")
+        if any(len(set(by_rank)) > 1 for by_rank in self.world.gather(vars(self.budget)).values()):
+            raise UsageError(
+                "Under --sequence-parallel all ranks must cut an update alike, but their devices differ in memory. "
+                "Set --memory-limit to that of the smallest."
+            )
 
     def local_examples(self, examples: Examples, rows: Sequence[int]) -> list[Example]:
         """This rank's part of `rows`."""
-        return examples.fetch(divide_among_ranks(rows, examples.tokens, self.world.size)[self.world.rank])
+        return examples.fetch(divide_among_ranks(rows, examples.tokens, self.world.num_replicas)[self.world.replica])
 
     def split_update(self, update: Update) -> list[MicroBatch]:
         return self.split(update.local_examples, self.max_rows, update.filler)
@@ -99,7 +110,7 @@ class MicroBatcher:
             yield attempt
             if not attempt.ran_out_of_memory:
                 return
-            if self.engine.lockstep or self.world.num_exchanges != exchanges_before:
+            if self.engine.lockstep or self.world.sequence_group or self.world.num_exchanges != exchanges_before:
                 raise self._cannot_retry()  # the other ranks have taken part, and will not start again
             self._use_less_memory()
             self.engine.discard_gradients()
@@ -108,8 +119,9 @@ class MicroBatcher:
     def _cannot_retry(self) -> TrainingError:
         tokens = self._running_tokens()
         smaller = f"--token-budget {tokens // 2}" if len(self._running) > 1 else "a lower --ctx-len"
+        backend = "--sequence-parallel" if self.world.sequence_group else self.engine.name
         return TrainingError(
-            f"Out of memory on a micro-batch of {tokens} tokens, and {self.engine.name} cannot retry one. "
+            f"Out of memory on a micro-batch of {tokens} tokens, and {backend} cannot retry one. "
             f"Run again with --resume and {smaller}, with --ds-config zero3_offload, or on more devices."
         )
 

@@ -66,7 +66,7 @@ def _is_allowed(config: Config, choice: dict[str, Any]) -> bool:
 def plan_backends(task: Task, data: Data | None, setup: DeviceSetup) -> dict[str, Plan]:
     """Empty for a task that has no memory model. Without `data`, all rows are as long as --ctx-len."""
     plans = {}
-    shares = _shares_of_updates(task, data, setup.world_size) if data else None
+    shares = _shares_of_updates(task, data, setup.world_size // setup.ranks_per_row) if data else None
     for name, choice in backends(task.config, setup).items():
         sharding = Sharding("fsdp" if "fsdp" in choice else "none")
         if "ds_config" in choice:
@@ -90,7 +90,7 @@ def _shares_of_updates(task: Task, data: Data, ranks: int) -> list[list[Example]
 
 def _full_rows(config: Config, memory: MemoryModel) -> list[Example]:
     length = memory.rows.longest_sequence
-    rows = -(-config.batch.global_batch_size // memory.setup.world_size)
+    rows = -(-config.batch.global_batch_size * memory.setup.ranks_per_row // memory.setup.world_size)
     rows = min(rows, 2 * config.batch.batch_size_per_device)  # two micro-batches cost what any number do
     return [Example([Tokens([row] * length, [True] * length)], units=length) for row in range(rows)]
 
@@ -102,7 +102,9 @@ def _plan(task: Task, memory: MemoryModel, shares: Sequence[list[Example]]) -> P
     updates = [task.split(examples, budget, config.batch.batch_size_per_device) for examples in shares]
     heaviest = max((batch for update in updates for batch in update), key=task.computed_tokens)
     share = _share_recomputed(task, memory, budget, heaviest) if may_recompute else 0.0
-    cost = memory.cost(sequences_of(heaviest), share)
+    if budget.is_tight:
+        memory = memory.tightened()
+    cost = memory.cost(sequences_of(heaviest), share, lean=task.computed_tokens(heaviest) > budget.lean_above)
     peak = memory.peak(cost, accumulates=any(len(update) > 1 for update in updates))
     return Plan(
         peak_gb=round(peak / 1e9, 3),

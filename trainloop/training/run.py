@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from trainloop.checkpoint.compatibility import check_identity, check_settings
+from trainloop.checkpoint.compatibility import check_identity, check_settings, with_saved_dropout
 from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.format import Manifest
 from trainloop.checkpoint.state import TrainState
@@ -71,7 +71,7 @@ class Run:
         configure_logging(is_main=position is None or position.rank == 0)
         launch = read_launch_settings(hardware)
         is_sharded = hardware.fsdp or launch.launcher_wants_fsdp or launch.deepspeed_file is not None
-        self.world = join_world(hardware.collective_timeout, needs_group=is_sharded)
+        self.world = join_world(hardware, needs_group=is_sharded)
 
         with closing(self.world), ExitStack() as until_the_end, self.cleanup:
             if self.run_id is None:  # a supervisor ends the other ranks itself
@@ -104,6 +104,8 @@ class Run:
             checkpoint_settings=manifest["settings"] if manifest else {},
         )
         config = resolve(self.requested, surroundings)
+        if manifest:
+            config = with_saved_dropout(config, manifest)
         check_precision(config.hardware.mx, world.device)
         check_trackers(config.run.report_to or [])
         engine_class = choose_engine(config.hardware, world.size)
@@ -167,7 +169,7 @@ class Run:
             _check_ranks_agree(world, data.fingerprints() | task.identity())
         engine.prepare(task)
         engine.check_precision_in_use(task)
-        engine.tune_process()
+        engine.tune_process(budget.is_tight)
 
         timer = PhaseTimer(world.device)
         batcher = MicroBatcher(config, task, engine, budget, data.train)
@@ -248,5 +250,9 @@ def _announce(trainer: Trainer) -> None:
     memory = f"{budget.tokens} tokens at a time"
     if batcher.may_recompute and budget.share_to_recompute(max(budget.tokens, batcher.longest_row)):
         memory += ", recomputing activations as memory requires"
+    if budget.lean_above < batcher.longest_row:
+        memory += f", and saving more on rows above {budget.lean_above} tokens"
+    if group := trainer.world.sequence_group:
+        memory += f", each micro-batch split over {group.size} ranks"
     rows = config.batch.global_batch_size
     logger.info("Training %s of %d rows: %s, %s, %s.", work, rows, hardware, precision, memory)

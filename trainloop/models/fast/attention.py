@@ -12,6 +12,8 @@ from trainloop import compat
 from trainloop.models.fast.batch import Layout
 from trainloop.models.fast.blocked_attention import blocked_attention
 from trainloop.models.fast.pack_indices import padded_groups, varlen_bounds
+from trainloop.models.fast.ulysses import attend_across_ranks
+from trainloop.models.sequence_group import SequenceGroup
 
 PACKED_ATTENTION = "trainloop_packed"
 SHORT_ROW = 256
@@ -28,16 +30,23 @@ def packed_attention(
     attention_mask: Tensor | None,
     layout: Layout | None = None,
     extras: frozenset[str] = frozenset(),
+    sequence_group: SequenceGroup | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, width) and returns (1, tokens, heads, width), as transformers' kernels do."""
     if layout is None or attention_mask is not None:
         raise NotImplementedError("the model does not hand the rows' boundaries to its attention layers")
-    if "varlen" in extras and _flash_applies(query, value) and not _needs_own_kernel(options):
-        return attend_in_one_kernel(query, key, value, layout, options), None
-    if "grouped_attention" in extras:
-        return _attend_in_groups(module, query, key, value, layout, options), None
-    return attend_row_by_row(module, query, key, value, layout, options, "blocked_attention" in extras), None
+
+    def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if "varlen" in extras and _flash_applies(query, value) and not _needs_own_kernel(options):
+            return attend_in_one_kernel(query, key, value, layout, options)
+        if "grouped_attention" in extras:
+            return _attend_in_groups(module, query, key, value, layout, options)
+        return attend_row_by_row(module, query, key, value, layout, options, "blocked_attention" in extras)
+
+    if sequence_group is None:
+        return attend(module, query, key, value), None
+    return attend_across_ranks(attend, sequence_group, sum(layout.lengths), module, query, key, value), None
 
 
 def attend_in_one_kernel(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
@@ -92,7 +101,7 @@ def attend_row_by_row(
         else:
             positions = torch.arange(earlier, length, device=query.device)[None] if earlier else None
             attended.append(_attend(module, query, key, value, positions, options, repeat_keys=query.is_cuda))
-    return torch.cat(attended, dim=1)
+    return attended[0] if len(attended) == 1 else torch.cat(attended, dim=1)
 
 
 def _joined(parts: tuple[Tensor, ...], chosen: list[int]) -> Tensor:

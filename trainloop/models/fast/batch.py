@@ -1,7 +1,7 @@
 """Lays sequences out as tensors: packed end to end, or padded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -28,6 +28,16 @@ class Layout:
 
 
 @dataclass
+class Part:
+    """What one rank runs of a pack that is split over several."""
+
+    inputs: dict[str, Any]
+    positions: Tensor  # within this part
+    targets: Tensor
+    predictions: Tensor  # which of the whole pack's these are
+
+
+@dataclass
 class TokenBatch:
     inputs: dict[str, Any]  # keyword arguments for the model
     positions: Tensor  # (predictions,) places in the flattened batch whose next token is scored
@@ -36,6 +46,7 @@ class TokenBatch:
     owners: Tensor  # (labels,) each label's sequence
     places: list[np.ndarray]  # for each sequence, where its tokens are in the flattened batch
     label_counts: list[int]  # per sequence
+    part: Part | None = None
 
     @property
     def labels(self) -> Tensor:
@@ -44,6 +55,8 @@ class TokenBatch:
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "TokenBatch":
         def move(value: Any) -> Any:
+            if isinstance(value, TokenBatch | Part):
+                return replace(value, **move(vars(value)))
             if isinstance(value, dict):
                 return {name: move(item) for name, item in value.items()}
             if not isinstance(value, Tensor):
@@ -51,7 +64,7 @@ class TokenBatch:
             # From pinned memory the copy is queued behind the GPU's work, while the host prepares the next batch.
             return (value.pin_memory() if non_blocking else value).to(device, non_blocking=non_blocking)
 
-        return replace(self, **{declared.name: move(getattr(self, declared.name)) for declared in fields(self)})
+        return move(self)
 
 
 def packed_batch(sequences: Sequence[Tokens], share_prefixes: bool = False, trim: bool = False) -> TokenBatch:

@@ -1,13 +1,15 @@
 """Swaps a model's layers for faster ones that compute the same. The start-up check holds them to that."""
 
+import inspect
 from collections.abc import Callable, Collection
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainloop.models.fast.linear import FoldedLoraLinear, OneDnnLinear
+from trainloop.models.memory.long_rows import in_tiles
 
 
 def install_kernels(model: Any, techniques: Collection[str]) -> None:
@@ -27,6 +29,35 @@ def install_kernels(model: Any, techniques: Collection[str]) -> None:
             module.__class__ = _with_forward(module.__class__, norm)
         elif mlp and _repeats_llama(module, "MLP") and "SiLU" in type(module.act_fn).__name__:
             module.__class__ = _with_forward(module.__class__, mlp)
+
+
+def tile_mlps(model: nn.Module, above: float) -> None:
+    """From now on, a dense MLP runs in tiles where it gets more than so many tokens."""
+    module: Any
+    for module in model.modules():
+        kind = vars(type(module)).get("replaces", type(module))
+        if kind.__name__.endswith("MLP") and _is_dense(module):
+            module.__class__ = _tiled(module.__class__)
+            module.tiled_above = above
+
+
+def _is_dense(mlp: nn.Module) -> bool:
+    takes_one_tensor = len(inspect.signature(mlp.forward).parameters) == 1
+    return takes_one_tensor and not any("expert" in name for name, _ in mlp.named_children())
+
+
+@cache
+def _tiled(kind: Any) -> type[Any]:
+    if hasattr(kind, "tiled_above"):
+        return kind
+
+    def forward(self: Any, hidden: Tensor) -> Tensor:
+        if hidden.dim() == 3 and hidden.shape[:2].numel() > self.tiled_above:
+            return in_tiles(partial(kind.forward, self), hidden)
+        return kind.forward(self, hidden)
+
+    members = {"forward": forward, "replaces": vars(kind).get("replaces", kind), "tiled_above": 0}
+    return type(f"{kind.__name__}Tiled", (kind,), members)
 
 
 def remove_kernels(model: nn.Module) -> None:

@@ -1,22 +1,27 @@
 """Gives the log-probability of each label under a causal model, by the fastest path that is exact for it."""
 
 import inspect
+import math
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from trainloop.data.example import Tokens
+from trainloop.errors import UsageError
 from trainloop.models.fast.attention import PACKED_ATTENTION
 from trainloop.models.fast.balancing import balancing_by_row, is_usual_loss
-from trainloop.models.fast.batch import TokenBatch, packed_batch, padded_batch
+from trainloop.models.fast.batch import Part, TokenBatch, packed_batch, padded_batch
 from trainloop.models.fast.head import HeadOptions, LogitTransform, head_logprobs, pick_logprobs
-from trainloop.models.fast.kernels import install_kernels
+from trainloop.models.fast.kernels import install_kernels, tile_mlps
+from trainloop.models.fast.ulysses import whole_logprobs, whole_pack, with_own_part
 from trainloop.models.loading import quiet_transformers
+from trainloop.models.memory.long_rows import offloading
+from trainloop.models.sequence_group import SequenceGroup
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
 
@@ -50,9 +55,18 @@ class Scorer:
     """`model` is the transformers model, with any adapter already in place."""
 
     def __init__(
-        self, model: Any, fast_path: FastPath, balancing_weight: float | None = None, sharded: bool = False
+        self,
+        model: Any,
+        fast_path: FastPath,
+        balancing_weight: float | None = None,
+        sharded: bool = False,
+        sequence_group: SequenceGroup | None = None,
     ) -> None:
-        self.model, self.fast_path, self.sharded = model, fast_path, sharded
+        self.model = model
+        self.fast_path = fast_path
+        self.sharded = sharded
+        self.sequence_group = sequence_group
+        self._offloads_above = math.inf
         self.transform = LogitTransform.of(model.config)
         self._own_attention = model.config._attn_implementation
         config = model.config.get_text_config()
@@ -70,7 +84,22 @@ class Scorer:
         if fast_path.layout == "packed":
             self._use_attention(PACKED_ATTENTION)
             self._options["extras"] = fast_path.extras
+        if sequence_group:
+            self._options["sequence_group"] = sequence_group
         install_kernels(model, fast_path.extras)
+
+    def for_model(self, model: Any) -> "Scorer":
+        """One for another model of the same architecture. It takes the same batches."""
+        return Scorer(model, self.fast_path, self.balancing_weight, self.sharded, self.sequence_group)
+
+    def make_lean(self, measures: frozenset[str], above: int) -> None:
+        """Use these measures for long rows in micro-batches of more than so many tokens."""
+        self.fast_path = replace(self.fast_path, extras=self.fast_path.extras | measures)
+        above_on_this_rank = above / (self.sequence_group.size if self.sequence_group else 1)
+        if "tiled_mlp" in measures:
+            tile_mlps(self.model, above_on_this_rank)
+        if "offloading" in measures:
+            self._offloads_above = above_on_this_rank
 
     def collate(self, sequences: Sequence[Tokens]) -> list[TokenBatch]:
         if self.fast_path.layout == "single":
@@ -78,7 +107,8 @@ class Scorer:
         if self.fast_path.layout == "padded":
             return [padded_batch(sequences)]
         # The balancing loss needs every token.
-        return [packed_batch(sequences, "shared_prefixes" in self.fast_path.extras, trim=not self.balancing_weight)]
+        batch = packed_batch(sequences, "shared_prefixes" in self.fast_path.extras, trim=not self.balancing_weight)
+        return [with_own_part(batch, self.sequence_group) if self.sequence_group else batch]
 
     def __call__(self, batches: list[TokenBatch], *, summed: bool = False) -> Scores:
         """`summed` promises nothing; it is a hint that the loss will be built from `Scores.total`."""
@@ -96,6 +126,8 @@ class Scorer:
 
     def distribution(self, batch: TokenBatch) -> Tensor:
         """Log-probabilities of the whole vocabulary at each label: (labels, vocabulary). They are not chunked."""
+        if self.sequence_group:
+            raise UsageError("This task needs the whole vocabulary's distribution. Drop --sequence-parallel.")
         if self.fast_path.chunked_head:  # the self-check has shown that the head sees every position, in order
             head = self.model.get_output_embeddings()
             with head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, -2)[None, batch.positions]):
@@ -124,21 +156,30 @@ class Scorer:
         can_pack = self._takes_positions and self.model.config._attn_implementation == PACKED_ATTENTION
         if self.fast_path.layout == "packed" and not can_pack:
             raise NotImplementedError("the model cannot be told where one row ends and the next begins")
+        own = batch.part or batch
         if self.fast_path.chunked_head:
-            with self._head_on_labels(batch, summed and batch.repeats is None) as results:
-                outputs = self.model(**batch.inputs, **self._options)
+            with self._head_on_labels(own, summed and batch.repeats is None) as results:
+                outputs = self._run(own.inputs)
             ((logprobs, total),) = results
         else:
-            outputs = self.model(**batch.inputs, **self._options)
-            logprobs = pick_logprobs(outputs.logits.flatten(0, 1)[batch.positions], batch.targets)
+            outputs = self._run(own.inputs)
+            logprobs = pick_logprobs(outputs.logits.flatten(0, 1)[own.positions], own.targets)
             total = logprobs.sum()
+        if self.sequence_group:
+            logprobs = whole_logprobs(logprobs, batch, self.sequence_group)
+            total = self.sequence_group.sum(total)
         if batch.repeats is not None:
             logprobs = logprobs.index_select(0, batch.repeats)
             total = logprobs.sum()
         return Scores(logprobs, total, batch.owners, batch.label_counts, self._balancing(outputs, batch))
 
+    def _run(self, inputs: dict[str, Any]) -> Any:
+        shape = inputs["input_ids"].shape
+        with offloading(shape) if shape.numel() > self._offloads_above else nullcontext():
+            return self.model(**inputs, **self._options)
+
     @contextmanager
-    def _head_on_labels(self, batch: TokenBatch, summed: bool) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    def _head_on_labels(self, batch: TokenBatch | Part, summed: bool) -> Iterator[list[tuple[Tensor, Tensor]]]:
         """Do the chunked work inside the model's own call of its head.
 
         So whatever the model does before its head still happens, and an engine's hooks gather the weight once.
@@ -178,5 +219,7 @@ class Scorer:
         layers = [logits.flatten(0, -2) for logits in outputs.router_logits if isinstance(logits, Tensor)]
         if not layers:
             return batch.positions.new_zeros(len(batch.places), dtype=torch.float32)
+        if self.sequence_group:
+            layers = [whole_pack(logits, self.sequence_group) for logits in layers]
         chosen = self.model.num_experts_per_tok
         return self.balancing_weight * balancing_by_row(self._balancing_loss, layers, batch.places, chosen)

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 
 from trainloop.data.example import Tokens
 from trainloop.data.prefixes import MIN_SHARED_TOKENS
-from trainloop.errors import UsageError, abridge, describe
+from trainloop.errors import TrainingError, UsageError, abridge, describe
 from trainloop.models.fast.attention import SHORT_ROW, attend_in_one_kernel, attend_row_by_row
 from trainloop.models.fast.batch import Layout
 from trainloop.models.fast.head import pick_logprobs
 from trainloop.models.fast.kernels import remove_kernels
 from trainloop.models.fast.scoring import FastPath, Scorer
+from trainloop.models.memory import long_rows
 
 LOGPROB_TOLERANCE = 1e-4  # for any one label, relative to 1 + its size
 GRADIENT_TOLERANCE = 1e-3  # for any one tensor, relative to its norm
@@ -98,16 +99,7 @@ def choose_fast_path(
 
     @cache
     def problem(fast_path: FastPath) -> str | None:
-        own_attention = model.config._attn_implementation
-        try:
-            return _difference(_through(Scorer(model, fast_path, balancing_weight), rows), reference)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            return f"it fails with {describe(error).splitlines()[0]}"
-        finally:
-            remove_kernels(model)
-            model.config._attn_implementation = own_attention
+        return _problem(model, lambda: Scorer(model, fast_path, balancing_weight), rows, reference)
 
     layouts: list[Any] = ["packed", "padded", "single"] if "packing" in techniques else ["padded", "single"]
     chunked_heads = [True, False] if "chunked_head" in techniques else [False]
@@ -133,8 +125,27 @@ def choose_fast_path(
     return Verdict(chosen, warnings)
 
 
+def problem_with(make_scorer: Callable[[Any], Scorer], model: Any, longest: int) -> str | None:
+    """How one more path differs from the model's own forward, if it does."""
+    rows = probe_rows(model.eval(), longest)
+    return _problem(model, partial(make_scorer, model), rows, _differentiate(model, _own_logprobs(model, rows)))
+
+
+def _problem(model: Any, make_scorer: Callable[[], Scorer], rows: list[Tokens], reference: Outcome) -> str | None:
+    own_attention = model.config._attn_implementation
+    try:
+        return _difference(_through(make_scorer(), rows), reference)
+    except (torch.OutOfMemoryError, TrainingError):  # the machine's fault, and no verdict on the path
+        raise
+    except Exception as error:
+        return f"it fails with {describe(error).splitlines()[0]}"
+    finally:
+        remove_kernels(model)
+        model.config._attn_implementation = own_attention
+
+
 def _possible_extras(fast_path: FastPath, techniques: frozenset[str]) -> frozenset[str]:
-    extras = techniques - {"packing", "chunked_head", "allocator"}
+    extras = techniques - {"packing", "chunked_head", "allocator"} - long_rows.MEASURES
     if fast_path.layout != "packed":
         extras -= {"shared_prefixes", "blocked_attention", "grouped_attention", "varlen"}
     return extras
@@ -142,7 +153,12 @@ def _possible_extras(fast_path: FastPath, techniques: frozenset[str]) -> frozens
 
 def _through(scorer: Scorer, rows: list[Tokens]) -> Outcome:
     scores = scorer([batch.to(scorer.model.device) for batch in scorer.collate(rows)], summed=True)
-    return _differentiate(scorer.model, iter([(scores.logprobs, scores.total)]))
+    outcome = _differentiate(scorer.model, iter([(scores.logprobs, scores.total)]))
+    if group := scorer.sequence_group:  # averaged, as an engine would
+        for name, gradient in outcome.gradients.items():
+            own = torch.zeros_like(scorer.model.get_parameter(name)) if gradient is None else gradient
+            outcome.gradients[name] = group.sum(own) / group.size
+    return outcome
 
 
 def varlen_problem(device: torch.device) -> str | None:

@@ -13,7 +13,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from trainloop.compat import import_bitsandbytes_offline
-from trainloop.config.files import find_preset, read_json_object
+from trainloop.config.files import find_lora_config, read_json_object
 from trainloop.errors import UsageError, abridge, suggest
 from trainloop.models.loading import name_of
 from trainloop.models.lora.count import LoraPlan, check_options, plan_lora, tied_embeddings
@@ -38,7 +38,7 @@ def read_lora_options(given: str | Options | None, skeleton: Any, adapter: Saved
     if isinstance(given, dict):
         options = given
     else:
-        path = find_preset("lora_configs", given or str(Path("lora_configs", "lora.json")))
+        path = find_lora_config(given)
         is_packaged = path.is_absolute() and path != Path(given or "").expanduser()
         logger.info("LoRA config: %s.", f"the packaged {path.name}" if is_packaged else path)
         options = read_json_object(path)

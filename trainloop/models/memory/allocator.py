@@ -27,7 +27,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """For engines that shard. Their buffers come and go between activations, and would leave the heap full of holes."""
+    """Slower, but the process then holds hardly more than its tensors."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.malloc_trim(0)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+NEVER = 2**31  # more tokens than any micro-batch has
+
 
 @dataclass
 class Budget:
@@ -9,10 +11,14 @@ class Budget:
 
     tokens: int  # in a micro-batch
     tokens_with_prefix: int  # in one whose rows share a long prefix, which every further micro-batch would repeat
-    tokens_kept: int = 2**31  # for how many tokens the activations of all layers fit in memory
+    tokens_kept: int = NEVER  # for how many tokens the activations of all layers fit in memory
     fixed_tokens: int = 0  # what layers keep whatever the batch, such as copies of weights, as so many more tokens
+    lean_above: int = NEVER  # with more tokens, even recomputing needs too much, and the measures for long rows apply
+    is_tight: bool = False  # whether a CPU must hand freed memory back at once
 
     def share_to_recompute(self, tokens: int) -> float:
+        if tokens > self.lean_above:
+            return 1.0
         return max(0.0, 1 - self.tokens_kept / max(tokens + self.fixed_tokens, 1))
 
     def share_in_lockstep(self, longest_row: int) -> float:

@@ -1,5 +1,6 @@
 """The one model of a rank's memory. A run takes its budget from it, and `trainloop check` its plan."""
 
+import copy
 import logging
 import math
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from trainloop.data.dataset import Examples
 from trainloop.data.example import Tokens, sequences_of
 from trainloop.data.prefixes import find_segments
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.memory.budget import Budget
+from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.rehearsal import CannotRehearse, Cost, Rehearsal
 from trainloop.models.memory.state import Weights, engine_state
 
@@ -29,19 +30,19 @@ class DeviceKind:
     busy_budget: int  # below it the device idles, which costs more than recomputing activations does
     runtime_bytes: float  # the libraries, or the CUDA context and NCCL's buffers
     fragmentation: float  # what the allocator holds, for each byte of activations
+    tight_fragmentation: float  # the same, if it hands freed memory back at once
 
 
-DEVICE_KINDS = {"cpu": DeviceKind(512, 512, 0.57e9, 1.42), "cuda": DeviceKind(16384, 4096, 1.5e9, 1.1)}
-OTHER_DEVICE = DeviceKind(2048, 512, 1e9, 1.3)
+DEVICE_KINDS = {"cpu": DeviceKind(512, 512, 0.57e9, 1.42, 1.05), "cuda": DeviceKind(16384, 4096, 1.5e9, 1.1, 1.1)}
+OTHER_DEVICE = DeviceKind(2048, 512, 1e9, 1.3, 1.3)
 
 
 def _device_kind(setup: DeviceSetup) -> DeviceKind:
     device = DEVICE_KINDS.get(setup.device.type, OTHER_DEVICE)
-    if setup.device.type != "cpu" or setup.sharding.kind == "none":
-        return device
-    # These engines hand freed memory back at once.
-    deepspeed_bytes = 0 if setup.sharding.kind == "fsdp" else 0.06e9
-    return replace(device, runtime_bytes=device.runtime_bytes + deepspeed_bytes, fragmentation=1.05)
+    if setup.device.type == "cpu" and setup.sharding.kind.startswith("zero"):
+        device = replace(device, runtime_bytes=device.runtime_bytes + 0.06e9)
+    ranks = setup.ranks_per_row
+    return replace(device, largest_budget=ranks * device.largest_budget, busy_budget=ranks * device.busy_budget)
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,10 @@ class RowShape:
     longest_sequence: int
     shared_prefix: int = 0  # each sequence that shares it has its own copy of its keys and values
     own_part: int = 1  # how long a sequence goes on after the shared prefix
+    most_sequences: int = MOST_SEQUENCES  # in a micro-batch
 
     @classmethod
-    def of(cls, train: Examples, ctx_len: int, shares_prefixes: bool) -> Self:
+    def of(cls, train: Examples, ctx_len: int, shares_prefixes: bool, max_rows: int) -> Self:
         longest_row = int(train.tokens.max())
         sample = train.fetch(range(0, len(train), max(1, len(train) // ROWS_SAMPLED)))
         segments, paths = find_segments([sequence.ids for sequence in sequences_of(sample)], shares_prefixes)
@@ -63,14 +65,15 @@ class RowShape:
         own = sum(len(ending.ids) for ending in endings) / len(endings)
         # Rounded to the costly side, so that one rehearsal serves data of like shape.
         longest_sequence = min(256 * math.ceil(longest_row / 256), ctx_len)
-        return cls(longest_row, longest_sequence, 64 * math.ceil(int(shared) / 64), 2 ** int(math.log2(own)))
+        most = min(max_rows * max(len(example.sequences) for example in sample), MOST_SEQUENCES)
+        return cls(longest_row, longest_sequence, 64 * math.ceil(int(shared) / 64), 2 ** int(math.log2(own)), most)
 
     def micro_batch(self, tokens: int) -> list[Tokens]:
         """The costliest one that computes so many tokens: long sequences, with every token scored."""
         shared = min(self.shared_prefix, tokens // 2, self.longest_sequence - 2)
         own, longest = tokens - shared, self.longest_sequence - shared
         if shared:
-            longest = min(longest, max(self.own_part, math.ceil(own / MOST_SEQUENCES)))
+            longest = min(longest, max(self.own_part, math.ceil(own / self.most_sequences)))
         lengths = [max(2, min(longest, own - start)) for start in range(0, own, longest)]
         rows = [[0] * shared + [number] * length for number, length in enumerate(lengths, 1)]
         return [Tokens(ids, [True] * len(ids)) for ids in rows]
@@ -86,8 +89,21 @@ class MemoryModel:
         self.state = engine_state(weights, setup)
         self.limit = USABLE_MEMORY * setup.memory
         self._held = self.device.runtime_bytes + self.state.lasting + self.state.gradients + self.state.in_passes
+        # A heap that is kept goes on growing, so it could not hold a limit. Engines that shard leave it full of holes.
+        self.is_tight = setup.memory_limit is not None or setup.sharding.kind != "none"
 
-    def cost(self, sequences: Sequence[Tokens], share_recomputed: float) -> Cost:
+    @property
+    def fragmentation(self) -> float:
+        return self.device.tight_fragmentation if self.is_tight else self.device.fragmentation
+
+    def tightened(self) -> Self:
+        tight = copy.copy(self)
+        tight.is_tight = True
+        return tight
+
+    def cost(self, sequences: Sequence[Tokens], share_recomputed: float, lean: bool = False) -> Cost:
+        if lean:
+            return self.rehearsal.cost(sequences, recompute=True, lean=True)
         if share_recomputed in (0, 1):
             return self.rehearsal.cost(sequences, recompute=bool(share_recomputed))
         kept, recomputed = (vars(self.rehearsal.cost(sequences, recompute)) for recompute in (False, True))
@@ -96,7 +112,7 @@ class MemoryModel:
     def peak(self, cost: Cost, accumulates: bool = True) -> float:
         """Bytes, over the whole run. If an update has one micro-batch, its gradients grow as its activations go."""
         state = self.state
-        activations = self.device.fragmentation * cost.peak_bytes
+        activations = self.fragmentation * cost.peak_bytes
         in_passes = state.gradients + activations if accumulates else max(state.gradients, activations)
         phases = [state.lasting + state.in_passes + in_passes, state.lasting + state.gradients + state.in_step]
         if self.setup.device.type == "cpu":
@@ -116,7 +132,7 @@ class MemoryModel:
                 reason,
                 tokens,
             )
-            return Budget(tokens, tokens, tokens)
+            return Budget(tokens, tokens, tokens, is_tight=self.is_tight)
 
     def _budget(self, requested: int | None, may_recompute: bool) -> Budget:
         tokens = requested or self.device.largest_budget
@@ -127,8 +143,27 @@ class MemoryModel:
             with_prefix = self._largest_kept(WITH_A_PREFIX * tokens, at_least=tokens)
         largest = max(with_prefix, self.rows.longest_row)  # a row beyond the budget runs alone
         if self._fits(largest, recompute=False):
-            return Budget(tokens, with_prefix)
-        return Budget(tokens, with_prefix, *self._tokens_kept(largest))
+            return Budget(tokens, with_prefix, is_tight=self.is_tight)
+        if not self.is_tight:
+            return self.tightened()._budget(requested, may_recompute)
+        lean_above = self._lean_above(largest) if may_recompute else NEVER
+        kept = self._tokens_kept(min(largest, lean_above)) if lean_above else (0, 0)
+        return Budget(tokens, with_prefix, *kept, lean_above=lean_above, is_tight=True)
+
+    def _lean_above(self, largest: int) -> int:
+        if self._fits(largest, recompute=True) or not self.rehearsal.lean_measures:
+            return NEVER
+        if self.setup.gathers_per_module:  # all ranks must then tile alike, whatever each one's micro-batch
+            return 0
+        tokens = largest
+        while tokens > SMALLEST_BUDGET and not self._fits(tokens, recompute=True):
+            tokens //= 2
+        return tokens if self._fits(tokens, recompute=True) else 0
+
+    def least_needed(self, budget: Budget, may_recompute: bool) -> float:
+        """Bytes for the largest micro-batch, with all that the budget allows to save them."""
+        largest = self.rows.micro_batch(max(budget.tokens_with_prefix, self.rows.longest_row))
+        return self.tightened().peak(self.cost(largest, float(may_recompute), lean=budget.lean_above < NEVER))
 
     def _largest_that_fits(self, tokens: int, may_recompute: bool) -> int:
         # Sharded weights travel once for each micro-batch, so those must be larger to keep the device busy.
@@ -153,7 +188,7 @@ class MemoryModel:
 
     def _in_passes(self, tokens: int, recompute: bool) -> float:
         cost = self.rehearsal.cost(self.rows.micro_batch(tokens), recompute)
-        return self._held + self.device.fragmentation * cost.peak_bytes
+        return self._held + self.fragmentation * cost.peak_bytes
 
     def _tokens_kept(self, tokens: int) -> tuple[int, int]:
         """Budget's `tokens_kept` and `fixed_tokens`, for micro-batches of up to `tokens`."""
@@ -166,4 +201,4 @@ class MemoryModel:
             return 0, 0
         whole, half = cost_of_keeping(tokens), cost_of_keeping(max(1, tokens // 2))
         per_token = min(max(2 * (whole - half), 0.01 * whole), whole) / tokens
-        return int(min(room / per_token, 2**31)), int(whole / per_token) - tokens
+        return int(min(room / per_token, NEVER)), int(whole / per_token) - tokens

@@ -1,5 +1,6 @@
 """Runs the real forward and backward pass on tensors without values, to learn what a micro-batch costs."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,7 @@ from trainloop.data.example import Tokens
 from trainloop.errors import describe
 from trainloop.models.blueprint import Blueprint
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.fast.kernels import tile_mlps
 from trainloop.models.memory.meter import Meter
 from trainloop.models.memory.phantom import make_phantom
 from trainloop.models.miniature import text_layers
@@ -41,29 +43,38 @@ class Cost:
 class Rehearsal:
     """It runs one layer or two of each kind. Each layer that is left out adds what one of its kind did."""
 
-    def __init__(self, blueprint: Blueprint, setup: DeviceSetup, objective: Objective, route: str) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        setup: DeviceSetup,
+        objective: Objective,
+        route: str,
+        lean_measures: frozenset[str] = frozenset(),
+    ) -> None:
         """`route` says how `objective` computes, so that results for one route are not taken for another's."""
         self.blueprint = blueprint
         self.setup = setup
         self.objective = objective
         self.route = route
+        self.lean_measures = lean_measures
 
-    def cost(self, sequences: Sequence[Tokens], recompute: bool) -> Cost:
-        """With the activations of all layers recomputed, or of none."""
+    def cost(self, sequences: Sequence[Tokens], recompute: bool, lean: bool = False) -> Cost:
+        """With the activations of all layers recomputed, or of none. `lean` adds the measures for long rows."""
         setup = self.setup
-        hardware = [setup.device.type, setup.precision, setup.dtype_in_forward(), setup.sharded]
+        measures = sorted(self.lean_measures) if lean else []
+        hardware = [setup.device.type, setup.precision, setup.dtype_in_forward(), setup.sharded, setup.ranks_per_row]
         rows = [(sequence.ids, sequence.scored) for sequence in sequences]
         found = self.blueprint.remembered(
-            ["cost", self.route, hardware, rows, recompute], lambda: self._try(sequences, recompute)
+            ["cost", self.route, hardware, rows, recompute, measures], lambda: self._try(sequences, recompute, measures)
         )
         if "failure" in found:
             raise CannotRehearse(found["failure"])
         return Cost(**found)
 
-    def _try(self, sequences: Sequence[Tokens], recompute: bool) -> dict[str, Any]:
+    def _try(self, sequences: Sequence[Tokens], recompute: bool, measures: list[str]) -> dict[str, Any]:
         try:
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                return asdict(self._measure(sequences, recompute))
+                return asdict(self._measure(sequences, recompute, measures))
         except Exception as error:  # a model may do anything with the values that it asks for
             return {"failure": describe(error).splitlines()[0]}
 
@@ -82,8 +93,9 @@ class Rehearsal:
         self._checkpointing = compat.checkpointing_modules(model)
         return model
 
-    def _measure(self, sequences: Sequence[Tokens], recompute: bool) -> Cost:
+    def _measure(self, sequences: Sequence[Tokens], recompute: bool, measures: list[str]) -> Cost:
         model = self._model
+        tile_mlps(model, above=0 if "tiled_mlp" in measures else math.inf)
         for module in self._checkpointing:
             module.gradient_checkpointing = recompute
         compute_loss = self._prepare(sequences)
@@ -100,7 +112,8 @@ class Rehearsal:
         for index in self.blueprint.layers_left_out:
             for name in ("flops", "launches", "host_syncs"):
                 total[name] += by_layer[index][name]
-            total["peak_bytes"] += by_layer[index]["live_bytes"]
+            if not ("offloading" in measures and self._checkpointing):
+                total["peak_bytes"] += by_layer[index]["live_bytes"]
         del total["live_bytes"]
         return Cost(**total)
 

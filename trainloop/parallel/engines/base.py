@@ -43,6 +43,7 @@ class Engine:
             ranks_per_device=world.position.local_world_size,
             memory_limit=self.hardware.memory_limit,
             world_size=world.size,
+            sequence_group=world.sequence_group,
         )
 
     @contextmanager
@@ -90,12 +91,12 @@ class Engine:
         if self.hardware.mx == "fp8" and not libraries & {"torchao", "transformer_engine"}:
             raise UsageError("--mx fp8 finds no layer of this model that it can run in fp8. Use --mx bf16.")
 
-    def tune_process(self) -> None:
+    def tune_process(self, memory_is_tight: bool) -> None:
         """Called after the start-up check, which needs exact products. It lasts until the session ends."""
         if self.hardware.tf32:
             torch.backends.cuda.matmul.fp32_precision = "tf32"
         if self.device.type == "cpu" and "allocator" in self.hardware.techniques:
-            if self.shards_state:
+            if memory_is_tight or self.shards_state:
                 return_freed_memory()
             else:
                 keep_freed_memory()
@@ -121,8 +122,8 @@ class Engine:
         return self.setup.autocast()
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
-        """We want the sum of `loss` over micro-batches and ranks, but the libraries average over ranks."""
-        self.accelerator.backward(loss * self.world.size)
+        """We want the sum of `loss` over micro-batches and replicas, but the libraries average over ranks."""
+        self.accelerator.backward(loss * self.world.num_replicas)
 
     def reduce_gradients(self) -> None:
         """Called once, after the last backward."""

@@ -130,7 +130,7 @@ class DeepSpeed(Engine):
     def backward(self, loss: Tensor, is_last: bool) -> None:
         # Not accelerator.backward, which would also step: the step is timed and checked apart.
         self.model.set_gradient_accumulation_boundary(is_last)
-        self.model.backward(loss * self.world.size, scale_wrt_gas=False)
+        self.model.backward(loss * self.world.num_replicas, scale_wrt_gas=False)
 
     def learning_rate(self, step: int) -> float:
         if "scheduler" not in self.ds:

@@ -65,7 +65,7 @@ _ONLY_IN_BASELINE = ("init_adapter", "num_samples")
 class ContextToLoraSpec(TaskSpec):
     class_path = "trainloop.tasks.context.task:ContextToLora"
     groups = (PerplexitySettings, ContextSettings)
-    refuses = (*ROW_FORMAT_SETTINGS, "unfreeze", "load_in_4bit", "special_token_path")
+    refuses = (*ROW_FORMAT_SETTINGS, "unfreeze", "load_in_4bit", "special_token_path", "sequence_parallel")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {

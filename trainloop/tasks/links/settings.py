@@ -65,6 +65,7 @@ class LinkPredictionSpec(TaskSpec):
     refuses = (
         *ROW_FORMAT_SETTINGS,
         *CHAT_SETTINGS,
+        "sequence_parallel",
         "num_samples",
         "chat_template",
         "load_in_4bit",

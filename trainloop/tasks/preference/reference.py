@@ -10,7 +10,6 @@ from trainloop.errors import UsageError
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
-from trainloop.models.fast.scoring import Scorer
 from trainloop.models.integrity import file_checksum
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.loading import Source, weights_fingerprint
@@ -81,8 +80,7 @@ class ReferenceModel(nn.Module):
             return
         if self.adapter and self.adapter is policy.init_adapter and not setup.sharded:
             self._share_frozen_weights(policy)
-        score = policy.score
-        self.score = Scorer(self.model, score.fast_path, score.balancing_weight, score.sharded)
+        self.score = policy.score.for_model(self.model)
 
     def _share_frozen_weights(self, policy: LanguageModel) -> None:
         """The copy then costs only the memory of its adapter."""

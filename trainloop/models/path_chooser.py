@@ -1,0 +1,123 @@
+"""Decides which techniques a language model uses on this hardware, and puts each through the start-up check."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from trainloop.config.config import Config
+from trainloop.errors import UsageError
+from trainloop.models.blueprint import Blueprint
+from trainloop.models.causality import refuse_if_it_sees_ahead
+from trainloop.models.device_setup import DeviceSetup, device_name
+from trainloop.models.fast.matmul import onednn_is_faster
+from trainloop.models.fast.scoring import FastPath, Scorer
+from trainloop.models.fast.self_check import Verdict, choose_fast_path, probe_lengths, problem_with
+from trainloop.models.memory import long_rows
+from trainloop.models.memory.allocator import release_memory
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class PathChooser:
+    blueprint: Blueprint
+    config: Config
+    setup: DeviceSetup
+    longest: int  # the longest sequence, in tokens
+    shares_prefixes: bool
+
+    def verdict(self) -> Verdict:
+        """For a GPU that is only planned, the check runs on the CPU."""
+        setup, source = self.setup, self.blueprint.source
+        techniques, balancing_weight = self._techniques(), self.config.model.router_aux_loss_coef
+        device, assumed = setup.device, frozenset[str]()
+        if setup.is_planned:
+            device, assumed = torch.device("cpu"), techniques & {"varlen"}
+
+        def check() -> list[Any]:
+            model = self.blueprint.miniature().to(device)
+            refuse_if_it_sees_ahead(model, source.name)
+            found = choose_fast_path(model, self.longest, techniques - assumed, balancing_weight)
+            del model
+            release_memory()
+            return found.to_json()
+
+        lengths = probe_lengths(source.config, self.longest)
+        question = ["self-check", device_name(device), sorted(techniques - assumed), lengths, balancing_weight]
+        with torch.random.fork_rng(devices=[]):  # so that what follows draws alike, whether it ran or was remembered
+            verdict = Verdict.from_json(self.blueprint.remembered(question, check))
+        if setup.sequence_group:
+            self._refuse_if_rows_cannot_be_split(verdict.fast_path)
+
+        extras = verdict.fast_path.extras | (assumed if verdict.fast_path.layout == "packed" else set())
+        # A folded layer multiplies by the frozen weight itself. ZeRO-3 would not gather that, and fp8 would not apply.
+        if setup.gathers_per_module or setup.precision == "fp8":
+            extras -= {"folded_lora"}
+        return Verdict(replace(verdict.fast_path, extras=extras), verdict.warnings)
+
+    def _techniques(self) -> frozenset[str]:
+        """Those that the user allows and that can pay here."""
+        setup = self.setup
+        on_gpu = setup.device.type == "cuda"
+        prefers_onednn = setup.device.type == "cpu" and onednn_is_faster()
+        has_attention_dropout = getattr(self.blueprint.source.config.get_text_config(), "attention_dropout", 0)
+        applies = {
+            "shared_prefixes": self.shares_prefixes,
+            "folded_lora": self.blueprint.lora is not None,
+            "onednn": prefers_onednn and setup.precision == "no",
+            "blocked_attention": prefers_onednn,
+            "grouped_attention": on_gpu,
+            "varlen": setup.has_flash_attention and not has_attention_dropout,
+            "liger": on_gpu and not setup.is_planned and find_spec("liger_kernel") is not None,
+        }
+        return frozenset(name for name in self.config.hardware.techniques if applies.get(name, True))
+
+    def _refuse_if_rows_cannot_be_split(self, fast_path: FastPath) -> None:
+        source, ranks = self.blueprint.source, self.setup.ranks_per_row
+        if fast_path.layout != "packed":
+            raise UsageError(
+                f"--sequence-parallel needs packed rows, which {source.name} cannot take: it has recurrent layers, "
+                "attention of its own, or positions that depend on a row's length. Drop the flag."
+            )
+        heads = source.config.get_text_config().num_attention_heads
+        if heads < ranks:
+            raise UsageError(
+                f"--sequence-parallel {ranks} needs an attention head for each rank, and {source.name} has {heads}. "
+                "Lower it."
+            )
+
+    def check_across_ranks(self, fast_path: FastPath) -> None:
+        """Its verdict is never remembered, since all ranks must take part."""
+        weight, group = self.config.model.router_aux_loss_coef, self.setup.sequence_group
+        miniature = partial(self.blueprint.miniature, fewest_heads=self.setup.ranks_per_row)
+        if fault := self._problem(miniature, lambda model: Scorer(model, fast_path, weight, sequence_group=group)):
+            name = self.blueprint.source.name
+            raise UsageError(f"--sequence-parallel is not exact for {name}: {fault}. Drop the flag.")
+
+    def lean_measures(self, fast_path: FastPath) -> frozenset[str]:
+        """Those for long rows that are exact. They are checked only once a run is known to need them."""
+
+        def lean_scorer(measure: str, model: Any) -> Scorer:
+            scorer = Scorer(model, fast_path, self.config.model.router_aux_loss_coef)
+            scorer.make_lean(frozenset({measure}), above=0)
+            return scorer
+
+        miniature = partial(self.blueprint.miniature, built_anew=True)  # a user's own object is adapted by now
+        exact = set()
+        for measure in sorted(long_rows.MEASURES & self.config.hardware.techniques):
+            question = ["self-check", device_name(self.setup.device), str(fast_path), measure]
+            check = partial(self._problem, miniature, partial(lean_scorer, measure))
+            if fault := self.blueprint.remembered(question, check):
+                logger.warning("Self-check: %s is left out, as %s. Long rows may not fit.", measure, fault)
+            else:
+                exact.add(measure)
+        return frozenset(exact)
+
+    def _problem(self, miniature: Callable[[], Any], make_scorer: Callable[[Any], Scorer]) -> str | None:
+        with torch.random.fork_rng(devices=[]):
+            return problem_with(make_scorer, miniature().to(self.setup.device), self.longest)
