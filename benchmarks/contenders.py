@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from trainloop.monitor.timers import peak_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+begun = {}
 
 
 def clock():
@@ -19,14 +21,30 @@ def clock():
     return time.perf_counter()
 
 
-def run_trainloop(spec, folder):
-    from trainloop.finetune import training_function
+def begin_training():
+    """Notes the time and, where Linux can, forgets the peak of loading."""
+    begun.update(at=time.time(), loading_peak=peak_memory(DEVICE))
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
 
+
+def run_trainloop(spec, folder):
+    if spec["evaluate"]:
+        return evaluate_with_trainloop(spec)
+    from trainloop.finetune import training_function
+    from trainloop.parallel.launcher import garbage_collection_paused
+
+    with garbage_collection_paused():  # as in the command
+        from trainloop.training.loop import Trainer
+    train = Trainer.train
+
+    def noting_the_start(trainer):
+        begin_training()
+        return train(trainer)
+
+    Trainer.train = noting_the_start
     summary = training_function(spec["settings"] | spec["options"] | {"output_dir": folder})
     events = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    if spec["evaluate"]:
-        evaluations = [event for event in events if event["event"] == "eval"]
-        return {"losses": [evaluations[0]["eval_loss"]], "seconds": [event["eval_time"] for event in evaluations]}
     steps = [event for event in events if event["event"] == "step"]
     busy = sum(event[f"{phase}_time"] for event in steps for phase in ("fwd", "bwd", "optim_step"))
     return {
@@ -35,6 +53,24 @@ def run_trainloop(spec, folder):
         "overhead": 1 - busy / (summary["loop_time"] - summary["save_time"]),
         "flops": [event["model_flops"] for event in steps],
     }
+
+
+def evaluate_with_trainloop(spec):
+    from trainloop import cli
+    from trainloop.training import evaluation
+
+    settings, evaluate, result = spec["settings"], evaluation.evaluate, {}
+
+    def timed(*arguments):
+        begin_training()
+        started = clock()
+        found = evaluate(*arguments)
+        result.update(losses=[found.metrics["eval_loss"]], seconds=[clock() - started])
+        return found
+
+    evaluation.evaluate = timed
+    cli.main(["evaluate", settings["model_name"], "--test-path", settings["train_path"], "--mx", settings["mx"]])
+    return result
 
 
 def run_trl(spec, folder):
@@ -47,6 +83,7 @@ def run_trl(spec, folder):
 
     class Stopwatch(transformers.TrainerCallback):
         def on_train_begin(self, *_, **__):
+            begin_training()
             ends.append(clock())
 
         def on_step_end(self, *_, **__):
@@ -77,7 +114,8 @@ def run_trl(spec, folder):
         bf16=settings["mx"] == "bf16",
         use_cpu=DEVICE.type == "cpu",
         logging_steps=1,
-        save_strategy="no",
+        save_strategy="steps",  # only after the last, as trainloop does
+        save_steps=10**6,
         report_to="none",
         disable_tqdm=True,
         **options,
@@ -85,13 +123,14 @@ def run_trl(spec, folder):
     rows = datasets.Dataset.from_list(spec["rows"])
     trainer = trl.SFTTrainer(model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=[Stopwatch()])
     if spec["evaluate"]:
-        trainer.evaluate(rows.select(range(2)))
+        begin_training()
         started = clock()
         trainer.evaluate()
         seconds = clock() - started
         # Its eval_loss is a mean of batch means, so it is not compared.
         return {"losses": None, "seconds": [seconds]}
     trainer.train()
+    trainer.save_model()
     return {"losses": losses, "seconds": [end - start for start, end in zip(ends, ends[1:], strict=False)]}  # noqa: RUF007
 
 
@@ -118,4 +157,6 @@ if __name__ == "__main__":
     contender = {"trainloop": run_trainloop, "trl": run_trl, "product": fastest_product}[spec["tool"]]
     with tempfile.TemporaryDirectory() as folder:
         result = contender(spec, folder)
-    print("\n" + json.dumps(result | {"peak_gb": peak_memory(DEVICE) / 1e9}))
+    peak = peak_memory(DEVICE)
+    result |= {"training_peak_gb": peak / 1e9, "peak_gb": max(peak, begun.get("loading_peak", 0)) / 1e9}
+    print("\n" + json.dumps(result | {"began_at": begun.get("at")}))

@@ -70,7 +70,7 @@ def stage_commands(stage, scratch, on_cpu):
         rows = 8
     settings = {"global_batch_size": rows, "batch_size_per_device": rows, "max_steps": 6}
     race = [sys.executable, "-m", "benchmarks.race", "--model", model, "--workloads", "bf16", "--pairs", "2"]
-    return [make_model, [*race, "--rival", "padding-free", "--settings", json.dumps(settings)]]
+    return [make_model, [*race, "--find-best", "--settings", json.dumps(settings)]]
 
 
 def run_stage(stage, scratch, environment, on_cpu):

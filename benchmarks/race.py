@@ -9,29 +9,38 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
 import torch
 
+from benchmarks.contenders import DEVICE
 from trainloop.config.flags import config_from_dict
 from trainloop.config.groups import TECHNIQUES
 from trainloop.data.schedule import Schedule
+from trainloop.models.device_setup import DeviceSetup
 from trainloop.tasks.find import prepare_task
 
-LORA = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}  # no dropout, so that the losses can be compared
+LORA = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}  # what a bare --lora means
 # The allocator is no setting of TRL's, but it speeds TRL up too, so its best runs get it.
 ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
     "THP_MEM_ALLOC_ENABLE": "1",
 }
+# Its chunked loss is on in all of them, as it is by default.
 TRL = {
     "defaults": {"rows_at_once": 8},
     "one row": {"rows_at_once": 1, "gradient_checkpointing": False},
     "two rows": {"rows_at_once": 2, "gradient_checkpointing": False, "padding_free": True},
+    "padded": {"rows_at_once": 1024, "gradient_checkpointing": False},
     "padding-free": {"rows_at_once": 1024, "gradient_checkpointing": False, "padding_free": True},
 }
+if torch.cuda.is_available() and find_spec("liger_kernel"):
+    TRL["padding-free with Liger"] = TRL["padding-free"] | {"use_liger_kernel": True}
+UPDATES = 6  # the first one warms up
+EVALUATED_ROWS = 40
 SYSTEM_PROMPT = "You are a careful tutor. Work through the problem step by step, and end with the number alone. "
 
 
@@ -45,15 +54,11 @@ class Workload:
 
 WORKLOADS = {
     "lora": Workload("pairs"),
-    "lora-defaults": Workload("pairs", rival="defaults"),
     "prefix": Workload("prefixed"),
     "bf16": Workload("pairs", {"mx": "bf16"}),
     "chat": Workload("chats", {"global_batch_size": 4}),
     "full": Workload("pairs", {"lora_config": None, "lr": 5e-6}),
-    "evaluation": Workload("pairs", {"max_steps": 1, "eval_at_start": True}, evaluate=True),
-    "long": Workload(
-        "long", {"global_batch_size": 2, "max_steps": 1, "ctx_len": 4096, "memory_limit": 2}, rival="defaults"
-    ),
+    "evaluation": Workload("pairs", {"lora_config": None}, evaluate=True),
 }
 
 
@@ -82,13 +87,16 @@ def make_spec(workload, options, folder):
     if workload.data == "chats" and "SmolLM2" in options.model:
         settings["model_name"] += "-Instruct"
     settings |= {"lora_config": LORA, "mx": "no", "lr": 2e-4, "lr_scheduler": "constant", "warmup_steps": 0}
-    settings |= {"global_batch_size": 8, "max_steps": 2, "ctx_len": 2048} | workload.settings | options.settings
-    count = 16 if workload.evaluate else settings["global_batch_size"] * settings["max_steps"]
+    settings |= {"global_batch_size": 8, "max_steps": UPDATES, "ctx_len": 2048} | workload.settings | options.settings
+    count = EVALUATED_ROWS if workload.evaluate else settings["global_batch_size"] * settings["max_steps"]
     path = folder / "rows.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in make_rows(workload.data, options, count)))
-    settings |= {"train_path": str(path), "test_path": str(path) if workload.evaluate else None}
+    settings |= {"train_path": str(path)}
     config = config_from_dict(settings | {"output_dir": folder})
-    train = prepare_task(config)[1].train
+    task, data = prepare_task(config)
+    setup = DeviceSetup(DEVICE, settings["mx"], memory_limit=settings.get("memory_limit"))
+    task.memory_model(setup, data).budget(None, may_recompute=True)  # which warms the caches of the start-up check
+    train = data.train
     schedule = Schedule.from_config(train.sizes, config)
     steps = schedule.steps_per_epoch if workload.evaluate else schedule.total_steps
     updates = [train.fetch(schedule.rows(step)) for step in range(1, steps + 1)]
@@ -110,15 +118,16 @@ def run(spec, folder, tool, options=None, **variables):
     (folder / "spec.json").write_text(json.dumps(spec | {"tool": tool, "options": options or {}}))
     if tool != "trl" and "allocator" not in (options or {}).get("without", []):
         variables["THP_MEM_ALLOC_ENABLE"] = "1"  # the command sets it itself, but a contender imports torch first
-    started = time.perf_counter()
+    started = time.time()
     words = [sys.executable, "-m", "benchmarks.contenders", folder / "spec.json"]
     done = subprocess.run(words, env=os.environ | variables, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    result = json.loads(done.stdout.splitlines()[-1]) | {"wall": time.perf_counter() - started}
+    result = json.loads(done.stdout.splitlines()[-1]) | {"wall": time.time() - started}
     if tool != "product":
         timed = slice(-max(len(spec["tokens"]) - 1, 1), None)  # the first update warms up, unless it is the only one
         seconds = sum(result["seconds"][timed])
+        result["launch"] = result["began_at"] - started
         result["speed"] = sum(spec["tokens"][timed]) / seconds
         result["flops_per_second"] = sum(result.get("flops", [])[timed]) / seconds
     return result
@@ -126,6 +135,15 @@ def run(spec, folder, tool, options=None, **variables):
 
 def run_trl(spec, folder, rival):
     return run(spec, folder, "trl", TRL[rival], **({} if rival == "defaults" else ALLOCATOR))
+
+
+def find_best(name, spec, folder, updates):
+    """TRL's fastest settings, each tried on the first updates."""
+    if not spec["evaluate"]:
+        spec = spec | {"settings": spec["settings"] | {"max_steps": updates}, "tokens": spec["tokens"][:updates]}
+    speeds = {rival: run_trl(spec, folder, rival)["speed"] for rival in TRL if rival != "defaults"}
+    print(f"{name}, TRL's tokens/s:", ", ".join(f"{rival} {speed:.0f}" for rival, speed in speeds.items()), flush=True)
+    return max(speeds, key=speeds.get)
 
 
 def spread(values, form=".2f"):
@@ -147,7 +165,8 @@ def race(name, spec, folder, pairs, rival):
         return " / ".join(f"{statistics.median(result[key] for result in side):{form}}" for side in (ours, theirs))
 
     ratio, gap = spread(o["speed"] / t["speed"] for o, t in both), f"{max(gaps):.0e}" if gaps else "-"
-    cells = [name, rival, pairs, ratio, medians("speed", ".0f"), medians("peak_gb", ".2f"), medians("wall", ".0f"), gap]
+    cells = [name, rival, pairs, ratio, medians("speed", ".0f"), medians("peak_gb", ".2f")]
+    cells += [medians("launch", ".0f"), medians("wall", ".0f"), gap]
     print("|", " | ".join(map(str, cells)), "|", flush=True)
     if name in ("lora", "bf16"):
         limit = run(spec, folder, "product")["flops_per_second"]
@@ -160,15 +179,12 @@ def race(name, spec, folder, pairs, rival):
 def ablate(name, spec, folder, rounds, techniques):
     """Each technique switched off alone, as a share of the speed with all of them on in the same round."""
     variants = {"all on": {}} | {f"without {technique}": {"without": [technique]} for technique in techniques}
-    if "compile" in techniques:  # off by default
-        variants["with compile"] = {"compile": True}
-        del variants["without compile"]
     results = [
         {label: run(spec, folder, "trainloop", change) for label, change in variants.items()} for _ in range(rounds)
     ]
     for label in variants:
         shares = spread(result[label]["speed"] / result["all on"]["speed"] for result in results)
-        first = results[0][label]  # only it pays for compiling; later ones find the code cached
+        first = results[0][label]
         print(f"| {name} | {label} | {shares} | {first['peak_gb']:.2f} GB | {first['wall']:.0f} s |", flush=True)
 
 
@@ -187,14 +203,14 @@ def main():
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--rival", choices=TRL, help="TRL's settings, instead of each workload's best known")
     parser.add_argument("--settings", type=json.loads, default={}, help="trainloop settings for both sides, as JSON")
-    parser.add_argument("--find-best", action="store_true", help="time each of TRL's settings once instead")
     parser.add_argument(
-        "--ablate", nargs="+", choices=[*TECHNIQUES, "compile"], help="switch each of these off alone instead"
+        "--find-best", type=int, nargs="?", const=3, metavar="UPDATES", help="first search TRL's settings"
     )
+    parser.add_argument("--ablate", nargs="+", choices=TECHNIQUES, help="switch each of these off alone instead")
     options = parser.parse_args()
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else torch.cpu.get_capabilities()["cpu_name"])
-    if not (options.find_best or options.ablate):
-        print("| Workload | TRL's settings | Pairs | Ratio | Tokens/s | Peak GB | Start to finish, s | Loss gap |")
+    if not options.ablate:
+        print("| Workload | TRL's settings | Pairs | Ratio | Tokens/s | Peak GB | Launch, s | Whole, s | Loss gap |")
     notes = []
     for name in options.workloads:
         workload = WORKLOADS[name]
@@ -203,13 +219,13 @@ def main():
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             spec = make_spec(workload, options, folder)
-            if options.find_best:
-                for rival in TRL.keys() - {"defaults"}:
-                    print(f"{name}: {rival}: {run_trl(spec, folder, rival)['speed']:.0f} tokens/s", flush=True)
-            elif options.ablate:
+            if options.ablate:
                 ablate(name, spec, folder, options.pairs, options.ablate)
-            else:
-                notes.append(race(name, spec, folder, options.pairs, options.rival or workload.rival))
+                continue
+            rival = options.rival or workload.rival
+            if options.find_best:
+                rival = find_best(name, spec, folder, options.find_best)
+            notes.append(race(name, spec, folder, options.pairs, rival))
     print(*filter(None, notes), sep="\n")
 
 

@@ -48,18 +48,23 @@ def test_a_gpu_technique_is_on_until_it_is_switched_off(runs, technique):
     assert technique not in runs.train("off", mx="bf16", as_test=True, without=technique).summary["route"]
 
 
+def test_tiles_and_offloading_give_the_plain_run(runs):
+    run = runs.train(lora_config=LORA, memory_limit=0.001)
+    assert "offloading" in run.summary["route"] and "tiled_mlp" in run.summary["route"]
+    assert_same_run(run, runs.train("plain", lora_config=LORA, no_fast_path=True))
+
+
 def test_a_resume_follows_the_unbroken_run(runs):
     with injected("SIGTERM", [2]):
         runs.train(lora=True, max_steps=5)
     assert_same_run(runs.train(lora=True, max_steps=5, resume=True), runs.train("unbroken", lora=True, max_steps=5))
 
 
-@pytest.mark.parametrize("technique", ["compile", pytest.param("liger", marks=needs_gpu)])
-def test_fused_kernels_give_the_plain_run(runs, technique):
-    if technique == "liger":
-        pytest.importorskip("liger_kernel")
-    run = runs.train(lora_config=LORA, compile=technique == "compile")
-    assert technique in run.summary["route"]
+@needs_gpu
+def test_ligers_kernels_give_the_plain_run(runs):
+    pytest.importorskip("liger_kernel")
+    run = runs.train(lora_config=LORA)
+    assert "liger" in run.summary["route"]
     assert_same_run(run, runs.train("plain", lora_config=LORA, no_fast_path=True))
 
 

@@ -22,7 +22,6 @@ _EXCLUDE_EACH_OTHER = [
     ("unfreeze", "lora"),
     ("load_in_4bit", "fsdp"),
     ("load_in_4bit", "ds_config"),
-    ("compile", "no_fast_path"),
 ]
 
 

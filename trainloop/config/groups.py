@@ -201,9 +201,7 @@ class HardwareSettings:
     )
     no_fast_path: bool = setting(False, "Use padded batches and the model's own forward.")
     without: list[str] | None = setting(None, f"Parts of the fast path to switch off: {', '.join(TECHNIQUES)}.")
-    compile: bool = setting(
-        False, "Compile the norms and the MLPs' gates. It needs a C++ compiler or Triton.", instead_of=("no_fast_path",)
-    )
+    compile: bool = setting(False, "Accepted, and ignored.")
     tf32: bool = setting(False, "On a GPU, round fp32 products to TF32: faster, and no longer exact.", shapes_run=True)
     collective_timeout: float = setting(1800.0, "Seconds that a rank waits for one that makes no progress.", minimum=1)
 
@@ -212,10 +210,7 @@ class HardwareSettings:
         """The parts of the fast path that the user allows."""
         if self.no_fast_path:
             return frozenset()
-        allowed = set(TECHNIQUES) - set(self.without or [])
-        if self.compile:
-            allowed.add("compile")
-        return frozenset(allowed)
+        return frozenset(TECHNIQUES) - set(self.without or [])
 
     def check_sequence_parallel(self, world_size: int) -> None:
         ranks = self.sequence_parallel

@@ -34,7 +34,7 @@ from trainloop.models.sequence_group import SequenceGroup
 logger = logging.getLogger(__name__)
 
 PREFIXES_PAY_BELOW = 0.85  # the share of an update's tokens that is left once shared ones count once
-NEED_REAL_TENSORS = {"compile", "liger", "onednn", "blocked_attention"}  # none of them keeps more than the plain layer
+NEED_REAL_TENSORS = {"liger", "onednn", "blocked_attention"}  # none of them keeps more than the plain layer
 
 
 class LanguageModel(PretrainedModel):

@@ -254,5 +254,7 @@ def _announce(trainer: Trainer) -> None:
         memory += f", and saving more on rows above {budget.lean_above} tokens"
     if group := trainer.world.sequence_group:
         memory += f", each micro-batch split over {group.size} ranks"
+    if config.hardware.compile:
+        logger.warning("--compile is ignored: the fast path has kernels of its own for what it would compile.")
     rows = config.batch.global_batch_size
     logger.info("Training %s of %d rows: %s, %s, %s.", work, rows, hardware, precision, memory)

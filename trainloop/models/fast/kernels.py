@@ -17,7 +17,6 @@ def install_kernels(model: Any, techniques: Collection[str]) -> None:
     module: Any
     head = set(model.get_output_embeddings().modules()) if model.get_output_embeddings() is not None else set()
     norm = next((forward for name, forward in _NORMS.items() if name in techniques), None)
-    mlp = next((forward for name, forward in _MLPS.items() if name in techniques), None)
     for module in model.modules():
         if module in head:
             continue
@@ -27,8 +26,8 @@ def install_kernels(model: Any, techniques: Collection[str]) -> None:
             module.__class__ = FoldedLoraLinear
         elif norm and _repeats_llama(module, "RMSNorm"):
             module.__class__ = _with_forward(module.__class__, norm)
-        elif mlp and _repeats_llama(module, "MLP") and "SiLU" in type(module.act_fn).__name__:
-            module.__class__ = _with_forward(module.__class__, mlp)
+        elif "liger" in techniques and _repeats_llama(module, "MLP") and "SiLU" in type(module.act_fn).__name__:
+            module.__class__ = _with_forward(module.__class__, _liger_mlp)
 
 
 def tile_mlps(model: nn.Module, above: float) -> None:
@@ -81,30 +80,6 @@ def _with_forward(kind: Any, forward: Callable[..., Any]) -> type[Any]:
     return type(f"{kind.__name__}Fused", (kind,), {"forward": forward, "replaces": kind})
 
 
-@cache
-def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """One piece of code serves all layers and all lengths."""
-    return torch.compile(function, dynamic=True, fullgraph=True)
-
-
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return weight * (x.float() * (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype)
-
-
-def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return nn.functional.silu(gate) * up
-
-
-def _compiled_norm(self: Any, hidden_states: Tensor) -> Tensor:
-    rows = hidden_states.flatten(0, -2)
-    return _compiled(_rms_norm)(rows, self.weight, self.variance_epsilon).view(hidden_states.shape)
-
-
-def _compiled_mlp(self: Any, x: Tensor) -> Tensor:
-    gate, up = self.gate_proj(x), self.up_proj(x)
-    return self.down_proj(_compiled(_swiglu)(gate.flatten(), up.flatten()).view(up.shape))
-
-
 def _liger_norm(self: Any, hidden_states: Tensor) -> Tensor:
     from liger_kernel.transformers.functional import liger_rms_norm
 
@@ -132,8 +107,7 @@ def _fused_norm(self: Any, hidden_states: Tensor) -> Tensor:
 
 
 # By technique; the first that is in use applies.
-_NORMS = {"compile": _compiled_norm, "liger": _liger_norm, "fused_norm": _fused_norm}
-_MLPS = {"compile": _compiled_mlp, "liger": _liger_mlp}
+_NORMS = {"liger": _liger_norm, "fused_norm": _fused_norm}
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -14,6 +14,8 @@ from torch import Tensor
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 
+THIN = 16  # columns, as LoRA's factors have
+
 
 @cache
 def onednn_is_faster() -> bool:
@@ -39,8 +41,12 @@ def product(left: Tensor, right: Tensor, onednn: bool, bias: Tensor | None = Non
 
 
 def transposed_product(left: Tensor, right: Tensor, onednn: bool) -> Tensor:
-    """left.T @ right, the form of a weight's gradient. oneDNN copies its first operand, so that is the narrower."""
-    if onednn and left.shape[1] > right.shape[1]:
+    """left.T @ right, the form of a weight's gradient. The narrower goes first where that is faster.
+
+    oneDNN copies its first operand, and MKL takes three times as long over a result with few columns.
+    """
+    is_thin = left.is_cpu and right.shape[1] <= THIN
+    if (onednn or is_thin) and left.shape[1] > right.shape[1]:
         return product(right.T, left, onednn).T
     return product(left.T, right, onednn)
 

@@ -22,6 +22,7 @@ WITH_A_PREFIX = 4  # times the budget, if that fits
 ROWS_SAMPLED = 64
 MOST_SEQUENCES = 256  # behind one prefix, in a rehearsal
 USABLE_MEMORY = 0.92
+HOST_MEMORY_FOR_SPEED = 0.5  # other programs need it too, so only a limit or a long row makes a run take more
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class DeviceKind:
     tight_fragmentation: float  # the same, if it hands freed memory back at once
 
 
-DEVICE_KINDS = {"cpu": DeviceKind(512, 512, 0.57e9, 1.42, 1.05), "cuda": DeviceKind(16384, 4096, 1.5e9, 1.1, 1.1)}
+DEVICE_KINDS = {"cpu": DeviceKind(2048, 512, 0.57e9, 1.42, 1.05), "cuda": DeviceKind(16384, 4096, 1.5e9, 1.1, 1.1)}
 OTHER_DEVICE = DeviceKind(2048, 512, 1e9, 1.3, 1.3)
 
 
@@ -177,9 +178,12 @@ class MemoryModel:
 
     def _largest_kept(self, tokens: int, at_least: int) -> int:
         """Halves `tokens` until nothing needs recomputing. Half the tokens take at least half the memory."""
-        while tokens > at_least and not self._fits(tokens, recompute=False):
+        limit = self.limit
+        if self.setup.device.type != "cuda" and self.setup.memory_limit is None:
+            limit = HOST_MEMORY_FOR_SPEED * self.setup.memory
+        while tokens > at_least and self._in_passes(tokens, recompute=False) > limit:
             activations = self._in_passes(tokens, recompute=False) - self._held
-            while tokens > at_least and self._held + activations > self.limit:
+            while tokens > at_least and self._held + activations > limit:
                 tokens, activations = tokens // 2, activations / 2
         return tokens
 
