@@ -1,4 +1,4 @@
-"""The processes of a run, and all that they say to each other. It knows no model."""
+"""The processes of a run, and all that they say to each other outside a forward. It knows no model."""
 
 import itertools
 import json
