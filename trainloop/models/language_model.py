@@ -23,7 +23,6 @@ from trainloop.models.fast.scoring import FastPath, Scorer
 from trainloop.models.flops import FlopCounter
 from trainloop.models.generation import generate, stop_tokens
 from trainloop.models.loading import Source
-from trainloop.models.memory import long_rows
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.rehearsal import Rehearsal
 from trainloop.models.path_chooser import PathChooser
@@ -85,7 +84,8 @@ class LanguageModel(PretrainedModel):
     # Micro-batches
 
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
-        self.fast_path = self._path_chooser(setup, data).verdict().fast_path
+        chooser = self._path_chooser(setup, data)
+        self.fast_path = chooser.verdict().fast_path
         extras = self.fast_path.extras - NEED_REAL_TENSORS
         if self.config.model.load_in_4bit:
             extras -= {"folded_lora"}
@@ -97,7 +97,7 @@ class LanguageModel(PretrainedModel):
             scorer.device_type = setup.device.type
             return lambda sequences: partial(_rehearsed_loss, scorer, scorer.collate(sequences))
 
-        lean_measures = long_rows.MEASURES & self.config.hardware.techniques
+        lean_measures = chooser.possible_lean_measures()
         return Rehearsal(self.blueprint, setup, objective, f"{fast_path}, {balancing_weight}", lean_measures)
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:

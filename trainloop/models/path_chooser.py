@@ -99,6 +99,11 @@ class PathChooser:
             name = self.blueprint.source.name
             raise UsageError(f"--sequence-parallel is not exact for {name}: {fault}. Drop the flag.")
 
+    def possible_lean_measures(self) -> frozenset[str]:
+        allowed = long_rows.MEASURES & self.config.hardware.techniques
+        # A task whose weights differ from row to row finds its rows by their places, which tiles would shift.
+        return allowed if self.shares_prefixes else allowed - {"tiled_mlp"}
+
     def lean_measures(self, fast_path: FastPath) -> frozenset[str]:
         """Those for long rows that are exact. They are checked only once a run is known to need them."""
 
@@ -109,7 +114,7 @@ class PathChooser:
 
         miniature = partial(self.blueprint.miniature, built_anew=True)  # a user's own object is adapted by now
         exact = set()
-        for measure in sorted(long_rows.MEASURES & self.config.hardware.techniques):
+        for measure in sorted(self.possible_lean_measures()):
             question = ["self-check", device_name(self.setup.device), str(fast_path), measure]
             check = partial(self._problem, miniature, partial(lean_scorer, measure))
             if fault := self.blueprint.remembered(question, check):
