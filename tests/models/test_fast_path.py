@@ -44,7 +44,8 @@ def gradients(model, loss):
     [
         *[(name, {}, "packed") for name in ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt2", "phi", "phi3")],
         *[(name, {}, "packed") for name in ("cohere", "granite", "mixtral", "qwen3_moe")],
-        *[(name, {}, "padded") for name in ("bloom", "mamba", "falcon_h1", "qwen3_5_text")],
+        *[(name, {}, "padded") for name in ("bloom", "qwen3_5_text")],
+        *[pytest.param(name, {}, "padded", marks=pytest.mark.slow) for name in ("mamba", "falcon_h1")],
         # Its rotary frequencies depend on the longest row in the batch.
         ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32}, "one row"),
     ],

@@ -30,7 +30,7 @@ def test_a_lean_run_is_the_same_run_and_says_what_it_would_need(runs, model_fold
 
 @pytest.mark.parametrize("ranks_per_row", mostly_slow([1, 2], 2))
 @pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "zero3"))
-def test_it_is_on_every_backend(runs, two_ranks, backend, ranks_per_row):
+def test_every_backend_runs_lean_as_one_process_runs_plainly(runs, two_ranks, backend, ranks_per_row):
     settings = {"lora_config": LORA, "max_steps": 1}
     run = two_ranks.train(runs, "run", sequence_parallel=ranks_per_row, **TOO_LITTLE, **settings, **BACKENDS[backend])
     assert "tiled_mlp" in run.summary["route"]

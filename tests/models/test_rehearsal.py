@@ -157,9 +157,9 @@ def test_the_check_needs_less_than_the_leanest_training(large_task, name):
 )
 def test_no_micro_batch_waits_for_the_host_and_more_rows_launch_nothing_more(large_task, name, mx):
     rehearsal = large_task(name, lora=True).memory_model(replace(H100, precision=mx), None).rehearsal
-    few, many = (rehearsal.cost(rows(*[129 + 1024 // count] * count), recompute=False) for count in (9, 64))
+    few, many = (rehearsal.cost(rows(*[1 + 8192 // count] * count), recompute=False) for count in (8, 64))
     assert few.host_syncs == many.host_syncs == 0
-    assert many.launches - few.launches < 60  # the head runs a few more chunks
+    assert many.launches <= few.launches
 
 
 def test_a_mixture_of_experts_launches_nothing_more_for_more_rows(model_folder):

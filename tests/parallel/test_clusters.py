@@ -10,7 +10,7 @@ import torch
 from tests import tiny
 from tests.faults import injected
 from tests.parallel.test_launch import finish, start
-from tests.runs import LORA, PYTHON, assert_same_run, command, mostly_slow
+from tests.runs import LORA, PYTHON, assert_same_run, command
 from trainloop.config.flags import config_from_dict
 from trainloop.errors import UsageError
 from trainloop.parallel import devices
@@ -32,7 +32,8 @@ def on_two_nodes(flags, folders=(None, None)):
     return log
 
 
-@pytest.mark.parametrize("backend", mostly_slow([{"fsdp": True}, {}, {"ds_config": "zero3"}], {"fsdp": True}), ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", [{"fsdp": True}, {}, {"ds_config": "zero3"}], ids=str)
 def test_two_nodes_go_on_with_the_run_of_one_process(runs, backend):
     with injected("stop", [1]):
         runs.train()
@@ -85,7 +86,7 @@ ray.init(address="local", include_dashboard=False, num_cpus=6, num_gpus=2)
 found = scaling_config()
 print("found", found.num_workers, found.use_gpu, found.resources_per_worker)
 """
-    assert "found 2 True {'GPU': 1, 'CPU': 3}" in command(PYTHON, "-c", script)
+    assert "found 2 True {'GPU': 1, 'CPU': 3}" in command(PYTHON, "-c", script, CUDA_VISIBLE_DEVICES="0,1")
 
 
 @pytest.fixture

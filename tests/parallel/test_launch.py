@@ -158,6 +158,7 @@ def test_a_sharded_backend_that_runs_out_of_memory_says_what_to_change(runs):
         assert status == 1 and "--token-budget" in output.splitlines()[-1]
 
 
+@slow
 def test_a_kill_during_a_save_leaves_no_lock_and_resumes_from_the_save_before(runs, capsys):
     fault = {"kind": "kill", "steps": [2], "during": "saving"}
     command(PYTHON, "-m", "tests.ranks", json.dumps(fault), *runs.flags(save_steps=1), status=-signal.SIGKILL)

@@ -7,7 +7,7 @@ import pytest
 import trainloop
 from tests.parallel.test_launch import finish, start
 from tests.ranks import positions
-from tests.runs import PYTHON, mostly_slow
+from tests.runs import PYTHON
 
 CASES = {
     "frozen writer": ("SIGSTOP", 0, "saving", "no sign of life"),
@@ -21,7 +21,8 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", mostly_slow(CASES, "hanging writer"))
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
 def test_the_other_rank_gives_up_and_names_it(runs, case):
     kind, rank, during, message = CASES[case]
     fault = {"kind": kind, "rank": rank, "during": during, "steps": [2]}

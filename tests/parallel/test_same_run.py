@@ -107,7 +107,8 @@ def test_waiting_for_the_tokenising_rank_is_not_bound_by_the_collective_timeout(
     assert run.summary["status"] == "completed"
 
 
-@pytest.mark.parametrize("backend", mostly_slow(["zero1", "zero2", "zero3", "zero2_offload"], "zero2"))
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["zero1", "zero2", "zero3", "zero2_offload"])
 def test_zero_adds_up_many_small_gradients_in_fp32(runs, two_ranks, backend):
     """In bf16, a sum of equal terms stops growing at 256 of them, and is percents off well before."""
     settings = {"mx": "bf16", "max_steps": 1, "max_grad_norm": 0, "test_path": None, "batch_size_per_device": 1}

@@ -17,7 +17,7 @@ PACKS = {"global_batch_size": 5, "max_steps": 3, "token_budget": 60}
 
 
 @pytest.mark.parametrize("lora", [pytest.param(None, id="full"), pytest.param(LORA, id="lora", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("backend", mostly_slow(["zero1", *MAIN_BACKENDS], "ddp", "zero3", "fsdp"))
+@pytest.mark.parametrize("backend", mostly_slow(["zero1", *MAIN_BACKENDS], "ddp", "fsdp"))
 def test_two_ranks_give_one_ranks_run_with_packing_grouped_keys_and_a_window(
     runs, model_folder, two_ranks, backend, lora
 ):

@@ -97,7 +97,7 @@ def test_a_resume_is_bit_identical_and_evaluate_repeats_its_metrics(runs, comman
     assert_same_metrics(json.loads(command(*flags)), run.events("eval")[-1], 1e-4)
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", mostly_slow(TASKS, *TASKS.keys() - {"grouped-preference"}))
 @pytest.mark.no_shortcuts
 def test_check_the_smoke_run_the_saved_config_and_the_report(runs, command, tmp_path, task):
     set_up(runs, task)
