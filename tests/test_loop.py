@@ -82,7 +82,8 @@ def test_recomputation_changes_no_gradient_and_reaches_every_adapter(runs, monke
     )
     runs.train("forbidden", lora_config=lora, as_test=True, no_grad_ckpt=True)
     assert not checkpointed
-    recomputed = runs.train("recomputed", lora_config=lora, as_test=True).tensors(1, "exp_avg")
+    # Tiles would draw other dropout masks.
+    recomputed = runs.train("recomputed", lora_config=lora, as_test=True, without=["tiled_mlp"]).tensors(1, "exp_avg")
     assert checkpointed
     torch.testing.assert_close(recomputed, plain)
     assert all(moment.any() for name, moment in recomputed.items() if "lora_B" in name)

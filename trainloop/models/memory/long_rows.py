@@ -1,4 +1,4 @@
-"""Two measures for rows that do not fit although every layer is recomputed. Both cost time and change no result."""
+"""Two measures for rows that do not fit although every layer is recomputed. Both cost time."""
 
 import tempfile
 from collections.abc import Callable
