@@ -60,6 +60,31 @@ def test_loss_and_gradients_equal_the_models_own(family, lora, extras, monkeypat
     torch.testing.assert_close(gradients(model, scores.total / len(expected)), expected_gradients, atol=1e-5, rtol=1e-4)
 
 
+@needs_onednn
+@pytest.mark.parametrize("scores_per_block", [1, 2**20], ids=["a head at a time", "all heads at once"])
+@pytest.mark.parametrize(("earlier", "window"), [(0, 50), (20, 70), (20, 25)])
+def test_blocked_attention_in_bf16_keeps_the_precision_of_fp32_scores(scores_per_block, earlier, window, monkeypatch):
+    """With scores this large, rounding them to bf16 would give errors of 2% and more."""
+    monkeypatch.setattr(blocked_attention, "QUERIES_PER_BLOCK", 20)
+    monkeypatch.setattr(blocked_attention, "SCORES_PER_BLOCK", scores_per_block)
+    torch.manual_seed(0)
+    shapes = [(1, 6, 50, 16), (1, 3, earlier + 50, 16), (1, 3, earlier + 50, 16)]
+    inputs = [(4 * torch.randn(shape)).bfloat16().requires_grad_() for shape in shapes]
+    upstream = torch.randn(1, 50, 6, 16).bfloat16()
+    attended = blocked_attention.blocked_attention(*inputs, 0.3, window)
+    found = attended, *torch.autograd.grad(attended, inputs, upstream)
+
+    exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    distance = torch.arange(earlier, earlier + 50)[:, None] - torch.arange(earlier + 50)
+    attended = torch.nn.functional.scaled_dot_product_attention(
+        *exact, attn_mask=(distance >= 0) & (distance < window), scale=0.3, enable_gqa=True
+    ).transpose(1, 2)
+    expected = attended, *torch.autograd.grad(attended, exact, upstream.double())
+    for ours, reference_values in zip(found, expected, strict=True):
+        assert ours.dtype == torch.bfloat16
+        assert (ours - reference_values).norm() < 0.012 * reference_values.norm()
+
+
 def test_shared_tokens_and_tokens_that_no_label_needs_are_not_run():
     assert packed_batch(nested_prefixes(), share_prefixes=True).inputs["input_ids"].numel() == 30 + 20 + 9 + 12 + 25 + 9
     row = Tokens([5, 6, 7, 8, 9], [False, False, True, False, False])

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trainloop.models.device_setup import full_shape
 from trainloop.models.fast.linear import compute_dtype
-from trainloop.models.fast.matmul import product, transposed_product
+from trainloop.models.fast.matmul import add_product, product
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ def _sweep(
         if by_hidden is not None:
             by_hidden[chunk] = product(slope, weight, options.onednn)
         if by_weight is not None:
-            by_weight += transposed_product(slope, hidden[chunk], options.onednn)
+            add_product(by_weight, slope.T, hidden[chunk])
         if by_bias is not None:
             by_bias += slope.sum(0, dtype=torch.float32)
         del slope

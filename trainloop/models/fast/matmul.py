@@ -51,5 +51,13 @@ def transposed_product(left: Tensor, right: Tensor, onednn: bool) -> Tensor:
     return product(left.T, right, onednn)
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right. For a large total, sparing the temporary gains more than oneDNN would."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
+
+
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
