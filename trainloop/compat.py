@@ -212,7 +212,10 @@ def import_bitsandbytes_offline() -> None:
 
 
 def keep_4bit_weights_trainable(model: nn.Module) -> None:
-    """On some CPUs, a first evaluation would repack the 4-bit weights for good, into a form made for inference."""
+    """On some CPUs, a first evaluation would repack the 4-bit weights for good, into a form made for inference.
+
+    That form also fails on a layer whose width is no multiple of the block size.
+    """
     for module in model.modules():
         if "support_avx512bf16_for_cpu" in vars(module):
             vars(module)["support_avx512bf16_for_cpu"] = False

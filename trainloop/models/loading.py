@@ -14,6 +14,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from torch import nn
 
+from trainloop import compat
 from trainloop.data.text.spans import USER_TOKENS
 from trainloop.errors import UsageError, abridge, describe, is_disk_full, is_out_of_memory, refuse_lfs_pointers
 from trainloop.models.device_setup import DeviceSetup
@@ -120,6 +121,7 @@ class Source:
                 f"The checkpoint of {self.name} lacks weights, which would start out random: {abridge(missing)}. "
                 "Use a checkpoint that was saved for this kind of model."
             )
+        compat.keep_4bit_weights_trainable(model)
         return model
 
     def weights_to_train(self, dtype: torch.dtype, **options: Any) -> Any:

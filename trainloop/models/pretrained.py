@@ -126,7 +126,6 @@ class PretrainedModel(nn.Module):
             options = four_bit_options(setup) if settings.load_in_4bit else {}
             dtype = setup.weight_dtype(frozen=self.frozen or self.lora is not None)
             model = self.source.weights_to_train(dtype, **options)
-            compat.keep_4bit_weights_trainable(model)
             self.fingerprint = weights_fingerprint(model, setup)
             if self.init_adapter and not settings.load_in_4bit:
                 self.init_adapter.warn_if_other_base(self.source.name, self.fingerprint)

@@ -64,7 +64,6 @@ class ReferenceModel(nn.Module):
         with setup.loading():
             options = four_bit_options(setup) if lora and policy.config.model.load_in_4bit else {}
             model = self.source.weights(setup.weight_dtype(frozen=policy.lora is not None), **options)
-            compat.keep_4bit_weights_trainable(model)
             self.fingerprint = weights_fingerprint(model, setup)
             add_token_rows(model, policy.vocabulary, setup)
             if self.adapter and lora:
