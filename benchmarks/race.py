@@ -48,7 +48,7 @@ SYSTEM_PROMPT = "You are a careful tutor. Work through the problem step by step,
 class Workload:
     data: str  # pairs, prefixed, chats or long
     settings: dict = field(default_factory=dict)
-    rival: str = "one row"
+    rival: str = "two rows"  # what --find-best chooses on a CPU
     evaluate: bool = False
 
 
@@ -56,7 +56,7 @@ WORKLOADS = {
     "lora": Workload("pairs"),
     "prefix": Workload("prefixed"),
     "bf16": Workload("pairs", {"mx": "bf16"}),
-    "chat": Workload("chats", {"global_batch_size": 4}),
+    "chat": Workload("chats", {"global_batch_size": 4}, rival="one row"),
     "full": Workload("pairs", {"lora_config": None, "lr": 5e-6}),
     "evaluation": Workload("pairs", {"lora_config": None}, evaluate=True),
 }
