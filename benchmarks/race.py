@@ -55,7 +55,7 @@ class Workload:
 WORKLOADS = {
     "lora": Workload("pairs"),
     "prefix": Workload("prefixed", rival="one row"),
-    "bf16": Workload("pairs", {"mx": "bf16"}),
+    "bf16": Workload("pairs", {"mx": "bf16"}, rival="padded"),
     "chat": Workload("chats", {"global_batch_size": 4}, rival="one row"),
     "full": Workload("pairs", {"lora_config": None, "lr": 5e-6}),
     "evaluation": Workload("pairs", {"lora_config": None}, evaluate=True),
