@@ -7,7 +7,8 @@ lora: true
 lr: 1e-3
 warmup_steps: 3
 batch_size_per_device: 8
+num_epochs: 2
 eval_at_start: true
-eval_steps: 5
+eval_steps: 10
 num_samples: 2
 max_new_tokens: 16
