@@ -48,7 +48,7 @@ SYSTEM_PROMPT = "You are a careful tutor. Work through the problem step by step,
 class Workload:
     data: str  # pairs, prefixed, chats or long
     settings: dict = field(default_factory=dict)
-    rival: str = "two rows"  # what --find-best chooses on a CPU
+    rival: str = "two rows"  # raced without --find-best, whose choice can differ from one processor to another
     evaluate: bool = False
 
 
