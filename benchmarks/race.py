@@ -38,6 +38,7 @@ TRL = {
     "padding-free": {"rows_at_once": 1024, "gradient_checkpointing": False, "padding_free": True},
 }
 if torch.cuda.is_available() and find_spec("liger_kernel"):
+    TRL["padded with Liger"] = TRL["padded"] | {"use_liger_kernel": True}
     TRL["padding-free with Liger"] = TRL["padding-free"] | {"use_liger_kernel": True}
 UPDATES = 6  # the first one warms up
 EVALUATED_ROWS = 40

@@ -12,6 +12,7 @@ os.environ |= {
     "OMP_NUM_THREADS": "1",  # tiny models gain nothing from more
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",

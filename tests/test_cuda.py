@@ -40,7 +40,7 @@ def test_the_variable_length_kernel_follows_fp32_with_windows_and_shared_prefixe
 
 
 @needs_gpu
-@pytest.mark.parametrize("technique", ["varlen", "grouped_attention", "liger"])
+@pytest.mark.parametrize("technique", ["varlen", "grouped_attention", "fused_softmax", "liger"])
 def test_a_gpu_technique_is_on_until_it_is_switched_off(runs, technique):
     if technique == "liger":
         pytest.importorskip("liger_kernel")

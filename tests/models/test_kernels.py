@@ -140,7 +140,7 @@ def test_each_technique_is_on_until_it_is_switched_off(runs, monkeypatch):
     allocator_calls = []
     monkeypatch.setattr("trainloop.models.path_chooser.onednn_is_faster", lambda: True)
     monkeypatch.setattr("trainloop.parallel.engines.base.keep_freed_memory", lambda: allocator_calls.append(1))
-    on_cpu = set(TECHNIQUES) - {"varlen", "grouped_attention", "liger", *long_rows.MEASURES}
+    on_cpu = set(TECHNIQUES) - {"varlen", "grouped_attention", "fused_softmax", "liger", *long_rows.MEASURES}
 
     def in_use(without):
         allocator_calls.clear()

@@ -21,6 +21,7 @@ TECHNIQUES = (
     "blocked_attention",
     "varlen",
     "grouped_attention",
+    "fused_softmax",
     "liger",
     "allocator",
     "tiled_mlp",

@@ -33,7 +33,8 @@ from trainloop.models.sequence_group import SequenceGroup
 logger = logging.getLogger(__name__)
 
 PREFIXES_PAY_BELOW = 0.85  # the share of an update's tokens that is left once shared ones count once
-NEED_REAL_TENSORS = {"liger", "onednn", "blocked_attention"}  # none of them keeps more than the plain layer
+# None of them keeps more than the plain layer.
+NEED_REAL_TENSORS = {"liger", "fused_softmax", "onednn", "blocked_attention"}
 
 
 class LanguageModel(PretrainedModel):

@@ -73,6 +73,7 @@ class PathChooser:
             "blocked_attention": prefers_onednn,
             "grouped_attention": on_gpu,
             "varlen": setup.has_flash_attention and not has_attention_dropout,
+            "fused_softmax": on_gpu and not setup.is_planned and find_spec("triton") is not None,
             "liger": on_gpu and not setup.is_planned and find_spec("liger_kernel") is not None,
         }
         return frozenset(name for name in self.config.hardware.techniques if applies.get(name, True))

@@ -46,6 +46,7 @@ class HeadOptions:
     sharded: bool  # each call of the head gathers its weights
     summed: bool  # a hint that only the sum will be differentiated, which saves a trained head a second pass
     onednn: bool
+    fused_softmax: bool = False
 
     def rows_per_chunk(self, labels: int, vocabulary: int) -> int:
         """Even chunks: each reads the whole weight, however few rows it has."""
@@ -88,9 +89,16 @@ def _as_matrix(head: Any) -> tuple[Tensor, Tensor | None] | None:
 
 
 def _score_chunk(
-    logits: Tensor, targets: Tensor, transform: LogitTransform, with_slope: bool
+    logits: Tensor, targets: Tensor, options: HeadOptions, with_slope: bool, row_weights: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """Log-probabilities, and each one's derivative by its own row of raw logits, in fp32. It overwrites those."""
+    """Log-probabilities, and each one's weighted derivative by its own row of raw logits. It overwrites those."""
+    transform, dtype = options.transform, logits.dtype
+    if options.fused_softmax:
+        from trainloop.models.fast.softmax_kernel import score_in_place
+
+        logprobs = score_in_place(logits, targets, transform.scale, transform.cap, with_slope, row_weights)
+        return logprobs, logits if with_slope else None
+
     logits = transform(logits)
     uncapped_share = 1 - (logits / transform.cap).square_() if with_slope and transform.cap else None
     all_logprobs = torch.log_softmax(logits, dim=1, out=logits)
@@ -101,7 +109,9 @@ def _score_chunk(
     slope = all_logprobs.exp_().scatter_(1, targets[:, None], logprobs.expm1())
     if uncapped_share is not None:
         slope *= uncapped_share
-    return logprobs[:, 0], slope
+    if row_weights is not None:
+        slope *= row_weights[:, None]
+    return logprobs[:, 0], slope.to(dtype)
 
 
 def _sweep(
@@ -125,14 +135,16 @@ def _sweep(
     rows = options.rows_per_chunk(len(hidden), len(weight))
     for start in range(0, len(hidden), rows):
         chunk = slice(start, start + rows)
-        logits = product(hidden[chunk], weight.T, options.onednn, bias)
-        logprobs[chunk], slope = _score_chunk(logits, targets[chunk], options.transform, for_hidden or for_head)
-        del logits
+        row_weights = None if label_weights is None else label_weights.expand(len(hidden))[chunk]
+        logprobs[chunk], slope = _score_chunk(
+            product(hidden[chunk], weight.T, options.onednn, bias),  # unnamed, so that a copy in fp32 frees it
+            targets[chunk],
+            options,
+            for_hidden or for_head,
+            row_weights,
+        )
         if slope is None:
             continue
-        if label_weights is not None:
-            slope *= label_weights.expand(len(hidden))[chunk, None]
-        slope = slope.to(hidden.dtype)
         if by_hidden is not None:
             by_hidden[chunk] = product(slope, weight, options.onednn)
         if by_weight is not None:

@@ -196,6 +196,7 @@ class Scorer:
                 sharded=self.sharded,
                 summed=summed,
                 onednn="onednn" in self.fast_path.extras,
+                fused_softmax="fused_softmax" in self.fast_path.extras,
             )
             return head_logprobs(head, own_forward, hidden, batch.targets, options)
 

@@ -148,6 +148,8 @@ def _possible_extras(fast_path: FastPath, techniques: frozenset[str]) -> frozens
     extras = techniques - {"packing", "chunked_head", "allocator"} - long_rows.MEASURES
     if fast_path.layout != "packed":
         extras -= {"shared_prefixes", "blocked_attention", "grouped_attention", "varlen"}
+    if not fast_path.chunked_head:
+        extras -= {"fused_softmax"}
     return extras
 
 
