@@ -127,6 +127,8 @@ def test_every_command_explains_a_mistake(command, name):
     assert "Unknown flag" in command(name, "--nonsense", status=2)
     words = {"report": ["nowhere"], "generate": ["./nowhere"], "merge": ["./nowhere", "--output-dir", "none"]}
     words["evaluate"] = ["./nowhere", "--test-path", "a.jsonl"]
+    words["compare"] = words["evaluate"]
+    words["export"] = ["./nowhere", "--to", "gguf", "--output-dir", "none"]
     words["adapt"] = ["./nowhere", "--document", ROOT / "LICENSE", "--output-dir", "none"]
     if name != "finetune":
         assert "nowhere" in command(

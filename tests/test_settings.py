@@ -1,18 +1,21 @@
 import json
 import re
 import shutil
-from dataclasses import FrozenInstanceError
+from dataclasses import FrozenInstanceError, fields
 
 import pytest
+import torch
 import yaml
+from safetensors.torch import load_file
 
 import trainloop
-from tests.runs import PYTHON, ROOT, assert_same_run, command
+from tests.runs import PYTHON, ROOT, as_flags, assert_same_run, command
 from trainloop import UsageError, cli
 from trainloop.config.flags import parse_config
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.config.setting import flag
 from trainloop.config.tasks import SETTINGS
+from trainloop.config.trl_names import ALIASES
 from trainloop.finetune import main, training_function
 
 REQUIRED = ["--model_name", "m", "--train-path", "t", "--output_dir", "o"]
@@ -68,11 +71,11 @@ def test_a_flag_beats_the_files_other_ways_of_saying_the_same_thing(tmp_path, ca
 
 
 def test_one_error_lists_every_mistake_in_plain_words(tmp_path, command):
-    (tmp_path / "run.yaml").write_text("learning_rate: 1\nmax_step: 3\nseed: many\nlora: 2\ntrain_weights: [a]")
+    (tmp_path / "run.yaml").write_text("epochs: 1\nmax_step: 3\nseed: many\nlora: 2\ntrain_weights: [a]")
     error = command("finetune", *REQUIRED, "--config", tmp_path / "run.yaml", status=2)
     for part in (
         "run.yaml",
-        "setting learning_rate",
+        "setting epochs",
         "mean max_steps",
         "--seed is 'many'. Give a whole",
         "true or false",
@@ -212,3 +215,69 @@ def test_every_public_name_is_documented_and_every_link_leads_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
         targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
         assert [target for target in targets if not (page.parent / target).exists()] == [], page
+
+
+def test_trls_names_work_as_flags_and_in_files(tmp_path):
+    theirs = {"model_name_or_path": "m", "dataset_name": "a/b", "learning_rate": 2e-5, "num_train_epochs": 3.0}
+    theirs |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "max_length": 99, "bf16": True}
+    theirs |= {"lr_scheduler_type": "constant_with_warmup", "use_peft": True, "output_dir": "o", "max_steps": -1}
+    ours = "--model-name m --train-path a/b --lr 2e-5 --num-epochs 3 -bs 2 --grad-accum 8 --ctx-len 99 --mx bf16"
+    expected = parse_config([*ours.split(), "--lr-scheduler", "constant", "--lora", "--output-dir", "o"]).settings()
+    file = tmp_path / "trl.yaml"
+    file.write_text(yaml.safe_dump(theirs | {"report_to": "none"}))
+    assert parse_config(as_flags(theirs)).settings() == parse_config(["--config", str(file)]).settings() == expected
+    assert parse_config(["--config", str(file), "--lr", "1"]).lr == 1
+    assert not parse_config([*REQUIRED, "--use_peft", "False", "--lora_r", "4"]).lora
+    for flags, message in {
+        "--lr 1 --learning_rate 2": "the two differ",
+        "--num_train_epochs 0.5": "--max-steps",
+    }.items():
+        with pytest.raises(UsageError, match=message):
+            parse_config([*REQUIRED, *flags.split()])
+
+
+def test_every_other_name_of_trls_is_explained_in_one_message(tmp_path):
+    import trl
+
+    names = {
+        field.name
+        for kind in (trl.SFTConfig, trl.ModelConfig, trl.ScriptArguments)
+        for field in fields(kind)
+        if field.init
+    }
+    others = sorted(names - SETTINGS.keys() - ALIASES.keys())
+    (tmp_path / "trl.yaml").write_text(yaml.safe_dump(dict.fromkeys(others, 1)))
+    for flags in (as_flags(dict.fromkeys(others, 1)), ["--config", str(tmp_path / "trl.yaml")]):
+        with pytest.raises(UsageError) as error:
+            parse_config([*REQUIRED, *flags])
+        assert [name for name in others if f"{name} is TRL's: " not in str(error.value)] == []
+    advised = set(re.findall(r"--[\w-]+", str(error.value))) - {"--config", "--file", "--to", "--repo"}
+    assert advised <= set(map(flag, SETTINGS))
+
+
+def test_single_lora_flags_change_the_config(runs, tmp_path, command):
+    (tmp_path / "trl.yaml").write_text("lora_r: 2\nlora_alpha: 6\nlora_target_modules: [q_proj, v_proj]\n")
+    command("finetune", *runs.flags(as_test=True, lora_r=3, lora_dropout=0.1), "--config", tmp_path / "trl.yaml")
+    saved = json.loads((runs["run"].model / "adapter_config.json").read_text())
+    assert (saved["r"], saved["lora_alpha"], saved["lora_dropout"]) == (3, 6, 0.1)
+    assert sorted(saved["target_modules"]) == ["q_proj", "v_proj"]
+    assert parse_config([*REQUIRED, "--lora_target_modules", "all-linear"]).model.lora_overrides == {
+        "target_modules": "all-linear"
+    }
+
+
+@pytest.mark.parametrize("backend", [None, "zero3_deepspeed_optimizer"])
+def test_adams_constants_reach_the_optimiser_and_a_resume_compares_them(runs, backend):
+    settings = {"adam_betas": [0.5, 0.75], "adam_eps": 1.0, "max_steps": 1, "warmup_steps": 1, "ds_config": backend}
+    run, start = runs.train(lr=0.1, **settings), load_file(f"{runs.common['model_name']}/model.safetensors")
+    gradient = 10 * runs.baseline(max_steps=1).tensors(1, "exp_avg")["model.lm_head.weight"]
+    torch.testing.assert_close(run.tensors(1, "exp_avg")["model.lm_head.weight"], 0.5 * gradient)
+    torch.testing.assert_close(run.tensors(1, "exp_avg_sq")["model.lm_head.weight"], 0.25 * gradient**2)
+    torch.testing.assert_close(
+        start["lm_head.weight"] - run.weights["lm_head.weight"],
+        run.column("learning_rate")[0] * gradient / (gradient.abs() + 1),
+    )
+    with pytest.raises(UsageError, match="adam constants changed"):
+        runs.train(lr=0.1, resume=True, **settings | {"adam_eps": 0.5, "max_steps": 2})
+    with pytest.raises(UsageError, match="two numbers"):
+        runs.train(adam_betas=[0.9])

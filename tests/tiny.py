@@ -59,6 +59,13 @@ FAMILIES = {
     | {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
     | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
 }
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 14}
+_VIT = _VISION | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 28}
+TOWERS = {
+    "gemma3": ("gemma3_text", _VIT),
+    "mistral3": ("mistral", _VIT | {"model_type": "pixtral", "head_dim": 8}),
+    "qwen3_5": ("qwen3_5_text", _VISION | {"depth": 2, "num_heads": 2, "out_hidden_size": 32}),
+}
 ENCODERS = {"bert": _ATTENTION | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}}
 
 
@@ -93,6 +100,16 @@ def model(family="llama", **overrides):
     torch.manual_seed(0)
     loader = transformers.AutoModelForMaskedLM if family in ENCODERS else transformers.AutoModelForCausalLM
     return loader.from_config(config).eval()
+
+
+def model_with_tower(family):
+    text_family, vision = TOWERS[family]
+    text = model(text_family).config.to_dict()
+    config = transformers.AutoConfig.for_model(
+        family, text_config=text, vision_config=vision, tie_word_embeddings=False
+    )
+    config.mm_tokens_per_image = 4
+    return transformers.AutoModelForImageTextToText.from_config(config).eval()
 
 
 def save(folder, family="llama", dtype=torch.float32, adds_bos=False, chat_template=CHATML, **overrides):

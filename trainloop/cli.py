@@ -11,10 +11,12 @@ COMMANDS = {
     "check": ("trainloop.commands.check", "Show what a run would train on and need, without training."),
     "prepare": ("trainloop.commands.prepare", "Tokenise the data ahead of a run."),
     "finetune": ("trainloop.finetune", "Fine-tune a model."),
-    "report": ("trainloop.commands.report", "Rebuild a run's report, or compare runs."),
+    "report": ("trainloop.commands.report", "Rebuild a run's report, or draw several runs' curves together."),
     "evaluate": ("trainloop.commands.evaluate", "Score a model on test rows."),
+    "compare": ("trainloop.commands.compare", "Tell whether a run is better than its base model."),
     "generate": ("trainloop.commands.generate", "Answer a prompt or a file, or chat."),
     "merge": ("trainloop.commands.merge", "Fold an adapter into a standalone model."),
+    "export": ("trainloop.commands.export", "Ship a model to llama.cpp, Ollama or the hub."),
     "adapt": ("trainloop.commands.adapt", "Turn a document into an adapter, with a trained hypernetwork."),
 }
 

@@ -130,6 +130,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
 
 
+def describe_size(size: int) -> str:
+    """In bytes."""
+    unit, per_unit = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
+    return f"{size / per_unit:.1f} {unit}"
+
+
 def abridge(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:
     texts = [str(item) for item in items]
     if len(texts) > limit:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -35,11 +35,11 @@ def explaining_write_errors(path: Path, then: str = RESUME) -> Iterator[None]:
         raise
 
 
-def write_file(path: Path, content: str, then: str = RESUME) -> None:
+def write_file(path: Path, content: str | Iterable[str], then: str = RESUME) -> None:
     with explaining_write_errors(path, then):
         delete(aside(path))
         with aside(path).open("x", encoding="utf-8", errors="replace") as file:
-            file.write(content)
+            file.writelines([content] if isinstance(content, str) else content)
         sync(aside(path))
         aside(path).replace(path)
         sync(path.parent)

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,10 @@ from trainloop.checkpoint.checkpoints import Checkpoints
 from trainloop.checkpoint.exports import fault_in_export, remove_export
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
+from trainloop.config.files import split_name
 from trainloop.config.setting import flag
 from trainloop.config.tasks import TASKS
+from trainloop.data.held_out import HELD_OUT
 from trainloop.errors import UsageError, abridge
 from trainloop.models.integrity import EXPORT_RECORD, read_record
 from trainloop.monitor.metrics import read_events, to_json, warn_of_missing_steps
@@ -27,7 +29,7 @@ logger = logging.getLogger(__name__)
 LOCK, MARKER, RAY_STORAGE, STOP = ".lock", ".trainloop", ".ray", "STOP"
 TASK_FILES = tuple(name for spec in TASKS.values() for name in spec.files)
 ALWAYS_WRITTEN = ("config.yaml", "metrics.jsonl", "summary.json", "report.html", "model", "checkpoints")
-SOMETIMES_WRITTEN = ("ds_config.json", "profile.json", "tensorboard", *TASK_FILES)  # the marker says which
+SOMETIMES_WRITTEN = ("ds_config.json", "profile.json", "tensorboard", HELD_OUT, *TASK_FILES)  # see the marker
 FINISHED = ("completed", "early_stopped")
 
 
@@ -118,7 +120,9 @@ class OutputFolder:
         self.write_summary(steps | record.get("results", {}))
         return record["step"]
 
-    def start(self, config: Config, state: TrainState | None, run_id: str | None, files: dict[str, Any]) -> None:
+    def start(
+        self, config: Config, state: TrainState | None, run_id: str | None, files: dict[str, Iterable[str]]
+    ) -> None:
         """Make the folder match the point that the run starts from: `state`, or the very beginning.
 
         A crash may follow any step of this, so the order is such that what is left still resumes as one run.
@@ -131,6 +135,8 @@ class OutputFolder:
             if config.run.overwrite:
                 remove_export(self.model)
             stale = ours & {"ds_config.json", "profile.json"}
+            if HELD_OUT in ours and not _reads(config, self.path / HELD_OUT):
+                stale.add(HELD_OUT)
             for name in ("summary.json", "report.html", STOP, *stale):
                 (self.path / name).unlink(missing_ok=True)
             for step in self.checkpoints.steps():
@@ -150,14 +156,16 @@ class OutputFolder:
             write_file(self.metrics, "".join(to_json(event) + "\n" for event in events))
             write_file(self.path / "config.yaml", yaml.safe_dump(config.repeatable_settings(), sort_keys=False))
             for name, content in files.items():
-                write_file(self.path / name, to_json(content, indent=2) + "\n")
+                write_file(self.path / name, content)
 
     def _optional_outputs(self, is_resumed: bool) -> set[str]:
-        """Those that earlier runs here have written. An early version kept no list, and may have written any."""
+        """Those that earlier runs here have written. An early version kept no list of those that it knew."""
         if not ((self.path / MARKER).exists() or is_resumed):
             return set()
         listed = self._read_json(self.path / MARKER).get("files")
-        return {name for name in SOMETIMES_WRITTEN if not isinstance(listed, list) or name in listed}
+        if not isinstance(listed, list):
+            return set(SOMETIMES_WRITTEN) - {HELD_OUT}
+        return {name for name in SOMETIMES_WRITTEN if name in listed}
 
     def _write_marker(self, run_id: str | None, optional_outputs: set[str]) -> None:
         write_file(self.path / MARKER, json.dumps({"run_id": run_id, "files": sorted(optional_outputs)}))
@@ -191,6 +199,11 @@ class OutputFolder:
             if isinstance(content := json.loads(path.read_bytes()), dict):
                 return content
         return {}
+
+
+def _reads(config: Config, file: Path) -> bool:
+    locations = [split_name(spec)[1] for spec in [*config.data.train_path, *(config.data.test_path or [])]]
+    return any(Path(location).expanduser().resolve() == file.resolve() for location in locations)
 
 
 def _happened(event: dict[str, Any], state: TrainState) -> bool:

@@ -31,6 +31,7 @@ def main(argv: Sequence[str]) -> int:
     from trainloop.models.device_setup import DeviceSetup
     from trainloop.models.loading import Source
     from trainloop.models.lora.saved import WEIGHTS
+    from trainloop.models.portable import save_tokenizer
     from trainloop.monitor.progress import configure_logging
     from trainloop.tasks.context.generator import AdapterGenerator
     from trainloop.tasks.context.hypernetwork import lora_scale
@@ -66,7 +67,7 @@ def main(argv: Sequence[str]) -> int:
         "target_modules": targets.options["target_modules"],
     }
     with publishing(target, then="run again") as draft:
-        source.tokenizer(saved.folder).save_pretrained(draft)
+        save_tokenizer(source.tokenizer(saved.folder), draft)
         shutil.copy(saved.folder / "generation_config.json", draft)
         save_file(weights, draft / WEIGHTS)
         peft.LoraConfig(

@@ -74,7 +74,7 @@ def _prepare(config: Config) -> tuple["Task", "Data | None"]:
     import tokenizers
     import transformers
 
-    from trainloop.tasks.find import find_task, prepare_task
+    from trainloop.tasks.find import build_task, prepare_task
 
     folder = Path(config.model.model_name).expanduser()
     is_config_alone = folder.is_dir() and [path.name for path in folder.iterdir()] == ["config.json"]
@@ -85,7 +85,7 @@ def _prepare(config: Config) -> tuple["Task", "Data | None"]:
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<unk>": 0}, unk_token="<unk>"))
     stand_in = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<unk>")
     config = config.build(config.settings(), config.explicit, replace(config.objects, tokenizer=stand_in))
-    return find_task(config.spec.choose_class(config))(config), None
+    return build_task(config), None
 
 
 def _data_sections(task: "Task", data: "Data") -> dict[str, str]:

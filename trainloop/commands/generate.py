@@ -15,7 +15,7 @@ def main(argv: Sequence[str]) -> int:
     parser = Parser(
         "trainloop generate", "Answer a prompt, a file of them, or what you type, in the model's own format."
     )
-    parser.add_argument("model", metavar="MODEL", help="A run's output folder, an adapter, or any model.")
+    parser.add_argument("model", metavar="MODEL", help="A run's output folder, a checkpoint, an adapter, or any model.")
     parser.add_argument("--prompt", help="One prompt. With neither this nor --file, an interactive session starts.")
     parser.add_argument("--file", help="Prompts, in any file that training reads. Answers are printed as JSON Lines.")
     parser.add_argument("--prompt-field", help="The file's column of prompts. Default: as in training.")
@@ -50,11 +50,11 @@ def main(argv: Sequence[str]) -> int:
         raise UsageError("--num-beams must be at least 1.")
     from trainloop.commands.speaker import Speaker
     from trainloop.commands.translator import Translator
-    from trainloop.export.exported import Export
     from trainloop.monitor.progress import configure_logging
+    from trainloop.tasks.snapshots import open_model
 
     configure_logging(is_main=True)
-    export = Export(options["model"], options["model_name"], options["trust_remote_code"])
+    export = open_model(options["model"], options["model_name"], options["trust_remote_code"])
     export.require_language_model("generate")
     options["prompt_format"] = options["prompt_format"] or export.settings.get("prompt_format")
     if options["src_lang"] or options["tgt_lang"]:

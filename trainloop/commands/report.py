@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainloop.commands.folders import check_page, write_page
 from trainloop.config.parser import Parser
-from trainloop.errors import UsageError, reading
+from trainloop.errors import reading
 
 
 def main(argv: Sequence[str]) -> int:
@@ -19,17 +20,12 @@ def main(argv: Sequence[str]) -> int:
     configure_logging(is_main=True)
     folders = [Path(run).expanduser() for run in given["runs"]]
     target = Path(given.get("output") or (folders[0] / "report.html" if len(folders) == 1 else "comparison.html"))
-    if target.is_symlink() and not target.is_char_device() and not target.is_fifo():
-        raise UsageError(f"{target} is a symbolic link, and trainloop writes through none. Choose another --output.")
     with reading(" ".join(map(str, folders)), "A run's metrics.jsonl or summary.json has been edited or is damaged."):
         for folder in folders:
             run = read_run(folder)
             last_step = max(run.summary.get("steps", 0), run.last("step").get("step", 0))
             warn_of_missing_steps(folder / "metrics.jsonl", run.events, last_step)
         page = render_report(folders)
-    try:
-        target.write_text(page, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise UsageError(f"Cannot write {target}: {error.strerror}. Choose another --output.") from None
+    write_page(check_page(target), page)
     print(target)
     return 0

@@ -79,9 +79,9 @@ class Speaker:
             raise BadRow("the prompt is empty.")
         if self.chat:
             return self._encode_chat(make_conversation({}, history + as_messages(prompt), self.settings))
-        # In training, a space at the prompt's end went with the answer's first token.
-        text = prompt.removesuffix(" ") + self.export.record.get("prompt_suffix", "")
-        return self.text.encode(text, "", close=False).ids
+        if suffix := self.export.record.get("prompt_suffix"):
+            prompt = prompt.removesuffix(" ") + suffix
+        return self.text.encode_prompt(prompt)
 
     def answer(self, prompts: list[list[int]], limit: int | None = None) -> list[dict[str, Any]]:
         options = self.options

@@ -77,6 +77,8 @@ def _check_further_ranges(config: "Config") -> None:
         raise UsageError(f"--lr is {optim.lr}. It must be above 0.")
     if optim.min_lr > optim.lr:
         raise UsageError(f"--min-lr {optim.min_lr} is above --lr {optim.lr}. Lower it.")
+    if optim.adam_betas and (len(optim.adam_betas) != 2 or not all(0 <= beta < 1 for beta in optim.adam_betas)):
+        raise UsageError(f"--adam-betas is {optim.adam_betas}. Give two numbers from 0 to below 1, as in 0.9 0.95.")
     if test_size is not None and not 0 < test_size < 1:
         raise UsageError(f"--test-size is {test_size}. Give a share between 0 and 1, such as 0.1.")
     if not config.run.max_seconds > 0:

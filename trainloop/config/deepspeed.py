@@ -17,6 +17,7 @@ _SETTING_OF_KEY = {
     "gradient_clipping": "max_grad_norm",
     "optimizer.params.lr": "lr",
     "optimizer.params.weight_decay": "weight_decay",
+    "optimizer.params.eps": "adam_eps",
     "scheduler.params.warmup_max_lr": "lr",
     "scheduler.params.warmup_min_lr": "min_lr",
     "scheduler.params.warmup_num_steps": "warmup_steps",
@@ -25,8 +26,6 @@ _BLOCKS = ("zero_optimization", "bf16", "fp16", "optimizer", "optimizer.params",
 _OFFLOADS = ("zero_optimization.offload_optimizer", "zero_optimization.offload_param")
 _SPLITTING_THE_MODEL = ("tensor_parallel.autotp_size", "tensor_parallel.tp.tp_size", "sequence_parallel_size")
 _WITHOUT_DEEPSPEED: dict[str, list[Any]] = {
-    "optimizer.params.betas": [[0.9, 0.999]],
-    "optimizer.params.eps": [1e-8],
     "optimizer.params.adam_w_mode": [True],
     "scheduler.type": ["WarmupLR", "WarmupDecayLR"],
     "scheduler.params.warmup_type": ["linear"],
@@ -71,6 +70,9 @@ def adopt_deepspeed_file(config: Config, file: DeepSpeedFile, world_size: int) -
             continue
         _check_number(file, key, whole=SETTINGS[name].type is int)
         adopt(name, value, f"{key} = {value}")
+
+    if (betas := lookup(ds, "optimizer.params.betas")) != AUTO:
+        adopt("adam_betas", list(betas), f"optimizer.params.betas = {betas}")
 
     if "scheduler" in ds:
         kind = ds["scheduler"]["type"]
@@ -122,7 +124,8 @@ def _check_supported(file: DeepSpeedFile) -> None:
         if lookup(ds, f"{key}.device") == "nvme" and not lookup(ds, f"{key}.nvme_path", None):
             raise UsageError(f"{key} in {origin} goes to nvme, but does not say where. Add nvme_path.")
     betas = lookup(ds, "optimizer.params.betas")
-    if betas != AUTO and not (isinstance(betas, list | tuple) and len(betas) == 2):
+    is_pair = isinstance(betas, list | tuple) and len(betas) == 2 and all(type(beta) in (int, float) for beta in betas)
+    if betas != AUTO and not is_pair:
         raise UsageError(f'optimizer.params.betas in {origin} is {betas!r}. Give two numbers or "auto".')
     if zero_stage(ds) not in (0, 1, 2, 3):
         raise UsageError(f"zero_optimization.stage in {origin} is {zero_stage(ds)!r}. Give 0, 1, 2 or 3.")

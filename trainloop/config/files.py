@@ -10,6 +10,7 @@ from trainloop.config.tasks import settings_with
 from trainloop.errors import UsageError, refuse_lfs_pointers, suggest
 
 _PACKAGE = Path(__file__).parent.parent
+_NAMING_CODE = ("task", "metrics")  # as file.py:name
 
 
 def split_name(spec: str) -> tuple[str, str]:
@@ -27,7 +28,7 @@ def with_absolute_paths(settings: dict[str, Any]) -> dict[str, Any]:
     models = settings_with("names_model")
     result = dict(settings)
     for name, value in settings.items():
-        if name in (*models, "task", "chat_template") or name.endswith(("_path", "_config", "_dir")):
+        if name in (*models, *_NAMING_CODE, "chat_template") or name.endswith(("_path", "_config", "_dir")):
             result[name] = _absolute(name, value)
     return result
 
@@ -38,7 +39,7 @@ def _absolute(name: str, value: Any) -> Any:
     if not isinstance(value, str):
         return value
 
-    if name == "task":
+    if name in _NAMING_CODE:
         location, _, _ = value.rpartition(":")
     elif name.endswith("_path"):
         _, location = split_name(value)
@@ -46,7 +47,7 @@ def _absolute(name: str, value: Any) -> Any:
         location = value
     path = Path(location).expanduser()
 
-    if name == "task":
+    if name in _NAMING_CODE:
         is_local = path.is_file()
     else:
         is_local = name.endswith("_dir") or path.exists() or bool(glob.glob(str(path)))  # noqa: PTH207

@@ -13,6 +13,7 @@ from trainloop.config.parser import settings_parser, typed
 from trainloop.config.setting import flag
 from trainloop.config.settings_file import announce_code, announce_overruled, read_settings_file
 from trainloop.config.tasks import SETTINGS, spec_of
+from trainloop.config.trl_names import with_our_names
 from trainloop.errors import UsageError
 
 
@@ -25,7 +26,7 @@ def config_from_dict(arguments: Mapping[str, Any], fallback: Mapping[str, Any] |
 
     The arguments beat the file, the file beats `fallback`, and that beats the defaults.
     """
-    objects, settings = take_objects(arguments)
+    objects, settings = take_objects(with_our_names(arguments))
     settings = _normalised(settings)
     path = settings.pop("config", None)
     flags = typed(settings)
@@ -112,4 +113,4 @@ def _normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
             return value.isoformat()
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    return {str(name).replace("-", "_"): plain(value) for name, value in settings.items()}
+    return with_our_names({str(name).replace("-", "_"): plain(value) for name, value in settings.items()})

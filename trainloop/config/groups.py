@@ -57,12 +57,18 @@ class ModelSettings:
         shapes_run=True,
         implies="lora",
     )
+    lora_r: int | None = setting(None, "The adapter's rank, instead of the LoRA config's.", minimum=1, implies="lora")
+    lora_alpha: int | float | None = setting(None, "Its alpha, instead of the config's.", minimum=0, implies="lora")
+    lora_dropout: float | None = setting(None, "Its dropout, instead of the config's.", minimum=0, implies="lora")
+    lora_target_modules: list[str] | None = setting(
+        None, "The modules to adapt, or all-linear, instead of the config's.", implies="lora"
+    )
     init_adapter: str | None = setting(
         None,
-        "Start from this adapter, with its LoRA config and tokens. Implies --lora.",
+        "Start from this adapter or checkpoint, with its LoRA config and tokens. Implies --lora.",
         names_model=True,
         implies="lora",
-        instead_of=("lora_config",),
+        instead_of=("lora_config", "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"),
     )
     load_in_4bit: bool = setting(
         False, "QLoRA: hold the base model in 4 bits. Implies --lora.", shapes_run=True, implies="lora"
@@ -78,6 +84,18 @@ class ModelSettings:
         None, "Weight of a mixture of experts' balancing loss. Default: the model's own.", minimum=0, shapes_run=True
     )
     trust_remote_code: bool = setting(False, "Run code that comes with the model.")
+
+    @property
+    def lora_overrides(self) -> dict[str, Any]:
+        """What single flags change in the LoRA config, by peft's names."""
+        targets: Any = self.lora_target_modules
+        options = {
+            "r": self.lora_r,
+            "lora_alpha": self.lora_alpha,
+            "lora_dropout": self.lora_dropout,
+            "target_modules": "all-linear" if targets == ["all-linear"] else targets,
+        }
+        return {name: value for name, value in options.items() if value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,9 +187,16 @@ class OptimizerSettings:
     )
     min_lr: float = setting(0.0, "The rate that warm-up starts from and decay heads for.", minimum=0, shapes_run=True)
     weight_decay: float = setting(0.0, "AdamW's decay; biases and norms get none.", minimum=0, shapes_run=True)
+    adam_betas: list[float] | None = setting(None, "AdamW's two decay rates. Default: 0.9 0.999.")
+    adam_eps: float = setting(1e-8, "What AdamW adds to its denominator.", minimum=1e-30)
     max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0 is off.", minimum=0, shapes_run=True)
     max_skipped_updates: int = setting(10, "Fail after this many non-finite gradients in a row.", minimum=1)
     seed: int = setting(42, "Fixes the order of rows, new weights and dropout.", minimum=0, shapes_run=True)
+
+    @property
+    def betas(self) -> tuple[float, float]:
+        first, second = self.adam_betas or (0.9, 0.999)
+        return first, second
 
     def warmup_length(self, total_steps: int) -> int:
         if self.warmup_ratio is None:
@@ -227,10 +252,17 @@ class RunSettings:
     """Evaluating, saving and stopping"""
 
     output_dir: str = setting(MISSING, "Where everything is written.")
+    run_name: str | None = setting(None, "The run's name in reports and trackers. Default: that of its folder.")
     eval_steps: int | None = setting(None, "Evaluate every N updates, besides each epoch's end.", minimum=1)
     eval_at_start: bool = setting(False, "Also evaluate before the first update.")
     save_steps: int | None = setting(None, "Save every N updates, besides each epoch's end.", minimum=1)
     save_minutes: float = setting(30.0, "Save when this long has passed without a save; 0 is off.", minimum=0)
+    best_metric: str | None = setting(
+        None,
+        "The metric that says which evaluation is best. Default: the task's own, such as perplexity.",
+        shapes_run=True,
+        needs_test_rows=True,
+    )
     num_checkpoints_to_keep: int | None = setting(
         None, "Keep the N best by evaluation, plus the newest. Default: all.", minimum=1
     )
@@ -241,7 +273,9 @@ class RunSettings:
     num_samples: int = setting(
         0, "Answer this many prompts of each test set at every evaluation.", minimum=0, needs_test_rows=True
     )
-    max_new_tokens: int = setting(64, "The longest answer that an evaluation generates.", minimum=1)
+    max_new_tokens: int = setting(
+        64, "The longest answer that an evaluation generates. --metrics raises the default to fit.", minimum=1
+    )
     report_to: list[str] | None = setting(None, f"Also log to any of: {', '.join(TRACKERS)}.")
     profile: bool = setting(False, "Trace a few updates into profile.json, and list the costliest operators.")
     max_time: str | float | None = setting(None, "Save and exit 75 after this long: seconds, 90m, 12h, 2d or HH:MM:SS.")

@@ -11,6 +11,7 @@ import jsonargparse
 
 from trainloop.config.setting import flag
 from trainloop.config.tasks import GROUPS, SETTINGS
+from trainloop.config.trl_names import ALIASES, explain, with_our_names
 from trainloop.errors import UsageError, suggest
 
 _KIND_NAMES = {
@@ -19,6 +20,12 @@ _KIND_NAMES = {
     float: "a number",
     str: "text",
     dict: 'a JSON object, as in {"a": 1}',
+}
+# Where TRL's values are of another kind than ours.
+_ALIAS_OPTIONS: dict[str, dict[str, Any]] = {
+    "bf16": {"type": bool, "nargs": "?", "const": True},
+    "num_train_epochs": {"type": float},
+    "lr_scheduler_type": {"type": str},
 }
 
 
@@ -45,12 +52,25 @@ class Parser(jsonargparse.ArgumentParser):
                 typed, equals, value = word.partition("=")
                 name = typed.replace("_", "-")
                 if name not in self._option_string_actions:
-                    faults.append(f"Unknown flag {typed}.{suggest(name, self._option_string_actions)}")
+                    faults.append(self._unknown(typed, name))
                 word = name + equals + value
             words.append(word)
         if faults:
-            raise UsageError(" ".join([*faults, "See --help."]))
+            raise UsageError("\n".join(faults) + " See --help.")
         return vars(self.parse_args(words, defaults=False))
+
+    def _unknown(self, typed: str, name: str) -> str:
+        return f"Unknown flag {typed}.{suggest(name, self._option_string_actions)}"
+
+
+class SettingsParser(Parser):
+    """For the flags of a run, which may have TRL's names."""
+
+    def parse(self, argv: Sequence[str]) -> dict[str, Any]:
+        return with_our_names(super().parse(argv))
+
+    def _unknown(self, typed: str, name: str) -> str:
+        return explain(typed) or super()._unknown(typed, name)
 
 
 def wrong_kind(name: str, kind: Any, value: Any) -> str:
@@ -58,6 +78,8 @@ def wrong_kind(name: str, kind: Any, value: Any) -> str:
 
 
 def _describe_kind(kind: Any) -> str:
+    if isinstance(kind, UnionType) and {int, float} <= set(get_args(kind)):
+        return _KIND_NAMES[float]
     if isinstance(kind, UnionType):
         return " or ".join(_describe_kind(option) for option in get_args(kind) if option is not type(None))
     if get_origin(kind) is Literal:
@@ -68,7 +90,7 @@ def _describe_kind(kind: Any) -> str:
 
 
 def settings_parser(prog: str = "trainloop finetune", description: str = "Fine-tune a language model.") -> Parser:
-    parser = Parser(prog, f"{description} Flags accept - and _ alike.")
+    parser = SettingsParser(prog, f"{description} Flags accept - and _ alike.")
     parser.usage = "%(prog)s [flags]"
     parser.add_argument("--config", metavar="FILE", help="A YAML or JSON file with the same names; flags win.")
     for group in GROUPS:
@@ -78,6 +100,12 @@ def settings_parser(prog: str = "trainloop finetune", description: str = "Fine-t
             if declared.metadata["short"]:
                 names.append(declared.metadata["short"])
             section.add_argument(*names, **_argument_options(declared))
+    section = parser.add_argument_group("TRL's names")
+    for alias, name in ALIASES.items():
+        options = dict(_ALIAS_OPTIONS.get(alias) or _argument_options(SETTINGS[name]))
+        options.pop("default", None)
+        options["help"] = f"Sets {flag(name)}."
+        section.add_argument(flag(alias), **options)
     return parser
 
 
@@ -116,7 +144,8 @@ def _type_checker() -> Parser:
 def typed(settings: dict[str, Any]) -> dict[str, Any]:
     """The values in their declared types. One error lists every unknown name and every value of the wrong kind."""
     values = {name: _as_parser_takes_it(name, value) for name, value in settings.items() if name in SETTINGS}
-    faults = [f"Unknown setting {name}.{suggest(name, SETTINGS)}" for name in settings if name not in SETTINGS]
+    unknown = [name for name in settings if name not in SETTINGS]
+    faults = [explain(name) or f"Unknown setting {name}.{suggest(name, SETTINGS)}" for name in unknown]
     checked = _checked(values)
     if checked is None:
         wrong = [name for name, value in values.items() if _checked({name: value}) is None]

@@ -56,6 +56,9 @@ def announce_code(path: Path, from_file: dict[str, Any], model_name: str) -> Non
     """`from_file` are the settings that only the file asks for."""
     if (task := from_file.get("task") or "lm") not in TASKS:
         _announce(f"the config {path} asks to run the code in {_file_of(task.rpartition(':')[0])}")
+    for metric in from_file.get("metrics") or []:
+        if ":" in metric:
+            _announce(f"the config {path} asks to run the code in {_file_of(metric.rpartition(':')[0])}")
     if from_file.get("trust_remote_code"):
         _announce(f"the config {path} sets trust_remote_code, to run the code that comes with {model_name}")
 

@@ -5,12 +5,17 @@ from typing import Any
 
 from trainloop.config.groups import ENCODING_SETTINGS
 from trainloop.config.parser import typed
+from trainloop.config.settings_file import read_settings_file
 from trainloop.config.tasks import settings_with
 from trainloop.errors import UsageError
 
 # How rows were encoded and the run was shaped, and which model reads a hypernetwork's contexts.
 # `task` is among them, so whoever uses it must take only a built-in one.
-ALLOWED = frozenset([*ENCODING_SETTINGS, *settings_with("shapes_run"), "encoder_model"])
+ALLOWED = frozenset([*ENCODING_SETTINGS, *settings_with("shapes_run"), "encoder_model", "metrics"])
+_LOCATIONS = (
+    *(*settings_with("names_model"), "revision", "special_token_path", "chat_template"),
+    *("train_path", "test_path", "max_test_rows", "sheet", "encoding", "skip_bad_rows"),
+)
 
 
 def stored_settings(stored: Any, file: Path, wanted: frozenset[str] = ALLOWED) -> dict[str, Any]:
@@ -23,4 +28,15 @@ def stored_settings(stored: Any, file: Path, wanted: frozenset[str] = ALLOWED) -
         raise UsageError(f"{file} is damaged. Restore the file, or correct it:\n{error}") from None
     if isinstance(settings.get("lora_config"), str):  # it would name a file on this machine
         del settings["lora_config"]
+    if settings.get("metrics"):  # the others are the user's functions
+        settings["metrics"] = [name for name in settings["metrics"] if ":" not in name] or None
     return settings
+
+
+def run_settings(folder: Path) -> dict[str, Any]:
+    """From a run's config.yaml: the allowed ones, and where its model and data are. Empty if there is no such file."""
+    file = folder / "config.yaml"
+    if not (file.is_file() and (folder / "metrics.jsonl").is_file()):
+        return {}
+    stored = read_settings_file(file)
+    return stored_settings(stored, file) | typed({name: stored[name] for name in _LOCATIONS if name in stored})

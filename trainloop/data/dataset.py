@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,13 @@ import numpy as np
 from trainloop.config.config import Config
 from trainloop.config.files import split_name
 from trainloop.data.cache import encode_data_set, list_bad_rows
+from trainloop.data.columns import WatchedRow
 from trainloop.data.encoding import Encode, Statistics
 from trainloop.data.example import Example, Tokens
 from trainloop.data.findings import Findings, collect_findings
 from trainloop.data.io.in_memory import InMemoryReader
 from trainloop.data.io.readers import Reader
-from trainloop.errors import UsageError
+from trainloop.errors import BadRow, UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +31,15 @@ class Part:
     """Some or all rows of one encoded data set."""
 
     name: str
-    files: list[Path]
+    reader: Reader
     table: datasets.Dataset
     statistics: Statistics
     positions: np.ndarray  # in the table
     findings: Findings
+
+    @property
+    def files(self) -> list[Path]:
+        return self.reader.files
 
     def column(self, name: str) -> np.ndarray:
         return self.table.data.column(name).to_numpy()[self.positions]
@@ -42,12 +48,19 @@ class Part:
         record = self.table[int(self.positions[row])]
         sequences = [Tokens(*pair) for pair in zip(record["ids"], record["scored"], strict=True)]
         source = f"{self.files[record['file']]}:{record['line']}"
-        return Example(sequences, record["units"], json.loads(record["extra"]), source=source)
+        return Example(sequences, record["units"], json.loads(record["extra"]), source=source, row=record["row"])
 
     def extras(self) -> Iterator[dict[str, Any]]:
         """Each row's `extra`, without reading its tokens."""
         column = self.table.data.column("extra")
         return (json.loads(column[int(position)].as_py()) for position in self.positions)
+
+    def read_again(self, count: int | None = None) -> Iterator[tuple[int, str, WatchedRow]]:
+        """The rows behind its first `count` examples as the reader gave them, each with its number, file and line."""
+        wanted = set(self.column("row")[:count].tolist())
+        for number, (file, (line, row, empty_columns)) in enumerate(islice(self.reader, max(wanted) + 1)):
+            if number in wanted and not isinstance(row, BadRow):
+                yield number, f"{self.files[file]}:{line}", WatchedRow(row, empty_columns)
 
 
 class DerivedPart(Part):
@@ -57,7 +70,7 @@ class DerivedPart(Part):
         sizes = np.array([(e.tokens, e.units, max(map(len, e.sequences))) for e in map(make, range(rows))])
         statistics = replace(origin.statistics, longest=int(sizes[:, 2].max()))
         positions = np.resize(origin.positions, rows)
-        super().__init__(origin.name, origin.files, origin.table, statistics, positions, origin.findings)
+        super().__init__(origin.name, origin.reader, origin.table, statistics, positions, origin.findings)
         self.make = make
         hashes = super().column("hash") + (np.arange(rows) // len(origin.positions)).astype(np.uint64)
         self._columns = {"tokens": sizes[:, 0], "units": sizes[:, 1], "hash": hashes}
@@ -138,7 +151,7 @@ def load_part(
         reader = InMemoryReader(name, given_rows, columns)
     table, statistics = encode_data_set(reader, encode, key, settings.cache_dir, settings.skip_bad_rows)
     findings = collect_findings(reader.listing, statistics)
-    part = Part(name, reader.files, table, statistics, np.arange(len(table), dtype=np.int32), findings)
+    part = Part(name, reader, table, statistics, np.arange(len(table), dtype=np.int32), findings)
     formats = statistics.describe_formats() or config.model.task
     logger.info("%s: %d rows (%s), %d tokens.", location, len(table), formats, part.column("tokens").sum())
     for fact in findings.facts:

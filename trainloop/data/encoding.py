@@ -29,7 +29,7 @@ from trainloop.errors import BadRow, DropRow, TrainingError
 logger = logging.getLogger(__name__)
 
 Encode = Callable[[Row], Example | list[Example]]
-Chunk = list[tuple[int, Record]]
+Chunk = list[tuple[int, int, Record]]  # each row with its number and the index of its file
 
 ROWS_PER_CHUNK, CHARACTERS_PER_CHUNK = 500, 2**20
 CHUNKS_WORTH_NO_POOL = 4
@@ -45,6 +45,7 @@ SCHEMA = pa.schema(
         "hash": pa.uint64(),  # of the first four; equal for rows that train alike
         "file": pa.int32(),
         "line": pa.int64(),
+        "row": pa.int64(),  # its number among all that the reader gives; several may share a line
         "piece": pa.int32(),  # from 0, within a row that was split
     }
 )
@@ -114,8 +115,8 @@ def encode_in_chunks(reader: Reader, encode: Encode) -> Iterator[tuple[pa.Record
 def _chunks(reader: Reader) -> Iterator[Chunk]:
     chunk: Chunk = []
     size = 0
-    for file, record in reader:
-        chunk.append((file, record))
+    for number, (file, record) in enumerate(reader):
+        chunk.append((number, file, record))
         size += count_characters(record.row)
         if len(chunk) == ROWS_PER_CHUNK or size > CHARACTERS_PER_CHUNK:
             yield chunk
@@ -160,7 +161,7 @@ def _encode_in_worker(chunk: Chunk) -> tuple[pa.RecordBatch, Statistics]:
 
 def _encode_chunk(chunk: Chunk, encode: Encode) -> tuple[pa.RecordBatch, Statistics]:
     statistics, records = Statistics(), []
-    for file, (line, row, empty_columns) in chunk:
+    for number, file, (line, row, empty_columns) in chunk:
         try:
             if isinstance(row, BadRow):
                 raise row
@@ -181,7 +182,7 @@ def _encode_chunk(chunk: Chunk, encode: Encode) -> tuple[pa.RecordBatch, Statist
             statistics.notes[note] += 1
         for piece, example in enumerate(examples):
             statistics.count(example)
-            records.append(_record(example) | {"file": file, "line": line, "piece": piece})
+            records.append(_record(example) | {"file": file, "line": line, "row": number, "piece": piece})
     return pa.RecordBatch.from_pylist(records, SCHEMA), statistics
 
 

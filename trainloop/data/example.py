@@ -26,6 +26,11 @@ class Tokens:
     def labels(self) -> int:
         return sum(self.scored)
 
+    def last_answer_start(self) -> int | None:
+        """Where its last stretch of labels starts, unless it has no prompt."""
+        starts = (index for index in range(len(self) - 1, 1, -1) if self.scored[index] and not self.scored[index - 1])
+        return next(starts, None)
+
 
 @dataclass
 class Example:
@@ -38,6 +43,7 @@ class Example:
     notes: list[str] = field(default_factory=list)  # counted and logged as warnings: "12 rows " + the note
     source: str = ""  # file and line; filled in by the reader
     lost_labels: int = 0  # those of its row that were cut off
+    row: int = 0  # the number of its row in its data set; filled in by the reader
 
     def __post_init__(self) -> None:
         self.notes = list(dict.fromkeys([*self.notes, *(note for each in self.sequences for note in each.notes)]))

@@ -21,6 +21,9 @@ _PLAIN_MODEL = ("transformers", "A fine-tuned model")
 def export_record(config: Config, data: Data | None, step: int | None, results: dict[str, Any]) -> dict[str, Any]:
     settings = config.run_shaping_settings() | config.encoding_settings()
     settings["task"] = Path(config.model.task).name
+    settings |= {"adam_betas": list(config.optim.betas), "adam_eps": config.optim.adam_eps}
+    if metrics := config.settings()["metrics"]:
+        settings["metrics"] = [Path(metric).name for metric in metrics]
     if isinstance(settings["lora_config"], dict):
         options = settings["lora_config"].items()
         settings["lora_config"] = {

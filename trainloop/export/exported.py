@@ -1,16 +1,20 @@
 """Opens what a run exported, or any model or adapter, for the commands that use one."""
 
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import peft
 import transformers
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 
 from trainloop.checkpoint.atomic import let_others_read
 from trainloop.checkpoint.exports import write_record
 from trainloop.compat import import_bitsandbytes_offline
-from trainloop.config.stored import stored_settings
+from trainloop.config.stored import run_settings, stored_settings
 from trainloop.errors import UsageError, reading
 from trainloop.export.card import model_card
 from trainloop.models.causality import refuse_by_config
@@ -26,12 +30,22 @@ _NO_LANGUAGE_MODELS = {
 }
 
 
+def _from_the_hub(name: str) -> Path | None:
+    """An export that was uploaded. Its record says how to prompt it, so all of its files are fetched."""
+    if Path(name).expanduser().exists():
+        return None
+    with suppress(OSError, ValueError, EntryNotFoundError):  # it is some other model, or loading explains the failure
+        record = read_record(Path(hf_hub_download(name, EXPORT_RECORD)).parent)
+        return Path(snapshot_download(name, allow_patterns=record.get("files", [])))
+    return None
+
+
 class Export:
     def __init__(self, name: str, base_model: str | None, trust_remote_code: bool) -> None:
-        self.folder = model_folder(name)
+        self.folder = _from_the_hub(name) or model_folder(name)
         verify_export(self.folder)
         self.record = read_record(self.folder)
-        self.adapter = SavedAdapter(name) if (self.folder / CONFIG).is_file() else None
+        self.adapter = SavedAdapter(str(self.folder)) if (self.folder / CONFIG).is_file() else None
         self.base_name = str(self.folder) if self.folder.exists() else name
         self.settings = stored_settings(self.record.get("settings", {}), self.folder / EXPORT_RECORD)
         self.trust_remote_code = trust_remote_code
@@ -42,6 +56,42 @@ class Export:
                     f"The adapter's base model is no longer at {self.base_name!r}. Give it as --model-name."
                 )
         self.given_base = base_model
+        self.name = name
+        self.checkpoint: Path | None = None
+        self._scratch: TemporaryDirectory[str] | None = None
+
+    def stand_for(self, checkpoint: Path, base_model: str, scratch: TemporaryDirectory[str]) -> None:
+        """It was exported from this checkpoint, into a folder that lasts as long as it does."""
+        self.name, self.checkpoint, self._scratch = str(checkpoint), checkpoint, scratch
+        self._checkpoints_base = base_model
+
+    def close(self) -> None:
+        if self._scratch:
+            self._scratch.cleanup()
+
+    @property
+    def run_folder(self) -> Path | None:
+        """That of the run that wrote it, if it still lies there."""
+        if self.checkpoint:
+            folder = self.checkpoint.absolute().parent.parent
+        elif self.record and self.folder.absolute().name == "model":
+            folder = self.folder.absolute().parent
+        else:
+            return None
+        return folder if (folder / "metrics.jsonl").is_file() else None
+
+    def started_from(self) -> str:
+        """The name of the model that was tuned."""
+        if self.adapter:
+            return self.base_name
+        if self.given_base or self.checkpoint:
+            return self.given_base or self._checkpoints_base
+        if self.record.get("base_model_is_local") is False:
+            return self.record["base_model"]
+        name = run_settings(self.run_folder).get("model_name") if self.run_folder else None
+        if not (name and Path(name).exists()):
+            raise UsageError(f"The model that {self.name} started from is not known. Give it as --model-name.")
+        return name
 
     @cached_property
     def source(self) -> Source:
@@ -58,7 +108,7 @@ class Export:
     def require_language_model(self, command: str) -> None:
         for file, advice in _NO_LANGUAGE_MODELS.items():
             if (self.folder / file).exists():
-                raise UsageError(f"`trainloop {command}` needs a language model, and {self.folder} holds {advice}")
+                raise UsageError(f"`trainloop {command}` needs a language model, and {self.name} holds {advice}")
 
     def describe_derived(self, draft: Path, changes: dict[str, Any]) -> None:
         """Finish a folder that was made from this export, with a card and a record if this one has them."""

@@ -22,6 +22,10 @@ def file_checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / "manifest.json").is_file() and not any(folder.glob("*config.json"))
+
+
 def read_record(folder: Path) -> dict[str, Any]:
     """Empty for a model that trainloop did not export."""
     path = folder / EXPORT_RECORD

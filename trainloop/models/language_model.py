@@ -1,5 +1,6 @@
 """A causal language model: it encodes text and chats, scores sequences by the fast path, and generates."""
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,6 +8,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import torch
+import transformers
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
@@ -22,7 +25,7 @@ from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.scoring import FastPath, Scorer
 from trainloop.models.flops import FlopCounter
 from trainloop.models.generation import generate, stop_tokens
-from trainloop.models.loading import Source
+from trainloop.models.loading import Source, quiet_transformers
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.rehearsal import Rehearsal
 from trainloop.models.path_chooser import PathChooser
@@ -71,6 +74,19 @@ class LanguageModel(PretrainedModel):
         balancing_weight = self.config.model.router_aux_loss_coef
         self.score = Scorer(self.transformer, self.fast_path, balancing_weight, setup.sharded, setup.sequence_group)
         self._count_flops = FlopCounter(self.transformer)
+
+    def load_shapes(self, fingerprint: Any) -> None:
+        """Instead of `load`, for an adapter that is only to be exported. None of the base model's weights is read."""
+        assert self.lora is not None
+        with torch.device("meta"):
+            self.model = self.lora.inject(copy.deepcopy(self.blueprint.skeleton))
+        adapter_config = self.model.peft_config["default"]
+        adapter_config.base_model_name_or_path, adapter_config.revision = self.source.name, self.source.revision
+        if file := self.source.find_file("generation_config.json"):
+            with quiet_transformers():
+                self.transformer.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
+        self.fingerprint = fingerprint
+        self.score = Scorer(self.transformer, FastPath("single", chunked_head=False))
 
     def choose_budget(self, owner: nn.Module, setup: DeviceSetup, data: Data) -> Budget:
         budget = super().choose_budget(owner, setup, data)
@@ -131,15 +147,21 @@ class LanguageModel(PretrainedModel):
         ends_of_turn = self.chat.stop_ids if self.is_chat else []
         return stop_tokens(self.transformer.generation_config, *ends_of_turn, self.tokenizer.eos_token_id)
 
+    def answer(self, prompts: list[list[int]], max_new_tokens: int) -> list[tuple[str, bool]]:
+        """The likeliest tokens after each prompt, as text, and whether the model stopped by itself."""
+        with self.score.own_forward():
+            answers = generate(
+                self.transformer, prompts, self.stop_tokens(), max_new_tokens, in_step=self.score.sharded
+            )
+        return [(self.tokenizer.decode(ids), stopped) for ids, stopped in answers]
+
     def continue_row(self, row: Tokens, max_new_tokens: int) -> dict[str, str]:
         """Continues the row from its last stretch of labels; text that is all labels, from its middle."""
-        stretch_starts = [index for index in range(2, len(row)) if row.scored[index] and not row.scored[index - 1]]
-        start = stretch_starts[-1] if stretch_starts else max(1, len(row) // 2)
-        with self.score.own_forward():
-            ((answer, _),) = generate(self.transformer, [row.ids[:start]], self.stop_tokens(), max_new_tokens)
+        start = row.last_answer_start() or max(1, len(row) // 2)
+        ((answer, _),) = self.answer([row.ids[:start]], max_new_tokens)
         return {
             "prompt": self.tokenizer.decode(row.ids[:start]),
-            "generated": self.tokenizer.decode(answer),
+            "generated": answer,
             "reference": self.tokenizer.decode(row.ids[start:]),
         }
 

@@ -11,15 +11,18 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 from torch import nn
 
 from trainloop import compat
+from trainloop.config.files import read_json_object
 from trainloop.data.text.spans import USER_TOKENS
 from trainloop.errors import UsageError, abridge, describe, is_disk_full, is_out_of_memory, refuse_lfs_pointers
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.integrity import verify_export
+from trainloop.models.integrity import is_checkpoint, verify_export
 from trainloop.models.quantisation import unpacking_options
+from trainloop.models.towers import has_tower, language_model_class
 
 
 @contextmanager
@@ -57,6 +60,11 @@ class Source:
                 f"{name} holds a LoRA adapter, not a model. Give its base model as --model-name, "
                 "and the adapter as --init-adapter."
             )
+        if is_checkpoint(folder):
+            raise UsageError(
+                f"{name} is a checkpoint. Give it as --init-adapter if it holds an adapter, "
+                "or make a model of it with `trainloop merge`."
+            )
         if not folder.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
             raise UsageError(f"--model-name {name} is neither a folder nor a hub name such as owner/model.")
         if revision and folder.exists():
@@ -66,11 +74,21 @@ class Source:
         self.name = str(folder.absolute()) if folder.exists() else name
         self.is_local = folder.exists()
         self.trust_remote_code = trust_remote_code
-        self.auto_class = auto_class or transformers.AutoModelForCausalLM
         self.given_tokenizer = tokenizer
         verify_export(folder)
         self.config = self._load(transformers.AutoConfig, "config")
         self._refuse_kernels_from_the_hub()
+        self.auto_class = auto_class
+        if auto_class in (None, transformers.AutoModelForCausalLM):
+            self.auto_class = language_model_class(self.config)
+
+    def find_file(self, name: str) -> Path | None:
+        """One that a model may or may not have."""
+        if self.is_local:
+            return Path(self.name, name) if Path(self.name, name).is_file() else None
+        with suppress(OSError, ValueError, EntryNotFoundError):
+            return Path(hf_hub_download(self.name, name, revision=self.revision))
+        return None
 
     def tokenizer(self, folder: Path | None = None, **options: Any) -> Any:
         """`folder` is that of an adapter which brings its own."""
@@ -79,6 +97,8 @@ class Source:
         tokenizer = self._load(transformers.AutoTokenizer, "tokenizer", folder, **options)
         if not tokenizer.encode("a", add_special_tokens=False):  # transformers makes up an empty one
             raise UsageError(f"{self.name} has no tokenizer files. Save the tokenizer beside the model.")
+        if not tokenizer.chat_template and has_tower(self.config) and (file := self.find_file("chat_template.json")):
+            tokenizer.chat_template = read_json_object(file).get("chat_template")  # it was saved with the processor
         # An early export does not list the tokens that its user added, so any of them may be one.
         is_export = Path(folder or self.name, "trainloop.json").is_file()
         tokenizer.init_kwargs.setdefault(USER_TOKENS, sorted(tokenizer.get_added_vocab()) if is_export else [])

@@ -21,12 +21,13 @@ from trainloop.errors import UsageError
 from trainloop.models.blueprint import Blueprint
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.loading import Source, weights_fingerprint
-from trainloop.models.lora.adapter import Lora, read_lora_options
+from trainloop.models.lora.adapter import Lora, read_lora_options, without_towers
 from trainloop.models.lora.saved import SavedAdapter
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.model import MemoryModel, RowShape
 from trainloop.models.memory.rehearsal import Rehearsal
 from trainloop.models.memory.state import Weights
+from trainloop.models.portable import save_tokenizer
 from trainloop.models.quantisation import (
     check_trainable,
     four_bit_options,
@@ -36,6 +37,7 @@ from trainloop.models.quantisation import (
 )
 from trainloop.models.saving import is_exported, save_model
 from trainloop.models.tokens import add_token_rows, grow_embeddings, load_vocabulary, read_tokens, untrained_tokens
+from trainloop.models.towers import freeze_towers
 from trainloop.models.unfreeze import lora_table, parameter_table, unfreeze
 
 logger = logging.getLogger(__name__)
@@ -88,12 +90,16 @@ class PretrainedModel(nn.Module):
         self.lora = None
         lora_options = settings.lora_config
         if settings.lora and not frozen:
-            lora_options = read_lora_options(lora_options, skeleton, self.init_adapter)
-            self.lora = Lora(lora_options, skeleton, self.vocabulary, self.peft_task_type)
+            lora_options = read_lora_options(lora_options, skeleton, self.init_adapter, settings.lora_overrides)
+            # A saved adapter says itself what it adapts.
+            fitted = lora_options if self.init_adapter else without_towers(lora_options, skeleton)
+            self.lora = Lora(fitted, skeleton, self.vocabulary, self.peft_task_type)
         elif settings.unfreeze:
             unfreeze(skeleton, settings.unfreeze)
             if self.vocabulary.pieces and not skeleton.get_input_embeddings().weight.requires_grad:
                 logger.warning("--unfreeze leaves the embeddings frozen, so the added tokens do not train.")
+        else:
+            freeze_towers(skeleton)
 
         if self.lora:
             self.what_trains = f"{lora_table(self.lora.plan.counts)}\n{self.lora.describe()}"
@@ -141,6 +147,8 @@ class PretrainedModel(nn.Module):
             if not setup.sharded and self.config.objects.model is None:
                 narrow_frozen_experts(model, setup.compute_dtype)
             logger.info("Training only what --unfreeze names:\n%s", self.what_trains)
+        elif not self.lora:
+            freeze_towers(model)
         setup.cast_trained_weights(self.model)
 
         self.recomputable_layers: list[Any] = []
@@ -220,8 +228,8 @@ class PretrainedModel(nn.Module):
         return [parameter for parameter in parameters if is_exported(parameter, self.model, self._saves_embeddings)]
 
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
-        save_model(self.model, weights, folder, self._saves_embeddings)
-        self.tokenizer.save_pretrained(folder)
+        save_model(self.model, weights, self.source, folder, self._saves_embeddings)
+        save_tokenizer(self.tokenizer, folder)
 
     @property
     def _saves_embeddings(self) -> bool:

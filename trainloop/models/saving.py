@@ -8,7 +8,9 @@ import peft
 from torch import Tensor, nn
 
 from trainloop import compat
-from trainloop.models.loading import quiet_transformers
+from trainloop.models.loading import Source, quiet_transformers
+from trainloop.models.portable import make_config_portable
+from trainloop.models.towers import copy_processor, with_tower
 
 
 def is_exported(parameter: nn.Parameter, model: Any, with_embeddings: bool) -> bool:
@@ -21,16 +23,29 @@ def is_exported(parameter: nn.Parameter, model: Any, with_embeddings: bool) -> b
     return any(parameter is candidate for layer in layers for candidate in layer.parameters())
 
 
-def save_model(model: Any, weights: dict[nn.Parameter, Tensor], folder: Path, with_embeddings: bool = False) -> None:
+def save_model(
+    model: Any, weights: dict[nn.Parameter, Tensor], source: Source, folder: Path, with_embeddings: bool = False
+) -> None:
     """`weights` holds the whole value of each exported parameter; the model itself may be sharded."""
-    state = {name: weights[p] for name, p in model.named_parameters(remove_duplicate=False) if p in weights}
-    with quiet_transformers(), compat.without_importing_deepspeed():
-        if isinstance(model, peft.PeftModel):
+    if isinstance(model, peft.PeftModel):
+        state = {name: weights[p] for name, p in model.named_parameters(remove_duplicate=False) if p in weights}
+        with quiet_transformers(), compat.without_importing_deepspeed():
             model.save_pretrained(folder, state_dict=state, save_embedding_layers=with_embeddings)
-        else:
-            persistent = model.state_dict().keys()
-            state |= {name: buffer.cpu() for name, buffer in model.named_buffers() if name in persistent}
-            model.save_pretrained(folder, state_dict=state)
+        return
+
+    if model.can_generate():
+        model = with_tower(model, source)
+    dtype = next(iter(weights.values())).dtype
+    for parameter in model.parameters():
+        if parameter not in weights:  # of a tower that was not loaded for training
+            parameter.data = parameter.data.to(dtype)
+    state = {name: weights.get(p, p.data) for name, p in model.named_parameters(remove_duplicate=False)}
+    persistent = model.state_dict().keys()
+    state |= {name: buffer.cpu() for name, buffer in model.named_buffers() if name in persistent}
+    with quiet_transformers(), compat.without_importing_deepspeed():
+        model.save_pretrained(folder, state_dict=state)
+    make_config_portable(folder)
+    copy_processor(source, folder)
 
 
 def save_generation_config(model: Any, stop_tokens: list[int], folder: Path) -> None:

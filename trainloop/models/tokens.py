@@ -121,7 +121,8 @@ def add_token_rows(model: Any, vocabulary: Vocabulary, setup: DeviceSetup) -> No
 def untrained_tokens(model: Any, tokenizer: Any, candidates: list[int], setup: DeviceSetup) -> list[str]:
     """Those of `candidates` whose embedding is nearly zero, or a near copy of another special token's."""
     embedding = model.get_input_embeddings()
-    special = sorted(set(tokenizer.added_tokens_decoder) | set(candidates))
+    size = full_shape(embedding.weight)[0]  # a text model's tokenizer may know an image token that it has no row for
+    special = sorted(token for token in {*tokenizer.added_tokens_decoder, *candidates} if token < size)
     with setup.gathered(embedding.parameters()):
         rows, typical_norm = embedding.weight[special].float(), embedding.weight[:4096].float().norm(dim=1).median()
     directions = torch.nn.functional.normalize(rows, dim=1)

@@ -14,8 +14,9 @@ from typing import Any
 import jinja2
 import yaml
 
-from trainloop.errors import UsageError
+from trainloop.errors import UsageError, describe_size
 from trainloop.monitor.metrics import TIME_LABELS, Event, read_events
+from trainloop.monitor.overfitting import describe_overfitting
 
 MAX_POINTS = 1500
 COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777"]
@@ -48,6 +49,13 @@ class RunFiles:
         candidates = [self.summary.get("headline"), *(name for name in measured if not name.startswith("eval_"))]
         return next((name for name in candidates if name in evaluation and name != "eval_loss"), None)
 
+    def overfitting(self) -> str | None:
+        return describe_overfitting(self.of_kind("step"), self.of_kind("eval"), self.summary.get("exported_step"))
+
+    def export_size(self) -> str:
+        size = self.summary.get("export_bytes")
+        return describe_size(size) if isinstance(size, int) else "-"
+
     def line(self, kind: str, metric: str, label: str = "", **style: Any) -> dict[str, Any]:
         points = [(e["step"], e[metric]) for e in self.of_kind(kind) if _is_finite(e.get(metric))]
         # A long run is thinned to each stretch's highest point, so that spikes stay visible.
@@ -64,20 +72,19 @@ class RunFiles:
 
 
 def render_report(folders: list[Path]) -> str:
-    names = [folder.resolve().name for folder in folders]
-    if len(set(names)) < len(names):
-        names = list(map(str, folders))
-    runs = [
-        read_run(folder, name, COLOURS[i % len(COLOURS)])
-        for i, (folder, name) in enumerate(zip(folders, names, strict=True))
-    ]
+    runs = [read_run(folder, COLOURS[index % len(COLOURS)]) for index, folder in enumerate(folders)]
+    if len({run.name for run in runs}) < len(runs):
+        for run, folder in zip(runs, folders, strict=True):
+            run.name = str(folder)
     setting_names = [name for run in runs for name in run.settings]
     settings = {name: [run.settings.get(name) for run in runs] for name in setting_names}
     charts = _charts(runs)
-    return _template().render(runs=runs, charts=charts, settings=settings, number=_number, plotly=_plotly())
+    return render_page(
+        "report.html.jinja", runs=runs, charts=charts, settings=settings, number=_number, plotly=_plotly()
+    )
 
 
-def read_run(folder: Path, name: str = "", colour: str = "") -> RunFiles:
+def read_run(folder: Path, colour: str = "") -> RunFiles:
     if not (folder / "metrics.jsonl").is_file():
         raise UsageError(f"{folder} is not a run's output folder: it has no metrics.jsonl.")
     settings = _read_mapping(folder / "config.yaml", yaml.safe_load)
@@ -86,7 +93,7 @@ def read_run(folder: Path, name: str = "", colour: str = "") -> RunFiles:
     for event in events:
         if event.get("step_time") and "tokens" in event:
             event["tokens_per_second"] = event["tokens"] / event["step_time"]
-    return RunFiles(name, colour, events, settings, summary)
+    return RunFiles(str(settings.get("run_name") or folder.resolve().name), colour, events, settings, summary)
 
 
 def _read_mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
@@ -140,10 +147,14 @@ def _number(value: Any) -> str:
     return f"{value:,.0f}" if isinstance(value, int) or value >= 1000 else f"{value:.4g}"
 
 
+def render_page(template: str, **values: Any) -> str:
+    """All values are escaped, so users' text stays text."""
+    return _templates().get_template(template).render(**values)
+
+
 @cache
-def _template() -> jinja2.Template:
-    source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
-    return jinja2.Environment(autoescape=True).from_string(source)
+def _templates() -> jinja2.Environment:
+    return jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
 
 
 def _plotly() -> str:

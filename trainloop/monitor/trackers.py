@@ -38,6 +38,7 @@ def _mlflow_run(run_id: str) -> dict[str, str]:
 class Trackers:
     def __init__(self, config: Config, folder: Path, first_step: int, run_ids: dict[str, str]) -> None:
         """Each tracker goes on with its run in `run_ids`, or else starts one and enters it there."""
+        run_name = config.run.run_name or folder.name
         options: dict[str, Any] = {
             # purge_step hides what a crashed run logged beyond its checkpoint.
             "tensorboard": {
@@ -47,12 +48,12 @@ class Trackers:
             },
             "wandb": {
                 "run_name": os.environ.get("WANDB_PROJECT", "trainloop"),
-                "name": folder.name,
+                "name": run_name,
                 "dir": str(folder),
                 "id": run_ids.get("wandb"),
                 "resume": "allow" if "wandb" in run_ids else None,
             },
-            "mlflow": {"experiment_name": "trainloop", "run_name": folder.name},
+            "mlflow": {"experiment_name": "trainloop", "run_name": run_name},
         }
         names = config.run.report_to or []
         if "mlflow" in names and "mlflow" in run_ids:

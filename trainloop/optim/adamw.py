@@ -8,8 +8,6 @@ from torch import nn
 from trainloop.config.groups import OptimizerSettings
 from trainloop.models.device_setup import full_shape
 
-BETAS = (0.9, 0.999)
-EPS = 1e-8
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -28,4 +26,4 @@ def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, An
 
 def adamw(model: nn.Module, settings: OptimizerSettings) -> torch.optim.AdamW:
     groups = parameter_groups(model, settings.weight_decay)
-    return torch.optim.AdamW(groups, lr=settings.lr, betas=BETAS, eps=EPS, fused=True)
+    return torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.adam_eps, fused=True)

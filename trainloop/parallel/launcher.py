@@ -52,7 +52,7 @@ def tell_launcher(error: BaseException) -> None:
             file.write(describe(error))
 
 
-def launch_ranks(count: int, flags: Sequence[str]) -> tuple[int, str]:
+def launch_ranks(count: int, flags: Sequence[str], module: str = "trainloop.finetune") -> tuple[int, str]:
     """The exit status and, after a failure, its message. That has been printed."""
     ranks: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
@@ -70,7 +70,7 @@ def launch_ranks(count: int, flags: Sequence[str]) -> tuple[int, str]:
             for rank in range(count):
                 position = Position(rank, count, rank, count, "127.0.0.1", port)
                 env = os.environ | position.variables() | {LAUNCHER_PID: str(os.getpid()), ERROR_FILE: str(error_file)}
-                ranks.append(subprocess.Popen([sys.executable, "-m", "trainloop.finetune", *flags], env=env))
+                ranks.append(subprocess.Popen([sys.executable, "-m", module, *flags], env=env))
             rank, failure = _wait(ranks)
         finally:
             for process in ranks:

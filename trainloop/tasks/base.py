@@ -14,7 +14,14 @@ from trainloop.data.example import Example
 from trainloop.data.io.files import Row
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
-from trainloop.tasks.optional import DataOptions, DisplayOptions, MicroBatchOptions, ReleasedNames, SavingOptions
+from trainloop.tasks.optional import (
+    DataOptions,
+    DisplayOptions,
+    MicroBatchOptions,
+    ReleasedNames,
+    SavingOptions,
+    ScoringOptions,
+)
 
 if TYPE_CHECKING:
     from trainloop.training.inference import Inference
@@ -33,7 +40,9 @@ class Update:
     filler: Example  # a short row, run at weight 0 whenever this rank has to keep in step with the others
 
 
-class Task(DataOptions, MicroBatchOptions, SavingOptions, DisplayOptions, ReleasedNames, nn.Module, ABC):
+class Task(
+    DataOptions, MicroBatchOptions, ScoringOptions, SavingOptions, DisplayOptions, ReleasedNames, nn.Module, ABC
+):
     """An objective: rows to examples, examples to sums, sums to metrics. optional.py has what else it may change.
 
     `encode` runs on every row before `load`, so that bad data is found before any weights are read.

@@ -1,15 +1,17 @@
 """A task that owns a causal language model, and leaves to it all that is not the objective."""
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
-from trainloop.data.dataset import Data
+from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, sequences_of
+from trainloop.data.io.files import Row
 from trainloop.data.text.chat import Chat
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
@@ -18,7 +20,16 @@ from trainloop.models.given import open_source
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.model import MemoryModel
+from trainloop.models.towers import language_model_class
+from trainloop.tasks.answers.metrics import SHARE_STOPPED, find_metrics
+from trainloop.tasks.answers.questions import Question, Questions, applicable, question_in
 from trainloop.tasks.base import Task
+from trainloop.tasks.row_metrics import Answer
+
+if TYPE_CHECKING:
+    from trainloop.training.inference import Inference
+
+logger = logging.getLogger(__name__)
 
 
 class CausalTask(Task):
@@ -67,8 +78,49 @@ class CausalTask(Task):
         return self.score.collate(sequences_of(examples))
 
     def how_to_load(self, folder: Path) -> str:
-        loader = "peft.AutoPeftModelForCausalLM" if self.language_model.lora else "transformers.AutoModelForCausalLM"
-        return f"Load the result with {loader}.from_pretrained({str(folder)!r})."
+        source, has_adapter = self.language_model.source, self.language_model.lora is not None
+        loader = language_model_class(source.config).__name__
+        if not has_adapter:
+            return f"Load the result with transformers.{loader}.from_pretrained({str(folder)!r})."
+        if loader == "AutoModelForCausalLM":
+            return f"Load the result with peft.AutoPeftModelForCausalLM.from_pretrained({str(folder)!r})."
+        base = f"transformers.{loader}.from_pretrained({source.name!r})"
+        return f"Load the result with peft.PeftModel.from_pretrained({base}, {str(folder)!r})."
+
+    # Scoring generated answers, for --metrics
+
+    def read_question(self, row: Row) -> Question | None:
+        """The row's prompt and the answer that it expects; None if it has no prompt."""
+        encoded = self.encode(row)
+        example = encoded[-1] if isinstance(encoded, list) else encoded
+        return question_in(example.sequences[0], self.language_model)
+
+    def prepare_tests(self, tests: dict[str, Examples]) -> None:
+        names = self.config.settings()["metrics"]
+        if not names:
+            return
+        self.language_model.is_chat = self.uses_chat(Data(Examples([each.parts[0] for each in tests.values()]), {}))
+        self._questions = {
+            name: Questions(examples, self.config.rows_to_evaluate(len(examples)), self.read_question, self.ctx_len)
+            for name, examples in tests.items()
+        }
+        references = [text for questions in self._questions.values() for text in questions.references()]
+        self.row_metrics = applicable([*find_metrics(names), SHARE_STOPPED], references)
+        if references:
+            self._make_room_for(references)
+
+    def _make_room_for(self, references: list[str]) -> None:
+        lengths = [len(self.tokenizer.encode(text, verbose=False)) for text in references]
+        limit = self.config.run.max_new_tokens
+        if "max_new_tokens" not in self.config.explicit:
+            self.config = self.config.replace(max_new_tokens=max(limit, min(2 * max(lengths), self.ctx_len)))
+        elif longer := sum(length > limit for length in lengths):
+            logger.warning(
+                "%d of %d expected answers are longer than --max-new-tokens %d.", longer, len(lengths), limit
+            )
+
+    def answer_test_set(self, name: str, inference: "Inference") -> list[Answer]:
+        return self._questions[name].answer(self.language_model, self.config.run.max_new_tokens, inference)
 
     # The rest is passed on to the language model.
 

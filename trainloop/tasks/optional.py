@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -16,6 +16,10 @@ from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.model import MemoryModel
+from trainloop.tasks.row_metrics import Answer, RowMetric
+
+if TYPE_CHECKING:
+    from trainloop.training.inference import Inference
 
 
 class DataOptions:
@@ -60,6 +64,28 @@ class MicroBatchOptions:
 
     def recompute_activations(self, share: float) -> None:
         """From now on, keep no activations for this share of the layers, and compute them again when needed."""
+
+
+class ScoringOptions:
+    """Asked by an evaluation that scores an answer to each test row. `trainloop compare` pairs those scores."""
+
+    headline: str
+    higher_is_better: bool
+    row_metrics: Sequence[RowMetric] = ()
+
+    def prepare_tests(self, tests: dict[str, Examples]) -> None:
+        """Before any weights are loaded. It may set `row_metrics`."""
+
+    def answer_test_set(self, name: str, inference: "Inference") -> list[Answer]:
+        """All ranks call it together, and all get every answer."""
+        return []
+
+    def prefers_higher(self, metric: str) -> bool:
+        """`metric` may be that of one test set, as in NAME/METRIC."""
+        name = metric.rpartition("/")[2]
+        known = {row_metric.name: row_metric.higher_is_better for row_metric in self.row_metrics}
+        known[self.headline.rpartition("/")[2]] = self.higher_is_better
+        return known.get(name, "loss" not in name and name != "perplexity")
 
 
 class SavingOptions:

@@ -15,31 +15,19 @@ from trainloop.checkpoint.atomic import aside, explaining_write_errors, let_othe
 from trainloop.checkpoint.exports import replacing_export
 from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.format import Manifest, read_manifest, write_manifest
+from trainloop.checkpoint.parameters import open_for, trained_parameters
 from trainloop.checkpoint.retention import Retention
 from trainloop.checkpoint.state import TrainState
-from trainloop.checkpoint.tensors import KINDS, Piece, TensorReader, stable_key, write_pieces
-from trainloop.errors import TrainingError, UsageError, abridge
+from trainloop.checkpoint.tensors import KINDS, Piece, TensorReader, write_pieces
+from trainloop.errors import TrainingError
 from trainloop.export.card import model_card
 from trainloop.models.device_setup import full_shape
 from trainloop.models.memory.budget import Budget
-from trainloop.models.pretrained import PretrainedModel
 from trainloop.monitor.metrics import MetricsFile
 from trainloop.optim.adamw import MOMENTS
 from trainloop.parallel.engines.base import Engine
 from trainloop.tasks.base import Task
 from trainloop.training.micro_batches import MicroBatcher
-
-
-def trained_parameters(task: Task) -> dict[str, nn.Parameter]:
-    """By their keys in a checkpoint: a pretrained model's are `model.…`, under whatever name the task keeps it."""
-    owners = [name for name, child in task.named_children() if isinstance(child, PretrainedModel)]
-    names = {name: parameter for name, parameter in task.named_parameters() if parameter.requires_grad}
-    keys: dict[str, nn.Parameter] = {}
-    for name, parameter in names.items():
-        owner, _, rest = name.partition(".")
-        is_taken = rest in names or rest in keys
-        keys[rest if owner in owners and not is_taken else name] = parameter
-    return {stable_key(key): parameter for key, parameter in keys.items()}
 
 
 def _not_finite(key: str) -> TrainingError:
@@ -204,20 +192,7 @@ class Checkpointer:
         self.world.wait_for_everyone()
 
     def _open(self, step: int) -> TensorReader:
-        saved = TensorReader(self.folder.checkpoints[step])
-        found = saved.shapes
-        expected = {key: list(full_shape(parameter)) for key, parameter in trained_parameters(self.task).items()}
-        differences = [
-            f"{key} (saved: {found.get(key, 'none')}, needed: {expected.get(key, 'none')})"
-            for key in sorted(found.keys() | expected.keys())
-            if found.get(key) != expected.get(key)
-        ]
-        if differences:
-            raise UsageError(
-                f"{self.folder.checkpoints[step]} does not hold the parameters that this run trains: "
-                f"{abridge(differences, 4)}. Use the model and the LoRA config that it was saved with."
-            )
-        return saved
+        return open_for(self.task, self.folder.checkpoints[step])
 
     def _layout(self) -> dict[str, Any]:
         return {

@@ -3,14 +3,18 @@
 import heapq
 from collections import Counter
 from dataclasses import dataclass
-from operator import itemgetter
-from typing import Any
+from functools import partial
+from itertools import compress
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
 
 import torch
 
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
 from trainloop.tasks.base import Task
+from trainloop.tasks.metrics import overall_and_by_set
+from trainloop.tasks.row_metrics import Answer, measure
 from trainloop.training.inference import Inference
 from trainloop.training.micro_batches import Totals
 
@@ -21,11 +25,22 @@ MICRO_BATCHES_BETWEEN_CHECKS = 8  # so that a request to stop is heard within se
 RowLosses = list[tuple[float, Example]]
 
 
+class RowLoss(NamedTuple):
+    """Of one example. A row that was split has several."""
+
+    row: int
+    total: float
+    units: int
+    labels: int  # a hash of the scored tokens; only losses on the same ones compare
+
+
 @dataclass
 class Evaluation:
     metrics: dict[str, Any]  # over all test rows; with several test sets, also each one's as NAME/METRIC
     worst_rows: list[dict[str, Any]]
     generations: list[dict[str, str]]
+    answers: dict[str, list[Answer]]  # by test set, if the task has metrics that score them
+    losses: dict[str, list[RowLoss]]  # by test set, if they were asked for
 
 
 @dataclass
@@ -33,24 +48,44 @@ class _SetResult:
     sums: dict[str, float]
     num_targets: int
     local_worst_rows: RowLosses
+    local_losses: list[RowLoss]
 
 
 @torch.no_grad()
-def evaluate(task: Task, tests: dict[str, Examples], inference: Inference) -> Evaluation:
+def evaluate(task: Task, tests: dict[str, Examples], inference: Inference, with_losses: bool = False) -> Evaluation:
     task.eval()
+    world = inference.world
     metrics: dict[str, Any] = {}
-    worst_rows = []
+    worst_rows, losses = [], {}
     if task.sums_in_evaluation:
-        results_by_set = {name: _score_set(task, examples, inference) for name, examples in tests.items()}
+        results_by_set = {name: _score_set(task, examples, inference, with_losses) for name, examples in tests.items()}
         metrics = _summed_metrics(task, results_by_set)
         local_worst = [row for result in results_by_set.values() for row in result.local_worst_rows]
-        world = inference.world
         for loss, example in _worst(world.gather_lists(local_worst if world.speaks_for_replica else [])):
             worst_rows.append({"loss": loss, "source": example.source, "pieces": _shortened(task.show(example))})
+        if with_losses:
+            losses = {name: world.gather_lists(result.local_losses) for name, result in results_by_set.items()}
+
+    answers = {}
+    if task.row_metrics:
+        answers = {name: _scored_answers(task, name, inference) for name in tests}
+        metrics |= overall_and_by_set(partial(measure, task.row_metrics), answers)
     metrics |= task.corpus_metrics(tests, inference)
     generations = _generate(task, tests, inference)
     inference.timer.collect()  # or these forwards would count towards the next update
-    return Evaluation(metrics, worst_rows, generations)
+    return Evaluation(metrics, worst_rows, generations, answers, losses)
+
+
+def _scored_answers(task: Task, set_name: str, inference: Inference) -> list[Answer]:
+    """Each is scored on one rank, since a user's metric may be slow, or may not give the same score twice."""
+    world = inference.world
+    answers = task.answer_test_set(set_name, inference)
+    local_answers = answers[world.rank :: world.size]
+    for answer in local_answers:
+        counts = {metric.name: metric.count(answer) for metric in task.row_metrics}
+        answer.counts = {name: values for name, values in counts.items() if values is not None}
+    world.wait_for_everyone(may_idle=True)
+    return sorted(world.gather_lists(local_answers), key=attrgetter("row"))
 
 
 def _summed_metrics(task: Task, results_by_set: dict[str, _SetResult]) -> dict[str, Any]:
@@ -65,7 +100,7 @@ def _summed_metrics(task: Task, results_by_set: dict[str, _SetResult]) -> dict[s
     return metrics
 
 
-def _score_set(task: Task, examples: Examples, inference: Inference) -> _SetResult:
+def _score_set(task: Task, examples: Examples, inference: Inference, with_losses: bool) -> _SetResult:
     world, batcher = inference.world, inference.batcher
     max_rows = task.config.batch.eval_batch_size_per_device
     rows = range(task.config.rows_to_evaluate(len(examples)))
@@ -75,6 +110,7 @@ def _score_set(task: Task, examples: Examples, inference: Inference) -> _SetResu
 
     sums: Any = Counter()
     worst_rows: RowLosses = []
+    losses: list[RowLoss] = []
     for start in range(0, len(rows), rows_per_round):
         inference.raise_if_interrupted()
         local_examples = batcher.local_examples(examples, rows[start : start + rows_per_round])
@@ -83,7 +119,14 @@ def _score_set(task: Task, examples: Examples, inference: Inference) -> _SetResu
                 totals, row_losses = _score_examples(local_examples, max_rows, inference)
         sums.update(world.sum(totals.sums))
         worst_rows = _worst(worst_rows + row_losses)
-    return _SetResult(dict(sums), int(examples.units[: len(rows)].sum()), worst_rows)
+        if with_losses and world.speaks_for_replica:
+            losses += [_row_loss(mean, example) for mean, example in row_losses]
+    return _SetResult(dict(sums), int(examples.units[: len(rows)].sum()), worst_rows, losses)
+
+
+def _row_loss(mean: float, example: Example) -> RowLoss:
+    labels = tuple(token for sequence in example.sequences for token in compress(sequence.ids, sequence.scored))
+    return RowLoss(example.row, mean * max(example.units, 1), example.units, hash(labels))
 
 
 def _score_examples(examples: list[Example], max_rows: int, inference: Inference) -> tuple[Totals, RowLosses]:

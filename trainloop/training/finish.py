@@ -28,6 +28,9 @@ def finish(trainer: Trainer, status: str, outputs: Outputs | None, loop_seconds:
     if task.records_measurements():
         summary["loop_time"] = loop_seconds
         summary["peak_memory_bytes"] = world.max(peak_memory(world.device))
+    if world.is_main and exported_step is not None:
+        weight_files = trainer.checkpointer.folder.model.rglob("*.safetensors")
+        summary["export_bytes"] = sum(file.stat().st_size for file in weight_files)
     summary = world.on_main(lambda: outputs.finish(summary) if outputs else {})
 
     log_summary(summary, task.card_sections())

@@ -1,5 +1,6 @@
 """Where rank 0 sends a run's events: the metrics file, the progress bar, the report, trackers, the profiler."""
 
+import logging
 import time
 from typing import Any
 
@@ -10,8 +11,10 @@ from trainloop.config.config import Config
 from trainloop.monitor.metrics import Event, MetricsFile
 from trainloop.monitor.profiler import Profiler
 from trainloop.monitor.progress import Progress
-from trainloop.monitor.report import render_report
+from trainloop.monitor.report import read_run, render_report
 from trainloop.monitor.trackers import Trackers
+
+logger = logging.getLogger(__name__)
 
 REPORT_SHARE = 0.02  # of the run's time, at most
 
@@ -46,6 +49,8 @@ class Outputs:
             summary = summary | {"costliest_operators": self.profiler.operators}
         self.folder.write_summary(summary)
         self._write_report()
+        if warning := read_run(self.folder.path).overfitting():
+            logger.warning("%s", warning)
         return summary
 
     def close(self) -> None:

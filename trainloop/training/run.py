@@ -3,7 +3,7 @@
 import datetime
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
@@ -18,11 +18,13 @@ from trainloop.config.config import Config
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.data.cache import ENCODING_VERSION
 from trainloop.data.dataset import Data
+from trainloop.data.held_out import HELD_OUT, held_out_lines, holds_out_whole_rows
 from trainloop.data.schedule import Schedule
 from trainloop.errors import TrainingError, UsageError, describe
 from trainloop.models.flops import peak_flops
 from trainloop.models.given import usable_afterwards
 from trainloop.models.lora.guard import get_number_of_params
+from trainloop.monitor.metrics import to_json
 from trainloop.monitor.progress import configure_logging
 from trainloop.monitor.recorder import Recorder, RedactingRecorder, Sink
 from trainloop.monitor.timers import PhaseTimer
@@ -37,6 +39,7 @@ from trainloop.parallel.signals import StopSignal, handling
 from trainloop.parallel.world import World, join_world
 from trainloop.tasks.base import Task
 from trainloop.tasks.find import prepare_task
+from trainloop.tasks.snapshots import describe_origin
 from trainloop.training.checkpointer import Checkpointer
 from trainloop.training.finish import finish, summarise
 from trainloop.training.inference import Inference
@@ -162,6 +165,7 @@ class Run:
             "total_steps": schedule.total_steps,
             "data": data.fingerprints(),
             "identity": task.identity() | engine.identity(),
+            "origin": describe_origin(task, data),
         }
         if manifest:
             check_identity(config, manifest, description["identity"])
@@ -205,7 +209,7 @@ class Run:
         config, state = trainer.config, trainer.state
         self.cleanup.enter_context(handling(trainer.stopping.signal))
         resumed_state = state if is_resumed else None
-        self.world.on_main(lambda: self.folder.start(config, resumed_state, self.run_id, trainer.engine.files()))
+        self.world.on_main(lambda: self.folder.start(config, resumed_state, self.run_id, _further_files(trainer)))
         _announce(trainer)
         if self.world.is_main:
             outputs = Outputs(config, self.folder, state, trainer.schedule.total_steps)
@@ -228,6 +232,16 @@ class Run:
             else:
                 status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
                 self.outputs.finish(summarise(self.trainer, status) | {"error": describe(error)})
+
+
+def _further_files(trainer: Trainer) -> dict[str, Iterable[str]]:
+    """What the output folder keeps beside the usual, by name."""
+    files: dict[str, Iterable[str]] = {}
+    for name, content in trainer.engine.files().items():
+        files[name] = to_json(content, indent=2) + "\n"
+    if trainer.config.data.test_size and trainer.task.records_measurements() and holds_out_whole_rows(trainer.data):
+        files[HELD_OUT] = held_out_lines(trainer.data)
+    return files
 
 
 def _check_ranks_agree(world: World, fingerprints: dict[str, Any]) -> None:

@@ -65,6 +65,8 @@ def check_metric_names(config: Config, task: Task, metrics: dict[str, Any]) -> N
     needed = {metric: "a target" for metric, target in config.targets().items() if target}
     if asking := config.changed(["patience", "export_best", "num_checkpoints_to_keep"]):
         needed[task.headline] = f"the task's headline, which {flag(asking[0])} needs"
+    if config.run.best_metric:
+        needed[config.run.best_metric] = "the --best-metric"
     measured = [name for name, value in metrics.items() if isinstance(value, int | float)]
     for metric, role in needed.items():
         if metric not in measured:

@@ -32,7 +32,9 @@ def recognise(row: Row, settings: DataSettings) -> tuple[str, Completion | Conve
 
 
 def _recognise(row: Row, settings: DataSettings) -> tuple[str, Completion | Conversation]:
-    if settings.prompt_field or settings.prompt_template or settings.completion_field:
+    named = prompts.named_columns(settings)
+    is_general_text = list(row) == ["text"] and "text" not in named  # as in a second set, beside the task's own rows
+    if (named or settings.prompt_template) and not is_general_text:
         return _from_named_columns(row, settings)
     if name := prompts.messages_column(row):
         items = json_list(row[name], name)

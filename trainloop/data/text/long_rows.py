@@ -39,6 +39,16 @@ class LongRows:
             examples[0].notes.append(f"lose an exchange whose prompt alone is longer than --ctx-len {self.ctx_len}")
         return self._noting_split(examples) if len(excerpts) > 1 else examples
 
+    def last_turn_that_starts_within(self, chat: Chat, conversation: Conversation) -> int:
+        """The first scored turn, if none does."""
+        return conversation.turns[max(0, self._turns_that_start_within(chat, conversation) - 1)]
+
+    def _turns_that_start_within(self, chat: Chat, conversation: Conversation) -> int:
+        def starts_within(count: int) -> bool:
+            return len(chat.encode_prompt(conversation.excerpt(0, conversation.turns[count - 1]))) < self.ctx_len
+
+        return _most_that_fit(len(conversation.turns), starts_within)
+
     def _fit(self, sequences: list[Tokens], labels_beyond: int = 0) -> Example:
         """`labels_beyond` are those of later turns, which were not even encoded."""
         labels = sum(sequence.labels for sequence in sequences) + labels_beyond
@@ -75,11 +85,7 @@ class LongRows:
     def _fit_whole_chat(self, chat: Chat, conversation: Conversation) -> Example:
         turns, labels_beyond = conversation.turns, 0
         if len(turns) > FEW_TURNS:  # some templates need a sequence for each turn, so leave out those that cannot fit
-
-            def starts_within(count: int) -> bool:
-                return len(chat.encode_prompt(conversation.excerpt(0, turns[count - 1]))) < self.ctx_len
-
-            kept = _most_that_fit(len(turns), starts_within) + 1
+            kept = self._turns_that_start_within(chat, conversation) + 1
             answers = [conversation.messages[turn] for turn in turns[kept:]]
             for answer in answers:  # an estimate, for the warning
                 text = answer.get("reasoning_content", "") + answer["content"]

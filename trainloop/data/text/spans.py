@@ -118,6 +118,10 @@ class PlainText:
                 scored.append(True)
         return Tokens(ids, scored, notes)
 
+    def encode_prompt(self, prompt: str) -> list[int]:
+        """To generate from. In training, a space at the prompt's end went with the answer's first token."""
+        return self.encode(prompt.removesuffix(" "), "", close=False).ids
+
 
 def truncate(tokens: Tokens, limit: int) -> Tokens:
     """Keep the start. A cut answer gets no EOS, which would teach the model to stop in mid-sentence."""

@@ -73,6 +73,18 @@ class Template:
             messages = [_with_arguments_as_text(message) for message in messages]
         return self._render(messages, prompt, tools)
 
+    def standalone(self, system_prompt: str | None) -> str:
+        """Jinja that renders alike for a server, which knows nothing of the run's variables, date or system prompt."""
+        lines = [f"{{%- set {name} = {_literal(value)} -%}}" for name, value in self.variables.items()]
+        if system_prompt:
+            opening = _literal([{"role": "system", "content": system_prompt}])
+            lines += [
+                "{%- if messages[0]['role'] != 'system' -%}",
+                f"{{%- set messages = {opening} + messages -%}}",
+                "{%- endif -%}",
+            ]
+        return self._pinned_date + "\n".join([*lines, self.tokenizer.get_chat_template(self.default)])
+
     def _render(self, messages: list[Message], prompt: bool = False, tools: list[Any] | None = None) -> str:
         try:
             source = self.tokenizer.get_chat_template(self.default, tools)
@@ -154,6 +166,15 @@ class Template:
         with_result = self._probe([_QUESTION, _CALL, _RESULT], prompt=True).partition(PROBE)[2]
         before_result, found, _ = with_result.partition(_RESULT["content"])
         return before_result.removeprefix(common_prefix(as_last.rstrip(), before_result)) if found else ""
+
+
+def _literal(value: Any) -> str:
+    """A JSON value in Jinja."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_literal, value)) + "]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def _date_macro(date: str) -> str:

@@ -14,7 +14,7 @@ BLOCK = 8192  # logits at a time
 def score_in_place(
     logits: Tensor, targets: Tensor, scale: float, cap: float | None, with_slope: bool, row_weights: Tensor | None
 ) -> Tensor:
-    """Each target's log-probability. `with_slope` replaces each row of logits by its negative slope, times its weight."""
+    """Each target's log-probability. `with_slope` replaces each row of logits by its weighted negative slope."""
     rows, vocabulary = logits.shape
     logprobs = logits.new_empty(rows, dtype=torch.float32)
     block = min(BLOCK, triton.next_power_of_2(vocabulary))

@@ -21,6 +21,7 @@ from trainloop.models.lora.guard import check_injection
 from trainloop.models.lora.saved import SavedAdapter
 from trainloop.models.lora.targets import find_targets, has_suffix
 from trainloop.models.tokens import Vocabulary
+from trainloop.models.towers import tower_pattern
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +29,14 @@ Options = dict[str, Any]
 _MAMBA_FAMILIES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
-def read_lora_options(given: str | Options | None, skeleton: Any, adapter: SavedAdapter | None = None) -> Options:
+def read_lora_options(
+    given: str | Options | None, skeleton: Any, adapter: SavedAdapter | None = None, overrides: Options | None = None
+) -> Options:
     """The user's options. Without any, the default, less what peft refuses on this model."""
     if adapter is not None:
         saved = adapter.options | {"base_model_name_or_path": None}
-        if given not in (None, saved):
-            raise UsageError("--init-adapter brings its own LoRA config. Drop --lora-config.")
+        if given not in (None, saved) or overrides:
+            raise UsageError("--init-adapter brings its own LoRA config. Drop --lora-config, --lora-r and their like.")
         given = saved
     if isinstance(given, dict):
         options = given
@@ -42,6 +45,7 @@ def read_lora_options(given: str | Options | None, skeleton: Any, adapter: Saved
         is_packaged = path.is_absolute() and path != Path(given or "").expanduser()
         logger.info("LoRA config: %s.", f"the packaged {path.name}" if is_packaged else path)
         options = read_json_object(path)
+    options = options | (overrides or {})
     known = [declared.name for declared in dataclasses.fields(peft.LoraConfig)]
     for name in options:
         if name not in known:
@@ -67,6 +71,16 @@ def _without_refused_parts(options: Options, skeleton: Any) -> Options:
         logger.info("LoRA leaves out out_proj: peft does not support it in Mamba layers.")
         options["exclude_modules"] = [*(options.get("exclude_modules") or []), "out_proj"]
     return options
+
+
+def without_towers(options: Options, skeleton: Any) -> Options:
+    """Names such as q_proj also occur in a tower, which text never reaches."""
+    towers = tower_pattern(skeleton)
+    if towers is None:
+        return options
+    excluded = options.get("exclude_modules") or []
+    patterns = [excluded] if isinstance(excluded, str) else [rf"(.*\.)?{re.escape(name)}" for name in excluded]
+    return options | {"exclude_modules": "|".join([towers, *patterns])}
 
 
 class Lora:

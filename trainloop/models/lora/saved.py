@@ -25,7 +25,9 @@ def model_folder(name: str) -> Path:
     if (folder / "model").is_dir() and not (folder / "config.json").exists():
         return folder / "model"
     if (folder / ".trainloop").exists() and not (folder / "config.json").exists():
-        raise UsageError(f"The run in {folder} has not exported a model yet. Finish it with --resume.")
+        checkpoints = sorted(folder.glob("checkpoints/step-*"))
+        or_else = f", or give its newest checkpoint, {checkpoints[-1]}" if checkpoints else ""
+        raise UsageError(f"The run in {folder} has not exported a model yet. Finish it with --resume{or_else}.")
     return folder
 
 

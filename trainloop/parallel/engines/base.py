@@ -16,7 +16,7 @@ from trainloop.config.config import Config
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.allocator import keep_freed_memory, return_freed_memory
-from trainloop.optim.adamw import BETAS, EPS, adamw
+from trainloop.optim.adamw import adamw
 from trainloop.optim.schedule import learning_rate
 from trainloop.parallel.world import World
 
@@ -107,7 +107,7 @@ class Engine:
 
     def identity(self) -> dict[str, Any]:
         """What a resume must find unchanged."""
-        return {"adam_constants": [*BETAS, EPS], "deepspeed_schedule": None}
+        return {"adam_constants": [*self.optim.betas, self.optim.adam_eps], "deepspeed_schedule": None}
 
     # One update
 

@@ -23,7 +23,7 @@ from trainloop.config.config import Config
 from trainloop.config.deepspeed import lookup
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup, full_shape
-from trainloop.optim.adamw import BETAS, EPS, adamw, parameter_groups
+from trainloop.optim.adamw import adamw, parameter_groups
 from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.engines.deepspeed_config import complete_deepspeed_config, sharding_of
 from trainloop.parallel.world import World
@@ -122,10 +122,9 @@ class DeepSpeed(Engine):
         return {"ds_config.json": self.ds}
 
     def identity(self) -> dict[str, Any]:
-        adam = [*lookup(self.ds, "optimizer.params.betas", BETAS), lookup(self.ds, "optimizer.params.eps", EPS)]
         kind = [lookup(self.ds, f"scheduler.{key}", None) for key in ("type", "params.warmup_type")]
         same_as_ours = kind in ([None, None], ["WarmupLR", "linear"], ["WarmupDecayLR", "linear"])
-        return {"adam_constants": adam, "deepspeed_schedule": None if same_as_ours else kind}
+        return super().identity() | {"deepspeed_schedule": None if same_as_ours else kind}
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         # Not accelerator.backward, which would also step: the step is timed and checked apart.

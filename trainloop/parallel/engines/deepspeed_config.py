@@ -10,7 +10,6 @@ from trainloop.config.deepspeed import AUTO, lookup
 from trainloop.config.groups import OptimizerSettings
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import Sharding
-from trainloop.optim.adamw import BETAS, EPS
 
 DEFAULT_BUCKET_SIZE = 500_000_000  # DeepSpeed's
 
@@ -73,7 +72,7 @@ def _from_settings(ds: dict[str, Any], config: Config, total_steps: int) -> dict
         # Fused experts need no such grouping, and DeepSpeed reduces a group's gradients before an adapter's are ready.
         values["zero_optimization.leaf_module.classes"] = []
     if "optimizer" in ds:
-        adam = {"lr": optim.lr, "betas": list(BETAS), "eps": EPS, "weight_decay": optim.weight_decay}
+        adam = {"lr": optim.lr, "betas": list(optim.betas), "eps": optim.adam_eps, "weight_decay": optim.weight_decay}
         values |= {f"optimizer.params.{name}": value for name, value in adam.items()}
     if "scheduler" in ds:
         schedule = _scheduler_options(ds["scheduler"]["type"], optim, total_steps)

@@ -48,7 +48,7 @@ class AdapterGenerator(nn.Module):
         if settings.attention_heads % settings.key_value_heads:
             raise UsageError(f"--attention-heads must be a multiple of --key-value-heads {settings.key_value_heads}.")
         self.sizes = Sizes(**{declared.name: getattr(settings, declared.name) for declared in fields(Sizes)})
-        self.targets = Targets(skeleton, read_options(config.model.lora_config, skeleton))
+        self.targets = Targets(skeleton, read_options(config.model, skeleton))
         if settings.encoder_model:
             source = Source(settings.encoder_model, config.model.trust_remote_code, transformers.AutoModel)
         else:

@@ -44,7 +44,7 @@ class ContextSettings:
     add_negative_prompt: bool = setting(False, "Also train each adapter on another row's task.", encodes=True)
 
 
-_NOT_IN_BASELINE = (
+NOT_IN_BASELINE = (
     "init_hypernetwork",
     "encoder_model",
     "encoder_layers",
@@ -79,7 +79,7 @@ class ContextToLoraSpec(TaskSpec):
 
     def check(self, config: "Config") -> None:
         if config.own(ContextSettings).baseline:
-            if refused := config.changed(_NOT_IN_BASELINE):
+            if refused := config.changed(NOT_IN_BASELINE):
                 raise UsageError(f"{flag(refused[0])} has no effect with --baseline. Drop it.")
         elif refused := config.changed(_ONLY_IN_BASELINE):
             raise UsageError(f"{flag(refused[0])} has no effect on a hypernetwork. Drop it.")

@@ -23,6 +23,7 @@ from trainloop.models.given import open_source
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.model import MemoryModel
+from trainloop.models.portable import save_tokenizer
 from trainloop.models.saving import save_generation_config
 from trainloop.tasks.base import Sums, Update
 from trainloop.tasks.causal import CausalTask
@@ -32,7 +33,7 @@ from trainloop.tasks.context.generator import AdapterGenerator
 from trainloop.tasks.context.hypernetwork import l1_terms
 from trainloop.tasks.context.rows import encode_row
 from trainloop.tasks.context.saved import SavedHypernetwork
-from trainloop.tasks.context.settings import ContextSettings
+from trainloop.tasks.context.settings import NOT_IN_BASELINE, ContextSettings
 
 if TYPE_CHECKING:
     from trainloop.training.inference import Inference
@@ -211,13 +212,13 @@ class ContextToLora(CausalTask):
             super().export(weights, folder)
             return
         self.generator.save(weights, folder, self.language_model.source.name)
-        self.tokenizer.save_pretrained(folder)
+        save_tokenizer(self.tokenizer, folder)
         save_generation_config(self.language_model.transformer, self.language_model.stop_tokens(), folder)
 
     @classmethod
     def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
         if export.adapter or not export.record:
-            return super().settings_to_evaluate(export) | {"baseline": True}
+            return super().settings_to_evaluate(export) | dict.fromkeys(NOT_IN_BASELINE) | {"baseline": True}
         base = SavedHypernetwork(str(export.folder)).base_model(export.given_base)
         return {"model_name": base, "revision": export.revision, "init_hypernetwork": str(export.folder)}
 

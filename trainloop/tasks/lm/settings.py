@@ -1,9 +1,12 @@
 """The settings of --task lm."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from trainloop.config.setting import setting
 from trainloop.config.task_spec import TaskSpec
+from trainloop.tasks.answers.settings import AnswerSettings, implied_metrics
 
 # Shared settings for the row formats of this task, which not every built-in task reads.
 ANSWER_SETTINGS = ("completion_field", "train_on", "long_rows")
@@ -21,4 +24,7 @@ class PerplexitySettings:
 
 class LanguageModellingSpec(TaskSpec):
     class_path = "trainloop.tasks.lm.task:LanguageModelling"
-    groups = (PerplexitySettings,)
+    groups = (PerplexitySettings, AnswerSettings)
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return implied_metrics(given)

@@ -1,5 +1,7 @@
 """Language modelling: cross-entropy on text, completions or an assistant's turns."""
 
+from dataclasses import replace
+
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example
@@ -10,6 +12,7 @@ from trainloop.data.text.messages import Conversation
 from trainloop.data.text.prompts import named_columns
 from trainloop.errors import DropRow
 from trainloop.models.fast.batch import TokenBatch
+from trainloop.tasks.answers.questions import Question, question_in
 from trainloop.tasks.base import Sums
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.metrics import cross_entropy_metrics, cross_entropy_sums
@@ -37,7 +40,9 @@ class LanguageModelling(CausalTask):
         examples = self.long_rows.fit_text(self.text.encode(row.prompt, row.completion), self.text.opening_ids)
         if row_format != "text" and not row.prompt.strip():
             examples[0].notes.append("have an empty prompt")
-        if self.config.data.chat:
+        if row_format == "text" and (self.config.data.prompt_field or self.config.data.prompt_template):
+            examples[0].notes.append("are plain text, without the columns that the flags name")
+        elif self.config.data.chat:
             examples[0].notes.append("are plain text, to which no chat template or system prompt applies")
         return examples
 
@@ -56,3 +61,18 @@ class LanguageModelling(CausalTask):
 
     def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
         return cross_entropy_metrics(sums, units)
+
+    def read_question(self, row: Row) -> Question | None:
+        """From the row's text: its tokens may have been cut, or have merged the prompt's end with the answer."""
+        _, content = recognise(row, self.config.data)
+        if not isinstance(content, Conversation):
+            if not content.prompt.strip():
+                return None
+            return Question(self.text.encode_prompt(content.prompt), content.prompt, content.completion)
+        turn = self.long_rows.last_turn_that_starts_within(self.chat, content)
+        if "tool_calls" in content.messages[turn]:  # only the template knows what a call looks like
+            return question_in(self.chat.encode_conversation(replace(content, turns=[turn]))[0], self.language_model)
+        context = content.excerpt(0, turn)
+        shown = [message for message in context.messages if message["role"] != "system"]
+        prompt = "\n".join(f"{message['role']}: " * (len(shown) > 1) + message["content"] for message in shown)
+        return Question(self.chat.encode_prompt(context).ids, prompt, content.messages[turn]["content"])

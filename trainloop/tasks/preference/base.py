@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
+from trainloop.config.stored import run_settings
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens
 from trainloop.data.io.files import Row
@@ -109,7 +110,10 @@ class PreferenceTask(CausalTask):
         reference = export.record.get("reference_model")
         if reference is None and export.record and not export.adapter:  # merged, so there is no adapter to switch off
             reference = LOCAL_FOLDER if export.record.get("base_model_is_local") else export.record.get("base_model")
-        return super().settings_to_evaluate(export) | {"reference_model": reference}
+        if reference == LOCAL_FOLDER and export.run_folder:
+            run = run_settings(export.run_folder)
+            reference = run.get("reference_model") or run.get("init_adapter") or run.get("model_name") or reference
+        return super().settings_to_evaluate(export) | ({"reference_model": reference} if reference else {})
 
 
 def with_evaluation_names(metrics: dict[str, float]) -> dict[str, float]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from trainloop.config.setting import setting
 from trainloop.config.task_spec import TaskSpec
 from trainloop.errors import UsageError
+from trainloop.tasks.answers.settings import AnswerSettings, implied_metrics
 from trainloop.tasks.lm.settings import ANSWER_SETTINGS
 
 if TYPE_CHECKING:
@@ -47,11 +48,11 @@ class GroupedPreferenceSpec(TaskSpec):
 
 class DirectPreferenceSpec(TaskSpec):
     class_path = "trainloop.tasks.preference.dpo:DirectPreference"
-    groups = (PreferenceSettings,)
+    groups = (PreferenceSettings, AnswerSettings)
     refuses = (*ANSWER_SETTINGS, "drop_flat_groups")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {"kl_beta": 0.1}
+        return {"kl_beta": 0.1} | implied_metrics(given)
 
     def check(self, config: "Config") -> None:
         if not config.own(PreferenceSettings).kl_beta:

@@ -1,0 +1,101 @@
+"""export --to hub, against a server on loopback that answers huggingface_hub's calls as the hub does."""
+
+import base64
+import gzip
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlparse
+
+import pytest
+from huggingface_hub import constants
+
+from tests.runs import LORA
+
+COMMIT = "0" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, content, status=200):
+        body = json.dumps(content).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_GET(self):
+        _, _, kind, *rest = urlparse(self.path).path.split("/")
+        repo = self.server.repos.get("/".join(rest[:2]))
+        if kind != "models" or repo is None:
+            return self.reply({"error": "not found"}, 404)
+        if "tree" in rest:
+            return self.reply([{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in repo["files"]])
+        return self.reply({"id": "/".join(rest[:2]), "private": repo["private"], "sha": COMMIT})
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.headers.get("Content-Encoding") == "gzip":
+            body = gzip.decompress(body)
+        path, address = urlparse(self.path).path, f"http://{self.headers['Host']}"
+        if path == "/api/validate-yaml":
+            return self.reply({})
+        if self.headers.get("Authorization") != "Bearer right":
+            return self.reply({"error": "Invalid credentials"}, 401)
+        if path == "/api/repos/create":
+            request = json.loads(body)
+            name = f"{request.get('organization') or 'me'}/{request['name']}"
+            status = 409 if name in self.server.repos else 200
+            is_private = request.get("private") or request.get("visibility") == "private"
+            self.server.repos.setdefault(name, {"private": is_private, "files": {}})
+            return self.reply({"url": f"{address}/{name}"}, status)
+        name, action = "/".join(path.split("/")[3:5]), path.split("/")[5]
+        if action == "preupload":
+            files = json.loads(body)["files"]
+            return self.reply({"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]})
+        files = self.server.repos[name]["files"]
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            if line["key"] == "deletedFile":
+                del files[line["value"]["path"]]
+        return self.reply({"commitUrl": f"{address}/{name}/commit/{COMMIT}", "commitOid": COMMIT})
+
+
+@pytest.fixture
+def repos(monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.repos = {}
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "right")
+        yield server.repos
+        server.shutdown()
+
+
+def test_the_export_goes_up_whole_and_private_and_nothing_else_does(runs, command, repos):
+    run = runs.train(as_test=True)
+    written = {path.name: path.read_bytes() for path in run.model.iterdir()}
+    (run.model / "secret.txt").write_text("mine")
+    assert "me/tuned (private)" in command("export", run.path, "--to", "hub", "--repo", "tuned")
+    assert repos == {"me/tuned": {"private": True, "files": written}} and b"library_name" in written["README.md"]
+
+
+def test_a_public_repository_must_be_asked_for_and_loses_its_stale_weights(runs, command, repos):
+    repos["us/open"] = {"private": False, "files": {"adapter_config.json": b"{}", "LICENSE": b"a"}}
+    flags = ["export", runs.baseline(lora_config=LORA).path, "--to", "hub", "--repo", "us/open"]
+    assert "Add --merge" in command(*flags, status=2)  # its base model is a folder
+    assert "exists, and is public" in command(*flags, "--merge", status=2) and len(repos["us/open"]["files"]) == 2
+    assert "(public)" in command(*flags, "--merge", "--public")
+    names = repos["us/open"]["files"].keys()
+    assert {"model.safetensors", "README.md", "LICENSE"} <= names and "adapter_config.json" not in names
+
+
+def test_a_refusal_names_the_fix(runs, command, repos, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "wrong")
+    flags = ["export", runs.baseline().path, "--to", "hub", "--repo"]
+    assert "hf auth login" in command(*flags, "me/a", status=1) and not repos
+    assert "owner/model" in command(*flags, "a/b/c", status=2)

@@ -1,0 +1,160 @@
+"""export --to gguf and --to ollama. The slow tests need llama-server, llama-quantize and ollama on the PATH."""
+
+import shutil
+
+import gguf
+import pytest
+import torch
+import transformers
+
+from tests import tiny
+from tests.data.test_chats import chat
+from tests.export import vocabularies
+from tests.export.test_portable import CASES
+from tests.runs import LORA
+from trainloop.export.serving import conversion, gguf_model, runtimes
+
+SYSTEM = 'Say "{{ .Prompt }}" {% raw %}, \\n or """\nÜ'
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "vocab_size": vocabularies.SIZE}
+WIDE |= {"max_position_embeddings": 1024, "initializer_range": 0.05}
+THINKING = tiny.CHATML + "{% if add_generation_prompt and mood is defined and not mood %}Plain.{% endif %}"
+FAMILIES = {
+    "llama 3": (
+        "llama",
+        CASES["llama"],
+        lambda: vocabularies.byte_level("llama 3", True, "{{ bos_token }}" + tiny.CHATML),
+    ),
+    "llama 2": ("llama", {"tie_word_embeddings": True}, vocabularies.sentencepiece),
+    "mistral": (
+        "mistral",
+        {"sliding_window": None},
+        lambda: vocabularies.byte_level("tekken", True, vocabularies.INSTRUCT),
+    ),
+    "qwen 2": ("qwen2", CASES["qwen2"] | {"max_position_embeddings": 1024}, lambda: vocabularies.byte_level("qwen")),
+    "qwen 3": ("qwen3", CASES["qwen3"], lambda: vocabularies.byte_level("qwen", chat_template=THINKING)),
+    "smollm 3": ("smollm3", {"num_hidden_layers": 4}, lambda: vocabularies.byte_level("llama 3", chat_template=None)),
+}
+TEACHING = {"lr": 3e-3, "max_steps": 30, "num_checkpoints_to_keep": 1, "lora_config": LORA}
+
+
+def needs(*programs):
+    missing = [program for program in programs if not shutil.which(program)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {missing}; see docs/architecture.md")
+
+
+TARGETS = [pytest.param("gguf", marks=needs("llama-server")), pytest.param("ollama", marks=needs("ollama"))]
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    folders = {}
+
+    def make(name):
+        if name not in folders:
+            family, shape, tokenizer = FAMILIES[name]
+            folders[name] = tmp_path_factory.mktemp(family)
+            model = tiny.model(family, **WIDE | shape)
+            for key, parameter in model.named_parameters():  # as they start, biases and norms would hide a mix-up
+                if parameter.dim() == 1:
+                    parameter.data += 0.2 * torch.randn_like(parameter) * (1 if "norm" in key else 2)
+            model.save_pretrained(folders[name])
+            tokenizer().save_pretrained(folders[name])
+        return str(folders[name])
+
+    return make
+
+
+def taught(runs, base, name, **settings):
+    path = runs.file("chats.jsonl", [chat("the cat", "sat on the mat"), chat("a dog", "ran", "yes", "no")])
+    return runs.baseline(model_name=base(name), train_path=path, test_path=path, **TEACHING | settings)
+
+
+def test_without_a_runtime_it_converts_and_says_so(runs, base, command, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    run = taught(runs, base, "qwen 3", system_prompt=SYSTEM, chat_template_kwargs={"mood": False}, max_steps=1)
+    flags = ["export", run.path, "--to", "ollama", "--output-dir", tmp_path / "out"]
+    assert "--quantize needs llama-quantize" in command(*flags, "--quantize", "q8_0", status=2)
+    assert "not verified, because ollama is not installed" in command(*flags)
+    assert (tmp_path / "out" / "Modelfile").read_text().count('"""') == 2
+
+    reader = gguf.GGUFReader(tmp_path / "out" / "model.gguf")
+    field = {name.rpartition(".")[2]: found.contents() for name, found in reader.fields.items()}
+    assert [field["tokens"][field[name]] for name in ("eos_token_id", "eot_token_id")] == ["<|im_end|>", "</s>"]
+    rendered = tiny.tokenizer(chat_template=field["chat_template"]).apply_chat_template(
+        chat("a")["messages"], tokenize=False, add_generation_prompt=True
+    )
+    assert (
+        rendered
+        == f"<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nPlain."
+    )
+
+    command("merge", run.path, "--output-dir", tmp_path / "merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    stored = {tensor.name: torch.tensor(tensor.data) for tensor in reader.tensors}
+    assert len(stored) == len(list(merged.parameters()))
+    assert torch.equal(stored["blk.1.ffn_down.weight"], merged.model.layers[1].mlp.down_proj.weight.half())
+
+
+def test_other_families_are_refused_with_the_commands_to_use(runs, model_folder, command, tmp_path):
+    run = runs.train(model_name=model_folder("gemma2"), lora_config=LORA, as_test=True)
+    error = command("export", run.path, "--to", "gguf", "--output-dir", tmp_path / "out", status=2)
+    assert f"type gemma2. Use the converter in llama.cpp's repository:\n  trainloop merge {run.path} " in error
+    assert "convert_hf_to_gguf.py" in error and not (tmp_path / "out").exists()
+    assert "needs --output-dir" in command("export", run.path, "--to", "gguf", status=2)
+    assert "--quantize has no effect" in command(
+        "export", "a", "--to", "hub", "--repo", "a", "--quantize", "q8_0", status=2
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("to", TARGETS)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_answers_and_stops_in_the_runtime_as_it_does_here(runs, base, command, tmp_path, name, to):
+    settings = {"qwen 3": {"system_prompt": SYSTEM, "chat_template_kwargs": {"mood": False}}}.get(name, {})
+    if name in ("llama 2", "llama 3"):
+        settings = {"system_prompt": "Be kind."}
+    output = command("export", taught(runs, base, name, **settings).path, "--to", to, "--output-dir", tmp_path / "out")
+    assert "6 of 6 prompts have the same token ids" in output and " 0 of " not in output, output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("to", TARGETS)
+@pytest.mark.parametrize("name", ["llama 2", "qwen 2"])
+def test_a_model_of_plain_text_gets_plain_prompts_and_prints_its_added_tokens(runs, base, command, tmp_path, name, to):
+    (tmp_path / "tokens.json").write_text('{"tokens": ["<A>"]}')
+    path = runs.file("rows.jsonl", [{"prompt": "the cat", "completion": " sat<A>"}])
+    settings = {"train_path": path, "test_path": path, "special_token_path": tmp_path / "tokens.json", "lr": 0.01}
+    run = runs.baseline(model_name=base(name), **TEACHING | settings)
+    assert command("generate", run.path, "--prompt", "the cat").strip() == "sat<A>"
+    output = command("export", run.path, "--to", to, "--output-dir", tmp_path / "out")
+    assert "3 of 3 prompts have the same token ids" in output and " 0 of " not in output, output
+
+
+@pytest.mark.slow
+@needs("llama-server", "llama-quantize", "ollama")
+@pytest.mark.parametrize(("to", "kind"), [("gguf", "q4_k_m"), ("ollama", "q8_0"), ("ollama alone", "q4_k_m")])
+def test_quantising(runs, base, command, tmp_path, monkeypatch, to, kind):
+    if to == "ollama alone":
+        monkeypatch.setattr(conversion, "QUANTISER", "not-installed")
+    flags = ["--to", to.split()[0], "--quantize", kind, "--output-dir", tmp_path / "out"]
+    assert f"After quantising to {kind}: 6 of 6" in command("export", taught(runs, base, "qwen 3").path, *flags)
+    kinds = {tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "out" / runtimes.GGUF).tensors}
+    assert kind.upper().removesuffix("_M") in kinds and not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("to", TARGETS)
+@pytest.mark.parametrize("fault", ["weights", "tokens", "stop"])
+def test_a_wrong_conversion_is_an_error_and_writes_nothing(runs, base, command, tmp_path, monkeypatch, to, fault):
+    run = taught(runs, base, "llama 3", system_prompt="Be kind.")
+    if fault == "weights":
+        monkeypatch.setattr(gguf_model, "_ROTATE_NEIGHBOURS", ())
+    if fault == "tokens":
+        monkeypatch.setattr("trainloop.export.serving.gguf_vocabulary._splitter", lambda rules: "qwen2")
+    if fault == "stop":  # at the first token of the right answer
+        first = transformers.AutoTokenizer.from_pretrained(run.model).encode("sat", add_special_tokens=False)[0]
+        monkeypatch.setattr(gguf.GGUFWriter, "add_eot_token_id", lambda writer, _: writer.add_eom_token_id(first))
+    flags = ["export", run.path, "--to", to, "--output-dir", tmp_path / "out"]
+    error = command(*flags, status=1)
+    assert "does not run the converted model as it was trained" in error and not (tmp_path / "out").exists()
+    assert "Verified" not in command(*flags, "--no-verify")

@@ -1,0 +1,114 @@
+"""trainloop compare."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from tests import reference, tiny
+from tests.runs import LORA, PYTHON
+from tests.runs import command as in_a_process
+from tests.tasks.rows import set_up
+from trainloop.tasks.row_metrics import RowMetric
+from trainloop.training.comparison import paired_interval
+
+PAIRS = [{"q": f"the {word}", "a": f" {tiny.WORDS[index + 9]}"} for index, word in enumerate(tiny.WORDS[:8])]
+COLUMNS = {"prompt_field": "q", "completion_field": "a"}
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def taught(runs):
+    settings = {"lr": 0.02, "max_steps": 60, "global_batch_size": 8, "test_path": None, "num_checkpoints_to_keep": 1}
+    return runs.baseline(train_path=runs.file("pairs.jsonl", PAIRS), **COLUMNS, **settings)
+
+
+def verdicts(table, metric):
+    lines = table[table.index(f"\n{metric} ") + 1 :].splitlines()
+    return [re.split(r"  +", line)[-1] for line in lines[1:] if line.startswith(" ")]
+
+
+def test_the_interval_is_scipys_and_uses_the_pairing():
+    generator = np.random.default_rng(1)
+    before = generator.normal(size=200)
+    after = before + generator.normal(0.05, 0.1, size=200)
+    tables = [np.stack([scores, np.ones(200)], axis=1) for scores in (before, after)]
+    found = paired_interval(RowMetric("mean", None), *tables)
+    assert found == pytest.approx(stats.ttest_rel(after, before).confidence_interval(), abs=0.002)
+    assert found[0] > 0 > stats.ttest_ind(after, before).confidence_interval().low
+
+
+def test_it_scores_the_base_and_each_run_on_the_same_rows(runs, taught, command, tmp_path):
+    path = runs.file("pairs.jsonl", PAIRS)
+    idle = runs.train(train_path=path, test_path=path, lora_config=LORA, lr=1e-9, max_steps=1, **COLUMNS)
+    flags = ["compare", taught.path, idle.path, "--test-path", path, "--max-new-tokens", 4]
+    found = json.loads(command(*flags, "--json"))
+    assert list(found) == ["base", str(taught.path), str(idle.path)]
+    plain = runs.file("plain.jsonl", [{"prompt": row["q"], "completion": row["a"]} for row in PAIRS])
+    for name, folder in {"base": runs.common["model_name"], str(taught.path): taught.model}.items():
+        assert np.log(found[name]["perplexity"]) == pytest.approx(reference.eval_loss(folder, plain), abs=1e-4)
+    assert [values["exact_match"] for values in found.values()] == [0, 1, 0]
+
+    table = command(*flags)
+    assert verdicts(table, "exact_match")[:2] == verdicts(table, "perplexity")[:2] == ["better", "within noise"]
+    assert verdicts(command(*flags, "--max-test-rows", 5), "exact_match")[0] == "within noise"  # a coin could do that
+
+
+def test_the_page_puts_worse_rows_first_and_keeps_text_as_text(runs, taught, command, tmp_path):
+    start = ["--prompt", PAIRS[5]["q"], "--format", "text", "--max-new-tokens", 3]
+    base_answer = command("generate", runs.common["model_name"], *start).removesuffix("\n")
+    hostile = {"q": "<script>alert(1)</script>", "a": "{{ 7 * 7 }}<img src=x>"}
+    path = runs.file("rows.jsonl", [hostile, *PAIRS[:2], PAIRS[5] | {"a": base_answer}])
+    command("compare", taught.path, "--test-path", path, "--max-new-tokens", 3, "--metrics", "exact_match")
+    page = (tmp_path / "compare.html").read_text()
+    assert re.findall(r"rows.jsonl:(\d)", page) == ["4", "2", "3", "1"]
+    assert re.findall(r"<b>(\w+)", page) == ["worse", "better", "better"]
+    assert "<script" not in page and "<img" not in page and "{{ 7 * 7 }}&lt;img src=x&gt;" in page
+
+
+def test_general_text_shows_what_was_forgotten(runs, taught, command, tmp_path):
+    (tmp_path / "general.txt").write_text("".join(f"Hello world {row['completion']}\n" for row in tiny.rows(9)))
+    flags = [
+        "compare",
+        taught.path,
+        "--test-path",
+        runs.file("pairs.jsonl", PAIRS),
+        "general.txt",
+        "--max-new-tokens",
+        3,
+    ]
+    table = command(*flags)
+    assert "general, 9 rows" in table and f"{taught.path} has forgotten some" in table
+    assert "The rows whose loss rose most" in (tmp_path / "compare.html").read_text()
+    found = json.loads(command(*flags, "--json"))[str(taught.path)]
+    assert found["pairs/exact_match"] == 1 and "general/exact_match" not in found and found["general/perplexity"] > 300
+
+
+def test_losses_on_other_tokens_are_not_compared(runs, command, tmp_path):
+    (tmp_path / "tokens.json").write_text('{"tokens": ["<A>"]}')
+    path = runs.file("rows.jsonl", [row | {"completion": "<A>" + row["completion"]} for row in tiny.rows(12)])
+    run = runs.train(train_path=path, test_path=None, test_size=0.5, special_token_path="tokens.json", lora_config=LORA)
+    table = command("compare", run.path, "--max-new-tokens", 2)
+    assert "held_out, 6 rows" in table and verdicts(table, "perplexity")[0].startswith("not comparable")
+
+
+@pytest.mark.parametrize("task", ["dpo", "grouped-preference", "translation", "link-prediction", "context-to-lora"])
+def test_every_task_can_be_compared(runs, command, task):
+    run = set_up(runs, task).baseline(max_steps=2)
+    found = json.loads(command("compare", run.path, "--json", "--max-new-tokens", 2))
+    evaluated = json.loads(command("evaluate", run.path, "--max-new-tokens", 2))
+    name = "mrr" if task == "link-prediction" else "eval_loss"
+    assert found[str(run.path)][name] == pytest.approx(evaluated[name]) and name in found["base"]
+
+
+@pytest.mark.slow
+def test_two_processes_compare_as_one_does(runs, taught, command, tmp_path):
+    flags = ["compare", taught.path, "--test-path", runs.file("pairs.jsonl", PAIRS[:7]), "--max-new-tokens", 3]
+    output = in_a_process(PYTHON, "-m", "trainloop", *flags, "-nd", 2, cwd=tmp_path)
+    assert output.count("Verdict") == 1 and command(*flags) in output

@@ -1,0 +1,128 @@
+"""What `trainloop compare` shows: a table, the same as JSON, and a page with the rows side by side."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from trainloop.monitor.report import render_page
+from trainloop.tasks.answers.metrics import SHARE_STOPPED
+from trainloop.training.comparison import Difference, Line, Scored, compare_on
+
+MOST_ROWS_SHOWN = 1000
+MOST_TEXTS_SHOWN = 20
+SHOWN_CHARACTERS = 4000
+
+
+@dataclass
+class ComparedSet:
+    name: str
+    size: int  # in rows
+    lines: list[Line]
+    rows: list[dict[str, Any]]  # for the page, those that got worse first
+    has_answers: bool
+
+    def table(self) -> list[list[str]]:
+        cells = [["Metric", "Model", "Value", "Difference", "95% interval", "Verdict"]]
+        for line in self.lines:
+            cells.append([line.metric, "base", f"{line.base:.4g}", "", "", ""])
+            for run, found in line.runs.items():
+                interval = "{:+.3g} to {:+.3g}".format(*found.interval) if found.interval else ""
+                cells.append(["", run, f"{found.value:.4g}", f"{found.change:+.3g}", interval, found.verdict])
+        return cells
+
+    def forgetting(self) -> list[str]:
+        """Perplexity on rows without prompts tells how much of general text a model still knows."""
+        sentences = []
+        for line in self.lines:
+            if line.metric == "perplexity" and not self.has_answers:
+                for run, found in line.runs.items():
+                    if found.verdict == "worse":
+                        rise = found.change / line.base
+                        sentences.append(
+                            f"{run} has forgotten some of this kind of text: its perplexity is up {rise:.1%}."
+                        )
+        return sentences
+
+
+def compare_sets(base: Scored, runs: dict[str, Scored]) -> list[ComparedSet]:
+    sets = []
+    for name, examples in base.tests.items():
+        lines = compare_on(name, base, runs)
+        differences = [found for line in lines for found in line.runs.values()]
+        size = max(len(found.gain_by_row) for found in differences) or len(examples)
+        has_answers = bool(base.evaluation.answers.get(name))
+        rows = _answer_rows(name, lines, base, runs) if has_answers else _text_rows(name, differences, base)
+        sets.append(ComparedSet(name, size, lines, rows, has_answers))
+    return sets
+
+
+def _answer_rows(set_name: str, lines: list[Line], base: Scored, runs: dict[str, Scored]) -> list[dict[str, Any]]:
+    judging = [
+        line for line in lines if line.metric in {metric.name for metric in base.row_metrics} - {SHARE_STOPPED.name}
+    ]
+    answers = {
+        run: {each.row: each for each in scored.evaluation.answers.get(set_name, [])} for run, scored in runs.items()
+    }
+
+    def gains(run: str, row: int) -> tuple[float, ...]:
+        """Tuples compare by the first metric in which they differ."""
+        return tuple(line.runs[run].gain_by_row.get(row, 0.0) for line in judging)
+
+    unchanged = (0.0,) * len(judging)
+    rows: list[dict[str, Any]] = []
+    for before in base.evaluation.answers[set_name]:
+        if all(before.row in by_row for by_row in answers.values()):
+            by_run = {run: gains(run, before.row) for run in runs}
+            changes = [
+                "worse" if gain < unchanged else "better" if gain > unchanged else "" for gain in by_run.values()
+            ]
+            afters = [answers[run][before.row] for run in runs]
+            order = ("worse" not in changes, not any(changes), min(by_run.values()))
+            rows.append({"before": before, "after": list(zip(afters, changes, strict=True)), "order": order})
+    return sorted(rows, key=lambda row: row["order"])[:MOST_ROWS_SHOWN]
+
+
+def _text_rows(set_name: str, differences: list[Difference], base: Scored) -> list[dict[str, Any]]:
+    """Those whose loss rose most, in any run."""
+    rises: dict[int, float] = {}
+    for found in differences:
+        for number, gain in found.gain_by_row.items():
+            rises[number] = max(rises.get(number, 0.0), -gain)
+    shown = set(sorted(filter(rises.get, rises), key=rises.__getitem__)[-MOST_TEXTS_SHOWN:])
+    rows: list[dict[str, Any]] = []
+    for number, source, row in base.tests[set_name].parts[0].read_again() if shown else []:
+        if number in shown:
+            text = (
+                row["text"]
+                if list(row) == ["text"]
+                else json.dumps(dict(dict.items(row)), ensure_ascii=False, default=str)
+            )
+            rows.append({"source": source, "text": text, "rise": rises[number]})
+    return sorted(rows, key=lambda row: -row["rise"])
+
+
+def as_table(sets: list[ComparedSet]) -> str:
+    blocks = []
+    for compared in sets:
+        cells = compared.table()
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        blocks.append("\n".join([f"{compared.name}, {compared.size} rows", *lines, *compared.forgetting()]))
+    return "\n\n".join(blocks)
+
+
+def values_by_model(models: dict[str, Scored], sets: list[ComparedSet]) -> dict[str, dict[str, float]]:
+    """As `evaluate` names them. Those in the table are on the rows that all models could score."""
+    values = {}
+    for model, scored in models.items():
+        metrics = scored.evaluation.metrics
+        values[model] = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+        for compared in sets:
+            prefix = f"{compared.name}/" if len(sets) > 1 else ""
+            for line in compared.lines:
+                values[model][prefix + line.metric] = line.runs[model].value if model in line.runs else line.base
+    return values
+
+
+def as_page(sets: list[ComparedSet], runs: list[str]) -> str:
+    return render_page("compare.html.jinja", sets=sets, runs=runs, limit=SHOWN_CHARACTERS)

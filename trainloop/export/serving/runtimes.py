@@ -1,0 +1,186 @@
+"""Runs a converted model in llama.cpp or Ollama: a server of its own, on loopback, for as long as it is needed."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from trainloop.errors import TrainingError
+from trainloop.export.serving.prompting import Prompt, Prompting
+
+GGUF, MODELFILE = "model.gguf", "Modelfile"
+CONTEXT = 2048
+SECONDS_TO_WAIT = 1800
+
+
+@dataclass
+class Reply:
+    prompt_ids: list[int]
+    text: str
+    stopped: bool
+
+
+class Server:
+    name: str
+    program: str
+
+    def __init__(self, folder: Path, prompting: Prompting, scratch: Path) -> None:
+        self.folder, self.prompting, self.scratch = folder, prompting, scratch
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.session = requests.Session()
+        self.session.trust_env = False  # no proxy
+        self.requests = ThreadPoolExecutor(1)
+
+    @classmethod
+    def is_installed(cls) -> bool:
+        return shutil.which(cls.program) is not None
+
+    def command(self) -> list[str]:
+        raise NotImplementedError
+
+    def environment(self) -> dict[str, str]:
+        """Without the user's settings for their own server."""
+        return {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_", "OLLAMA_"))}
+
+    def is_ready(self) -> bool:
+        raise NotImplementedError
+
+    def load(self) -> None:
+        """Called once the server is ready."""
+
+    def ask(self, prompt: Prompt, max_new_tokens: int) -> Reply:
+        """As a user's client would, greedily."""
+        raise NotImplementedError
+
+    def answers_at(self, route: str) -> bool:
+        with suppress(requests.RequestException):
+            return self.session.get(f"http://127.0.0.1:{self.port}{route}", timeout=5).ok
+        return False
+
+    def post(self, route: str, **body: Any) -> dict[str, Any]:
+        url = f"http://127.0.0.1:{self.port}{route}"
+        pending = self.requests.submit(self.session.post, url, json=body, timeout=SECONDS_TO_WAIT)
+        while not wait([pending], timeout=1).done:
+            if "runner terminated" in self._log():  # Ollama then never answers
+                raise self.failure("the process that runs it has crashed.")
+        try:
+            response = pending.result()
+        except requests.RequestException as error:
+            raise self.failure(str(error)) from None
+        if not response.ok:
+            raise self.failure(response.text)
+        return response.json()
+
+    def failure(self, message: str) -> TrainingError:
+        log = self._log().splitlines()
+        errors = [line for line in log if re.search(r"\berror[ :=]|failed|assert", line, re.IGNORECASE)] or log
+        advice = f"Check that {self.program} runs other models, or add --no-verify."
+        return TrainingError("\n".join([f"{self.name} cannot run the model: {message[:500]}", *errors[-5:], advice]))
+
+    def _log(self) -> str:
+        return (self.scratch / "log").read_text(encoding="utf-8", errors="replace")
+
+
+class LlamaCpp(Server):
+    name, program = "llama.cpp", "llama-server"
+
+    def command(self) -> list[str]:
+        address = ["--host", "127.0.0.1", "--port", str(self.port)]
+        return [self.program, "-m", str(self.folder / GGUF), *address, "-c", str(CONTEXT), "-np", "1", "--jinja"]
+
+    def is_ready(self) -> bool:
+        return self.answers_at("/health")
+
+    def ask(self, prompt: Prompt, max_new_tokens: int) -> Reply:
+        if isinstance(prompt, str):
+            text = prompt + self.prompting.suffix
+        else:
+            text = self.post("/apply-template", messages=prompt)["prompt"]
+        ids = self.post("/tokenize", content=text, add_special=True)["tokens"]
+        result = self.post("/completion", prompt=text, n_predict=max_new_tokens, temperature=0, cache_prompt=False)
+        return Reply(ids, result["content"], result["stop_type"] == "eos")
+
+
+class Ollama(Server):
+    """It keeps its models in the scratch folder, so the user's own are untouched."""
+
+    name, program = "Ollama", "ollama"
+
+    def command(self) -> list[str]:
+        return [self.program, "serve"]
+
+    def environment(self) -> dict[str, str]:
+        own = {"OLLAMA_HOST": f"127.0.0.1:{self.port}", "HOME": str(self.scratch), "OLLAMA_NO_CLOUD": "1"}
+        return super().environment() | own | {"OLLAMA_MODELS": str(self.scratch / "models")}
+
+    def is_ready(self) -> bool:
+        return self.answers_at("/api/version")
+
+    def load(self) -> None:
+        self._create("exported")
+
+    def quantise(self, kind: str, target: Path) -> None:
+        self._create("quantised", "--quantize", kind)
+        described = self.post("/api/show", model="quantised")["modelfile"]
+        shutil.move(re.findall(r"^FROM (.+)$", described, re.MULTILINE)[0], target)
+
+    def _create(self, name: str, *flags: str) -> None:
+        words = [self.program, "create", name, "-f", str(self.folder / MODELFILE), *flags]
+        done = subprocess.run(words, env=self.environment(), capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise self.failure(done.stderr.strip().splitlines()[-1])
+
+    def ask(self, prompt: Prompt, max_new_tokens: int) -> Reply:
+        route, content = ("/api/generate", "prompt") if isinstance(prompt, str) else ("/api/chat", "messages")
+        request: dict[str, Any] = {"model": "exported", "stream": False, content: prompt}
+        result = self.post(route, **request, options={"num_predict": max_new_tokens})
+        rendered = self.post(route, **request, _debug_render_only=True)["_debug_info"]["rendered_template"]
+        text = result["response"] if isinstance(prompt, str) else result["message"]["content"]
+        return Reply(self._tokenize(rendered, result["prompt_eval_count"]), text, result["done_reason"] == "stop")
+
+    def _tokenize(self, text: str, count: int) -> list[int]:
+        """Ollama has no call for this. But a reply's `context` starts with the prompt's tokens, less any BOS."""
+        # What follows the text must not merge with its end, so a stop token does.
+        stop = self.prompting.stop_ids[0]
+        request = {"prompt": text + self.prompting.tokenizer.decode(stop), "template": "{{ .Prompt }}"}
+        result = self.post("/api/generate", model="exported", stream=False, options={"num_predict": 1}, **request)
+        opening = self.prompting.text.opening_ids if self.prompting.adds_bos else []
+        return (opening + result["context"])[:count]
+
+
+@contextmanager
+def running(kind: type[Server], folder: Path, prompting: Prompting) -> Iterator[Any]:
+    """The scratch folder is beside `folder`, since Ollama copies the model into it."""
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".runtime-") as scratch:
+        server = kind(folder, prompting, Path(scratch))
+        with Path(scratch, "log").open("wb") as log:
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            process = subprocess.Popen(server.command(), env=server.environment(), **streams)
+        try:
+            deadline = time.monotonic() + SECONDS_TO_WAIT
+            while not server.is_ready():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise server.failure("its server did not start.")
+                time.sleep(0.05)
+            server.load()
+            yield server
+        finally:
+            process.terminate()  # so that Ollama ends the runner that it started
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(timeout=30)
+            process.kill()
+            process.wait()
+            server.requests.shutdown()
+            server.session.close()

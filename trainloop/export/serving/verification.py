@@ -1,0 +1,129 @@
+"""Holds a runtime's prompt tokens, answers and stops against ours."""
+
+from dataclasses import dataclass, field
+from os.path import commonprefix
+from typing import Any
+
+import torch
+
+from trainloop.export.serving.prompting import Prompt, Prompting
+from trainloop.export.serving.runtimes import Reply, Server
+from trainloop.models.generation import generate
+
+ANSWER_TOKENS = 48
+# Runtimes compute in 16 bits. Two logits within this share of all logits' standard deviation may change places.
+NEAR_TIE = 0.03
+_TEXTS = [
+    "What is the capital of France?",
+    'Zoë paid $1,234.50 for 12 "cafés" in 東京; she\'ll want:\n\n  - a receipt\n\t- 2025 points 🙂',
+]
+
+
+def standard_prompts(prompting: Prompting) -> list[Prompt]:
+    """Digits, accents and white space try the tokenizer; a system prompt and earlier turns try the template."""
+    if prompting.chat is None:
+        return list(_TEXTS)
+    prompts: list[Prompt] = [[{"role": "user", "content": text}] for text in _TEXTS]
+    turns = ["Hi", "Hello!", "Name a fruit.", "A pear.", "Name another."]
+    dialogue = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+    return [*prompts, dialogue, [{"role": "system", "content": "Be brief."}, *dialogue]]
+
+
+@dataclass
+class Expected:
+    prompt: Prompt
+    prompt_ids: list[int]
+    ids: list[int]
+    stopped: bool
+
+
+@dataclass
+class Agreement:
+    prompts: int
+    same_tokens: int = 0
+    same_answers: int = 0
+    near_ties: int = 0
+    stops: int = 0  # answers that ended by themselves, at the same place in both
+    faults: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        sentence = (
+            f"{self.same_tokens} of {self.prompts} prompts have the same token ids, and {self.same_answers} of "
+            f"{self.prompts} greedy answers are the same, {self.stops} of them up to the same stop."
+        )
+        return f"{sentence} Differences at a near-tie: {self.near_ties}." if self.near_ties else sentence
+
+
+class Verifier:
+    def __init__(self, model: Any, prompting: Prompting, prompts: list[Prompt]) -> None:
+        self.model, self.tokenizer, self.stop_ids = model, prompting.tokenizer, prompting.stop_ids
+        self.control_ids = prompting.control_ids
+        encoded = [prompting.encode(prompt) for prompt in prompts]
+        answers = generate(model, encoded, self.stop_ids, ANSWER_TOKENS)
+        together = zip(prompts, encoded, answers, strict=True)
+        self.expected = [Expected(prompt, ids, *answer) for prompt, ids, answer in together]
+
+    def check(self, server: Server) -> Agreement:
+        agreement = Agreement(len(self.expected))
+        for expected in self.expected:
+            reply = server.ask(expected.prompt, ANSWER_TOKENS)
+            if reply.prompt_ids != expected.prompt_ids:
+                agreement.faults.append(self._describe_other_tokens(expected, reply))
+                continue
+            agreement.same_tokens += 1
+            ours = self._text(expected.ids)
+            if ours == _printable(reply.text) and expected.stopped == reply.stopped:
+                agreement.same_answers += 1
+                agreement.stops += reply.stopped
+            elif self._parts_at_a_near_tie(expected, reply):
+                agreement.near_ties += 1
+            else:
+                answers = [_describe(reply.text, reply.stopped), _describe(ours, expected.stopped)]
+                prompt = self.tokenizer.decode(expected.prompt_ids)[-200:]
+                agreement.faults.append("To {!r} it answers {}, and we answer {}.".format(prompt, *answers))
+        return agreement
+
+    def _text(self, ids: list[int]) -> str:
+        """As a runtime prints it: without control tokens."""
+        return _printable(self.tokenizer.decode([token for token in ids if token not in self.control_ids]))
+
+    @torch.no_grad()
+    def _parts_at_a_near_tie(self, expected: Expected, reply: Reply) -> bool:
+        """Whether, where the two first differ, the runtime has taken a token that was nearly our choice."""
+        theirs = _printable(reply.text)
+        tokens = torch.tensor([expected.prompt_ids + expected.ids])
+        all_logits = self.model(input_ids=tokens).logits[0, len(expected.prompt_ids) - 1 :]
+        for step, logits in enumerate(all_logits[:ANSWER_TOKENS]):
+            so_far = expected.ids[:step]
+            if not theirs.startswith(self._text(so_far)):
+                break
+            choice = int(logits.argmax())
+            with_choice = self._text([*so_far, choice])
+            choice_fits = choice not in self.stop_ids and theirs.startswith(with_choice)
+            rivals = (logits > logits.max() - NEAR_TIE * logits.std()).nonzero().flatten().tolist()
+            for rival in set(rivals) - {choice}:
+                if rival in self.stop_ids:
+                    explains = reply.stopped and theirs == self._text(so_far)
+                else:  # more of the reply than our own choice does
+                    with_rival = self._text([*so_far, rival])
+                    explains = theirs.startswith(with_rival) and (not choice_fits or len(with_rival) > len(with_choice))
+                if explains:
+                    return True
+        return False
+
+    def _describe_other_tokens(self, expected: Expected, reply: Reply) -> str:
+        start = len(commonprefix([expected.prompt_ids, reply.prompt_ids]))  # noqa: RUF071 (tokens, not paths)
+        theirs, ours = (
+            self.tokenizer.convert_ids_to_tokens(ids[max(0, start - 3) : start + 6])
+            for ids in (reply.prompt_ids, expected.prompt_ids)
+        )
+        return f"Around token {start} of a prompt it reads {theirs}, and we read {ours}."
+
+
+def _printable(text: str) -> str:
+    """Runtimes trim an answer, and each treats half of a character in its own way."""
+    return text.replace("\N{REPLACEMENT CHARACTER}", "").strip()
+
+
+def _describe(text: str, stopped: bool) -> str:
+    return f"{text!r} and {'stops' if stopped else 'goes on'}"

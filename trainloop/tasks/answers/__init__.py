@@ -1,0 +1,1 @@
+"""Generates answers to test rows, and scores them against the rows' own."""

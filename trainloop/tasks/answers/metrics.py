@@ -1,0 +1,93 @@
+"""The metrics that --metrics names: built-in ones, and the user's own functions."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+from sacrebleu.metrics import CHRF
+
+from trainloop.errors import UsageError, describe
+from trainloop.tasks.answers import scores
+from trainloop.tasks.answers.settings import metric_name
+from trainloop.tasks.row_metrics import Answer, Counts, RowMetric
+from trainloop.tasks.user_code import find_by_path
+
+Score = Callable[[str, str], float | None]
+
+SCORES: dict[str, Score] = {
+    "exact_match": scores.exact_match,
+    "f1": scores.f1,
+    "rouge_l": scores.rouge_l,
+    "number": scores.number,
+    "json": scores.json_equal,
+    "json_valid": scores.json_valid,
+}
+SHARE_STOPPED = RowMetric("share_stopped", lambda answer: (answer.stopped, 1))
+
+
+def find_metrics(names: list[str]) -> list[RowMetric]:
+    metrics = []
+    for name in names:
+        if ":" in name:
+            metrics.append(_users_metric(name))
+        elif name == "chrf":
+            metrics.append(chrf())
+        else:
+            metrics.append(_mean_of(name))
+        if name == "json":
+            metrics.append(_mean_of("json_valid"))
+    return metrics
+
+
+def _mean_of(name: str) -> RowMetric:
+    def count(answer: Answer) -> Counts | None:
+        score = SCORES[name](answer.generated, answer.reference)
+        return None if score is None else (score, 1)
+
+    return RowMetric(name, count)
+
+
+def chrf() -> RowMetric:
+    """Of the whole corpus, from 0 to 100, in the two steps that sacrebleu's own significance tests take."""
+    metric = CHRF()
+
+    def count(answer: Answer) -> Counts:
+        return metric._extract_corpus_statistics([answer.generated], [[answer.reference]])[0]
+
+    def of_sums(sums: Any) -> float:
+        return metric._compute_score_from_stats(sums).score
+
+    return RowMetric("chrf", count, of_sums)
+
+
+def _users_metric(path: str) -> RowMetric:
+    name, function = metric_name(path), find_by_path(path, "--metrics", "metric")
+    if not callable(function):
+        raise UsageError(f"{path.rpartition(':')[0]} has no function called {name}. Check --metrics.")
+    parameters = list(inspect.signature(function).parameters)
+    # Given a string, a function that was written for lists would quietly score its letters.
+    takes_lists = bool(parameters) and parameters[0].endswith("s")
+
+    def count(answer: Answer) -> Counts | None:
+        texts = [answer.generated, answer.reference]
+        options = {"prompt": answer.prompt} if "prompt" in parameters else {}
+        try:
+            result = function(*([text] if takes_lists else text for text in texts), **options)
+        except Exception as error:
+            raise UsageError(
+                f"The metric {name} fails on {answer.source}, with {describe(error)}. It is called as "
+                f"{name}(answer, reference), here with the answer {answer.generated[:200]!r}."
+            ) from error
+        if isinstance(result, list | tuple) and len(result) == 1:
+            result = result[0]
+        if result is None:
+            return None
+        if not (hasattr(result, "__float__") and math.isfinite(result)):
+            raise UsageError(
+                f"The metric {name} returns {str(result)[:80]!r} for {answer.source}. "
+                "Return one finite number, or None to leave the row out."
+            )
+        return (float(result), 1)
+
+    return RowMetric(name, count, higher_is_better=getattr(function, "higher_is_better", True))

@@ -1,0 +1,86 @@
+"""The test rows as prompts with references, and a language model's answers to them."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from trainloop.data.dataset import Examples
+from trainloop.data.example import Tokens
+from trainloop.data.io.files import Row
+from trainloop.models.language_model import LanguageModel
+from trainloop.tasks.row_metrics import Answer, RowMetric
+
+if TYPE_CHECKING:
+    from trainloop.training.inference import Inference
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Question:
+    ids: list[int]  # what the model continues
+    prompt: str  # as a person would read it
+    reference: str
+
+
+def question_in(sequence: Tokens, model: LanguageModel) -> Question | None:
+    """For a task that only says which tokens are scored: their last stretch is the answer."""
+    start = sequence.last_answer_start()
+    if start is None:
+        return None
+    ends = [model.tokenizer.eos_token_id, *model.chat.stop_ids] if model.is_chat else [model.tokenizer.eos_token_id]
+    beyond = (
+        index for index in range(start, len(sequence)) if sequence.ids[index] in ends or not sequence.scored[index]
+    )
+    prompt, reference = sequence.ids[:start], sequence.ids[start : next(beyond, None)]
+    return Question(prompt, model.tokenizer.decode(prompt), model.tokenizer.decode(reference))
+
+
+class Questions:
+    """Those of one test set."""
+
+    def __init__(self, examples: Examples, count: int, read: Callable[[Row], Question | None], ctx_len: int) -> None:
+        self.ids: list[list[int]] = []
+        self.unanswered: list[Answer] = []
+        (part,) = examples.parts
+        too_long = 0
+        for number, source, row in part.read_again(count):
+            question = read(row)
+            if question and len(question.ids) >= ctx_len:
+                too_long += 1
+            elif question:
+                self.ids.append(question.ids)
+                self.unanswered.append(Answer(number, source, question.prompt, question.reference, generated=""))
+        if too_long:
+            logger.warning("%s: %d prompts fill --ctx-len %d, and are not answered.", part.name, too_long, ctx_len)
+
+    def answer(self, model: LanguageModel, max_new_tokens: int, inference: "Inference") -> list[Answer]:
+        results = inference.map_over_ranks(partial(model.answer, max_new_tokens=max_new_tokens), self.ids)
+        return [
+            replace(answer, reference=_final(answer.reference), generated=_final(text), stopped=stopped, counts={})
+            for answer, (text, stopped) in zip(self.unanswered, results, strict=True)
+        ]
+
+    def references(self) -> list[str]:
+        return [answer.reference for answer in self.unanswered]
+
+
+def _final(text: str) -> str:
+    """Without the reasoning before it."""
+    return text.rpartition("</think>")[2].strip()
+
+
+def applicable(metrics: Sequence[RowMetric], references: list[str]) -> list[RowMetric]:
+    """`number` and `json` apply only to references of their kind."""
+    kept = []
+    for metric in metrics:
+        count = len(references)
+        if metric.name in ("number", "json", "json_valid"):
+            count = sum(metric.count(Answer(0, "", "", _final(text), "")) is not None for text in references)
+        if 0 < count < len(references) and metric.name != "json_valid":
+            logger.warning("%s scores only the %d of %d answers of its kind.", metric.name, count, len(references))
+        if count:
+            kept.append(metric)
+    return kept
