@@ -12,7 +12,10 @@ $(READY): setup.cfg constraints.txt
 
 demo: $(READY)
 	$(BIN)/trainloop finetune --config examples/demo.yaml --overwrite
-	$(BIN)/trainloop generate runs/demo --prompt "$$(printf 'Could I have two large mochas to go.\nTicket:')"
+	$(BIN)/trainloop compare runs/orders --output runs/compare.html
+	$(BIN)/trainloop generate runs/orders --prompt "Could I have two large mochas to go."
+	rm -f runs/orders-ollama/model.gguf runs/orders-ollama/Modelfile
+	$(BIN)/trainloop export runs/orders --to ollama --output-dir runs/orders-ollama
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow and not cuda"

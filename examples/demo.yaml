@@ -1,14 +1,18 @@
-# Teaches a small model to turn a cafe order into a till ticket. make_orders.py wrote the rows.
-model_name: HuggingFaceTB/SmolLM2-135M
-train_path: examples/orders_train.jsonl
-test_path: examples/orders_test.jsonl
-output_dir: runs/demo
+# Teaches a small chat model to turn a cafe order into a till ticket. make_orders.py wrote the spreadsheet.
+model_name: HuggingFaceTB/SmolLM2-135M-Instruct
+train_path: examples/orders.xlsx
+prompt_field: Order
+completion_field: Ticket
+system_prompt: Write the till ticket for this order.
+test_size: 0.15
+output_dir: runs/orders
 lora: true
 lr: 1e-3
 warmup_steps: 3
 batch_size_per_device: 8
 num_epochs: 2
+metrics: [exact_match]
 eval_at_start: true
-eval_steps: 10
+eval_steps: 20
 num_samples: 2
-max_new_tokens: 16
+max_new_tokens: 24

@@ -4,6 +4,8 @@ import json
 import random
 from pathlib import Path
 
+import openpyxl
+
 COUNTS = {"one": 1, "two": 2, "three": 3, "four": 4}
 SIZES = {"small": "S", "medium": "M", "large": "L"}
 DRINKS = ["latte", "mocha", "tea", "espresso", "cocoa", "lemonade"]
@@ -24,3 +26,9 @@ orders = [
 random.Random(0).shuffle(orders)
 for name, rows in {"train": orders[:240], "test": orders[240:280]}.items():
     Path(__file__).with_name(f"orders_{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+workbook = openpyxl.Workbook()
+workbook.active.append(["Order", "Ticket"])
+for row in orders[:280]:
+    workbook.active.append([row["prompt"].removesuffix("\nTicket:"), row["completion"].strip()])
+workbook.save(Path(__file__).with_name("orders.xlsx"))

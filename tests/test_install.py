@@ -2,12 +2,14 @@
 
 import re
 import shutil
+import subprocess
 import sysconfig
 from pathlib import Path
 
 import pytest
 
-from tests.runs import PYTHON, ROOT, Output, command
+from tests.runs import PYTHON, ROOT, Output, command, environment
+from trainloop.parallel.launcher import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -34,12 +36,20 @@ def test_an_installed_package_runs_outside_the_checkout(runs, tmp_path, route):
     assert runs["run"].summary["status"] == "completed" and (runs["run"].path / "report.html").exists()
 
 
+@pytest.mark.skipif(not shutil.which("ollama"), reason="needs Ollama")
 def test_the_guides_commands_run_as_written(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     blocks = re.findall(r"```bash\n(.*?)```", Path(ROOT, "docs", "guide.md").read_text(), re.DOTALL)
-    output = command("bash", "-euc", "\n".join(blocks), cwd=tmp_path, timeout=580)
-    before, *_, after = Output(tmp_path / "runs" / "orders").column("perplexity", "eval")
-    assert after < before / 4 and "MOCHA | L | x2 | OUT" in output
+    own = {"OLLAMA_HOST": f"127.0.0.1:{free_port()}", "OLLAMA_MODELS": tmp_path / "models", "OLLAMA_NO_CLOUD": 1}
+    server = subprocess.Popen(["ollama", "serve"], env=environment(HOME=tmp_path, **own), stderr=subprocess.DEVNULL)
+    try:
+        output = command("bash", "-euc", "\n".join(blocks), cwd=tmp_path, timeout=580, **own)
+    finally:
+        server.terminate()
+        server.wait()
+    assert Output(tmp_path / "runs" / "orders").summary["exact_match"] > 0.9
+    for expected in ("better", "MOCHA | L | x2 | OUT", "Verified with Ollama: 8 of 8", "TEA | S | x3 | IN"):
+        assert expected in output
 
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/tasks/*.md")), ids=lambda page: page.stem)

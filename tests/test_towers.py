@@ -96,7 +96,9 @@ def test_added_tokens_and_the_processors_template_reach_the_whole(runs, with_tow
     settings = {"train_path": runs.file("a.jsonl", [chat("a", "<A>")]), "special_token_path": tmp_path / "tokens.json"}
     run = runs.train(model_name=with_tower("qwen3_5"), lora_config=LORA, test_path=None, **settings)
     command("merge", run.path, "--output-dir", tmp_path / "merged")
-    assert whole(tmp_path / "merged")(input_ids=IDS).logits.shape[-1] == len(transformers.AutoTokenizer.from_pretrained(run.model))
+    assert whole(tmp_path / "merged")(input_ids=IDS).logits.shape[-1] == len(
+        transformers.AutoTokenizer.from_pretrained(run.model)
+    )
     assert (tmp_path / "merged" / "chat_template.jinja").read_text() == tiny.CHATML
 
 

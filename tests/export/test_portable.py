@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.export import read_with_transformers, vocabularies
@@ -69,6 +70,10 @@ def test_both_versions_give_the_same_tokens_and_logits(runs, command, tmp_path):
             tokenizer = tokenizer_for(family)
         else:
             tiny.model_with_tower(family).save_pretrained(base)
+            if family == "gemma3":  # as its published checkpoints name the tower's weights
+                weights = load_file(base / "model.safetensors")
+                renamed = {key.replace("vision_tower.", "vision_tower.vision_model."): w for key, w in weights.items()}
+                save_file(renamed, base / "model.safetensors", {"format": "pt"})
             tokenizer = tiny.tokenizer()
             tokenizer = type(tokenizer)(
                 tokenizer_object=tokenizer.backend_tokenizer,

@@ -122,7 +122,7 @@ def test_bare_lora_says_which_file_it_read_and_what_it_left_out(runs, model_fold
     monkeypatch.chdir(tmp_path)
     run = runs.train("default", lora=True, as_test=True)
     log = capsys.readouterr().err
-    assert "the packaged lora.json" in log and "LoRA dropout" not in log and "MB on disk" in log
+    assert "the packaged lora.json" in log and "LoRA dropout" not in log and "kB on disk" in log
     assert json.loads((run.model / "adapter_config.json").read_text())["lora_dropout"] == 0
     (tmp_path / "lora_configs").mkdir()
     (tmp_path / "lora_configs" / "lora.json").write_text(json.dumps(LORA | {"r": 3, "lora_dropout": 0.1}))
@@ -149,3 +149,15 @@ def test_saved_embeddings_stay_tied_through_a_merge(runs, model_folder, tmp_path
     assert torch.equal(merged.lm_head.weight, merged.get_input_embeddings().weight)
     merged_loss = reference.eval_loss(tmp_path / "merged", runs.common["test_path"])
     assert merged_loss == pytest.approx(run.summary["eval_loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "lora", ["lora", "qv_embeddings", {"r": 2, "target_modules": ["embed_tokens", "lm_head"]}], ids=str
+)
+def test_the_size_in_the_log_is_that_of_the_file(runs, model_folder, tmp_path, capsys, lora):
+    (tmp_path / "tokens.json").write_text('{"tokens": ["<A>"]}')
+    settings = {"model_name": model_folder("qwen3"), "special_token_path": tmp_path / "tokens.json"}
+    run = runs.train(lora_config=lora, as_test=True, **settings)
+    size = sum(weight.nbytes for weight in run.weights.values())
+    assert f"; {size / 1000:.1f} kB on disk" in capsys.readouterr().err
+    assert run.summary["export_bytes"] == (run.model / "adapter_model.safetensors").stat().st_size

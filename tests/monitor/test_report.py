@@ -13,6 +13,12 @@ pytestmark = pytest.mark.no_shortcuts
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 MARKUP = "</script><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"><b>{{ 7 * 7 }}"
+COUNT_LEGENDS_OVER_CURVES = """<script>
+const plots = [...document.querySelectorAll(".js-plotly-plot")];
+const box = (plot, part) => plot.querySelector(part).getBoundingClientRect();
+const covered = plots.filter(plot => box(plot, ".legend").bottom > box(plot, ".nsewdrag").top + 1);
+document.body.dataset.covered = `${covered.length} of ${plots.length}`;
+</script>"""
 
 
 class Page(HTMLParser):
@@ -27,6 +33,9 @@ class Page(HTMLParser):
     def handle_data(self, data):
         if self.tags and self.tags[-1][0] not in ("script", "style"):
             self.texts.append(data)
+
+    def attribute(self, name):
+        return next(attributes[name] for _, attributes in self.tags if name in attributes)
 
     def count(self, css_class):
         return sum(css_class in (attributes.get("class") or "").split() for _, attributes in self.tags)
@@ -50,8 +59,11 @@ def test_the_report_draws_offline_and_users_text_stays_text(runs, tmp_path):
     assert not {"img", "b", "i"} & {tag for tag, _ in page.tags}
 
     assert cli.main(["report", str(first.path), str(second.path), "--output", str(tmp_path / "both.html")]) == 0
+    with (tmp_path / "both.html").open("a") as file:
+        file.write(COUNT_LEGENDS_OVER_CURVES)
     page = in_browser(tmp_path / "both.html", tmp_path / "profile")
     assert page.count("scatter") == 12 and f"{name} training" in page.texts and page.count("differs") == 5
+    assert page.attribute("data-covered") == "0 of 6"
 
 
 def test_the_report_is_there_during_the_run_and_can_be_rebuilt(runs):
@@ -64,3 +76,14 @@ def test_the_report_is_there_during_the_run_and_can_be_rebuilt(runs):
     assert "Worst test rows of run at step 2" in written and "failed" in Page(written).texts
     report.unlink()
     assert cli.main(["report", str(runs["run"].path)]) == 0 and report.read_text() == written
+
+
+def test_a_test_loss_that_turns_up_is_pointed_out_and_the_run_has_its_name(runs, capsys):
+    settings = {"lr": 0.02, "max_steps": 30, "eval_steps": 3, "num_checkpoints_to_keep": 1, "run_name": "Tenth try"}
+    settings |= {"global_batch_size": 11, "lr_scheduler": "constant"}
+    run = runs.train(**settings)
+    losses = dict(zip(run.column("step", "eval"), run.column("eval_loss", "eval"), strict=True))
+    warning = f"The test loss was lowest at update {min(losses, key=losses.get)}, and has risen"
+    page = (run.path / "report.html").read_text()
+    assert f"Tenth try: {warning}" in page and "That is overfitting" in page and warning in capsys.readouterr().err
+    assert "overfitting" not in (runs.train("short", eval_steps=1).path / "report.html").read_text()

@@ -35,15 +35,14 @@ def join_ranks(given: dict[str, Any]) -> World:
 
 
 def own_test_rows(export: Export) -> dict[str, Any]:
-    """The settings that name the rows on which its run was evaluated."""
+    """The settings with which its run was evaluated."""
     folder = export.run_folder
     settings = run_settings(folder) if folder else {}
+    names = ["max_test_rows", "max_new_tokens"] if settings.get("metrics") else ["max_test_rows"]
     if folder and settings.get("test_size") and (folder / HELD_OUT).is_file():
-        return {"test_path": [str(folder / HELD_OUT)], "max_test_rows": settings.get("max_test_rows")}
+        return {name: settings.get(name) for name in names} | {"test_path": [str(folder / HELD_OUT)]}
     if settings.get("test_path") and not settings["test_path"][0].startswith("<"):  # or they were a Python object
-        return {
-            name: settings.get(name) for name in ("test_path", "max_test_rows", "sheet", "encoding", "skip_bad_rows")
-        }
+        return {name: settings.get(name) for name in (*names, "test_path", "sheet", "encoding", "skip_bad_rows")}
     raise UsageError(f"{export.name} has no test rows of its own. Give the rows to score with --test-path.")
 
 

@@ -12,9 +12,9 @@ from trainloop.errors import UsageError
 # How rows were encoded and the run was shaped, and which model reads a hypernetwork's contexts.
 # `task` is among them, so whoever uses it must take only a built-in one.
 ALLOWED = frozenset([*ENCODING_SETTINGS, *settings_with("shapes_run"), "encoder_model", "metrics"])
-_LOCATIONS = (
+_OF_A_RUN = (
     *(*settings_with("names_model"), "revision", "special_token_path", "chat_template"),
-    *("train_path", "test_path", "max_test_rows", "sheet", "encoding", "skip_bad_rows"),
+    *("train_path", "test_path", "max_test_rows", "max_new_tokens", "sheet", "encoding", "skip_bad_rows"),
 )
 
 
@@ -39,4 +39,4 @@ def run_settings(folder: Path) -> dict[str, Any]:
     if not (file.is_file() and (folder / "metrics.jsonl").is_file()):
         return {}
     stored = read_settings_file(file)
-    return stored_settings(stored, file) | typed({name: stored[name] for name in _LOCATIONS if name in stored})
+    return stored_settings(stored, file) | typed({name: stored[name] for name in _OF_A_RUN if name in stored})

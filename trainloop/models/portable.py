@@ -40,6 +40,8 @@ def _add_earlier_names(config: Json) -> None:
     for part in config.values():
         if isinstance(part, dict) and "model_type" in part:  # that of the text model, or of a tower
             _add_earlier_names(part)
+    if "tie_word_embeddings" in config and isinstance(config.get("text_config"), dict):
+        config["text_config"]["tie_word_embeddings"] = config["tie_word_embeddings"]
     family = config.get("model_type", "")
     if family in _SAYS_NUM_EXPERTS and "num_local_experts" in config:
         config["num_experts"] = config["num_local_experts"]
@@ -64,9 +66,8 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     with _editing(folder / "tokenizer_config.json") as config:
         if isinstance(config.get("extra_special_tokens"), list):
             config["additional_special_tokens"] = config.pop("extra_special_tokens")
-        standard = tokenizer.SPECIAL_TOKENS_ATTRIBUTES
-        if named := {name: token for name, token in tokenizer.special_tokens_map.items() if name not in standard}:
-            config["extra_special_tokens"] = named  # such as image_token, which a processor asks for
+        if named := config.get("model_specific_special_tokens"):  # such as image_token, which a processor asks for
+            config["extra_special_tokens"] = named
         if config.get("tokenizer_class") in _READ_AS_PLAIN_FILE and "auto_map" not in config:
             config["tokenizer_class"] = "PreTrainedTokenizerFast"
             config["model_input_names"] = tokenizer.model_input_names

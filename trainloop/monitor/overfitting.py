@@ -6,6 +6,7 @@ from statistics import fmean
 from trainloop.monitor.metrics import Event
 
 RISE = 1.02  # smaller ones come and go
+TRAINING_RISE = 1.1  # its rows differ from one update to the next
 
 
 def describe_overfitting(steps: list[Event], evaluations: list[Event], exported_step: int | None) -> str | None:
@@ -22,11 +23,11 @@ def describe_overfitting(steps: list[Event], evaluations: list[Event], exported_
     window = max(1, (last - best) // 3)
     then = [loss for step, loss in training_losses.items() if abs(step - best) <= window]
     now = [loss for step, loss in training_losses.items() if last - window < step <= last]
-    if then and now and fmean(now) > fmean(then):
+    if then and now and fmean(now) > TRAINING_RISE * fmean(then):
         return f"{rise}. The training loss has risen too, so --lr may be too high."
     if exported_step == best:
         return f"{rise}. That is overfitting, but the export is from before it."
-    return f"{rise}, while the training loss fell. That is overfitting: train less, add rows, or use --export-best."
+    return f"{rise}. That is overfitting: train less, add rows, or use --export-best."
 
 
 def _finite(events: list[Event], name: str) -> dict[int, float]:

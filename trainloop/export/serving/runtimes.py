@@ -1,5 +1,6 @@
 """Runs a converted model in llama.cpp or Ollama: a server of its own, on loopback, for as long as it is needed."""
 
+import json
 import os
 import re
 import shutil
@@ -29,6 +30,7 @@ class Reply:
     prompt_ids: list[int]
     text: str
     stopped: bool
+    is_whole: bool  # llama.cpp gives up on text that is no UTF-8, and Ollama on a token that repeats
 
 
 class Server:
@@ -41,6 +43,7 @@ class Server:
             self.port = probe.getsockname()[1]
         self.session = requests.Session()
         self.session.trust_env = False  # no proxy
+        self.session.headers["Connection"] = "close"  # llama.cpp closes it after a stream, without saying so
         self.requests = ThreadPoolExecutor(1)
 
     @classmethod
@@ -70,6 +73,9 @@ class Server:
         return False
 
     def post(self, route: str, **body: Any) -> dict[str, Any]:
+        return self.send(route, **body).json()
+
+    def send(self, route: str, **body: Any) -> requests.Response:
         url = f"http://127.0.0.1:{self.port}{route}"
         pending = self.requests.submit(self.session.post, url, json=body, timeout=SECONDS_TO_WAIT)
         while not wait([pending], timeout=1).done:
@@ -81,7 +87,7 @@ class Server:
             raise self.failure(str(error)) from None
         if not response.ok:
             raise self.failure(response.text)
-        return response.json()
+        return response
 
     def failure(self, message: str) -> TrainingError:
         log = self._log().splitlines()
@@ -109,8 +115,11 @@ class LlamaCpp(Server):
         else:
             text = self.post("/apply-template", messages=prompt)["prompt"]
         ids = self.post("/tokenize", content=text, add_special=True)["tokens"]
-        result = self.post("/completion", prompt=text, n_predict=max_new_tokens, temperature=0, cache_prompt=False)
-        return Reply(ids, result["content"], result["stop_type"] == "eos")
+        options = {"n_predict": max_new_tokens, "temperature": 0, "cache_prompt": False, "stream": True}
+        lines = self.send("/completion", prompt=text, **options).content.splitlines()
+        pieces = [json.loads(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: {")]
+        ending = pieces[-1].get("stop_type") if pieces else None
+        return Reply(ids, "".join(piece.get("content", "") for piece in pieces), ending == "eos", ending is not None)
 
 
 class Ollama(Server):
@@ -148,16 +157,16 @@ class Ollama(Server):
         result = self.post(route, **request, options={"num_predict": max_new_tokens})
         rendered = self.post(route, **request, _debug_render_only=True)["_debug_info"]["rendered_template"]
         text = result["response"] if isinstance(prompt, str) else result["message"]["content"]
-        return Reply(self._tokenize(rendered, result["prompt_eval_count"]), text, result["done_reason"] == "stop")
+        return Reply(self._tokenize(rendered), text, result.get("done_reason") == "stop", result["done"])
 
-    def _tokenize(self, text: str, count: int) -> list[int]:
+    def _tokenize(self, text: str) -> list[int]:
         """Ollama has no call for this. But a reply's `context` starts with the prompt's tokens, less any BOS."""
         # What follows the text must not merge with its end, so a stop token does.
         stop = self.prompting.stop_ids[0]
         request = {"prompt": text + self.prompting.tokenizer.decode(stop), "template": "{{ .Prompt }}"}
         result = self.post("/api/generate", model="exported", stream=False, options={"num_predict": 1}, **request)
         opening = self.prompting.text.opening_ids if self.prompting.adds_bos else []
-        return (opening + result["context"])[:count]
+        return (opening + result["context"])[: result["prompt_eval_count"] - 1]
 
 
 @contextmanager

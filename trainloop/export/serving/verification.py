@@ -1,6 +1,7 @@
 """Holds a runtime's prompt tokens, answers and stops against ours."""
 
 from dataclasses import dataclass, field
+from itertools import groupby
 from os.path import commonprefix
 from typing import Any
 
@@ -11,6 +12,7 @@ from trainloop.export.serving.runtimes import Reply, Server
 from trainloop.models.generation import generate
 
 ANSWER_TOKENS = 48
+REPEATS_TO_GIVE_UP = 30  # in Ollama
 # Runtimes compute in 16 bits. Two logits within this share of all logits' standard deviation may change places.
 NEAR_TIE = 0.03
 _TEXTS = [
@@ -71,8 +73,12 @@ class Verifier:
                 agreement.faults.append(self._describe_other_tokens(expected, reply))
                 continue
             agreement.same_tokens += 1
-            ours = self._text(expected.ids)
-            if ours == _printable(reply.text) and expected.stopped == reply.stopped:
+            ours, theirs = self._text(expected.ids), _printable(reply.text)
+            if reply.is_whole:
+                is_same = (ours, expected.stopped) == (theirs, reply.stopped)
+            else:  # as far as it got, which must be to where ours is no text either, or repeats itself
+                is_same = ours.startswith(theirs) and self._is_garbled(expected.ids)
+            if is_same:
                 agreement.same_answers += 1
                 agreement.stops += reply.stopped
             elif self._parts_at_a_near_tie(expected, reply):
@@ -86,6 +92,10 @@ class Verifier:
     def _text(self, ids: list[int]) -> str:
         """As a runtime prints it: without control tokens."""
         return _printable(self.tokenizer.decode([token for token in ids if token not in self.control_ids]))
+
+    def _is_garbled(self, ids: list[int]) -> bool:
+        longest_repeat = max((len(list(run)) for _, run in groupby(ids)), default=0)
+        return "\N{REPLACEMENT CHARACTER}" in self.tokenizer.decode(ids) or longest_repeat >= REPEATS_TO_GIVE_UP
 
     @torch.no_grad()
     def _parts_at_a_near_tie(self, expected: Expected, reply: Reply) -> bool:

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trainloop.compat import import_bitsandbytes_offline
 from trainloop.config.files import find_lora_config, read_json_object
-from trainloop.errors import UsageError, abridge, suggest
+from trainloop.errors import UsageError, abridge, describe_size, suggest
 from trainloop.models.loading import name_of
 from trainloop.models.lora.count import LoraPlan, check_options, plan_lora, tied_embeddings
 from trainloop.models.lora.guard import check_injection
@@ -101,7 +101,11 @@ class Lora:
         self.base_parameters = sum(parameter.numel() for parameter in skeleton.parameters())
         # A rehearsal without weights, so that a refusal or a mismatch comes before the download.
         with torch.device("meta"):
-            self.skeleton = self.inject(copy.deepcopy(skeleton)).get_base_model()
+            adapted = self.inject(copy.deepcopy(skeleton))
+        self.skeleton = adapted.get_base_model()
+        # Besides what trains, the file may hold whole embeddings, and holds tied ones twice.
+        saved = peft.get_peft_model_state_dict(adapted, save_embedding_layers=self.saves_embeddings)
+        self.bytes_on_disk = 4 * sum(tensor.numel() for tensor in saved.values())
 
     def inject(self, model: Any) -> Any:
         adapted = _get_peft_model(model, self.options)
@@ -132,7 +136,7 @@ class Lora:
         matches = ", ".join(f"{pattern} x{count}" for pattern, count in self.plan.targets.matches.items())
         return (
             f"{total:,} trainable parameters, {total / self.base_parameters:.2%} of the model's "
-            f"{self.base_parameters:,}; {4 * total / 1e6:.1f} MB on disk. Matches: {matches}."
+            f"{self.base_parameters:,}; {describe_size(self.bytes_on_disk)} on disk. Matches: {matches}."
         )
 
     def _keep_embeddings_tied(self, skeleton: Any, plan: LoraPlan) -> None:
