@@ -71,10 +71,16 @@ def facts(generator, count=400, animals=ANIMALS):
     return [fact(generator.choice(animals), generator.choice(COLOURS)) for _ in range(count)]
 
 
+def sums(generator):
+    """Each sum of two numbers below 20, once."""
+    terms = generator.sample(list(itertools.product(range(20), repeat=2)), 400)
+    return [{"prompt": f"What is {first} + {second}?", "answer": first + second} for first, second in terms]
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
-    for make in (translations, groups, pairs, edges, facts):
+    for make in (translations, groups, pairs, edges, facts, sums):
         lines = [json.dumps(row, ensure_ascii=False) + "\n" for row in make(random.Random(0))]
         (folder / f"{make.__name__}.jsonl").write_text("".join(lines), encoding="utf-8")
     nodes = [f"A {colour} {noun}" for colour in COLOURS for noun in ANIMALS[: len(THINGS)] + THINGS]

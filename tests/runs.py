@@ -144,7 +144,7 @@ def assert_same_run(run, reference, tolerance=1e-4):
     curves = [
         ("train_loss_batch", "step"),
         ("grad_norm", "step"),
-        ("eval_loss", "eval"),
+        ("reward" if "reward" in reference.summary else "eval_loss", "eval"),
         ("avg_train_loss_epoch", "epoch"),
     ]
     for name, kind in curves:

@@ -8,9 +8,9 @@ import pytest
 from scipy import stats
 
 from tests import reference, tiny
-from tests.runs import LORA, PYTHON
+from tests.runs import LORA, PYTHON, mostly_slow
 from tests.runs import command as in_a_process
-from tests.tasks.rows import set_up
+from tests.tasks.rows import TASKS, set_up
 from trainloop.tasks.row_metrics import RowMetric
 from trainloop.training.comparison import paired_interval
 
@@ -98,7 +98,7 @@ def test_losses_on_other_tokens_are_not_compared(runs, command, tmp_path):
     assert "held_out, 6 rows" in table and verdicts(table, "perplexity")[0].startswith("not comparable")
 
 
-@pytest.mark.parametrize("task", ["dpo", "grouped-preference", "translation", "link-prediction", "context-to-lora"])
+@pytest.mark.parametrize("task", mostly_slow(sorted(TASKS.keys() - {"grpo"}), "dpo", "link-prediction", "distill"))
 def test_every_task_can_be_compared(runs, command, task):
     run = set_up(runs, task).baseline(max_steps=2)
     found = json.loads(command("compare", run.path, "--json", "--max-new-tokens", 2))

@@ -110,7 +110,12 @@ def test_a_damaged_one_is_refused(runs, command, tmp_path):
     assert "does not match its checksum" in command("generate", copy, "--prompt", "a", status=2)
 
 
-@pytest.mark.parametrize("task", ["dpo", "translation", "link-prediction", "context-to-lora"])
+@pytest.mark.parametrize(
+    "task",
+    mostly_slow(
+        ["dpo", "translation", "distill", "link-prediction", "context-to-lora"], "translation", "link-prediction"
+    ),
+)
 def test_every_tasks_checkpoint_evaluates_as_its_export(runs, command, task):
     run = set_up(runs, task).baseline(max_steps=2)
     flags = ["--max-new-tokens", 2]

@@ -144,7 +144,7 @@ def test_the_check_catches_a_logit_scale_that_it_does_not_know(monkeypatch):
 
 
 def test_the_check_uses_an_adapter_that_is_not_zero(runs, monkeypatch):
-    monkeypatch.setattr(head, "_as_matrix", lambda module: (module.weight, None))
+    monkeypatch.setattr(head, "as_matrix", lambda module: (module.weight, None))
     run = runs.train(lora_config={"target_modules": ["lm_head"]}, as_test=True)
     assert run.summary["route"].startswith("packed rows, the model's own head")
 
@@ -160,6 +160,6 @@ def test_the_head_in_fp16_stays_in_range_under_the_loss_scale(head_trains):
     expected = torch.autograd.grad(head.pick_logprobs(layer(hidden), targets).sum() * 64 / 2000, inputs)
     options = head.HeadOptions(LogitTransform(), 50 * 700, sharded=False, summed=True, onednn=False)
     with torch.autocast("cpu", torch.float16):
-        _, total = head.head_logprobs(layer, layer.forward, hidden, targets, options)
+        _, total = head.head_logprobs(layer, layer.forward, hidden, options, targets)
     for found, right in zip(torch.autograd.grad(total * 64 / 2000, inputs), expected, strict=True):
         assert (found - right).norm() < 0.005 * right.norm()

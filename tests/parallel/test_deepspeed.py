@@ -79,9 +79,9 @@ def test_values_in_the_file_become_the_runs_settings(runs):
         (ZERO2 | {"tensor_parallel": {"autotp_size": 2}}, {}, "autotp_size .* the same rows"),
         (ZERO2 | {"gradient_accumulation_steps": 1.5}, {}, "a whole number"),
         (
-            {"zero_optimization": {}, "optimizer": {"type": "AdamW", "params": {"eps": 1e-6}}},
+            {"zero_optimization": {}, "optimizer": {"type": "AdamW", "params": {"adam_w_mode": False}}},
             {},
-            "cannot follow optimizer.params.eps",
+            "cannot follow optimizer.params.adam_w_mode",
         ),
         ({"steps_per_print": "auto"}, {}, "steps_per_print"),
     ],

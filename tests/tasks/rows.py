@@ -2,6 +2,7 @@
 
 import random
 
+from tests import tiny
 from tests.tiny import WORDS
 
 
@@ -62,20 +63,40 @@ def contexts(count, seed=0):
     ]
 
 
+def prompts(count, seed=0):
+    generator = random.Random(seed)
+    return [{"prompt": said("user", text(generator, 25)), "level": index % 3} for index in range(count)]
+
+
+def letters(completions, level, **_):
+    """A reward. Every third group is flat."""
+    return [len(completion[0]["content"]) % 5 * factor for completion, factor in zip(completions, level, strict=True)]
+
+
 SMALL_HYPERNETWORK = {"latent_size": 16, "n_latent_queries": 3, "num_blocks": 1, "head_size": 4}
 SMALL_HYPERNETWORK |= {"attention_heads": 4, "key_value_heads": 2, "lora_config": {"r": 2}}
 TASKS = {
     "translation": (translations, {"max_new_tokens": 5, "num_beams": 2, "num_epochs": 1}),
     "grouped-preference": (groups, {"num_samples": 0}),
     "dpo": (pairs, {}),
+    "grpo": (prompts, {"reward": [f"{__file__}:letters"], "num_generations": 3, "max_completion_length": 10}),
+    "distill": (tiny.rows, {}),
     "link-prediction": (edges, {"pool_size": 4}),
     "context-to-lora": (contexts, SMALL_HYPERNETWORK),
 }
+
+
+def _saved_once(folder, *family, **shape):
+    return str(folder) if folder.exists() else tiny.save(folder, *family, **shape)
 
 
 def set_up(runs, task, **settings):
     """Makes `runs` train this task, on 11 rows, and evaluate it on 9."""
     rows, own = TASKS[task]
     files = {"train_path": runs.file("train.jsonl", rows(11)), "test_path": runs.file("test.jsonl", rows(9, seed=1))}
+    if task == "distill":
+        own = {"teacher": _saved_once(runs.baselines / "teacher", "qwen3", hidden_size=48, vocab_size=tiny.VOCAB + 8)}
+    if task == "grpo" and "model_name" not in settings:  # a fifth of its tokens end an answer, so that lengths differ
+        own = own | {"model_name": _saved_once(runs.baselines / "terse", eos_token_id=list(range(4, 68)))}
     runs.common |= {"task": task} | files | own | settings
     return runs

@@ -17,6 +17,10 @@ CASES = {
     "groups": ("grouped-preference", {}),
     "groups-kl-lora": ("grouped-preference", {"kl_beta": 0.5, "lora_config": LORA}),
     "dpo": ("dpo", {}),
+    "grpo": ("grpo", {}),
+    "grpo-kl-lora": ("grpo", {"kl_beta": 0.5, "lora_config": LORA, "temperature": 0.7}),
+    "distill": ("distill", {"label_weight": 0.3}),
+    "distill-on-policy": ("distill", {"on_policy": True, "max_completion_length": 12, "lora_config": LORA}),
     "links": ("link-prediction", {"pooling": "mean", "batch_size_per_device": 1}),
     "context": ("context-to-lora", DISTILLING),
 }
@@ -26,7 +30,7 @@ def assert_same_metrics(found, expected, tolerance):
     names = [
         name for name in expected if name not in ("eval_time", "step", "epoch", "event") and "signature" not in name
     ]
-    assert len(names) >= 4
+    assert len(names) >= 3
     assert {name: found[name] for name in names} == pytest.approx(
         {name: expected[name] for name in names}, abs=tolerance, rel=tolerance
     )
@@ -56,7 +60,7 @@ def test_a_hypernetwork_refuses_sharded_weights(runs, two_ranks, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if "grpo" not in case and "policy" not in case])  # they sample
 def test_bf16_under_deepspeed_follows_fp32(runs, two_ranks, case):
     set_up(runs, CASES[case][0], **CASES[case][1], lr=1e-4)
     run = two_ranks.train(runs, "run", mx="bf16", **BACKENDS["zero2"])
@@ -72,7 +76,7 @@ def test_bf16_under_deepspeed_follows_fp32(runs, two_ranks, case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["mixtral", "mamba", "gemma2"])
-@pytest.mark.parametrize("case", ["translation", "groups-kl-lora", "dpo", "context"])
+@pytest.mark.parametrize("case", ["translation", "groups-kl-lora", "dpo", "context", "grpo-kl-lora", "distill"])
 def test_other_families_give_the_plain_paths_run(runs, model_folder, case, family):
     targets = {"mixtral": ["q_proj"], "mamba": ["in_proj"], "gemma2": ["down_proj"]}[family]
     settings = CASES[case][1] | {"lora_config": {"r": 2, "target_modules": targets}, "as_test": True}
@@ -91,9 +95,9 @@ def test_a_resume_is_bit_identical_and_evaluate_repeats_its_metrics(runs, comman
     assert_same_run(run, runs.baseline(), tolerance=0)
 
     flags = ["evaluate", run.path, "--test-path", runs.common["test_path"], "--max-new-tokens", 5]
-    if case == "dpo":  # its own weights must not stand in for the reference
-        assert "--reference-model" in command(*flags, status=2)
-        flags += ["--reference-model", runs.common["model_name"]]
+    if task == "grpo":  # no export brings code along
+        assert "needs a --reward" in command(*flags, status=2)
+        flags += ["--reward", *runs.common["reward"]]
     assert_same_metrics(json.loads(command(*flags)), run.events("eval")[-1], 1e-4)
 
 
@@ -106,6 +110,7 @@ def test_check_the_smoke_run_the_saved_config_and_the_report(runs, command, tmp_
     command("finetune", "--config", run.path / "config.yaml", "--output-dir", runs["again"].path)
     assert_same_run(runs["again"], run, tolerance=0)
     title = {"translation": "Chrf", "link-prediction": "Mrr", "context-to-lora": "Prefix matching"}
+    title |= {"grpo": "Reward", "distill": "Kl"}
     assert f"<h3>{title.get(task, 'Pair accuracy')}</h3>" in (run.path / "report.html").read_text()
     published = (run.model / "README.md").read_text() + (run.model / "trainloop.json").read_text()
     assert str(tmp_path.parent) not in published
@@ -127,6 +132,7 @@ def test_check_the_smoke_run_the_saved_config_and_the_report(runs, command, tmp_
         ("grouped-preference", {"completions": ["a", "b", ""]}, "'completion 3' is empty"),
         ("dpo", {"rejected": None}, "'rejected' is null"),
         ("dpo", {"chosen": [{"role": "user", "content": "a"}]}, "the assistant's turn"),
+        ("grpo", {"prompt": " "}, "the prompt is empty"),
         ("link-prediction", {"k_text": 7}, "'k_text' is a number"),
         ("context-to-lora", {"responses": ["a"]}, "2 prompts and 1 responses"),
         ("context-to-lora", {"prompts": [], "responses": []}, "'prompts' is empty"),

@@ -260,7 +260,8 @@ def test_the_reference_includes_the_init_adapter(runs, tuned_adapter, command, t
     assert run.column("train_loss_batch")[0] == pytest.approx(math.log(2), abs=1e-5)
     assert_same_run(run, runs.train("named", init_adapter=tuned_adapter, reference_model=tmp_path / "start"))
 
-    flags = ["evaluate", run.path, "--test-path", runs.common["test_path"]]
+    assert json.loads(command("evaluate", run.path))["eval_loss"] == pytest.approx(run.summary["eval_loss"], abs=1e-5)
+    flags = ["evaluate", run.model.rename(tmp_path / "moved"), "--test-path", runs.common["test_path"]]
     assert "--reference-model" in command(*flags, status=2)
     loss = json.loads(command(*flags, "--reference-model", tuned_adapter))["eval_loss"]
     assert loss == pytest.approx(run.summary["eval_loss"], abs=1e-5)

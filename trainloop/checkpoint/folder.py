@@ -210,4 +210,4 @@ def _happened(event: dict[str, Any], state: TrainState) -> bool:
     """Whether the resumed run will not write this event again."""
     if event["step"] != state.step:
         return event["step"] < state.step
-    return state.settled or event["event"] == "step"
+    return state.settled or event["event"] in ("step", "training_samples")

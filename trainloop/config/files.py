@@ -10,7 +10,7 @@ from trainloop.config.tasks import settings_with
 from trainloop.errors import UsageError, refuse_lfs_pointers, suggest
 
 _PACKAGE = Path(__file__).parent.parent
-_NAMING_CODE = ("task", "metrics")  # as file.py:name
+_NAMING_CODE = ("task", *settings_with("names_code"))  # as file.py:name
 
 
 def split_name(spec: str) -> tuple[str, str]:

@@ -3,6 +3,8 @@
 from dataclasses import field, fields
 from typing import Any
 
+PATTERN = "pattern:"  # starts a regular expression
+
 
 def setting(
     default: Any,
@@ -15,6 +17,7 @@ def setting(
     encodes: bool = False,
     needs_test_rows: bool = False,
     names_model: bool = False,
+    names_code: bool = False,
     stops_below: str | None = None,
     implies: str | None = None,
     instead_of: tuple[str, ...] = (),
@@ -27,6 +30,7 @@ def setting(
     encodes: it changes how a task encodes rows, so it keys the token cache and shapes the run.
     needs_test_rows: it is refused in a run that evaluates nothing.
     names_model: it is a hub name or a folder, which the run's own export must not replace.
+    names_code: some of its values may be functions, as in file.py:function. No export brings those along.
     stops_below: the run stops early once the metric of this name falls below the setting's value.
     implies: giving it switches on the setting of this name.
     instead_of: other ways of saying the same thing, or its opposite. As a flag, each beats the others in a file.
@@ -40,11 +44,17 @@ def setting(
         "encodes": encodes,
         "needs_test_rows": needs_test_rows,
         "names_model": names_model,
+        "names_code": names_code,
         "stops_below": stops_below,
         "implies": implies,
         "instead_of": instead_of,
     }
     return field(default=default, metadata=metadata)
+
+
+def is_code(value: str) -> bool:
+    """Of a setting that `names_code`."""
+    return ":" in value and not value.startswith(PATTERN)
 
 
 def flag(name: str) -> str:

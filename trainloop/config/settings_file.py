@@ -9,7 +9,8 @@ from typing import Any
 
 import yaml
 
-from trainloop.config.tasks import TASKS
+from trainloop.config.setting import is_code
+from trainloop.config.tasks import TASKS, settings_with
 from trainloop.errors import UsageError
 
 MAX_BYTES = 2**22
@@ -56,9 +57,9 @@ def announce_code(path: Path, from_file: dict[str, Any], model_name: str) -> Non
     """`from_file` are the settings that only the file asks for."""
     if (task := from_file.get("task") or "lm") not in TASKS:
         _announce(f"the config {path} asks to run the code in {_file_of(task.rpartition(':')[0])}")
-    for metric in from_file.get("metrics") or []:
-        if ":" in metric:
-            _announce(f"the config {path} asks to run the code in {_file_of(metric.rpartition(':')[0])}")
+    for value in [value for name in settings_with("names_code") for value in from_file.get(name) or []]:
+        if is_code(value):
+            _announce(f"the config {path} asks to run the code in {_file_of(value.rpartition(':')[0])}")
     if from_file.get("trust_remote_code"):
         _announce(f"the config {path} sets trust_remote_code, to run the code that comes with {model_name}")
 

@@ -5,13 +5,14 @@ from typing import Any
 
 from trainloop.config.groups import ENCODING_SETTINGS
 from trainloop.config.parser import typed
+from trainloop.config.setting import is_code
 from trainloop.config.settings_file import read_settings_file
 from trainloop.config.tasks import settings_with
 from trainloop.errors import UsageError
 
 # How rows were encoded and the run was shaped, and which model reads a hypernetwork's contexts.
 # `task` is among them, so whoever uses it must take only a built-in one.
-ALLOWED = frozenset([*ENCODING_SETTINGS, *settings_with("shapes_run"), "encoder_model", "metrics"])
+ALLOWED = frozenset([*ENCODING_SETTINGS, *settings_with("shapes_run"), "encoder_model", *settings_with("names_code")])
 _OF_A_RUN = (
     *(*settings_with("names_model"), "revision", "special_token_path", "chat_template"),
     *("train_path", "test_path", "max_test_rows", "max_new_tokens", "sheet", "encoding", "skip_bad_rows"),
@@ -28,8 +29,11 @@ def stored_settings(stored: Any, file: Path, wanted: frozenset[str] = ALLOWED) -
         raise UsageError(f"{file} is damaged. Restore the file, or correct it:\n{error}") from None
     if isinstance(settings.get("lora_config"), str):  # it would name a file on this machine
         del settings["lora_config"]
-    if settings.get("metrics"):  # the others are the user's functions
-        settings["metrics"] = [name for name in settings["metrics"] if ":" not in name] or None
+    if settings.get("metrics"):
+        settings["metrics"] = [name for name in settings["metrics"] if not is_code(name)] or None
+    for name in settings_with("names_code"):  # the rest of a sum of rewards would be another reward
+        if any(map(is_code, settings.get(name) or [])):
+            del settings[name]
     return settings
 
 

@@ -12,6 +12,8 @@ _SPEC_PATHS = {
     "translation": "translation.settings:TranslationSpec",
     "grouped-preference": "preference.settings:GroupedPreferenceSpec",
     "dpo": "preference.settings:DirectPreferenceSpec",
+    "grpo": "grpo.settings:GrpoSpec",
+    "distill": "distill.settings:DistillationSpec",
     "link-prediction": "links.settings:LinkPredictionSpec",
     "context-to-lora": "context.settings:ContextToLoraSpec",
 }

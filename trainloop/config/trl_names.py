@@ -40,6 +40,9 @@ _ADVICE = {
     "dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order": (
         "not needed; there is no data loader, and every row trains"
     ),
+    "beta": "use --kl-beta",
+    "reward_funcs": "use --reward",
+    "teacher_model_name_or_path": "use --teacher",
     "adam_beta1 adam_beta2": "use --adam-betas",
     "adam_epsilon": "use --adam-eps",
     "optim optim_args optim_target_modules": "the optimiser is always fused AdamW",

@@ -7,6 +7,7 @@ import yaml
 
 from trainloop import __version__
 from trainloop.config.config import Config
+from trainloop.config.setting import is_code
 from trainloop.data.dataset import Data, Part
 
 # By the file that gives it away: the library that loads an export, and its title.
@@ -22,8 +23,9 @@ def export_record(config: Config, data: Data | None, step: int | None, results: 
     settings = config.run_shaping_settings() | config.encoding_settings()
     settings["task"] = Path(config.model.task).name
     settings |= {"adam_betas": list(config.optim.betas), "adam_eps": config.optim.adam_eps}
-    if metrics := config.settings()["metrics"]:
-        settings["metrics"] = [Path(metric).name for metric in metrics]
+    for name, values in config.settings_with("names_code").items():
+        if values:
+            settings[name] = [Path(value).name if is_code(value) else value for value in values]
     if isinstance(settings["lora_config"], dict):
         options = settings["lora_config"].items()
         settings["lora_config"] = {

@@ -18,6 +18,13 @@ def stop_tokens(generation_config: Any, *further: int | None) -> list[int]:
     return [token for token in dict.fromkeys([*further, *configured]) if token is not None]
 
 
+def room_after(model: Any, prompt_length: int) -> int:
+    room = (getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31) - prompt_length
+    if room < 1:
+        raise UsageError(f"A prompt of {prompt_length} tokens leaves this model no room to answer. Shorten it.")
+    return room
+
+
 @contextmanager
 def _without_own_settings(model: Any) -> Iterator[None]:
     """A model's generation config may hold penalties and banned words, and then the likeliest token is not taken."""
@@ -44,9 +51,7 @@ def generate(
 
     `in_step` keeps a rank running until all have finished, as a sharded model with different prompts needs."""
     width = max(map(len, prompts))
-    room = (getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31) - width
-    if room < 1:
-        raise UsageError(f"A prompt of {width} tokens leaves this model no room to answer. Shorten it.")
+    room = room_after(model, width)
     ids = [[stop[0]] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}

@@ -24,12 +24,14 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.scoring import FastPath, Scorer
 from trainloop.models.flops import FlopCounter
-from trainloop.models.generation import generate, stop_tokens
+from trainloop.models.generation import generate, room_after, stop_tokens
 from trainloop.models.loading import Source, quiet_transformers
 from trainloop.models.memory.budget import NEVER, Budget
+from trainloop.models.memory.model import RowShape
 from trainloop.models.memory.rehearsal import Rehearsal
 from trainloop.models.path_chooser import PathChooser
 from trainloop.models.pretrained import PretrainedModel
+from trainloop.models.sampling.sampler import Request, Sampler
 from trainloop.models.saving import save_generation_config
 from trainloop.models.sequence_group import SequenceGroup
 
@@ -43,6 +45,7 @@ NEED_REAL_TENSORS = {"liger", "fused_softmax", "onednn", "blocked_attention"}
 class LanguageModel(PretrainedModel):
     peft_task_type = "CAUSAL_LM"
     shares_prefixes = True
+    sampled_tokens = 0  # by how many tokens a stored row may grow before it is trained on
     fast_path: FastPath  # set by `load`
     score: Scorer
 
@@ -62,6 +65,7 @@ class LanguageModel(PretrainedModel):
         if self.is_chat and self.chat.template.default:
             logger.info("The model has no chat template, so a plain one is used. --chat-template gives another.")
         chooser = self._path_chooser(setup, data)
+        self._choose_decoder = replace(chooser, longest=self.ctx_len).decoder_class
         verdict = chooser.verdict()
         self.fast_path = verdict.fast_path
         for warning in verdict.warnings:
@@ -95,14 +99,26 @@ class LanguageModel(PretrainedModel):
         return budget
 
     def _path_chooser(self, setup: DeviceSetup, data: Data | None) -> PathChooser:
-        longest = data.longest if data else self.ctx_len
+        longest = self._grown(data.longest) if data else self.ctx_len
         return PathChooser(self.blueprint, self.config, setup, longest, self.shares_prefixes)
+
+    def _grown(self, tokens: int) -> int:
+        return max(tokens, min(tokens + self.sampled_tokens, self.ctx_len))
 
     # Micro-batches
 
+    def row_shape(self, data: Data | None) -> RowShape:
+        if data is None or not self.sampled_tokens:
+            return super().row_shape(data)
+        longest = self._grown(int(data.train.tokens.max()))
+        return RowShape.of_samples(longest, int(data.train.tokens.mean()), self.sampled_tokens, self.ctx_len)
+
+    def plan_fast_path(self, setup: DeviceSetup, data: Data | None) -> None:
+        """As `load` will, but without weights."""
+        self.fast_path = self._path_chooser(setup, data).verdict().fast_path
+
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
-        chooser = self._path_chooser(setup, data)
-        self.fast_path = chooser.verdict().fast_path
+        self.plan_fast_path(setup, data)
         extras = self.fast_path.extras - NEED_REAL_TENSORS
         if self.config.model.load_in_4bit:
             extras -= {"folded_lora"}
@@ -114,7 +130,7 @@ class LanguageModel(PretrainedModel):
             scorer.device_type = setup.device.type
             return lambda sequences: partial(_rehearsed_loss, scorer, scorer.collate(sequences))
 
-        lean_measures = chooser.possible_lean_measures()
+        lean_measures = self._path_chooser(setup, data).possible_lean_measures()
         return Rehearsal(self.blueprint, setup, objective, f"{fast_path}, {balancing_weight}", lean_measures)
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
@@ -147,13 +163,25 @@ class LanguageModel(PretrainedModel):
         ends_of_turn = self.chat.stop_ids if self.is_chat else []
         return stop_tokens(self.transformer.generation_config, *ends_of_turn, self.tokenizer.eos_token_id)
 
+    @cached_property
+    def sampler(self) -> Sampler | None:
+        """None if no way to decode passes the start-up check."""
+        decoder_class = self._choose_decoder(self.fast_path)
+        return Sampler(self.score, decoder_class, self.stop_tokens()) if decoder_class else None
+
     def answer(self, prompts: list[list[int]], max_new_tokens: int) -> list[tuple[str, bool]]:
         """The likeliest tokens after each prompt, as text, and whether the model stopped by itself."""
-        with self.score.own_forward():
-            answers = generate(
-                self.transformer, prompts, self.stop_tokens(), max_new_tokens, in_step=self.score.sharded
-            )
-        return [(self.tokenizer.decode(ids), stopped) for ids, stopped in answers]
+        return [(self.tokenizer.decode(ids), stopped) for ids, stopped in self.answer_ids(prompts, max_new_tokens)]
+
+    def answer_ids(self, prompts: list[list[int]], max_new_tokens: int) -> list[tuple[list[int], bool]]:
+        """Without the stop token."""
+        if self.fast_path.layout != "packed" or self.sampler is None:
+            stop, in_step = self.stop_tokens(), self.score.sharded
+            with self.score.own_forward():
+                return generate(self.transformer, prompts, stop, max_new_tokens, in_step=in_step)
+        requests = [Request(ids, min(max_new_tokens, room_after(self.transformer, len(ids)))) for ids in prompts]
+        samples = [sample for (sample,) in self.sampler(requests, count=1, temperature=0)]
+        return [(sample.ids[:-1] if sample.stopped else sample.ids, sample.stopped) for sample in samples]
 
     def continue_row(self, row: Tokens, max_new_tokens: int) -> dict[str, str]:
         """Continues the row from its last stretch of labels; text that is all labels, from its middle."""

@@ -19,6 +19,8 @@ from trainloop.models.fast.scoring import FastPath, Scorer
 from trainloop.models.fast.self_check import Verdict, choose_fast_path, probe_lengths, problem_with
 from trainloop.models.memory import long_rows
 from trainloop.models.memory.allocator import release_memory
+from trainloop.models.sampling.check import problem_with_decoder
+from trainloop.models.sampling.decoders import Decoder, OwnCacheDecoder, SharedCacheDecoder
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class PathChooser:
         if setup.is_planned:
             device, assumed = torch.device("cpu"), techniques & {"varlen"}
 
+        @torch.enable_grad()
         def check() -> list[Any]:
             model = self.blueprint.miniature().to(device)
             refuse_if_it_sees_ahead(model, source.name)
@@ -99,6 +102,23 @@ class PathChooser:
         if fault := self._problem(miniature, lambda model: Scorer(model, fast_path, weight, sequence_group=group)):
             name = self.blueprint.source.name
             raise UsageError(f"--sequence-parallel is not exact for {name}: {fault}. Drop the flag.")
+
+    def decoder_class(self, fast_path: FastPath) -> type[Decoder] | None:
+        """The fastest way to sample that is exact for this model, if one is."""
+
+        def problem(kind: type[Decoder]) -> str | None:
+            with torch.random.fork_rng(devices=[]), torch.autocast(self.setup.device.type, enabled=False):
+                model = self.blueprint.miniature(built_anew=True).to(self.setup.device)
+                return problem_with_decoder(kind, model, fast_path, self.longest)
+
+        candidates: list[type[Decoder]] = [SharedCacheDecoder] if fast_path.layout == "packed" else []
+        lengths = probe_lengths(self.blueprint.source.config, self.longest)
+        for kind in [*candidates, OwnCacheDecoder]:
+            question = ["self-check", device_name(self.setup.device), str(fast_path), lengths, kind.__name__]
+            if not (fault := self.blueprint.remembered(question, partial(problem, kind))):
+                return kind
+            logger.info("Self-check: %s is left out, as %s.", kind.__name__, fault)
+        return None
 
     def possible_lean_measures(self) -> frozenset[str]:
         allowed = long_rows.MEASURES & self.config.hardware.techniques

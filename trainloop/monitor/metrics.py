@@ -13,6 +13,7 @@ Event = dict[str, Any]
 
 TIME_LABELS = {"data_time": "data", "fwd_time": "forward", "bwd_time": "backward", "optim_step_time": "optimiser"}
 TIME_LABELS |= {"eval_time": "evaluation", "save_time": "saving"}
+SAMPLING_LABELS = {"sampling_time": "sampling", "reward_time": "rewards"}  # only some tasks have these
 
 _STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]|\\.)*"|NaN|Infinity')
 

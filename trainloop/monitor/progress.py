@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from trainloop.monitor.metrics import TIME_LABELS
+from trainloop.monitor.metrics import SAMPLING_LABELS, TIME_LABELS
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +66,8 @@ class Progress:
         note = ""
         if "train_loss_batch" in event:
             note = f"loss {event['train_loss_batch']:.4f}, {event['tokens'] / event['step_time']:,.0f} tokens/s"
+        if "reward" in event:
+            note = f"reward {event['reward']:.3f}, {note}"
         if self.bar is not None:
             self.bar.set_postfix_str(note, refresh=False)
             self.bar.update()
@@ -83,7 +85,7 @@ def log_summary(summary: dict[str, Any], further_sections: dict[str, dict[str, A
     if "train_time" not in summary:  # its task records no measurements
         logger.info("%s.", ending)
         return
-    seconds = {label: summary[name] for name, label in TIME_LABELS.items()}
+    seconds = {label: summary[name] for name, label in (SAMPLING_LABELS | TIME_LABELS).items() if name in summary}
     total = sum(seconds.values()) or 1.0
     shares = ", ".join(f"{label} {spent:.1f} s ({spent / total:.0%})" for label, spent in seconds.items())
     logger.info("Time: %s.", shares)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from trainloop.monitor.metrics import Event
+from trainloop.monitor.metrics import SAMPLING_LABELS, Event
 from trainloop.monitor.timers import PHASES
 
 Sink = Callable[[Event], None]
@@ -58,6 +58,7 @@ class Recorder:
             event["mfu"] = result.flops / result.seconds / self.peak_flops
 
         self._add(result.phase_seconds | {"step_time": result.seconds, "tokens": result.tokens, "updates": 1})
+        self._add({name: metrics[name] for name in SAMPLING_LABELS if name in metrics})
         if result.skipped_rows is None:
             self._add({"loss": loss * result.num_targets, "units": result.num_targets})
         else:
@@ -70,6 +71,9 @@ class Recorder:
 
     def samples(self, step: int, worst_rows: list[dict[str, Any]], generations: list[dict[str, str]]) -> None:
         self._emit({"event": "samples", "step": step, "worst_rows": worst_rows, "generations": generations})
+
+    def training_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        self._emit({"event": "training_samples", "step": step, "samples": samples})
 
     def save(self, step: int, seconds: float) -> None:
         self._add({"save_time": seconds})
@@ -91,11 +95,12 @@ class Recorder:
 
     def summary(self) -> dict[str, float]:
         totals: Any = Counter(self.totals["run"])
+        timed = [*PHASES, "eval_time", "save_time", *(name for name in SAMPLING_LABELS if name in totals)]
         return {
             "tokens": totals["tokens"],
             "tokens_per_second": totals["tokens"] / totals["step_time"] if totals["step_time"] else 0.0,
             "train_time": totals["step_time"],
-        } | {name: float(totals[name]) for name in (*PHASES, "eval_time", "save_time")}
+        } | {name: float(totals[name]) for name in timed}
 
     def _add(self, amounts: dict[str, float]) -> None:
         for totals in self.totals.values():

@@ -15,12 +15,20 @@ import jinja2
 import yaml
 
 from trainloop.errors import UsageError, describe_size
-from trainloop.monitor.metrics import TIME_LABELS, Event, read_events
+from trainloop.monitor.metrics import SAMPLING_LABELS, TIME_LABELS, Event, read_events
 from trainloop.monitor.overfitting import describe_overfitting
 
 MAX_POINTS = 1500
 COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777"]
 NOT_CHARTED_APART = ("eval_loss", "eval_time")
+OF_SAMPLING = {
+    "flat_groups": "Share of groups with equal rewards",
+    "answer_length": "Tokens per answer",
+    "cut_off": "Share of answers cut off",
+    "entropy": "Entropy per token",
+    "sampling_time": "Seconds of sampling",
+    "reward_time": "Seconds of rewarding",
+}
 
 
 @dataclass
@@ -112,10 +120,11 @@ def _charts(runs: list[RunFiles]) -> list[dict[str, Any]]:
         return [run.line("eval", metric, "test", width=2.5), *lines]
 
     def seconds(run: RunFiles) -> dict[str, Any]:
-        totals = [sum(event.get(name) or 0 for event in run.events) for name in TIME_LABELS]
+        labels = {name: label for name, label in SAMPLING_LABELS.items() if name in run.last("step")} | TIME_LABELS
+        totals = [sum(event.get(name) or 0 for event in run.events) for name in labels]
         return {
             "type": "bar",
-            "x": [*TIME_LABELS.values()] if any(totals) else [],
+            "x": [*labels.values()] if any(totals) else [],
             "y": totals,
             "name": run.line("", "")["name"],
             "marker": {"color": run.colour},
@@ -128,6 +137,12 @@ def _charts(runs: list[RunFiles]) -> list[dict[str, Any]]:
     for name in measured:
         if "/" not in name and name not in NOT_CHARTED_APART:
             charts[name.replace("_", " ").capitalize()] = [line for run in runs for line in evaluations(run, name)]
+    of_sampling = [
+        name for run in runs for name in run.last("step") if name.startswith("reward") or name in OF_SAMPLING
+    ]
+    for name in dict.fromkeys(of_sampling):
+        title = OF_SAMPLING.get(name) or name.replace("_", " ").capitalize()
+        charts[title] = [run.line("step", name, "training") for run in runs] + charts.get(title, [])
     charts["Learning rate"] = [run.line("step", "learning_rate") for run in runs]
     charts["Gradient norm, before clipping"] = [run.line("step", "grad_norm") for run in runs]
     charts["Tokens per second"] = [run.line("step", "tokens_per_second") for run in runs]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +38,10 @@ class Update:
     global_num_rows: int
     global_num_targets: int  # what the summed loss is divided by: the `units` of all ranks' rows
     filler: Example  # a short row, run at weight 0 whenever this rank has to keep in step with the others
+    # For a task that makes its own examples:
+    global_num_tokens: int | None = None  # if they are not those of the stored rows
+    measurements: dict[str, float] = field(default_factory=dict)  # of the whole update, for its event
+    samples: list[dict[str, Any]] = field(default_factory=list)  # for the report: "prompt", "generated" and "reward"
 
 
 class Task(
@@ -87,10 +91,16 @@ class Task(
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         """Write the result, on one rank. `weights` holds the whole value of each of `exported_parameters`."""
 
-    # Hooks, for a loss that is no plain sum over stored rows. If memory runs out, the update starts again at the first.
+    # Hooks, for a loss that is no plain sum over stored rows.
+
+    def make_examples(self, update: Update, inference: "Inference") -> Update:
+        """Once for each update. It may sample from the model, and return those samples to train on."""
+        return update
+
+    # If memory runs out, the update starts again here.
 
     def prepare_step(self, update: Update, inference: "Inference") -> Update:
-        """Before the micro-batches. It may run the model without gradients, and return other examples to train on."""
+        """Before the micro-batches. It may run the model on them without gradients, and add to their examples."""
         return update
 
     def after_backward(self) -> None:

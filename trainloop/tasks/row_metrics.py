@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ class Answer:
     generated: str
     stopped: bool = True  # by itself, and not at --max-new-tokens
     counts: dict[str, Counts] = field(default_factory=dict)  # by metric
+    details: dict[str, Any] = field(default_factory=dict)  # whatever else the task's metrics need
 
 
 def ratio(counts: Counts) -> float:

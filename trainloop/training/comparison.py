@@ -44,8 +44,8 @@ class Scored:
             total, units = by_row.get(loss.row, (0, 0))
             by_row[loss.row] = (total + loss.total, units + loss.units)
         # A task may weigh its rows in some way of its own.
-        reported = self.numbers(set_name).get(_LOSS.name, np.nan)
-        return by_row if by_row and np.isclose(_LOSS.over(by_row.values()), reported, rtol=1e-3) else {}
+        from_rows = (_LOSS if metric == _LOSS.name else _PERPLEXITY).over(by_row.values()) if by_row else np.nan
+        return by_row if np.isclose(from_rows, self.numbers(set_name)[metric], rtol=1e-3) else {}
 
     def labels(self, set_name: str, rows: set[int]) -> set[tuple[int, int]]:
         return {(loss.row, loss.labels) for loss in self.evaluation.losses.get(set_name, []) if loss.row in rows}

@@ -66,7 +66,7 @@ class Inference:
             local_indices = longest_first[local_start : local_start + batch_size]
             # A rank with none left runs the shortest again, to keep in step.
             batch = [sequences[index] for index in local_indices or longest_first[-1:]]
-            local_results = self._apply(function, batch)
+            local_results = self.apply(function, batch)
             results |= self.world.gather_lists(list(zip(local_indices, local_results, strict=False)))
         return [results[index] for index in range(len(sequences))]
 
@@ -74,8 +74,9 @@ class Inference:
         if self.stopping:
             self.stopping.raise_if_interrupted()
 
-    def _apply(self, function: BatchFunction, batch: list[list[int]]) -> list[Any]:
-        """In halves, if memory runs out."""
+    @torch.no_grad()
+    def apply(self, function: Callable[[list[Any]], Sequence[Any]], batch: list[Any]) -> list[Any]:
+        """On this rank's own batch; in halves, if memory runs out."""
         try:
             with self.engine.outside_forward():
                 return list(function(batch))
@@ -84,4 +85,4 @@ class Inference:
                 raise
         release_memory()  # outside the handler, whose traceback holds on to the activations
         middle = len(batch) // 2
-        return self._apply(function, batch[:middle]) + self._apply(function, batch[middle:])
+        return self.apply(function, batch[:middle]) + self.apply(function, batch[middle:])

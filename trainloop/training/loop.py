@@ -30,6 +30,8 @@ from trainloop.training.stopping import Interrupted, Stopping, check_metric_name
 
 logger = logging.getLogger(__name__)
 
+STEPS_BETWEEN_SAMPLES = 10
+
 
 @dataclass
 class Trainer:
@@ -78,6 +80,7 @@ class Trainer:
                 global_num_targets=int(examples.units[rows].sum()),
                 filler=self.batcher.filler,
             )
+        update = self.task.make_examples(update, self.inference)  # most tasks train on the rows as they are
 
         lr = self.engine.learning_rate(step)
         loss_scale = self.engine.loss_scale()  # only fp16 has one
@@ -181,11 +184,11 @@ class Trainer:
         sums = self.world.sum(totals.sums | {"model_flops": totals.flops})
         flops = sums.pop("model_flops")
         result = StepResult(
-            metrics=self.task.update_metrics(sums, update.global_num_targets),
+            metrics=self.task.update_metrics(sums, update.global_num_targets) | update.measurements,
             num_targets=update.global_num_targets,
             grad_norm=self.engine.grad_norm,
             learning_rate=lr,
-            tokens=int(self.data.train.tokens[rows].sum()),
+            tokens=update.global_num_tokens or int(self.data.train.tokens[rows].sum()),
             flops=flops,
             phase_seconds=self.timer.collect(),
             seconds=time.perf_counter() - started,
@@ -199,6 +202,8 @@ class Trainer:
             listing = abridge(result.skipped_rows)
             logger.warning("Update %d is skipped: its gradient is not finite. Its rows: %s.", state.step, listing)
         self.recorder.step(state.step, self.schedule.epoch(state.step), result)
+        if update.samples and (is_due(state.step, STEPS_BETWEEN_SAMPLES) or state.step == self.schedule.total_steps):
+            self.recorder.training_samples(state.step, update.samples)
 
         # A short run must not pass as finished, having learned nothing.
         if state.skipped_in_a_row >= min(self.config.optim.max_skipped_updates, self.schedule.total_steps):

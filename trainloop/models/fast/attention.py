@@ -1,7 +1,7 @@
 """Attention for packed rows: each attends to itself and its shared prefixes, so no mask over the pack is built."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,9 @@ from trainloop.models.fast.blocked_attention import blocked_attention
 from trainloop.models.fast.pack_indices import padded_groups, varlen_bounds
 from trainloop.models.fast.ulysses import attend_across_ranks
 from trainloop.models.sequence_group import SequenceGroup
+
+if TYPE_CHECKING:
+    from trainloop.models.sampling.key_values import KeyValues
 
 PACKED_ATTENTION = "trainloop_packed"
 SHORT_ROW = 256
@@ -31,9 +34,14 @@ def packed_attention(
     layout: Layout | None = None,
     extras: frozenset[str] = frozenset(),
     sequence_group: SequenceGroup | None = None,
+    key_values: "KeyValues | None" = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, width) and returns (1, tokens, heads, width), as transformers' kernels do."""
+    if key_values and key_values.length:  # one new token for each answer that is being sampled
+        return key_values.attend(module, query, key, value, options), None
+    if key_values:
+        key_values.store_prompts(module, key, value)
     if layout is None or attention_mask is not None:
         raise NotImplementedError("the model does not hand the rows' boundaries to its attention layers")
 

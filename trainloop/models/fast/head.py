@@ -30,6 +30,10 @@ class LogitTransform:
         scale = (value("logit_scale", "lm_head_multiplier") or 1.0) / (value("logits_scaling") or 1.0)
         return cls(scale, value("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"))
 
+    def at(self, temperature: float) -> "LogitTransform":
+        """The same, with its result divided by the temperature."""
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
     def __call__(self, logits: Tensor) -> Tensor:
         logits = logits.float() if self.scale == 1 else logits.float() * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
@@ -55,10 +59,10 @@ class HeadOptions:
 
 
 def head_logprobs(
-    head: nn.Module, forward: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, options: HeadOptions
+    head: nn.Module, forward: Callable[[Tensor], Tensor], hidden: Tensor, options: HeadOptions, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The log-probability of each target, (labels,), and their sum. `forward` is the head's own."""
-    if matrix := _as_matrix(head):
+    if matrix := as_matrix(head):
         hidden = hidden.to(compute_dtype(hidden, matrix[0]))
         with torch.autocast(hidden.device.type, enabled=False):
             if hidden.dtype == torch.float16:
@@ -77,12 +81,12 @@ def head_logprobs(
     return logprobs, logprobs.sum()
 
 
-def _as_matrix(head: Any) -> tuple[Tensor, Tensor | None] | None:
+def as_matrix(head: Any) -> tuple[Tensor, Tensor | None] | None:
     """The weight and bias, if the head is exactly one matrix product. One with an adapter is not."""
     if type(head) is nn.Linear:
         return head.weight, head.bias
     if isinstance(head, ModulesToSaveWrapper):
-        return _as_matrix(head.original_module if head.disable_adapters else head.modules_to_save["default"])
+        return as_matrix(head.original_module if head.disable_adapters else head.modules_to_save["default"])
     if isinstance(head, TrainableTokensWrapper) and type((rows := head.token_adapter).base_layer) is nn.Linear:
         return rows.get_merged_weights([] if rows.disable_adapters else ["default"]), rows.base_layer.bias
     return None

@@ -4,6 +4,7 @@ Kernels differ in their last bits, so the choice follows from the hardware and n
 """
 
 import os
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -66,6 +67,12 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right)
     else:
         total += left @ right
+
+
+def laid_out_for_onednn(weight: Tensor) -> Callable[..., Tensor]:
+    """A linear layer. oneDNN otherwise reorders the weight at each call, which outweighs a product with few rows."""
+    reordered = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), None)
+    return lambda inputs, bias: torch.ops.mkldnn._linear_pointwise(inputs, reordered, bias, "none", [], "")
 
 
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

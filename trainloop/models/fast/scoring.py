@@ -3,19 +3,20 @@
 import inspect
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainloop.data.example import Tokens
 from trainloop.errors import UsageError
 from trainloop.models.fast.attention import PACKED_ATTENTION
 from trainloop.models.fast.balancing import balancing_by_row, is_usual_loss
-from trainloop.models.fast.batch import Part, TokenBatch, packed_batch, padded_batch
+from trainloop.models.fast.batch import TokenBatch, packed_batch, padded_batch
 from trainloop.models.fast.head import HeadOptions, LogitTransform, head_logprobs, pick_logprobs
 from trainloop.models.fast.kernels import install_kernels, tile_mlps
 from trainloop.models.fast.ulysses import whole_logprobs, whole_pack, with_own_part
@@ -24,6 +25,9 @@ from trainloop.models.memory.long_rows import offloading
 from trainloop.models.sequence_group import SequenceGroup
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
+
+# Gets the head, its own forward, hidden states and options.
+HeadReplacement = Callable[[nn.Module, Callable[[Tensor], Tensor], Tensor, HeadOptions], tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Scorer:
         self.sequence_group = sequence_group
         self._offloads_above = math.inf
         self.transform = LogitTransform.of(model.config)
+        self.temperature = 1.0  # divides the logits wherever labels are scored
         self._own_attention = model.config._attn_implementation
         config = model.config.get_text_config()
         self._balancing_loss = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
@@ -80,7 +85,7 @@ class Scorer:
         if self.balancing_weight and self._balancing_loss:
             is_usual_loss(self._balancing_loss)  # settled now, and not in the middle of a forward
         self.device_type: str | None = None  # whose chunk size the head takes, if not that of the model's device
-        self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+        self.takes_positions = "position_ids" in inspect.signature(model.forward).parameters
         if fast_path.layout == "packed":
             self._use_attention(PACKED_ATTENTION)
             self._options["extras"] = fast_path.extras
@@ -90,7 +95,9 @@ class Scorer:
 
     def for_model(self, model: Any) -> "Scorer":
         """One for another model of the same architecture. It takes the same batches."""
-        return Scorer(model, self.fast_path, self.balancing_weight, self.sharded, self.sequence_group)
+        scorer = Scorer(model, self.fast_path, self.balancing_weight, self.sharded, self.sequence_group)
+        scorer.temperature = self.temperature
+        return scorer
 
     def make_lean(self, measures: frozenset[str], above: int) -> None:
         """Use these measures for long rows in micro-batches of more than so many tokens."""
@@ -128,14 +135,35 @@ class Scorer:
         """Log-probabilities of the whole vocabulary at each label: (labels, vocabulary). They are not chunked."""
         if self.sequence_group:
             raise UsageError("This task needs the whole vocabulary's distribution. Drop --sequence-parallel.")
-        if self.fast_path.chunked_head:  # the self-check has shown that the head sees every position, in order
-            head = self.model.get_output_embeddings()
-            with head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, -2)[None, batch.positions]):
-                logits = self.model(**batch.inputs, **self._options).logits[0]
-        else:
-            logits = self.model(**batch.inputs, **self._options).logits.flatten(0, 1)[batch.positions]
-        logprobs = logits.float().log_softmax(-1)
+        logprobs = self.logits_at(batch.inputs, batch.positions).float().log_softmax(-1)
         return logprobs if batch.repeats is None else logprobs[batch.repeats]
+
+    def logits_at(self, inputs: dict[str, Any], positions: Tensor | None = None) -> Tensor:
+        """At these places of the flattened batch, or at all: (places, vocabulary)."""
+        options = self._options | ({"output_router_logits": False} if self.balancing_weight else {})
+        if positions is None or not self.fast_path.chunked_head:
+            logits = self.model(**inputs, **options).logits.flatten(0, 1)
+            return logits if positions is None else logits[positions]
+        # The self-check has shown that the head sees every position, in order.
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, hidden: hidden[0].flatten(0, -2)[None, positions]):
+            return self.model(**inputs, **options).logits[0]
+
+    def with_head(self, batch: TokenBatch, replacement: HeadReplacement) -> tuple[tuple[Tensor, ...], Tensor | None]:
+        """For a loss that needs more than the labels' log-probabilities. Returns its results, and the balancing loss.
+
+        `replacement` gets the head, with a hidden state for each label. Where the head cannot be replaced, it gets the
+        logits instead, and an identity for a head.
+        """
+        places = batch.positions if batch.repeats is None else batch.positions[batch.repeats]
+        if self.fast_path.chunked_head:
+            with self._replacing_head(places, replacement, summed=True) as results:
+                outputs = self._run(batch.inputs)
+            return results[0], self._balancing(outputs, batch)
+        outputs, identity = self._run(batch.inputs), nn.Identity()
+        options = replace(self._head_options(places.device, summed=True), transform=LogitTransform())
+        result = replacement(identity, identity, outputs.logits.flatten(0, 1)[places], options)
+        return result, self._balancing(outputs, batch)
 
     @contextmanager
     def own_forward(self) -> Iterator[None]:
@@ -153,17 +181,19 @@ class Scorer:
                 self.model.set_attn_implementation(name)
 
     def _score(self, batch: TokenBatch, summed: bool) -> Scores:
-        can_pack = self._takes_positions and self.model.config._attn_implementation == PACKED_ATTENTION
+        can_pack = self.takes_positions and self.model.config._attn_implementation == PACKED_ATTENTION
         if self.fast_path.layout == "packed" and not can_pack:
             raise NotImplementedError("the model cannot be told where one row ends and the next begins")
         own = batch.part or batch
         if self.fast_path.chunked_head:
-            with self._head_on_labels(own, summed and batch.repeats is None) as results:
+            scoring = partial(head_logprobs, targets=own.targets)
+            with self._replacing_head(own.positions, scoring, summed and batch.repeats is None) as results:
                 outputs = self._run(own.inputs)
             ((logprobs, total),) = results
         else:
             outputs = self._run(own.inputs)
-            logprobs = pick_logprobs(outputs.logits.flatten(0, 1)[own.positions], own.targets)
+            logits = LogitTransform().at(self.temperature)(outputs.logits.flatten(0, 1)[own.positions])
+            logprobs = pick_logprobs(logits, own.targets)
             total = logprobs.sum()
         if self.sequence_group:
             logprobs = whole_logprobs(logprobs, batch, self.sequence_group)
@@ -178,29 +208,31 @@ class Scorer:
         with offloading(shape) if shape.numel() > self._offloads_above else nullcontext():
             return self.model(**inputs, **self._options)
 
+    def _head_options(self, device: torch.device, summed: bool) -> HeadOptions:
+        return HeadOptions(
+            self.transform.at(self.temperature),
+            logits_per_chunk=LOGITS_PER_CHUNK.get(self.device_type or device.type, 2**26),
+            sharded=self.sharded,
+            summed=summed,
+            onednn="onednn" in self.fast_path.extras,
+            fused_softmax="fused_softmax" in self.fast_path.extras,
+        )
+
     @contextmanager
-    def _head_on_labels(self, batch: TokenBatch | Part, summed: bool) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    def _replacing_head(self, places: Tensor, replacement: HeadReplacement, summed: bool) -> Iterator[list[Any]]:
         """Do the chunked work inside the model's own call of its head.
 
         So whatever the model does before its head still happens, and an engine's hooks gather the weight once.
         """
         head = self.model.get_output_embeddings()
         own_forward, was_patched = head.forward, "forward" in vars(head)
-        results: list[tuple[Tensor, Tensor]] = []
+        results: list[tuple[Tensor, ...]] = []
 
-        def forward(hidden: Tensor) -> tuple[Tensor, Tensor]:
-            hidden = hidden.flatten(0, -2).index_select(0, batch.positions)
-            options = HeadOptions(
-                self.transform,
-                logits_per_chunk=LOGITS_PER_CHUNK.get(self.device_type or hidden.device.type, 2**26),
-                sharded=self.sharded,
-                summed=summed,
-                onednn="onednn" in self.fast_path.extras,
-                fused_softmax="fused_softmax" in self.fast_path.extras,
-            )
-            return head_logprobs(head, own_forward, hidden, batch.targets, options)
+        def forward(hidden: Tensor) -> tuple[Tensor, ...]:
+            hidden = hidden.flatten(0, -2).index_select(0, places)
+            return replacement(head, own_forward, hidden, self._head_options(hidden.device, summed))
 
-        def keep_result(_head: Any, _inputs: Any, result: tuple[Tensor, Tensor]) -> Tensor:
+        def keep_result(_head: Any, _inputs: Any, result: tuple[Tensor, ...]) -> Tensor:
             results.append(result)
             return result[0].new_zeros(1, 1, 1)  # stands in for the logits, which nothing reads
 

@@ -69,6 +69,12 @@ class RowShape:
         most = min(max_rows * max(len(example.sequences) for example in sample), MOST_SEQUENCES)
         return cls(longest_row, longest_sequence, 64 * math.ceil(int(shared) / 64), 2 ** int(math.log2(own)), most)
 
+    @classmethod
+    def of_samples(cls, longest: int, usual_prompt: int, longest_answer: int, ctx_len: int) -> Self:
+        """Prompts with sampled answers. Those are taken to be short, as each has its own copy of the prompt's keys."""
+        longest_sequence = min(256 * math.ceil(longest / 256), ctx_len)
+        return cls(longest, longest_sequence, 64 * math.ceil(usual_prompt / 64), max(2, longest_answer // 4))
+
     def micro_batch(self, tokens: int) -> list[Tokens]:
         """The costliest one that computes so many tokens: long sequences, with every token scored."""
         shared = min(self.shared_prefix, tokens // 2, self.longest_sequence - 2)

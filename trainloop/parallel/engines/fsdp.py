@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from trainloop.errors import UsageError
@@ -51,6 +51,10 @@ class FullySharded(Engine):
 
     @contextmanager
     def outside_forward(self) -> Iterator[None]:
+        if not hasattr(self.model, "do_nothing"):  # FSDP takes the first module that runs for the root
+            self.model.do_nothing = lambda: None
+            register_fsdp_forward_method(self.model, "do_nothing")
+            self.model.do_nothing()
         self.model.unshard()
         with self.setup.autocast():
             yield

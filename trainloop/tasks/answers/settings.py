@@ -19,6 +19,7 @@ class AnswerSettings:
         None,
         f"Generate an answer to each test row, and score it: {', '.join(BUILT_IN)}, or file.py:function.",
         needs_test_rows=True,
+        names_code=True,
     )
 
     def __post_init__(self) -> None:

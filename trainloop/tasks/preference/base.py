@@ -23,6 +23,7 @@ from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.preference.reference import LOCAL_FOLDER, ReferenceModel
 from trainloop.tasks.preference.rows import cut_to_limits, read_answers
 from trainloop.tasks.preference.settings import PreferenceSettings
+from trainloop.tasks.sampling.settings import CompletionSettings
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 class PreferenceTask(CausalTask):
     split_seed = 42
     answer_columns: tuple[str, ...]
+    temperature = 1.0  # of the log-probabilities
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -50,7 +52,8 @@ class PreferenceTask(CausalTask):
                 row_format = "text"
                 sequences.append(self.text.encode(answer.prompt, answer.completion))
         drop_if_unwanted(row, has_answer=False, other_uses=named_columns(self.config.data))
-        sequences, notes = cut_to_limits(sequences, self.settings, self.ctx_len, self.text.opening_ids)
+        limits = self.settings.max_prompt_length, self.config.own(CompletionSettings).max_completion_length
+        sequences, notes = cut_to_limits(sequences, *limits, self.ctx_len, self.text.opening_ids)
         return Example(sequences, 1, format=row_format, notes=notes)
 
     def _encode_reply(self, conversation: Conversation) -> Tokens:
@@ -71,6 +74,7 @@ class PreferenceTask(CausalTask):
         if self.reference:  # first, so that it copies an untouched model
             self.reference.load(self.language_model, placement)
         budget = super().load(placement, data)
+        self.score.temperature = self.temperature
         if self.reference:
             self.reference.follow(self.language_model, placement)
             budget = self.language_model.choose_budget(self, placement, data)  # the two may share weights now

@@ -10,7 +10,6 @@ from trainloop.data.text import prompts
 from trainloop.data.text.formats import Completion
 from trainloop.data.text.messages import Conversation, Message, json_list, read_messages
 from trainloop.errors import BadRow, DropRow, abridge
-from trainloop.tasks.preference.settings import PreferenceSettings
 
 
 def read_answers(row: Row, answers: dict[str, Any], settings: DataSettings) -> list[Conversation] | list[Completion]:
@@ -88,15 +87,15 @@ def _is_empty(messages: list[Message]) -> bool:
 
 
 def cut_to_limits(
-    sequences: list[Tokens], settings: PreferenceSettings, ctx_len: int, opening_ids: list[int]
+    sequences: list[Tokens], max_prompt_length: int, max_completion_length: int, ctx_len: int, opening_ids: list[int]
 ) -> tuple[list[Tokens], list[str]]:
     """Cut the prompt at its start, behind any BOS, and each answer at its end, with no end token. Returns notes too."""
     prompt_length = min(sequence.scored.index(True) for sequence in sequences)
     longest = max(map(len, sequences))
-    longest_answer = min(longest - prompt_length, settings.max_completion_length)
-    room_for_prompt = min(settings.max_prompt_length, max(ctx_len - longest_answer, ctx_len // 2))
+    longest_answer = min(longest - prompt_length, max_completion_length)
+    room_for_prompt = min(max_prompt_length, max(ctx_len - longest_answer, ctx_len // 2))
     surplus = max(0, prompt_length - room_for_prompt)
-    end = min(prompt_length + settings.max_completion_length, surplus + ctx_len)
+    end = min(prompt_length + max_completion_length, surplus + ctx_len)
 
     notes = []
     if surplus:

@@ -9,6 +9,7 @@ from trainloop.config.task_spec import TaskSpec
 from trainloop.errors import UsageError
 from trainloop.tasks.answers.settings import AnswerSettings, implied_metrics
 from trainloop.tasks.lm.settings import ANSWER_SETTINGS
+from trainloop.tasks.sampling.settings import CompletionSettings
 
 if TYPE_CHECKING:
     from trainloop.config.config import Config
@@ -16,21 +17,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class PreferenceSettings:
-    """--task grouped-preference and --task dpo"""
+    """--task grouped-preference and --task dpo; the reference and dropout also for --task grpo"""
 
     kl_beta: float = setting(0.0, "The pull towards the reference model; 0.1 for dpo.", minimum=0, shapes_run=True)
     reference_model: str | None = setting(
         None, "A model or an adapter. Default: where the run starts, with any --init-adapter.", names_model=True
     )
     max_prompt_length: int = setting(512, "Longer prompts lose tokens from their start.", minimum=2, encodes=True)
-    max_completion_length: int = setting(1024, "Longer answers lose tokens from their end.", minimum=1, encodes=True)
     disable_dropout: bool = setting(True, "Switch off all dropout, LoRA's too.", shapes_run=True)
     drop_flat_groups: bool = setting(False, "Leave out training groups whose rewards are all equal.", shapes_run=True)
 
 
 class GroupedPreferenceSpec(TaskSpec):
     class_path = "trainloop.tasks.preference.grouped:GroupedPreference"
-    groups = (PreferenceSettings,)
+    groups = (PreferenceSettings, CompletionSettings)
     refuses = ANSWER_SETTINGS
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,7 +48,7 @@ class GroupedPreferenceSpec(TaskSpec):
 
 class DirectPreferenceSpec(TaskSpec):
     class_path = "trainloop.tasks.preference.dpo:DirectPreference"
-    groups = (PreferenceSettings, AnswerSettings)
+    groups = (PreferenceSettings, CompletionSettings, AnswerSettings)
     refuses = (*ANSWER_SETTINGS, "drop_flat_groups")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:

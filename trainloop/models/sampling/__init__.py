@@ -1,0 +1,1 @@
+"""Generates many answers at once, each with randomness of its own."""

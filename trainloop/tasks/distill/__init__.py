@@ -1,0 +1,1 @@
+"""Distillation: a student learns a teacher's probabilities for each next token."""

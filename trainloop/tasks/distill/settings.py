@@ -1,0 +1,51 @@
+"""The settings of --task distill."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from trainloop.config.setting import flag, setting
+from trainloop.config.task_spec import TaskSpec
+from trainloop.errors import UsageError
+from trainloop.tasks.answers.settings import AnswerSettings, implied_metrics
+from trainloop.tasks.lm.settings import PerplexitySettings
+from trainloop.tasks.sampling.settings import CompletionSettings, SamplingSettings
+
+if TYPE_CHECKING:
+    from trainloop.config.config import Config
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillationSettings:
+    """--task distill"""
+
+    teacher: str | None = setting(None, "The model to learn from. It must have the same tokenizer.", names_model=True)
+    distill_temperature: float = setting(1.0, "Softens both models' probabilities.", minimum=0.01, shapes_run=True)
+    reverse_kl: bool = setting(False, "Minimise KL(student || teacher) instead.", shapes_run=True)
+    label_weight: float = setting(
+        0.0,
+        "The share of the loss that is cross-entropy on the rows' labels.",
+        minimum=0,
+        is_share=True,
+        shapes_run=True,
+    )
+    on_policy: bool = setting(False, "Train on the student's own answers to the rows' prompts.", shapes_run=True)
+
+
+class DistillationSpec(TaskSpec):
+    class_path = "trainloop.tasks.distill.task:Distillation"
+    groups = (DistillationSettings, SamplingSettings, CompletionSettings, PerplexitySettings, AnswerSettings)
+    refuses = ("sequence_parallel",)
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return implied_metrics(given) | ({"max_completion_length": 256} if given.get("on_policy") else {})
+
+    def check(self, config: "Config") -> None:
+        settings = config.own(DistillationSettings)
+        if settings.on_policy and settings.label_weight:
+            raise UsageError("With --on-policy the rows' own labels are not trained on. Drop --label-weight.")
+        if not settings.on_policy and (given := config.changed(["temperature", "max_completion_length"])):
+            raise UsageError(
+                f"{flag(given[0])} is for sampling, and has no effect without --on-policy. "
+                "--distill-temperature is that of the loss."
+            )

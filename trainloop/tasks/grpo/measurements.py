@@ -1,0 +1,99 @@
+"""What a step's event says about the answers that were sampled for it."""
+
+import logging
+import math
+from collections import Counter, deque
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+from trainloop.models.sampling.sampler import Sample
+from trainloop.tasks.grpo.rewards import Group, Values
+
+if TYPE_CHECKING:
+    from trainloop.parallel.world import World
+
+logger = logging.getLogger(__name__)
+
+SHOWN_CHARACTERS = 1200
+NEARLY_ALL, OVER_UPDATES = 0.9, 5
+
+
+@dataclass
+class ScoredGroup:
+    prompt_ids: list[int]
+    samples: list[Sample]
+    group: Group
+    values: dict[str, Values]  # by reward; "" is their weighted sum
+    advantages: list[float]
+
+
+def measure(groups: list[ScoredGroup], names: list[str], world: "World") -> dict[str, float]:
+    """Over all ranks' groups. `names` are the keys of their values."""
+    keys = ["groups", "flat", "answers", "tokens", "cut_off", "entropy"]
+    sums: Any = Counter(dict.fromkeys([*keys, *(f"{part} {name}" for name in names for part in ("sum", "count"))], 0))
+    for scored in groups:
+        sums.update(groups=1, flat=not any(scored.advantages), answers=len(scored.samples))
+        for sample in scored.samples:
+            sums.update(tokens=len(sample.ids), cut_off=not sample.stopped, entropy=sample.entropy)
+        for name, values in scored.values.items():
+            sums[f"sum {name}"] += sum(value for value in values if value is not None)
+            sums[f"count {name}"] += sum(value is not None for value in values)
+    sums = world.sum(sums)
+
+    rewards = {event_name(name): _mean(sums[f"sum {name}"], sums[f"count {name}"]) for name in names}
+    return rewards | {
+        "flat_groups": sums["flat"] / sums["groups"],
+        "answer_length": sums["tokens"] / sums["answers"],
+        "cut_off": sums["cut_off"] / sums["answers"],
+        "entropy": sums["entropy"] / sums["tokens"],
+    }
+
+
+def event_name(reward: str) -> str:
+    return f"reward_{reward}" if reward else "reward"
+
+
+def _mean(total: float, count: float) -> float:
+    return total / count if count else math.nan
+
+
+def best_and_worst(groups: list[ScoredGroup], world: "World") -> list[dict[str, Any]]:
+    local = [
+        {"reward": reward, "source": scored.group.source, "generated": text[:SHOWN_CHARACTERS]}
+        | {"prompt": as_text(scored.group.row["prompt"])[-SHOWN_CHARACTERS:]}
+        for scored in groups
+        for reward, text in zip(scored.values[""], scored.group.texts, strict=True)
+        if reward is not None
+    ]
+
+    def extremes(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        ranked = sorted(samples, key=itemgetter("reward", "source", "generated"), reverse=True)
+        return ranked if len(ranked) <= 4 else ranked[:2] + ranked[-2:]
+
+    return extremes(world.gather_lists(extremes(local)))
+
+
+def as_text(prompt: str | list[dict[str, Any]]) -> str:
+    return prompt if isinstance(prompt, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
+
+
+class FlatGroupWatch:
+    """Warns once for each stretch of updates that teach next to nothing."""
+
+    def __init__(self) -> None:
+        self.recent: deque[float] = deque(maxlen=OVER_UPDATES)
+        self.has_warned = False
+
+    def __call__(self, share: float, is_last_update: bool) -> None:
+        self.recent.append(share)
+        mean = sum(self.recent) / len(self.recent)
+        if mean < NEARLY_ALL:
+            self.has_warned = False
+        elif not self.has_warned and (len(self.recent) == OVER_UPDATES or is_last_update):
+            self.has_warned = True
+            logger.warning(
+                "In %.0f%% of recent groups all answers have the same reward, and such groups teach nothing. The "
+                "prompts are too hard or too easy, or the reward misses the answers. Look at the report's samples.",
+                100 * mean,
+            )

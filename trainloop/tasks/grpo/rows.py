@@ -1,0 +1,52 @@
+"""Reads a row as a prompt, with the other columns for the rewards."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from trainloop.config.groups import DataSettings
+from trainloop.data.io.files import Row, column_name
+from trainloop.data.text import prompts
+from trainloop.data.text.messages import SCORED_PARTS, Conversation
+from trainloop.errors import BadRow, abridge
+
+REFERENCE_COLUMNS = ("answer", "solution", "completion", "output", "response", "target", "reference")
+
+
+def read_row(row: Row, settings: DataSettings, needs_reference: bool) -> tuple[str | Conversation, dict[str, Any]]:
+    """What to generate from, and what the rewards get. An assistant's turn at the end of a chat is the reference."""
+    prompt = prompts.find_prompt(row, settings)
+    if prompt is None and "prompt" not in row:
+        raise BadRow(f"there is no column 'prompt'; found {abridge(row) or 'none'}. Name another with --prompt-field.")
+    if not prompt or (isinstance(prompt, str) and not prompt.strip()):
+        raise BadRow("the prompt is empty. Fill it in or remove the row.")
+    own_answer = None
+    if not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+        prompt, own_answer = prompt[:-1], prompt[-1]["content"]
+
+    columns = {name: value for name, value in row.items() if name != "prompt"}
+    extra = {"prompt": prompt, "columns": json.loads(json.dumps(columns, default=str))}
+    if not isinstance(prompt, str):
+        extra["prompt"] = [{key: turn[key] for key in turn if key not in ("train", SCORED_PARTS)} for turn in prompt]
+    reference = _reference(row, settings, own_answer)
+    if reference is not None:
+        extra["reference"] = reference
+    elif needs_reference:
+        raise BadRow(
+            f"the reward needs the right answer, and the row has none among {abridge(row)}. "
+            "Name its column with --completion-field."
+        )
+
+    if isinstance(prompt, str) and not (settings.chat or prompts.has_chat_context(row)):
+        return prompt, extra
+    return replace(prompts.make_conversation(row, prompts.as_messages(prompt), settings), turns=[]), extra
+
+
+def _reference(row: Row, settings: DataSettings, own_answer: str | None) -> str | None:
+    names = [column_name(settings.completion_field)] if settings.completion_field else REFERENCE_COLUMNS
+    value = next((row[name] for name in names if prompts.has_value(row, name)), own_answer)
+    if value and isinstance(value, list) and prompts.holds_messages(value) and "content" in value[-1]:
+        value = value[-1]["content"]
+    if value is None:
+        return None
+    return value.rpartition("</think>")[2].strip() if isinstance(value, str) else json.dumps(value, default=str)

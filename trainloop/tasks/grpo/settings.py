@@ -1,0 +1,66 @@
+"""The settings of --task grpo."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from trainloop.config.setting import PATTERN, is_code, setting
+from trainloop.config.task_spec import TaskSpec
+from trainloop.errors import UsageError, suggest
+from trainloop.tasks.preference.settings import PreferenceSettings
+from trainloop.tasks.sampling.settings import CompletionSettings, SamplingSettings
+
+if TYPE_CHECKING:
+    from trainloop.config.config import Config
+
+WITH_A_REFERENCE = ("number", "exact_match", "json")
+BUILT_IN = (*WITH_A_REFERENCE, "json_valid")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrpoSettings:
+    """--task grpo"""
+
+    reward: list[str] | None = setting(
+        None, f"What scores an answer: file.py:function, {', '.join(BUILT_IN)}, or {PATTERN}REGEX.", names_code=True
+    )
+    reward_weights: list[float] | None = setting(None, "One for each reward. Default: 1.", shapes_run=True)
+    num_generations: int = setting(8, "Answers to sample for each prompt.", minimum=2, shapes_run=True)
+    scale_rewards: bool = setting(True, "Divide advantages by their group's standard deviation.", shapes_run=True)
+    mask_truncated_completions: bool = setting(False, "Do not train on answers that were cut off.", shapes_run=True)
+
+
+class GrpoSpec(TaskSpec):
+    class_path = "trainloop.tasks.grpo.task:Grpo"
+    groups = (GrpoSettings, SamplingSettings, CompletionSettings, PreferenceSettings)
+    refuses = ("train_on", "long_rows", "sequence_parallel", "max_prompt_length", "drop_flat_groups")
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"lr": 5e-5 if given.get("lora") else 1e-6, "max_completion_length": 256}
+
+    def check(self, config: "Config") -> None:
+        settings = config.own(GrpoSettings)
+        for reward in settings.reward or []:
+            if reward.startswith(PATTERN):
+                _check_pattern(reward.removeprefix(PATTERN))
+            elif not is_code(reward) and reward not in BUILT_IN:
+                raise UsageError(
+                    f"--reward does not know {reward}.{suggest(reward, BUILT_IN)} "
+                    f"Use {', '.join(BUILT_IN)}, {PATTERN}REGEX, or file.py:function for your own."
+                )
+        weights, count = settings.reward_weights, len(settings.reward or [])
+        if weights and count and (len(weights) != count or not all(map(math.isfinite, weights))):
+            raise UsageError(f"--reward-weights needs one finite number for each of the {count} rewards.")
+
+    def ignores(self, config: "Config") -> list[str]:
+        ignored = [*super().ignores(config), "max_new_tokens"]
+        return ignored if config.own(PreferenceSettings).kl_beta else [*ignored, "reference_model"]
+
+
+def _check_pattern(pattern: str) -> None:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise UsageError(f"--reward {PATTERN}{pattern} is no regular expression: {error}. Correct it.") from None

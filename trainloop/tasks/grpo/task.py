@@ -1,0 +1,243 @@
+"""GRPO (Shao et al., 2024): sample several answers to a prompt, and make those above their mean reward likelier."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from trainloop.config.config import Config
+from trainloop.config.setting import is_code
+from trainloop.data.dataset import Data, Examples
+from trainloop.data.example import Example, Tokens
+from trainloop.data.io.files import Row
+from trainloop.data.schedule import Schedule
+from trainloop.data.text.marks import drop_if_unwanted
+from trainloop.data.text.prompts import named_columns
+from trainloop.errors import DropRow
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.memory.budget import Budget
+from trainloop.models.sampling.sampler import Sample
+from trainloop.tasks.answers.metrics import SHARE_STOPPED
+from trainloop.tasks.base import Sums, Update
+from trainloop.tasks.grpo.measurements import FlatGroupWatch, ScoredGroup, as_text, best_and_worst, event_name, measure
+from trainloop.tasks.grpo.rewards import Group, Rewards, Values
+from trainloop.tasks.grpo.rows import REFERENCE_COLUMNS, read_row
+from trainloop.tasks.grpo.settings import WITH_A_REFERENCE, GrpoSettings
+from trainloop.tasks.preference.base import PreferenceTask
+from trainloop.tasks.row_metrics import Answer, Counts, RowMetric
+from trainloop.tasks.sampling.rollout import request_for, require_sampler, sample_answers
+from trainloop.tasks.sampling.settings import CompletionSettings, SamplingSettings
+
+if TYPE_CHECKING:
+    from trainloop.training.inference import Inference
+
+ROWS_TRIED = 3  # by `trainloop check`
+
+
+def advantages(rewards: Values, scaled: bool) -> list[float]:
+    """An answer that no reward applies to gets 0, and does not count in its group."""
+    known = [reward for reward in rewards if reward is not None]
+    if len(known) < 2:
+        return [0.0] * len(rewards)
+    mean = statistics.mean(known)  # exact, so equal rewards give exactly 0
+    spread = statistics.stdev(known) + 1e-4 if scaled else 1.0
+    return [0.0 if reward is None else (reward - mean) / spread for reward in rewards]
+
+
+class Grpo(PreferenceTask):
+    headline = "reward"
+    higher_is_better = True
+    sums_in_evaluation = False
+    answer_columns = REFERENCE_COLUMNS
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.grpo = config.own(GrpoSettings)
+        self.temperature = config.own(SamplingSettings).temperature
+        self.language_model.sampled_tokens = config.own(CompletionSettings).max_completion_length
+        self.watch_flat_groups = FlatGroupWatch()
+        self._tried: list[Example] = []
+
+    @cached_property
+    def rewards(self) -> Rewards:
+        return Rewards(self.grpo)
+
+    @property
+    def _reward_names(self) -> list[str]:
+        return ["", *(reward.name for reward in self.rewards.rewards)]
+
+    # Rows
+
+    def encoding_key(self) -> dict[str, Any]:
+        return super().encoding_key() | {"needs_reference": self._needs_reference}
+
+    @cached_property
+    def _needs_reference(self) -> bool:
+        return any(reward in WITH_A_REFERENCE for reward in self.grpo.reward or [])
+
+    def encode(self, row: Row) -> Example:
+        prompt, extra = read_row(row, self.config.data, self._needs_reference)
+        drop_if_unwanted(row, has_answer=False, other_uses=named_columns(self.config.data))
+        if isinstance(prompt, str):
+            ids, notes = self.text.encode_prompt(prompt), []
+        else:
+            tokens = self.chat.encode_prompt(prompt)
+            ids, notes = tokens.ids, [*prompt.notes, *tokens.notes]
+        if len(ids) >= self.ctx_len:
+            raise DropRow(f"its prompt fills --ctx-len {self.ctx_len}; raise it to keep such rows")
+        if len(ids) + self.language_model.sampled_tokens > self.ctx_len:
+            notes.append(f"leave less than --max-completion-length for an answer within --ctx-len {self.ctx_len}")
+        return Example(
+            [Tokens(ids, [False] * len(ids))], 1, extra, "text" if isinstance(prompt, str) else "chat", notes
+        )
+
+    def arrange_data(self, data: Data) -> Data:
+        self._note_columns(data.train)
+        self._tried = data.train.fetch(range(min(ROWS_TRIED, len(data.train))))
+        return data
+
+    def _note_columns(self, examples: Examples) -> None:
+        self.rewards.columns |= {name for part in examples.parts for row in part.extras() for name in row["columns"]}
+
+    def make_schedule(self, data: Data) -> Schedule:
+        schedule = super().make_schedule(data)
+        self.rewards.total_steps = schedule.total_steps
+        return schedule
+
+    # Training
+
+    def load(self, placement: DeviceSetup, data: Data) -> Budget:
+        budget = super().load(placement, data)
+        require_sampler(self.language_model)
+        return budget
+
+    def make_examples(self, update: Update, inference: "Inference") -> Update:
+        model, world, started = self.language_model, inference.world, time.perf_counter()
+        requests = [request_for(model, row.sequences[0].ids, update.step, row.row) for row in update.local_examples]
+        samples = sample_answers(model, requests, self.grpo.num_generations, inference)
+        sampled = time.perf_counter()
+        groups = self._scored(update.local_examples, samples, update.step - 1)
+        world.wait_for_everyone(may_idle=True)  # a reward may wait for a server
+        seconds = {"sampling_time": sampled - started, "reward_time": time.perf_counter() - sampled}
+
+        examples, num_targets, num_tokens = [], 0, 0
+        for scored in groups:
+            for sample, advantage in zip(scored.samples, scored.advantages, strict=True):
+                num_tokens += len(scored.prompt_ids) + len(sample.ids)
+                if self.grpo.mask_truncated_completions and not sample.stopped:
+                    continue
+                num_targets += len(sample.ids)
+                if advantage or self.settings.kl_beta:  # the others count in the mean, but have no gradient
+                    sequence = sample.after(scored.prompt_ids)
+                    examples.append(Example([sequence], len(sample.ids), {"advantage": advantage}))
+
+        totals = world.sum({"targets": num_targets, "tokens": num_tokens})
+        measurements = measure(groups, self._reward_names, world)
+        self.watch_flat_groups(measurements["flat_groups"], update.step == self.rewards.total_steps)
+        return replace(
+            update,
+            local_examples=examples,
+            global_num_targets=int(totals["targets"]),
+            global_num_tokens=int(totals["tokens"]),
+            measurements=measurements | seconds,
+            samples=best_and_worst(groups, world),
+        )
+
+    def _scored(self, rows: list[Example], samples: list[list[Sample]], steps_done: int) -> list[ScoredGroup]:
+        groups = []
+        for row, answers in zip(rows, samples, strict=True):
+            texts = [self._text(answer.ids[:-1] if answer.stopped else answer.ids) for answer in answers]
+            groups.append(Group(row.source, row.extra, texts, [answer.ids for answer in answers]))
+        scored = []
+        for row, answers, group, values in zip(rows, samples, groups, self.rewards(groups, steps_done), strict=True):
+            totals = self.rewards.total(values)
+            of_answers = advantages(totals, self.grpo.scale_rewards)
+            scored.append(ScoredGroup(row.sequences[0].ids, answers, group, {"": totals} | values, of_answers))
+        return scored
+
+    def _text(self, ids: list[int]) -> str:
+        """Without control tokens, but with those that the user has added."""
+        own = self.language_model.vocabulary.trained_ids
+        return self.tokenizer.decode([token for token in ids if token not in self._control_ids or token in own])
+
+    @cached_property
+    def _control_ids(self) -> set[int]:
+        return {token_id for token_id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
+        return super().split(examples, budget, max_rows * self.grpo.num_generations)  # -bs counts prompts
+
+    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+        if "advantage" not in examples[0].extra:  # a filler, which has no answer
+            examples = [Example([Tokens([0, 0], [False, True])], 1, {"advantage": 0.0})]
+        of_answers = torch.tensor([example.extra["advantage"] for example in examples])
+        return {"tokens": self.collate_tokens(examples), "advantages": of_answers}
+
+    def forward(self, batch: dict[str, Any]) -> Sums:
+        reference = self.reference_logprobs(batch["tokens"]) if self.settings.kl_beta else None
+        scores = self.score(batch["tokens"])
+        # The answers come from these very weights, so each ratio is 1. Its gradient is that of the log-probability.
+        ratios = (scores.logprobs - scores.logprobs.detach()).exp()
+        sums = {"loss": -(batch["advantages"][scores.owners] * ratios).sum()}
+        if reference is not None:
+            difference = reference - scores.logprobs
+            sums["kl"] = (difference.expm1() - difference).sum()
+            sums["loss"] = sums["loss"] + self.settings.kl_beta * sums["kl"]
+        if scores.balancing is not None:
+            sums["aux_loss"] = scores.balancing[scores.owners].sum()
+        return sums
+
+    def identity(self) -> dict[str, Any]:
+        """A function may be corrected or moved, but not swapped for one of another name."""
+        names = [reward.rpartition(":")[2] if is_code(reward) else reward for reward in self.grpo.reward or []]
+        return super().identity() | {"list_of_rewards": names}
+
+    # Evaluation: the rewards of the greedy answers
+
+    def prepare_tests(self, tests: dict[str, Examples]) -> None:
+        self._tests = tests
+        for examples in tests.values():
+            self._note_columns(examples)
+        metrics = [RowMetric(event_name(name), partial(self._count, name)) for name in self._reward_names]
+        self.row_metrics = [*metrics, SHARE_STOPPED]
+
+    def answer_test_set(self, name: str, inference: "Inference") -> list[Answer]:
+        rows = self._tests[name].fetch(range(self.config.rows_to_evaluate(len(self._tests[name]))))
+        answer = partial(self.language_model.answer_ids, max_new_tokens=self.language_model.sampled_tokens)
+        results = inference.map_over_ranks(answer, [row.sequences[0].ids for row in rows])
+        answers = []
+        for row, (ids, stopped) in zip(rows, results, strict=True):
+            texts = as_text(row.extra["prompt"]), row.extra.get("reference", ""), self._text(ids)
+            with_end = ids + self.language_model.stop_tokens()[:1] if stopped else ids  # as in training
+            group = Group(row.source, row.extra, [texts[2]], [with_end])
+            answers.append(Answer(row.row, row.source, *texts, stopped, details={"group": group}))
+        return answers
+
+    def _count(self, name: str, answer: Answer) -> Counts | None:
+        if "values" not in answer.details:
+            (values,) = self.rewards([answer.details["group"]], self.rewards.total_steps)
+            answer.details["values"] = {"": self.rewards.total(values)} | values
+        (value,) = answer.details["values"][name]
+        return None if value is None else (value, 1)
+
+    def sample(self, example: Example) -> dict[str, str] | None:
+        prompt = example.sequences[0].ids
+        ((answer, _),) = self.language_model.answer([prompt], self.language_model.sampled_tokens)
+        reference = example.extra.get("reference", "")
+        return {"prompt": self.tokenizer.decode(prompt), "generated": answer, "reference": reference}
+
+    def describe(self) -> dict[str, str]:
+        lines = []
+        for row in self._tried:
+            texts = [text for text in (row.extra.get("reference"), "I do not know.", "") if text is not None]
+            ids = [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+            (values,) = self.rewards([Group(row.source, row.extra, texts, ids)], 0)
+            lines.append(f"-- {row.source}")
+            for index, text in enumerate(texts):
+                scores = ", ".join(f"{name} {of_answers[index]}" for name, of_answers in values.items())
+                lines.append(f"{text[-60:]!r}: {scores}")
+        return {"Rewards for trial answers": "\n".join(lines) or "There are no rows to try."} | super().describe()

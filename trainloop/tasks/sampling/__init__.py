@@ -1,0 +1,1 @@
+"""What the tasks that train on the model's own answers share."""
