@@ -61,7 +61,7 @@ def stage_commands(stage, scratch, on_cpu):
     if stage == "libraries":
         return [[*pytest, "-m", "not slow", *LIBRARY_TESTS]]
     if stage == "cuda":
-        return [[*pytest, "tests/test_cuda.py"]]
+        return [[*pytest, "tests/test_cuda.py", "tests/models/test_softmax_kernel.py"]]
     model = scratch / "random-model"
     make_model = [sys.executable, "-m", "benchmarks.random_model", model]
     rows = 120

@@ -148,6 +148,16 @@ def test_the_best_metric_implies_its_metric_and_answers_get_room(runs, command):
     assert "max_new_tokens: 64" not in (runs["long"].path / "config.yaml").read_text()
     with pytest.raises(UsageError, match=r"'perplexty' is the --best-metric.*Did you mean perplexity"):
         runs.train("typo", best_metric="perplexty")
+    assert not (runs["typo"].path / "metrics.jsonl").exists()  # before any training
+    by_set = runs.train(
+        "sets",
+        test_path=[f"a={path}", runs.common["test_path"]],
+        best_metric="a/eval_loss",
+        eval_steps=1,
+        export_best=True,
+    )
+    losses = by_set.column("a/eval_loss", "eval")
+    assert by_set.summary["exported_step"] == 1 + losses.index(min(losses))
 
 
 def test_scoring_answers_leaves_the_run_alone_and_may_begin_at_a_resume(runs):

@@ -10,6 +10,7 @@ from tests import reference, tiny
 from tests.faults import injected
 from tests.models.test_kernels import SYSTEM
 from tests.runs import LORA, assert_same_run
+from tests.tasks.rows import set_up
 from trainloop.models.memory.model import DEVICE_KINDS
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -86,3 +87,10 @@ def test_the_plan_foresees_the_peak(runs, model_folder, command, lora):
     torch.cuda.reset_peak_memory_stats()
     allocated = runs.train(lora_config=lora, **settings).summary["peak_memory_bytes"]
     assert plan["peak_gb"] * 1e9 - DEVICE_KINDS["cuda"].runtime_bytes == pytest.approx(allocated, rel=0.15)
+
+
+@needs_gpu
+@pytest.mark.parametrize("task", ["grpo", "distill"])
+def test_the_tasks_that_sample_or_distil_give_the_plain_paths_run(runs, task):
+    set_up(runs, task, lora_config=LORA)
+    assert_same_run(runs.train(), runs.train("plain", no_fast_path=True))

@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -26,14 +27,31 @@ class Hub(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
+    def do_HEAD(self):
+        """Starts the download of a file, and returns its content."""
+        _, owner, name, _, _, file = urlparse(self.path).path.split("/")
+        content = self.server.repos[f"{owner}/{name}"]["files"][file]
+        self.send_response(200)
+        headers = {"Content-Length": len(content), "ETag": hashlib.sha1(content).hexdigest(), "X-Repo-Commit": COMMIT}
+        for key, value in headers.items():
+            self.send_header(key, value)
+        self.end_headers()
+        return content
+
     def do_GET(self):
+        if "/resolve/" in self.path:
+            return self.wfile.write(self.do_HEAD())
         _, _, kind, *rest = urlparse(self.path).path.split("/")
         repo = self.server.repos.get("/".join(rest[:2]))
         if kind != "models" or repo is None:
             return self.reply({"error": "not found"}, 404)
         if "tree" in rest:
-            return self.reply([{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in repo["files"]])
-        return self.reply({"id": "/".join(rest[:2]), "private": repo["private"], "sha": COMMIT})
+            entries = [
+                (name, len(content), hashlib.sha1(content).hexdigest()) for name, content in repo["files"].items()
+            ]
+            return self.reply([{"type": "file", "path": name, "size": size, "oid": oid} for name, size, oid in entries])
+        siblings = [{"rfilename": name} for name in repo["files"]]
+        return self.reply({"id": "/".join(rest[:2]), "private": repo["private"], "sha": COMMIT, "siblings": siblings})
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -65,11 +83,15 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def repos(monkeypatch):
+def repos(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.repos = {}
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", constants.ENDPOINT + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", "right")
         yield server.repos
@@ -82,6 +104,8 @@ def test_the_export_goes_up_whole_and_private_and_nothing_else_does(runs, comman
     (run.model / "secret.txt").write_text("mine")
     assert "me/tuned (private)" in command("export", run.path, "--to", "hub", "--repo", "tuned")
     assert repos == {"me/tuned": {"private": True, "files": written}} and b"library_name" in written["README.md"]
+    flags = ["--prompt", "a cat", "--max-new-tokens", 5]  # as plain text, which only its record tells
+    assert command("generate", "me/tuned", *flags) == command("generate", run.path, *flags)
 
 
 def test_a_public_repository_must_be_asked_for_and_loses_its_stale_weights(runs, command, repos):

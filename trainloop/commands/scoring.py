@@ -1,5 +1,6 @@
 """Scores one model on test rows, encoded as its training rows were. For `evaluate` and `compare`."""
 
+from dataclasses import replace
 from typing import Any
 
 from trainloop.config.config import Config
@@ -84,4 +85,6 @@ def score(config: Config, world: World, required_metrics: list[str] | None) -> S
         engine.tune_process(budget.is_tight)
         batcher = MicroBatcher(config, task, engine, budget, data.train)
         inference = Inference(task, engine, batcher, PhaseTimer(world.device))
-        return Scored(evaluation.evaluate(task, data.tests, inference, with_losses=True), task.row_metrics, data.tests)
+        result = evaluation.evaluate(task, data.tests, inference, with_losses=True)
+    # The counting is done, and its functions may hold on to the model.
+    return Scored(result, [replace(metric, count=lambda answer: None) for metric in task.row_metrics], data.tests)

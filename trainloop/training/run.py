@@ -41,13 +41,14 @@ from trainloop.tasks.base import Task
 from trainloop.tasks.find import prepare_task
 from trainloop.tasks.snapshots import describe_origin
 from trainloop.training.checkpointer import Checkpointer
+from trainloop.training.evaluation import evaluate
 from trainloop.training.finish import finish, summarise
 from trainloop.training.inference import Inference
 from trainloop.training.loop import Trainer
 from trainloop.training.micro_batches import MicroBatcher
 from trainloop.training.outputs import Outputs
 from trainloop.training.shared_folder import is_shared, newest_whole_checkpoint
-from trainloop.training.stopping import Callbacks, Stopping, evaluation_ends_run
+from trainloop.training.stopping import Callbacks, Stopping, check_metric_names, evaluation_ends_run
 
 logger = logging.getLogger(__name__)
 
@@ -137,6 +138,7 @@ class Run:
             trainer.create_optimizer_state()
             trainer.checkpointer.restore_optimizer(manifest, state)
             logger.info("Resuming after step %d.", state.step)
+        _check_best_metric(trainer)
         self._take_over_folder(trainer, is_resumed=manifest is not None)
         return trainer
 
@@ -232,6 +234,15 @@ class Run:
             else:
                 status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
                 self.outputs.finish(summarise(self.trainer, status) | {"error": describe(error)})
+
+
+def _check_best_metric(trainer: Trainer) -> None:
+    """Only an evaluation shows all names. A mistyped one must not wait for the first, which may be hours away."""
+    task, name = trainer.task, trainer.config.run.best_metric
+    known = [None, type(task).headline, *(metric.name for metric in task.row_metrics)]
+    if name not in known and not any(name in evaluation for evaluation in trainer.state.evaluations):
+        result = evaluate(task, trainer.data.tests, replace(trainer.inference, stopping=None))
+        check_metric_names(trainer.config, task, result.metrics)
 
 
 def _further_files(trainer: Trainer) -> dict[str, Iterable[str]]:

@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from sacrebleu.metrics import CHRF
-
 from trainloop.errors import UsageError, describe
 from trainloop.tasks.answers import scores
 from trainloop.tasks.answers.settings import metric_name
@@ -50,6 +48,8 @@ def _mean_of(name: str) -> RowMetric:
 
 def chrf() -> RowMetric:
     """Of the whole corpus, from 0 to 100, in the two steps that sacrebleu's own significance tests take."""
+    from sacrebleu.metrics import CHRF
+
     metric = CHRF()
 
     def count(answer: Answer) -> Counts:
