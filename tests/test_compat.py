@@ -140,11 +140,3 @@ def test_placing_matrices(model_folder, family):
     expected = {name: -weight if weight.dim() > 1 else weight for name, weight in plain.named_parameters()}
     torch.testing.assert_close(dict(model.named_parameters()), expected, atol=0, rtol=0)
     assert set(seen.values()) == {(torch.bfloat16, torch.float32)}  # nothing was converted beforehand
-
-
-def test_rotating_with():
-    model, ids = tiny.model(), torch.tensor([[5, 6, 7]])
-    before = model(ids).logits
-    with compat.rotating_with(lambda query, key, cos, sin: (query, key), type(model.model.layers[0].self_attn)):
-        assert not torch.allclose(model(ids).logits, before)
-    assert torch.equal(model(ids).logits, before)

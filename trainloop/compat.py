@@ -98,11 +98,6 @@ def placing_matrices(place: Callable[[str, Tensor, torch.dtype], nn.Parameter]) 
         yield
 
 
-def rotating_with(rotate: Callable[..., Any], attention_class: type) -> AbstractContextManager[None]:
-    """Attention layers take their rotary embedding from a global of their module, which only hub kernels can swap."""
-    return _replaced(attention_class.__module__, "apply_rotary_pos_emb", rotate)
-
-
 def mark_as_edited(generation_config: Any) -> None:
     """Otherwise loading derives the generation config from config.json again, and loses our stop tokens."""
     generation_config._from_model_config = False

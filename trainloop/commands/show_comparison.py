@@ -57,29 +57,31 @@ def compare_sets(base: Scored, runs: dict[str, Scored]) -> list[ComparedSet]:
 
 
 def _answer_rows(set_name: str, lines: list[Line], base: Scored, runs: dict[str, Scored]) -> list[dict[str, Any]]:
-    judging = [
-        line for line in lines if line.metric in {metric.name for metric in base.row_metrics} - {SHARE_STOPPED.name}
-    ]
-    answers = {
-        run: {each.row: each for each in scored.evaluation.answers.get(set_name, [])} for run, scored in runs.items()
-    }
+    """Those that got worse in any run come first, and then those that got better."""
+    names = {metric.name for metric in base.row_metrics} - {SHARE_STOPPED.name}
+    judging = [line for line in lines if line.metric in names]
+    answers = {}
+    for run, scored in runs.items():
+        answers[run] = {answer.row: answer for answer in scored.evaluation.answers.get(set_name, [])}
 
-    def gains(run: str, row: int) -> tuple[float, ...]:
-        """Tuples compare by the first metric in which they differ."""
-        return tuple(line.runs[run].gain_by_row.get(row, 0.0) for line in judging)
-
-    unchanged = (0.0,) * len(judging)
     rows: list[dict[str, Any]] = []
     for before in base.evaluation.answers[set_name]:
-        if all(before.row in by_row for by_row in answers.values()):
-            by_run = {run: gains(run, before.row) for run in runs}
-            changes = [
-                "worse" if gain < unchanged else "better" if gain > unchanged else "" for gain in by_run.values()
-            ]
-            afters = [answers[run][before.row] for run in runs]
-            order = ("worse" not in changes, not any(changes), min(by_run.values()))
-            rows.append({"before": before, "after": list(zip(afters, changes, strict=True)), "order": order})
+        if not all(before.row in by_row for by_row in answers.values()):
+            continue
+        gains = [[line.runs[run].gain_by_row.get(before.row, 0.0) for line in judging] for run in runs]
+        changes = list(map(_change, gains))
+        afters = [answers[run][before.row] for run in runs]
+        order = ("worse" not in changes, not any(changes), min(gains))
+        rows.append({"before": before, "after": list(zip(afters, changes, strict=True)), "order": order})
     return sorted(rows, key=lambda row: row["order"])[:MOST_ROWS_SHOWN]
+
+
+def _change(gains: list[float]) -> str:
+    """The first metric that has changed decides."""
+    gain = next(filter(None, gains), 0.0)
+    if gain == 0:
+        return ""
+    return "better" if gain > 0 else "worse"
 
 
 def _text_rows(set_name: str, differences: list[Difference], base: Scored) -> list[dict[str, Any]]:
@@ -92,11 +94,8 @@ def _text_rows(set_name: str, differences: list[Difference], base: Scored) -> li
     rows: list[dict[str, Any]] = []
     for number, source, row in base.tests[set_name].parts[0].read_again() if shown else []:
         if number in shown:
-            text = (
-                row["text"]
-                if list(row) == ["text"]
-                else json.dumps(dict(dict.items(row)), ensure_ascii=False, default=str)
-            )
+            as_json = json.dumps(dict(dict.items(row)), ensure_ascii=False, default=str)
+            text = row["text"] if list(row) == ["text"] else as_json
             rows.append({"source": source, "text": text, "rise": rises[number]})
     return sorted(rows, key=lambda row: -row["rise"])
 

@@ -1,7 +1,6 @@
 """Swaps a model's layers for faster ones that compute the same. The start-up check holds them to that."""
 
 import inspect
-import sys
 from collections.abc import Callable, Collection
 from functools import cache, partial
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainloop import compat
 from trainloop.models.fast.linear import FoldedLoraLinear, OneDnnLinear
 from trainloop.models.memory.long_rows import in_tiles
 
@@ -30,8 +28,6 @@ def install_kernels(model: Any, techniques: Collection[str]) -> None:
             module.__class__ = _with_forward(module.__class__, norm)
         elif "liger" in techniques and _repeats_llama(module, "MLP") and "SiLU" in type(module.act_fn).__name__:
             module.__class__ = _with_forward(module.__class__, _liger_mlp)
-        elif "liger" in techniques and _rotates_like_llama(module):
-            module.__class__ = _with_forward(module.__class__, _liger_attention)
 
 
 def tile_mlps(model: nn.Module, above: float) -> None:
@@ -75,25 +71,8 @@ def _repeats_llama(module: Any, part: str) -> bool:
         return False
     from transformers.models.llama import modeling_llama
 
-    return _same_code(type(module).forward, getattr(modeling_llama, f"Llama{part}").forward)
-
-
-def _rotates_like_llama(module: Any) -> bool:
-    if not type(module).__name__.endswith("Attention") or "replaces" in vars(type(module)):
-        return False
-    from transformers.models.llama import modeling_llama
-
-    family = vars(sys.modules[type(module).__module__])
-    functions = ("apply_rotary_pos_emb", "rotate_half")
-    return all(name in family and _same_code(family[name], vars(modeling_llama)[name]) for name in functions)
-
-
-def _same_code(one: Any, other: Any) -> bool:
-    def instructions(function: Any) -> tuple[Any, ...]:
-        code = inspect.unwrap(getattr(function, "forward", function)).__code__
-        return code.co_code, code.co_names, [value for value in code.co_consts if not isinstance(value, str)]
-
-    return instructions(one) == instructions(other)
+    ours, llamas = type(module).forward.__code__, getattr(modeling_llama, f"Llama{part}").forward.__code__
+    return (ours.co_code, ours.co_names, ours.co_consts) == (llamas.co_code, llamas.co_names, llamas.co_consts)
 
 
 @cache
@@ -111,13 +90,6 @@ def _liger_mlp(self: Any, x: Tensor) -> Tensor:
     from liger_kernel.transformers.functional import liger_swiglu
 
     return self.down_proj(liger_swiglu(self.gate_proj(x), self.up_proj(x)))
-
-
-def _liger_attention(self: Any, *args: Any, **kwargs: Any) -> Any:
-    from liger_kernel.transformers.functional import liger_rope
-
-    with compat.rotating_with(liger_rope, self.replaces):
-        return self.replaces.forward(self, *args, **kwargs)
 
 
 def torchs_fused_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

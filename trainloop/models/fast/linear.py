@@ -6,7 +6,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from trainloop.models.fast.matmul import product, sum_of_products, transposed_product
+from trainloop.models.fast.matmul import product, transposed_product
 
 
 def compute_dtype(inputs: Tensor, weight: Tensor) -> torch.dtype:
@@ -64,15 +64,14 @@ class _Linear(torch.autograd.Function):
         onednn: bool,
     ) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
+        y = product(rows, weight.T, onednn, bias)
         kept = low_rank = None
-        if a is None or b is None:
-            y = product(rows, weight.T, onednn, bias)
-        else:
+        if a is not None and b is not None:
             if dropout:
                 kept, share_kept = _dropout_mask(rows, dropout)
                 scale /= share_kept
             low_rank = product(rows if kept is None else rows * kept, a.T, onednn).mul_(scale)
-            y = sum_of_products((rows, weight.T), (low_rank, b.T), onednn, bias)
+            y.addmm_(low_rank, b.T)
         needs_rows = ctx.needs_input_grad[1] or a is not None
         ctx.save_for_backward(rows if needs_rows else None, weight, a, b, low_rank, kept)
         ctx.scale, ctx.onednn = scale, onednn
@@ -83,21 +82,19 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, a, b, low_rank, kept = ctx.saved_tensors
         by_y, onednn = upstream.reshape(-1, upstream.shape[-1]).contiguous(), ctx.onednn
+        by_x = product(by_y, weight, onednn) if ctx.needs_input_grad[0] else None
         by_weight = transposed_product(by_y, rows, onednn) if ctx.needs_input_grad[1] else None
         by_bias = by_y.sum(0) if ctx.needs_input_grad[2] else None
-        by_x = by_a = by_b = None
+        by_a = by_b = None
         if a is not None:
             by_low_rank = product(by_y, b, onednn).mul_(ctx.scale)
             by_a = transposed_product(by_low_rank, rows if kept is None else rows * kept, onednn)
             by_b = transposed_product(by_y, low_rank, onednn)
-        if ctx.needs_input_grad[0]:
-            if a is None:
-                by_x = product(by_y, weight, onednn)
-            elif kept is None:
-                by_x = sum_of_products((by_y, weight), (by_low_rank, a), onednn)
-            else:
-                by_x = product(by_y, weight, onednn).addcmul_(product(by_low_rank, a, onednn), kept)
-            by_x = by_x.view(*upstream.shape[:-1], weight.shape[1])
+            if by_x is not None and kept is None:
+                by_x.addmm_(by_low_rank, a)
+            elif by_x is not None:
+                by_x.addcmul_(product(by_low_rank, a, onednn), kept)
+        by_x = None if by_x is None else by_x.view(*upstream.shape[:-1], weight.shape[1])
         return by_x, by_weight, by_bias, by_a, by_b, None, None, None
 
 

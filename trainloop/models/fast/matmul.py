@@ -41,15 +41,6 @@ def product(left: Tensor, right: Tensor, onednn: bool, bias: Tensor | None = Non
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
 
-def sum_of_products(
-    large: tuple[Tensor, Tensor], thin: tuple[Tensor, Tensor], onednn: bool, bias: Tensor | None = None
-) -> Tensor:
-    """On a GPU the thin product goes first. The large one then reads it while it is busy with arithmetic anyway."""
-    if large[0].is_cuda:
-        return product(*thin, onednn, bias).addmm_(*large)
-    return product(*large, onednn, bias).addmm_(*thin)
-
-
 def transposed_product(left: Tensor, right: Tensor, onednn: bool) -> Tensor:
     """left.T @ right, the form of a weight's gradient. The narrower goes first where that is faster.
 
