@@ -168,7 +168,7 @@ def test_scoring_answers_leaves_the_run_alone_and_may_begin_at_a_resume(runs):
     assert "f1" in run.summary
 
 
-@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "zero3"))
+@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "fsdp"))
 def test_two_ranks_score_as_one_does(runs, two_ranks, backend):
     settings = {"metrics": ["chrf", "f1"], "max_new_tokens": 6, "max_steps": 2, "eval_batch_size_per_device": 2}
     run, alone = two_ranks.train(runs, "run", **settings, **BACKENDS[backend]), runs.baseline(**settings)

@@ -84,7 +84,7 @@ def test_full_tuning_leaves_the_tower_as_it_is(runs, with_tower, family):
     assert_whole(run.model, with_tower(family), run, runs)
 
 
-@pytest.mark.parametrize("backend", mostly_slow(["fsdp", "zero3", "ddp"], "zero3"))
+@pytest.mark.parametrize("backend", mostly_slow(["fsdp", "zero3", "ddp"], "fsdp"))
 @pytest.mark.parametrize("family", mostly_slow(tiny.TOWERS, "qwen3_5"))
 def test_sharded_ranks_export_the_whole(runs, with_tower, two_ranks, family, backend):
     run = two_ranks.train(runs, "run", model_name=with_tower(family), **BACKENDS[backend])

@@ -98,6 +98,7 @@ def test_an_adapters_checkpoint_opens_without_reading_the_base_model(runs, tmp_p
         assert found == expected
 
 
+@pytest.mark.slow
 def test_a_sharded_checkpoint_opens_on_one_process(runs, two_ranks, command):
     run = two_ranks.train(runs, "run", max_steps=2, **BACKENDS["fsdp"])
     assert loss(command, checkpoint(run, 2)) == pytest.approx(run.summary["eval_loss"], abs=1e-5)

@@ -84,7 +84,7 @@ def test_other_families_give_the_plain_paths_run(runs, model_folder, case, famil
     assert_same_run(runs.train(), runs.train("plain", no_fast_path=True, batch_size_per_device=1))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", mostly_slow(CASES, *CASES.keys() - {"grpo", "distill"}))
 def test_a_resume_is_bit_identical_and_evaluate_repeats_its_metrics(runs, command, case):
     task, settings = CASES[case]
     dropout = {"lora_config": LORA | {"lora_dropout": 0.2}} if case in ("translation", "links") else {}

@@ -21,6 +21,8 @@ def upload(export: Export, repo: str, is_public: bool, merges: bool) -> str:
         raise UsageError(f"--repo {repo} is no name on the hub. Write it as owner/model. {error}") from None
     if not export.record:
         raise UsageError(f"trainloop did not export {export.name}, so it has no model card. Use `hf upload`.")
+    if export.checkpoint and "chat" not in export.record:
+        raise UsageError("Only the run's own export has this task's whole model card. Give the run's folder.")
     if not (merges and export.adapter):
         if export.adapter and Path(str(export.adapter.options.get("base_model_name_or_path"))).is_absolute():
             raise UsageError(

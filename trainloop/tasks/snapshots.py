@@ -18,8 +18,9 @@ from trainloop.checkpoint.state import TrainState
 from trainloop.checkpoint.tensors import TensorReader
 from trainloop.config.config import Config
 from trainloop.config.flags import config_from_dict
+from trainloop.config.setting import names_in
 from trainloop.config.stored import run_settings, stored_settings
-from trainloop.config.tasks import TASKS
+from trainloop.config.tasks import TASKS, spec_of
 from trainloop.data.dataset import Data, load_data
 from trainloop.errors import UsageError, reading
 from trainloop.export.card import export_record, model_card
@@ -134,7 +135,8 @@ def _config(folder: Path, manifest: Manifest, given: dict[str, Any], scratch: Pa
     if not base or (Path(base).is_absolute() and not Path(base).exists()):
         raise UsageError(f"The base model of {folder} is not known, or no longer there. Give it as --model-name.")
 
-    settings = {name: value for name, value in settings.items() if name not in _LEFT_OUT}
+    left_out = [*_LEFT_OUT, *names_in(*spec_of(settings["task"]).training_only)]
+    settings = {name: value for name, value in settings.items() if name not in left_out}
     settings |= {"trust_remote_code": given["trust_remote_code"], "no_fast_path": True, "output_dir": scratch}
     return config_from_dict({"train_path": "unknown"} | settings)
 
