@@ -268,6 +268,8 @@ def test_the_log_and_check_name_every_unused_column_and_marked_row(runs, command
     rows = tiny.rows(9) if task == "lm" else TASKS[task][0](9)
     if task != "lm":
         set_up(runs, task)
+    if task == "grpo":  # a function of the user's would get every column
+        rows, runs.common["reward"] = [{"prompt": row["prompt"]} for row in rows], ["json_valid"]
     rows = [row | {"Source URL": "x", "passage": "a cat", "blank": ""} for row in rows]
     rows[4]["train"] = False
     settings = {"train_path": runs.file("more.jsonl", rows), "test_path": None, "num_samples": None}

@@ -13,7 +13,9 @@ from trainloop.errors import BadRow, abridge
 REFERENCE_COLUMNS = ("answer", "solution", "completion", "output", "response", "target", "reference")
 
 
-def read_row(row: Row, settings: DataSettings, needs_reference: bool) -> tuple[str | Conversation, dict[str, Any]]:
+def read_row(
+    row: Row, settings: DataSettings, needs_reference: bool, needs_columns: bool
+) -> tuple[str | Conversation, dict[str, Any]]:
     """What to generate from, and what the rewards get. An assistant's turn at the end of a chat is the reference."""
     prompt = prompts.find_prompt(row, settings)
     if prompt is None and "prompt" not in row:
@@ -24,7 +26,7 @@ def read_row(row: Row, settings: DataSettings, needs_reference: bool) -> tuple[s
     if not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
         prompt, own_answer = prompt[:-1], prompt[-1]["content"]
 
-    columns = {name: value for name, value in row.items() if name != "prompt"}
+    columns = {name: value for name, value in row.items() if name != "prompt"} if needs_columns else {}
     extra = {"prompt": prompt, "columns": json.loads(json.dumps(columns, default=str))}
     if not isinstance(prompt, str):
         extra["prompt"] = [{key: turn[key] for key in turn if key not in ("train", SCORED_PARTS)} for turn in prompt]

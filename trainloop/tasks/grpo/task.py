@@ -73,14 +73,19 @@ class Grpo(PreferenceTask):
     # Rows
 
     def encoding_key(self) -> dict[str, Any]:
-        return super().encoding_key() | {"needs_reference": self._needs_reference}
+        return super().encoding_key() | self._needs
 
     @cached_property
-    def _needs_reference(self) -> bool:
-        return any(reward in WITH_A_REFERENCE for reward in self.grpo.reward or [])
+    def _needs(self) -> dict[str, bool]:
+        """Only the user's functions get the other columns. Without one, those are reported as unused."""
+        rewards = self.grpo.reward or []
+        return {
+            "needs_reference": any(reward in WITH_A_REFERENCE for reward in rewards),
+            "needs_columns": any(map(is_code, rewards)),
+        }
 
     def encode(self, row: Row) -> Example:
-        prompt, extra = read_row(row, self.config.data, self._needs_reference)
+        prompt, extra = read_row(row, self.config.data, **self._needs)
         drop_if_unwanted(row, has_answer=False, other_uses=named_columns(self.config.data))
         if isinstance(prompt, str):
             ids, notes = self.text.encode_prompt(prompt), []
