@@ -91,8 +91,10 @@ def _text_rows(set_name: str, differences: list[Difference], base: Scored) -> li
         for number, gain in found.gain_by_row.items():
             rises[number] = max(rises.get(number, 0.0), -gain)
     shown = set(sorted(filter(rises.get, rises), key=rises.__getitem__)[-MOST_TEXTS_SHOWN:])
+    if not shown:
+        return []
     rows: list[dict[str, Any]] = []
-    for number, source, row in base.tests[set_name].parts[0].read_again() if shown else []:
+    for number, source, row in base.tests[set_name].parts[0].read_again():
         if number in shown:
             as_json = json.dumps(dict(dict.items(row)), ensure_ascii=False, default=str)
             text = row["text"] if list(row) == ["text"] else as_json
