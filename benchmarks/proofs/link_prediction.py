@@ -40,6 +40,13 @@ def untuned(name, titles, ends):
     return dict([max(options.items(), key=lambda option: (1 / option[1]).mean())])
 
 
+def pooled_edges(rows):
+    """The distinct titles, and each edge's two among them. Edges beyond the last whole pool are left out."""
+    rows = rows[: len(rows) // POOL * POOL]
+    titles, ends = np.unique([[row["q_text"], row["k_text"]] for row in rows], return_inverse=True)
+    return titles.tolist(), ends.reshape(-1, 2)
+
+
 def main():
     parser = arguments(__doc__, "distilbert/distilbert-base-uncased", "train.jsonl, test.jsonl and corpus.tsv")
     options = parser.parse_args()
@@ -47,9 +54,7 @@ def main():
         options.output_dir / "links",
         (read_rows(options.data / f"{n}.jsonl") for n in ("train", "test")),
     )
-    test = test[: len(test) // POOL * POOL]
-    titles, ends = np.unique([[row["q_text"], row["k_text"]] for row in test], return_inverse=True)
-    titles, ends = titles.tolist(), ends.reshape(-1, 2)
+    titles, ends = pooled_edges(test)
     keys = random.Random(0).sample([row["k_text"] for row in train], len(train))
     shuffled = [row | {"k_text": key} for row, key in zip(train, keys, strict=True)]
 
@@ -71,11 +76,6 @@ def main():
     for name, found in results.items():
         gain = interval(np.bincount(queries, 1 / results["tuned"] - 1 / found), counts)
         print_row(name, (found == 1).mean(), (1 / found).mean(), ((found <= 10) / np.log2(found + 1)).mean(), gain)
-
-    # Only the mechanism: a few private steps claim no gain.
-    private = {"private": True, "lora": True, "noise_multiplier": 1, "max_steps": 3, "model_name": STRONG_MODEL}
-    private |= {"train_path": options.data / "train.jsonl", "corpus_path": options.data / "corpus.tsv"}
-    print(trainloop.train(**common | private, output_dir=folder / "private")["privacy"])
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from opacus.accountants import PRVAccountant
 
@@ -15,6 +16,7 @@ from trainloop import UsageError
 from trainloop.tasks.links.accounting import PoissonSchedule, epsilon_of
 from trainloop.tasks.links.corpus import Corpus
 from trainloop.tasks.links.private_gradient import PrivateGradient
+from trainloop.tasks.links.secure_random import SecureRandom
 from trainloop.training.loop import Trainer
 
 NODES = ['"a" cat', "the dog ran", "red tree", "one two"]
@@ -33,7 +35,7 @@ def received(gradients, sigma=0.0, clip=1.0, size=2):
     for gradient in gradients:
         (weight @ torch.tensor(gradient)).backward()
         private_gradient.take_row()
-    private_gradient.release(sigma, 4, np.random.default_rng(0))
+    private_gradient.release(sigma, 4, SecureRandom())
     return weight.grad
 
 
@@ -45,6 +47,16 @@ def test_clipping_and_noise():
         assert noise.std() == pytest.approx(2 * 3 / 4, rel=0.02)
 
 
+def test_all_randomness_is_made_of_the_systems_bytes(monkeypatch):
+    random = SecureRandom()
+    assert scipy.stats.kstest(random.standard_normal((300, 100)).flatten(), "norm").pvalue > 1e-9
+    assert scipy.stats.kstest(random.random(30000), "uniform").pvalue > 1e-9
+    assert set(random.integers(3, size=200)) == {0, 1, 2}
+    for byte, sign in [(b"\x00", -1), (b"\xff", 1)]:  # the two ends, which must not be infinite
+        monkeypatch.setattr("os.urandom", lambda size, byte=byte: byte * size)
+        assert random.standard_normal((2,)).tolist() == pytest.approx([sign * 2 * scipy.stats.norm.isf(2**-53)] * 2)
+
+
 def test_epsilon_comes_from_the_accountant_for_any_sigma():
     rate, delta = 64 / 11164, 1 / 11164
     assert (rate, delta) == pytest.approx((0.005733, 8.957e-5), rel=1e-4)
@@ -53,7 +65,7 @@ def test_epsilon_comes_from_the_accountant_for_any_sigma():
 
 
 def test_the_gradient_is_the_sum_of_each_tuples_own_clipped_one(runs, monkeypatch):
-    class Known:
+    class Known(SecureRandom):
         """Draws the first `count` edges, and for the nth tuple the negatives n, n + 1, n + 1."""
 
         def __init__(self, count):
@@ -62,17 +74,15 @@ def test_the_gradient_is_the_sum_of_each_tuples_own_clipped_one(runs, monkeypatc
         def random(self, size):
             return 1.0 * (np.arange(size) >= self.count)
 
-        def integers(self, high, size=None):
-            self.tuples += size is not None
-            return 0 if size is None else (self.tuples - 1 + np.array([0, 1, 1])) % high
-
-        standard_normal = np.random.default_rng(0).standard_normal
+        def integers(self, below, size):
+            self.tuples += size > 1
+            return [(self.tuples - 1 + shift) % below for shift in (0, 1, 1)[:size]]
 
     rows = [{"q_text": "a cat" + " ran" * (5 - n), "k_text": "a dog" + " sat" * (5 - n)} for n in range(5)]
     settings = {"train_path": runs.file("five.jsonl", rows), "noise_multiplier": 0, "clip": 0.1, "as_test": True}
     sums = []
     for count in (3, 2):
-        monkeypatch.setattr(np.random, "default_rng", lambda count=count: Known(count))
+        monkeypatch.setattr("trainloop.tasks.links.private.SecureRandom", lambda count=count: Known(count))
         run = runs.train(f"{count}", **settings)
         sums.append({name: 10 * 4 * moment for name, moment in run.tensors(1, "exp_avg").items()})
     assert run.summary["privacy"]["epsilon"] == math.inf

@@ -15,6 +15,7 @@ from trainloop.config.config import Config
 from trainloop.config.files import read_json_object
 from trainloop.data.schedule import Schedule
 from trainloop.errors import UsageError, reading
+from trainloop.tasks.links.secure_random import SecureRandom
 from trainloop.tasks.links.settings import LEDGER, PrivacySettings
 
 logger = logging.getLogger(__name__)
@@ -135,7 +136,7 @@ def _steps(history: Any) -> int:
 class PoissonSchedule(Schedule):
     """Each update takes every edge with the same chance. To draw one is to spend its share of the budget."""
 
-    def __init__(self, ordinary: Schedule, accountant: Accountant, random: np.random.Generator) -> None:
+    def __init__(self, ordinary: Schedule, accountant: Accountant, random: SecureRandom) -> None:
         """It has as many steps and epochs as the `ordinary` schedule."""
         super().__init__(ordinary.sizes, ordinary.global_batch_size, max_steps=ordinary.total_steps)
         self.accountant = accountant

@@ -22,6 +22,7 @@ from trainloop.tasks.links import ranking
 from trainloop.tasks.links.accounting import Accountant, PoissonSchedule
 from trainloop.tasks.links.corpus import Corpus
 from trainloop.tasks.links.private_gradient import PrivateGradient
+from trainloop.tasks.links.secure_random import SecureRandom
 from trainloop.tasks.links.settings import PrivacySettings
 from trainloop.tasks.links.task import LinkPrediction
 
@@ -38,7 +39,7 @@ class PrivateLinkPrediction(LinkPrediction):
         super().__init__(config)
         self.privacy = config.own(PrivacySettings)
         self.corpus = Corpus(str(self.privacy.corpus_path), cache_root(config.data.cache_dir))
-        self.random = np.random.default_rng()  # seeded by the system, and never saved
+        self.random = SecureRandom()
 
     def records_measurements(self) -> bool:
         return False
@@ -75,7 +76,7 @@ class PrivateLinkPrediction(LinkPrediction):
 
     def forward(self, batch: dict[str, Any]) -> Sums:
         # From one known stream, each edge would shift the dropout masks of all that follow it.
-        torch.manual_seed(int(self.random.integers(2**63)))
+        torch.manual_seed(self.random.integers(2**63, size=1)[0])
         embeddings = self.encoder.embed(batch["ids"], batch["mask"])
         with torch.autocast(embeddings.device.type, enabled=False):
             return {"loss": ranking.tuple_loss(embeddings, self.settings.similarity)}

@@ -2,9 +2,10 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import nn
+
+from trainloop.tasks.links.secure_random import SecureRandom
 
 
 class PrivateGradient:
@@ -25,8 +26,8 @@ class PrivateGradient:
                 total.add_(parameter.grad, alpha=self.clip / max(norm, self.clip))
             parameter.grad = None
 
-    def release(self, noise_multiplier: float, expected_rows: int, random: np.random.Generator) -> None:
+    def release(self, noise_multiplier: float, expected_rows: int, random: SecureRandom) -> None:
         """Leave the noisy mean in the parameters, for the optimiser."""
         for parameter, total in zip(self.parameters, self.totals, strict=True):
-            noise = torch.as_tensor(random.standard_normal(total.shape, dtype=np.float32), device=total.device)
+            noise = torch.as_tensor(random.standard_normal(total.shape)).to(total)
             parameter.grad = total.add_(noise, alpha=noise_multiplier * self.clip).div_(expected_rows)
