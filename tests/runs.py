@@ -80,7 +80,12 @@ class Output:
     @property
     def weights(self):
         (file,) = self.model.glob("*.safetensors")
-        return load_file(file)
+        # Under ZeRO-3, transformers saves BERT's norms by their original names.
+        renamed = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+        weights = load_file(file)
+        for old, new in renamed.items():
+            weights = {name.replace(old, new): tensor for name, tensor in weights.items()}
+        return weights
 
     @property
     def checkpoints(self):

@@ -66,7 +66,13 @@ TOWERS = {
     "mistral3": ("mistral", _VIT | {"model_type": "pixtral", "head_dim": 8}),
     "qwen3_5": ("qwen3_5_text", _VISION | {"depth": 2, "num_heads": 2, "out_hidden_size": 32}),
 }
-ENCODERS = {"bert": _ATTENTION | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}}
+ENCODERS = {
+    "bert": _ATTENTION | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+    "roberta": _ATTENTION | {"pad_token_id": 1},
+    "distilbert": {"dim": 32, "hidden_dim": 48, "n_heads": 4, "pad_token_id": 1},
+    "deberta-v2": _ATTENTION | {"pad_token_id": 1, "pooler_hidden_size": 32},
+    "modernbert": _ATTENTION | {"pad_token_id": 1, "cls_token_id": 0, "sep_token_id": 1, "local_attention": 8},
+}
 
 
 @cache

@@ -15,6 +15,7 @@ COMMANDS = {
     "evaluate": ("trainloop.commands.evaluate", "Score a model on test rows."),
     "compare": ("trainloop.commands.compare", "Tell whether a run is better than its base model."),
     "generate": ("trainloop.commands.generate", "Answer a prompt or a file, or chat."),
+    "predict": ("trainloop.commands.predict", "Label the rows of a file with a classifier."),
     "merge": ("trainloop.commands.merge", "Fold an adapter into a standalone model."),
     "export": ("trainloop.commands.export", "Ship a model to llama.cpp, Ollama or the hub."),
     "adapt": ("trainloop.commands.adapt", "Turn a document into an adapter, with a trained hypernetwork."),

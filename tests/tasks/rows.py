@@ -68,6 +68,11 @@ def prompts(count, seed=0):
     return [{"prompt": said("user", text(generator, 25)), "level": index % 3} for index in range(count)]
 
 
+def labelled(count, seed=0):
+    generator = random.Random(seed)
+    return [{"text": text(generator, 25), "label": ["red", "blue", "green"][index % 3]} for index in range(count)]
+
+
 def letters(completions, level, **_):
     """A reward. Every third group is flat."""
     return [len(completion[0]["content"]) % 5 * factor for completion, factor in zip(completions, level, strict=True)]
@@ -81,6 +86,8 @@ TASKS = {
     "dpo": (pairs, {}),
     "grpo": (prompts, {"reward": [f"{__file__}:letters"], "num_generations": 3, "max_completion_length": 10}),
     "distill": (tiny.rows, {}),
+    "reward": (pairs, {}),
+    "classification": (labelled, {"num_epochs": 1, "batch_size_per_device": 16}),
     "link-prediction": (edges, {"pool_size": 4}),
     "context-to-lora": (contexts, SMALL_HYPERNETWORK),
 }
@@ -96,6 +103,8 @@ def set_up(runs, task, **settings):
     files = {"train_path": runs.file("train.jsonl", rows(11)), "test_path": runs.file("test.jsonl", rows(9, seed=1))}
     if task == "distill":
         own = {"teacher": _saved_once(runs.baselines / "teacher", "qwen3", hidden_size=48, vocab_size=tiny.VOCAB + 8)}
+    if settings.get("model_name") in tiny.ENCODERS:
+        settings["model_name"] = _saved_once(runs.baselines / settings["model_name"], settings["model_name"])
     if task == "grpo" and "model_name" not in settings:  # a fifth of its tokens end an answer, so that lengths differ
         own = own | {"model_name": _saved_once(runs.baselines / "terse", eos_token_id=list(range(4, 68)))}
     runs.common |= {"task": task} | files | own | settings

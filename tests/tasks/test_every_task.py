@@ -21,6 +21,11 @@ CASES = {
     "grpo-kl-lora": ("grpo", {"kl_beta": 0.5, "lora_config": LORA, "temperature": 0.7}),
     "distill": ("distill", {"label_weight": 0.3}),
     "distill-on-policy": ("distill", {"on_policy": True, "max_completion_length": 12, "lora_config": LORA}),
+    "reward": ("reward", {}),
+    "reward-lora": ("reward", {"lora_config": LORA}),
+    "classes": ("classification", {"class_weights": "balanced"}),
+    "classes-encoder": ("classification", {"model_name": "bert"}),
+    "classes-encoder-lora": ("classification", {"model_name": "bert", "lora_config": LORA}),
     "links": ("link-prediction", {"pooling": "mean", "batch_size_per_device": 1}),
     "context": ("context-to-lora", DISTILLING),
 }
@@ -37,7 +42,7 @@ def assert_same_metrics(found, expected, tolerance):
 
 
 @pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "ddp"))
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", mostly_slow(CASES, *CASES.keys() - {"reward", "classes", "classes-encoder"}))
 def test_two_ranks_give_the_run_of_one(runs, two_ranks, case, backend):
     set_up(runs, CASES[case][0], **CASES[case][1], lr=1e-4)
     if case == "context" and backend in ("zero3", "fsdp"):
@@ -84,7 +89,7 @@ def test_other_families_give_the_plain_paths_run(runs, model_folder, case, famil
     assert_same_run(runs.train(), runs.train("plain", no_fast_path=True, batch_size_per_device=1))
 
 
-@pytest.mark.parametrize("case", mostly_slow(CASES, *CASES.keys() - {"grpo", "distill"}))
+@pytest.mark.parametrize("case", mostly_slow(CASES, *CASES.keys() - {"grpo", "distill", "reward-lora", "classes"}))
 def test_a_resume_is_bit_identical_and_evaluate_repeats_its_metrics(runs, command, case):
     task, settings = CASES[case]
     dropout = {"lora_config": LORA | {"lora_dropout": 0.2}} if case in ("translation", "links") else {}
@@ -110,7 +115,7 @@ def test_check_the_smoke_run_the_saved_config_and_the_report(runs, command, tmp_
     command("finetune", "--config", run.path / "config.yaml", "--output-dir", runs["again"].path)
     assert_same_run(runs["again"], run, tolerance=0)
     title = {"translation": "Chrf", "link-prediction": "Mrr", "context-to-lora": "Prefix matching"}
-    title |= {"grpo": "Reward", "distill": "Kl"}
+    title |= {"grpo": "Reward", "distill": "Kl", "classification": "Macro f1"}
     assert f"<h3>{title.get(task, 'Pair accuracy')}</h3>" in (run.path / "report.html").read_text()
     published = (run.model / "README.md").read_text() + (run.model / "trainloop.json").read_text()
     assert str(tmp_path.parent) not in published
@@ -133,6 +138,11 @@ def test_check_the_smoke_run_the_saved_config_and_the_report(runs, command, tmp_
         ("dpo", {"rejected": None}, "'rejected' is null"),
         ("dpo", {"chosen": [{"role": "user", "content": "a"}]}, "the assistant's turn"),
         ("grpo", {"prompt": " "}, "the prompt is empty"),
+        ("reward", {"margin": "wide"}, "'margin' is 'wide'"),
+        ("classification", {"label": None}, "'label' is null"),
+        ("classification", {"label": float("nan")}, "'label' is NaN"),
+        ("classification", {"label": [0, 1, 0]}, "not a 0 or 1 for each"),
+        ("classification", {"text": " "}, "'text' is empty"),
         ("link-prediction", {"k_text": 7}, "'k_text' is a number"),
         ("context-to-lora", {"responses": ["a"]}, "2 prompts and 1 responses"),
         ("context-to-lora", {"prompts": [], "responses": []}, "'prompts' is empty"),

@@ -1,5 +1,6 @@
 """`trainloop merge`."""
 
+import shutil
 from collections.abc import Sequence
 
 from trainloop.commands.folders import unused_folder
@@ -23,6 +24,11 @@ def main(argv: Sequence[str]) -> int:
 
     configure_logging(is_main=True)
     export = open_model(options["model"], options["model_name"], options["trust_remote_code"])
+    if export.is_classifier and export.checkpoint:  # opening it has made a whole model already
+        with publishing(target, then="run again") as draft:
+            shutil.copytree(export.folder, draft, dirs_exist_ok=True)
+        print(f"Wrote {target}.")
+        return 0
     export.require_language_model("merge")
     if export.adapter is None and export.checkpoint is None:
         raise UsageError(f"{export.folder} holds no adapter, so there is nothing to merge.")

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from trainloop.commands.rows import read_all
 from trainloop.config.groups import DataSettings
-from trainloop.data.columns import WatchedRow
 from trainloop.data.io.files import Row
 from trainloop.data.io.readers import Reader
 from trainloop.data.text.chat import Chat
@@ -142,18 +142,8 @@ class Speaker:
                 print(json.dumps({"prompt": prompt} | result, ensure_ascii=False), flush=True)
 
     def read_in_batches(self, spec: str, columns: Collection[str], read: Callable[[Row], T]) -> list[list[T]]:
-        """All rows are checked before the first is answered."""
         reader = Reader(spec, columns, split="test", sheet=self.options["sheet"], encoding=self.options["encoding"])
-        items = []
-        for file, (line, row, _) in reader:
-            try:
-                if isinstance(row, BadRow):
-                    raise row
-                items.append(read(WatchedRow(row)))
-            except BadRow as error:
-                raise UsageError(f"{reader.files[file]}:{line}: {error}") from None
-        for file, remark in reader.remarks:
-            self._warn(f"in {reader.files[file]}, {remark}")
+        items = read_all(reader, read)
         size = self.options["batch_size"]
         return [items[start : start + size] for start in range(0, len(items), size)]
 

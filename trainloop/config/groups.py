@@ -44,8 +44,9 @@ class ModelSettings:
     revision: str | None = setting(None, "The branch, tag or commit of a model on the hub. Default: main.")
     task: str = setting(
         "lm",
-        "The objective: lm, translation, grouped-preference, dpo, grpo, distill, link-prediction, context-to-lora, "
-        "or your own as module:Class or file.py:Class. A task may bring its own defaults.",
+        "The objective: lm, translation, grouped-preference, dpo, grpo, distill, reward, classification, "
+        "link-prediction, context-to-lora, or your own as module:Class or file.py:Class. "
+        "A task may bring its own defaults.",
     )
     task_options: dict[str, Any] | None = setting(None, "A JSON object for your own task to read.", shapes_run=True)
     lora: bool = setting(

@@ -14,6 +14,8 @@ _SPEC_PATHS = {
     "dpo": "preference.settings:DirectPreferenceSpec",
     "grpo": "grpo.settings:GrpoSpec",
     "distill": "distill.settings:DistillationSpec",
+    "reward": "reward.settings:RewardSpec",
+    "classification": "classification.settings:ClassificationSpec",
     "link-prediction": "links.settings:LinkPredictionSpec",
     "context-to-lora": "context.settings:ContextToLoraSpec",
 }

@@ -163,11 +163,18 @@ def load_part(
     return part
 
 
-def load_data(config: Config, encode: Encode, key: dict[str, Any], columns: Collection[str], split_seed: int) -> Data:
+def load_data(
+    config: Config,
+    encode: Encode,
+    key: dict[str, Any],
+    columns: Collection[str],
+    split_seed: int,
+    strata: Callable[[Part], np.ndarray | None] = lambda part: None,
+) -> Data:
     train = [load_part(spec, "train", config, encode, key, columns) for spec in config.data.train_path]
     tests = [load_part(spec, "test", config, encode, key, columns) for spec in config.data.test_path or []]
     if config.data.test_size:
-        tests = [_hold_out(part, config.data.test_size, split_seed) for part in train]
+        tests = [_hold_out(part, config.data.test_size, split_seed, strata(part)) for part in train]
     for part, ratio in zip(train, config.data.train_ratios or [], strict=False):
         _keep_share(part, ratio, config.optim.seed)
     if not tests:
@@ -194,7 +201,7 @@ def name_test_sets(parts: list[Part]) -> dict[str, Examples]:
     return {part.name: Examples([part]) for part in parts}
 
 
-def _hold_out(part: Part, share: float, seed: int) -> Part:
+def _hold_out(part: Part, share: float, seed: int, strata: np.ndarray | None) -> Part:
     """Takes rows out of `part`, and returns them. The pieces of a row stay together, unless it is the only one."""
     row_of_example = np.cumsum(part.column("piece") == 0) - 1
     if row_of_example[-1] == 0:
@@ -203,9 +210,23 @@ def _hold_out(part: Part, share: float, seed: int) -> Part:
     if rows < 2:
         raise UsageError(f"{part.files[0]} has one row, which --test-size cannot split. Add rows or a --test-path.")
     count = min(max(round(share * rows), 1), rows - 1)
-    is_held_out = np.isin(row_of_example, np.random.RandomState(seed).permutation(rows)[:count])
+    shuffled = np.random.RandomState(seed).permutation(rows)
+    chosen = shuffled[:count] if strata is None else shuffled[_in_proportion(strata[shuffled], count)]
+    if not len(chosen):
+        raise UsageError(f"Each row of {part.files[0]} is the only one of its class, so none can be held out.")
+    is_held_out = np.isin(row_of_example, chosen)
     part.positions = np.flatnonzero(~is_held_out)
     return replace(part, positions=np.flatnonzero(is_held_out))
+
+
+def _in_proportion(strata: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` places, by which each stratum keeps its share as nearly as it can. None gives up its last row."""
+    _, kinds, sizes = np.unique(strata, return_inverse=True, return_counts=True)
+    earlier = np.empty(len(strata), dtype=np.int64)  # rows of the same stratum
+    earlier[np.argsort(kinds, kind="stable")] = np.arange(len(strata)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    spare = np.flatnonzero(earlier < sizes[kinds] - 1)
+    share_used = (earlier[spare] + 0.5) / sizes[kinds[spare]]
+    return spare[np.argsort(share_used, kind="stable")[:count]]
 
 
 def _keep_share(part: Part, ratio: float, seed: int) -> None:

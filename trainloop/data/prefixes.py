@@ -35,7 +35,7 @@ def find_segments(sequences: Sequence[list[int]], share: bool = True) -> tuple[l
             # What the first and the last in sorted order have in common, all have.
             first = min(sequences[member] for member in group)
             last = max(sequences[member] for member in group)
-            end = _common_length(first, last)
+            end = common_length(first, last)
             for member in group:
                 paths[member].append(len(segments))
             pending.append((group, end, len(segments)))
@@ -54,7 +54,7 @@ def pack_by_prefix(examples: Sequence[Example], token_budget: int, max_rows: int
     load = 0
     for example in sorted(examples, key=lambda example: example.sequences[0].ids):
         alone = distinct_tokens([example])
-        shared = _common_length(batches[-1][-1].sequences[0].ids, example.sequences[0].ids) if batches else 0
+        shared = common_length(batches[-1][-1].sequences[0].ids, example.sequences[0].ids) if batches else 0
         added = alone - (shared if shared >= MIN_SHARED_TOKENS else 0)
         if batches and load + added <= token_budget and len(batches[-1]) < max_rows:
             batches[-1].append(example)
@@ -65,7 +65,7 @@ def pack_by_prefix(examples: Sequence[Example], token_budget: int, max_rows: int
     return batches
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: list[int], second: list[int]) -> int:
     if first is second:
         return len(first)
     for index, (a, b) in enumerate(zip(first, second, strict=False)):

@@ -25,7 +25,7 @@ def export_record(config: Config, data: Data | None, step: int | None, results: 
     settings |= {"adam_betas": list(config.optim.betas), "adam_eps": config.optim.adam_eps}
     for name, values in config.settings_with("names_code").items():
         if values:
-            settings[name] = [Path(value).name if is_code(value) else value for value in values]
+            settings[name] = list(map(_without_path, values))
     if isinstance(settings["lora_config"], dict):
         options = settings["lora_config"].items()
         settings["lora_config"] = {
@@ -52,6 +52,13 @@ def export_record(config: Config, data: Data | None, step: int | None, results: 
         "settings": settings,
         "results": {name: value for name, value in results.items() if name != "step"},
     }
+
+
+def _without_path(value: str) -> str:
+    """A local model is written like a function, since no export brings either along."""
+    if is_code(value):
+        return Path(value).name
+    return f"model:{Path(value).name}" if Path(value).is_absolute() else value
 
 
 def _describe(part: Part) -> dict[str, Any]:

@@ -105,7 +105,16 @@ class Export:
         names_other_base = self.given_base and self.given_base != self.record.get("base_model")
         return None if names_other_base or not revision else str(revision)
 
+    @property
+    def is_classifier(self) -> bool:
+        return self.settings.get("task") in ("classification", "reward")
+
     def require_language_model(self, command: str) -> None:
+        if self.is_classifier:
+            raise UsageError(
+                f"`trainloop {command}` needs a language model, and {self.name} holds a classifier, which is whole "
+                "already. Use `trainloop predict`, or load it with transformers."
+            )
         for file, advice in _NO_LANGUAGE_MODELS.items():
             if (self.folder / file).exists():
                 raise UsageError(f"`trainloop {command}` needs a language model, and {self.name} holds {advice}")

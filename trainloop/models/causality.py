@@ -12,6 +12,14 @@ TOLERANCE = 1e-4  # relative to the largest logit
 _ADVICE = "Use a causal language model, such as Llama or GPT-2."
 
 
+def is_decoder(skeleton: Any) -> bool:
+    """By what its attention layers say or, if it has none that do, by the heads that exist for it."""
+    if flags := [module.is_causal for module in skeleton.modules() if hasattr(module, "is_causal")]:
+        return any(flags)
+    kind = type(skeleton.config)
+    return kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+
+
 def refuse_by_config(source: Source) -> None:
     """It needs no weights, so `trainloop check` knows too."""
     config = source.config
@@ -20,8 +28,8 @@ def refuse_by_config(source: Source) -> None:
             f"{source.name} is an encoder-decoder model ({config.model_type}), and its encoder would be left out. "
             + _ADVICE
         )
-    is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder:
+    says_so = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not says_so:
         raise _sees_ahead(source.name, config.model_type)
 
 
@@ -44,5 +52,5 @@ def refuse_if_it_sees_ahead(model: Any, name: str) -> None:
 def _sees_ahead(name: str, model_type: str) -> UsageError:
     return UsageError(
         f"{name} ({model_type}) is not causal: each position sees the tokens after it, and so its own target. "
-        f"{_ADVICE} An encoder can be tuned with --task link-prediction."
+        f"{_ADVICE} An encoder can be tuned with --task classification or --task link-prediction."
     )

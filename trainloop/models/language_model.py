@@ -15,14 +15,13 @@ from torch import Tensor, nn
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens, sequences_of
-from trainloop.data.packing import group_by_length, pack
-from trainloop.data.prefixes import distinct_tokens, pack_by_prefix
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.spans import PlainText
 from trainloop.models.causality import refuse_by_config
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.scoring import FastPath, Scorer
+from trainloop.models.fast.splitting import split_for, tokens_computed
 from trainloop.models.flops import FlopCounter
 from trainloop.models.generation import generate, room_after, stop_tokens
 from trainloop.models.loading import Source, quiet_transformers
@@ -36,10 +35,6 @@ from trainloop.models.saving import save_generation_config
 from trainloop.models.sequence_group import SequenceGroup
 
 logger = logging.getLogger(__name__)
-
-PREFIXES_PAY_BELOW = 0.85  # the share of an update's tokens that is left once shared ones count once
-# None of them keeps more than the plain layer.
-NEED_REAL_TENSORS = {"liger", "fused_softmax", "onednn", "blocked_attention"}
 
 
 class LanguageModel(PretrainedModel):
@@ -66,13 +61,9 @@ class LanguageModel(PretrainedModel):
             logger.info("The model has no chat template, so a plain one is used. --chat-template gives another.")
         chooser = self._path_chooser(setup, data)
         self._choose_decoder = replace(chooser, longest=self.ctx_len).decoder_class
-        verdict = chooser.verdict()
-        self.fast_path = verdict.fast_path
-        for warning in verdict.warnings:
-            logger.warning("%s", warning)
+        self.fast_path = chooser.verdict().announce()
         if setup.sequence_group:
             chooser.check_across_ranks(self.fast_path)
-        logger.info("Self-check: the model's own loss and gradients are matched by %s.", self.fast_path)
 
         super().load(setup, data)
         balancing_weight = self.config.model.router_aux_loss_coef
@@ -119,10 +110,8 @@ class LanguageModel(PretrainedModel):
 
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
         self.plan_fast_path(setup, data)
-        extras = self.fast_path.extras - NEED_REAL_TENSORS
-        if self.config.model.load_in_4bit:
-            extras -= {"folded_lora"}
-        fast_path, balancing_weight = replace(self.fast_path, extras=extras), self.config.model.router_aux_loss_coef
+        fast_path = self.fast_path.for_rehearsal(self.config.model.load_in_4bit)
+        balancing_weight = self.config.model.router_aux_loss_coef
 
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
             group = setup.sequence_group and SequenceGroup(setup.sequence_group.size)
@@ -134,24 +123,10 @@ class LanguageModel(PretrainedModel):
         return Rehearsal(self.blueprint, setup, objective, f"{fast_path}, {balancing_weight}", lean_measures)
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
-        fast_path = self.fast_path
-        if fast_path.layout == "single":
-            return group_by_length(examples, budget.tokens, max_rows=1)
-        if fast_path.layout == "padded":
-            return group_by_length(examples, budget.tokens, max_rows)
-        if "shared_prefixes" in fast_path.extras:
-            total_tokens = sum(example.tokens for example in examples)
-            if distinct_tokens(examples) < PREFIXES_PAY_BELOW * total_tokens:
-                return pack_by_prefix(examples, budget.tokens_with_prefix, max_rows)
-        return pack(examples, budget.tokens, max_rows)
+        return split_for(self.fast_path, examples, budget, max_rows)
 
     def computed_tokens(self, examples: Sequence[Example]) -> int:
-        lengths = [len(sequence) for sequence in sequences_of(examples)]
-        if self.fast_path.layout == "padded":
-            return len(lengths) * max(lengths)
-        if "shared_prefixes" in self.fast_path.extras:
-            return distinct_tokens(examples)
-        return sum(lengths)
+        return tokens_computed(self.fast_path, examples)
 
     def flops(self, examples: Sequence[Example]) -> float:
         without_padding = min(self.computed_tokens(examples), sum(example.tokens for example in examples))

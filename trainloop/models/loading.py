@@ -4,7 +4,7 @@ import copy
 import hashlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,7 @@ class Source:
     """A pretrained model on the hub or in a folder."""
 
     revision: str | None = None
+    head_modules: Collection[str] = ()  # the checkpoint may lack these, or hold them in another shape
 
     def __init__(
         self,
@@ -132,11 +133,12 @@ class Source:
     def weights(self, dtype: torch.dtype, config: Any = None, **options: Any) -> Any:
         """A new model each time."""
         options |= {"config": copy.deepcopy(config or self.config), "dtype": dtype, "output_loading_info": True}
-        options = unpacking_options(self.config) | options
+        options = unpacking_options(self.config) | options | {"ignore_mismatched_sizes": bool(self.head_modules)}
         # By default transformers would fetch kernels from the hub on CUDA: unchecked code, and a crash when offline.
         model, report = self._load(self.auto_class, "weights", use_kernels=False, **options)
+        self.not_loaded = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
         # A bare encoder's pooler is in few checkpoints, and nothing here reads it.
-        if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+        if missing := sorted(key for key in self.not_loaded if not is_inside(key, ["pooler", *self.head_modules])):
             raise UsageError(
                 f"The checkpoint of {self.name} lacks weights, which would start out random: {abridge(missing)}. "
                 "Use a checkpoint that was saved for this kind of model."
@@ -187,13 +189,19 @@ class Source:
                     )
 
 
-def weights_fingerprint(model: nn.Module, setup: DeviceSetup) -> str:
+def is_inside(name: str, modules: Collection[str]) -> bool:
+    return any(name.startswith(f"{module}.") for module in modules)
+
+
+def weights_fingerprint(model: nn.Module, setup: DeviceSetup, without: Collection[str] = ()) -> str:
     """Tells one set of starting weights from another, whatever their folder, precision or sharding.
 
     It hashes the signs of a sample, which rounding to 16 bits leaves alone.
     """
     digest = hashlib.sha256()
-    for _, parameter in sorted(model.named_parameters()):
+    for name, parameter in sorted(model.named_parameters()):
+        if is_inside(name, without):
+            continue
         with setup.gathered([parameter]):
             values = parameter.detach().flatten()
             digest.update(values[:: max(1, len(values) // 4096)].signbit().cpu().numpy().tobytes())

@@ -44,8 +44,7 @@ class PathChooser:
         @torch.enable_grad()
         def check() -> list[Any]:
             model = self.blueprint.miniature().to(device)
-            refuse_if_it_sees_ahead(model, source.name)
-            found = choose_fast_path(model, self.longest, techniques - assumed, balancing_weight)
+            found = self._check(model, techniques - assumed)
             del model
             release_memory()
             return found.to_json()
@@ -62,6 +61,10 @@ class PathChooser:
         if setup.gathers_per_module or setup.precision == "fp8":
             extras -= {"folded_lora"}
         return Verdict(replace(verdict.fast_path, extras=extras), verdict.warnings)
+
+    def _check(self, miniature: Any, techniques: frozenset[str]) -> Verdict:
+        refuse_if_it_sees_ahead(miniature, self.blueprint.source.name)
+        return choose_fast_path(miniature, self.longest, techniques, self.config.model.router_aux_loss_coef)
 
     def _techniques(self) -> frozenset[str]:
         """Those that the user allows and that can pay here."""

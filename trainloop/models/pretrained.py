@@ -16,6 +16,7 @@ from trainloop import compat
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example
+from trainloop.data.packing import group_by_length
 from trainloop.data.text.template import prints_the_date, read_template
 from trainloop.errors import UsageError
 from trainloop.models.blueprint import Blueprint
@@ -79,6 +80,13 @@ class PretrainedModel(nn.Module):
         if prints_the_date(self.tokenizer):
             chat_date = config.data.chat_date or datetime.date.today().isoformat()
 
+        # With the settings filled in that only the model can settle.
+        self.config = config.replace(ctx_len=self.ctx_len, chat_date=chat_date)
+        self.plan_what_trains()
+
+    def plan_what_trains(self) -> None:
+        """From the shapes of `self.source`. Call it again if those change."""
+        source, frozen, settings = self.source, self.frozen, self.config.model
         skeleton = source.skeleton()
         grow_embeddings(skeleton, self.vocabulary)
         self.embedding_rows, self.hidden_size = skeleton.get_input_embeddings().weight.shape
@@ -91,9 +99,7 @@ class PretrainedModel(nn.Module):
         lora_options = settings.lora_config
         if settings.lora and not frozen:
             lora_options = read_lora_options(lora_options, skeleton, self.init_adapter, settings.lora_overrides)
-            # A saved adapter says itself what it adapts.
-            fitted = lora_options if self.init_adapter else without_towers(lora_options, skeleton)
-            self.lora = Lora(fitted, skeleton, self.vocabulary, self.peft_task_type)
+            self.lora = Lora(self._fit_lora(lora_options, skeleton), skeleton, self.vocabulary, self.peft_task_type)
         elif settings.unfreeze:
             unfreeze(skeleton, settings.unfreeze)
             if self.vocabulary.pieces and not skeleton.get_input_embeddings().weight.requires_grad:
@@ -107,9 +113,15 @@ class PretrainedModel(nn.Module):
             self.what_trains = parameter_table(skeleton)
         if frozen:
             skeleton.requires_grad_(False)
-        self.blueprint = Blueprint(source, skeleton, self.lora, config.data.cache_dir)
-        # With the settings filled in that only the model can settle.
-        self.config = config.replace(ctx_len=self.ctx_len, lora_config=lora_options, chat_date=chat_date)
+        self.blueprint = Blueprint(source, skeleton, self.lora, self.config.data.cache_dir)
+        self.config = self.config.replace(lora_config=lora_options)
+
+    def _fit_lora(self, options: dict[str, Any], skeleton: Any) -> dict[str, Any]:
+        """A saved adapter says itself what it adapts."""
+        return options if self.init_adapter else without_towers(options, skeleton)
+
+    def encoding_key(self) -> dict[str, Any]:
+        return {"tokenizer": self.vocabulary.fingerprint()}
 
     @property
     def transformer(self) -> Any:
@@ -131,8 +143,8 @@ class PretrainedModel(nn.Module):
         with setup.loading():
             options = four_bit_options(setup) if settings.load_in_4bit else {}
             dtype = setup.weight_dtype(frozen=self.frozen or self.lora is not None)
-            model = self.source.weights_to_train(dtype, **options)
-            self.fingerprint = weights_fingerprint(model, setup)
+            model = self._read_weights(setup, dtype, options)
+            self.fingerprint = weights_fingerprint(model, setup, without=self.source.head_modules)
             if self.init_adapter and not settings.load_in_4bit:
                 self.init_adapter.warn_if_other_base(self.source.name, self.fingerprint)
             add_token_rows(model, self.vocabulary, setup)
@@ -155,6 +167,9 @@ class PretrainedModel(nn.Module):
         if model.supports_gradient_checkpointing:
             layer_class = transformers.GradientCheckpointingLayer
             self.recomputable_layers = [module for module in model.modules() if isinstance(module, layer_class)]
+
+    def _read_weights(self, setup: DeviceSetup, dtype: torch.dtype, options: dict[str, Any]) -> Any:
+        return self.source.weights_to_train(dtype, **options)
 
     def _with_adapter(self, model: Any, lora: Lora, setup: DeviceSetup) -> Any:
         torch.manual_seed(self.config.optim.seed)  # here, because engines draw differently while they load
@@ -179,6 +194,15 @@ class PretrainedModel(nn.Module):
                 "List them in --special-token-path to train them.",
                 ", ".join(tokens),
             )
+
+    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
+        return group_by_length(examples, budget.tokens, max_rows)
+
+    def computed_tokens(self, examples: Sequence[Example]) -> int:
+        return sum(example.tokens for example in examples)
+
+    def flops(self, examples: Sequence[Example]) -> float:
+        return 0.0
 
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
         """Of this kind of model's forward and backward pass."""

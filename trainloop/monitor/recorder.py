@@ -69,8 +69,15 @@ class Recorder:
         self._add({"eval_time": seconds})
         self._emit({"event": "eval", "step": step, "epoch": epoch} | metrics | {"eval_time": seconds})
 
-    def samples(self, step: int, worst_rows: list[dict[str, Any]], generations: list[dict[str, str]]) -> None:
-        self._emit({"event": "samples", "step": step, "worst_rows": worst_rows, "generations": generations})
+    def samples(
+        self,
+        step: int,
+        worst_rows: list[dict[str, Any]],
+        generations: list[dict[str, str]],
+        tables: list[dict[str, Any]],
+    ) -> None:
+        event = {"event": "samples", "step": step, "worst_rows": worst_rows, "generations": generations}
+        self._emit(event | {"tables": tables} if tables else event)
 
     def training_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         self._emit({"event": "training_samples", "step": step, "samples": samples})

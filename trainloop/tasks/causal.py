@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples
@@ -23,7 +23,7 @@ from trainloop.models.memory.model import MemoryModel
 from trainloop.models.towers import language_model_class
 from trainloop.tasks.answers.metrics import SHARE_STOPPED, find_metrics
 from trainloop.tasks.answers.questions import Question, Questions, applicable, question_in
-from trainloop.tasks.base import Task
+from trainloop.tasks.pretrained import PretrainedTask
 from trainloop.tasks.row_metrics import Answer
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class CausalTask(Task):
+class CausalTask(PretrainedTask):
     """A subclass writes `encode`, and a `forward` that builds its loss from `self.score(batch)`."""
 
     shares_prefixes: bool = True  # needs the same weights for all rows, and no gradients per row
@@ -54,6 +54,10 @@ class CausalTask(Task):
         if name == "model" and name not in self._modules:
             return self.language_model.model
         return super().__getattr__(name)
+
+    @property
+    def _trained(self) -> LanguageModel:
+        return self.language_model
 
     @cached_property
     def chat(self) -> Chat:
@@ -122,43 +126,10 @@ class CausalTask(Task):
     def answer_test_set(self, name: str, inference: "Inference") -> list[Answer]:
         return self._questions[name].answer(self.language_model, self.config.run.max_new_tokens, inference)
 
-    # The rest is passed on to the language model.
-
-    def encoding_key(self) -> dict[str, Any]:
-        return super().encoding_key() | {"tokenizer": self.language_model.vocabulary.fingerprint()}
-
-    def download(self) -> None:
-        self.language_model.source.download()
-
-    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
-        return self.language_model.split(examples, budget, max_rows)
-
-    def computed_tokens(self, examples: Sequence[Example]) -> int:
-        return self.language_model.computed_tokens(examples)
-
-    def flops(self, examples: Sequence[Example]) -> float:
-        return self.language_model.flops(examples)
-
-    def recompute_activations(self, share: float) -> None:
-        self.language_model.recompute_activations(share)
-
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | self.language_model.identity()
-
-    def exported_parameters(self) -> list[nn.Parameter]:
-        return self.language_model.exported_parameters()
-
-    def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
-        self.language_model.export(weights, folder)
-
-    def show(self, example: Example) -> list[tuple[str, bool]]:
-        return self.language_model.show(example)
+    # For the report and for `trainloop check`
 
     def sample(self, example: Example) -> dict[str, str] | None:
         return self.language_model.continue_row(example.sequences[-1], self.config.run.max_new_tokens)
-
-    def describe(self) -> dict[str, str]:
-        return {"What trains": self.language_model.what_trains}
 
     def memory_model(self, placement: DeviceSetup, data: Data | None) -> MemoryModel | None:
         self.language_model.shares_prefixes = self.shares_prefixes
@@ -167,6 +138,3 @@ class CausalTask(Task):
     def parameters_beside(self, placement: DeviceSetup) -> list[nn.Parameter]:
         """Those of further models that `load` will bring, on the meta device."""
         return []
-
-    def facts(self) -> dict[str, Any]:
-        return self.language_model.facts()

@@ -23,7 +23,7 @@ def prepare_task(config: Config) -> tuple[Task, Data]:
         logger.warning("%s has no effect with --task %s.", flag(name), config.model.task)
     task = build_task(config)
     split_seed = config.optim.seed if task.split_seed is None else task.split_seed
-    data = load_data(config, task.encode, task.encoding_key(), task.columns, split_seed)
+    data = load_data(config, task.encode, task.encoding_key(), task.columns, split_seed, task.strata)
     data = task.arrange_data(data)
     task.prepare_tests(data.tests)
     refuse_idle_metrics(task, config.settings()["metrics"])

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from torch import nn
 
 from trainloop.config.config import Config
 from trainloop.data.code_version import class_fingerprint, code_version
-from trainloop.data.dataset import Data, Examples
+from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.example import Example
 from trainloop.data.packing import pack
 from trainloop.data.schedule import Schedule
@@ -16,7 +17,7 @@ from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.model import MemoryModel
-from trainloop.tasks.row_metrics import Answer, RowMetric
+from trainloop.tasks.row_metrics import Answer, RowMetric, Table
 
 if TYPE_CHECKING:
     from trainloop.training.inference import Inference
@@ -31,6 +32,10 @@ class DataOptions:
     def encoding_key(self) -> dict[str, Any]:
         """All that `encode` depends on besides the row, as JSON values. It keys the token cache."""
         return self.config.encoding_settings() | {"task": [type(self).__name__, code_version(type(self))]}
+
+    def strata(self, part: Part) -> np.ndarray | None:
+        """A class for each row, if --test-size is to keep the classes' shares."""
+        return None
 
     def arrange_data(self, data: Data) -> Data:
         """Check, filter or add to the training rows as a whole."""
@@ -127,6 +132,10 @@ class DisplayOptions:
     def sample(self, example: Example) -> dict[str, str] | None:
         """Generate from a test row: "prompt", "generated" and "reference"."""
         return None
+
+    def report_tables(self, answers: list[Answer]) -> list[Table]:
+        """For the report, from the answers to all test sets."""
+        return []
 
     def describe(self) -> dict[str, str]:
         """Further sections for `trainloop check`, by title."""

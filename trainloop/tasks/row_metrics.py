@@ -23,6 +23,13 @@ class Answer:
     details: dict[str, Any] = field(default_factory=dict)  # whatever else the task's metrics need
 
 
+@dataclass
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str | float]]
+
+
 def ratio(counts: Counts) -> float:
     return counts[0] / counts[1]
 

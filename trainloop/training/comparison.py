@@ -36,10 +36,10 @@ class Scored:
 
     def counts(self, set_name: str, metric: str) -> dict[int, Counts]:
         """By row. Empty for a metric that is not made of rows' counts."""
-        if metric not in (_LOSS.name, _PERPLEXITY.name):
-            answers = self.evaluation.answers.get(set_name, [])
-            return {answer.row: answer.counts[metric] for answer in answers if metric in answer.counts}
-        by_row: dict[int, Counts] = {}
+        answers = self.evaluation.answers.get(set_name, [])
+        by_row = {answer.row: answer.counts[metric] for answer in answers if metric in answer.counts}
+        if by_row or metric not in (_LOSS.name, _PERPLEXITY.name):
+            return by_row
         for loss in self.evaluation.losses.get(set_name, []):
             total, units = by_row.get(loss.row, (0, 0))
             by_row[loss.row] = (total + loss.total, units + loss.units)
@@ -112,7 +112,9 @@ def _paired_line(set_name: str, metric: RowMetric, rows: set[int], base: Scored,
         gains = [sign * (of_row(new.tolist()) - of_row(old.tolist())) for old, new in zip(before, after, strict=True)]
         gain_by_row = {row: gain if abs(gain) > ROUNDING else 0.0 for row, gain in zip(ordered, gains, strict=True)}
         low, high = paired_interval(metric, before, after)
-        if np.count_nonzero(list(gain_by_row.values())) < FEWEST_DIFFERING_ROWS or not (low > 0 or high < 0):
+        # A correlation has no value for a single row.
+        differs = np.where(np.isnan(gains), (before != after).any(axis=1), np.abs(gains) > ROUNDING)
+        if differs.sum() < FEWEST_DIFFERING_ROWS or not (low > 0 or high < 0):
             verdict = "within noise"
         else:
             verdict = "better" if sign * low > 0 else "worse"

@@ -14,7 +14,7 @@ from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
 from trainloop.tasks.base import Task
 from trainloop.tasks.metrics import overall_and_by_set
-from trainloop.tasks.row_metrics import Answer, measure
+from trainloop.tasks.row_metrics import Answer, Table, measure
 from trainloop.training.inference import Inference
 from trainloop.training.micro_batches import Totals
 
@@ -39,6 +39,7 @@ class Evaluation:
     metrics: dict[str, Any]  # over all test rows; with several test sets, also each one's as NAME/METRIC
     worst_rows: list[dict[str, Any]]
     generations: list[dict[str, str]]
+    tables: list[Table]
     answers: dict[str, list[Answer]]  # by test set, if the task has metrics that score them
     losses: dict[str, list[RowLoss]]  # by test set, if they were asked for
 
@@ -73,7 +74,8 @@ def evaluate(task: Task, tests: dict[str, Examples], inference: Inference, with_
     metrics |= task.corpus_metrics(tests, inference)
     generations = _generate(task, tests, inference)
     inference.timer.collect()  # or these forwards would count towards the next update
-    return Evaluation(metrics, worst_rows, generations, answers, losses)
+    tables = task.report_tables([answer for of_set in answers.values() for answer in of_set])
+    return Evaluation(metrics, worst_rows, generations, tables, answers, losses)
 
 
 def _scored_answers(task: Task, set_name: str, inference: Inference) -> list[Answer]:

@@ -5,8 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
+from trainloop.data.dataset import Examples
+from trainloop.data.example import Example
 from trainloop.data.packing import MicroBatch
 from trainloop.errors import is_out_of_memory
 from trainloop.models.memory.allocator import release_memory
@@ -49,6 +52,28 @@ class Inference:
         if micro_batch.is_filler:
             return {name: 0 * value for name, value in sums.items()}
         return sums
+
+    def outputs_by_row(self, examples: Examples, count: int, name: str) -> list[tuple[Example, np.ndarray]]:
+        """For each of the first `count` rows, its line of the tensor that the task's forward returns under `name`."""
+        max_rows = self.task.config.batch.eval_batch_size_per_device
+        rows_per_round = max_rows * self.world.num_replicas
+        outputs: list[tuple[Example, np.ndarray]] = []
+        for start in range(0, count, rows_per_round):
+            self.raise_if_interrupted()
+            local_examples = self.batcher.local_examples(examples, range(start, min(start + rows_per_round, count)))
+            for attempt in self.batcher.attempts():
+                with attempt:
+                    local_outputs = self._outputs(local_examples, max_rows, name)
+            outputs += self.world.gather_lists(local_outputs)
+        return sorted(outputs, key=lambda output: output[0].row)
+
+    def _outputs(self, examples: list[Example], max_rows: int, name: str) -> list[tuple[Example, np.ndarray]]:
+        outputs: list[tuple[Example, np.ndarray]] = []
+        for micro_batch in self.batcher.split(examples, max_rows, self.batcher.filler):
+            values = self.forward(micro_batch)[name].cpu().numpy()
+            if not micro_batch.is_filler:
+                outputs += zip(micro_batch.examples, values, strict=True)
+        return outputs
 
     @torch.no_grad()
     def map_over_ranks(self, function: BatchFunction, sequences: list[list[int]]) -> list[Any]:

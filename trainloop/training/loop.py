@@ -7,7 +7,7 @@ depends on neither, so every way to run gives the same result.
 import logging
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import torch
@@ -167,7 +167,7 @@ class Trainer:
         check_metric_names(self.config, self.task, result.metrics)
         self.state.add_evaluation(result.metrics, self.task.headline, self.task.higher_is_better)
         self.recorder.evaluation(step, self.schedule.epoch(step), result.metrics, time.perf_counter() - started)
-        self.recorder.samples(step, result.worst_rows, result.generations)
+        self.recorder.samples(step, result.worst_rows, result.generations, list(map(asdict, result.tables)))
 
     def save(self, timed: bool = False) -> None:
         started = time.perf_counter()

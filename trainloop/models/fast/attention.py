@@ -13,6 +13,7 @@ from trainloop.models.fast.batch import Layout
 from trainloop.models.fast.blocked_attention import blocked_attention
 from trainloop.models.fast.pack_indices import padded_groups, varlen_bounds
 from trainloop.models.fast.ulysses import attend_across_ranks
+from trainloop.models.loading import quiet_transformers
 from trainloop.models.sequence_group import SequenceGroup
 
 if TYPE_CHECKING:
@@ -23,6 +24,12 @@ SHORT_ROW = 256
 WIDEST_FLASH_HEAD = 256
 
 Options = dict[str, Any]
+
+
+def use_attention(model: Any, name: str) -> None:
+    if model.config._attn_implementation != name:
+        with quiet_transformers():
+            model.set_attn_implementation(name)
 
 
 def packed_attention(

@@ -14,13 +14,12 @@ from torch import Tensor, nn
 
 from trainloop.data.example import Tokens
 from trainloop.errors import UsageError
-from trainloop.models.fast.attention import PACKED_ATTENTION
+from trainloop.models.fast.attention import PACKED_ATTENTION, use_attention
 from trainloop.models.fast.balancing import balancing_by_row, is_usual_loss
 from trainloop.models.fast.batch import TokenBatch, packed_batch, padded_batch
 from trainloop.models.fast.head import HeadOptions, LogitTransform, head_logprobs, pick_logprobs
 from trainloop.models.fast.kernels import install_kernels, tile_mlps
 from trainloop.models.fast.ulysses import whole_logprobs, whole_pack, with_own_part
-from trainloop.models.loading import quiet_transformers
 from trainloop.models.memory.long_rows import offloading
 from trainloop.models.sequence_group import SequenceGroup
 
@@ -40,6 +39,11 @@ class FastPath:
         layout = {"packed": "packed rows", "padded": "padded rows", "single": "one row at a time"}[self.layout]
         head = "head in chunks" if self.chunked_head else "the model's own head"
         return ", ".join([layout, head, *sorted(self.extras)])
+
+    def for_rehearsal(self, in_4bit: bool) -> "FastPath":
+        """Without what needs real tensors. None of that keeps more than the plain layer does."""
+        left_out = {"liger", "fused_softmax", "onednn", "blocked_attention"} | ({"folded_lora"} if in_4bit else set())
+        return replace(self, extras=self.extras - left_out)
 
 
 @dataclass
@@ -87,7 +91,7 @@ class Scorer:
         self.device_type: str | None = None  # whose chunk size the head takes, if not that of the model's device
         self.takes_positions = "position_ids" in inspect.signature(model.forward).parameters
         if fast_path.layout == "packed":
-            self._use_attention(PACKED_ATTENTION)
+            use_attention(self.model, PACKED_ATTENTION)
             self._options["extras"] = fast_path.extras
         if sequence_group:
             self._options["sequence_group"] = sequence_group
@@ -169,16 +173,11 @@ class Scorer:
     def own_forward(self) -> Iterator[None]:
         """Inside, the model takes ordinary inputs again, as `generate` needs."""
         current = self.model.config._attn_implementation
-        self._use_attention(self._own_attention)
+        use_attention(self.model, self._own_attention)
         try:
             yield
         finally:
-            self._use_attention(current)
-
-    def _use_attention(self, name: str) -> None:
-        if self.model.config._attn_implementation != name:
-            with quiet_transformers():
-                self.model.set_attn_implementation(name)
+            use_attention(self.model, current)
 
     def _score(self, batch: TokenBatch, summed: bool) -> Scores:
         can_pack = self.takes_positions and self.model.config._attn_implementation == PACKED_ATTENTION

@@ -5,6 +5,7 @@ little memory, and it cannot disturb the weights that will be trained.
 """
 
 import inspect
+import logging
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -23,6 +24,8 @@ from trainloop.models.fast.head import pick_logprobs
 from trainloop.models.fast.kernels import remove_kernels
 from trainloop.models.fast.scoring import FastPath, Scorer
 from trainloop.models.memory import long_rows
+
+logger = logging.getLogger(__name__)
 
 LOGPROB_TOLERANCE = 1e-4  # for any one label, relative to 1 + its size
 GRADIENT_TOLERANCE = 1e-3  # for any one tensor, relative to its norm
@@ -43,7 +46,7 @@ ROW_LENGTH = 48
 
 @dataclass
 class Outcome:
-    logprobs: Tensor
+    results: Tensor  # log-probabilities, or a classifier's logits
     gradients: dict[str, Tensor | None]
 
 
@@ -51,6 +54,12 @@ class Outcome:
 class Verdict:
     fast_path: FastPath
     warnings: list[str]
+
+    def announce(self) -> FastPath:
+        for warning in self.warnings:
+            logger.warning("%s", warning)
+        logger.info("Self-check: the model's own loss and gradients are matched by %s.", self.fast_path)
+        return self.fast_path
 
     def to_json(self) -> list[Any]:
         return [self.fast_path.layout, self.fast_path.chunked_head, sorted(self.fast_path.extras), self.warnings]
@@ -88,10 +97,18 @@ def probe_rows(model: Any, longest: int) -> list[Tokens]:
 def choose_fast_path(
     model: Any, longest: int, techniques: frozenset[str], balancing_weight: float | None = None
 ) -> Verdict:
-    """The fastest path within `techniques` that gives the model's own loss and gradients."""
-    model.eval()
-    rows = probe_rows(model, longest)
-    reference = _differentiate(model, _own_logprobs(model, rows))
+    """For a language model."""
+    rows = probe_rows(model.eval(), longest)
+    reference = differentiate(model, _own_logprobs(model, rows))
+    return fastest_exact(
+        model, techniques, reference, lambda fast_path: _through(Scorer(model, fast_path, balancing_weight), rows)
+    )
+
+
+def fastest_exact(
+    model: Any, techniques: frozenset[str], reference: Outcome, run: Callable[[FastPath], Outcome]
+) -> Verdict:
+    """The fastest path within `techniques` on which `run` gives the model's own results and gradients."""
     warnings = _unused_adapters(reference)
     if "varlen" in techniques and (fault := varlen_problem(model.device)):
         warnings.append(f"Self-check: the variable-length attention kernel is left out, as {fault}.")
@@ -99,7 +116,7 @@ def choose_fast_path(
 
     @cache
     def problem(fast_path: FastPath) -> str | None:
-        return _problem(model, lambda: Scorer(model, fast_path, balancing_weight), rows, reference)
+        return _problem(model, partial(run, fast_path), reference)
 
     layouts: list[Any] = ["packed", "padded", "single"] if "packing" in techniques else ["padded", "single"]
     chunked_heads = [True, False] if "chunked_head" in techniques else [False]
@@ -128,13 +145,14 @@ def choose_fast_path(
 def problem_with(make_scorer: Callable[[Any], Scorer], model: Any, longest: int) -> str | None:
     """How one more path differs from the model's own forward, if it does."""
     rows = probe_rows(model.eval(), longest)
-    return _problem(model, partial(make_scorer, model), rows, _differentiate(model, _own_logprobs(model, rows)))
+    reference = differentiate(model, _own_logprobs(model, rows))
+    return _problem(model, lambda: _through(make_scorer(model), rows), reference)
 
 
-def _problem(model: Any, make_scorer: Callable[[], Scorer], rows: list[Tokens], reference: Outcome) -> str | None:
+def _problem(model: Any, run: Callable[[], Outcome], reference: Outcome) -> str | None:
     own_attention = model.config._attn_implementation
     try:
-        return _difference(_through(make_scorer(), rows), reference)
+        return _difference(run(), reference)
     except (torch.OutOfMemoryError, TrainingError):  # the machine's fault, and no verdict on the path
         raise
     except Exception as error:
@@ -155,7 +173,7 @@ def _possible_extras(fast_path: FastPath, techniques: frozenset[str]) -> frozens
 
 def _through(scorer: Scorer, rows: list[Tokens]) -> Outcome:
     scores = scorer([batch.to(scorer.model.device) for batch in scorer.collate(rows)], summed=True)
-    outcome = _differentiate(scorer.model, iter([(scores.logprobs, scores.total)]))
+    outcome = differentiate(scorer.model, iter([(scores.logprobs, scores.total)]))
     if group := scorer.sequence_group:  # averaged, as an engine would
         for name, gradient in outcome.gradients.items():
             own = torch.zeros_like(scorer.model.get_parameter(name)) if gradient is None else gradient
@@ -170,7 +188,7 @@ def varlen_problem(device: torch.device) -> str | None:
     tensors = [torch.randn(1, heads, 56, 64, generator=generator).to(device, torch.bfloat16) for heads in (4, 2, 2, 4)]
     *inputs, upstream = tensors
 
-    def differentiate(attend: Callable[..., Tensor], dtype: torch.dtype, options: dict[str, Any]) -> list[Tensor]:
+    def with_gradients(attend: Callable[..., Tensor], dtype: torch.dtype, options: dict[str, Any]) -> list[Tensor]:
         leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
         attended = attend(*leaves, layout, options)
         return [attended.detach(), *torch.autograd.grad(attended, leaves, upstream.transpose(1, 2).to(dtype))]
@@ -178,10 +196,10 @@ def varlen_problem(device: torch.device) -> str | None:
     row_by_row = partial(attend_row_by_row, nn.Identity(), blocked=False)
     for options in ({"scaling": 0.2}, {"sliding_window": 4}):
         try:
-            found = differentiate(attend_in_one_kernel, torch.bfloat16, options)
+            found = with_gradients(attend_in_one_kernel, torch.bfloat16, options)
         except Exception as error:
             return f"it fails with {describe(error).splitlines()[0]}"
-        for ours, expected in zip(found, differentiate(row_by_row, torch.float32, options), strict=True):
+        for ours, expected in zip(found, with_gradients(row_by_row, torch.float32, options), strict=True):
             gap = float((ours - expected).norm() / expected.norm())
             if not gap <= VARLEN_TOLERANCE:
                 return f"it is off by {gap:.1%}"
@@ -201,18 +219,19 @@ def _own_logprobs(model: Any, rows: list[Tokens]) -> Iterator[tuple[Tensor, Tens
         yield logprobs, logprobs.sum()
 
 
-def _differentiate(model: nn.Module, parts: Iterator[tuple[Tensor, Tensor]]) -> Outcome:
+def differentiate(model: nn.Module, parts: Iterator[tuple[Tensor, Tensor]]) -> Outcome:
+    """`parts` are results, each with the number whose gradient is taken."""
     model.zero_grad()
-    logprobs = []
+    results = []
     for part, total in parts:
         total.backward()
-        logprobs.append(part.detach())
-    return Outcome(torch.cat(logprobs), {name: p.grad for name, p in model.named_parameters() if p.requires_grad})
+        results.append(part.detach())
+    return Outcome(torch.cat(results), {name: p.grad for name, p in model.named_parameters() if p.requires_grad})
 
 
 def _difference(outcome: Outcome, reference: Outcome) -> str | None:
-    gap = (outcome.logprobs - reference.logprobs).abs()
-    if not (gap <= LOGPROB_TOLERANCE * (1 + reference.logprobs.abs())).all():
+    gap = (outcome.results - reference.results).abs()
+    if not (gap <= LOGPROB_TOLERANCE * (1 + reference.results.abs())).all():
         return f"a token's loss is off by {gap.max():.2g}"
     expected = {name: gradient for name, gradient in reference.gradients.items() if gradient is not None}
     # Some gradients are zero but for rounding, such as that of a key's bias.

@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from trainloop.config.config import Config
 from trainloop.config.setting import PATTERN, is_code
 from trainloop.data.io.files import column_name
 from trainloop.errors import TrainingError, UsageError, describe
 from trainloop.tasks.answers.metrics import SCORES
-from trainloop.tasks.grpo.settings import GrpoSettings
+from trainloop.tasks.grpo.settings import GrpoSettings, is_reward_model
+from trainloop.tasks.reward.judge import Judge
 from trainloop.tasks.user_code import find_by_path
 
 Values = list[float | None]  # one for each answer; None where a reward does not apply
@@ -40,18 +42,20 @@ class Reward:
 
 
 class Rewards:
-    def __init__(self, settings: GrpoSettings) -> None:
+    def __init__(self, config: Config) -> None:
+        settings = config.own(GrpoSettings)
         if not settings.reward:
             raise UsageError("--task grpo needs a --reward, such as number or file.py:function. No export brings code.")
         self.columns: set[str] = set()  # of any row; a row that lacks one has None there
         self.total_steps = 0
         self.rewards: list[Reward] = []
+        self.judges: list[Judge] = []
         times_named: Counter[str] = Counter()
         for spec, weight in zip(settings.reward, settings.reward_weights or [1.0] * len(settings.reward), strict=True):
-            name = "pattern" if spec.startswith(PATTERN) else spec.rpartition(":")[2]
+            name, call = self._find(spec, config)
             times_named[name] += 1
             numbered = name if times_named[name] == 1 else f"{name}_{times_named[name]}"
-            self.rewards.append(Reward(numbered, weight, self._users(spec) if is_code(spec) else _built_in(spec)))
+            self.rewards.append(Reward(numbered, weight, call))
         # Functions that wait for a server often keep a client, which belongs to one event loop.
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -82,6 +86,16 @@ class Rewards:
             weighted = [reward.weight * value for reward, value in pairs if value is not None]
             totals.append(math.fsum(weighted) if weighted else None)
         return totals
+
+    def _find(self, spec: str, config: Config) -> tuple[str, Callable[[Group, int], Any]]:
+        """With its name in the metrics."""
+        if is_code(spec):
+            return spec.rpartition(":")[2], self._users(spec)
+        if not is_reward_model(spec):
+            return "pattern" if spec.startswith(PATTERN) else spec, _built_in(spec)
+        judge = Judge(spec, config.model.trust_remote_code, config.data.cache_dir)
+        self.judges.append(judge)
+        return "model", lambda group, _steps_done: judge(group.row["prompt"], group.texts)
 
     def _users(self, path: str) -> Callable[[Group, int], Any]:
         function = find_by_path(path, "--reward", "reward")

@@ -4,12 +4,13 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainloop.config.setting import PATTERN, is_code, setting
 from trainloop.config.task_spec import TaskSpec
 from trainloop.errors import UsageError, suggest
-from trainloop.tasks.preference.settings import PreferenceSettings
+from trainloop.tasks.preference.settings import DropoutSettings, PreferenceSettings
 from trainloop.tasks.sampling.settings import CompletionSettings, SamplingSettings
 
 if TYPE_CHECKING:
@@ -24,7 +25,9 @@ class GrpoSettings:
     """--task grpo"""
 
     reward: list[str] | None = setting(
-        None, f"What scores an answer: file.py:function, {', '.join(BUILT_IN)}, or {PATTERN}REGEX.", names_code=True
+        None,
+        f"What scores an answer: a run of --task reward, file.py:function, {', '.join(BUILT_IN)}, or {PATTERN}REGEX.",
+        names_code=True,
     )
     reward_weights: list[float] | None = setting(None, "One for each reward. Default: 1.", shapes_run=True)
     num_generations: int = setting(8, "Answers to sample for each prompt.", minimum=2, shapes_run=True)
@@ -34,7 +37,7 @@ class GrpoSettings:
 
 class GrpoSpec(TaskSpec):
     class_path = "trainloop.tasks.grpo.task:Grpo"
-    groups = (GrpoSettings, SamplingSettings, CompletionSettings, PreferenceSettings)
+    groups = (GrpoSettings, SamplingSettings, CompletionSettings, PreferenceSettings, DropoutSettings)
     refuses = ("train_on", "long_rows", "sequence_parallel", "max_prompt_length", "drop_flat_groups")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,10 +48,10 @@ class GrpoSpec(TaskSpec):
         for reward in settings.reward or []:
             if reward.startswith(PATTERN):
                 _check_pattern(reward.removeprefix(PATTERN))
-            elif not is_code(reward) and reward not in BUILT_IN:
+            elif not (is_code(reward) or is_reward_model(reward) or reward in BUILT_IN):
                 raise UsageError(
                     f"--reward does not know {reward}.{suggest(reward, BUILT_IN)} "
-                    f"Use {', '.join(BUILT_IN)}, {PATTERN}REGEX, or file.py:function for your own."
+                    f"Use {', '.join(BUILT_IN)}, {PATTERN}REGEX, a reward model's folder, or file.py:function."
                 )
         weights, count = settings.reward_weights, len(settings.reward or [])
         if weights and count and (len(weights) != count or not all(map(math.isfinite, weights))):
@@ -57,6 +60,13 @@ class GrpoSpec(TaskSpec):
     def ignores(self, config: "Config") -> list[str]:
         ignored = [*super().ignores(config), "max_new_tokens"]
         return ignored if config.own(PreferenceSettings).kl_beta else [*ignored, "reference_model"]
+
+
+def is_reward_model(reward: str) -> bool:
+    """A folder, or a name on the hub."""
+    if reward in BUILT_IN or reward.startswith(PATTERN) or is_code(reward):
+        return False
+    return "/" in reward or Path(reward).is_dir()
 
 
 def _check_pattern(pattern: str) -> None:

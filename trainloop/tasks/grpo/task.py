@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -26,7 +27,7 @@ from trainloop.tasks.base import Sums, Update
 from trainloop.tasks.grpo.measurements import FlatGroupWatch, ScoredGroup, as_text, best_and_worst, event_name, measure
 from trainloop.tasks.grpo.rewards import Group, Rewards, Values
 from trainloop.tasks.grpo.rows import REFERENCE_COLUMNS, read_row
-from trainloop.tasks.grpo.settings import WITH_A_REFERENCE, GrpoSettings
+from trainloop.tasks.grpo.settings import WITH_A_REFERENCE, GrpoSettings, is_reward_model
 from trainloop.tasks.preference.base import PreferenceTask
 from trainloop.tasks.row_metrics import Answer, Counts, RowMetric
 from trainloop.tasks.sampling.rollout import request_for, require_sampler, sample_answers
@@ -48,6 +49,11 @@ def advantages(rewards: Values, scaled: bool) -> list[float]:
     return [0.0 if reward is None else (reward - mean) / spread for reward in rewards]
 
 
+def _from_anywhere(reward: str) -> str:
+    folder = Path(reward).expanduser() if is_reward_model(reward) else None
+    return str(folder.absolute()) if folder and folder.is_dir() else reward
+
+
 class Grpo(PreferenceTask):
     headline = "reward"
     higher_is_better = True
@@ -55,6 +61,8 @@ class Grpo(PreferenceTask):
     answer_columns = REFERENCE_COLUMNS
 
     def __init__(self, config: Config) -> None:
+        if rewards := config.own(GrpoSettings).reward:  # so that config.yaml works from any directory
+            config = config.replace(reward=list(map(_from_anywhere, rewards)))
         super().__init__(config)
         self.grpo = config.own(GrpoSettings)
         self.temperature = config.own(SamplingSettings).temperature
@@ -64,7 +72,7 @@ class Grpo(PreferenceTask):
 
     @cached_property
     def rewards(self) -> Rewards:
-        return Rewards(self.grpo)
+        return Rewards(self.config)
 
     @property
     def _reward_names(self) -> list[str]:
@@ -116,6 +124,8 @@ class Grpo(PreferenceTask):
     # Training
 
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
+        for judge in self.rewards.judges:
+            judge.load(placement.device, placement.precision)
         budget = super().load(placement, data)
         require_sampler(self.language_model)
         return budget
@@ -197,8 +207,14 @@ class Grpo(PreferenceTask):
         return sums
 
     def identity(self) -> dict[str, Any]:
-        """A function may be corrected or moved, but not swapped for one of another name."""
-        names = [reward.rpartition(":")[2] if is_code(reward) else reward for reward in self.grpo.reward or []]
+        """A function may be corrected or moved, but not swapped for one of another name. A model may only move."""
+        fingerprints = (judge.task.classifier.fingerprint for judge in self.rewards.judges)
+        names = []
+        for reward in self.grpo.reward or []:
+            if is_reward_model(reward):
+                names.append(f"model {next(fingerprints)[:16]}")
+            else:
+                names.append(reward.rpartition(":")[2] if is_code(reward) else reward)
         return super().identity() | {"list_of_rewards": names}
 
     # Evaluation: the rewards of the greedy answers
@@ -245,4 +261,6 @@ class Grpo(PreferenceTask):
             for index, text in enumerate(texts):
                 scores = ", ".join(f"{name} {of_answers[index]}" for name, of_answers in values.items())
                 lines.append(f"{text[-60:]!r}: {scores}")
+        if self.rewards.judges:
+            lines.append("A reward model gives None here, because no weights are loaded.")
         return {"Rewards for trial answers": "\n".join(lines) or "There are no rows to try."} | super().describe()

@@ -13,6 +13,7 @@ from trainloop.data.dataset import Data
 from trainloop.data.example import Tokens
 from trainloop.data.text.spans import check_characters
 from trainloop.errors import BadRow, UsageError
+from trainloop.models.causality import is_decoder
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.given import open_source
 from trainloop.models.memory.rehearsal import Rehearsal
@@ -73,17 +74,9 @@ def _default_lora(model_type: str, dropout: float) -> dict[str, Any]:
 
 
 def _choose_pooling(requested: str, skeleton: Any) -> str:
-    is_decoder = _is_decoder(skeleton)
+    is_causal = is_decoder(skeleton)
     if requested == "auto":
-        return "last" if is_decoder else "cls"
-    if requested == "cls" and is_decoder:
+        return "last" if is_causal else "cls"
+    if requested == "cls" and is_causal:
         raise UsageError("In a decoder the first token sees no other, so --pooling cls ignores the text. Use last.")
     return requested
-
-
-def _is_decoder(skeleton: Any) -> bool:
-    """By what its attention layers say or, if it has none that do, by the heads that exist for it."""
-    if flags := [module.is_causal for module in skeleton.modules() if hasattr(module, "is_causal")]:
-        return any(flags)
-    kind = type(skeleton.config)
-    return kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING

@@ -14,26 +14,25 @@ from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, sequences_of
 from trainloop.data.io.files import Row
-from trainloop.data.packing import group_by_length
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import text_field
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
-from trainloop.models.memory.model import MemoryModel
-from trainloop.tasks.base import Sums, Task, Update
+from trainloop.tasks.base import Sums, Update
 from trainloop.tasks.links import ranking
 from trainloop.tasks.links.corpus import plain_text
 from trainloop.tasks.links.encoder import TextEncoder
 from trainloop.tasks.links.export import write_modules
 from trainloop.tasks.links.settings import LinkSettings
 from trainloop.tasks.metrics import overall_and_by_set
+from trainloop.tasks.pretrained import PretrainedTask
 
 if TYPE_CHECKING:
     from trainloop.training.inference import Inference
 
 
-class LinkPrediction(Task):
+class LinkPrediction(PretrainedTask):
     headline = "mrr"
     higher_is_better = True
     columns = ("q_text", "k_text")
@@ -47,6 +46,10 @@ class LinkPrediction(Task):
         self.hidden_size = encoder.hidden_size
         self.settings = self.config.own(LinkSettings)
         self._training_sample: list[Example] = []
+
+    @property
+    def _trained(self) -> TextEncoder:
+        return self.encoder
 
     # Rows
 
@@ -82,14 +85,7 @@ class LinkPrediction(Task):
 
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
         self._check_pools(data)
-        self.encoder.load(placement, data)
-        return self.encoder.choose_budget(self, placement, data)
-
-    def memory_model(self, placement: DeviceSetup, data: Data | None) -> MemoryModel | None:
-        return self.encoder.memory_model(placement, data)
-
-    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
-        return group_by_length(examples, budget.tokens, max_rows)
+        return super().load(placement, data)
 
     def prepare_step(self, update: Update, inference: "Inference") -> Update:
         """The loss couples all edges of the update, on all ranks, yet memory only holds one micro-batch.
@@ -200,32 +196,6 @@ class LinkPrediction(Task):
 
     def how_to_load(self, folder: Path) -> str:
         return f"Load the result with sentence_transformers.SentenceTransformer({str(folder)!r})."
-
-    # The rest is passed on to the encoder.
-
-    def encoding_key(self) -> dict[str, Any]:
-        return super().encoding_key() | {"tokenizer": self.encoder.vocabulary.fingerprint()}
-
-    def download(self) -> None:
-        self.encoder.source.download()
-
-    def recompute_activations(self, share: float) -> None:
-        self.encoder.recompute_activations(share)
-
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | self.encoder.identity()
-
-    def exported_parameters(self) -> list[nn.Parameter]:
-        return self.encoder.exported_parameters()
-
-    def show(self, example: Example) -> list[tuple[str, bool]]:
-        return self.encoder.show(example)
-
-    def describe(self) -> dict[str, str]:
-        return {"What trains": self.encoder.what_trains}
-
-    def facts(self) -> dict[str, Any]:
-        return self.encoder.facts()
 
 
 def node_id(text: str) -> int:

@@ -16,20 +16,22 @@ from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
 from trainloop.errors import BadRow
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.dropout import disable_dropout
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.memory.budget import Budget
 from trainloop.models.unfreeze import parameter_table
 from trainloop.tasks.causal import CausalTask
+from trainloop.tasks.preference.pairs import SPLIT_SEED
 from trainloop.tasks.preference.reference import LOCAL_FOLDER, ReferenceModel
 from trainloop.tasks.preference.rows import cut_to_limits, read_answers
-from trainloop.tasks.preference.settings import PreferenceSettings
+from trainloop.tasks.preference.settings import DropoutSettings, PreferenceSettings
 from trainloop.tasks.sampling.settings import CompletionSettings
 
 logger = logging.getLogger(__name__)
 
 
 class PreferenceTask(CausalTask):
-    split_seed = 42
+    split_seed = SPLIT_SEED
     answer_columns: tuple[str, ...]
     temperature = 1.0  # of the log-probabilities
 
@@ -78,8 +80,8 @@ class PreferenceTask(CausalTask):
         if self.reference:
             self.reference.follow(self.language_model, placement)
             budget = self.language_model.choose_budget(self, placement, data)  # the two may share weights now
-        if self.settings.disable_dropout:
-            _disable_dropout(self)
+        if self.config.own(DropoutSettings).disable_dropout:
+            disable_dropout(self)
         if not self.config.model.unfreeze:
             logger.info("What trains:\n%s", parameter_table(self.language_model.transformer))
         return budget
@@ -118,18 +120,3 @@ class PreferenceTask(CausalTask):
             run = run_settings(export.run_folder)
             reference = run.get("reference_model") or run.get("init_adapter") or run.get("model_name") or reference
         return super().settings_to_evaluate(export) | ({"reference_model": reference} if reference else {})
-
-
-def with_evaluation_names(metrics: dict[str, float]) -> dict[str, float]:
-    """Only the losses get the prefix eval_."""
-    return {f"eval_{name}" if "loss" in name else name: value for name, value in metrics.items()}
-
-
-def _disable_dropout(model: nn.Module) -> None:
-    """Attention layers keep their rate as a plain number."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        for name, value in vars(module).items():
-            if "dropout" in name and isinstance(value, float):
-                setattr(module, name, 0.0)

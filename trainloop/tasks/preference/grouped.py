@@ -20,7 +20,8 @@ from trainloop.data.text.messages import json_list
 from trainloop.errors import BadRow, UsageError, abridge
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Sums
-from trainloop.tasks.preference.base import PreferenceTask, with_evaluation_names
+from trainloop.tasks.preference.base import PreferenceTask
+from trainloop.tasks.preference.pairs import with_evaluation_names
 
 logger = logging.getLogger(__name__)
 

@@ -17,20 +17,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class PreferenceSettings:
-    """--task grouped-preference and --task dpo; the reference and dropout also for --task grpo"""
+    """--task grouped-preference and --task dpo; the reference also for --task grpo, and the length for --task reward"""
 
     kl_beta: float = setting(0.0, "The pull towards the reference model; 0.1 for dpo.", minimum=0, shapes_run=True)
     reference_model: str | None = setting(
         None, "A model or an adapter. Default: where the run starts, with any --init-adapter.", names_model=True
     )
     max_prompt_length: int = setting(512, "Longer prompts lose tokens from their start.", minimum=2, encodes=True)
-    disable_dropout: bool = setting(True, "Switch off all dropout, LoRA's too.", shapes_run=True)
     drop_flat_groups: bool = setting(False, "Leave out training groups whose rewards are all equal.", shapes_run=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DropoutSettings:
+    """Preferences, --task grpo and --task classification"""
+
+    disable_dropout: bool = setting(True, "Switch off all dropout, LoRA's too.", shapes_run=True)
 
 
 class GroupedPreferenceSpec(TaskSpec):
     class_path = "trainloop.tasks.preference.grouped:GroupedPreference"
-    groups = (PreferenceSettings, CompletionSettings)
+    groups = (PreferenceSettings, DropoutSettings, CompletionSettings)
     refuses = ANSWER_SETTINGS
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,7 +54,7 @@ class GroupedPreferenceSpec(TaskSpec):
 
 class DirectPreferenceSpec(TaskSpec):
     class_path = "trainloop.tasks.preference.dpo:DirectPreference"
-    groups = (PreferenceSettings, CompletionSettings, AnswerSettings)
+    groups = (PreferenceSettings, DropoutSettings, CompletionSettings, AnswerSettings)
     refuses = (*ANSWER_SETTINGS, "drop_flat_groups")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,27 @@
+"""Reads a file of rows for a command that answers each."""
+
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+from trainloop.data.columns import WatchedRow
+from trainloop.data.io.files import Row
+from trainloop.data.io.readers import Reader
+from trainloop.errors import BadRow, UsageError
+
+T = TypeVar("T")
+
+
+def read_all(reader: Reader, read: Callable[[Row], T]) -> list[T]:
+    """All rows are checked before the first is answered."""
+    items = []
+    for file, (line, row, _) in reader:
+        try:
+            if isinstance(row, BadRow):
+                raise row
+            items.append(read(WatchedRow(row)))
+        except BadRow as error:
+            raise UsageError(f"{reader.files[file]}:{line}: {error}") from None
+    for file, remark in reader.remarks:
+        print(f"trainloop: in {reader.files[file]}, {remark}.", file=sys.stderr)
+    return items

@@ -1,0 +1,1 @@
+"""A pretrained encoder or decoder with a head that gives a few numbers for each sequence."""

@@ -1,0 +1,178 @@
+"""A sequence classifier as transformers defines it, so that its export needs nothing of ours."""
+
+import json
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from trainloop.config.config import Config
+from trainloop.config.files import read_json_object
+from trainloop.data.dataset import Data
+from trainloop.data.example import Example, Tokens, sequences_of
+from trainloop.errors import UsageError, abridge
+from trainloop.models.causality import is_decoder
+from trainloop.models.classifier import head
+from trainloop.models.classifier.check import ClassifierPathChooser
+from trainloop.models.classifier.logits import PaddedLogits, logits_by
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.fast.scoring import FastPath
+from trainloop.models.fast.splitting import split_for, tokens_computed
+from trainloop.models.flops import FlopCounter
+from trainloop.models.given import open_source
+from trainloop.models.loading import is_inside
+from trainloop.models.lora.saved import SavedAdapter
+from trainloop.models.lora.targets import has_suffix
+from trainloop.models.memory.budget import Budget
+from trainloop.models.memory.rehearsal import Rehearsal
+from trainloop.models.portable import save_tokenizer
+from trainloop.models.pretrained import PretrainedModel
+from trainloop.models.saving import save_model
+from trainloop.models.tokens import add_token_rows
+
+logger = logging.getLogger(__name__)
+
+ADAPTER_FOLDER, ADAPTER_LABELS = "adapter", "labels.json"
+
+
+class Classifier(PretrainedModel):
+    peft_task_type = "SEQ_CLS"
+    fast_path: FastPath  # set by `load`
+    logits: PaddedLogits
+
+    def __init__(self, config: Config, default_ctx_len: int) -> None:
+        """It has the checkpoint's own labels, or two without names, until `set_labels` is called."""
+        if config.objects.model is not None:
+            raise UsageError("This task gives the model a head as it loads, and model= is loaded. Use model_name=.")
+        source = open_source(config, transformers.AutoModelForSequenceClassification)
+        if source.config.is_encoder_decoder:
+            raise UsageError(f"{source.name} has an encoder and a decoder. Use a model that is one or the other.")
+        skeleton = source.skeleton()
+        source.head_modules = head.head_modules(skeleton)
+        if patterns := config.model.unfreeze:  # a new head that stayed frozen could learn nothing
+            config = config.replace(unfreeze=list(dict.fromkeys([*patterns, *source.head_modules])))
+        super().__init__(config, source, default_ctx_len=default_ctx_len)
+        self.is_decoder = self.shares_prefixes = is_decoder(skeleton)
+        self.stored_labels = head.stored_labels(source.config)
+        self.labels = self.stored_labels or []
+        if self.is_decoder:  # transformers finds a row's last token by the padding behind it
+            self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+
+    def set_labels(self, labels: list[str], problem_type: str) -> None:
+        """`problem_type` is transformers' name for it, from which a pipeline knows what the logits mean."""
+        config = self.source.config
+        config.id2label = dict(enumerate(labels))
+        config.label2id = {label: index for index, label in enumerate(labels)}
+        config.problem_type = problem_type
+        self.labels = labels
+        if self.init_adapter and (file := self.init_adapter.folder / ADAPTER_LABELS).is_file():
+            saved = read_json_object(file).get("labels")
+            if not head.means_the_same(saved, labels):
+                raise UsageError(f"--init-adapter has a head for other labels: {abridge(saved or [])}. Drop it.")
+        self.plan_what_trains()
+
+    def _fit_lora(self, options: dict[str, Any], skeleton: Any) -> dict[str, Any]:
+        """The head trains in full."""
+        others = options.get("modules_to_save") or []
+        if self.init_adapter:  # peft has added all names that it knows for a head, whichever the model has
+            modules = [name for name, _ in skeleton.named_modules()]
+            others = [ending for ending in others if any(has_suffix(name, [ending]) for name in modules)]
+        return options | {"modules_to_save": list(dict.fromkeys([*others, *self.source.head_modules]))}
+
+    def up_to_the_head(self, tokens: Tokens) -> Tokens:
+        """A decoder's head reads the last token that is no padding, as it will in transformers."""
+        end = len(tokens)
+        while self.is_decoder and end > 1 and tokens.ids[end - 1] == self.tokenizer.pad_token_id:
+            end -= 1
+        return replace(tokens, ids=tokens.ids[:end], scored=tokens.scored[:end])
+
+    # Loading
+
+    def load(self, setup: DeviceSetup, data: Data | None) -> None:
+        self.fast_path = self._path_chooser(setup, data).verdict().announce()
+        super().load(setup, data)
+        self.logits = logits_by(self.transformer, self.fast_path)
+        self._count_flops = FlopCounter(self.transformer)
+
+    def _read_weights(self, setup: DeviceSetup, dtype: torch.dtype, options: dict[str, Any]) -> Any:
+        model = self.source.weights(dtype, **options)
+        new = {name for name, _ in model.named_parameters() if name in self.source.not_loaded}
+        if not head.means_the_same(self.stored_labels, self.labels):
+            layer = head.output_layer(model)
+            new |= {name for name, _ in model.named_parameters() if is_inside(name, [layer])}
+        head.start_afresh(model, new, self.config.optim.seed, setup)
+        if new and not self.init_adapter:
+            logger.info("These weights are new: %s.", abridge(sorted(new)))
+        return self._with_padding_token(model)
+
+    def _with_padding_token(self, model: Any) -> Any:
+        """Set only now: a model that is built with one never trains that token's embedding."""
+        if self.is_decoder:
+            model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+        return model
+
+    def _path_chooser(self, setup: DeviceSetup, data: Data | None) -> ClassifierPathChooser:
+        longest = data.longest if data else self.ctx_len
+        return ClassifierPathChooser(self.blueprint, self.config, setup, longest, self.shares_prefixes)
+
+    # Micro-batches
+
+    def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
+        self.fast_path = self._path_chooser(setup, data).verdict().fast_path
+        fast_path = self._counted_path.for_rehearsal(self.config.model.load_in_4bit)
+
+        def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
+            logits = logits_by(self._with_padding_token(model), fast_path)
+
+            def prepare(sequences: Sequence[Tokens]) -> Callable[[], Tensor]:
+                batch = logits.collate(sequences)
+                return lambda: logits(batch).sum()
+
+            return prepare
+
+        return Rehearsal(self.blueprint, setup, objective, f"logits, {fast_path}")
+
+    @property
+    def _counted_path(self) -> FastPath:
+        """A packed encoder pads for its embeddings and its attention, so its memory is counted with the padding."""
+        if self.fast_path.layout == "packed" and not self.is_decoder:
+            return replace(self.fast_path, layout="padded")
+        return self.fast_path
+
+    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
+        return split_for(self._counted_path, examples, budget, max_rows)
+
+    def computed_tokens(self, examples: Sequence[Example]) -> int:
+        return tokens_computed(self._counted_path, examples)
+
+    def flops(self, examples: Sequence[Example]) -> float:
+        without_padding = min(self.computed_tokens(examples), sum(example.tokens for example in examples))
+        return self._count_flops(sequences_of(examples), without_padding)
+
+    # Saving
+
+    def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
+        """Always a whole model, because transformers reads an adapter's labels from its base model."""
+        self.tokenizer.model_max_length = self.ctx_len
+        if not self.lora:
+            super().export(weights, folder)
+            return
+        adapter_folder = folder / ADAPTER_FOLDER
+        super().export(weights, adapter_folder)
+        (adapter_folder / ADAPTER_LABELS).write_text(json.dumps({"labels": self.labels}), encoding="utf-8")
+
+        base = self._with_padding_token(self.source.weights(torch.float32))
+        add_token_rows(base, self.vocabulary, DeviceSetup())
+        adapted = self.lora.inject(base)
+        SavedAdapter(str(adapter_folder)).load_into(adapted)
+        merged = adapted.merge_and_unload()
+        save_model(merged, {parameter: parameter.data for parameter in merged.parameters()}, self.source, folder)
+        save_tokenizer(self.tokenizer, folder)
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {"route": str(self.fast_path)}

@@ -1,0 +1,13 @@
+"""Switches dropout off. Its masks depend on how rows are divided among ranks and micro-batches."""
+
+from torch import nn
+
+
+def disable_dropout(model: nn.Module) -> None:
+    """Attention layers keep their rate as a plain number."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if "dropout" in name and isinstance(value, float):
+                setattr(module, name, 0.0)

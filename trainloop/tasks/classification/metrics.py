@@ -1,0 +1,91 @@
+"""Metrics and the report's tables. An answer's details hold its "expected" and "predicted" label, and its "loss"."""
+
+import heapq
+import math
+from collections import Counter
+
+import numpy as np
+
+from trainloop.tasks.classification.labels import as_list
+from trainloop.tasks.row_metrics import Answer, Counts, RowMetric, Table, ratio
+
+ROWS_IN_A_TABLE = 15
+SHOWN_CHARACTERS = 600
+
+
+def _classes(answer: Answer) -> tuple[set[str], set[str]]:
+    return set(as_list(answer.details["expected"])), set(as_list(answer.details["predicted"]))
+
+
+def _is_right(answer: Answer) -> Counts:
+    expected, predicted = _classes(answer)
+    return expected == predicted, 1
+
+
+def _overlap(answer: Answer) -> Counts:
+    expected, predicted = _classes(answer)
+    return 2 * len(expected & predicted), len(expected) + len(predicted)
+
+
+def macro_f1(index: dict[str, int]) -> RowMetric:
+    """The mean over the classes that are expected or predicted at least once, as scikit-learn takes it."""
+
+    def count(answer: Answer) -> Counts:
+        expected, predicted = _classes(answer)
+        hits, mentions = counts = np.zeros((2, len(index)), dtype=np.int8)
+        for name in [*expected, *predicted]:
+            hits[index[name]] += name in expected and name in predicted
+            mentions[index[name]] += 1
+        return counts.flatten()  # type: ignore[return-value]
+
+    def of_sums(sums: Counts) -> float:
+        hits, mentions = np.reshape(sums, (2, -1))
+        occurs = mentions > 0
+        return float(np.mean(hits[occurs] / mentions[occurs])) if occurs.any() else 1.0
+
+    return RowMetric("macro_f1", count, of_sums)
+
+
+def _error(answer: Answer) -> float:
+    return answer.details["predicted"] - answer.details["expected"]
+
+
+def _moments(answer: Answer) -> Counts:
+    x, y = answer.details["expected"], answer.details["predicted"]
+    return 1, x, y, x * x, y * y, x * y
+
+
+def _correlation(moments: Counts) -> float:
+    rows, x, y, xx, yy, xy = moments
+    spreads = max(rows * xx - x * x, 0) * max(rows * yy - y * y, 0)
+    return (rows * xy - x * y) / math.sqrt(spreads) if spreads > 0 else math.nan
+
+
+LOSS = RowMetric("eval_loss", lambda answer: (answer.details["loss"], 1), higher_is_better=False)
+ACCURACY = RowMetric("accuracy", _is_right)
+MICRO_F1 = RowMetric("micro_f1", _overlap, lambda sums: ratio(sums) if sums[1] else 1.0)
+RMSE = RowMetric("rmse", lambda answer: (_error(answer) ** 2, 1), lambda sums: ratio(sums) ** 0.5, False)
+MAE = RowMetric("mae", lambda answer: (abs(_error(answer)), 1), higher_is_better=False)
+PEARSON = RowMetric("pearson", _moments, _correlation)
+
+
+def confused_pairs(answers: list[Answer]) -> Table:
+    """A label that was missed, with one that was given in its place."""
+    pairs: Counter[tuple[str, str]] = Counter()
+    for expected, predicted in map(_classes, answers):
+        missed, wrong = sorted(expected - predicted), sorted(predicted - expected)
+        if missed or wrong:
+            pairs.update((first, second) for first in missed or ["(none)"] for second in wrong or ["(none)"])
+    rows: list[list[str | float]] = [[count, *pair] for pair, count in pairs.most_common(ROWS_IN_A_TABLE)]
+    return Table("The most confused labels", ["Rows", "In the data", "Predicted"], rows)
+
+
+def worst_mistakes(answers: list[Answer]) -> Table:
+    """Where the model is surest of another label, the row's own is often wrong."""
+    mistakes = [answer for answer in answers if not _is_right(answer)[0]]
+    worst = heapq.nlargest(ROWS_IN_A_TABLE, mistakes, key=lambda answer: answer.details["loss"])
+    rows: list[list[str | float]] = [
+        [answer.details["loss"], answer.source, answer.prompt[:SHOWN_CHARACTERS], answer.reference, answer.generated]
+        for answer in worst
+    ]
+    return Table("The most confident mistakes", ["Loss", "Row", "Text", "In the data", "Predicted"], rows)

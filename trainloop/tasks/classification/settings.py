@@ -1,0 +1,72 @@
+"""The settings of --task classification."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from trainloop.config.groups import CHAT_SETTINGS
+from trainloop.config.setting import flag, setting
+from trainloop.config.task_spec import TaskSpec
+from trainloop.errors import UsageError
+from trainloop.tasks.lm.settings import ROW_FORMAT_SETTINGS
+from trainloop.tasks.preference.settings import DropoutSettings
+
+if TYPE_CHECKING:
+    from trainloop.config.config import Config
+
+BALANCED = "balanced"
+USUAL_LR, USUAL_WIDTH = 5e-5, 768  # as for BERT-base
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassificationSettings:
+    """--task classification"""
+
+    text_field: list[str] | None = setting(None, "The text's column, or two for a pair. Default: text.", encodes=True)
+    label_field: str | None = setting(None, "The label's column. Default: label, or else labels.", encodes=True)
+    regression: bool = setting(False, "The label is a number to predict, and not a class.", encodes=True)
+    label_names: list[str] | None = setting(
+        None, "The classes, in the order of the model's outputs. Default: the training rows', sorted.", shapes_run=True
+    )
+    multi_label: bool = setting(
+        False, "A row may have any number of labels. Default: if a training row has a list.", shapes_run=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassWeightSettings:
+    """--task classification, in training"""
+
+    class_weights: str | dict[str, float] | None = setting(
+        None, 'Weigh each class in the loss: balanced, or by name as in {"spam": 5}.', shapes_run=True
+    )
+
+
+class ClassificationSpec(TaskSpec):
+    class_path = "trainloop.tasks.classification.task:Classification"
+    groups = (ClassificationSettings, ClassWeightSettings, DropoutSettings)
+    training_only = (ClassWeightSettings,)
+    refuses = (*ROW_FORMAT_SETTINGS, *CHAT_SETTINGS, "chat_template", "sequence_parallel", "num_samples")
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        defaults = {"lr": 5e-4 if given.get("lora") else USUAL_LR, "num_epochs": 5, "warmup_ratio": 0.1}
+        if "batch_size_per_device" not in given and "grad_accum" not in given:
+            defaults |= {"batch_size_per_device": 32, "global_batch_size": 32}
+        return defaults
+
+    def check(self, config: "Config") -> None:
+        settings, weights = config.own(ClassificationSettings), config.own(ClassWeightSettings).class_weights
+        if len(settings.text_field or []) > 2:
+            raise UsageError("--text-field names more than two columns. Give one, or two for a pair.")
+        if settings.regression and (given := config.changed(["label_names", "multi_label", "class_weights"])):
+            raise UsageError(f"--regression has no classes. Drop it, or {flag(given[0])}.")
+        if settings.label_names and len(set(settings.label_names)) < len(settings.label_names):
+            raise UsageError("--label-names holds a name twice. List each once.")
+        if isinstance(weights, str) and weights != BALANCED:
+            raise UsageError(f'--class-weights is {weights}. Write {BALANCED}, or a JSON object such as {{"spam": 5}}.')
+        if isinstance(weights, dict) and not all(0 <= weight < math.inf for weight in weights.values()):
+            raise UsageError("--class-weights needs finite numbers of at least 0.")
+
+    def ignores(self, config: "Config") -> list[str]:
+        return [*super().ignores(config), "text_rows", "max_new_tokens", "router_aux_loss_coef"]

@@ -1,0 +1,241 @@
+"""A classifier learns each row's label. objectives.py has the loss for each kind of label."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainloop.config.config import Config
+from trainloop.data.columns import restore_empty_cells
+from trainloop.data.dataset import Data, Examples, Part
+from trainloop.data.example import Example, Tokens
+from trainloop.data.io.files import Row, column_name
+from trainloop.data.text.marks import drop_if_unwanted
+from trainloop.data.text.prompts import text_field
+from trainloop.data.text.spans import check_characters
+from trainloop.errors import BadRow, UsageError, abridge, suggest
+from trainloop.models.classifier.logits import Inputs, TypedTokens
+from trainloop.models.classifier.model import Classifier
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.dropout import disable_dropout
+from trainloop.models.memory.budget import Budget
+from trainloop.tasks.base import Sums
+from trainloop.tasks.classification import labels, metrics
+from trainloop.tasks.classification.objectives import Number, Objective, OneClass, SeveralClasses
+from trainloop.tasks.classification.settings import USUAL_LR, USUAL_WIDTH, ClassificationSettings, ClassWeightSettings
+from trainloop.tasks.metrics import overall_and_by_set
+from trainloop.tasks.preference.settings import DropoutSettings
+from trainloop.tasks.pretrained import PretrainedTask
+from trainloop.tasks.row_metrics import Answer, Table
+
+if TYPE_CHECKING:
+    from trainloop.training.inference import Inference
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_CTX_LEN = 512
+CHARACTERS_PER_TOKEN = 100  # at most; the rest of a longer text is not even tokenised
+LARGEST_EASY_NUMBER = 20  # a new head's outputs start near 0, and move slowly
+
+
+class Classification(PretrainedTask):
+    headline = "accuracy"
+    higher_is_better = True
+    sums_in_evaluation = False
+    objective: Objective  # set once the labels are known
+
+    def __init__(self, config: Config) -> None:
+        classifier = Classifier(config, DEFAULT_CTX_LEN)
+        super().__init__(_with_default_rate(classifier.config, classifier.hidden_size))
+        self.classifier = classifier
+        self.hidden_size = classifier.hidden_size
+        self.text_columns = [column_name(name) for name in self.settings.text_field or ["text"]]
+        self.label_columns = [column_name(self.settings.label_field or "label")]
+        if not self.settings.label_field:
+            self.label_columns.append("labels")
+        self.columns = (*self.text_columns, *self.label_columns)
+        self.class_weights: Tensor | None = None
+        if self.settings.regression or self.settings.label_names:
+            self._set_objective()
+
+    @property
+    def settings(self) -> ClassificationSettings:
+        return self.config.own(ClassificationSettings)
+
+    @property
+    def _trained(self) -> Classifier:
+        return self.classifier
+
+    # Rows
+
+    def encode(self, row: Row) -> Example:
+        restore_empty_cells(row)
+        example = self.encode_text(row)
+        column = next((name for name in self.label_columns if name in row), None)
+        if column is None:
+            raise BadRow(
+                f"there is no column {self.label_columns[0]!r}; found {abridge(row)}. Name another with --label-field."
+            )
+        read_label = labels.read_number if self.settings.regression else labels.read_classes
+        example.extra["label"] = read_label(row[column], column)
+        drop_if_unwanted(row, has_answer=False, other_uses=self.columns)
+        return example
+
+    def encode_text(self, row: Row) -> Example:
+        """As transformers' pipeline does, with truncation."""
+        tokenizer, ctx_len = self.classifier.tokenizer, self.classifier.ctx_len
+        if missing := [name for name in self.text_columns if name not in row]:
+            raise BadRow(f"there is no column {missing[0]!r}; found {abridge(row)}. Name another with --text-field.")
+        texts = [text_field(row, name)[: CHARACTERS_PER_TOKEN * ctx_len] for name in self.text_columns]
+        check_characters("".join(texts))
+        encoding = tokenizer(*texts, verbose=False)
+        notes = []
+        if len(encoding["input_ids"]) > ctx_len:
+            encoding = tokenizer(*texts, truncation=True, max_length=ctx_len)
+            notes.append(f"are cut at --ctx-len {ctx_len}")
+        if not (ids := encoding["input_ids"]):
+            raise BadRow("the text gives no tokens. Fill it in or remove the row.")
+        tokens = self.classifier.up_to_the_head(Tokens(ids, [False] * len(ids)))
+        types = encoding.get("token_type_ids") or []
+        extra = {"types": types} if any(types) and not self.classifier.is_decoder else {}
+        return Example([tokens], 1, extra, "pairs of texts" if len(texts) == 2 else "texts", notes)
+
+    def strata(self, part: Part) -> np.ndarray | None:
+        return None if self.settings.regression else labels.rarest_classes(part)
+
+    def arrange_data(self, data: Data) -> Data:
+        if self.settings.regression:
+            if (largest := np.abs(list(labels.labels_in(data.train))).mean()) > LARGEST_EASY_NUMBER:
+                logger.warning("The labels are about %.3g, which takes long to learn. Scale them to about 1.", largest)
+            return data
+        classes = self.settings.label_names or labels.sorted_classes(data.train)
+        has_lists = any(isinstance(label, list) for label in labels.labels_in(data.train))
+        self.config = self.config.replace(label_names=classes, multi_label=self.settings.multi_label or has_lists)
+        labels.refuse_unknown(data.train, classes, self.settings.multi_label)
+        self._set_objective()
+        self.class_weights = self._class_weights(data.train)
+        return data
+
+    def prepare_tests(self, tests: dict[str, Examples]) -> None:
+        self._tests = tests
+        if not hasattr(self, "objective"):
+            self.adopt_stored_labels()
+        if not self.settings.regression:
+            for examples in tests.values():
+                labels.refuse_unknown(examples, self.objective.outputs, self.settings.multi_label)
+
+    def adopt_stored_labels(self) -> None:
+        """For a classifier that was trained elsewhere."""
+        stored, source = self.classifier.stored_labels, self.classifier.source
+        if stored is None or (len(stored) == 1 and not self.settings.regression):
+            raise UsageError(f"{source.name} has no head for classes. Train it, or add --regression for one output.")
+        multi_label = source.config.problem_type == SeveralClasses.problem_type
+        self.config = self.config.replace(label_names=stored, multi_label=multi_label)
+        self._set_objective()
+
+    def _set_objective(self) -> None:
+        if self.settings.regression:
+            self.objective = Number(self.label_columns[:1])
+        elif self.settings.multi_label:
+            self.objective = SeveralClasses(self.settings.label_names or [])
+        else:
+            self.objective = OneClass(self.settings.label_names or [])
+        self.classifier.set_labels(self.objective.outputs, self.objective.problem_type)
+        self.row_metrics = [*self.objective.metrics, metrics.LOSS]
+        self.headline, self.higher_is_better = self.row_metrics[0].name, self.row_metrics[0].higher_is_better
+
+    def _class_weights(self, train: Examples) -> Tensor | None:
+        requested, classes = self.config.own(ClassWeightSettings).class_weights, self.objective.outputs
+        if requested is None:
+            return None
+        if isinstance(requested, str):
+            return torch.tensor(self.objective.balanced_weights(labels.count_classes(train), len(train)))
+        if unknown := [name for name in requested if name not in classes]:
+            raise UsageError(f"--class-weights names {unknown[0]!r}, which is no label.{suggest(unknown[0], classes)}")
+        return torch.tensor([float(requested.get(name, 1)) for name in classes])
+
+    # Training
+
+    def load(self, placement: DeviceSetup, data: Data) -> Budget:
+        budget = super().load(placement, data)
+        if self.config.own(DropoutSettings).disable_dropout:
+            disable_dropout(self)
+        return budget
+
+    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+        targets = self.objective.targets([example.extra["label"] for example in examples])
+        weights = {} if self.class_weights is None else {"weights": self.class_weights}
+        return {"texts": self.collate_texts(examples), "targets": targets} | weights
+
+    def collate_texts(self, examples: Sequence[Example]) -> list[Inputs]:
+        sequences = [TypedTokens(**vars(row.sequences[0]), types=row.extra.get("types", ())) for row in examples]
+        return self.classifier.logits.collate(sequences)
+
+    def forward(self, batch: dict[str, Any]) -> Sums:
+        logits = self.classifier.logits(batch["texts"])
+        if not self.training:
+            return {"logits": logits}
+        return {"loss": self.objective.losses(logits, batch["targets"], batch.get("weights")).sum()}
+
+    # Evaluating
+
+    def answer_test_set(self, name: str, inference: "Inference") -> list[Answer]:
+        examples = self._tests[name]
+        outputs = inference.outputs_by_row(examples, self.config.rows_to_evaluate(len(examples)), "logits")
+        return [self._answer(example, torch.from_numpy(logits)) for example, logits in outputs]
+
+    def _answer(self, example: Example, logits: Tensor) -> Answer:
+        expected, predicted = example.extra["label"], self.objective.decide(logits)["label"]
+        loss = float(self.objective.losses(logits[None], self.objective.targets([expected])))
+        text = self.classifier.tokenizer.decode(example.sequences[0].ids, skip_special_tokens=True)
+        details = {"expected": expected, "predicted": predicted, "loss": loss}
+        return Answer(example.row, example.source, text, _as_text(expected), _as_text(predicted), details=details)
+
+    def corpus_metrics(self, tests: dict[str, Examples], inference: "Inference") -> dict[str, Any]:
+        by_set = {
+            name: list(labels.labels_in(examples))[: self.config.rows_to_evaluate(len(examples))]
+            for name, examples in tests.items()
+        }
+        return overall_and_by_set(self._baseline, by_set)
+
+    def _baseline(self, expected: list[Any]) -> dict[str, float]:
+        """What the same answer to every row would score."""
+        constant = Answer(0, "", "", "", "", details={"predicted": self.objective.baseline(expected)})
+        answers = [replace(constant, details=constant.details | {"expected": label}) for label in expected]
+        return {
+            f"{self.objective.baseline_name}/{metric.name}": metric.over(map(metric.count, answers))  # type: ignore[arg-type]
+            for metric in self.objective.metrics
+            if metric is not metrics.PEARSON  # a constant has no correlation
+        }
+
+    # For people to read
+
+    def report_tables(self, answers: list[Answer]) -> list[Table]:
+        tables = [] if self.settings.regression else [metrics.confused_pairs(answers)]
+        return [table for table in [*tables, metrics.worst_mistakes(answers)] if table.rows]
+
+    def show(self, example: Example) -> list[tuple[str, bool]]:
+        return [*super().show(example), ("\n", False), (_as_text(example.extra["label"]), True)]
+
+    def describe(self) -> dict[str, str]:
+        classes = self.settings.label_names
+        return ({"Labels": f"{len(classes)}: {abridge(classes, 100)}"} if classes else {}) | super().describe()
+
+    def how_to_load(self, folder: Path) -> str:
+        return f'Load the result with transformers.pipeline("text-classification", model={str(folder)!r}).'
+
+
+def _with_default_rate(config: Config, width: int) -> Config:
+    """A narrow model needs a higher rate than BERT-base does, and a wide one a lower."""
+    if "lr" in config.explicit or config.optim.lr != USUAL_LR:
+        return config
+    return config.replace(lr=float(f"{USUAL_LR * (USUAL_WIDTH / max(width, 256)) ** 1.5:.2g}"))
+
+
+def _as_text(label: labels.Label) -> str:
+    return f"{label:.6g}" if isinstance(label, float) else ", ".join(labels.as_list(label)) or "(none)"

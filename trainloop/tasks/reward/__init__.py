@@ -1,0 +1,1 @@
+"""A reward model: one score for a prompt with an answer, learned from pairs."""

@@ -1,0 +1,59 @@
+"""A trained reward model, as one of the rewards of --task grpo."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+
+from trainloop.config.flags import config_from_dict
+from trainloop.data.text.formats import Completion
+from trainloop.data.text.messages import Conversation
+from trainloop.data.text.prompts import as_messages, make_conversation
+from trainloop.errors import UsageError
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.tasks.reward.task import RewardModelling
+from trainloop.tasks.snapshots import open_model
+
+_HOW_IT_READS = ("ctx_len", "max_prompt_length", "max_completion_length", "chat_template_kwargs", "chat_date")
+
+
+class Judge:
+    """It reads a prompt with its own tokenizer and chat template. Each rank holds all of it."""
+
+    def __init__(self, name: str, trust_remote_code: bool, cache_dir: str | None) -> None:
+        self.export = open_model(name, None, trust_remote_code)  # kept, since a checkpoint's files go with it
+        trained = self.export.settings
+        settings = {key: trained.get(key) for key in (*_HOW_IT_READS, "system_prompt")}
+        settings |= {"task": "reward", "model_name": self.export.base_name, "cache_dir": cache_dir}
+        settings |= {"train_path": "unused", "output_dir": "unused", "trust_remote_code": trust_remote_code}
+        if self.export.adapter or trained.get("task", "reward") != "reward":
+            raise UsageError(f"--reward {name} is no whole reward model. Train one with --task reward.")
+        self.task = RewardModelling(config_from_dict(settings))
+        if len(self.task.classifier.stored_labels or []) != 1:
+            raise UsageError(f"--reward {name} has no head with one score. Train it with --task reward.")
+        self.reads_chats = self.export.record.get("chat", bool(self.task.classifier.tokenizer.chat_template))
+        self._setup: DeviceSetup | None = None
+
+    def load(self, device: torch.device, precision: str) -> None:
+        self._setup = DeviceSetup(device, precision)
+        self.task.classifier.frozen = True
+        self.task.classifier.load(self._setup, data=None)
+        self.task.to(device).eval()
+
+    @torch.no_grad()
+    def __call__(self, prompt: str | list[dict[str, Any]], texts: list[str]) -> list[float | None]:
+        """One forward for all answers, in which their prompt is computed once."""
+        if self._setup is None:  # `trainloop check` loads no weights
+            return [None] * len(texts)
+        sequences = self.task.encode_answers([self._with_answer(prompt, text) for text in texts]).sequences
+        logits = self.task.classifier.logits
+        with self._setup.autocast():
+            return logits(send_to_device(logits.collate(sequences), self._setup.device))[:, 0].tolist()
+
+    def _with_answer(self, prompt: str | list[dict[str, Any]], text: str) -> Conversation | Completion:
+        if isinstance(prompt, str) and not self.reads_chats:
+            return Completion(prompt, text)
+        messages = as_messages(prompt) + as_messages(text, "assistant")
+        conversation = make_conversation({}, messages, self.task.config.data)
+        return replace(conversation, turns=conversation.turns[-1:])
