@@ -80,12 +80,7 @@ class Output:
     @property
     def weights(self):
         (file,) = self.model.glob("*.safetensors")
-        # Under ZeRO-3, transformers saves BERT's norms by their original names.
-        renamed = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
-        weights = load_file(file)
-        for old, new in renamed.items():
-            weights = {name.replace(old, new): tensor for name, tensor in weights.items()}
-        return weights
+        return load_file(file)
 
     @property
     def checkpoints(self):

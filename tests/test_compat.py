@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from tests import tiny
 from tests.runs import LORA, PYTHON, assert_same_run, command
@@ -140,3 +141,20 @@ def test_placing_matrices(model_folder, family):
     expected = {name: -weight if weight.dim() > 1 else weight for name, weight in plain.named_parameters()}
     torch.testing.assert_close(dict(model.named_parameters()), expected, atol=0, rtol=0)
     assert set(seen.values()) == {(torch.bfloat16, torch.float32)}  # nothing was converted beforehand
+
+
+def test_without_video(tmp_path):
+    images_only = compat.without_video(transformers.Qwen2VLProcessor)
+    images_only(transformers.Qwen2VLImageProcessorPil(), tiny.tokenizer()).save_pretrained(tmp_path)
+    assert images_only.from_pretrained(tmp_path).image_processor.merge_size == 2
+    assert '"processor_class": "Qwen2VLProcessor"' in (tmp_path / "processor_config.json").read_text()
+
+
+def test_forget_unused_renamings(model_folder, tmp_path):
+    model = transformers.AutoModel.from_pretrained(model_folder("bert"))
+    model._weight_conversions = get_model_conversion_mapping(model)  # as under ZeRO-3
+    model.save_pretrained(tmp_path / "unpatched")
+    compat.forget_unused_renamings(model)
+    model.save_pretrained(tmp_path / "patched")
+    assert b"LayerNorm.gamma" in (tmp_path / "unpatched" / "model.safetensors").read_bytes()
+    assert b"LayerNorm.gamma" not in (tmp_path / "patched" / "model.safetensors").read_bytes()

@@ -259,7 +259,7 @@ def test_marked_parts_of_an_answer(shown):
 
 
 def test_an_image_that_the_text_refers_to_is_a_bad_row(shown):
-    with pytest.raises(UsageError, match="refers to its 'images'"):
+    with pytest.raises(UsageError, match="cannot be shown"):
         shown({"images": ["a.png"], "messages": [said("user", "<image> what?"), said("assistant", "a cat")]})
 
 

@@ -14,7 +14,7 @@ from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from tests import tiny
-from tests.runs import LORA, assert_same_run, mostly_slow
+from tests.runs import BACKENDS, LORA, assert_same_run, mostly_slow
 from tests.tasks.rows import labelled, set_up, text
 from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
@@ -246,3 +246,18 @@ def test_the_report_compare_and_a_checkpoint(runs, model_folder, command, tmp_pa
     assert runs.train("again", lr=1e-30, **again).summary["eval_loss"] == pytest.approx(run.summary["eval_loss"], 1e-4)
     with pytest.raises(UsageError, match="a head for other labels"):
         runs.train("other", label_names=CLASSES[::-1], **again)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["zero3", "fsdp"])
+def test_sharded_ranks_replace_a_head_of_another_size(runs, two_ranks, backend):
+    runs.common |= {"model_name": str(runs.baseline().model), "label_names": [*CLASSES, "pink"], "lr": 1e-4}
+    assert_same_run(two_ranks.train(runs, "run", **BACKENDS[backend]), runs.baseline())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_a_4bit_base_keeps_its_head_whole(runs, model_folder, family):
+    run = runs.train(model_name=model_folder(family, hidden_size=64, intermediate_size=64), load_in_4bit=True)
+    assert run.summary["expected_lora_parameters"] == run.summary["trainable_parameters"]
+    assert loaded(run.model)[0].config.id2label == dict(enumerate(CLASSES))

@@ -50,7 +50,7 @@ def check_settings(config: Config, manifest: Manifest, total_steps: int, fingerp
 
 
 def _causes_of_other_tokens(config: Config, manifest: Manifest) -> str:
-    causes = "its rows, or how they are tokenised (columns, --ctx-len, tokens, template)"
+    causes = "its rows or their images, or how they are tokenised (columns, --ctx-len, tokens, template)"
     if config.data.chat_date != manifest["settings"].get("chat_date"):
         causes += "; the chat template prints the date, so try the day that the run began as --chat-date"
     if manifest.get("encoding_version", 1) < ENCODING_VERSION:

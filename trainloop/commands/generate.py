@@ -17,6 +17,7 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_argument("model", metavar="MODEL", help="A run's output folder, a checkpoint, an adapter, or any model.")
     parser.add_argument("--prompt", help="One prompt. With neither this nor --file, an interactive session starts.")
+    parser.add_argument("--image", nargs="+", type=str, help="Image files to show with the prompt, or the first one.")
     parser.add_argument("--file", help="Prompts, in any file that training reads. Answers are printed as JSON Lines.")
     parser.add_argument("--prompt-field", help="The file's column of prompts. Default: as in training.")
     parser.add_argument("--prompt-template", help="Build the prompt from columns. Default: as in training.")
@@ -37,7 +38,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--load-in-4bit", type=bool | None, nargs="?", const=True, help="Default: as in training.")
     parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the model.")
     options = vars(parser.get_defaults()) | parser.parse(argv)
-    for first, second in [("prompt", "file"), ("prompt_field", "prompt_template")]:
+    for first, second in [("prompt", "file"), ("image", "file"), ("prompt_field", "prompt_template")]:
         if options[first] is not None and options[second]:
             raise UsageError(f"{flag(first)} and {flag(second)} exclude each other. Drop one of them.")
     if options["encoding"]:

@@ -19,7 +19,7 @@ def read_all(reader: Reader, read: Callable[[Row], T]) -> list[T]:
         try:
             if isinstance(row, BadRow):
                 raise row
-            items.append(read(WatchedRow(row)))
+            items.append(read(WatchedRow(row, folder=reader.folder_of(file))))
         except BadRow as error:
             raise UsageError(f"{reader.files[file]}:{line}: {error}") from None
     for file, remark in reader.remarks:

@@ -4,12 +4,16 @@ import json
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import transformers
 
 from trainloop.commands.rows import read_all
 from trainloop.config.groups import DataSettings
+from trainloop.data.cache import cache_root
+from trainloop.data.images.in_rows import IMAGES, MARK
 from trainloop.data.io.files import Row
 from trainloop.data.io.readers import Reader
 from trainloop.data.text.chat import Chat
@@ -21,6 +25,9 @@ from trainloop.errors import BadRow, UsageError
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.generation import generate, stop_tokens
+from trainloop.models.towers import has_tower, tower_names
+from trainloop.models.vision.generation import generate_with_images
+from trainloop.models.vision.processor import ImageProcessor
 from trainloop.parallel.devices import fastest_precision
 
 T = TypeVar("T")
@@ -34,6 +41,7 @@ class Speaker:
         in_4bit = options["load_in_4bit"]
         if in_4bit is None:  # the adapter has learned on the rounded weights, and the others may not fit
             in_4bit = export.adapter is not None and export.settings.get("load_in_4bit", False)
+        self.eyes = _eyes(export, options)
         self.model, self.tokenizer = export.load(DeviceSetup(device, "bf16" if in_bf16 else "no"), in_4bit)
         if options["format"]:
             is_chat = options["format"] == "chat"
@@ -44,7 +52,7 @@ class Speaker:
         self.settings = _row_settings(export.settings, options, is_chat)
         self.chat = None
         if is_chat:
-            self.chat = Chat(self.tokenizer, self.settings.chat_template_kwargs, self.settings.chat_date)
+            self.chat = Chat(self.tokenizer, self.settings.chat_template_kwargs, self.settings.chat_date, self.eyes)
         self.text = PlainText(self.tokenizer)
         ends_of_turn = self.chat.stop_ids if self.chat else []
         self.stop = stop_tokens(self.model.generation_config, *ends_of_turn, self.tokenizer.eos_token_id)
@@ -72,13 +80,14 @@ class Speaker:
         tokens = self.chat.encode_prompt(conversation)
         for note in [*conversation.notes, *tokens.notes]:
             self._warn(f"some prompts {note}")
-        return tokens.ids
+        return tokens.as_prompt()
 
     def encode(self, prompt: str, history: list[dict[str, Any]]) -> list[int]:
-        if not prompt.strip():
+        images = {"images": self.options["image"]} if self.options["image"] else {}
+        if not (prompt.strip() or images):
             raise BadRow("the prompt is empty.")
-        if self.chat:
-            return self._encode_chat(make_conversation({}, history + as_messages(prompt), self.settings))
+        if self.chat or images:
+            return self._encode_chat(make_conversation(images, history + as_messages(prompt), self.settings))
         if suffix := self.export.record.get("prompt_suffix"):
             prompt = prompt.removesuffix(" ") + suffix
         return self.text.encode_prompt(prompt)
@@ -86,9 +95,12 @@ class Speaker:
     def answer(self, prompts: list[list[int]], limit: int | None = None) -> list[dict[str, Any]]:
         options = self.options
         beams = options["num_beams"] or self.export.settings.get("num_beams") or 1
-        answers = generate(
-            self.model, prompts, self.stop, limit or options["max_new_tokens"], options["temperature"], beams
-        )
+        how: dict[str, Any] = {"stop": self.stop, "max_new_tokens": limit or options["max_new_tokens"]}
+        how |= {"temperature": options["temperature"], "beams": beams}
+        if self.eyes:
+            answers = generate_with_images(self.model, self.eyes, prompts, **how)
+        else:
+            answers = generate(self.model, prompts, **how)
         return [{"answer": self.decode(ids), "stopped": stopped} for ids, stopped in answers]
 
     def decode(self, ids: list[int]) -> str:
@@ -135,7 +147,7 @@ class Speaker:
                     prompt = self.fill_template(prompt)
             if isinstance(prompt, str):
                 return prompt, self.encode(prompt, [])
-            return prompt.messages, self._encode_chat(prompt)
+            return list(map(_printable, prompt.messages)), self._encode_chat(prompt)
 
         for batch in self.read_in_batches(spec, [*COLUMNS, *columns], read):
             for (prompt, _), result in zip(batch, self.answer([ids for _, ids in batch]), strict=True):
@@ -146,6 +158,25 @@ class Speaker:
         items = read_all(reader, read)
         size = self.options["batch_size"]
         return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _eyes(export: Export, options: dict[str, Any]) -> ImageProcessor | None:
+    """It has the export load its tower too. An adapter for the text part alone does not fit the whole model."""
+    source, with_images = export.source, export.settings.get("with_images")
+    is_for_text_part = export.adapter and not (with_images or tower_names(source.skeleton()))
+    if not has_tower(source.config) or is_for_text_part:
+        if options["image"]:
+            raise UsageError(f"--image needs a model that sees, and {export.name} reads only text.")
+        return None
+    source.auto_class = transformers.AutoModelForImageTextToText
+    return ImageProcessor(source, export.settings.get("processor_kwargs"), cache_root(None))
+
+
+def _printable(message: dict[str, Any]) -> dict[str, Any]:
+    if IMAGES not in message:
+        return message
+    names = [str(image) if isinstance(image, Path) else "(in the row)" for image in message[IMAGES]]
+    return message | {"content": message["content"].replace(MARK, "<image>"), IMAGES: names}
 
 
 def _row_settings(trained: dict[str, Any], options: dict[str, Any], is_chat: bool) -> DataSettings:

@@ -14,7 +14,7 @@ import pyarrow as pa
 import xxhash
 from filelock import FileLock, Timeout
 
-from trainloop.data.encoding import SCHEMA, Encode, Statistics, encode_in_chunks
+from trainloop.data.encoding import SCHEMA, Encode, Statistics, encode_in_chunks, stamp
 from trainloop.data.io.readers import Reader
 from trainloop.errors import TrainingError, UsageError, abridge
 
@@ -39,10 +39,12 @@ def encode_data_set(
     key = json.dumps([reader.key(), encoding_key, skip_bad_rows], sort_keys=True)
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
-        if not (cached := _open(folder)):  # without the lock first, so that all ranks verify it at once
+        if not (
+            cached := _open_if_current(folder, reader)
+        ):  # without the lock first, so that all ranks verify it at once
             root.mkdir(parents=True, exist_ok=True)
             with _locked(folder):
-                cached = _open(folder)
+                cached = _open_if_current(folder, reader)
                 if not cached:
                     return _build(reader, encode, folder, skip_bad_rows)
     except OSError as error:
@@ -72,7 +74,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _build(reader: Reader, encode: Encode, folder: Path, skip_bad_rows: bool) -> tuple[datasets.Dataset, Statistics]:
-    if (folder / SUMMARY).exists():
+    if (folder / SUMMARY).exists() and not _open(folder):
         logger.warning("%s: the cached tokens in %s are damaged, and are made afresh.", reader.spec, folder)
     logger.info("%s: tokenising.", reader.spec)
     shutil.rmtree(folder, ignore_errors=True)
@@ -90,6 +92,19 @@ def _build(reader: Reader, encode: Encode, folder: Path, skip_bad_rows: bool) ->
 
 def list_bad_rows(reader: Reader, statistics: Statistics) -> str:
     return "\n".join(f"{reader.files[file]}:{line}: {fault}" for file, line, fault in statistics.bad_rows)
+
+
+def _open_if_current(folder: Path, reader: Reader) -> tuple[datasets.Dataset, Statistics] | None:
+    """Which images the rows name is known only once they are encoded, so those cannot be part of the key."""
+    cached = _open(folder)
+    if cached is None or not cached[1].files_named:
+        return cached
+    is_unchanged = all(stamp(path) == earlier for path, earlier in cached[1].files_named.items())
+    return cached if is_unchanged and cached[1].folders == _folders(reader) else None
+
+
+def _folders(reader: Reader) -> list[str]:
+    return [str(reader.folder_of(file)) for file in range(len(reader.files))]
 
 
 def _open(folder: Path) -> tuple[datasets.Dataset, Statistics] | None:
@@ -135,5 +150,7 @@ def _write(reader: Reader, encode: Encode, target: Path, skip_bad_rows: bool) ->
         dropped = abridge(f"{count} dropped because {reason}" for reason, count in statistics.dropped.items())
         raise UsageError(f"{reader.spec} has no usable rows: {dropped or 'it is empty'}.")
     statistics.remarks = reader.remarks
+    if statistics.files_named:
+        statistics.folders = _folders(reader)
     statistics.fingerprint = digest.hexdigest()
     return statistics

@@ -1,6 +1,7 @@
 """Notices which columns of a row no task has read, and says what to do about those that usually matter."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from trainloop.data.io.files import Row
@@ -13,8 +14,9 @@ _ADVICE_BY_NAMES = {
     ("label", "labels", "target", "answer", "response", "output", "completion"): (
         "To learn to write it, name the columns, as in --prompt-field text --completion-field NAME."
     ),
-    ("image", "images", "video", "videos", "audio", "audios"): (
-        "Only text is trained on. Remove the rows whose answers depend on it."
+    ("video", "videos", "audio", "audios"): "No model is shown it. Remove the rows whose answers depend on it.",
+    ("image", "images"): (
+        "Only --task lm shows it to a model, and only if it names image files. Remove the rows that depend on it."
     ),
     ("system", "system_prompt", "tools", "functions", "history", "chat_template_kwargs"): (
         "Only chats can show it: they read system as text, and tools, functions and history as lists."
@@ -40,8 +42,10 @@ def restore_empty_cells(row: Row) -> None:
 class WatchedRow(dict[str, Any]):
     """A dict that notes which values are read. A cell that could not be read holds its fault, which it then raises."""
 
-    def __init__(self, row: Row, empty_columns: tuple[str, ...] = ()) -> None:
+    def __init__(self, row: Row, empty_columns: tuple[str, ...] = (), folder: Path = Path()) -> None:
         super().__init__(row)
+        self.folder = folder  # that of its file, where relative paths start
+        self.files_named: list[Path] = []
         self.empty_columns = empty_columns
         self._read: set[str] = set()
 

@@ -17,7 +17,7 @@ from trainloop.config.files import split_name
 from trainloop.data.cache import encode_data_set, list_bad_rows
 from trainloop.data.columns import WatchedRow
 from trainloop.data.encoding import Encode, Statistics
-from trainloop.data.example import Example, Tokens
+from trainloop.data.example import Example, ImageRef, Tokens
 from trainloop.data.findings import Findings, collect_findings
 from trainloop.data.io.in_memory import InMemoryReader
 from trainloop.data.io.readers import Reader
@@ -47,6 +47,9 @@ class Part:
     def fetch(self, row: int) -> Example:
         record = self.table[int(self.positions[row])]
         sequences = [Tokens(*pair) for pair in zip(record["ids"], record["scored"], strict=True)]
+        if record["images"]:
+            for sequence, images in zip(sequences, json.loads(record["images"]), strict=True):
+                sequence.images = tuple(ImageRef(*image) for image in images)
         source = f"{self.files[record['file']]}:{record['line']}"
         return Example(sequences, record["units"], json.loads(record["extra"]), source=source, row=record["row"])
 
@@ -60,7 +63,7 @@ class Part:
         wanted = set(self.column("row")[:count].tolist())
         for number, (file, (line, row, empty_columns)) in enumerate(islice(self.reader, max(wanted) + 1)):
             if number in wanted and not isinstance(row, BadRow):
-                yield number, f"{self.files[file]}:{line}", WatchedRow(row, empty_columns)
+                yield number, f"{self.files[file]}:{line}", WatchedRow(row, empty_columns, self.reader.folder_of(file))
 
 
 class DerivedPart(Part):
@@ -125,6 +128,10 @@ class Data:
     @property
     def largest_id(self) -> int:
         return max(part.statistics.largest_id for part in self.parts)
+
+    @property
+    def has_images(self) -> bool:
+        return any(part.statistics.images for part in self.parts)
 
     def leaked(self, part: Part) -> list[int]:
         """The rows of a test set that also occur in training."""

@@ -13,14 +13,15 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from trainloop.data.columns import WatchedRow
-from trainloop.data.example import Example
+from trainloop.data.example import Example, images_of, sequences_of
 from trainloop.data.io.columnar import count_characters
 from trainloop.data.io.files import Record, Row
 from trainloop.data.io.readers import Reader
@@ -29,7 +30,7 @@ from trainloop.errors import BadRow, DropRow, TrainingError
 logger = logging.getLogger(__name__)
 
 Encode = Callable[[Row], Example | list[Example]]
-Chunk = list[tuple[int, int, Record]]  # each row with its number and the index of its file
+Chunk = list[tuple[int, int, Path, Record]]  # each row with its number, and the index and the folder of its file
 
 ROWS_PER_CHUNK, CHARACTERS_PER_CHUNK = 500, 2**20
 CHUNKS_WORTH_NO_POOL = 4
@@ -40,9 +41,10 @@ SCHEMA = pa.schema(
         "ids": pa.list_(pa.list_(pa.int32())),
         "scored": pa.list_(pa.list_(pa.bool_())),
         "extra": pa.string(),
+        "images": pa.string(),  # for each sequence, the files and places of its images, as JSON
         "units": pa.int32(),
         "tokens": pa.int32(),
-        "hash": pa.uint64(),  # of the first four; equal for rows that train alike
+        "hash": pa.uint64(),  # of the first five, less the files' names; equal for rows that train alike
         "file": pa.int32(),
         "line": pa.int64(),
         "row": pa.int64(),  # its number among all that the reader gives; several may share a line
@@ -58,6 +60,9 @@ class Statistics:
     lost_labels: int = 0  # to --ctx-len
     longest: int = 0  # tokens in the longest sequence
     largest_id: int = 0
+    images: int = 0
+    folders: list[str] = field(default_factory=list)  # of the data files, if their rows name further files
+    files_named: dict[str, str] = field(default_factory=dict)  # by the rows, each with its `stamp`
     formats: dict[str, int] = field(default_factory=Counter)
     notes: dict[str, int] = field(default_factory=Counter)
     dropped: dict[str, int] = field(default_factory=Counter)  # by reason
@@ -78,6 +83,7 @@ class Statistics:
         self.lost_labels += example.lost_labels
         for sequence in example.sequences:
             self.labels += sequence.labels
+            self.images += len(sequence.images)
             self.longest = max(self.longest, len(sequence))
             self.largest_id = max(self.largest_id, max(sequence.ids))
 
@@ -85,12 +91,22 @@ class Statistics:
         self.rows += other.rows
         self.labels += other.labels
         self.lost_labels += other.lost_labels
+        self.images += other.images
         self.bad += other.bad
         self.bad_rows += other.bad_rows
         self.longest = max(self.longest, other.longest)
         self.largest_id = max(self.largest_id, other.largest_id)
-        for name in ("formats", "notes", "dropped", "unused"):
+        for name in ("formats", "notes", "dropped", "unused", "files_named"):
             getattr(self, name).update(getattr(other, name))
+
+
+def stamp(path: str | Path) -> str:
+    """It changes whenever the file does, also if that keeps its size and its date."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return "missing"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def encode_in_chunks(reader: Reader, encode: Encode) -> Iterator[tuple[pa.RecordBatch, Statistics]]:
@@ -115,8 +131,9 @@ def encode_in_chunks(reader: Reader, encode: Encode) -> Iterator[tuple[pa.Record
 def _chunks(reader: Reader) -> Iterator[Chunk]:
     chunk: Chunk = []
     size = 0
+    folders = list(map(reader.folder_of, range(len(reader.files))))
     for number, (file, record) in enumerate(reader):
-        chunk.append((number, file, record))
+        chunk.append((number, file, folders[file], record))
         size += count_characters(record.row)
         if len(chunk) == ROWS_PER_CHUNK or size > CHARACTERS_PER_CHUNK:
             yield chunk
@@ -161,11 +178,11 @@ def _encode_in_worker(chunk: Chunk) -> tuple[pa.RecordBatch, Statistics]:
 
 def _encode_chunk(chunk: Chunk, encode: Encode) -> tuple[pa.RecordBatch, Statistics]:
     statistics, records = Statistics(), []
-    for number, file, (line, row, empty_columns) in chunk:
+    for number, file, folder, (line, row, empty_columns) in chunk:
+        watched = WatchedRow({} if isinstance(row, BadRow) else row, empty_columns, folder)
         try:
             if isinstance(row, BadRow):
                 raise row
-            watched = WatchedRow(row, empty_columns)
             encoded = encode(watched)
         except BadRow as fault:
             statistics.bad += 1
@@ -175,7 +192,10 @@ def _encode_chunk(chunk: Chunk, encode: Encode) -> tuple[pa.RecordBatch, Statist
             statistics.dropped[str(reason)] += 1
             statistics.lost_labels += reason.lost_labels
             continue
+        finally:  # a row that is left out may come back with another image
+            statistics.files_named |= {str(path): stamp(path) for path in watched.files_named}
         examples = encoded if isinstance(encoded, list) else [encoded]
+        statistics.files_named |= {image.file: stamp(image.file) for image in images_of(sequences_of(examples))}
         for column in watched.unused():
             statistics.unused[column] += 1
         for note in dict.fromkeys(note for example in examples for note in example.notes):
@@ -193,5 +213,7 @@ def _record(example: Example) -> dict[str, Any]:
         "extra": json.dumps(example.extra),
         "units": example.units,
     }
-    digest = hashlib.blake2b(json.dumps(record).encode(), digest_size=8).digest()
-    return record | {"tokens": example.tokens, "hash": int.from_bytes(digest)}
+    digests = "".join(image.digest for image in images_of(example.sequences))
+    digest = hashlib.blake2b((json.dumps(record) + digests).encode(), digest_size=8).digest()
+    images = json.dumps([list(map(astuple, sequence.images)) for sequence in example.sequences]) if digests else ""
+    return record | {"images": images, "tokens": example.tokens, "hash": int.from_bytes(digest)}

@@ -5,6 +5,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
+@dataclass(frozen=True)
+class ImageRef:
+    """An image in a sequence. Its pixels stay in the file."""
+
+    file: str = field(compare=False)
+    digest: str  # of the file's bytes
+    start: int = 0  # the first and, below, one past the last of the tokens that stand for it
+    stop: int = 0
+
+
+class PromptIds(list[int]):
+    """What to generate from, with the images that it shows."""
+
+    images: tuple[ImageRef, ...] = ()
+
+
 @dataclass
 class Tokens:
     """One sequence. `scored[i]` says whether `ids[i]` is a label; the first token never is."""
@@ -12,6 +28,7 @@ class Tokens:
     ids: list[int]
     scored: list[bool]
     notes: tuple[str, ...] = field(default=(), compare=False, repr=False)  # passed on to the Example that holds it
+    images: tuple[ImageRef, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if len(self.ids) != len(self.scored):
@@ -25,6 +42,11 @@ class Tokens:
     @property
     def labels(self) -> int:
         return sum(self.scored)
+
+    def as_prompt(self, stop: int | None = None) -> PromptIds:
+        prompt = PromptIds(self.ids[:stop])
+        prompt.images = tuple(image for image in self.images if image.stop <= len(prompt))
+        return prompt
 
     def last_answer_start(self) -> int | None:
         """Where its last stretch of labels starts, unless it has no prompt."""
@@ -55,3 +77,7 @@ class Example:
 
 def sequences_of(examples: Iterable[Example]) -> list[Tokens]:
     return [sequence for example in examples for sequence in example.sequences]
+
+
+def images_of(sequences: Iterable[Tokens]) -> list[ImageRef]:
+    return [image for sequence in sequences for image in sequence.images]

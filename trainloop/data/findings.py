@@ -25,6 +25,8 @@ def collect_findings(listing: Listing, statistics: Statistics) -> Findings:
         findings.facts.append(f"passed over: {abridge(listing.passed_over, MAX_LISTED)}")
     findings.warnings += [f"in {listing.files[file].name}, {remark}" for file, remark in statistics.remarks]
 
+    if statistics.images:
+        findings.facts.append(f"images: {statistics.images:,}")
     if harmless := [repr(column) for column in statistics.unused if not advice_for(column)]:
         findings.facts.append(f"columns not used: {abridge(harmless, 10 * MAX_LISTED)}")
     for column, count in statistics.unused.items():

@@ -95,7 +95,10 @@ class Export:
 
     @cached_property
     def source(self) -> Source:
-        return Source(self.base_name, self.trust_remote_code, revision=self.revision if self.adapter else None)
+        source = Source(self.base_name, self.trust_remote_code, revision=self.revision if self.adapter else None)
+        if self.settings.get("with_images"):
+            source.auto_class = transformers.AutoModelForImageTextToText
+        return source
 
     @property
     def revision(self) -> str | None:

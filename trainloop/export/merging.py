@@ -1,5 +1,6 @@
 """Folds an adapter into its base model, and checks that the logits stay as they were."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.portable import save_tokenizer
 from trainloop.models.quantisation import stays_quantised
 from trainloop.models.saving import save_model
+from trainloop.models.towers import PROCESSOR_FILES
 
 PROBE = "The quick brown fox jumps over the lazy dog. What is 12 times 7? It is 84."
 MAX_FP32_DRIFT = 1e-3  # relative to the largest logit
@@ -32,6 +34,9 @@ class Standalone:
         weights = {parameter: parameter.data for parameter in self.model.parameters()}
         save_model(self.model, weights, self.export.source, folder)
         save_tokenizer(self.tokenizer, folder)
+        for name in PROCESSOR_FILES:  # an adapter's own hold its --processor-kwargs
+            if (self.export.folder / name).is_file():
+                shutil.copyfile(self.export.folder / name, folder / name)
         self.export.describe_derived(folder, {"merge_drift": self.drift})
 
 

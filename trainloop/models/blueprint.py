@@ -35,6 +35,7 @@ class Blueprint:
         self.lora = lora
         self.cache_dir = cache_dir
         self.is_frozen = lora is None and not self._trained_kinds()
+        self.trial_inputs = {"input_ids": torch.tensor([[1, 2, 3]])}  # what a miniature must be able to run
         self._answers: dict[str, Any] = {}
 
     @cached_property
@@ -77,7 +78,7 @@ class Blueprint:
             try:
                 model = self._random_model(config)
                 with torch.no_grad():
-                    model(input_ids=torch.tensor([[1, 2, 3]]), use_cache=False)
+                    model(**self.trial_inputs, use_cache=False)
                 return model
             except Exception as error:  # in any way, where widths do not fit together
                 if is_out_of_memory(error):
@@ -137,7 +138,8 @@ class Blueprint:
         patches = [(kind.__name__, kind.forward.__module__, kind.forward.__qualname__) for kind in classes]
         code = code_version(type(self.skeleton) if self.source.trust_remote_code else Blueprint)
         trained = self.lora.options if self.lora else sorted(self._trained_kinds())
-        return [self.source.name, self.skeleton.config.to_json_string(), patches, code, _versions(), trained]
+        shapes = {name: tensor.shape for name, tensor in self.trial_inputs.items()}
+        return [self.source.name, self.skeleton.config.to_json_string(), patches, code, _versions(), trained, shapes]
 
 
 def _without_numbers(name: str) -> str:

@@ -1,11 +1,12 @@
 """Generates continuations, in batches, until a token at which the model was taught to stop."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
 from trainloop.errors import UsageError
 from trainloop.models.loading import quiet_transformers
@@ -46,18 +47,20 @@ def generate(
     temperature: float = 0.0,
     beams: int = 1,
     in_step: bool = False,
+    further_inputs: Callable[[Tensor], dict[str, Tensor]] = lambda ids: {},
 ) -> list[tuple[list[int], bool]]:
     """For each prompt the new tokens, without the stop token, and whether the model stopped by itself.
 
     `in_step` keeps a rank running until all have finished, as a sharded model with different prompts needs."""
     width = max(map(len, prompts))
     room = room_after(model, width)
-    ids = [[stop[0]] * (width - len(prompt)) + prompt for prompt in prompts]
+    ids = torch.tensor([[stop[0]] * (width - len(prompt)) + prompt for prompt in prompts])
+    inputs = {name: value.to(model.device) for name, value in ({"input_ids": ids} | further_inputs(ids)).items()}
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     with quiet_transformers(), nullcontext() if temperature else _without_own_settings(model):
         output = model.generate(
-            input_ids=torch.tensor(ids, device=model.device),
+            **inputs,
             attention_mask=torch.tensor(mask, device=model.device),
             max_new_tokens=min(max_new_tokens, room),
             eos_token_id=stop,

@@ -66,9 +66,12 @@ class LanguageModel(PretrainedModel):
             chooser.check_across_ranks(self.fast_path)
 
         super().load(setup, data)
-        balancing_weight = self.config.model.router_aux_loss_coef
-        self.score = Scorer(self.transformer, self.fast_path, balancing_weight, setup.sharded, setup.sequence_group)
+        self.score = self._scorer(setup)
         self._count_flops = FlopCounter(self.transformer)
+
+    def _scorer(self, setup: DeviceSetup) -> Scorer:
+        balancing_weight = self.config.model.router_aux_loss_coef
+        return Scorer(self.transformer, self.fast_path, balancing_weight, setup.sharded, setup.sequence_group)
 
     def load_shapes(self, fingerprint: Any) -> None:
         """Instead of `load`, for an adapter that is only to be exported. None of the base model's weights is read."""
@@ -161,7 +164,7 @@ class LanguageModel(PretrainedModel):
     def continue_row(self, row: Tokens, max_new_tokens: int) -> dict[str, str]:
         """Continues the row from its last stretch of labels; text that is all labels, from its middle."""
         start = row.last_answer_start() or max(1, len(row) // 2)
-        ((answer, _),) = self.answer([row.ids[:start]], max_new_tokens)
+        ((answer, _),) = self.answer([row.as_prompt(start)], max_new_tokens)
         return {
             "prompt": self.tokenizer.decode(row.ids[:start]),
             "generated": answer,

@@ -44,7 +44,7 @@ class Source:
     """A pretrained model on the hub or in a folder."""
 
     revision: str | None = None
-    head_modules: Collection[str] = ()  # the checkpoint may lack these, or hold them in another shape
+    head_modules: Collection[str] = ()  # the checkpoint may lack these
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Source:
         self.trust_remote_code = trust_remote_code
         self.given_tokenizer = tokenizer
         verify_export(folder)
-        self.config = self._load(transformers.AutoConfig, "config")
+        self.config = self.load_part(transformers.AutoConfig, "config")
         self._refuse_kernels_from_the_hub()
         self.auto_class = auto_class
         if auto_class in (None, transformers.AutoModelForCausalLM):
@@ -95,10 +95,11 @@ class Source:
         """`folder` is that of an adapter which brings its own."""
         if folder is None and self.given_tokenizer is not None:
             return copy.deepcopy(self.given_tokenizer)  # tokens and a template may be added to it
-        tokenizer = self._load(transformers.AutoTokenizer, "tokenizer", folder, **options)
+        tokenizer = self.load_part(transformers.AutoTokenizer, "tokenizer", folder, **options)
         if not tokenizer.encode("a", add_special_tokens=False):  # transformers makes up an empty one
             raise UsageError(f"{self.name} has no tokenizer files. Save the tokenizer beside the model.")
-        if not tokenizer.chat_template and has_tower(self.config) and (file := self.find_file("chat_template.json")):
+        shows_images = "image" in str(tokenizer.chat_template)
+        if has_tower(self.config) and not shows_images and (file := self.find_file("chat_template.json")):
             tokenizer.chat_template = read_json_object(file).get("chat_template")  # it was saved with the processor
         # An early export does not list the tokens that its user added, so any of them may be one.
         is_export = Path(folder or self.name, "trainloop.json").is_file()
@@ -133,16 +134,17 @@ class Source:
     def weights(self, dtype: torch.dtype, config: Any = None, **options: Any) -> Any:
         """A new model each time."""
         options |= {"config": copy.deepcopy(config or self.config), "dtype": dtype, "output_loading_info": True}
-        options = unpacking_options(self.config) | options | {"ignore_mismatched_sizes": bool(self.head_modules)}
+        options = unpacking_options(self.config) | options
         # By default transformers would fetch kernels from the hub on CUDA: unchecked code, and a crash when offline.
-        model, report = self._load(self.auto_class, "weights", use_kernels=False, **options)
-        self.not_loaded = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        model, report = self.load_part(self.auto_class, "weights", use_kernels=False, **options)
+        self.not_loaded = set(report["missing_keys"])
         # A bare encoder's pooler is in few checkpoints, and nothing here reads it.
         if missing := sorted(key for key in self.not_loaded if not is_inside(key, ["pooler", *self.head_modules])):
             raise UsageError(
                 f"The checkpoint of {self.name} lacks weights, which would start out random: {abridge(missing)}. "
                 "Use a checkpoint that was saved for this kind of model."
             )
+        compat.forget_unused_renamings(model)
         compat.keep_4bit_weights_trainable(model)
         return model
 
@@ -157,7 +159,7 @@ class Source:
             raise UsageError(f"--ctx-len {requested} is beyond the {limit} positions of {self.name}. Lower it.")
         return requested or min(default, limit or default)
 
-    def _load(self, loader: Any, what: str, folder: Path | None = None, **options: Any) -> Any:
+    def load_part(self, loader: Any, what: str, folder: Path | None = None, **options: Any) -> Any:
         if self.revision and folder is None:
             options["revision"] = self.revision
         try:
@@ -169,6 +171,8 @@ class Source:
             refuse_lfs_pointers(Path(folder or self.name))
             if "trust_remote_code" in str(error):
                 fix = "It needs its own code to run. Read that code, and if you trust it, add --trust-remote-code."
+            elif isinstance(error, ImportError):
+                fix = f"Install the library that it needs. {describe(error)}"
             elif self.is_local or not isinstance(error, OSError):
                 fix = (
                     f"A file is missing, damaged or cut short; copy or download it again. The cause: {describe(error)}"

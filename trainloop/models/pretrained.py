@@ -38,7 +38,7 @@ from trainloop.models.quantisation import (
 )
 from trainloop.models.saving import is_exported, save_model
 from trainloop.models.tokens import add_token_rows, grow_embeddings, load_vocabulary, read_tokens, untrained_tokens
-from trainloop.models.towers import freeze_towers
+from trainloop.models.towers import freeze_towers, has_tower
 from trainloop.models.unfreeze import lora_table, parameter_table, unfreeze
 
 logger = logging.getLogger(__name__)
@@ -51,6 +51,7 @@ class PretrainedModel(nn.Module):
 
     peft_task_type: str | None = None
     shares_prefixes = False  # whether rows that start alike are computed together
+    trains_towers = False
     model: Any  # the transformers model, inside peft's wrapper if it has an adapter
 
     def __init__(
@@ -104,7 +105,7 @@ class PretrainedModel(nn.Module):
             unfreeze(skeleton, settings.unfreeze)
             if self.vocabulary.pieces and not skeleton.get_input_embeddings().weight.requires_grad:
                 logger.warning("--unfreeze leaves the embeddings frozen, so the added tokens do not train.")
-        else:
+        elif not self.trains_towers:
             freeze_towers(skeleton)
 
         if self.lora:
@@ -118,7 +119,7 @@ class PretrainedModel(nn.Module):
 
     def _fit_lora(self, options: dict[str, Any], skeleton: Any) -> dict[str, Any]:
         """A saved adapter says itself what it adapts."""
-        return options if self.init_adapter else without_towers(options, skeleton)
+        return options if self.init_adapter or self.trains_towers else without_towers(options, skeleton)
 
     def encoding_key(self) -> dict[str, Any]:
         return {"tokenizer": self.vocabulary.fingerprint()}
@@ -159,14 +160,15 @@ class PretrainedModel(nn.Module):
             if not setup.sharded and self.config.objects.model is None:
                 narrow_frozen_experts(model, setup.compute_dtype)
             logger.info("Training only what --unfreeze names:\n%s", self.what_trains)
-        elif not self.lora:
+        elif not (self.lora or self.trains_towers):
             freeze_towers(model)
         setup.cast_trained_weights(self.model)
 
         self.recomputable_layers: list[Any] = []
         if model.supports_gradient_checkpointing:
             layer_class = transformers.GradientCheckpointingLayer
-            self.recomputable_layers = [module for module in model.modules() if isinstance(module, layer_class)]
+            layers = model.get_decoder() if has_tower(model.config) and not self.trains_towers else model
+            self.recomputable_layers = [module for module in layers.modules() if isinstance(module, layer_class)]
 
     def _read_weights(self, setup: DeviceSetup, dtype: torch.dtype, options: dict[str, Any]) -> Any:
         return self.source.weights_to_train(dtype, **options)

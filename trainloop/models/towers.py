@@ -1,4 +1,4 @@
-"""Language models that ship with a tower for images or sound. Only the text part trains, and the whole is exported."""
+"""Language models that ship with a tower for images or sound. By default it stays frozen, and is exported too."""
 
 import copy
 import re

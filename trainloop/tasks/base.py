@@ -1,7 +1,7 @@
 """The interface between the loop and an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,6 +38,7 @@ class Update:
     global_num_rows: int
     global_num_targets: int  # what the summed loss is divided by: the `units` of all ranks' rows
     filler: Example  # a short row, run at weight 0 whenever this rank has to keep in step with the others
+    upcoming_examples: Callable[[], list[Example]] = list  # this rank's in the next update, to prepare them ahead
     # For a task that makes its own examples:
     global_num_tokens: int | None = None  # if they are not those of the stored rows
     measurements: dict[str, float] = field(default_factory=dict)  # of the whole update, for its event

@@ -83,7 +83,7 @@ class CausalTask(PretrainedTask):
 
     def how_to_load(self, folder: Path) -> str:
         source, has_adapter = self.language_model.source, self.language_model.lora is not None
-        loader = language_model_class(source.config).__name__
+        loader = getattr(source, "auto_class", language_model_class(source.config)).__name__
         if not has_adapter:
             return f"Load the result with transformers.{loader}.from_pretrained({str(folder)!r})."
         if loader == "AutoModelForCausalLM":

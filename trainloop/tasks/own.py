@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from trainloop.config.task_spec import TaskSpec
 from trainloop.tasks.answers.settings import AnswerSettings
-from trainloop.tasks.lm.settings import PerplexitySettings
+from trainloop.tasks.lm.settings import ImageSettings, PerplexitySettings
 
 if TYPE_CHECKING:
     from trainloop.config.config import Config
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 class OwnTaskSpec(TaskSpec):
     """Such a task may read any shared setting, so none is refused."""
 
-    groups = (PerplexitySettings, AnswerSettings)
+    groups = (PerplexitySettings, AnswerSettings, ImageSettings)
 
     def ignores(self, config: "Config") -> list[str]:
         return []

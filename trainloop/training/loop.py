@@ -8,6 +8,7 @@ import logging
 import math
 import time
 from dataclasses import asdict, dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ import torch
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data
+from trainloop.data.example import Example
 from trainloop.data.schedule import Schedule
 from trainloop.errors import TrainingError, abridge
 from trainloop.monitor.recorder import Recorder, StepResult
@@ -79,6 +81,7 @@ class Trainer:
                 global_num_rows=len(rows),
                 global_num_targets=int(examples.units[rows].sum()),
                 filler=self.batcher.filler,
+                upcoming_examples=partial(self.examples_of, step + 1),
             )
         update = self.task.make_examples(update, self.inference)  # most tasks train on the rows as they are
 
@@ -93,6 +96,10 @@ class Trainer:
         self.state.step = step
         self.state.settled = False
         self.log_step(rows, prepared, totals, lr, started)
+
+    def examples_of(self, step: int) -> list[Example]:
+        rows = self.schedule.rows(step) if step <= self.schedule.total_steps else []
+        return self.batcher.local_examples(self.data.train, rows)
 
     def update_weights(self, update: Update, lr: float) -> tuple[Update, Totals]:
         self.task.train()

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet
 
@@ -33,6 +34,13 @@ def read_arrow(path: Path) -> Iterator[Record]:
         yield from read_columnar(path, _rows_of(batches))
 
 
+def rows_as_stored(rows: datasets.Dataset) -> Iterable[dict[str, Any]]:
+    """`datasets` would decode each image, without any limit, and fail as a whole on a damaged one."""
+    if not {"image", "images"} & set(map(column_name, rows.column_names)):
+        return rows
+    return (row for table in rows.with_format("arrow").iter(ROWS_AT_A_TIME) for row in table.to_pylist())
+
+
 def _rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
     for batch in batches:
         batch.validate(full=True)  # or damaged offsets would point outside the file
@@ -51,7 +59,7 @@ def read_columnar(path: Path, rows: Iterable[dict[str, Any]]) -> Iterator[Record
 def count_characters(value: Any) -> int:
     if isinstance(value, dict | list):
         return sum(map(count_characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 1
+    return len(value) if isinstance(value, str | bytes) else 1
 
 
 def _without_nulls(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import datasets
 import pandas as pd
 
-from trainloop.data.io.columnar import count_characters, read_columnar
+from trainloop.data.io.columnar import count_characters, read_columnar, rows_as_stored
 from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, too_long
 from trainloop.data.io.folders import Listing
 from trainloop.data.io.readers import Reader
@@ -42,7 +42,7 @@ class InMemoryReader(Reader):
 
     def _read(self, path: Path) -> Iterator[Record]:
         if isinstance(self.rows, datasets.Dataset):
-            return read_columnar(path, map(_plain, self.rows))
+            return read_columnar(path, map(_plain, rows_as_stored(self.rows)))
         if isinstance(self.rows, pd.DataFrame):
             return read_columnar(path, self._frame_rows())
         return self._list_rows(path)

@@ -12,7 +12,7 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
-from trainloop.data.io.columnar import read_arrow, read_columnar, read_parquet
+from trainloop.data.io.columnar import read_arrow, read_columnar, read_parquet, rows_as_stored
 from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, column_name, damaged, read_lines, read_pieces, too_long
 from trainloop.data.io.folders import KINDS, Listing, find_files, suffix_of
 from trainloop.data.io.json_rows import read_json
@@ -52,6 +52,9 @@ class Reader:
     def files(self) -> list[Path]:
         return self.listing.files
 
+    def folder_of(self, file: int) -> Path:
+        return Path.cwd() if self.on_hub else self.files[file].absolute().parent
+
     def key(self) -> list[Any]:
         """All that the rows depend on."""
         if self.on_hub:
@@ -77,7 +80,7 @@ class Reader:
 
     def _read(self, path: Path) -> Iterator[Record]:
         if self.on_hub:
-            return read_columnar(path, self._hub_rows)
+            return read_columnar(path, rows_as_stored(self._hub_rows))
         kind, remark = KINDS.get(suffix_of(path)), partial(self._remark, path)
         if kind == "parquet":
             return read_parquet(path)

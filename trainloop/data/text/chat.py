@@ -8,11 +8,14 @@ from itertools import pairwise
 from typing import Any
 
 from trainloop.data.example import Tokens
+from trainloop.data.images.in_chats import Eyes, SeenImage, images_in, with_images
+from trainloop.data.images.in_rows import IMAGES
+from trainloop.data.images.sources import ImageSource
 from trainloop.data.text.answers import RenderedTurn, render_turn, with_reasoning_where_it_is_read
 from trainloop.data.text.completeness import Completeness
 from trainloop.data.text.control import ControlTokens
 from trainloop.data.text.messages import SCORED_PARTS, Conversation, Message
-from trainloop.data.text.spans import Span
+from trainloop.data.text.spans import PlainText, Span
 from trainloop.data.text.template import Template
 from trainloop.data.text.turn_end import TurnEnd
 from trainloop.errors import BadRow
@@ -29,9 +32,14 @@ class _Sequence:
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, variables: dict[str, Any] | None = None, date: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, variables: dict[str, Any] | None = None, date: str | None = None, eyes: Eyes | None = None
+    ) -> None:
+        """Without `eyes`, a chat that has an image is a bad row."""
         self.tokenizer = tokenizer
-        self.template = Template(tokenizer, variables or {}, date)
+        self.eyes = eyes
+        self.template = Template(tokenizer, variables or {}, date, eyes)
+        self._opening_ids = PlainText(tokenizer).opening_ids
         self._turn_end = TurnEnd(self.template)
         self._control = ControlTokens(tokenizer, self.template.scaffolding())
         self._with_variables = lru_cache(maxsize=64)(self._build_with_variables)
@@ -70,7 +78,7 @@ class Chat:
                 notes += completeness.check_answer(message, turn, answer)
                 parts = _scored_spans(answer, message["content"], scored_parts[turn])
                 spans += [(start + first, start + stop) for first, stop in parts]
-            encoded.append(self._tokenize(sequence, spans))
+            encoded.append(self._showing(self._tokenize(sequence, spans), conversation.messages[:last]))
         return [replace(tokens, notes=tuple(dict.fromkeys([*tokens.notes, *notes]))) for tokens in encoded]
 
     def encode_prompt(self, conversation: Conversation) -> Tokens:
@@ -78,7 +86,7 @@ class Chat:
         template, completeness, conversation = self._prepare(conversation)
         prompt = template.render(conversation.messages, prompt=True, tools=conversation.tools)
         notes = completeness.check_context(conversation, len(conversation.messages), prompt)
-        return replace(self._control.tokenize(prompt, []), notes=tuple(notes))
+        return replace(self._showing(self._control.tokenize(prompt, []), conversation.messages), notes=tuple(notes))
 
     def encode_unscored(self, conversation: Conversation) -> list[int]:
         """All of its messages, without a generation prompt."""
@@ -87,6 +95,23 @@ class Chat:
     def render(self, conversation: Conversation) -> str:
         template, _, conversation = self._prepare(conversation)
         return template.render(conversation.messages, tools=conversation.tools)
+
+    def _showing(self, tokens: Tokens, messages: list[Message]) -> Tokens:
+        """As a processor would give them. Unlike a tokenizer, it adds a BOS that the template has left out."""
+        if self.eyes is None:
+            return tokens
+        opening = self._opening_ids
+        if tokens.ids[: len(opening)] != opening:
+            tokens = replace(tokens, ids=opening + tokens.ids, scored=[False] * len(opening) + tokens.scored)
+        return with_images(tokens, images_in(messages), self.eyes.token_id)
+
+    def _see(self, source: ImageSource) -> SeenImage:
+        if self.eyes is None:
+            raise BadRow(
+                "the row has an image, which this model or task cannot be shown, so it would learn to guess. Use "
+                "--task lm with a model that sees, such as SmolVLM. If no answer depends on the image, remove it."
+            )
+        return self.eyes.see(source)
 
     def _tokenize(self, sequence: _Sequence, spans: list[Span]) -> Tokens:
         """A prompt's last newline and an answer's first must not merge: inference never starts from that token."""
@@ -113,12 +138,17 @@ class Chat:
             is_answer = message["role"] == "assistant"
             if is_answer:
                 message["content"] = self._without_end_token(message["content"])
-            messages.append(with_reasoning_where_it_is_read(self._control.escape(message, is_answer), template))
+            message = with_reasoning_where_it_is_read(self._control.escape(message, is_answer), template)
+            if sources := message.get(IMAGES):
+                message[IMAGES] = list(map(self._see, sources))
+            messages.append(message)
         tools = self._control.escape(conversation.tools)
         return template, completeness, replace(conversation, messages=messages, tools=tools)
 
     def _build_with_variables(self, row_variables: str) -> tuple[Template, Completeness]:
-        template = Template(self.tokenizer, self.template.variables | json.loads(row_variables), self.template.date)
+        template = Template(
+            self.tokenizer, self.template.variables | json.loads(row_variables), self.template.date, self.eyes
+        )
         return template, Completeness(template)
 
     def _without_end_token(self, content: str) -> str:

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+from trainloop.data.images.in_rows import IMAGES, MARK
 from trainloop.data.text.answers import split_reasoning
 from trainloop.data.text.messages import REASONING_KEYS, Conversation, Message
 from trainloop.data.text.template import Template
 from trainloop.errors import BadRow
 
 _FIX = "Give a template that shows it with --chat-template"
-_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "id", *REASONING_KEYS}
+_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "id", IMAGES, *REASONING_KEYS}
 _MARK = re.compile(r"zq\d+x\d+[a-z]+?qz")
 MAX_REMEMBERED_SHAPES = 1000
 
@@ -44,7 +45,7 @@ class Completeness:
             content = message["content"]
             if message["role"] == "assistant":  # old reasoning is left out at inference too
                 _, content = split_reasoning(message, self.template)
-            if "tool_calls" not in message and not text.holds(content):
+            if "tool_calls" not in message and not all(map(text.holds, content.split(MARK))):
                 notes.append(f"have text in a {message['role']} message that the chat template changes or cuts")
         return notes + self._check_tools(messages, tools, lost, text)
 
@@ -130,7 +131,7 @@ def _mark(message: int, item: int, kind: str) -> str:
 
 
 def _marked_message(index: int, message: Message) -> Message:
-    marked = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    marked = {key: value for key, value in message.items() if key not in (*REASONING_KEYS, IMAGES)}
     if message["content"].strip():
         marked["content"] = _mark(index, 0, "content")
     if "tool_calls" in message:

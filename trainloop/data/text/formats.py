@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from trainloop.config.groups import DataSettings
 from trainloop.data.columns import restore_empty_cells
+from trainloop.data.images.in_rows import has_images
 from trainloop.data.io.files import Row, column_name
 from trainloop.data.text import prompts
 from trainloop.data.text.marks import drop_if_unwanted
@@ -12,7 +13,7 @@ from trainloop.data.text.prompts import Prompt, has_value, text_field
 from trainloop.errors import BadRow, abridge
 
 COLUMNS = ("text", "completion", "output", *prompts.PROMPT_COLUMNS)
-CHAT_FORMATS = ("OpenAI messages", "ShareGPT", "Alpaca", "prompt and completion, as a chat")
+CHAT_FORMATS = ("OpenAI messages", "ShareGPT", "Alpaca", "prompt and completion, as a chat", "captions")
 _ANSWERS = ("completion", "output", "response", "answer", "target")
 _NAME_THEM = "name your columns with --prompt-field and --completion-field"
 
@@ -48,7 +49,15 @@ def _recognise(row: Row, settings: DataSettings) -> tuple[str, Completion | Conv
     has_pair = "prompt" in row and "completion" in row
     if has_pair and (has_value(row, "prompt") or has_value(row, "completion") or not has_value(row, "text")):
         return _prompt_and_completion(row, prompts.text_or_messages(row, "prompt"), "completion", settings)
-    return "text", Completion("", text_field(row, _text_column(row)))
+    return _text_alone(row, _text_column(row), settings)
+
+
+def _text_alone(row: Row, column: str, settings: DataSettings) -> tuple[str, Completion | Conversation]:
+    """Beside an image it is a caption, which the assistant gives when it is shown the image."""
+    if not has_images(row):
+        return "text", Completion("", text_field(row, column))
+    messages = prompts.as_messages("") + prompts.as_messages(text_field(row, column), "assistant")
+    return "captions", _chat(row, messages, settings)
 
 
 def _text_column(row: Row) -> str:
@@ -78,7 +87,7 @@ def _from_named_columns(row: Row, settings: DataSettings) -> tuple[str, Completi
     if prompt is None and "prompt" in row:
         prompt = prompts.text_or_messages(row, "prompt")
     if prompt is None:
-        return "text", Completion("", text_field(row, completion))
+        return _text_alone(row, completion, settings)
     return _prompt_and_completion(row, prompt, completion, settings)
 
 
@@ -90,7 +99,7 @@ def _prompt_and_completion(
     answer = prompts.text_or_messages(row, column) if has_messages else ""
     if isinstance(answer, str):
         answer = text_field(row, column)
-    is_asked_for = has_messages or settings.chat
+    is_asked_for = has_messages or settings.chat or has_images(row)
     if isinstance(prompt, str) and isinstance(answer, str) and not (is_asked_for or prompts.has_chat_context(row)):
         return "prompt and completion", Completion(prompt, answer)
 
@@ -98,7 +107,7 @@ def _prompt_and_completion(
     conversation = _chat(row, context + prompts.as_messages(answer, "assistant"), settings)
     if not is_asked_for:
         conversation.notes.append(prompts.BECOMES_CHAT)
-    if isinstance(prompt, str) and not prompt.strip():
+    if isinstance(prompt, str) and not prompt.strip() and not has_images(row):
         conversation.notes.append("have an empty prompt")
     return "OpenAI messages" if has_messages else "prompt and completion, as a chat", conversation
 
@@ -117,7 +126,7 @@ def read_prompt(row: Row, settings: DataSettings) -> str | Conversation:
     prompt = prompts.find_prompt(row, settings)
     if prompt is None:
         prompt = text_field(row, next((name for name in ("text", "input") if name in row), "prompt"))
-    if isinstance(prompt, str) and not (settings.chat and prompts.has_chat_context(row)):
+    if isinstance(prompt, str) and not (has_images(row) or (settings.chat and prompts.has_chat_context(row))):
         return prompt
     messages = prompts.as_messages(prompt)
     if len(messages) > 1 and messages[-1]["role"] == "assistant":

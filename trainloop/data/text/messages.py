@@ -4,6 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from trainloop.data.images.in_rows import IMAGES, take_image_parts
 from trainloop.data.io.json_rows import parse_json
 from trainloop.data.text.marks import take_message_marks, take_scored_parts
 from trainloop.errors import BadRow
@@ -96,12 +97,15 @@ def _message(item: dict[str, Any]) -> Message:
         calls, content = content, None
     if content is None and not calls:
         raise BadRow("it has no content. Add it, or remove the message.")
+    content, images = take_image_parts(content, item.pop(IMAGES, None))
     text = _text(content)
     is_wanted = take_message_marks(item)
     scored_parts = take_scored_parts(item, content, len(text))
     # A null, such as the API's "tool_calls": null, would make templates that test for the key take the wrong branch.
     message = {key: value for key, value in item.items() if value not in (None, [])}
     message |= {"role": role, "content": text, "train": is_wanted and scored_parts != []}
+    if images:
+        message[IMAGES] = images
     if scored_parts:
         message[SCORED_PARTS] = scored_parts
     if reasoning := next(filter(None, map(message.get, REASONING_KEYS)), None):
@@ -117,7 +121,7 @@ def _message(item: dict[str, Any]) -> Message:
 def _text(content: Any) -> str:
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise BadRow("its content has a part that is not text, such as an image. Only text can be trained on.")
+            raise BadRow("its content has a part that is neither text nor an image. Only those can be trained on.")
         return "".join(part["text"] for part in content)
     if not isinstance(content, str | None):
         raise BadRow(f"its content is {kind(content)}. Write it as a string.")

@@ -5,6 +5,7 @@ from typing import Any
 
 from trainloop.config.groups import DataSettings
 from trainloop.config.prompt_template import parse_prompt_template
+from trainloop.data.images.in_rows import has_images, place_images
 from trainloop.data.io.files import Row, column_name
 from trainloop.data.io.json_rows import parse_json
 from trainloop.data.text.messages import Conversation, Message, json_list, kind, read_messages
@@ -15,7 +16,7 @@ Prompt = str | list[Message]
 CONTEXT_COLUMNS = ("system", "tools", "functions", "history", "chat_template_kwargs")
 PROMPT_COLUMNS = ("prompt", "messages", "conversations", "instruction", "input", *CONTEXT_COLUMNS)
 BECOMES_CHAT = "are read as chats, because they have a system prompt, tools or a history; --chat reads all rows so"
-_MEDIA = {"image": "<image>", "video": "<video>", "audio": "<audio>"}
+_MEDIA = {"video": "<video>", "audio": "<audio>"}
 
 
 def named_columns(settings: DataSettings) -> list[str]:
@@ -111,7 +112,7 @@ def has_chat_context(row: Row) -> bool:
     """Whether it has a part that only a chat can show."""
     if isinstance(dict.get(row, "system"), str) and has_value(row, "system"):
         return True
-    return any(_holds_list(row, name) for name in ("tools", "functions", "history"))
+    return has_images(row) or any(_holds_list(row, name) for name in ("tools", "functions", "history"))
 
 
 def _holds_list(row: Row, name: str) -> bool:
@@ -125,6 +126,7 @@ def _holds_list(row: Row, name: str) -> bool:
 def make_conversation(row: Row, messages: list[Message], settings: DataSettings) -> Conversation:
     """Adds what the row's other columns and the flags say. Its turns are the answers that are to be learned."""
     _refuse_media(row, messages)
+    messages = place_images(row, messages)
     notes = []
     has_own_system = messages[0]["role"] in ("system", "developer")
     if _holds_list(row, "history"):
@@ -186,5 +188,5 @@ def _refuse_media(row: Row, messages: list[Message]) -> None:
             if has_value(row, name) and any(placeholder in message["content"] for message in messages):
                 raise BadRow(
                     f"the row refers to its {name!r}, which the model cannot be shown, so it would learn to guess. "
-                    "Only text can be trained on; remove such rows."
+                    "Only text and images can be trained on; remove such rows."
                 )

@@ -125,4 +125,7 @@ class PlainText:
 
 def truncate(tokens: Tokens, limit: int) -> Tokens:
     """Keep the start. A cut answer gets no EOS, which would teach the model to stop in mid-sentence."""
-    return replace(tokens, ids=tokens.ids[:limit], scored=tokens.scored[:limit])
+    if cut := next((image for image in tokens.images if image.start < limit < image.stop), None):
+        limit = cut.start  # an image stays whole, or goes
+    images = tuple(image for image in tokens.images if image.stop <= limit)
+    return replace(tokens, ids=tokens.ids[:limit], scored=tokens.scored[:limit], images=images)

@@ -10,6 +10,8 @@ from typing import Any
 
 import transformers
 
+from trainloop.data.images.in_chats import Eyes, images_in, spell_out, with_parts
+from trainloop.data.images.in_rows import IMAGES
 from trainloop.data.io.files import read_lines
 from trainloop.data.text.messages import REASONING_KEYS, Message
 from trainloop.data.text.spans import PlainText
@@ -48,11 +50,12 @@ def common_prefix(first: str, second: str) -> str:
 class Template:
     """The tokenizer's or, if it has none, a plain one."""
 
-    def __init__(self, tokenizer: Any, variables: dict[str, Any], date: str | None) -> None:
+    def __init__(self, tokenizer: Any, variables: dict[str, Any], date: str | None, eyes: Eyes | None = None) -> None:
         """`variables` are the template's own, such as enable_thinking. `date` is the day that it takes for today."""
         self.tokenizer = tokenizer
         self.variables = variables
         self.date = date
+        self.eyes = eyes
         self.default = None
         if not tokenizer.chat_template:
             opening = "{{- bos_token -}}" if PlainText(tokenizer).opening_ids else ""
@@ -71,7 +74,13 @@ class Template:
             messages = [_developer_as_system(message) for message in messages]
         if any("tool_calls" in message for message in messages) and self._wants_arguments_as_text:
             messages = [_with_arguments_as_text(message) for message in messages]
-        return self._render(messages, prompt, tools)
+        images = images_in(messages)
+        if self._wants_parts:
+            messages = list(map(with_parts, messages))
+        else:
+            messages = [with_parts(message) if message.get(IMAGES) else message for message in messages]
+        text = self._render(messages, prompt, tools)
+        return spell_out(text, images, self.eyes.placeholder) if images and self.eyes else text
 
     def standalone(self, system_prompt: str | None) -> str:
         """Jinja that renders alike for a server, which knows nothing of the run's variables, date or system prompt."""
@@ -102,6 +111,18 @@ class Template:
             return self.render(messages, prompt=prompt)
         except BadRow:
             return ""
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some templates for images find no text in a content that is a plain string."""
+
+        def shows(message: Message) -> bool:
+            try:
+                return _QUESTION["content"] in self._render([message], prompt=True)
+            except BadRow:
+                return False
+
+        return not shows(_QUESTION) and shows(with_parts(_QUESTION))
 
     @cached_property
     def _shows_developer(self) -> bool:

@@ -38,6 +38,18 @@ def means_the_same(stored: list[str] | None, labels: list[str]) -> bool:
     return len(labels) == 1 or stored in (labels, [f"LABEL_{index}" for index in range(len(labels))])
 
 
+def relabel(model: Any, config: Any) -> None:
+    """Give it the labels of `config`, and an output layer of that size."""
+    name = output_layer(model)
+    layer = model.get_submodule(name)
+    if layer.out_features != config.num_labels:
+        like = {"device": layer.weight.device, "dtype": layer.weight.dtype}
+        model.set_submodule(name, nn.Linear(layer.in_features, config.num_labels, layer.bias is not None, **like))
+    model.num_labels = config.num_labels
+    for setting in ("id2label", "label2id", "problem_type"):
+        setattr(model.config, setting, getattr(config, setting))
+
+
 @torch.no_grad()
 def start_afresh(model: Any, names: Collection[str], seed: int, setup: DeviceSetup) -> None:
     """From a generator of their own, because engines draw differently while they load."""

@@ -1,5 +1,6 @@
 """A sequence classifier as transformers defines it, so that its export needs nothing of ours."""
 
+import copy
 import json
 import logging
 from collections.abc import Callable, Sequence
@@ -25,7 +26,6 @@ from trainloop.models.fast.scoring import FastPath
 from trainloop.models.fast.splitting import split_for, tokens_computed
 from trainloop.models.flops import FlopCounter
 from trainloop.models.given import open_source
-from trainloop.models.loading import is_inside
 from trainloop.models.lora.saved import SavedAdapter
 from trainloop.models.lora.targets import has_suffix
 from trainloop.models.memory.budget import Budget
@@ -58,6 +58,7 @@ class Classifier(PretrainedModel):
             config = config.replace(unfreeze=list(dict.fromkeys([*patterns, *source.head_modules])))
         super().__init__(config, source, default_ctx_len=default_ctx_len)
         self.is_decoder = self.shares_prefixes = is_decoder(skeleton)
+        self._stored_config = copy.deepcopy(source.config)
         self.stored_labels = head.stored_labels(source.config)
         self.labels = self.stored_labels or []
         if self.is_decoder:  # transformers finds a row's last token by the padding behind it
@@ -100,14 +101,22 @@ class Classifier(PretrainedModel):
         self._count_flops = FlopCounter(self.transformer)
 
     def _read_weights(self, setup: DeviceSetup, dtype: torch.dtype, options: dict[str, Any]) -> Any:
-        model = self.source.weights(dtype, **options)
+        if quantisation := options.get("quantization_config"):
+            quantisation.llm_int8_skip_modules = list(self.source.head_modules)
+        model = self._stored_weights(dtype, options)
         new = {name for name, _ in model.named_parameters() if name in self.source.not_loaded}
         if not head.means_the_same(self.stored_labels, self.labels):
             layer = head.output_layer(model)
-            new |= {name for name, _ in model.named_parameters() if is_inside(name, [layer])}
+            new |= {name for name, _ in model.get_submodule(layer).named_parameters(prefix=layer)}
         head.start_afresh(model, new, self.config.optim.seed, setup)
         if new and not self.init_adapter:
             logger.info("These weights are new: %s.", abridge(sorted(new)))
+        return model
+
+    def _stored_weights(self, dtype: torch.dtype, options: dict[str, Any]) -> Any:
+        """Loaded for the checkpoint's own labels first: ZeRO-3 cannot pass over a layer of another size."""
+        model = self.source.weights(dtype, self._stored_config, **options)
+        head.relabel(model, self.source.config)
         return self._with_padding_token(model)
 
     def _with_padding_token(self, model: Any) -> Any:
@@ -166,7 +175,7 @@ class Classifier(PretrainedModel):
         super().export(weights, adapter_folder)
         (adapter_folder / ADAPTER_LABELS).write_text(json.dumps({"labels": self.labels}), encoding="utf-8")
 
-        base = self._with_padding_token(self.source.weights(torch.float32))
+        base = self._stored_weights(torch.float32, {})
         add_token_rows(base, self.vocabulary, DeviceSetup())
         adapted = self.lora.inject(base)
         SavedAdapter(str(adapter_folder)).load_into(adapted)

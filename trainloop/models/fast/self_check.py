@@ -99,9 +99,9 @@ def choose_fast_path(
 ) -> Verdict:
     """For a language model."""
     rows = probe_rows(model.eval(), longest)
-    reference = differentiate(model, _own_logprobs(model, rows))
+    reference = differentiate(model, own_logprobs(model, rows))
     return fastest_exact(
-        model, techniques, reference, lambda fast_path: _through(Scorer(model, fast_path, balancing_weight), rows)
+        model, techniques, reference, lambda fast_path: through(Scorer(model, fast_path, balancing_weight), rows)
     )
 
 
@@ -145,8 +145,8 @@ def fastest_exact(
 def problem_with(make_scorer: Callable[[Any], Scorer], model: Any, longest: int) -> str | None:
     """How one more path differs from the model's own forward, if it does."""
     rows = probe_rows(model.eval(), longest)
-    reference = differentiate(model, _own_logprobs(model, rows))
-    return _problem(model, lambda: _through(make_scorer(model), rows), reference)
+    reference = differentiate(model, own_logprobs(model, rows))
+    return _problem(model, lambda: through(make_scorer(model), rows), reference)
 
 
 def _problem(model: Any, run: Callable[[], Outcome], reference: Outcome) -> str | None:
@@ -171,7 +171,7 @@ def _possible_extras(fast_path: FastPath, techniques: frozenset[str]) -> frozens
     return extras
 
 
-def _through(scorer: Scorer, rows: list[Tokens]) -> Outcome:
+def through(scorer: Scorer, rows: list[Tokens]) -> Outcome:
     scores = scorer([batch.to(scorer.model.device) for batch in scorer.collate(rows)], summed=True)
     outcome = differentiate(scorer.model, iter([(scores.logprobs, scores.total)]))
     if group := scorer.sequence_group:  # averaged, as an engine would
@@ -206,7 +206,7 @@ def varlen_problem(device: torch.device) -> str | None:
     return None
 
 
-def _own_logprobs(model: Any, rows: list[Tokens]) -> Iterator[tuple[Tensor, Tensor]]:
+def own_logprobs(model: Any, rows: list[Tokens]) -> Iterator[tuple[Tensor, Tensor]]:
     keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
     for row in rows:
         ids = torch.tensor(row.ids, device=model.device)

@@ -34,7 +34,7 @@ def question_in(sequence: Tokens, model: LanguageModel) -> Question | None:
     beyond = (
         index for index in range(start, len(sequence)) if sequence.ids[index] in ends or not sequence.scored[index]
     )
-    prompt, reference = sequence.ids[:start], sequence.ids[start : next(beyond, None)]
+    prompt, reference = sequence.as_prompt(start), sequence.ids[start : next(beyond, None)]
     return Question(prompt, model.tokenizer.decode(prompt), model.tokenizer.decode(reference))
 
 

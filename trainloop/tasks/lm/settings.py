@@ -22,9 +22,20 @@ class PerplexitySettings:
     )
 
 
+@dataclass(frozen=True, kw_only=True)
+class ImageSettings:
+    """Images, in --task lm"""
+
+    processor_kwargs: dict[str, Any] | None = setting(
+        None, 'Settings for the model\'s processor, such as {"do_image_splitting": false}.', encodes=True
+    )
+    train_tower: bool = setting(False, "Also train the image tower, in full or with the adapter.", shapes_run=True)
+    with_images: bool = setting(False, "Load the image tower too. Default: if a row has an image.", shapes_run=True)
+
+
 class LanguageModellingSpec(TaskSpec):
     class_path = "trainloop.tasks.lm.task:LanguageModelling"
-    groups = (PerplexitySettings, AnswerSettings)
+    groups = (PerplexitySettings, AnswerSettings, ImageSettings)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return implied_metrics(given)

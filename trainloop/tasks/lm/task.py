@@ -1,30 +1,41 @@
 """Language modelling: cross-entropy on text, completions or an assistant's turns."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from trainloop.config.config import Config
-from trainloop.data.dataset import Data
-from trainloop.data.example import Example
+from trainloop.data.dataset import Data, Examples
+from trainloop.data.example import Example, sequences_of
+from trainloop.data.images.in_chats import with_images
+from trainloop.data.images.in_rows import MARK
 from trainloop.data.io.files import Row
 from trainloop.data.text.formats import CHAT_FORMATS, COLUMNS, Completion, recognise
 from trainloop.data.text.long_rows import LongRows
 from trainloop.data.text.messages import Conversation
 from trainloop.data.text.prompts import named_columns
-from trainloop.errors import DropRow
+from trainloop.errors import DropRow, UsageError
 from trainloop.models.fast.batch import TokenBatch
+from trainloop.models.vision.model import VisionLanguageModel
 from trainloop.tasks.answers.questions import Question, question_in
-from trainloop.tasks.base import Sums
+from trainloop.tasks.base import Sums, Update
 from trainloop.tasks.causal import CausalTask
+from trainloop.tasks.lm.images import open_language_model
+from trainloop.tasks.lm.settings import ImageSettings
 from trainloop.tasks.metrics import cross_entropy_metrics, cross_entropy_sums
+
+if TYPE_CHECKING:
+    from trainloop.training.inference import Inference
 
 
 class LanguageModelling(CausalTask):
     headline = "perplexity"
 
     def __init__(self, config: Config) -> None:
-        super().__init__(config)
+        super().__init__(config, open_language_model(config))
         self.columns = (*COLUMNS, *named_columns(config.data))
         self.long_rows = LongRows(config.data.long_rows, self.ctx_len)
+        if self.config.settings()["with_images"]:
+            self._use_images()
 
     def encode(self, row: Row) -> Example | list[Example]:
         row_format, content = recognise(row, self.config.data)
@@ -38,6 +49,9 @@ class LanguageModelling(CausalTask):
 
     def _encode_completion(self, row: Completion, row_format: str) -> list[Example]:
         examples = self.long_rows.fit_text(self.text.encode(row.prompt, row.completion), self.text.opening_ids)
+        if isinstance(self.language_model, VisionLanguageModel):  # plain text may spell the image token
+            for sequence in sequences_of(examples):
+                with_images(sequence, [], self.language_model.processor.token_id)
         if row_format != "text" and not row.prompt.strip():
             examples[0].notes.append("have an empty prompt")
         if row_format == "text" and (self.config.data.prompt_field or self.config.data.prompt_template):
@@ -52,6 +66,29 @@ class LanguageModelling(CausalTask):
         if not row.turns:
             raise DropRow("none of the assistant's turns is marked for training")
         return self.long_rows.fit_chat(self.chat, row)
+
+    def arrange_data(self, data: Data) -> Data:
+        if data.has_images:
+            self._use_images()
+        if self.config.settings()["train_tower"] and not any(part.statistics.images for part in data.train.parts):
+            raise UsageError("--train-tower needs images, and no training row has one. Drop it.")
+        return data
+
+    def prepare_tests(self, tests: dict[str, Examples]) -> None:
+        if any(part.statistics.images for examples in tests.values() for part in examples.parts):
+            self._use_images()
+        super().prepare_tests(tests)
+
+    def _use_images(self) -> None:
+        assert isinstance(self.language_model, VisionLanguageModel)
+        if not self.language_model.uses_images:
+            self.config = self.config.replace(with_images=True)
+            self.language_model.use_images(self.config.own(ImageSettings).train_tower)
+
+    def make_examples(self, update: Update, inference: "Inference") -> Update:
+        if isinstance(self.language_model, VisionLanguageModel) and self.language_model.uses_images:
+            self.language_model.look_ahead([*update.local_examples, *update.upcoming_examples()])
+        return update
 
     def uses_chat(self, data: Data) -> bool:
         return any(name in CHAT_FORMATS for part in data.train.parts for name in part.statistics.formats)
@@ -75,4 +112,5 @@ class LanguageModelling(CausalTask):
         context = content.excerpt(0, turn)
         shown = [message for message in context.messages if message["role"] != "system"]
         prompt = "\n".join(f"{message['role']}: " * (len(shown) > 1) + message["content"] for message in shown)
-        return Question(self.chat.encode_prompt(context).ids, prompt, content.messages[turn]["content"])
+        ids = self.chat.encode_prompt(context).as_prompt()
+        return Question(ids, prompt.replace(MARK, "[image] "), content.messages[turn]["content"])

@@ -1,0 +1,79 @@
+"""The start-up check with images: our batch against the model's own forward on what its processor makes of each row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainloop.data.example import ImageRef, Tokens
+from trainloop.models.causality import refuse_if_it_sees_ahead
+from trainloop.models.fast.head import pick_logprobs
+from trainloop.models.fast.scoring import FastPath
+from trainloop.models.fast.self_check import (
+    Outcome,
+    Verdict,
+    differentiate,
+    fastest_exact,
+    own_logprobs,
+    probe_rows,
+    through,
+)
+from trainloop.models.path_chooser import PathChooser
+from trainloop.models.vision.processor import ImageProcessor, Pixels
+from trainloop.models.vision.scoring import ImageScorer
+
+SIZES_BY_ROW = [[(90, 60)], [(64, 64), (60, 150)]]
+ANSWER, LABELS = " That is a cat on a mat.", 4
+
+
+@dataclass
+class ImagePathChooser(PathChooser):
+    processor: ImageProcessor
+
+    def _techniques(self) -> frozenset[str]:
+        """An image may change its row's positions and mask, which only the model's own code knows how to do."""
+        return super()._techniques() - {"packing"}
+
+    def _check(self, miniature: Any, techniques: frozenset[str]) -> Verdict:
+        from PIL import Image
+
+        model, processor = miniature.eval(), self.processor
+        refuse_if_it_sees_ahead(model, self.blueprint.source.name)
+        text_rows = probe_rows(model, self.longest)
+        for row in text_rows:
+            row.ids = [0 if token == processor.token_id else token for token in row.ids]
+
+        generator = np.random.default_rng(0)
+        pictures: dict[str, Pixels] = {}
+        image_rows, own_inputs = [], []
+        for sizes in SIZES_BY_ROW:
+            shown = {str(size): Image.fromarray(generator.integers(256, size=(*size, 3), dtype="u1")) for size in sizes}
+            text = f"Look {processor.placeholder}" * len(shown) + ANSWER
+            own_inputs.append(processor.encode(text, list(shown.values()), return_tensors="pt"))
+            ids = own_inputs[-1]["input_ids"][0].tolist()
+            scored = [index >= len(ids) - LABELS for index in range(len(ids))]
+            image_rows.append(Tokens(ids, scored, images=tuple(ImageRef("", name) for name in shown)))
+            pictures |= {name: processor.pixels_of(picture) for name, picture in shown.items()}
+
+        def own_results() -> Iterator[tuple[Tensor, Tensor]]:
+            yield from own_logprobs(model, text_rows)
+            for inputs in own_inputs:
+                logits = model(**inputs.to(model.device), use_cache=False, logits_to_keep=LABELS + 1).logits
+                logprobs = pick_logprobs(logits[0, -LABELS - 1 : -1], inputs["input_ids"][0, -LABELS:])
+                yield logprobs, logprobs.sum()
+
+        def run(fast_path: FastPath) -> Outcome:
+            weight = self.config.model.router_aux_loss_coef
+            scorer = ImageScorer(model, fast_path, weight, processor=processor, pixels=lambda ref: pictures[ref.digest])
+            return through(scorer, text_rows + image_rows)
+
+        return fastest_exact(model, techniques, differentiate(model, own_results()), run)
+
+
+def blank_inputs(processor: ImageProcessor) -> dict[str, Tensor]:
+    """A miniature is too narrow if it cannot run these."""
+    ids, pixels = processor.blank_row
+    return {"input_ids": torch.tensor([ids])} | processor.inputs(torch.tensor([ids]), [pixels])

@@ -1,0 +1,121 @@
+"""A language model with a tower for images. Until `use_images` is called, it trains as its text part alone."""
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+
+from trainloop.config.config import Config
+from trainloop.data.cache import cache_root
+from trainloop.data.dataset import Data
+from trainloop.data.example import Example, ImageRef, Tokens, images_of, sequences_of
+from trainloop.data.images.files import read_again
+from trainloop.data.images.pixels import decode
+from trainloop.data.text.chat import Chat
+from trainloop.errors import UsageError
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.fast.scoring import Scorer
+from trainloop.models.language_model import LanguageModel
+from trainloop.models.loading import Source
+from trainloop.models.path_chooser import PathChooser
+from trainloop.models.towers import PROCESSOR_FILES
+from trainloop.models.vision.check import ImagePathChooser, blank_inputs
+from trainloop.models.vision.generation import generate_with_images
+from trainloop.models.vision.prefetch import Prefetcher
+from trainloop.models.vision.processor import ImageProcessor
+from trainloop.models.vision.scoring import ImageScorer
+
+THUMBNAIL = (160, 160)
+
+
+class VisionLanguageModel(LanguageModel):
+    uses_images = False
+
+    def __init__(self, config: Config, source: Source, processor_options: dict[str, Any] | None) -> None:
+        super().__init__(config, source)
+        self.processor = ImageProcessor(source, processor_options, cache_root(config.data.cache_dir))
+        self._prefetcher = Prefetcher(self.processor.pixels)
+
+    def use_images(self, trains_tower: bool) -> None:
+        if self.config.hardware.sequence_parallel > 1:
+            raise UsageError("--sequence-parallel needs packed rows, and rows with images are padded. Drop it.")
+        self.uses_images, self.trains_towers = True, trains_tower
+        self.source.auto_class = transformers.AutoModelForImageTextToText
+        self.plan_what_trains()
+        self.blueprint.trial_inputs = blank_inputs(self.processor)
+
+    @cached_property
+    def chat(self) -> Chat:
+        settings = self.config.data
+        return Chat(self.tokenizer, settings.chat_template_kwargs, settings.chat_date, eyes=self.processor)
+
+    def encoding_key(self) -> dict[str, Any]:
+        found = filter(None, map(self.source.find_file, PROCESSOR_FILES))
+        return super().encoding_key() | {"processor": [file.read_bytes().hex() for file in found]}
+
+    # Training
+
+    def _path_chooser(self, setup: DeviceSetup, data: Data | None) -> PathChooser:
+        chooser = super()._path_chooser(setup, data)
+        return ImagePathChooser(**vars(chooser), processor=self.processor) if self.uses_images else chooser
+
+    def _scorer(self, setup: DeviceSetup) -> Scorer:
+        if not self.uses_images:
+            return super()._scorer(setup)
+        # DeepSpeed reduces gradients as they arrive, so each rank must compute the same ones.
+        tower_has_gradients = self.trains_towers or bool(self.config.model.unfreeze or self.init_adapter)
+        in_step = setup.sharded or (tower_has_gradients and setup.sharding.kind != "none")
+        arguments = self.transformer, self.fast_path, self.config.model.router_aux_loss_coef, setup.sharded
+        return ImageScorer(
+            *arguments, processor=self.processor, pixels=self._prefetcher.take, always_runs_tower=in_step
+        )
+
+    def look_ahead(self, examples: Sequence[Example]) -> None:
+        self._prefetcher.expect(images_of(sequences_of(examples)))
+
+    # Generating and saving
+
+    def answer_ids(self, prompts: list[list[int]], max_new_tokens: int) -> list[tuple[list[int], bool]]:
+        if not self.uses_images:
+            return super().answer_ids(prompts, max_new_tokens)
+        options: dict[str, Any] = {"stop": self.stop_tokens(), "max_new_tokens": max_new_tokens}
+        return generate_with_images(self.transformer, self.processor, prompts, self.score.sharded, **options)
+
+    def continue_row(self, row: Tokens, max_new_tokens: int) -> dict[str, Any]:
+        sample: dict[str, Any] = super().continue_row(row, max_new_tokens)
+        if row.images:
+            prompt = self._without_images(row)
+            sample["prompt"] = self.tokenizer.decode(prompt.ids[: prompt.last_answer_start()])
+            sample["thumbnails"] = list(map(_thumbnail, row.images))
+        return sample
+
+    def show(self, example: Example) -> list[tuple[str, bool]]:
+        return super().show(replace(example, sequences=list(map(self._without_images, example.sequences))))
+
+    def _without_images(self, sequence: Tokens) -> Tokens:
+        """For people to read: a few words stand in for the hundreds of tokens of each image."""
+        ids, scored = list(sequence.ids), list(sequence.scored)
+        for image in reversed(sequence.images):
+            words = f"[{Path(image.file).name}, {image.stop - image.start} tokens]"
+            label = self.tokenizer.encode(words, add_special_tokens=False)
+            ids[image.start : image.stop], scored[image.start : image.stop] = label, [False] * len(label)
+        return Tokens(ids, scored)
+
+    def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
+        super().export(weights, folder)
+        if self.uses_images:
+            self.processor.save(folder)
+
+
+def _thumbnail(image: ImageRef) -> str:
+    """A JPEG in base64."""
+    picture, file = decode(read_again(image), image.file), io.BytesIO()
+    picture.thumbnail(THUMBNAIL)
+    picture.save(file, "JPEG")
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,33 @@
+"""Chooses between a language model and one that can be shown images."""
+
+import transformers
+
+from trainloop.config.config import Config
+from trainloop.config.setting import flag, names_in
+from trainloop.errors import UsageError
+from trainloop.models.given import open_source
+from trainloop.models.integrity import read_record
+from trainloop.models.language_model import LanguageModel
+from trainloop.models.lora.saved import SavedAdapter
+from trainloop.models.towers import has_tower
+from trainloop.models.vision.model import VisionLanguageModel
+from trainloop.tasks.lm.settings import ImageSettings
+
+
+def open_language_model(config: Config) -> LanguageModel:
+    """Only a task that has the settings for images can be shown any."""
+    source = open_source(config)
+    if has_tower(source.config) and ImageSettings in config.spec.groups:
+        if config.own(ImageSettings).with_images or _starts_from_images(config):
+            config = config.replace(with_images=True)
+            source.auto_class = transformers.AutoModelForImageTextToText
+        return VisionLanguageModel(config, source, config.own(ImageSettings).processor_kwargs)
+    if given := config.changed(names_in(ImageSettings)):
+        raise UsageError(f"{flag(given[0])} needs a model that sees, and {source.name} reads only text. Drop it.")
+    return LanguageModel(config, source)
+
+
+def _starts_from_images(config: Config) -> bool:
+    """Then its adapter names the modules of the whole model, and not of the text part."""
+    adapter = config.model.init_adapter
+    return bool(adapter and read_record(SavedAdapter(adapter).folder).get("settings", {}).get("with_images"))
