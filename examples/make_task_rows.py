@@ -77,10 +77,18 @@ def sums(generator):
     return [{"prompt": f"What is {first} + {second}?", "answer": first + second} for first, second in terms]
 
 
+def labels(generator):
+    """Each is about an animal, a thing or a colour."""
+    kinds = {"animal": ANIMALS, "thing": THINGS, "colour": COLOURS}
+    frames = ["Tell me about {}.", "I was thinking of {} today.", "What do you know of {}?", "My favourite is {}."]
+    rows = [{"text": frame.format(word), "label": kind} for kind in kinds for word in kinds[kind] for frame in frames]
+    return generator.sample(rows, len(rows))
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
-    for make in (translations, groups, pairs, edges, facts, sums):
+    for make in (translations, groups, pairs, edges, facts, sums, labels):
         lines = [json.dumps(row, ensure_ascii=False) + "\n" for row in make(random.Random(0))]
         (folder / f"{make.__name__}.jsonl").write_text("".join(lines), encoding="utf-8")
     nodes = [f"A {colour} {noun}" for colour in COLOURS for noun in ANIMALS[: len(THINGS)] + THINGS]

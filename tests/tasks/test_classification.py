@@ -18,6 +18,7 @@ from tests.runs import BACKENDS, LORA, assert_same_run, mostly_slow
 from tests.tasks.rows import labelled, set_up, text
 from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
+from trainloop.models.classifier.unpadding import Unpadding, attend_side_by_side, unpadded_attention
 from trainloop.tasks.find import prepare_task
 
 CLASSES = ["blue", "green", "red"]
@@ -261,3 +262,10 @@ def test_a_4bit_base_keeps_its_head_whole(runs, model_folder, family):
     run = runs.train(model_name=model_folder(family, hidden_size=64, intermediate_size=64), load_in_4bit=True)
     assert run.summary["expected_lora_parameters"] == run.summary["trainable_parameters"]
     assert loaded(run.model)[0].config.id2label == dict(enumerate(CLASSES))
+
+
+def test_the_attention_for_gpus_equals_that_for_cpus():
+    unpadding = Unpadding.of(torch.tensor([[1, 1, 0, 0], [1, 1, 1, 1], [1, 0, 0, 0]]))
+    packed = torch.randn(3, 1, 2, 7, 4).unbind()
+    found = attend_side_by_side(torch.nn.functional.scaled_dot_product_attention, unpadding, *packed)
+    torch.testing.assert_close(found, unpadded_attention(None, *packed, None, unpadding)[0])

@@ -1,12 +1,14 @@
 """Runs an encoder's layers on the real tokens alone. Its embeddings and its head still see the padded batch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from trainloop.models.miniature import text_layers
@@ -19,13 +21,17 @@ class Unpadding:
     mask: Tensor  # (rows, length) true for the real tokens
     places: Tensor  # (tokens,) where those are in the flattened batch
     sources: Tensor  # (rows * length,) the token that fills each place; padding repeats its row's last
+    lengths: list[int]
 
     @classmethod
     def of(cls, mask: Tensor) -> Self:
-        return cls(mask.bool(), mask.flatten().nonzero()[:, 0], mask.flatten().cumsum(0) - 1)
+        return cls(mask.bool(), mask.flatten().nonzero()[:, 0], mask.flatten().cumsum(0) - 1, mask.sum(1).tolist())
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Unpadding":
-        return Unpadding(*(tensor.to(device, non_blocking=non_blocking) for tensor in vars(self).values()))
+        mask, places, sources = (
+            each.to(device, non_blocking=non_blocking) for each in (self.mask, self.places, self.sources)
+        )
+        return Unpadding(mask, places, sources, self.lengths)
 
     def unpad(self, padded: Tensor) -> Tensor:
         """(rows, length, ...) to (1, tokens, ...)."""
@@ -65,13 +71,18 @@ def unpadded_attention(
     unpadding: Unpadding,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (1, heads, tokens, width). Only here do the rows stand side by side again."""
-    query, key, value = (unpadding.pad(tensor.transpose(1, 2)).transpose(1, 2) for tensor in (query, key, value))
-    visible, dropout = unpadding.mask[:, None, None], options.get("dropout", 0.0)
-    attended = nn.functional.scaled_dot_product_attention(
-        query, key, value, visible, dropout, scale=options.get("scaling")
-    )
-    return unpadding.unpad(attended.transpose(1, 2)), None
+    """Takes (1, heads, tokens, width), and returns (1, tokens, heads, width)."""
+    attend = partial(scaled_dot_product_attention, dropout_p=options.get("dropout", 0.0), scale=options.get("scaling"))
+    if query.is_cpu:  # where a call costs little and padding much, and the kernel for 16 bits is the slower one
+        rows = zip(*(tensor.float().split(unpadding.lengths, dim=2) for tensor in (query, key, value)), strict=True)
+        with torch.autocast("cpu", enabled=False):
+            return torch.cat([attend(*row).transpose(1, 2) for row in rows], dim=1).to(value.dtype), None
+    return attend_side_by_side(attend, unpadding, query, key, value), None
+
+
+def attend_side_by_side(attend: Callable[..., Tensor], unpadding: Unpadding, *packed: Tensor) -> Tensor:
+    query, key, value = (unpadding.pad(tensor.transpose(1, 2)).transpose(1, 2) for tensor in packed)
+    return unpadding.unpad(attend(query, key, value, unpadding.mask[:, None, None]).transpose(1, 2))
 
 
 AttentionInterface.register(UNPADDED_ATTENTION, unpadded_attention)

@@ -1,0 +1,42 @@
+"""A model that sees learns an invented word for each handwritten digit. With shuffled images it must stay at chance."""
+
+import random
+
+import trainloop
+from benchmarks.proofs.common import arguments, interval, print_row, write_rows
+from examples.make_digit_rows import digit_rows
+
+TRAINING_ROWS, TEST_ROWS = 800, 200
+RECIPE = {
+    # One tile of 256 pixels, for 16 tokens. By default even the smallest image becomes 17 tiles of 512.
+    "processor_kwargs": {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16},
+    "lora": True,
+    "lr": 1e-3,
+    "global_batch_size": 8,
+    "metrics": ["exact_match"],
+    "max_new_tokens": 6,
+    "overwrite": True,
+}
+
+
+def main():
+    options = arguments(__doc__, "HuggingFaceTB/SmolVLM-256M-Instruct", "not used").parse_args()
+    folder = options.output_dir / "images"
+    rows = digit_rows(folder)
+    train, test = rows[:TRAINING_ROWS], rows[-TEST_ROWS:]
+    others = random.Random(0).sample(train, len(train))
+    shuffled = [row | {"image": other["image"]} for row, other in zip(train, others, strict=True)]
+
+    recipe = RECIPE | {"model_name": options.model, "test_path": write_rows(folder / "test.jsonl", test)}
+    print_row("Model", "Right words", "Test loss", "Minutes")
+    for name, chosen in [("tuned", train), ("shuffled images", shuffled)]:
+        paths = {"train_path": write_rows(folder / f"{name}.jsonl", chosen), "output_dir": folder / name}
+        summary = trainloop.train(**recipe | paths | options.settings)
+        right = round(summary["exact_match"] * TEST_ROWS)
+        print_row(
+            name, interval([1] * right + [0] * (TEST_ROWS - right)), summary["eval_loss"], summary["loop_time"] / 60
+        )
+
+
+if __name__ == "__main__":
+    main()
