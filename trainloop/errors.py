@@ -93,6 +93,8 @@ def _explanation(error: BaseException) -> str | None:
         return f"The disk is full: {_first_lines(error)}. Free some space and run again."
     if isinstance(error, OSError) and error.errno in _PATH_FAULTS and error.filename:
         return f"Cannot use {error.filename}: {error.strerror}. Check that path, its permissions and its disk."
+    if isinstance(error, RuntimeError) and "home directory" in str(error):  # as Path.expanduser says it
+        return "A path begins with ~ and the name of no user. Write ~/ for your own home, or ./~ for a file so named."
     return None
 
 

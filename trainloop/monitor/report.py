@@ -84,6 +84,10 @@ def render_report(folders: list[Path]) -> str:
     if len({run.name for run in runs}) < len(runs):
         for run, folder in zip(runs, folders, strict=True):
             run.name = str(folder)
+    return render_runs(runs)
+
+
+def render_runs(runs: list[RunFiles]) -> str:
     setting_names = [name for run in runs for name in run.settings]
     settings = {name: [run.settings.get(name) for run in runs] for name in setting_names}
     charts = _charts(runs)
@@ -92,7 +96,7 @@ def render_report(folders: list[Path]) -> str:
     )
 
 
-def read_run(folder: Path, colour: str = "") -> RunFiles:
+def read_run(folder: Path, colour: str = COLOURS[0]) -> RunFiles:
     if not (folder / "metrics.jsonl").is_file():
         raise UsageError(f"{folder} is not a run's output folder: it has no metrics.jsonl.")
     settings = _read_mapping(folder / "config.yaml", yaml.safe_load)

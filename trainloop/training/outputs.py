@@ -11,7 +11,7 @@ from trainloop.config.config import Config
 from trainloop.monitor.metrics import Event, MetricsFile
 from trainloop.monitor.profiler import Profiler
 from trainloop.monitor.progress import Progress
-from trainloop.monitor.report import read_run, render_report
+from trainloop.monitor.report import RunFiles, read_run, render_runs
 from trainloop.monitor.trackers import Trackers
 
 logger = logging.getLogger(__name__)
@@ -48,8 +48,7 @@ class Outputs:
         if self.profiler:
             summary = summary | {"costliest_operators": self.profiler.operators}
         self.folder.write_summary(summary)
-        self._write_report()
-        if warning := read_run(self.folder.path).overfitting():
+        if warning := self._write_report().overfitting():
             logger.warning("%s", warning)
         return summary
 
@@ -57,8 +56,10 @@ class Outputs:
         while self.displays:
             self.displays.pop().close()
 
-    def _write_report(self) -> None:
+    def _write_report(self) -> RunFiles:
         """It reads all events so far, so it is rewritten more rarely as the run grows."""
         started = time.monotonic()
-        write_file(self.folder.path / "report.html", render_report([self.folder.path]))
+        run = read_run(self.folder.path)
+        write_file(self.folder.path / "report.html", render_runs([run]))
         self._next_report = started + (time.monotonic() - started) / REPORT_SHARE
+        return run

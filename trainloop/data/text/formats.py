@@ -32,10 +32,14 @@ def recognise(row: Row, settings: DataSettings) -> tuple[str, Completion | Conve
     return row_format, content
 
 
-def _recognise(row: Row, settings: DataSettings) -> tuple[str, Completion | Conversation]:
+def is_general_text(row: Row, settings: DataSettings) -> bool:
+    """Plain text although flags name other columns, as in a second set beside the task's own rows."""
     named = prompts.named_columns(settings)
-    is_general_text = list(row) == ["text"] and "text" not in named  # as in a second set, beside the task's own rows
-    if (named or settings.prompt_template) and not is_general_text:
+    return list(row) == ["text"] and "text" not in named and bool(named or settings.prompt_template)
+
+
+def _recognise(row: Row, settings: DataSettings) -> tuple[str, Completion | Conversation]:
+    if (prompts.named_columns(settings) or settings.prompt_template) and not is_general_text(row, settings):
         return _from_named_columns(row, settings)
     if name := prompts.messages_column(row):
         items = json_list(row[name], name)

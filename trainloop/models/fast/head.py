@@ -1,7 +1,7 @@
 """The output head in chunks, on labelled positions only, so that the logits are never whole in memory."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,6 +118,28 @@ def _score_chunk(
     return logprobs[:, 0], slope.to(dtype)
 
 
+class HeadGradients:
+    """Of a head's input, weight and bias, gathered chunk by chunk. Those that are not `wanted` stay None."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, wanted: Sequence[bool], onednn: bool) -> None:
+        self.hidden, self.weight, self.onednn = hidden, weight, onednn
+        self.by_hidden = torch.empty_like(hidden) if wanted[0] else None
+        self.by_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
+        self.by_bias = weight.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
+
+    def add(self, chunk: slice, slope: Tensor) -> None:
+        """`slope` is the derivative by that chunk's logits."""
+        if self.by_hidden is not None:
+            self.by_hidden[chunk] = product(slope, self.weight, self.onednn)
+        if self.by_weight is not None:
+            add_product(self.by_weight, slope.T, self.hidden[chunk])
+        if self.by_bias is not None:
+            self.by_bias += slope.sum(0, dtype=torch.float32)
+
+    def result(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        return self.by_hidden, self.by_weight, self.by_bias
+
+
 def _sweep(
     ctx: Any,
     hidden: Tensor,
@@ -132,10 +154,9 @@ def _sweep(
     """One pass over the chunks: the log-probabilities, and the gradients that are asked for."""
     options: HeadOptions = ctx.options
     logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
-    by_hidden = torch.empty_like(hidden) if for_hidden else None
-    by_weight = torch.zeros_like(weight, dtype=torch.float32) if for_head and ctx.needs_input_grad[1] else None
-    by_bias = logprobs.new_zeros(len(weight)) if for_head and ctx.needs_input_grad[2] else None
     weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+    wanted = [for_hidden, *(for_head and trains for trains in ctx.needs_input_grad[1:3])]
+    gradients = HeadGradients(hidden, weight, wanted, options.onednn)
     rows = options.rows_per_chunk(len(hidden), len(weight))
     for start in range(0, len(hidden), rows):
         chunk = slice(start, start + rows)
@@ -147,16 +168,10 @@ def _sweep(
             for_hidden or for_head,
             row_weights,
         )
-        if slope is None:
-            continue
-        if by_hidden is not None:
-            by_hidden[chunk] = product(slope, weight, options.onednn)
-        if by_weight is not None:
-            add_product(by_weight, slope.T, hidden[chunk])
-        if by_bias is not None:
-            by_bias += slope.sum(0, dtype=torch.float32)
+        if slope is not None:
+            gradients.add(chunk, slope)
         del slope
-    return logprobs, by_hidden, by_weight, by_bias
+    return logprobs, *gradients.result()
 
 
 def _label_weights(ctx: Any, by_logprobs: Tensor | None, by_sum: Tensor | None) -> Any:

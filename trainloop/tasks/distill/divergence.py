@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from trainloop.models.fast.head import HeadOptions, LogitTransform, as_matrix, pick_logprobs
+from trainloop.models.fast.head import HeadGradients, HeadOptions, LogitTransform, as_matrix, pick_logprobs
 from trainloop.models.fast.linear import compute_dtype
-from trainloop.models.fast.matmul import add_product, product
+from trainloop.models.fast.matmul import product
 from trainloop.tasks.distill.settings import DistillationSettings
 
 TENSORS_PER_CHUNK = 4  # as many times the memory that cross-entropy needs for one, so chunks are that much smaller
@@ -97,12 +97,9 @@ class _ChunkedDivergence(torch.autograd.Function):
         options: HeadOptions,
         differentiate: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        by_hidden = torch.empty_like(hidden)
-        by_weight = torch.zeros_like(weight, dtype=torch.float32) if differentiate and ctx.needs_input_grad[1] else None
-        by_bias = (
-            weight.new_zeros(len(weight), dtype=torch.float32) if differentiate and ctx.needs_input_grad[2] else None
-        )
         weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        wanted = [differentiate and needed for needed in ctx.needs_input_grad[:3]]
+        gradients = HeadGradients(hidden, weight, wanted, options.onednn)
 
         results = []
         for chunk in _chunks(len(hidden), options.rows_per_chunk(len(hidden), len(weight))):
@@ -110,16 +107,10 @@ class _ChunkedDivergence(torch.autograd.Function):
             with torch.set_grad_enabled(differentiate):
                 loss, kl, nll = divergence.terms(options.transform(logits), chunk)
             results.append((loss.detach(), kl, nll))
-            if not differentiate:
-                continue
-            (slope,) = torch.autograd.grad(loss, logits)
-            by_hidden[chunk] = product(slope, weight, options.onednn)
-            if by_weight is not None:
-                add_product(by_weight, slope.T, hidden[chunk])
-            if by_bias is not None:
-                by_bias += slope.sum(0, dtype=torch.float32)
+            if differentiate:
+                gradients.add(chunk, *torch.autograd.grad(loss, logits))
 
-        ctx.gradients = (by_hidden, by_weight, by_bias)
+        ctx.gradients = gradients.result()
         losses, kls, nlls = zip(*results, strict=True)
         measured = torch.cat(kls), torch.cat(nlls)
         ctx.mark_non_differentiable(*measured)

@@ -9,7 +9,7 @@ from trainloop.data.example import Example, sequences_of
 from trainloop.data.images.in_chats import with_images
 from trainloop.data.images.in_rows import MARK
 from trainloop.data.io.files import Row
-from trainloop.data.text.formats import CHAT_FORMATS, COLUMNS, Completion, recognise
+from trainloop.data.text.formats import CHAT_FORMATS, COLUMNS, Completion, is_general_text, recognise
 from trainloop.data.text.long_rows import LongRows
 from trainloop.data.text.messages import Conversation
 from trainloop.data.text.prompts import named_columns
@@ -43,6 +43,8 @@ class LanguageModelling(CausalTask):
             examples = self._encode_conversation(content)
         else:
             examples = self._encode_completion(content, row_format)
+        if is_general_text(row, self.config.data):
+            examples[0].notes.append("are plain text, without the columns that the flags name")
         for example in examples:
             example.format = row_format
         return examples if len(examples) > 1 else examples[0]
@@ -54,9 +56,7 @@ class LanguageModelling(CausalTask):
                 with_images(sequence, [], self.language_model.processor.token_id)
         if row_format != "text" and not row.prompt.strip():
             examples[0].notes.append("have an empty prompt")
-        if row_format == "text" and (self.config.data.prompt_field or self.config.data.prompt_template):
-            examples[0].notes.append("are plain text, without the columns that the flags name")
-        elif self.config.data.chat:
+        if self.config.data.chat:
             examples[0].notes.append("are plain text, to which no chat template or system prompt applies")
         return examples
 
