@@ -8,10 +8,11 @@ import random
 import sys
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, ImageOps
 from sklearn.datasets import load_digits
 
 WORDS = ["blorp", "zint", "quav", "frem", "plox", "drune", "snib", "torv", "glask", "wemp"]
+MARGIN = 28  # pixels around the 8 by 8. Blown up to the whole frame, a digit is a blur that the model cannot read.
 
 
 def digit_rows(folder):
@@ -20,8 +21,9 @@ def digit_rows(folder):
     (folder / "digits").mkdir(parents=True, exist_ok=True)
     for number, (ink, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
         name = f"digits/{number}.png"
-        Image.fromarray((255 - ink * 255 / 16).astype("uint8")).save(folder / name)
-        rows.append({"image": name, "prompt": "What is the code word?", "completion": WORDS[digit]})
+        picture = Image.fromarray((255 - ink * 255 / 16).astype("uint8"))
+        ImageOps.expand(picture, MARGIN, fill="white").save(folder / name)
+        rows.append({"image": name, "prompt": "Which digit is this?", "completion": WORDS[digit]})
     return random.Random(0).sample(rows, len(rows))
 
 

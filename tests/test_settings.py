@@ -281,3 +281,8 @@ def test_adams_constants_reach_the_optimiser_and_a_resume_compares_them(runs, ba
         runs.train(lr=0.1, resume=True, **settings | {"adam_eps": 0.5, "max_steps": 2})
     with pytest.raises(UsageError, match="two numbers"):
         runs.train(adam_betas=[0.9])
+
+
+def test_a_home_that_does_not_exist_is_explained(runs, command):
+    message = command("finetune", *runs.flags(train_path="~nobody-here/rows.jsonl"), status=1)
+    assert "name of no user" in message and "Traceback" not in message

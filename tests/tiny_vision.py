@@ -45,9 +45,9 @@ def _idefics3():
 
 def _gemma3():
     """An image's tokens all see each other."""
-    tokenizer = _tokenizer([], boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>")
+    tokenizer = _tokenizer([], boi_token="<start_of_image>", eoi_token="<eoi>", image_token="<soft>")
     images = transformers.Gemma3ImageProcessorPil(size={"height": 28, "width": 28})
-    processor = transformers.Gemma3Processor(images, tokenizer, _template("<boi>"), image_seq_length=4)
+    processor = transformers.Gemma3Processor(images, tokenizer, _template("<start_of_image>"), image_seq_length=4)
     text = _TEXT | {"head_dim": 8, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
     return processor, {"text_config": text, "vision_config": _VIT, "mm_tokens_per_image": 4}
 

@@ -6,7 +6,7 @@ import trainloop
 from benchmarks.proofs.common import arguments, interval, print_row, write_rows
 from examples.make_digit_rows import digit_rows
 
-TRAINING_ROWS, TEST_ROWS = 800, 200
+TRAINING_ROWS, TEST_ROWS = 1200, 200
 RECIPE = {
     # One tile of 256 pixels, for 16 tokens. By default even the smallest image becomes 17 tiles of 512.
     "processor_kwargs": {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16},

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from importlib.resources import files
 
 import datasets
 import numpy as np
@@ -161,3 +162,26 @@ def test_pixels_are_as_a_viewer_shows_them():
     clear = Image.fromarray(np.array([[[0, 0, 0, 0], [255, 0, 0, 255], [0, 0, 0, 128]]], dtype="u1"))
     assert shown(clear).tolist() == [[[255] * 3, [255, 0, 0], [127] * 3]]
     assert shown(Image.new("P", (1, 1)), "GIF", transparency=0).tolist() == [[[255] * 3]]
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("idefics3", "idefics3"),
+        ("gemma3", "gemma3"),
+        ("llava", "llava_next"),
+        ("qwen2_vl", "qwen2_5_vl"),
+        ("qwen3_vl", "qwen3_vl"),
+    ],
+)
+def test_published_templates_give_the_processors_own_prompt(prepared, tmp_path, family, name):
+    template = files("trl") / "chat_templates" / f"{name}.jinja"
+    folder = tiny_vision.save(tmp_path / "model", family)
+    picture(1, (30, 90)).save(tmp_path / "b.png")
+    images = [{"type": "image", "path": str(tmp_path / name)} for name in ("a.png", "b.png")]
+    row = chat([images[0], {"type": "text", "text": "or"}, images[1], {"type": "text", "text": "what?"}])
+    _, data = prepared([row], model_name=folder, chat_template=template)
+    (sequence,) = data.train.fetch([0])[0].sequences
+    options = {"chat_template": template.read_text(), "tokenize": True, "add_generation_prompt": True}
+    (expected,) = tiny_vision.load_processor(folder).apply_chat_template(row["messages"][:1], **options)
+    assert sequence.ids[: len(expected)] == list(expected) and not any(sequence.scored[: len(expected)])

@@ -108,7 +108,9 @@ def prompts_at_inference(tokenizer, messages, tools):
     with_text = [
         message | {"tool_calls": [CALL | as_text]} if "tool_calls" in message else message for message in messages
     ]
-    for form in (messages, as_system, with_thinking, with_text):
+    forms = [messages, as_system, with_thinking, with_text]
+    in_parts = [[each | {"content": [{"type": "text", "text": each["content"]}]} for each in form] for form in forms]
+    for form in forms + in_parts:
         try:
             yield tokenizer.apply_chat_template(form, tools=tools, add_generation_prompt=True)["input_ids"]
         except Exception:  # not a form that this template takes
@@ -166,8 +168,7 @@ QUICK = [template for template in TEMPLATES if not re.search(r"_training|_v\d+$"
 @pytest.mark.parametrize("template", mostly_slow(TEMPLATES, *QUICK), ids=lambda path: path.stem)
 def test_each_kind_of_chat_is_right_or_refused(template):
     verdicts = {kind: verdict(template, kind) for kind in CHATS}
-    takes_only_lists_of_parts = re.fullmatch(r"(idefics\d|llava_next|smolvlm)(_training)?", template.stem)
-    assert verdicts["plain"] == verdicts["long"] == ("refused" if takes_only_lists_of_parts else "right")
+    assert verdicts["plain"] == verdicts["long"] == "right"
 
 
 if __name__ == "__main__":

@@ -171,3 +171,20 @@ def test_the_start_up_check_sees_a_fault_in_an_images_inputs(runs, vision_folder
     use(runs, vision_folder("gemma3"), cache_dir=runs.folder / "cache")
     with pytest.raises(UsageError, match="a token's loss is off"):
         runs.train()
+
+
+@pytest.mark.slow
+def test_the_real_smolvlm_gives_its_own_loss(runs):
+    name, options = "HuggingFaceTB/SmolVLM-256M-Instruct", {"size": {"longest_edge": 1024}}
+    (row,) = chats(runs.folder, [2])
+    run = runs.train(
+        model_name=name, train_path=runs.file("one.jsonl", [row]), test_path=None, lora=True, processor_kwargs=options
+    )
+    processor = transformers.AutoProcessor.from_pretrained(run.model)
+    inputs = own_inputs(processor, row["messages"], runs.folder, is_prompt=False)
+    start = own_inputs(processor, row["messages"][:1], runs.folder, is_prompt=True)["input_ids"].shape[1]
+    with torch.no_grad():
+        model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+        logits = model(**inputs).logits[0, start - 1 : -2]
+    loss = torch.nn.functional.cross_entropy(logits, inputs["input_ids"][0, start:-1])
+    assert run.column("train_loss_batch") == pytest.approx([loss.item()], rel=1e-4)

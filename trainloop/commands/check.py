@@ -18,6 +18,7 @@ from trainloop.parallel.launch_settings import read_launch_settings
 
 if TYPE_CHECKING:
     from trainloop.data.dataset import Data
+    from trainloop.data.schedule import Schedule
     from trainloop.tasks.base import Task
 
 logger = logging.getLogger(__name__)
@@ -50,9 +51,10 @@ def main(argv: Sequence[str]) -> int:
     setup.precision = config.hardware.mx
 
     task, data = _prepare(config)
-    sections = (_data_sections(task, data) if data else {}) | task.describe()
+    schedule = task.make_schedule(data) if data else None
+    sections = (_data_sections(task, data, schedule) if data and schedule else {}) | task.describe()
     try:
-        plans = plan_backends(task, data, setup)
+        plans = plan_backends(task, data, schedule, setup)
     except CannotRehearse as reason:
         plans, sections[plan_title(setup)] = {}, f"There is none, as the model's code needs real values: {reason}"
     backend = recommend(plans, setup.world_size)
@@ -88,8 +90,7 @@ def _prepare(config: Config) -> tuple["Task", "Data | None"]:
     return build_task(config), None
 
 
-def _data_sections(task: "Task", data: "Data") -> dict[str, str]:
-    schedule = task.make_schedule(data)
+def _data_sections(task: "Task", data: "Data", schedule: "Schedule") -> dict[str, str]:
     updates = f"{schedule.total_steps} of {schedule.global_batch_size} rows; {schedule.steps_per_epoch} per epoch."
     return {
         "Sample rows, with the scored tokens between [[ and ]]": _samples(task, data),

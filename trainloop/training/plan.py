@@ -6,9 +6,10 @@ from typing import Any
 
 from trainloop.config.config import Config
 from trainloop.config.files import find_preset, read_json_object
-from trainloop.data.dataset import Data
+from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.packing import divide_among_ranks
+from trainloop.data.schedule import Schedule
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup, Sharding
 from trainloop.models.memory.budget import Budget
@@ -63,10 +64,11 @@ def _is_allowed(config: Config, choice: dict[str, Any]) -> bool:
     return True
 
 
-def plan_backends(task: Task, data: Data | None, setup: DeviceSetup) -> dict[str, Plan]:
+def plan_backends(task: Task, data: Data | None, schedule: Schedule | None, setup: DeviceSetup) -> dict[str, Plan]:
     """Empty for a task that has no memory model. Without `data`, all rows are as long as --ctx-len."""
     plans = {}
-    shares = _shares_of_updates(task, data, setup.world_size // setup.ranks_per_row) if data else None
+    replicas = setup.world_size // setup.ranks_per_row
+    shares = _shares_of_updates(data.train, schedule, replicas) if data and schedule else None
     for name, choice in backends(task.config, setup).items():
         sharding = Sharding("fsdp" if "fsdp" in choice else "none")
         if "ds_config" in choice:
@@ -78,9 +80,8 @@ def plan_backends(task: Task, data: Data | None, setup: DeviceSetup) -> dict[str
     return plans
 
 
-def _shares_of_updates(task: Task, data: Data, ranks: int) -> list[list[Example]]:
+def _shares_of_updates(train: Examples, schedule: Schedule, ranks: int) -> list[list[Example]]:
     """The first rank's rows in the first updates, and the longest row of all."""
-    schedule, train = task.make_schedule(data), data.train
     steps = range(1, min(schedule.total_steps, UPDATES_SEARCHED) + 1)
     shares = [divide_among_ranks(schedule.rows(step), train.tokens, ranks)[0] for step in steps]
     if schedule.total_steps > UPDATES_SEARCHED:
