@@ -78,6 +78,9 @@ def with_objects(settings):
     kind, rank = settings.pop("objects", None), int(os.environ["RANK"])
     if kind is None:
         return settings
+    if kind == "classifier":
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(settings["model_name"])
+        return settings | {"model": model, "model_name": None}
     rows = tiny.rows(11)
     if kind == "shuffled by rank":
         random.Random(rank).shuffle(rows)

@@ -20,6 +20,8 @@ WITHOUT_FILES = {"train_path": None, "test_path": None}
 
 
 def load(runs):
+    if runs.common.get("task") in ("classification", "reward"):
+        return transformers.AutoModelForSequenceClassification.from_pretrained(runs.common["model_name"])
     return transformers.AutoModelForCausalLM.from_pretrained(runs.common["model_name"])
 
 
@@ -61,6 +63,30 @@ def test_every_task_takes_objects(runs, task):
     objects = {"model": load(runs), "train_data": rows(11), "test_data": pd.DataFrame(rows(9, seed=1))}
     run, from_files = runs.train(model_name=None, **WITHOUT_FILES, **objects), runs.baseline()
     assert_same_run(run, from_files, tolerance=0)
+
+
+@pytest.mark.parametrize(("family", "lora"), [("bert", None), ("llama", LORA)], ids=["encoder", "decoder-lora"])
+def test_a_classifier_is_trained_in_place_and_exported_with_the_users_changes(runs, model_folder, family, lora):
+    set_up(runs, "classification", model_name=model_folder(family))
+    classifier = transformers.AutoModelForSequenceClassification
+    model = classifier.from_pretrained(runs.common["model_name"], num_labels=3)
+    model.get_input_embeddings().weight.data *= 2
+    model.save_pretrained(runs.folder / "changed")
+    transformers.AutoTokenizer.from_pretrained(runs.common["model_name"]).save_pretrained(runs.folder / "changed")
+
+    run = runs.train(model=model, model_name=None, lora_config=lora)
+    assert_same_run(run, runs.train("saved", model_name=runs.folder / "changed", lora_config=lora), tolerance=0)
+    batch = transformers.AutoTokenizer.from_pretrained(run.model)(["a cat", "the dog ran"], padding=True)
+    batch = batch.convert_to_tensors("pt")
+    torch.testing.assert_close(model(**batch).logits, classifier.from_pretrained(run.model)(**batch).logits)
+    assert model.config.id2label == {0: "blue", 1: "green", 2: "red"}
+
+
+def test_a_language_model_is_no_classifier(runs):
+    model = load(runs)
+    set_up(runs, "classification")
+    with pytest.raises(UsageError, match=r"not a classifier\. Load it with AutoModelForSequenceClassification"):
+        runs.train(model=model, model_name=None)
 
 
 @pytest.mark.parametrize("container", [list, tuple, datasets.Dataset.from_list, pd.DataFrame])
@@ -153,6 +179,15 @@ def test_under_a_launcher_each_rank_brings_its_own_objects_and_rank_0_can_stop_a
     run = two_ranks.train(runs, "run", objects="same", **settings, **backend)
     assert (run.summary["status"], run.summary["steps"]) == ("early_stopped", 2)
     assert_same_run(run, runs.baseline(stop_perplexity=1e6, **settings))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("backend", [{}, {"fsdp": True}, {"ds_config": "zero3"}], ids=["ddp", "fsdp", "zero3"])
+def test_each_rank_may_bring_a_classifier(runs, two_ranks, backend, lora):
+    set_up(runs, "classification", lora_config=lora)
+    run = two_ranks.train(runs, "run", objects="classifier", **backend)
+    assert_same_run(run, runs.baseline())
 
 
 def test_ranks_with_different_rows_are_refused(runs, two_ranks):

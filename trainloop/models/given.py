@@ -39,14 +39,20 @@ class GivenModel(Source):
         _check_trainable(model)
         if auto_class is transformers.AutoModel:
             model = model.base_model  # without any head
+        elif auto_class is transformers.AutoModelForSequenceClassification:
+            if not type(model).__name__.endswith("ForSequenceClassification"):
+                raise UsageError(
+                    f"model= is a {type(model).__name__}, not a classifier. Load it with {auto_class.__name__}."
+                )
         elif not model.can_generate() or model.config.is_encoder_decoder:
             raise UsageError(
                 f"model= is a {type(model).__name__}, not a causal language model. Load it with AutoModelForCausalLM."
             )
         if tokenizer is None and not model.name_or_path:
             raise UsageError("model= was not loaded from a folder or the hub. Give its tokenizer as tokenizer=.")
-        self.model = model
+        self.model = self._as_given = model
         self.config = copy.deepcopy(model.config)
+        self.config.architectures = [type(model).__name__]  # not those of the checkpoint that it was loaded from
         self.name = model.name_or_path or type(model).__name__
         self.is_local = not model.name_or_path or Path(model.name_or_path).exists()
         self.trust_remote_code = trust_remote_code
@@ -70,18 +76,21 @@ class GivenModel(Source):
     def download(self) -> None:
         """There is nothing to fetch."""
 
+    def keep_weights(self) -> None:
+        self._as_given = copy.deepcopy(self.model).cpu()
+
     def weights(self, dtype: torch.dtype, config: Any = None, **options: Any) -> Any:
         """A copy, of only the first layers if `config` has fewer. Take it before the model is adapted."""
-        config = copy.deepcopy(config or self.config)
-        own_text_config, text_config = self.model.config.get_text_config(), config.get_text_config()
+        given, config = self._as_given, copy.deepcopy(config or self.config)
+        own_text_config, text_config = given.config.get_text_config(), config.get_text_config()
         # deepcopy puts in whatever its memo already holds for an object.
-        memo = {id(self.model.config): config, id(own_text_config): text_config}
+        memo = {id(given.config): config, id(own_text_config): text_config}
         depth = getattr(own_text_config, "num_hidden_layers", None)
-        for module in self.model.modules():
+        for module in given.modules():
             if isinstance(module, nn.ModuleList) and len(module) == depth and depth != text_config.num_hidden_layers:
                 memo[id(module)] = copy.deepcopy(module[: text_config.num_hidden_layers], memo)
                 break
-        model = copy.deepcopy(self.model, memo).eval().requires_grad_(True)
+        model = copy.deepcopy(given, memo).eval().requires_grad_(True)
         for parameter in model.parameters():  # not `model.to`, which would also round the rotary tables
             parameter.data = parameter.data.to(dtype)
         return model

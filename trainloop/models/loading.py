@@ -45,6 +45,7 @@ class Source:
 
     revision: str | None = None
     head_modules: Collection[str] = ()  # the checkpoint may lack these
+    not_loaded: Collection[str] = ()  # the weights that it did lack
 
     def __init__(
         self,
@@ -150,6 +151,9 @@ class Source:
 
     def weights_to_train(self, dtype: torch.dtype, **options: Any) -> Any:
         return self.weights(dtype, **options)
+
+    def keep_weights(self) -> None:
+        """Call it before training if `weights` is needed afterwards. Those of a checkpoint can be read again."""
 
     def context_length(self, requested: int | None, default: int) -> int:
         config = self.config.get_text_config()

@@ -27,8 +27,9 @@ class ClassifierPathChooser(PathChooser):
         if config.pad_token_id is None:
             config.pad_token_id = PADDING
         rows = [_without_padding(row, config.pad_token_id) for row in probe_rows(model, self.longest)]
+        own = torch.cat([model(input_ids=torch.tensor([row.ids], device=model.device)).logits for row in rows])
         # Weights that differ, so that the gradients show whether each row has its own logits.
-        weights = torch.randn(len(rows), model.config.num_labels, generator=torch.Generator().manual_seed(0))
+        weights = torch.randn(own.shape, generator=torch.Generator().manual_seed(0))
 
         def outcome(logits: Tensor) -> Outcome:
             return differentiate(model, iter([(logits.flatten(), (logits * weights.to(logits)).sum())]))
@@ -37,8 +38,7 @@ class ClassifierPathChooser(PathChooser):
             logits = logits_by(model, fast_path)
             return outcome(logits(send_to_device(logits.collate(rows), model.device)))
 
-        own = [model(input_ids=torch.tensor([row.ids], device=model.device)).logits for row in rows]
-        return fastest_exact(model, techniques, outcome(torch.cat(own)), run)
+        return fastest_exact(model, techniques, outcome(own), run)
 
 
 def _without_padding(row: Tokens, padding: int) -> Tokens:

@@ -47,8 +47,6 @@ class Classifier(PretrainedModel):
 
     def __init__(self, config: Config, default_ctx_len: int) -> None:
         """It has the checkpoint's own labels, or two without names, until `set_labels` is called."""
-        if config.objects.model is not None:
-            raise UsageError("This task gives the model a head as it loads, and model= is loaded. Use model_name=.")
         source = open_source(config, transformers.AutoModelForSequenceClassification)
         if source.config.is_encoder_decoder:
             raise UsageError(f"{source.name} has an encoder and a decoder. Use a model that is one or the other.")
@@ -103,7 +101,10 @@ class Classifier(PretrainedModel):
     def _read_weights(self, setup: DeviceSetup, dtype: torch.dtype, options: dict[str, Any]) -> Any:
         if quantisation := options.get("quantization_config"):
             quantisation.llm_int8_skip_modules = list(self.source.head_modules)
-        model = self._stored_weights(dtype, options)
+        if self.lora:  # the export merges the adapter into them
+            self.source.keep_weights()
+        # For the checkpoint's own labels first: ZeRO-3 cannot pass over a layer of another size.
+        model = self._relabelled(self.source.weights_to_train(dtype, config=self._stored_config, **options))
         new = {name for name, _ in model.named_parameters() if name in self.source.not_loaded}
         if not head.means_the_same(self.stored_labels, self.labels):
             layer = head.output_layer(model)
@@ -113,10 +114,10 @@ class Classifier(PretrainedModel):
             logger.info("These weights are new: %s.", abridge(sorted(new)))
         return model
 
-    def _stored_weights(self, dtype: torch.dtype, options: dict[str, Any]) -> Any:
-        """Loaded for the checkpoint's own labels first: ZeRO-3 cannot pass over a layer of another size."""
-        model = self.source.weights(dtype, self._stored_config, **options)
+    def _relabelled(self, model: Any) -> Any:
         head.relabel(model, self.source.config)
+        for name in self.source.head_modules:
+            model.get_submodule(name).requires_grad_(True)
         return self._with_padding_token(model)
 
     def _with_padding_token(self, model: Any) -> Any:
@@ -175,7 +176,7 @@ class Classifier(PretrainedModel):
         super().export(weights, adapter_folder)
         (adapter_folder / ADAPTER_LABELS).write_text(json.dumps({"labels": self.labels}), encoding="utf-8")
 
-        base = self._stored_weights(torch.float32, {})
+        base = self._relabelled(self.source.weights(torch.float32, self._stored_config))
         add_token_rows(base, self.vocabulary, DeviceSetup())
         adapted = self.lora.inject(base)
         SavedAdapter(str(adapter_folder)).load_into(adapted)
