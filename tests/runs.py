@@ -151,9 +151,15 @@ def assert_same_run(run, reference, tolerance=1e-4):
         found, expected = _curve(run, name, kind), _curve(reference, name, kind)
         assert None not in expected, f"{name} is not a number"
         assert found == pytest.approx(expected, abs=tolerance, rel=tolerance), name
-    torch.testing.assert_close(run.weights, reference.weights, atol=tolerance, rtol=0)
+    weights = [_without_key_biases(each.weights) if tolerance else each.weights for each in (run, reference)]
+    torch.testing.assert_close(*weights, atol=tolerance, rtol=0)
     # A short run at a low rate moves no weight by much more than the tolerance, so that alone would prove little.
     assert_same_gradients(run, reference, 10 * tolerance)
+
+
+def _without_key_biases(weights):
+    """Softmax cancels an encoder's, so their gradient is rounding error, which Adam scales up to whole steps."""
+    return {name: weight for name, weight in weights.items() if not name.endswith("self.key.bias")}
 
 
 def _curve(run, name, kind):

@@ -38,6 +38,11 @@ def test_check_needs_no_weights_and_writes_nothing(runs, command, tmp_path):
     assert not runs["run"].path.exists()
 
 
+def test_check_warns_once_of_a_long_warm_up(runs, capsys):
+    assert cli.main(["check", *map(str, runs.flags(warmup_steps=99))]) == 0
+    assert capsys.readouterr().err.count("The warm-up of 99 updates") == 1
+
+
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 def test_evaluate_repeats_the_runs_figure_with_the_runs_columns(runs, command, lora):
     path = runs.file("qa.jsonl", [{"q": row["prompt"], "a": row["completion"]} for row in tiny.rows(5)])
@@ -128,6 +133,7 @@ def test_every_command_explains_a_mistake(command, name):
     words = {"report": ["nowhere"], "generate": ["./nowhere"], "merge": ["./nowhere", "--output-dir", "none"]}
     words["evaluate"] = ["./nowhere", "--test-path", "a.jsonl"]
     words["compare"] = words["evaluate"]
+    words["predict"] = ["./nowhere", "--file", ROOT / "LICENSE"]
     words["export"] = ["./nowhere", "--to", "gguf", "--output-dir", "none"]
     words["adapt"] = ["./nowhere", "--document", ROOT / "LICENSE", "--output-dir", "none"]
     if name != "finetune":
@@ -155,7 +161,7 @@ def test_evaluate_and_generate_repeat_how_prompts_were_built(runs, command, tmp_
 
     prompts, generate = [], speaker.generate
     monkeypatch.setattr(
-        speaker, "generate", lambda model, ids, *rest: prompts.extend(ids) or generate(model, ids, *rest)
+        speaker, "generate", lambda model, ids, **how: prompts.extend(ids) or generate(model, ids, **how)
     )
     flags = ["generate", run.path, "--max-new-tokens", 1]
     command(*flags, "--prompt", "a cat")

@@ -56,9 +56,9 @@ def test_full_tuning_of_other_quantised_checkpoints_is_refused(runs, tmp_path):
 def test_generate_loads_the_base_as_it_was_trained_on(runs, command, monkeypatch):
     run, kinds, generate = runs.train(load_in_4bit=True, as_test=True), [], speaker.generate
 
-    def noting(model, *arguments):
+    def noting(model, *arguments, **options):
         kinds.append({type(module).__name__ for module in model.modules()})
-        return generate(model, *arguments)
+        return generate(model, *arguments, **options)
 
     monkeypatch.setattr(speaker, "generate", noting)
     for flags in ([], ["--load-in-4bit", "false"]):

@@ -72,7 +72,7 @@ def test_the_gradient_is_the_sum_of_each_tuples_own_clipped_one(runs, monkeypatc
             self.count, self.tuples = count, 0
 
         def random(self, size):
-            return 1.0 * (np.arange(size) >= self.count)
+            return np.where(np.arange(size) < self.count, 0.001, 0.999)
 
         def integers(self, below, size):
             self.tuples += size > 1
