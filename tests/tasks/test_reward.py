@@ -15,6 +15,7 @@ from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.tasks.find import prepare_task
+from trainloop.tasks.grpo.rewards import Group
 from trainloop.tasks.reward.judge import Judge
 
 
@@ -68,7 +69,23 @@ def test_a_judge_gives_the_scores_of_plain_transformers(runs):
     prompt, texts = "the cat sat " * 9, ["yes", "", "no no a dog"]
     chats = [said("user", prompt) + said("assistant", text) for text in texts]
     expected = model(**tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")).logits[:, 0].tolist()
-    assert judge(said("user", prompt), texts) == judge(prompt, texts) == pytest.approx(expected, abs=1e-5)
+    assert judge(said("user", prompt), {}, texts) == judge(prompt, {}, texts) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_judge_sees_the_system_prompt_and_the_history_of_its_row(runs):
+    run = set_up(runs, "reward").baseline()
+    row = {"prompt": "the cat", "system": "a dog", "history": [["sat", "yes"]]}
+    settings = set_up(runs, "grpo", reward=[str(run.path)]).settings(train_path=runs.file("a.jsonl", [row]))
+    task, data = prepare_task(config_from_dict(settings))
+    task.load(DeviceSetup(), data)
+    (example,) = data.train.fetch([0])
+
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(run.model)
+    chat = said("system", "a dog") + said("user", "sat") + said("assistant", "yes") + said("user", "the cat")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.model)
+    expected = model(**tokenizer.apply_chat_template(chat + said("assistant", "no"), return_tensors="pt")).logits.item()
+    scores = task.rewards([Group("a.jsonl", example.extra, ["no"], [[]])], 0)
+    assert scores == [{"model": [pytest.approx(expected, abs=1e-5)]}]
 
 
 def test_grpo_raises_a_reward_models_score(runs, command, tmp_path):

@@ -29,7 +29,7 @@ class Group:
     """A prompt with its answers."""
 
     source: str
-    row: dict[str, Any]  # an example's `extra`: its "prompt", other "columns" and any "reference"
+    row: dict[str, Any]  # an example's `extra`: its "prompt", other "columns", and any "reference" or "context"
     texts: list[str]
     ids: list[list[int]]
 
@@ -95,7 +95,7 @@ class Rewards:
             return "pattern" if spec.startswith(PATTERN) else spec, _built_in(spec)
         judge = Judge(spec, config.model.trust_remote_code, config.data.cache_dir)
         self.judges.append(judge)
-        return "model", lambda group, _steps_done: judge(group.row["prompt"], group.texts)
+        return "model", lambda group, _steps_done: judge(group.row["prompt"], group.row.get("context", {}), group.texts)
 
     def _users(self, path: str) -> Callable[[Group, int], Any]:
         function = find_by_path(path, "--reward", "reward")

@@ -14,7 +14,7 @@ REFERENCE_COLUMNS = ("answer", "solution", "completion", "output", "response", "
 
 
 def read_row(
-    row: Row, settings: DataSettings, needs_reference: bool, needs_columns: bool
+    row: Row, settings: DataSettings, needs_reference: bool, needs_columns: bool, needs_context: bool
 ) -> tuple[str | Conversation, dict[str, Any]]:
     """What to generate from, and what the rewards get. An assistant's turn at the end of a chat is the reference."""
     prompt = prompts.find_prompt(row, settings)
@@ -27,7 +27,7 @@ def read_row(
         prompt, own_answer = prompt[:-1], prompt[-1]["content"]
 
     columns = {name: value for name, value in row.items() if name != "prompt"} if needs_columns else {}
-    extra = {"prompt": prompt, "columns": json.loads(json.dumps(columns, default=str))}
+    extra: dict[str, Any] = {"prompt": prompt, "columns": _as_json(columns)}
     if not isinstance(prompt, str):
         extra["prompt"] = [{key: turn[key] for key in turn if key not in ("train", SCORED_PARTS)} for turn in prompt]
     reference = _reference(row, settings, own_answer)
@@ -41,7 +41,13 @@ def read_row(
 
     if isinstance(prompt, str) and not (settings.chat or prompts.has_chat_context(row)):
         return prompt, extra
+    if needs_context:
+        extra["context"] = _as_json({name: value for name, value in dict.items(row) if name in prompts.CONTEXT_COLUMNS})
     return replace(prompts.make_conversation(row, prompts.as_messages(prompt), settings), turns=[]), extra
+
+
+def _as_json(columns: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(columns, default=str))
 
 
 def _reference(row: Row, settings: DataSettings, own_answer: str | None) -> str | None:

@@ -90,6 +90,7 @@ class Grpo(PreferenceTask):
         return {
             "needs_reference": any(reward in WITH_A_REFERENCE for reward in rewards),
             "needs_columns": any(map(is_code, rewards)),
+            "needs_context": any(map(is_reward_model, rewards)),
         }
 
     def encode(self, row: Row) -> Example:

@@ -1,15 +1,15 @@
 """A trained reward model, as one of the rewards of --task grpo."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
 
 from trainloop.config.flags import config_from_dict
+from trainloop.data.io.files import Row
 from trainloop.data.text.formats import Completion
 from trainloop.data.text.messages import Conversation
-from trainloop.data.text.prompts import as_messages, make_conversation
+from trainloop.data.text.prompts import Prompt, as_messages, has_chat_context, make_conversation
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.tasks.reward.task import RewardModelling
@@ -42,18 +42,18 @@ class Judge:
         self.task.to(device).eval()
 
     @torch.no_grad()
-    def __call__(self, prompt: str | list[dict[str, Any]], texts: list[str]) -> list[float | None]:
-        """One forward for all answers, in which their prompt is computed once."""
+    def __call__(self, prompt: Prompt, context: Row, texts: list[str]) -> list[float | None]:
+        """One forward for all answers, with their prompt computed once. `context` has columns such as `system`."""
         if self._setup is None:  # `trainloop check` loads no weights
             return [None] * len(texts)
-        sequences = self.task.encode_answers([self._with_answer(prompt, text) for text in texts]).sequences
+        sequences = self.task.encode_answers([self._with_answer(prompt, context, text) for text in texts]).sequences
         logits = self.task.classifier.logits
         with self._setup.autocast():
             return logits(send_to_device(logits.collate(sequences), self._setup.device))[:, 0].tolist()
 
-    def _with_answer(self, prompt: str | list[dict[str, Any]], text: str) -> Conversation | Completion:
-        if isinstance(prompt, str) and not self.reads_chats:
+    def _with_answer(self, prompt: Prompt, context: Row, text: str) -> Conversation | Completion:
+        if isinstance(prompt, str) and not (self.reads_chats or has_chat_context(context)):
             return Completion(prompt, text)
         messages = as_messages(prompt) + as_messages(text, "assistant")
-        conversation = make_conversation({}, messages, self.task.config.data)
+        conversation = make_conversation(context, messages, self.task.config.data)
         return replace(conversation, turns=conversation.turns[-1:])
