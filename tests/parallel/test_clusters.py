@@ -127,7 +127,8 @@ def test_a_resume_continues_the_same_run_at_each_tracker(runs, tmp_path, monkeyp
     settings = {"report_to": ["wandb", "mlflow"], "max_steps": 4}
 
     def wandb_ids():
-        return [path.name.rpartition("-")[2] for path in (runs["run"].path / "wandb").glob("offline-run-*")]
+        # offline-run-TIME-ID, with a count behind it if two start in the same second
+        return [path.name.split("-")[3] for path in (runs["run"].path / "wandb").glob("offline-run-*")]
 
     with injected("stop", [2]):
         runs.train(**settings)
