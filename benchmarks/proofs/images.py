@@ -2,9 +2,11 @@
 
 import random
 
+import numpy as np
+
 import trainloop
-from benchmarks.proofs.common import arguments, interval, print_row, write_rows
-from examples.make_digit_rows import digit_rows
+from benchmarks.proofs.common import arguments, interval, print_row, read_rows, write_rows
+from examples.make_digit_rows import WORDS, digit_rows
 
 TRAINING_ROWS, TEST_ROWS = 1200, 200
 RECIPE = {
@@ -14,9 +16,29 @@ RECIPE = {
     "lr": 1e-3,
     "global_batch_size": 8,
     "metrics": ["exact_match"],
+    "num_samples": TEST_ROWS,
     "max_new_tokens": 6,
     "overwrite": True,
 }
+
+
+def chance(answers, references):
+    """Where the same answers score if the words are dealt to the digits at random, 95 times in 100.
+
+    That is wider than the interval of independent guesses, since a model answers alike for images that look alike.
+    """
+    generator, scores = random.Random(0), []
+    for _ in range(4000):
+        dealt = dict(zip(WORDS, generator.sample(WORDS, len(WORDS)), strict=True))
+        scores.append(np.mean([answer == dealt[word] for answer, word in zip(answers, references, strict=True)]))
+    low, high = np.percentile(scores, [2.5, 97.5])
+    return f"{low:.3f} to {high:.3f}"
+
+
+def last_answers(run):
+    """To the test rows, in their order."""
+    samples = [event for event in read_rows(run / "metrics.jsonl") if event["event"] == "samples"][-1]["generations"]
+    return [sample["generated"].strip() for sample in samples]
 
 
 def main():
@@ -28,14 +50,14 @@ def main():
     shuffled = [row | {"image": other["image"]} for row, other in zip(train, others, strict=True)]
 
     recipe = RECIPE | {"model_name": options.model, "test_path": write_rows(folder / "test.jsonl", test)}
-    print_row("Model", "Right words", "Test loss", "Minutes")
+    print_row("Model", "Right words", "Chance", "Test loss", "Minutes")
     for name, chosen in [("tuned", train), ("shuffled images", shuffled)]:
         paths = {"train_path": write_rows(folder / f"{name}.jsonl", chosen), "output_dir": folder / name}
         summary = trainloop.train(**recipe | paths | options.settings)
         right = round(summary["exact_match"] * TEST_ROWS)
-        print_row(
-            name, interval([1] * right + [0] * (TEST_ROWS - right)), summary["eval_loss"], summary["loop_time"] / 60
-        )
+        score = interval([1] * right + [0] * (TEST_ROWS - right))
+        by_chance = chance(last_answers(folder / name), [row["completion"] for row in test])
+        print_row(name, score, by_chance, summary["eval_loss"], summary["loop_time"] / 60)
 
 
 if __name__ == "__main__":
