@@ -45,8 +45,14 @@ def interval(totals, counts=None):
     totals = np.asarray(totals, dtype=float)
     counts = np.ones_like(totals) if counts is None else np.asarray(counts)
     draws = np.random.default_rng(0).integers(len(totals), size=(4000, len(totals)))
-    low, high = np.percentile(totals[draws].sum(1) / counts[draws].sum(1), [2.5, 97.5])
-    return f"{totals.sum() / counts.sum():.3f} ({low:.3f} to {high:.3f})"
+    means = totals[draws].sum(1) / counts[draws].sum(1)
+    return f"{totals.sum() / counts.sum():.3f} ({central_range(means)})"
+
+
+def central_range(values):
+    """That of the middle 95%, as text."""
+    low, high = np.percentile(values, [2.5, 97.5])
+    return f"{low:.3f} to {high:.3f}"
 
 
 def print_row(*cells):

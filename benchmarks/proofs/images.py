@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 import trainloop
-from benchmarks.proofs.common import arguments, interval, print_row, read_rows, write_rows
+from benchmarks.proofs.common import arguments, central_range, interval, print_row, read_rows, write_rows
 from examples.make_digit_rows import WORDS, digit_rows
 
 TRAINING_ROWS, TEST_ROWS = 1200, 200
@@ -16,7 +16,7 @@ RECIPE = {
     "lr": 1e-3,
     "global_batch_size": 8,
     "metrics": ["exact_match"],
-    "num_samples": TEST_ROWS,
+    "num_samples": TEST_ROWS,  # for `chance`, which needs the answers themselves
     "max_new_tokens": 6,
     "overwrite": True,
 }
@@ -25,14 +25,13 @@ RECIPE = {
 def chance(answers, references):
     """Where the same answers score if the words are dealt to the digits at random, 95 times in 100.
 
-    That is wider than the interval of independent guesses, since a model answers alike for images that look alike.
+    The guesses are not independent, since a model answers alike for images that look alike.
     """
     generator, scores = random.Random(0), []
     for _ in range(4000):
         dealt = dict(zip(WORDS, generator.sample(WORDS, len(WORDS)), strict=True))
         scores.append(np.mean([answer == dealt[word] for answer, word in zip(answers, references, strict=True)]))
-    low, high = np.percentile(scores, [2.5, 97.5])
-    return f"{low:.3f} to {high:.3f}"
+    return central_range(scores)
 
 
 def last_answers(run):

@@ -80,7 +80,7 @@ class GivenModel(Source):
         self._as_given = copy.deepcopy(self.model).cpu()
 
     def weights(self, dtype: torch.dtype, config: Any = None, **options: Any) -> Any:
-        """A copy, of only the first layers if `config` has fewer. Take it before the model is adapted."""
+        """A copy, of only the first layers if `config` has fewer. Call it or `keep_weights` before adapting."""
         given, config = self._as_given, copy.deepcopy(config or self.config)
         own_text_config, text_config = given.config.get_text_config(), config.get_text_config()
         # deepcopy puts in whatever its memo already holds for an object.

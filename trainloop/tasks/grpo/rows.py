@@ -41,7 +41,7 @@ def read_row(
 
     if isinstance(prompt, str) and not (settings.chat or prompts.has_chat_context(row)):
         return prompt, extra
-    if needs_context:
+    if needs_context:  # dict.items, so that the other columns still count as unused
         extra["context"] = _as_json({name: value for name, value in dict.items(row) if name in prompts.CONTEXT_COLUMNS})
     return replace(prompts.make_conversation(row, prompts.as_messages(prompt), settings), turns=[]), extra
 
