@@ -4,6 +4,7 @@ Run it in a checkout of the release: `PYTHONPATH=. python tests/released/freeze.
 """
 
 import contextlib
+import inspect
 import io
 import json
 import shutil
@@ -14,7 +15,7 @@ from pathlib import Path
 import interface
 
 import trainloop
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.faults import injected
 from tests.runs import Output, write_rows
 from tests.tasks import rows
@@ -27,10 +28,26 @@ LORA = {"r": 2, "lora_alpha": 4, "target_modules": ["q_proj", "down_proj"]}
 LINKS = {"task": "link-prediction", "model_name": "bert", "pool_size": 4}
 PRIVATE = LINKS | {"private": True, "corpus_path": "corpus.tsv", "negatives": 2, "lora": True}
 HYPERNETWORK = rows.SMALL_HYPERNETWORK | {"latent_size": 4, "use_kl_loss": True, "l1_coef": 0.5, "repeat_prob": 0.5}
+GRPO = {"task": "grpo", "model_name": "terse", "num_generations": 3, "max_completion_length": 10}
+GRPO |= {"reward": ["rewards.py:letters"]}
+CLASSIFICATION = {"task": "classification", "batch_size_per_device": 16}
 
 
 def weighted_rows(count, seed=0):
     return [row | {"weight": 1 + index % 3} for index, row in enumerate(tiny.rows(count, seed))]
+
+
+def image_rows(count, seed=0):
+    """Two rows in three have an image, which is saved beside them."""
+    chats = []
+    for index, row in enumerate(rows.pairs(count, seed, chat=False)):
+        parts = [{"type": "text", "text": row["prompt"]}]
+        if index % 3:
+            name = f"{seed}-{index}.png"
+            tiny_vision.picture(100 * seed + index, (16, 12)).save(Path("images", name))
+            parts.insert(0, {"type": "image", "path": name})
+        chats.append({"messages": rows.said("user", parts) + rows.said("assistant", row["chosen"])})
+    return chats
 
 
 CASES = {
@@ -47,6 +64,12 @@ CASES = {
     "context-to-lora": (rows.contexts, {"task": "context-to-lora"} | HYPERNETWORK),
     "context-baseline": (rows.contexts, {"task": "context-to-lora", "baseline": True}),
     "weighted": (weighted_rows, {"task": "weighted_task.py:Weighted", "lora_config": LORA}),
+    "grpo": (rows.prompts, GRPO | {"lora_config": LORA, "kl_beta": 0.1}),
+    "distill": (tiny.rows, {"task": "distill", "teacher": "teacher", "lora_config": LORA}),
+    "reward": (rows.pairs, {"task": "reward", "lora_config": LORA}),
+    "classification": (rows.labelled, CLASSIFICATION | {"lora_config": LORA}),
+    "classification-encoder": (rows.labelled, CLASSIFICATION | {"model_name": "bert"}),
+    "images": (image_rows, {"model_name": "idefics3", "lora_config": LORA}),
 }
 
 
@@ -71,6 +94,7 @@ def freeze_run(name, make_rows, settings):
 
     evaluate = ["evaluate", f"{name}/finished", "--test-path", settings["test_path"]]
     own_flags = {"weighted": ["--task", "weighted_task.py:Weighted"], "dpo": ["--reference-model", "llama"]}
+    own_flags |= {"grpo": ["--reward", "rewards.py:letters"], "distill": ["--teacher", "teacher"]}
     evaluate += own_flags.get(name, [])
     assert len(Output(folder / "finished").events("step")) == 5
     return {"settings": settings, "evaluate": evaluate, "evaluation": json.loads(printed(*evaluate))}
@@ -81,6 +105,10 @@ def freeze(target):
     with contextlib.chdir(target):
         tiny.save("llama", **SHAPE)
         tiny.save("bert", "bert", **SHAPE)
+        tiny.save("terse", eos_token_id=list(range(4, 68)), **SHAPE)  # so that its answers differ in length
+        tiny.save("teacher", "qwen3", **SHAPE)
+        tiny_vision.save("idefics3", "idefics3")
+        Path("rewards.py").write_text(inspect.getsource(rows.letters))
         Path("corpus.tsv").write_text("0\tthe red tree\n")
         Path("tokens.json").write_text('{"tokens": ["<A>"]}\n')
         runs = {name: freeze_run(name, *case) for name, case in CASES.items()}
@@ -95,7 +123,8 @@ def freeze(target):
     for path in [*target.rglob("report.html"), *target.rglob(".lock")]:
         path.unlink()
     for path in target.rglob("*"):
-        if path.is_file() and path.suffix != ".safetensors":
+        has_checksum = "checkpoints" in path.parts
+        if path.is_file() and path.suffix not in (".safetensors", ".png") and not has_checksum:
             path.write_text(path.read_text().replace(str(target), PLACEHOLDER))
 
 

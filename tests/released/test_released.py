@@ -10,25 +10,40 @@ from safetensors.torch import load_file, save_file
 
 import trainloop
 from tests.released import interface
-from tests.runs import ROOT, Output, mostly_slow, write_rows
+from tests.runs import ROOT, Output, write_rows
 from trainloop import cli
 
-RELEASE = Path(__file__).parent / "253f81a"
-RUNS = json.loads((RELEASE / "runs.json").read_text())
-INTERFACE = json.loads((RELEASE / "interface.json").read_text())
+HERE = Path(__file__).parent
+FORMAT_1, FORMAT_2 = RELEASES = ["253f81a", "f0214ef"]
+RUNS = {release: json.loads((HERE / release / "runs.json").read_text()) for release in RELEASES}
+INTERFACES = {release: json.loads((HERE / release / "interface.json").read_text()) for release in RELEASES}
 # The release's docs say that these hooks take internal types and may change.
 UNPROMISED = {"Task.accumulate_gradients", "CausalTask.accumulate_gradients"}
 
 
+def each_run(is_quick):
+    """The runs of all releases. `is_quick(release, name)` picks those that `make test` takes."""
+    cases = [
+        pytest.param(release, name, marks=[] if is_quick(release, name) else [pytest.mark.slow])
+        for release in RELEASES
+        for name in RUNS[release]
+    ]
+    return pytest.mark.parametrize(("release", "name"), cases, indirect=["release"])
+
+
+def in_releases(*releases):
+    return pytest.mark.parametrize("release", releases, indirect=True)
+
+
 @pytest.fixture
-def release(tmp_path, monkeypatch):
-    """A copy as the working directory, with its stored paths pointing into it."""
-    folder = Path(shutil.copytree(RELEASE, tmp_path / "release"))
+def release(request, tmp_path, monkeypatch):
+    """Makes a copy the working directory, with its stored paths pointing into it. Returns its runs, by name."""
+    folder = Path(shutil.copytree(HERE / request.param, tmp_path / "release"))
     for name in ("config.yaml", "adapter_config.json", "hypernetwork.json"):
         for path in folder.rglob(name):
             path.write_text(path.read_text().replace("/RELEASE", str(folder)))
     monkeypatch.chdir(folder)
-    return folder
+    return RUNS[request.param]
 
 
 def results_in(event):
@@ -56,21 +71,22 @@ def assert_goes_on_as_released(name):
     assert differences.quantile(0.95) < 1e-4
 
 
-@pytest.mark.parametrize("name", mostly_slow(RUNS, "lm-lora-dropout", "link-prediction", "context-to-lora"))
+@each_run(lambda release, name: name in ("lm-lora-dropout", "link-prediction", "context-to-lora"))
 def test_an_interrupted_run_resumes_from_its_stored_config(release, command, name):
     command("finetune", "--config", f"{name}/interrupted/config.yaml", "--resume")
     assert_goes_on_as_released(name)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@each_run(lambda release, name: release == FORMAT_2 or name in ("lm", "dpo", "private", "weighted"))
 def test_an_interrupted_run_resumes_from_the_settings_that_started_it(release, name):
-    trainloop.train(output_dir=f"{name}/interrupted", resume=True, **RUNS[name]["settings"])
+    trainloop.train(output_dir=f"{name}/interrupted", resume=True, **release[name]["settings"])
     assert_goes_on_as_released(name)
 
 
+@in_releases(FORMAT_1)
 def test_a_named_preset_keeps_the_dropout_that_its_run_began_with_and_a_file_may_not_change_it(release):
     name = "lm-lora-dropout"
-    settings = RUNS[name]["settings"] | {"output_dir": f"{name}/interrupted", "resume": True}
+    settings = release[name]["settings"] | {"output_dir": f"{name}/interrupted", "resume": True}
     preset = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}
     Path("lora_configs").mkdir()
     for edited in (preset | {"lora_dropout": 0.0}, preset | {"r": 4}):
@@ -81,8 +97,9 @@ def test_a_named_preset_keeps_the_dropout_that_its_run_began_with_and_a_file_may
     assert_goes_on_as_released(name)
 
 
+@in_releases(FORMAT_1)
 def test_a_run_whose_tokens_have_been_corrected_since_says_so_and_goes_on_if_allowed(release):
-    settings = RUNS["lm"]["settings"] | {"output_dir": "lm/interrupted", "resume": True}
+    settings = release["lm"]["settings"] | {"output_dir": "lm/interrupted", "resume": True}
     path = Path(settings["train_path"])
     rows = [json.loads(line) for line in path.read_text().splitlines()]
     write_rows(path, [rows[0] | {"loss": False}, *rows[1:]])  # the release trained on such a row
@@ -91,38 +108,42 @@ def test_a_run_whose_tokens_have_been_corrected_since_says_so_and_goes_on_if_all
     assert trainloop.train(**settings, allow_changes=True)["status"] == "completed"
 
 
+@in_releases(*RELEASES)
 def test_todays_example_task_resumes_the_released_ones_run(release):
     task = {"task": f"{ROOT}/examples/weighted_task.py:Weighted"}
-    trainloop.train(output_dir="weighted/interrupted", resume=True, **RUNS["weighted"]["settings"] | task)
+    trainloop.train(output_dir="weighted/interrupted", resume=True, **release["weighted"]["settings"] | task)
     assert_goes_on_as_released("weighted")
 
 
-@pytest.mark.parametrize("name", RUNS)
+@each_run(lambda release, name: release == FORMAT_1 or name not in RUNS[FORMAT_1])
 def test_an_export_evaluates_as_it_did_and_its_run_gives_a_report(release, command, name):
-    found, expected = json.loads(command(*RUNS[name]["evaluate"])), results_in(RUNS[name]["evaluation"])
-    assert found.get("generations") == RUNS[name]["evaluation"].get("generations")
+    found, expected = json.loads(command(*release[name]["evaluate"])), results_in(release[name]["evaluation"])
+    assert found.get("generations") == release[name]["evaluation"].get("generations")
     assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-4, rel=1e-4)
     command("report", f"{name}/finished")
     assert "<h3>Learning rate</h3>" in Path(name, "finished", "report.html").read_text()
 
 
+@in_releases(*RELEASES)
 def test_a_hypernetwork_writes_the_adapter_that_it_did(release, command):
     command("adapt", "context-to-lora/finished", "--document", "document.txt", "--output-dir", "again")
     torch.testing.assert_close(*(load_file(f"{folder}/adapter_model.safetensors") for folder in ("again", "adapted")))
 
 
-@pytest.mark.parametrize("name", INTERFACE["flags"])
-def test_every_released_flag_is_still_there_with_its_default(name):
-    today = json.loads(json.dumps(interface.describe_flags()[name]))
-    for flag, released in INTERFACE["flags"][name].items():
-        assert flag in today
-        assert (today[flag]["default"], today[flag]["nargs"]) == (released["default"], released["nargs"]), flag
-        assert set(released["choices"] or []) <= set(today[flag]["choices"] or released["choices"] or []), flag
+@pytest.mark.parametrize("commit", RELEASES)
+def test_every_released_flag_is_still_there_with_its_default(commit):
+    commands = json.loads(json.dumps(interface.describe_flags()))
+    for name, flags in INTERFACES[commit]["flags"].items():
+        for flag, released in flags.items():
+            today = commands[name][flag]
+            assert (today["default"], today["nargs"]) == (released["default"], released["nargs"]), flag
+            assert set(released["choices"] or []) <= set(today["choices"] or released["choices"] or []), flag
 
 
-def test_every_released_name_still_takes_its_arguments():
+@pytest.mark.parametrize("commit", RELEASES)
+def test_every_released_name_still_takes_its_arguments(commit):
     today = interface.describe_names()
-    for name, released in INTERFACE["names"].items():
+    for name, released in INTERFACES[commit]["names"].items():
         if name in UNPROMISED:
             continue
         assert name in today
@@ -134,6 +155,7 @@ def test_every_released_name_still_takes_its_arguments():
         assert not any(parameter.isidentifier() for parameter in today[name][len(named) :]), name  # all optional
 
 
+@in_releases(FORMAT_1)
 def test_a_released_adapter_on_another_base_gets_a_warning(release, capsys):
     run = Output("lm-lora-dropout/interrupted")
     shutil.copytree(Output("lm-lora-dropout/finished").model, run.model)  # beside its checkpoints
