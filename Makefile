@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# Libraries for GPUs stay out of the environment, where others would import them at every start.
+GPU_LIBRARIES := .venv/emulated
 
-.PHONY: demo test test-all test-gpu lint bench bench-gpu gpu-kit
+.PHONY: demo test test-all test-emulated test-gpu lint bench bench-gpu gpu-kit
 
 $(READY): setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -17,14 +19,21 @@ demo: $(READY)
 	rm -f runs/orders-ollama/model.gguf runs/orders-ollama/Modelfile
 	$(BIN)/trainloop export runs/orders --to ollama --output-dir runs/orders-ollama
 
-test: $(READY)
+$(GPU_LIBRARIES): $(READY)
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps -c constraints.txt --target $@ torchao 'triton==3.7.1; sys_platform == "linux"'
+
+test: $(READY) test-emulated
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow and not cuda"
 
-test-all: $(READY)
+test-all: $(READY) test-emulated
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not cuda"
 
+test-emulated: $(GPU_LIBRARIES)
+	PYTHONPATH=$(GPU_LIBRARIES) TRITON_INTERPRET=1 $(BIN)/pytest -n 2 tests/emulated
+
 test-gpu: $(READY)
-	TRAINLOOP_TEST_CUDA=1 $(BIN)/pytest -m cuda
+	TRAINLOOP_TEST_CUDA=1 $(BIN)/pytest -m cuda tests/test_cuda.py tests/emulated
 
 lint: $(READY)
 	$(BIN)/ruff check .

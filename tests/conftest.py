@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging
 import os
@@ -26,6 +27,7 @@ os.environ["HF_DATASETS_CACHE"] = _cache.name
 gc.disable()  # until the libraries are imported
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
 
 from tests import tiny  # noqa: E402
 from tests.ranks import Ranks  # noqa: E402
@@ -34,6 +36,7 @@ from tests.shortcuts import shortcuts  # noqa: E402
 from trainloop import cli  # noqa: E402
 from trainloop.compat import import_bitsandbytes_offline  # noqa: E402
 from trainloop.models.blueprint import Blueprint  # noqa: E402
+from trainloop.models.fast import compiling  # noqa: E402
 
 import_bitsandbytes_offline()  # the tests' own uses of peft would import it too
 
@@ -100,6 +103,21 @@ def take_shortcuts(request, monkeypatch):
 
     monkeypatch.setattr(Blueprint, "remembered", checking_anew)
     yield
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """The compiler traces as ever, but runs its graphs as they are. Returns the list of those graphs."""
+    graphs, compile_ = [], torch.compile
+
+    def backend(graph, inputs, options=None):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
+    monkeypatch.setattr(compiling, "_compiled", functools.cache(compiling._compiled.__wrapped__))
+    torch.compiler.reset()
+    return graphs
 
 
 @pytest.fixture

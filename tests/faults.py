@@ -11,6 +11,7 @@ import torch
 
 from trainloop.checkpoint import tensors
 from trainloop.models.sequence_group import SequenceGroup
+from trainloop.parallel.engines.base import Engine
 from trainloop.tasks.lm.task import LanguageModelling
 from trainloop.training.loop import Trainer
 
@@ -29,12 +30,15 @@ def injected(kind=None, steps=(), rank=0, during="training", rows=3, seconds=0):
     here = int(os.environ.get("RANK", 0)) == rank
     train, train_step = Trainer.train, Trainer.train_step
     forward, encode = LanguageModelling.forward, LanguageModelling.encode
-    checksum = tensors.file_checksum
+    checksum, check_prepared = tensors.file_checksum, Engine.check_prepared
 
     def counting_train_step(self, step):
         now["step"] = step
         if kind == "stop" and here and step in steps:  # for any task
             os.kill(os.getpid(), signal.SIGTERM)
+        if kind == "a second exchange" and step in steps:  # it is an error if the last update made one
+            assert self.world.num_exchanges == now["exchanges"] + 1
+        now["exchanges"] = self.world.num_exchanges
         return train_step(self, step)
 
     def counting_train(self):
@@ -77,12 +81,18 @@ def injected(kind=None, steps=(), rank=0, during="training", rows=3, seconds=0):
             stall(kind)
         return checksum(path)
 
+    def replacing_a_weight(self, task):
+        task.model.model.norm.weight = torch.nn.Parameter(torch.ones(32))
+        check_prepared(self, task)
+
     with ExitStack() as stack:
         stack.enter_context(patch.object(Trainer, "train_step", counting_train_step))
         stack.enter_context(patch.object(Trainer, "train", counting_train))
         stack.enter_context(patch.object(LanguageModelling, "forward", faulty_forward))
         stack.enter_context(patch.object(LanguageModelling, "encode", slow_encode))
         stack.enter_context(patch.object(tensors, "file_checksum", dying_checksum))
+        if kind == "a replaced weight":
+            stack.enter_context(patch.object(Engine, "check_prepared", replacing_a_weight))
         if kind == "swapped stretches":
             exchange = SequenceGroup.all_to_all
             stack.enter_context(patch.object(SequenceGroup, "all_to_all", lambda *given: exchange(*given).flip(1)))

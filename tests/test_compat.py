@@ -10,6 +10,7 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from tests import tiny
+from tests.models.test_attention import flash_stand_in
 from tests.runs import LORA, PYTHON, assert_same_run, command
 from trainloop import compat
 
@@ -20,11 +21,26 @@ def test_every_patch_has_a_test():
 
 
 def test_varlen_attention():
-    """The kernel itself needs CUDA; on the meta device torch still checks the arguments and gives the shape."""
+    """On the meta device, torch checks the arguments and gives the shape."""
     query, key = torch.empty(10, 4, 8, device="meta"), torch.empty(10, 2, 8, device="meta")
     bounds = torch.empty(3, dtype=torch.int32, device="meta")
     attended = compat.varlen_attention(query, key, key, bounds, bounds, 6, 6, scale=0.5, window_size=(-1, 0))
     assert attended.shape == (10, 4, 8)
+
+
+@pytest.mark.parametrize("window", [-1, 3])
+def test_register_varlen_attention_on_cpu(window):
+    """The second row has no queries, and the third has keys before its own."""
+    torch.manual_seed(0)
+    inputs = [torch.randn(tokens, heads, 8, requires_grad=True) for tokens, heads in [(11, 4), (16, 2), (16, 2)]]
+    bounds = torch.tensor([[0, 7, 7, 11], [0, 7, 7, 16]], dtype=torch.int32)
+    upstream = torch.randn(11, 4, 8)
+
+    def results(attend):
+        attended = attend(*inputs, *bounds, 9, 9, scale=0.3, window_size=(window, 0))
+        return attended, *torch.autograd.grad(attended, inputs, upstream)
+
+    torch.testing.assert_close(results(compat.varlen_attention), results(flash_stand_in()))
 
 
 def test_enable_activation_checkpointing(recwarn):

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.runs import LORA
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
+from trainloop import UsageError
 from trainloop.tasks.lm.task import LanguageModelling
 
 SPLITS = [
@@ -147,3 +148,30 @@ def test_perplexity_is_infinite_on_overflow(runs, monkeypatch):
     run = runs.train(as_test=True)
     assert run.summary["perplexity"] == math.inf
     assert "Infinity" not in (run.path / "metrics.jsonl").read_text()
+
+
+@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "ddp", "fsdp"))
+def test_ranks_talk_once_in_an_update_also_where_they_have_unequally_many_micro_batches(runs, two_ranks, backend):
+    settings = {"train_path": runs.file("rows.jsonl", tiny.rows(20)), "token_budget": 40}
+    fault = {"kind": "a second exchange", "steps": [3, 4, 5]}
+    assert_same_run(two_ranks.train(runs, "run", fault, **settings, **BACKENDS[backend]), runs.baseline(**settings))
+
+
+def test_deterministic_holds_only_while_training_and_changes_no_result(runs):
+    seen = set()
+    run = runs.train(deterministic=True, callbacks=[lambda _: seen.add(torch.are_deterministic_algorithms_enabled())])
+    assert seen == {True} and not torch.are_deterministic_algorithms_enabled()
+    assert_same_run(run, runs.baseline())
+
+
+@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS))
+def test_a_trained_weight_that_the_optimiser_lacks_is_noticed(runs, two_ranks, backend):
+    """tests/emulated has the case on one process, where torchao replaces the weights."""
+    outcomes = two_ranks.run(runs.settings(**BACKENDS[backend]), kind="a replaced weight")
+    two_ranks.close()
+    assert "norm.weight, and holds 1 others" in outcomes[0]
+
+
+def test_fp8_is_refused_with_4bit_weights(runs):
+    with pytest.raises(UsageError, match="--mx fp8 cannot run the layers of --load-in-4bit"):
+        runs.train(mx="fp8", load_in_4bit=True, lora=True)

@@ -1,7 +1,7 @@
 """Every patch of another library, each with its reason. Look here first when raising a bound in setup.cfg.
 
 tests/test_compat.py has a test for each function.
-Libraries are imported inside the functions, because most runs need only a few of them.
+Libraries besides torch are imported inside the functions, because most runs need only a few of them.
 """
 
 import inspect
@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import varlen
 
 
 @contextmanager
@@ -30,22 +31,38 @@ def _replaced(module_name: str, attribute: str, replacement: Any) -> Iterator[No
 
 # torch
 
+_VARLEN_SHARES_KEYS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, *bounds: Any, **options: Any) -> Tensor:
     """torch's `varlen_attn`, for (tokens, heads, width) tensors whose keys may have fewer heads than the queries.
 
     torch 2.11 has no `enable_gqa`, so there the keys and values are repeated for each query head.
     """
-    from torch.nn.attention.varlen import varlen_attn
-
     queries_per_key = query.shape[1] // key.shape[1]
-    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+    if _VARLEN_SHARES_KEYS:
         options["enable_gqa"] = queries_per_key > 1
     elif queries_per_key > 1:
         key = key.repeat_interleave(queries_per_key, dim=1)
         value = value.repeat_interleave(queries_per_key, dim=1)
-    attended: Any = varlen_attn(query, key, value, *bounds, **options)
+    attended: Any = varlen.varlen_attn(query, key, value, *bounds, **options)
     return attended
+
+
+def register_varlen_attention_on_cpu(forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
+    """`varlen_attn` is two private operators, whose arguments grow from version to version."""
+
+    def forward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
+        *tensors, _, _, _, scale, window_size = arguments[:10]
+        random_state = torch.zeros(2, dtype=torch.uint64)
+        return *forward(*tensors, scale, window_size[0]), random_state
+
+    def backward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
+        *tensors, _, _, _, _, scale, window_size = arguments[:14]
+        return backward(*tensors, scale, window_size[0])
+
+    torch.library.register_kernel("torch_attn::_varlen_attn", "cpu", forward_kernel)
+    torch.library.register_kernel("torch_attn::_varlen_attn_backward", "cpu", backward_kernel)
 
 
 # transformers

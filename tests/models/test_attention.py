@@ -10,7 +10,7 @@ from tests.models.test_fast_path import gradients, own_logprobs, rows, score
 from trainloop import compat
 from trainloop.data.example import Tokens
 from trainloop.models.fast import kernels
-from trainloop.models.fast.scoring import FastPath
+from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.self_check import choose_fast_path, varlen_problem
 
 
@@ -55,7 +55,8 @@ def test_the_check_of_the_variable_length_kernel_tells_rounding_from_faults(monk
     assert "off by" in problem(tolerance=0.15, aligns_with_the_end=False)
 
 
-def test_a_kernel_that_cannot_run_is_dropped_alone():
+def test_a_kernel_that_cannot_run_is_dropped_alone(monkeypatch):
+    monkeypatch.setattr(compat, "varlen_attention", None)
     verdict = choose_fast_path(tiny.model(), 60, frozenset({"packing", "varlen", "grouped_attention"}))
     assert verdict.fast_path.extras == {"grouped_attention"} and "variable-length" in verdict.warnings[0]
 

@@ -8,7 +8,8 @@ from trainloop.data.example import Tokens
 from trainloop.models.fast import attention, head, scoring
 from trainloop.models.fast.batch import Layout
 from trainloop.models.fast.head import LogitTransform
-from trainloop.models.fast.scoring import FastPath, Scorer
+from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.self_check import choose_fast_path
 
 pytestmark = pytest.mark.no_shortcuts

@@ -15,10 +15,10 @@ from trainloop.data.example import Tokens
 from trainloop.data.prefixes import find_segments
 from trainloop.models.fast import blocked_attention, kernels, matmul
 from trainloop.models.fast.batch import packed_batch
-from trainloop.models.fast.scoring import FastPath
+from trainloop.models.fast.path import FastPath
 from trainloop.models.memory import long_rows
 from trainloop.models.memory.budget import Budget
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.training.micro_batches import MicroBatcher
 
 needs_onednn = pytest.mark.skipif(not matmul.onednn_works(), reason="this torch has no oneDNN")
 SYSTEM = "the cat sat on the mat under a red tree " * 4
@@ -119,7 +119,7 @@ def test_a_system_prompt_is_computed_once_and_the_run_is_unchanged(runs, model_f
 
 def test_folded_dropout_drops_at_its_rate_and_uses_one_mask_both_ways():
     model = peft.get_peft_model(tiny.model(), peft.LoraConfig(**LORA, lora_dropout=0.25, init_lora_weights=False))
-    kernels.install_kernels(model.train(), {"folded_lora"})
+    kernels.install_folded_lora(model.train())
     layer = model.get_base_model().model.layers[0].mlp.up_proj
     a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
     x = torch.randn(1, 500, 32, requires_grad=True)
@@ -138,9 +138,16 @@ def test_each_technique_is_on_until_it_is_switched_off(runs, monkeypatch):
     """test_cuda.py does the same for those that need a GPU, and test_lean.py for those of long rows."""
     expected, *_ = reference.train(runs.common["model_name"], runs.common["train_path"], 3, lora=LORA)
     allocator_calls = []
-    monkeypatch.setattr("trainloop.models.path_chooser.onednn_is_faster", lambda: True)
+    monkeypatch.setattr("trainloop.models.fast.techniques.onednn_is_faster", lambda: True)
     monkeypatch.setattr("trainloop.parallel.engines.base.keep_freed_memory", lambda: allocator_calls.append(1))
-    on_cpu = set(TECHNIQUES) - {"varlen", "grouped_attention", "fused_softmax", "liger", *long_rows.MEASURES}
+    on_cpu = set(TECHNIQUES) - {
+        "varlen",
+        "grouped_attention",
+        "fused_softmax",
+        "liger",
+        "cuda_graph",
+        *long_rows.MEASURES,
+    }
 
     def in_use(without):
         allocator_calls.clear()
@@ -171,25 +178,21 @@ def test_a_missing_private_operator_is_noticed(monkeypatch):
 
 def test_only_as_many_layers_are_recomputed_as_memory_requires(runs, model_folder, monkeypatch):
     folder = model_folder(num_hidden_layers=4)
-    plain, seen, collate = runs.train("plain", model_name=folder), {}, LanguageModelling.collate
+    plain, seen, begin = runs.train("plain", model_name=folder), {}, MicroBatcher.begin
 
-    def noting(self, examples):
-        if self.training:
-            seen[self.computed_tokens(examples)] = [layer.gradient_checkpointing for layer in self.model.model.layers]
-        return collate(self, examples)
+    def noting(self, micro_batch):
+        batch, layers = begin(self, micro_batch), self.task.model.model.layers
+        if self.task.training:
+            seen[self.task.computed_tokens(micro_batch.examples)] = [layer.gradient_checkpointing for layer in layers]
+        return batch
 
     monkeypatch.setattr(
         "trainloop.models.memory.model.MemoryModel.budget", lambda *_, **__: Budget(30, 30, tokens_kept=40)
     )
-    monkeypatch.setattr(LanguageModelling, "collate", noting)
+    monkeypatch.setattr(MicroBatcher, "begin", noting)
     assert_same_run(runs.train(model_name=folder), plain)
     assert seen[min(seen)] == [False] * 4
     assert 53 < max(seen) < 80 and seen[max(seen)] == [True, True, False, False]
-
-
-def test_compile_is_accepted_and_says_that_it_is_ignored(runs, capsys):
-    assert_same_run(runs.train(compile=True), runs.baseline(), tolerance=0)
-    assert "--compile is ignored" in capsys.readouterr().err
 
 
 def test_tf32_holds_only_while_training(runs):

@@ -12,7 +12,8 @@ from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_sl
 from trainloop import compat
 from trainloop.data.example import Tokens
 from trainloop.errors import TrainingError
-from trainloop.models.fast.scoring import FastPath, Scorer
+from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.scoring import Scorer
 from trainloop.models.memory import long_rows
 
 TOO_LITTLE = {"memory_limit": 0.001}

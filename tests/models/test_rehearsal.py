@@ -19,7 +19,8 @@ from trainloop.data.example import Tokens
 from trainloop.models import path_chooser
 from trainloop.models.blueprint import Blueprint
 from trainloop.models.device_setup import DeviceSetup, Sharding
-from trainloop.models.fast.scoring import FastPath, Scorer
+from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.self_check import probe_rows
 from trainloop.models.memory.meter import Meter
 from trainloop.models.memory.model import RowShape

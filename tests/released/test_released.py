@@ -17,6 +17,7 @@ HERE = Path(__file__).parent
 FORMAT_1, FORMAT_2 = RELEASES = ["253f81a", "f0214ef"]
 RUNS = {release: json.loads((HERE / release / "runs.json").read_text()) for release in RELEASES}
 INTERFACES = {release: json.loads((HERE / release / "interface.json").read_text()) for release in RELEASES}
+NEW_DEFAULTS = {"--compile": "auto"}  # CHANGELOG.md has each
 # The release's docs say that these hooks take internal types and may change.
 UNPROMISED = {"Task.accumulate_gradients", "CausalTask.accumulate_gradients"}
 
@@ -136,7 +137,8 @@ def test_every_released_flag_is_still_there_with_its_default(commit):
     for name, flags in INTERFACES[commit]["flags"].items():
         for flag, released in flags.items():
             today = commands[name][flag]
-            assert (today["default"], today["nargs"]) == (released["default"], released["nargs"]), flag
+            default = NEW_DEFAULTS.get(flag, released["default"])
+            assert (today["default"], today["nargs"]) == (default, released["nargs"]), flag
             assert set(released["choices"] or []) <= set(today["choices"] or released["choices"] or []), flag
 
 

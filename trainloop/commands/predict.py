@@ -52,10 +52,10 @@ def main(argv: Sequence[str]) -> int:
 
 def _open(name: str, given: dict[str, Any]) -> tuple["Classification", "DeviceSetup", object]:
     """The export comes last. A checkpoint's files last only as long as it does."""
-    import torch
-
     from trainloop.commands.scoring import config_to_score
     from trainloop.models.device_setup import DeviceSetup
+    from trainloop.parallel.devices import choose_device
+    from trainloop.parallel.environment import Position
     from trainloop.tasks.classification.task import Classification
     from trainloop.tasks.snapshots import open_model
 
@@ -64,7 +64,7 @@ def _open(name: str, given: dict[str, Any]) -> tuple["Classification", "DeviceSe
         raise UsageError(f"`trainloop predict` needs a classifier, and {name} is from --task {trained}.")
     task = Classification(config_to_score(export, given | {"task": "classification", "mx": "no"}))
     task.prepare_tests({})
-    return task, DeviceSetup(torch.device("cuda" if torch.cuda.is_available() else "cpu")), export
+    return task, DeviceSetup(choose_device(Position())), export
 
 
 def _decide(task: "Classification", setup: "DeviceSetup", examples: list["Example"]) -> list[dict[str, Any]]:

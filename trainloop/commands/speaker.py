@@ -28,7 +28,8 @@ from trainloop.models.generation import generate, stop_tokens
 from trainloop.models.towers import has_tower, tower_names
 from trainloop.models.vision.generation import generate_with_images
 from trainloop.models.vision.processor import ImageProcessor
-from trainloop.parallel.devices import fastest_precision
+from trainloop.parallel.devices import choose_device, fastest_precision
+from trainloop.parallel.environment import Position
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ T = TypeVar("T")
 class Speaker:
     def __init__(self, export: Export, options: dict[str, Any]) -> None:
         self.export, self.options = export, options
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        device = choose_device(Position())
         in_bf16 = device.type == "cuda" and fastest_precision(device) == "bf16"
         in_4bit = options["load_in_4bit"]
         if in_4bit is None:  # the adapter has learned on the rounded weights, and the others may not fit

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from trainloop.config.setting import setting
 from trainloop.errors import UsageError
 
-# What --without can switch off. None of them changes the result.
+# What --without can switch off. None of them changes the result. models/fast/techniques.py has their table.
 TECHNIQUES = (
     "packing",
     "chunked_head",
@@ -23,6 +23,7 @@ TECHNIQUES = (
     "grouped_attention",
     "fused_softmax",
     "liger",
+    "cuda_graph",
     "allocator",
     "tiled_mlp",
     "offloading",
@@ -228,7 +229,10 @@ class HardwareSettings:
     )
     no_fast_path: bool = setting(False, "Use padded batches and the model's own forward.")
     without: list[str] | None = setting(None, f"Parts of the fast path to switch off: {', '.join(TECHNIQUES)}.")
-    compile: bool = setting(False, "Accepted, and ignored.")
+    compile: bool | Literal["auto"] = setting(
+        "auto", "Compile the model's blocks. auto does so on a GPU, in a run that is long enough to repay it."
+    )
+    deterministic: bool = setting(False, "On a GPU, use only kernels that repeat their last bits. It is slower.")
     tf32: bool = setting(False, "On a GPU, round fp32 products to TF32: faster, and no longer exact.", shapes_run=True)
     collective_timeout: float = setting(1800.0, "Seconds that a rank waits for one that makes no progress.", minimum=1)
 

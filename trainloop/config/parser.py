@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import MISSING, Field, fields
 from functools import cache
 from types import UnionType
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, Literal, NoReturn, Union, get_args, get_origin
 
 import jsonargparse
 
@@ -80,10 +80,11 @@ def wrong_kind(name: str, kind: Any, value: Any) -> str:
 def _describe_kind(kind: Any) -> str:
     if isinstance(kind, UnionType) and {int, float} <= set(get_args(kind)):
         return _KIND_NAMES[float]
-    if isinstance(kind, UnionType):
+    if get_origin(kind) in (UnionType, Union):
         return " or ".join(_describe_kind(option) for option in get_args(kind) if option is not type(None))
     if get_origin(kind) is Literal:
-        return f"one of {', '.join(get_args(kind))}"
+        choices = get_args(kind)
+        return f"one of {', '.join(choices)}" if len(choices) > 1 else choices[0]
     if get_origin(kind) is list:
         return f"{_describe_kind(get_args(kind)[0])} for each of its values"
     return _KIND_NAMES[get_origin(kind) or kind]
@@ -117,7 +118,7 @@ def _argument_options(declared: Field[Any]) -> dict[str, Any]:
     else:
         options["default"] = declared.default
 
-    if kind is bool:
+    if bool in (kind, *get_args(kind)):
         options |= {"nargs": "?", "const": True}  # `--lora false` overrides a config file
     elif item_type := _list_item_type(kind):
         options |= {"type": item_type, "nargs": "+"}

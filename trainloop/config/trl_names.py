@@ -53,8 +53,9 @@ _ADVICE = {
     "gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing activation_checkpointing_kwargs "
     "activation_offloading": "not needed; it is on when memory needs it. See --memory-limit and --no-grad-ckpt",
     "auto_find_batch_size torch_empty_cache_steps": "not needed; micro-batches are cut to fit into memory",
-    "attn_implementation use_liger_kernel liger_kernel_config use_cache torch_compile torch_compile_backend "
-    "torch_compile_mode": "not needed; the fast path chooses its kernels. See --without",
+    "attn_implementation use_liger_kernel liger_kernel_config use_cache": "not needed; the fast path chooses its "
+    "kernels. See --without",
+    "torch_compile torch_compile_backend torch_compile_mode": "use --compile",
     "model_init_kwargs": "load the model yourself, and give it to trainloop.train(model=...)",
     "lora_target_parameters lora_modules_to_save use_rslora use_dora": "put peft's option into --lora-config",
     "lora_task_type": "not needed; it follows from --task",
@@ -82,7 +83,7 @@ _ADVICE = {
     "push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision": (
         "run `trainloop export RUN --to hub --repo NAME` afterwards"
     ),
-    "full_determinism": "not needed; the rows of an update depend only on the data and --seed",
+    "full_determinism": "use --deterministic",
     "use_cpu": "set CUDA_VISIBLE_DEVICES to nothing",
     "deepspeed": "use --ds-config",
     "fsdp_config accelerator_config parallelism_config": "use --fsdp, --ds-config or --sequence-parallel",

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from trainloop.data.example import Example
 class MicroBatch:
     examples: list[Example]
     is_filler: bool = False  # it only keeps a rank in step with the others, and what it gives is multiplied by 0
+    collated: Any = None  # what the task's `collate` makes of it, if that was done ahead
 
 
 def divide_among_ranks(rows: Sequence[int], tokens: np.ndarray, world_size: int) -> list[list[int]]:

@@ -19,11 +19,13 @@ from trainloop.data.cache import cache_root
 from trainloop.data.code_version import code_version
 from trainloop.errors import is_out_of_memory
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.dropout import disable_dropout
 from trainloop.models.given import GivenModel
 from trainloop.models.loading import Source
 from trainloop.models.lora.adapter import Lora
 from trainloop.models.miniature import layer_kinds, narrow_configs, randomise, shallow_config
 
+FEW_TOKENS = 256
 _LIBRARIES = ("torch", "peft", "triton", "liger-kernel", "kernels", "flash-linear-attention", "mamba-ssm")
 
 
@@ -93,9 +95,26 @@ class Blueprint:
     def shallow_skeleton(self, setup: DeviceSetup) -> Any:
         """The first layers at their real width, on the meta device, in the precision that they compute in."""
         with torch.device("meta"):
-            dtype = setup.compute_dtype if self.lora or self.is_frozen else setup.dtype_in_forward()
-            model = self.source.build(self.shallow_config, dtype)
-            self._choose_what_trains(model)
+            return self._in_precision(self.shallow_config, setup)
+
+    def shallow_model(self, setup: DeviceSetup) -> Any:
+        """The same on the run's device, with random weights and few tokens, and without dropout."""
+        config = copy.deepcopy(self.shallow_config)
+        config.get_text_config().update({"vocab_size": FEW_TOKENS, "pad_token_id": None})
+        torch.manual_seed(0)
+        with setup.device:
+            model = self._in_precision(config, setup)
+        randomise(model)
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:  # or attention would be so sharp that rounding hid a fault
+                torch.nn.init.normal_(parameter, std=0.02)
+        disable_dropout(model)
+        return model
+
+    def _in_precision(self, config: Any, setup: DeviceSetup) -> Any:
+        dtype = setup.compute_dtype if self.lora or self.is_frozen else setup.dtype_in_forward()
+        model = self.source.build(config, dtype)
+        self._choose_what_trains(model)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.to(setup.dtype_in_forward())

@@ -10,6 +10,7 @@ import psutil
 import torch
 from torch import nn
 
+from trainloop.models.fast.graphs import Graphs
 from trainloop.models.sequence_group import SequenceGroup
 
 
@@ -34,6 +35,9 @@ class DeviceSetup:
     memory_limit: float | None = None  # in GB
     world_size: int = 1
     sequence_group: SequenceGroup | None = None
+    deterministic: bool = False
+    compiles: bool = False  # whether the run is to try
+    graphs: Graphs = field(default_factory=Graphs)
 
     @property
     def ranks_per_row(self) -> int:

@@ -13,7 +13,7 @@ from torch import nn
 from trainloop import compat
 from trainloop.config.config import Config
 from trainloop.errors import UsageError
-from trainloop.models.fast.kernels import remove_kernels
+from trainloop.models.fast.swapping import restore_classes
 from trainloop.models.loading import Source, quiet_transformers
 
 
@@ -129,7 +129,7 @@ def usable_afterwards(model: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        remove_kernels(model)
+        restore_classes(model)
         with quiet_transformers():
             model.set_attn_implementation(attention)
         for module in compat.checkpointing_modules(model):

@@ -20,8 +20,10 @@ from trainloop.data.text.spans import PlainText
 from trainloop.models.causality import refuse_by_config
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
-from trainloop.models.fast.scoring import FastPath, Scorer
+from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.splitting import split_for, tokens_computed
+from trainloop.models.fast.techniques import for_dry_run
 from trainloop.models.flops import FlopCounter
 from trainloop.models.generation import generate, room_after, stop_tokens
 from trainloop.models.loading import Source, quiet_transformers
@@ -61,7 +63,7 @@ class LanguageModel(PretrainedModel):
             logger.info("The model has no chat template, so a plain one is used. --chat-template gives another.")
         chooser = self._path_chooser(setup, data)
         self._choose_decoder = replace(chooser, longest=self.ctx_len).decoder_class
-        self.fast_path = chooser.verdict().announce()
+        self.fast_path = chooser.with_compiling(chooser.verdict().announce(), partial(self.row_shape, data))
         if setup.sequence_group:
             chooser.check_across_ranks(self.fast_path)
 
@@ -71,7 +73,9 @@ class LanguageModel(PretrainedModel):
 
     def _scorer(self, setup: DeviceSetup) -> Scorer:
         balancing_weight = self.config.model.router_aux_loss_coef
-        return Scorer(self.transformer, self.fast_path, balancing_weight, setup.sharded, setup.sequence_group)
+        return Scorer(
+            self.transformer, self.fast_path, balancing_weight, setup.sharded, setup.sequence_group, setup.graphs
+        )
 
     def load_shapes(self, fingerprint: Any) -> None:
         """Instead of `load`, for an adapter that is only to be exported. None of the base model's weights is read."""
@@ -109,11 +113,12 @@ class LanguageModel(PretrainedModel):
 
     def plan_fast_path(self, setup: DeviceSetup, data: Data | None) -> None:
         """As `load` will, but without weights."""
-        self.fast_path = self._path_chooser(setup, data).verdict().fast_path
+        if not self.is_loaded:
+            self.fast_path = self._path_chooser(setup, data).verdict().fast_path
 
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
         self.plan_fast_path(setup, data)
-        fast_path = self.fast_path.for_rehearsal(self.config.model.load_in_4bit)
+        fast_path = for_dry_run(self.fast_path, self.config.model.load_in_4bit)
         balancing_weight = self.config.model.router_aux_loss_coef
 
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:

@@ -125,6 +125,10 @@ class PretrainedModel(nn.Module):
         return {"tokenizer": self.vocabulary.fingerprint()}
 
     @property
+    def is_loaded(self) -> bool:
+        return hasattr(self, "model")
+
+    @property
     def transformer(self) -> Any:
         """The transformers model, with any adapter's layers in it but without peft's wrapper."""
         return self.model.get_base_model() if self.lora else self.model

@@ -27,3 +27,9 @@ def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, An
 def adamw(model: nn.Module, settings: OptimizerSettings) -> torch.optim.AdamW:
     groups = parameter_groups(model, settings.weight_decay)
     return torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.adam_eps, fused=True)
+
+
+def step_unless(optimizer: Any, skip: torch.Tensor) -> None:
+    """The fused kernel reads the flag on the device, as it does for a GradScaler. So the host need not wait for it."""
+    optimizer.found_inf = skip.float()
+    optimizer.step()

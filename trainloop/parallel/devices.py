@@ -1,10 +1,12 @@
 """Which device a rank trains on, with how many threads, and in what precision."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
-from accelerate.utils import is_fp8_available
+from accelerate.utils import is_torchao_available, patch_environment
 
 from trainloop.errors import UsageError
 from trainloop.parallel.environment import Position, user_set_thread_count
@@ -58,7 +60,21 @@ def fastest_precision(device: torch.device) -> str:
 def check_precision(precision: str, device: torch.device) -> None:
     if precision in ("fp16", "fp8") and device.type != "cuda":
         raise UsageError(f"--mx {precision} needs a CUDA GPU. Use --mx bf16 or --mx no.")
-    if precision == "fp8" and not is_fp8_available():
-        raise UsageError("--mx fp8 needs torchao or Transformer Engine: pip install torchao.")
+    if precision == "fp8" and not is_torchao_available():
+        raise UsageError("--mx fp8 needs torchao: pip install torchao.")
     if precision == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
         raise UsageError("--mx fp8 needs a GPU of the Ada or Hopper generation, or a later one. Use --mx bf16.")
+
+
+@contextmanager
+def repeatable_kernels(wanted: bool) -> Iterator[None]:
+    """Inside, no kernel adds in an order that depends on timing, as flash attention's backward pass does."""
+    if not wanted or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    with patch_environment(CUBLAS_WORKSPACE_CONFIG=os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")):
+        torch.use_deterministic_algorithms(True)
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(False)

@@ -64,19 +64,31 @@ class World:
 
     def gather(self, values: Mapping[str, Any]) -> dict[str, list[float]]:
         """Each number from every rank, in rank order."""
-        numbers = [float(value) for value in values.values()]
         if self.size == 1:
-            return {name: [number] for name, number in zip(values, numbers, strict=True)}
+            return {name: [number] for name, number in _read(values).items()}
         self.num_exchanges += 1
-        local = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+        local = torch.stack([self._on_device(value) for value in values.values()])
         by_rank = [torch.empty_like(local) for _ in range(self.size)]
         dist.all_gather(by_rank, local)
         return dict(zip(values, torch.stack(by_rank, dim=1).tolist(), strict=True))
 
+    def _on_device(self, value: Any) -> torch.Tensor:
+        """Without waiting for the device, as reading a tensor or copying a number there would."""
+        if isinstance(value, torch.Tensor):
+            return value.detach().to(self.device, torch.float64).reshape(())
+        return torch.full((), float(value), dtype=torch.float64, device=self.device)
+
     def sum(self, values: Mapping[str, Any]) -> dict[str, float]:
-        """Over replicas, whose ranks all hold the same values. Added in order, so that all get the same bits."""
+        return self.sum_and_max(values, {})[0]
+
+    def sum_and_max(
+        self, to_add: Mapping[str, Any], to_compare: Mapping[str, Any]
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """Sums are over replicas, whose ranks hold the same values. Added in order, they have the same bits on all."""
+        gathered = self.gather({**to_add, **{f"max of {name}": value for name, value in to_compare.items()}})
         ranks_per_row = self.size // self.num_replicas
-        return {name: sum(by_rank[::ranks_per_row]) for name, by_rank in self.gather(values).items()}
+        sums = {name: sum(gathered[name][::ranks_per_row]) for name in to_add}
+        return sums, {name: max(gathered[f"max of {name}"]) for name in to_compare}
 
     def max(self, value: int) -> int:
         return int(max(self.gather({"value": value})["value"]))
@@ -143,6 +155,14 @@ class World:
     def _next_key(self) -> str:
         self.num_exchanges += 1
         return f"exchange/{self.num_exchanges}"
+
+
+def _read(values: Mapping[str, Any]) -> dict[str, float]:
+    """With one read of the device for all tensors."""
+    on_device = [name for name, value in values.items() if isinstance(value, torch.Tensor) and not value.is_cpu]
+    numbers = torch.stack([values[name].reshape(()) for name in on_device]).tolist() if on_device else []
+    read = dict(zip(on_device, numbers, strict=True))
+    return {name: float(read.get(name, value)) for name, value in values.items()}
 
 
 def wait_until(condition: Callable[[], bool], seconds: float) -> bool:

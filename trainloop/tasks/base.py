@@ -38,6 +38,7 @@ class Update:
     global_num_rows: int
     global_num_targets: int  # what the summed loss is divided by: the `units` of all ranks' rows
     filler: Example  # a short row, run at weight 0 whenever this rank has to keep in step with the others
+    global_rows: Sequence[int] = ()  # their places in the training data
     upcoming_examples: Callable[[], list[Example]] = list  # this rank's in the next update, to prepare them ahead
     # For a task that makes its own examples:
     global_num_tokens: int | None = None  # if they are not those of the stored rows

@@ -54,6 +54,9 @@ class MicroBatchOptions:
 
     hidden_size: int = 1024  # the model's width, from which engines size their buffers
     can_split_rows: bool = False  # whether its forward shares a micro-batch with the ranks of `setup.sequence_group`
+    # Whether the hooks leave an update's examples alone, and `split` and `collate` depend on nothing else.
+    # Micro-batches are then made ahead, and a GPU's budget is measured on the longest rows.
+    trains_on_stored_rows: bool = False
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
         """Cut a rank's rows into micro-batches."""

@@ -73,9 +73,9 @@ class Checkpointer:
         return Retention(self.folder.checkpoints, limit, self.task.headline, self.task.higher_is_better)
 
     def is_overdue(self) -> bool:
-        """By the clock of any rank."""
+        """By this rank's clock."""
         minutes = self.task.config.run.save_minutes
-        return minutes > 0 and self.world.any(time.monotonic() - self._last_save > 60 * minutes)
+        return minutes > 0 and time.monotonic() - self._last_save > 60 * minutes
 
     def save(self, state: TrainState, timed: bool) -> None:
         path = self.folder.checkpoints[state.step]
@@ -147,8 +147,12 @@ class Checkpointer:
                 raise _not_finite(key)
             yield Piece(key, span, {kind: tensor.cpu() for kind, tensor in tensors.items()})
 
+    def has_budget_in(self, manifest: Manifest | None) -> bool:
+        """On the same layout a resume makes the same cuts, or the last bits would differ."""
+        return manifest is not None and manifest["layout"] == self._layout()
+
     def restore_weights(self, manifest: Manifest, state: TrainState) -> None:
-        if manifest["layout"] == self._layout():  # the same cuts too, or the last bits would differ
+        if self.has_budget_in(manifest):
             self.batcher.budget = Budget(**manifest["budgets"][self.world.rank])
         self._restore(state.step, ["weight"])
 

@@ -18,7 +18,7 @@ from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.world import World
 from trainloop.tasks.base import Sums, Task, Update
 from trainloop.training.micro_batches import MicroBatcher
-from trainloop.training.stopping import Stopping
+from trainloop.training.stopping import Interrupted, Stopping
 
 BatchFunction = Callable[[list[list[int]]], Sequence[Any]]
 
@@ -44,9 +44,8 @@ class Inference:
     @torch.no_grad()
     def forward(self, micro_batch: MicroBatch) -> Sums:
         """What the task's `collate` and `forward` make of it; zeros for a filler."""
-        self.batcher.begin(micro_batch)
         with self.timer("data_time"):
-            batch = self.engine.to_device(self.task.collate(micro_batch.examples))
+            batch = self.batcher.begin(micro_batch)
         with self.timer("fwd_time"):
             sums = self.engine.forward(batch)
         if micro_batch.is_filler:
@@ -96,18 +95,23 @@ class Inference:
         return [results[index] for index in range(len(sequences))]
 
     def raise_if_interrupted(self) -> None:
-        if self.stopping:
-            self.stopping.raise_if_interrupted()
+        if self.stopping and self.world.any(self.stopping.wants_to_leave()):
+            raise Interrupted
 
     @torch.no_grad()
     def apply(self, function: Callable[[list[Any]], Sequence[Any]], batch: list[Any]) -> list[Any]:
         """On this rank's own batch; in halves, if memory runs out."""
+        graphs = self.engine.setup.graphs
         try:
             with self.engine.outside_forward():
                 return list(function(batch))
         except Exception as error:
-            if not is_out_of_memory(error) or self.engine.lockstep or len(batch) == 1:
+            can_use_less = graphs.passes or len(batch) > 1
+            if not is_out_of_memory(error) or self.engine.lockstep or not can_use_less:
                 raise
+        if graphs.passes:
+            graphs.give_up("memory has run out")
+            return self.apply(function, batch)
         release_memory()  # outside the handler, whose traceback holds on to the activations
         middle = len(batch) // 2
         return self.apply(function, batch[:middle]) + self.apply(function, batch[middle:])

@@ -7,8 +7,9 @@ depends on neither, so every way to run gives the same result.
 import logging
 import math
 import time
-from dataclasses import asdict, dataclass
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ import torch
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data
-from trainloop.data.example import Example
 from trainloop.data.schedule import Schedule
 from trainloop.errors import TrainingError, abridge
 from trainloop.monitor.recorder import Recorder, StepResult
@@ -27,8 +27,9 @@ from trainloop.tasks.base import Task, Update
 from trainloop.training.checkpointer import Checkpointer
 from trainloop.training.evaluation import evaluate
 from trainloop.training.inference import Inference
+from trainloop.training.lookahead import Lookahead
 from trainloop.training.micro_batches import MicroBatcher, Totals
-from trainloop.training.stopping import Interrupted, Stopping, check_metric_names
+from trainloop.training.stopping import Interrupted, Stopping, Votes, check_metric_names
 
 logger = logging.getLogger(__name__)
 
@@ -47,42 +48,37 @@ class Trainer:
     world: World
     engine: Engine
     batcher: MicroBatcher
+    lookahead: Lookahead
     inference: Inference
     timer: PhaseTimer
     recorder: Recorder
     checkpointer: Checkpointer
     stopping: Stopping
+    votes: Votes = field(default_factory=Votes)  # as last gathered
 
     def train(self) -> str:
         """Train from wherever `state` stands to the end, and return the status."""
         state = self.state
+        self.task.train()
         try:
             if not state.settled:  # an evaluation was interrupted, or is wanted before the first update
                 self.evaluate_and_save()
-            while state.step < self.schedule.total_steps and not self.stopping.should_stop_early():
-                self.stopping.raise_if_interrupted()
+            self.gather_votes()
+            while state.step < self.schedule.total_steps and not self.should_stop_early():
+                if self.votes.leave:
+                    raise Interrupted
                 self.train_step(state.step + 1)
                 self.evaluate_and_save()
         except Interrupted:  # by a signal, the STOP file or --max-time; all ranks agree
             if state.step > 0 and self.checkpointer.saved_step != state.step:
                 self.save()
             return "interrupted"
-        return "early_stopped" if self.stopping.should_stop_early() else "completed"
+        return "early_stopped" if self.should_stop_early() else "completed"
 
     def train_step(self, step: int) -> None:
         started = time.perf_counter()
-        examples = self.data.train
         with self.timer("data_time"):
-            rows = self.schedule.rows(step)
-            rows_to_run = [row for row in rows if not examples.has_no_gradient[row]]
-            update = Update(
-                step=step,
-                local_examples=self.batcher.local_examples(examples, rows_to_run),
-                global_num_rows=len(rows),
-                global_num_targets=int(examples.units[rows].sum()),
-                filler=self.batcher.filler,
-                upcoming_examples=partial(self.examples_of, step + 1),
-            )
+            update = self.lookahead.update(step)
         update = self.task.make_examples(update, self.inference)  # most tasks train on the rows as they are
 
         lr = self.engine.learning_rate(step)
@@ -92,17 +88,43 @@ class Trainer:
             prepared, totals = self.update_weights(update, lr)
         if loss_scale and not math.isfinite(self.engine.grad_norm):  # the scale was not to blame
             self.engine.set_loss_scale(loss_scale)
-
         self.state.step = step
         self.state.settled = False
-        self.log_step(rows, prepared, totals, lr, started)
 
-    def examples_of(self, step: int) -> list[Example]:
-        rows = self.schedule.rows(step) if step <= self.schedule.total_steps else []
-        return self.batcher.local_examples(self.data.train, rows)
+        with self.timer("data_time"):
+            self.lookahead.prepare(step + 1)  # while a GPU still works on this update
+        # Only here does the host wait, for the device and for the other ranks.
+        own_sums = totals.sums | {"model_flops": totals.flops}
+        sums, grad_norm = self.gather_sums_and_votes(own_sums, self.engine.grad_norm)
+        self.log_step(prepared, sums, grad_norm, lr, started)
+        self.raise_if_diverged()
+        if self.stopping.any_rank_has_callbacks:  # they have only now seen the step
+            self.gather_votes()
+
+    def gather_sums_and_votes(self, sums: Mapping[str, Any], grad_norm: Any) -> tuple[dict[str, float], float]:
+        """One collective. It sets `votes`, and returns the sums over all ranks and the norm, as numbers."""
+        own = Votes(
+            leave=self.stopping.wants_to_leave(),
+            stop=self.stopping.callbacks.asked_to_stop,
+            save=self.checkpointer.is_overdue(),
+            micro_batches=len(self.lookahead.micro_batches),
+        )
+        totals, highest = self.world.sum_and_max(sums, vars(own) | {"grad_norm": grad_norm})
+        norm = highest.pop("grad_norm")
+        self.votes = Votes(**{name: int(vote) for name, vote in highest.items()})
+        return totals, norm
+
+    def gather_votes(self) -> None:
+        self.gather_sums_and_votes({}, grad_norm=0.0)
+
+    def should_stop_early(self) -> bool:
+        """The run then counts as finished, and is exported."""
+        return bool(self.votes.stop) or self.stopping.evaluation_ends_run()
 
     def update_weights(self, update: Update, lr: float) -> tuple[Update, Totals]:
-        self.task.train()
+        # It takes milliseconds to visit every module, so only where an evaluation or a hook may have changed the mode.
+        if not (self.task.training and self.task.trains_on_stored_rows):
+            self.task.train()
         # If memory runs out, the next attempt has smaller micro-batches. That changes no result.
         for attempt in self.batcher.attempts():
             with attempt:
@@ -121,12 +143,11 @@ class Trainer:
         """Leave the update's gradient in the model, and return this rank's sums."""
         totals = Totals()
         with self.timer("data_time"):
-            micro_batches = self.batcher.split_update(update)
+            micro_batches = self.lookahead.micro_batches_of(update, self.votes.micro_batches)
 
         for micro_batch in micro_batches:
-            self.batcher.begin(micro_batch)
             with self.timer("data_time"):
-                batch = self.engine.to_device(self.task.collate(micro_batch.examples))
+                batch = self.batcher.begin(micro_batch)  # calls task.collate, unless that was done ahead
             with self.timer("fwd_time"):
                 sums = self.engine.forward(batch)  # calls task.forward
             if micro_batch.is_filler:
@@ -153,9 +174,9 @@ class Trainer:
             return
 
         ends_epoch = self.schedule.ends_epoch(step) or step == self.schedule.total_steps
-        if ends_epoch or is_due(step, settings.eval_steps) or self.stopping.should_stop_early():
+        if ends_epoch or is_due(step, settings.eval_steps) or self.should_stop_early():
             self.evaluate()
-        ends_epoch = ends_epoch or self.stopping.should_stop_early()  # the evaluation may have decided it
+        ends_epoch = ends_epoch or self.should_stop_early()  # the evaluation may have decided it
         if ends_epoch:
             self.recorder.epoch(step, self.schedule.epoch(step))
         self.state.settled = True
@@ -163,7 +184,7 @@ class Trainer:
         is_best_to_export = settings.export_best and self.stopping.best_step() == step
         if ends_epoch or is_due(step, settings.save_steps) or is_best_to_export:
             self.save()
-        elif self.checkpointer.is_overdue():
+        elif self.votes.save:
             self.save(timed=True)
 
     def evaluate(self) -> None:
@@ -175,25 +196,26 @@ class Trainer:
         self.state.add_evaluation(result.metrics, self.task.headline, self.task.higher_is_better)
         self.recorder.evaluation(step, self.schedule.epoch(step), result.metrics, time.perf_counter() - started)
         self.recorder.samples(step, result.worst_rows, result.generations, list(map(asdict, result.tables)))
+        self.gather_votes()
 
     def save(self, timed: bool = False) -> None:
         started = time.perf_counter()
         self.checkpointer.save(self.state, timed)
         self.recorder.save(self.state.step, time.perf_counter() - started)
+        self.gather_votes()
 
     def seed_dropout(self, step: int) -> None:
         """By position, so that a resume needs no saved random state."""
         seed = np.random.SeedSequence([self.config.optim.seed, step, self.world.rank]).generate_state(1)[0]
         torch.manual_seed(int(seed))
 
-    def log_step(self, rows: list[int], update: Update, totals: Totals, lr: float, started: float) -> None:
-        state = self.state
-        sums = self.world.sum(totals.sums | {"model_flops": totals.flops})
+    def log_step(self, update: Update, sums: dict[str, float], grad_norm: float, lr: float, started: float) -> None:
+        state, rows = self.state, list(update.global_rows)
         flops = sums.pop("model_flops")
         result = StepResult(
             metrics=self.task.update_metrics(sums, update.global_num_targets) | update.measurements,
             num_targets=update.global_num_targets,
-            grad_norm=self.engine.grad_norm,
+            grad_norm=grad_norm,
             learning_rate=lr,
             tokens=update.global_num_tokens or int(self.data.train.tokens[rows].sum()),
             flops=flops,
@@ -212,7 +234,9 @@ class Trainer:
         if update.samples and (is_due(state.step, STEPS_BETWEEN_SAMPLES) or state.step == self.schedule.total_steps):
             self.recorder.training_samples(state.step, update.samples)
 
-        # A short run must not pass as finished, having learned nothing.
+    def raise_if_diverged(self) -> None:
+        """A short run must not pass as finished either, having learned nothing."""
+        state = self.state
         if state.skipped_in_a_row >= min(self.config.optim.max_skipped_updates, self.schedule.total_steps):
             raise TrainingError(
                 f"{state.skipped_in_a_row} updates in a row had a gradient that is not finite. Lower --lr, try another "

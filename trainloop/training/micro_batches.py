@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
+from typing import Any
 
 import torch
 
@@ -81,26 +82,35 @@ class MicroBatcher:
 
     def split(self, examples: list[Example], max_rows: int, filler: Example) -> list[MicroBatch]:
         """Every rank gets at least one and, if the engine needs that, as many as the others."""
-        micro_batches = []
-        if examples:
-            micro_batches = [MicroBatch(group) for group in self.task.split(examples, self.budget, max_rows)]
-        count = max(len(micro_batches), 1)
-        if self.engine.lockstep:
-            count = self.world.max(count)
-        while len(micro_batches) < count:
-            micro_batches.append(MicroBatch([filler], is_filler=True))
-        return micro_batches
+        micro_batches = self.cut(examples, max_rows)
+        most_on_any_rank = self.world.max(len(micro_batches)) if self.engine.lockstep else 0
+        return self.filled_up(micro_batches, most_on_any_rank, filler)
 
-    def begin(self, micro_batch: MicroBatch) -> None:
-        """Call it before each forward. It has the task recompute as many layers as memory requires."""
+    def cut(self, examples: list[Example], max_rows: int) -> list[MicroBatch]:
+        if not examples:
+            return []
+        return [MicroBatch(group) for group in self.task.split(examples, self.budget, max_rows)]
+
+    def filled_up(self, micro_batches: list[MicroBatch], most_on_any_rank: int, filler: Example) -> list[MicroBatch]:
+        count = max(most_on_any_rank, 1) if self.engine.lockstep else 1
+        return micro_batches + [MicroBatch([filler], is_filler=True) for _ in range(count - len(micro_batches))]
+
+    def begin(self, micro_batch: MicroBatch) -> Any:
+        """Returns the argument of the task's forward, on the device, and has it recompute what memory requires."""
         self._running = micro_batch.examples
-        if not (self.may_recompute and self.task.training):
-            return
+        if self.may_recompute and self.task.training:
+            self.task.recompute_activations(self.share_to_recompute(micro_batch.examples))
+        collated = micro_batch.collated
+        if collated is None:
+            collated = self.task.collate(micro_batch.examples)
+        return self.engine.to_device(collated)
+
+    def share_to_recompute(self, examples: list[Example]) -> float:
+        if not self.may_recompute:
+            return 0.0
         if self.engine.lockstep:
-            share = self.budget.share_in_lockstep(self.longest_row)
-        else:
-            share = self.budget.share_to_recompute(self.task.computed_tokens(micro_batch.examples))
-        self.task.recompute_activations(share)
+            return self.budget.share_in_lockstep(self.longest_row)
+        return self.budget.share_to_recompute(self.task.computed_tokens(examples))
 
     def attempts(self) -> Iterator[Attempt]:
         """Use it as `for attempt in attempts(): with attempt: ...`. It ends once the block has had enough memory."""
@@ -127,7 +137,9 @@ class MicroBatcher:
 
     def _use_less_memory(self) -> None:
         budget, tokens = self.budget, self._running_tokens()
-        if len(self._running) > 1:
+        if self.engine.setup.graphs.passes:
+            self.engine.setup.graphs.give_up("memory has run out")
+        elif len(self._running) > 1:
             budget.tokens = max(1, min(tokens, budget.tokens_with_prefix) // 2)
             budget.tokens_with_prefix = budget.tokens
             logger.warning("Out of memory. Going on with micro-batches of at most %d tokens.", budget.tokens)

@@ -41,10 +41,13 @@ from trainloop.tasks.base import Task
 from trainloop.tasks.find import prepare_task
 from trainloop.tasks.snapshots import describe_origin
 from trainloop.training.checkpointer import Checkpointer
+from trainloop.training.compile_choice import should_compile
 from trainloop.training.evaluation import evaluate
 from trainloop.training.finish import finish, summarise
 from trainloop.training.inference import Inference
+from trainloop.training.lookahead import Lookahead
 from trainloop.training.loop import Trainer
+from trainloop.training.measured_budget import can_measure, measure_budget
 from trainloop.training.micro_batches import MicroBatcher
 from trainloop.training.outputs import Outputs
 from trainloop.training.shared_folder import is_shared, newest_whole_checkpoint
@@ -128,11 +131,17 @@ class Run:
         task.restore_state(manifest.get("task", {}) if manifest else None, max(0, schedule.total_steps - state.step))
 
         engine = engine_class(config, world, schedule.total_steps, task.hidden_size)
+        row_tokens = float(data.train.tokens.mean())
+        engine.setup.compiles = should_compile(
+            config, world.device, world.num_replicas, schedule.total_steps, row_tokens, manifest
+        )
         with world.main_first():
             task.download()
         self.cleanup.enter_context(usable_afterwards(config.objects.model))
         self.cleanup.enter_context(engine.session())
         trainer = self._build_trainer(task, data, schedule, state, engine, manifest)
+        if world.device.type == "cuda" and can_measure(trainer) and not trainer.checkpointer.has_budget_in(manifest):
+            measure_budget(trainer)
         if manifest:
             trainer.checkpointer.restore_weights(manifest, state)
             trainer.create_optimizer_state()
@@ -162,7 +171,8 @@ class Run:
         torch.manual_seed(config.optim.seed)
         budget = task.load(engine.setup, data)
         description: dict[str, Any] = {
-            "settings": config.run_shaping_settings() | {"chat_date": config.data.chat_date},
+            "settings": config.run_shaping_settings()
+            | {"chat_date": config.data.chat_date, "compile": engine.setup.compiles},
             "encoding_version": ENCODING_VERSION,
             "total_steps": schedule.total_steps,
             "data": data.fingerprints(),
@@ -174,7 +184,7 @@ class Run:
         if config.objects.given():
             _check_ranks_agree(world, data.fingerprints() | task.identity())
         engine.prepare(task)
-        engine.check_precision_in_use(task)
+        engine.check_prepared(task)
         engine.tune_process(budget.is_tight)
 
         timer = PhaseTimer(world.device)
@@ -184,8 +194,8 @@ class Run:
             config=config,
             task=task,
             state=state,
-            world=world,
             callbacks=Callbacks(config.objects.callbacks or []),
+            any_rank_has_callbacks=world.any(bool(config.objects.callbacks)),
             signal=StopSignal(),
             stop_file=self.folder.stop_file,
             deadline=self.started + config.run.max_seconds,
@@ -199,6 +209,7 @@ class Run:
             world=world,
             engine=engine,
             batcher=batcher,
+            lookahead=Lookahead(data.train, schedule, batcher),
             inference=Inference(task, engine, batcher, timer, stopping),
             timer=timer,
             recorder=recorder_class(state.totals, peak_flops(world.device) * world.size),
@@ -279,7 +290,5 @@ def _announce(trainer: Trainer) -> None:
         memory += f", and saving more on rows above {budget.lean_above} tokens"
     if group := trainer.world.sequence_group:
         memory += f", each micro-batch split over {group.size} ranks"
-    if config.hardware.compile:
-        logger.warning("--compile is ignored: the fast path has kernels of its own for what it would compile.")
     rows = config.batch.global_batch_size
     logger.info("Training %s of %d rows: %s, %s, %s.", work, rows, hardware, precision, memory)

@@ -14,12 +14,21 @@ from trainloop.config.setting import flag
 from trainloop.errors import UsageError, abridge, suggest
 from trainloop.monitor.metrics import Event, to_json
 from trainloop.parallel.signals import StopSignal
-from trainloop.parallel.world import World
 from trainloop.tasks.base import Task
 
 
 class Interrupted(Exception):
     """All ranks have agreed to save and leave. The run is to be resumed later."""
+
+
+@dataclass
+class Votes:
+    """Each is the highest of any rank's, so one yes carries."""
+
+    leave: int = False  # save, and end the process
+    stop: int = False  # count the run as finished, as a callback asks
+    save: int = False  # by the clock
+    micro_batches: int = 0  # of the next update
 
 
 class Callbacks:
@@ -41,20 +50,18 @@ class Stopping:
     config: Config
     task: Task
     state: TrainState
-    world: World
     callbacks: Callbacks
+    any_rank_has_callbacks: bool
     signal: StopSignal
     stop_file: Path
     deadline: float  # on the monotonic clock
 
-    def raise_if_interrupted(self) -> None:
-        wants_to_leave = bool(self.signal.received) or time.monotonic() > self.deadline or self.stop_file.exists()
-        if self.world.any(wants_to_leave):
-            raise Interrupted
+    def wants_to_leave(self) -> bool:
+        """This rank's own view."""
+        return bool(self.signal.received) or time.monotonic() > self.deadline or self.stop_file.exists()
 
-    def should_stop_early(self) -> bool:
-        """The run then counts as finished, and is exported."""
-        return self.world.any(self.callbacks.asked_to_stop) or evaluation_ends_run(self.config, self.task, self.state)
+    def evaluation_ends_run(self) -> bool:
+        return evaluation_ends_run(self.config, self.task, self.state)
 
     def best_step(self) -> int | None:
         return self.state.best_step(self.task.headline, self.task.higher_is_better)

@@ -9,18 +9,20 @@ from torch import Tensor
 from trainloop.data.example import Tokens
 from trainloop.models.causality import is_decoder
 from trainloop.models.classifier.logits import logits_by
-from trainloop.models.fast.scoring import FastPath
+from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.self_check import Outcome, Verdict, differentiate, fastest_exact, probe_rows
+from trainloop.models.fast.techniques import TECHNIQUES
 from trainloop.models.path_chooser import PathChooser
 
-_FOR_ENCODERS = {"packing", "folded_lora", "onednn"}
 PADDING = 0  # in the miniature, whose weights mean nothing
 
 
 class ClassifierPathChooser(PathChooser):
     def _techniques(self) -> frozenset[str]:
         techniques = super()._techniques() - {"chunked_head"}
-        return techniques if is_decoder(self.blueprint.skeleton) else techniques & _FOR_ENCODERS
+        if is_decoder(self.blueprint.skeleton):
+            return techniques
+        return frozenset(name for name in techniques if TECHNIQUES[name].for_encoders)
 
     def _check(self, miniature: Any, techniques: frozenset[str]) -> Verdict:
         model, config = miniature.eval(), miniature.config.get_text_config()

@@ -10,10 +10,11 @@ from torch import Tensor
 from trainloop.data.example import Tokens
 from trainloop.models.causality import is_decoder
 from trainloop.models.classifier.unpadding import UNPADDED_ATTENTION, Unpadding, layer_stack, without_padding
-from trainloop.models.fast.attention import PACKED_ATTENTION, use_attention
-from trainloop.models.fast.batch import packed_batch
-from trainloop.models.fast.kernels import install_kernels
-from trainloop.models.fast.scoring import FastPath
+from trainloop.models.fast import techniques
+from trainloop.models.fast.attention import use_attention
+from trainloop.models.fast.backbone import Backbone
+from trainloop.models.fast.graphs import Graphs
+from trainloop.models.fast.path import FastPath
 
 Inputs = dict[str, Any]  # for one forward
 
@@ -33,7 +34,7 @@ class PaddedLogits:
         self.fast_path = fast_path
         config = model.config.get_text_config()
         self._options = {"use_cache": False} if getattr(config, "use_cache", False) else {}
-        install_kernels(model, fast_path.extras)
+        techniques.install(model, fast_path)
 
     def collate(self, sequences: Sequence[Tokens]) -> list[Inputs]:
         if self.fast_path.layout == "single":
@@ -82,22 +83,22 @@ class PackedEncoderLogits(PaddedLogits):
 class PackedDecoderLogits(PaddedLogits):
     """The head reads each sequence's last token. Sequences that start alike compute that start once."""
 
-    def __init__(self, model: Any, fast_path: FastPath) -> None:
+    def __init__(self, model: Any, fast_path: FastPath, graphs: Graphs | None) -> None:
         super().__init__(model, fast_path)
-        use_attention(model, PACKED_ATTENTION)
+        self.backbone = Backbone(model, fast_path, graphs)
 
     def _lay_out(self, sequences: Sequence[Tokens]) -> Inputs:
-        batch = packed_batch(sequences, "shared_prefixes" in self.fast_path.extras)
+        batch = self.backbone.pack(sequences)
         return {"pack": batch.inputs, "ends": torch.tensor([int(places[-1]) for places in batch.places])}
 
     def _forward(self, inputs: Inputs) -> Tensor:
-        outputs = self.model.base_model(**inputs["pack"], extras=self.fast_path.extras, use_cache=False)
-        return self.model.score(outputs.last_hidden_state[0].index_select(0, inputs["ends"]))
+        hidden = self.backbone(inputs["pack"]).last_hidden_state
+        return self.model.score(hidden[0].index_select(0, inputs["ends"]))
 
 
-def logits_by(model: Any, fast_path: FastPath) -> PaddedLogits:
+def logits_by(model: Any, fast_path: FastPath, graphs: Graphs | None = None) -> PaddedLogits:
     if fast_path.layout != "packed":
         return PaddedLogits(model, fast_path)
     if is_decoder(model):
-        return PackedDecoderLogits(model, fast_path)
+        return PackedDecoderLogits(model, fast_path, graphs)
     return PackedEncoderLogits(model, fast_path)

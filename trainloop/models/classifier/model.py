@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,9 @@ from trainloop.models.classifier import head
 from trainloop.models.classifier.check import ClassifierPathChooser
 from trainloop.models.classifier.logits import PaddedLogits, logits_by
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.fast.scoring import FastPath
+from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.splitting import split_for, tokens_computed
+from trainloop.models.fast.techniques import for_dry_run
 from trainloop.models.flops import FlopCounter
 from trainloop.models.given import open_source
 from trainloop.models.lora.saved import SavedAdapter
@@ -93,9 +95,10 @@ class Classifier(PretrainedModel):
     # Loading
 
     def load(self, setup: DeviceSetup, data: Data | None) -> None:
-        self.fast_path = self._path_chooser(setup, data).verdict().announce()
+        chooser = self._path_chooser(setup, data)
+        self.fast_path = chooser.with_compiling(chooser.verdict().announce(), partial(self.row_shape, data))
         super().load(setup, data)
-        self.logits = logits_by(self.transformer, self.fast_path)
+        self.logits = logits_by(self.transformer, self.fast_path, setup.graphs)
         self._count_flops = FlopCounter(self.transformer)
 
     def _read_weights(self, setup: DeviceSetup, dtype: torch.dtype, options: dict[str, Any]) -> Any:
@@ -133,8 +136,9 @@ class Classifier(PretrainedModel):
     # Micro-batches
 
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
-        self.fast_path = self._path_chooser(setup, data).verdict().fast_path
-        fast_path = self._counted_path.for_rehearsal(self.config.model.load_in_4bit)
+        if not self.is_loaded:
+            self.fast_path = self._path_chooser(setup, data).verdict().fast_path
+        fast_path = for_dry_run(self._counted_path, self.config.model.load_in_4bit)
 
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
             logits = logits_by(self._with_padding_token(model), fast_path)

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from trainloop import compat
-from trainloop.models.fast.batch import Layout
+from trainloop.models.fast import varlen_cpu
+from trainloop.models.fast.batch import Layout, RowBounds
 from trainloop.models.fast.blocked_attention import blocked_attention
-from trainloop.models.fast.pack_indices import padded_groups, varlen_bounds
+from trainloop.models.fast.pack_indices import padded_groups
 from trainloop.models.fast.ulysses import attend_across_ranks
 from trainloop.models.loading import quiet_transformers
 from trainloop.models.sequence_group import SequenceGroup
@@ -39,6 +40,7 @@ def packed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     layout: Layout | None = None,
+    row_bounds: RowBounds | None = None,
     extras: frozenset[str] = frozenset(),
     sequence_group: SequenceGroup | None = None,
     key_values: "KeyValues | None" = None,
@@ -49,12 +51,16 @@ def packed_attention(
         return key_values.attend(module, query, key, value, options), None
     if key_values:
         key_values.store_prompts(module, key, value)
-    if layout is None or attention_mask is not None:
+    if row_bounds is None or attention_mask is not None:
         raise NotImplementedError("the model does not hand the rows' boundaries to its attention layers")
+    if layout is None:  # the pack is tensors alone
+        if not _fits_one_kernel(query, value, options):
+            raise NotImplementedError("the variable-length kernel cannot compute this model's attention")
+        return attend_in_one_kernel(query, key, value, row_bounds, options), None
 
     def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if "varlen" in extras and _flash_applies(query, value) and not _needs_own_kernel(options):
-            return attend_in_one_kernel(query, key, value, layout, options)
+        if "varlen" in extras and value.dtype != torch.float32 and _fits_one_kernel(query, value, options):
+            return attend_in_one_kernel(query, key, value, row_bounds, options)
         if "grouped_attention" in extras:
             return _attend_in_groups(module, query, key, value, layout, options)
         return attend_row_by_row(module, query, key, value, layout, options, "blocked_attention" in extras)
@@ -64,20 +70,21 @@ def packed_attention(
     return attend_across_ranks(attend, sequence_group, sum(layout.lengths), module, query, key, value), None
 
 
-def attend_in_one_kernel(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
-    """CUDA's variable-length flash kernel. It aligns each segment's queries with the end of its keys."""
-    bounds = varlen_bounds(layout, query.device)
+def attend_in_one_kernel(query: Tensor, key: Tensor, value: Tensor, bounds: RowBounds, options: Options) -> Tensor:
+    """The variable-length flash kernel. It aligns each segment's queries with the end of its keys."""
     query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
-    if bounds.keys is not None:
-        key, value = key.index_select(0, bounds.keys), value.index_select(0, bounds.keys)
+    if bounds.key_places is not None:
+        # The kernel leaves the gradient of spare keys undefined. They point to one more place, which takes that.
+        key, value = (pad(tensor, (0, 0, 0, 0, 0, 1)).index_select(0, bounds.key_places) for tensor in (key, value))
+    longest = bounds.longest.shape[0]
     attended = compat.varlen_attention(
         query,
         key,
         value,
         bounds.of_queries,
         bounds.of_keys,
-        max(layout.lengths),
-        bounds.longest_context,
+        longest,
+        longest,
         scale=options.get("scaling"),
         window_size=((options.get("sliding_window") or 0) - 1, 0),
     )
@@ -166,9 +173,12 @@ def _needs_own_kernel(options: Options) -> bool:
     return options.get("softcap") is not None or options.get("s_aux") is not None
 
 
-def _flash_applies(query: Tensor, value: Tensor) -> bool:
+def _fits_one_kernel(query: Tensor, value: Tensor, options: Options) -> bool:
+    if _needs_own_kernel(options) or options.get("dropout"):
+        return False
     width = value.shape[-1]
-    return value.dtype != torch.float32 and query.shape[-1] == width and width % 8 == 0 and width <= WIDEST_FLASH_HEAD
+    return query.shape[-1] == width and width % 8 == 0 and width <= WIDEST_FLASH_HEAD
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)
+compat.register_varlen_attention_on_cpu(varlen_cpu.forward, varlen_cpu.backward)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,30 @@ class Layout:
 
     lengths: list[int]
     contexts: list[list[int]]  # for each segment, the segments that it attends to, ending with itself
+
+    def key_places(self) -> list[np.ndarray]:
+        """For each segment, the places in the pack that it attends to."""
+        starts = [0, *accumulate(self.lengths)]
+        return [np.concatenate([np.arange(starts[i], starts[i + 1]) for i in context]) for context in self.contexts]
+
+
+class RowBounds(NamedTuple):
+    """A layout as tensors, for the variable-length attention kernel."""
+
+    of_queries: Tensor  # (segments + 1,) where each segment's begin
+    of_keys: Tensor
+    key_places: Tensor | None  # each segment's keys, end to end, if some share theirs. Spare ones lie past the pack.
+    longest: Tensor  # (at least the most keys of a segment, 0). As a shape, the number can vary under the compiler.
+
+    @classmethod
+    def of(cls, layout: Layout) -> "RowBounds":
+        key_lengths = [sum(layout.lengths[index] for index in context) for context in layout.contexts]
+        of_queries = torch.tensor([0, *accumulate(layout.lengths)], dtype=torch.int32)
+        of_keys = torch.tensor([0, *accumulate(key_lengths)], dtype=torch.int32)
+        key_places = None
+        if key_lengths != layout.lengths:
+            key_places = torch.from_numpy(np.concatenate(layout.key_places()))
+        return cls(of_queries, of_keys, key_places, torch.empty(max(key_lengths), 0))
 
 
 @dataclass
@@ -59,6 +83,8 @@ class TokenBatch:
                 return replace(value, **move(vars(value)))
             if isinstance(value, dict):
                 return {name: move(item) for name, item in value.items()}
+            if isinstance(value, RowBounds):
+                return RowBounds(*map(move, value))
             if not isinstance(value, Tensor):
                 return value
             # From pinned memory the copy is queued behind the GPU's work, while the host prepares the next batch.
@@ -75,10 +101,12 @@ def packed_batch(sequences: Sequence[Tokens], share_prefixes: bool = False, trim
     contexts: list[list[int]] = []
     for index, segment in enumerate(segments):
         contexts.append([*(contexts[segment.parent] if segment.parent is not None else []), index])
+    layout = Layout(lengths, contexts)
     inputs = {
         "input_ids": torch.tensor([[token for segment in segments for token in segment.ids]]),
         "position_ids": torch.cat([torch.arange(s.depth, s.depth + len(s.ids)) for s in segments])[None],
-        "layout": Layout(lengths, contexts),
+        "row_bounds": RowBounds.of(layout),
+        "layout": layout,  # for the kinds of attention that the host steers
     }
     starts = [0, *accumulate(lengths)]
     places = [np.concatenate([np.arange(starts[index], starts[index + 1]) for index in path]) for path in paths]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from trainloop.models.device_setup import full_shape
 from trainloop.models.fast.linear import compute_dtype
 from trainloop.models.fast.matmul import add_product, product
+from trainloop.models.fast.swapping import own_class, swap_forward
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,27 @@ class HeadOptions:
         return max(1, math.ceil(labels / max(1, math.ceil(labels / most))))
 
 
+# Gets the head, its own forward, hidden states and options.
+HeadReplacement = Callable[[nn.Module, Callable[[Tensor], Tensor], Tensor, HeadOptions], tuple[Tensor, ...]]
+
+
+def install_head(model: Any) -> None:
+    """From now on, `head(hidden, replacement, options)` runs the replacement. `head(hidden)` still gives logits.
+
+    That stays a call of the module, so that ZeRO-3 gathers its weight, and does so once for all chunks.
+    """
+    swap_forward(model.get_output_embeddings(), _head_forward)
+
+
+def _head_forward(
+    self: Any, hidden: Tensor, replacement: HeadReplacement | None = None, options: HeadOptions | None = None
+) -> Any:
+    own_forward = partial(self.replaces.forward, self)
+    if replacement is None or options is None:
+        return own_forward(hidden)
+    return replacement(self, own_forward, hidden, options)
+
+
 def head_logprobs(
     head: nn.Module, forward: Callable[[Tensor], Tensor], hidden: Tensor, options: HeadOptions, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -83,7 +106,7 @@ def head_logprobs(
 
 def as_matrix(head: Any) -> tuple[Tensor, Tensor | None] | None:
     """The weight and bias, if the head is exactly one matrix product. One with an adapter is not."""
-    if type(head) is nn.Linear:
+    if own_class(head) is nn.Linear:
         return head.weight, head.bias
     if isinstance(head, ModulesToSaveWrapper):
         return as_matrix(head.original_module if head.disable_adapters else head.modules_to_save["default"])

@@ -1,7 +1,7 @@
 """Swaps a model's layers for faster ones that compute the same. The start-up check holds them to that."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -9,33 +9,47 @@ import torch
 from torch import Tensor, nn
 
 from trainloop.models.fast.linear import FoldedLoraLinear, OneDnnLinear
+from trainloop.models.fast.swapping import own_class, swap_forward
 from trainloop.models.memory.long_rows import in_tiles
 
 
-def install_kernels(model: Any, techniques: Collection[str]) -> None:
-    """Only classes change, so parameters, their names and the export stay as they are."""
-    module: Any
-    head = set(model.get_output_embeddings().modules()) if model.get_output_embeddings() is not None else set()
-    norm = next((forward for name, forward in _NORMS.items() if name in techniques), None)
-    for module in model.modules():
-        if module in head:
-            continue
-        if "onednn" in techniques and type(module) is nn.Linear:
+def install_onednn(model: Any) -> None:
+    for module in _outside_head(model):
+        if type(module) is nn.Linear:
             module.__class__ = OneDnnLinear
-        elif "folded_lora" in techniques and FoldedLoraLinear.fits(module):
+
+
+def install_folded_lora(model: Any) -> None:
+    for module in _outside_head(model):
+        if FoldedLoraLinear.fits(module):
             module.__class__ = FoldedLoraLinear
-        elif norm and _repeats_llama(module, "RMSNorm"):
-            module.__class__ = _with_forward(module.__class__, norm)
-        elif "liger" in techniques and _repeats_llama(module, "MLP") and "SiLU" in type(module.act_fn).__name__:
-            module.__class__ = _with_forward(module.__class__, _liger_mlp)
+
+
+def install_fused_norm(model: Any) -> None:
+    for module in model.modules():
+        if _repeats_llama(module, "RMSNorm"):
+            swap_forward(module, _fused_norm)
+
+
+def install_liger(model: Any) -> None:
+    for module in model.modules():
+        if _repeats_llama(module, "RMSNorm"):
+            swap_forward(module, _liger_norm)
+        elif _repeats_llama(module, "MLP") and "SiLU" in type(module.act_fn).__name__:
+            swap_forward(module, _liger_mlp)
+
+
+def _outside_head(model: Any) -> Iterator[Any]:
+    head = model.get_output_embeddings()
+    in_head = set() if head is None else set(head.modules())
+    return (module for module in model.modules() if module not in in_head)
 
 
 def tile_mlps(model: nn.Module, above: float) -> None:
     """From now on, a dense MLP runs in tiles where it gets more than so many tokens."""
     module: Any
     for module in model.modules():
-        kind = vars(type(module)).get("replaces", type(module))
-        if kind.__name__.endswith("MLP") and _is_dense(module):
+        if own_class(module).__name__.endswith("MLP") and _is_dense(module):
             module.__class__ = _tiled(module.__class__)
             module.tiled_above = above
 
@@ -55,14 +69,8 @@ def _tiled(kind: Any) -> type[Any]:
             return in_tiles(partial(kind.forward, self), hidden)
         return kind.forward(self, hidden)
 
-    members = {"forward": forward, "replaces": vars(kind).get("replaces", kind), "tiled_above": 0}
+    members = {"forward": forward, "replaces": getattr(kind, "replaces", kind), "tiled_above": 0}
     return type(f"{kind.__name__}Tiled", (kind,), members)
-
-
-def remove_kernels(model: nn.Module) -> None:
-    """Puts the model's own layers back."""
-    for module in model.modules():
-        module.__class__ = vars(type(module)).get("replaces", type(module))
 
 
 def _repeats_llama(module: Any, part: str) -> bool:
@@ -75,18 +83,20 @@ def _repeats_llama(module: Any, part: str) -> bool:
     return (ours.co_code, ours.co_names, ours.co_consts) == (llamas.co_code, llamas.co_names, llamas.co_consts)
 
 
-@cache
-def _with_forward(kind: Any, forward: Callable[..., Any]) -> type[Any]:
-    return type(f"{kind.__name__}Fused", (kind,), {"forward": forward, "replaces": kind})
+# The compiler fuses a plain layer with its neighbours, which it cannot do with these.
 
 
 def _liger_norm(self: Any, hidden_states: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return self.replaces.forward(self, hidden_states)
     from liger_kernel.transformers.functional import liger_rms_norm
 
     return liger_rms_norm(hidden_states, self.weight, self.variance_epsilon, in_place=False)
 
 
 def _liger_mlp(self: Any, x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return self.replaces.forward(self, x)
     from liger_kernel.transformers.functional import liger_swiglu
 
     return self.down_proj(liger_swiglu(self.gate_proj(x), self.up_proj(x)))
@@ -101,13 +111,11 @@ def torchs_fused_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _fused_norm(self: Any, hidden_states: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return self.replaces.forward(self, hidden_states)
     if hidden_states.is_cuda:
         return torchs_fused_norm(hidden_states, self.weight, self.variance_epsilon)
     return _RmsNorm.apply(hidden_states, self.weight, self.variance_epsilon)
-
-
-# By technique; the first that is in use applies.
-_NORMS = {"liger": _liger_norm, "fused_norm": _fused_norm}
 
 
 class _RmsNorm(torch.autograd.Function):

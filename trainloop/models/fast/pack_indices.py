@@ -1,9 +1,8 @@
-"""Indices with which a GPU attends over a whole pack in a few kernels. They are made once for all layers."""
+"""Indices with which a GPU attends over a pack in a few padded groups. They are made once for all layers."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -12,16 +11,6 @@ from torch import Tensor
 from trainloop.models.fast.batch import Layout, to_device
 
 SHORTEST_GROUP = 32  # shorter segments are cheaper to pad than to launch apart
-
-
-@dataclass
-class Bounds:
-    """For the variable-length kernel."""
-
-    of_queries: Tensor  # (segments + 1,) where each segment's begin
-    of_keys: Tensor
-    longest_context: int
-    keys: Tensor | None  # the places of each segment's keys, end to end, if some segments share theirs
 
 
 @dataclass
@@ -34,19 +23,9 @@ class Group:
 
 
 @lru_cache(maxsize=2)
-def varlen_bounds(layout: Layout, device: torch.device) -> Bounds:
-    contexts = _places_of_contexts(layout)
-    key_lengths = [len(context) for context in contexts]
-    bounds = np.array([[0, *accumulate(lengths)] for lengths in (layout.lengths, key_lengths)], dtype=np.int32)
-    of_queries, of_keys = to_device(bounds, device)
-    keys = to_device(np.concatenate(contexts), device) if key_lengths != layout.lengths else None
-    return Bounds(of_queries, of_keys, max(key_lengths), keys)
-
-
-@lru_cache(maxsize=2)
 def padded_groups(layout: Layout, device: torch.device) -> tuple[list[Group], Tensor]:
     """The groups, and where each token of the pack is among their queries. Padding at most doubles a length."""
-    contexts = _places_of_contexts(layout)
+    contexts = layout.key_places()
     members = defaultdict(list)
     for length, context in zip(layout.lengths, contexts, strict=True):
         members[_size_class(length), _size_class(len(context))].append((length, context))
@@ -63,11 +42,6 @@ def padded_groups(layout: Layout, device: torch.device) -> tuple[list[Group], Te
             found_at[context[-length:]] = padded_tokens + np.arange(length)
             padded_tokens += queries.shape[1]
     return groups, to_device(found_at, device)
-
-
-def _places_of_contexts(layout: Layout) -> list[np.ndarray]:
-    starts = [0, *accumulate(layout.lengths)]
-    return [np.concatenate([np.arange(starts[i], starts[i + 1]) for i in context]) for context in layout.contexts]
 
 
 def _size_class(length: int) -> int:

@@ -8,22 +8,24 @@ import inspect
 import logging
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from trainloop.data.example import Tokens
 from trainloop.data.prefixes import MIN_SHARED_TOKENS
 from trainloop.errors import TrainingError, UsageError, abridge, describe
 from trainloop.models.fast.attention import SHORT_ROW, attend_in_one_kernel, attend_row_by_row
-from trainloop.models.fast.batch import Layout
+from trainloop.models.fast.batch import Layout, RowBounds
 from trainloop.models.fast.head import pick_logprobs
-from trainloop.models.fast.kernels import remove_kernels
-from trainloop.models.fast.scoring import FastPath, Scorer
-from trainloop.models.memory import long_rows
+from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.scoring import Scorer
+from trainloop.models.fast.swapping import restore_classes
+from trainloop.models.fast.techniques import possible_extras
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +124,7 @@ def fastest_exact(
     chunked_heads = [True, False] if "chunked_head" in techniques else [False]
     candidates = [FastPath(layout, chunked_head) for layout in layouts for chunked_head in chunked_heads]
 
-    fastest = replace(candidates[0], extras=_possible_extras(candidates[0], techniques))
+    fastest = candidates[0].adding(*possible_extras(candidates[0], techniques))
     if not problem(fastest):
         return Verdict(fastest, warnings)
 
@@ -132,8 +134,8 @@ def fastest_exact(
     failures = []
     if chosen != candidates[0]:
         failures.append(f"{candidates[0]} ({problem(candidates[0])})")
-    for extra in sorted(_possible_extras(chosen, techniques)):
-        extended = replace(chosen, extras=chosen.extras | {extra})
+    for extra in sorted(possible_extras(chosen, techniques)):
+        extended = chosen.adding(extra)
         if fault := problem(extended):
             failures.append(f"{extra} ({fault})")
         else:
@@ -158,17 +160,8 @@ def _problem(model: Any, run: Callable[[], Outcome], reference: Outcome) -> str 
     except Exception as error:
         return f"it fails with {describe(error).splitlines()[0]}"
     finally:
-        remove_kernels(model)
+        restore_classes(model)
         model.config._attn_implementation = own_attention
-
-
-def _possible_extras(fast_path: FastPath, techniques: frozenset[str]) -> frozenset[str]:
-    extras = techniques - {"packing", "chunked_head", "allocator"} - long_rows.MEASURES
-    if fast_path.layout != "packed":
-        extras -= {"shared_prefixes", "blocked_attention", "grouped_attention", "varlen"}
-    if not fast_path.chunked_head:
-        extras -= {"fused_softmax"}
-    return extras
 
 
 def through(scorer: Scorer, rows: list[Tokens]) -> Outcome:
@@ -190,13 +183,14 @@ def varlen_problem(device: torch.device) -> str | None:
 
     def with_gradients(attend: Callable[..., Tensor], dtype: torch.dtype, options: dict[str, Any]) -> list[Tensor]:
         leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
-        attended = attend(*leaves, layout, options)
+        attended = attend(*leaves, options=options)
         return [attended.detach(), *torch.autograd.grad(attended, leaves, upstream.transpose(1, 2).to(dtype))]
 
-    row_by_row = partial(attend_row_by_row, nn.Identity(), blocked=False)
+    in_one_kernel = partial(attend_in_one_kernel, bounds=send_to_device(RowBounds.of(layout), device))
+    row_by_row = partial(attend_row_by_row, nn.Identity(), layout=layout, blocked=False)
     for options in ({"scaling": 0.2}, {"sliding_window": 4}):
         try:
-            found = with_gradients(attend_in_one_kernel, torch.bfloat16, options)
+            found = with_gradients(in_one_kernel, torch.bfloat16, options)
         except Exception as error:
             return f"it fails with {describe(error).splitlines()[0]}"
         for ours, expected in zip(found, with_gradients(row_by_row, torch.float32, options), strict=True):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from trainloop.data.example import Example, sequences_of
 from trainloop.data.packing import group_by_length, pack
 from trainloop.data.prefixes import distinct_tokens, pack_by_prefix
-from trainloop.models.fast.scoring import FastPath
+from trainloop.models.fast.path import FastPath
 from trainloop.models.memory.budget import Budget
 
 PREFIXES_PAY_BELOW = 0.85  # the share of an update's tokens that is left once shared ones count once

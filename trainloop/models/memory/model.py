@@ -38,12 +38,17 @@ DEVICE_KINDS = {"cpu": DeviceKind(2048, 512, 0.57e9, 1.42, 1.05), "cuda": Device
 OTHER_DEVICE = DeviceKind(2048, 512, 1e9, 1.3, 1.3)
 
 
-def _device_kind(setup: DeviceSetup) -> DeviceKind:
+def device_kind(setup: DeviceSetup) -> DeviceKind:
     device = DEVICE_KINDS.get(setup.device.type, OTHER_DEVICE)
     if setup.device.type == "cpu" and setup.sharding.kind.startswith("zero"):
         device = replace(device, runtime_bytes=device.runtime_bytes + 0.06e9)
     ranks = setup.ranks_per_row
     return replace(device, largest_budget=ranks * device.largest_budget, busy_budget=ranks * device.busy_budget)
+
+
+def busy_budget(setup: DeviceSetup) -> int:
+    """Sharded weights travel once for each micro-batch, so those must be larger to keep the device busy."""
+    return device_kind(setup).busy_budget * (2 if setup.sharded else 1)
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ class MemoryModel:
         self.rehearsal = rehearsal
         self.rows = rows
         self.setup = setup
-        self.device = _device_kind(setup)
+        self.device = device_kind(setup)
         self.state = engine_state(weights, setup)
         self.limit = USABLE_MEMORY * setup.memory
         self._held = self.device.runtime_bytes + self.state.lasting + self.state.gradients + self.state.in_passes
@@ -173,8 +178,7 @@ class MemoryModel:
         return self.tightened().peak(self.cost(largest, float(may_recompute), lean=budget.lean_above < NEVER))
 
     def _largest_that_fits(self, tokens: int, may_recompute: bool) -> int:
-        # Sharded weights travel once for each micro-batch, so those must be larger to keep the device busy.
-        busy = min(tokens, self.device.busy_budget * (2 if self.setup.sharded else 1))
+        busy = min(tokens, busy_budget(self.setup))
         tokens = self._largest_kept(tokens, at_least=busy if may_recompute else SMALLEST_BUDGET)
         if self._held >= self.limit:
             return SMALLEST_BUDGET

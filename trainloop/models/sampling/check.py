@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from trainloop.errors import describe, is_out_of_memory
-from trainloop.models.fast.scoring import FastPath, Scorer
+from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.self_check import probe_rows
 from trainloop.models.sampling.decoders import Decoder
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from trainloop.data.example import ImageRef, Tokens
 from trainloop.models.causality import refuse_if_it_sees_ahead
 from trainloop.models.fast.head import pick_logprobs
-from trainloop.models.fast.scoring import FastPath
+from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.self_check import (
     Outcome,
     Verdict,

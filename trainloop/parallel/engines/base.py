@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import patch_environment, send_to_device
+from accelerate.utils import AORecipeKwargs, patch_environment, send_to_device
 from torch import Tensor, nn
 
 from trainloop import compat
 from trainloop.config.config import Config
-from trainloop.errors import UsageError
+from trainloop.errors import TrainingError, UsageError, abridge
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.allocator import keep_freed_memory, return_freed_memory
-from trainloop.optim.adamw import adamw
+from trainloop.optim.adamw import adamw, step_unless
 from trainloop.optim.schedule import learning_rate
+from trainloop.parallel.devices import repeatable_kernels
 from trainloop.parallel.world import World
 
 
@@ -27,9 +28,11 @@ class Engine:
     name = "single"
     lockstep = False  # whether all ranks must run equally many micro-batches
     shards_state = False  # whether each rank updates only a part of the weights
+    can_discard_gradients = True  # without taking a step
     model: Any  # the module, wrapped
     optimizer: Any
-    grad_norm: float  # of the last step, before clipping. If it is not finite, that step changed nothing.
+    # Of the last step, before clipping. If it is not finite, that step changed nothing. Reading it waits for a GPU.
+    grad_norm: Tensor
 
     def __init__(self, config: Config, world: World, total_steps: int, hidden_size: int) -> None:
         self.optim = config.optim
@@ -44,6 +47,7 @@ class Engine:
             memory_limit=self.hardware.memory_limit,
             world_size=world.size,
             sequence_group=world.sequence_group,
+            deterministic=self.hardware.deterministic,
         )
 
     @contextmanager
@@ -52,10 +56,11 @@ class Engine:
         fp32_precision = torch.backends.cuda.matmul.fp32_precision
         compat.reset_accelerate_state()
         try:
-            with patch_environment(**self._environment()):
+            with patch_environment(**self._environment()), repeatable_kernels(self.hardware.deterministic):
                 self.accelerator = Accelerator(step_scheduler_with_optimizer=False, **self._accelerator_options())
                 yield
         finally:
+            self.setup.graphs.clear()
             torch.backends.cuda.matmul.fp32_precision = fp32_precision
             compat.reset_accelerate_state()
 
@@ -79,17 +84,40 @@ class Engine:
         return position.variables()
 
     def _accelerator_options(self) -> dict[str, Any]:
-        return {"cpu": self.device.type == "cpu", "mixed_precision": self.hardware.mx}
+        return {
+            "cpu": self.device.type == "cpu",
+            "mixed_precision": self.hardware.mx,
+            "kwargs_handlers": self._kwargs_handlers(),
+        }
+
+    def _kwargs_handlers(self) -> list[Any]:
+        if self.hardware.mx != "fp8":
+            return []
+        # By default torchao would put new weights into the model, which the optimiser does not hold.
+        return [AORecipeKwargs(enable_fsdp_float8_all_gather=False)]
 
     def prepare(self, module: nn.Module) -> None:
         module.to(self.device)
         self.model, self.optimizer = self.accelerator.prepare(module, adamw(module, self.optim))
 
-    def check_precision_in_use(self, module: nn.Module) -> None:
-        """Call it after `prepare`. For fp8 accelerate swaps the layers that it can, and is silent if there is none."""
-        libraries = {type(layer).__module__.partition(".")[0] for layer in module.modules()}
-        if self.hardware.mx == "fp8" and not libraries & {"torchao", "transformer_engine"}:
+    def check_prepared(self, module: nn.Module) -> None:
+        """Call it after `prepare`, in which the libraries may swap layers and weights."""
+        has_fp8_layers = any(type(layer).__module__.startswith("torchao.") for layer in module.modules())
+        if self.hardware.mx == "fp8" and not has_fp8_layers:
             raise UsageError("--mx fp8 finds no layer of this model that it can run in fp8. Use --mx bf16.")
+
+        trained = {parameter: name for name, parameter in module.named_parameters() if parameter.requires_grad}
+        held = set(self._optimized_parameters())
+        if held != trained.keys():
+            missing = abridge(name for parameter, name in trained.items() if parameter not in held)
+            raise TrainingError(
+                f"Under {self.name} and --mx {self.hardware.mx}, the optimiser does not hold exactly the weights that "
+                f"train. It lacks {missing or 'none'}, and holds {len(held - trained.keys())} others. "
+                "Try another --mx or another backend."
+            )
+
+    def _optimized_parameters(self) -> list[nn.Parameter]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def tune_process(self, memory_is_tight: bool) -> None:
         """Called after the start-up check, which needs exact products. It lasts until the session ends."""
@@ -129,10 +157,10 @@ class Engine:
         """Called once, after the last backward."""
 
     def discard_gradients(self) -> None:
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=not self.setup.graphs.passes)  # a CUDA graph adds to them where they are
 
     def clip_gradients(self) -> None:
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        parameters = self._optimized_parameters()
         for parameter in parameters:
             if parameter.grad is None:  # it steps with zeros, as it does inside a flat shard
                 parameter.grad = torch.zeros_like(parameter)
@@ -151,23 +179,29 @@ class Engine:
     def step(self, lr: float) -> None:
         """Update the weights, unless the gradient is not finite, and clear the gradients."""
         self._set_learning_rate(lr)
-        has_loss_scaler = self.accelerator.scaler is not None  # it skips by itself, and must learn of the overflow
-        if math.isfinite(self.grad_norm) or has_loss_scaler:
+        if self.accelerator.scaler is not None:  # it skips by itself, and must learn of the overflow
+            self.optimizer.step()
+        elif self.device.type != "mps":
+            step_unless(self._bare_optimizer(), skip=~self.grad_norm.isfinite())
+        elif self.grad_norm.isfinite():  # Apple's kernel is not known to take such a flag
             self.optimizer.step()
         self.discard_gradients()
 
+    def _bare_optimizer(self) -> Any:
+        return getattr(self.optimizer, "optimizer", self.optimizer)  # inside accelerate's wrapper, if there is one
+
     def overflowed(self) -> bool:
         """Whether fp16's loss scale may be why the last step was skipped. If so, it has been lowered."""
-        if math.isfinite(self.grad_norm):
-            return False
         loss_scale = self.loss_scale()
-        return loss_scale is not None and loss_scale["scale"] > self._lowest_loss_scale()
+        if loss_scale is None or math.isfinite(self.grad_norm):
+            return False
+        return loss_scale["scale"] > self._lowest_loss_scale()
 
     def _lowest_loss_scale(self) -> float:
         return 1.0
 
-    def _clip(self, parameters: list[nn.Parameter], max_norm: float) -> float:
-        return float(self.accelerator.clip_grad_norm_(parameters, max_norm))
+    def _clip(self, parameters: list[nn.Parameter], max_norm: float) -> Tensor:
+        return self.accelerator.clip_grad_norm_(parameters, max_norm)
 
     def _set_learning_rate(self, lr: float) -> None:
         for group in self.optimizer.param_groups:

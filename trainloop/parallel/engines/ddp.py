@@ -19,12 +19,12 @@ class DataParallel(Engine):
 
     name = "ddp"
 
-    def _accelerator_options(self) -> dict[str, Any]:
+    def _kwargs_handlers(self) -> list[Any]:
         # find_unused_parameters also keeps the buckets' order fixed, which a bit-exact resume needs.
         ddp = DistributedDataParallelKwargs(
             broadcast_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
         )
-        return super()._accelerator_options() | {"kwargs_handlers": [ddp]}
+        return [*super()._kwargs_handlers(), ddp]
 
     def prepare(self, module: nn.Module) -> None:
         with warnings.catch_warnings():

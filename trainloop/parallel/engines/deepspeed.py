@@ -61,6 +61,7 @@ class ZeroSetup(DeviceSetup):
 class DeepSpeed(Engine):
     lockstep = True
     shards_state = True
+    can_discard_gradients = False
 
     def __init__(self, config: Config, world: World, total_steps: int, hidden_size: int) -> None:
         super().__init__(config, world, total_steps, hidden_size)
@@ -92,7 +93,8 @@ class DeepSpeed(Engine):
         # Without the backend's name, accelerate takes CPU ranks for separate runs.
         group = InitProcessGroupKwargs(backend=torch.distributed.get_backend())
         plugin = DeepSpeedPlugin(hf_ds_config=copy.deepcopy(self.ds), zero3_init_flag=False)
-        return {"mixed_precision": self.hardware.mx, "deepspeed_plugin": plugin, "kwargs_handlers": [group]}
+        handlers = [*self._kwargs_handlers(), group]
+        return {"mixed_precision": self.hardware.mx, "deepspeed_plugin": plugin, "kwargs_handlers": handlers}
 
     def prepare(self, module: nn.Module) -> None:
         try:
@@ -117,6 +119,12 @@ class DeepSpeed(Engine):
         if "scheduler" in self.ds:
             return [optimizer, DummyScheduler(optimizer)]
         return [optimizer]  # our schedule is a function of the step, and needs no object
+
+    def _optimized_parameters(self) -> list[nn.Parameter]:
+        """Its own groups hold flat fp32 copies. It keeps the originals apart, under a name for each kind of ZeRO."""
+        names = ("bit16_groups", "fp16_groups", "bf16_groups")
+        groups = next(getattr(self.optimizer, name) for name in names if hasattr(self.optimizer, name))
+        return [parameter for group in groups for parameter in group]
 
     def files(self) -> dict[str, Any]:
         return {"ds_config.json": self.ds}
@@ -146,7 +154,8 @@ class DeepSpeed(Engine):
         self.model.step()
         if self._adam_states() and not had_moments:
             compat.relink_adam_moments(self.optimizer)
-        self.grad_norm = float(self.model.get_global_grad_norm()) if self.model.was_step_applied() else math.nan
+        norm = self.model.get_global_grad_norm() if self.model.was_step_applied() else math.nan
+        self.grad_norm = torch.as_tensor(norm, dtype=torch.float64)
 
     def read(self, parameter: nn.Parameter, kind: str = "weight") -> Tensor:
         if not parameter.requires_grad:

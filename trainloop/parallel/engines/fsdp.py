@@ -60,8 +60,8 @@ class FullySharded(Engine):
             yield
         self.model.reshard()
 
-    def _clip(self, parameters: list[nn.Parameter], max_norm: float) -> float:
-        return float(_whole(nn.utils.clip_grad_norm_(parameters, max_norm)))
+    def _clip(self, parameters: list[nn.Parameter], max_norm: float) -> Tensor:
+        return _whole(nn.utils.clip_grad_norm_(parameters, max_norm))
 
     def read(self, parameter: nn.Parameter, kind: str = "weight") -> Tensor:
         return _whole(self._stored(parameter, kind))

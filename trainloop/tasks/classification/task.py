@@ -45,6 +45,7 @@ LARGEST_EASY_NUMBER = 20  # a new head's outputs start near 0, and move slowly
 
 class Classification(PretrainedTask):
     headline = "accuracy"
+    trains_on_stored_rows = True
     higher_is_better = True
     sums_in_evaluation = False
     objective: Objective  # set once the labels are known

@@ -39,6 +39,7 @@ class Distillation(LanguageModelling):
         super().__init__(config)
         self.settings = config.own(DistillationSettings)
         if self.settings.on_policy:
+            self.trains_on_stored_rows = False
             self.language_model.sampled_tokens = config.own(CompletionSettings).max_completion_length
         self.teacher = Teacher(self.settings.teacher, self.language_model) if self.settings.teacher else None
 

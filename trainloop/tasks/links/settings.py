@@ -70,7 +70,6 @@ class LinkPredictionSpec(TaskSpec):
         "chat_template",
         "load_in_4bit",
         "special_token_path",
-        "compile",
     )
     files = (LEDGER,)
 
@@ -81,6 +80,8 @@ class LinkPredictionSpec(TaskSpec):
         return defaults
 
     def check(self, config: "Config") -> None:
+        if config.hardware.compile is True:
+            raise UsageError("--compile has no effect with --task link-prediction. Drop it, or choose another task.")
         if config.own(PrivacySettings).private:
             _check_private_run(config)
         elif needless := config.changed(names_in(PrivacySettings)):

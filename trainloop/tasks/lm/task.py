@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 class LanguageModelling(CausalTask):
     headline = "perplexity"
+    trains_on_stored_rows = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config, open_language_model(config))
@@ -83,6 +84,7 @@ class LanguageModelling(CausalTask):
         assert isinstance(self.language_model, VisionLanguageModel)
         if not self.language_model.uses_images:
             self.config = self.config.replace(with_images=True)
+            self.trains_on_stored_rows = False  # `collate` takes images that `make_examples` has asked for
             self.language_model.use_images(self.config.own(ImageSettings).train_tower)
 
     def make_examples(self, update: Update, inference: "Inference") -> Update:

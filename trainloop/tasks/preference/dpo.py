@@ -15,6 +15,7 @@ from trainloop.tasks.preference.base import PreferenceTask
 
 class DirectPreference(PreferenceTask):
     answer_columns = pairs.COLUMNS
+    trains_on_stored_rows = True
 
     def encode(self, row: Row) -> Example:
         return pairs.noting_if_alike(self.encode_answers(row, pairs.answers_in(row)))

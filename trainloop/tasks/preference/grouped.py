@@ -51,6 +51,7 @@ def pair_accuracy(scores: Tensor, advantages: Tensor) -> Tensor:
 
 class GroupedPreference(PreferenceTask):
     answer_columns = ("completions", "rewards")
+    trains_on_stored_rows = True
 
     def encode(self, row: Row) -> Example:
         if missing := [name for name in self.answer_columns if name not in row]:

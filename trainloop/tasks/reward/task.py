@@ -36,6 +36,7 @@ from trainloop.tasks.sampling.settings import CompletionSettings
 
 class RewardModelling(PretrainedTask):
     split_seed = pairs.SPLIT_SEED
+    trains_on_stored_rows = True
 
     def __init__(self, config: Config) -> None:
         classifier = Classifier(config, default_ctx_len=2048)

@@ -33,6 +33,7 @@ _STARTING_MEANINGS = dict(zip(prompts.MARKERS, ["Text:", "\nLanguage", "\nTask",
 
 class Translation(CausalTask):
     headline = "perplexity"  # until `arrange_data` finds parallel test rows
+    trains_on_stored_rows = True
     columns = prompts.COLUMNS
 
     def __init__(self, config: Config) -> None:

@@ -1,16 +1,18 @@
-"""The Triton kernel, where Triton is installed. Without a GPU, set TRITON_INTERPRET=1 to run it on the CPU."""
+"""The Triton kernel: on a GPU, or else in Triton's interpreter."""
 
-import os
+import sys
 
 import pytest
 import torch
 
-pytest.importorskip("triton")
+from tests import tiny
+from tests.models.test_fast_path import gradients, own_logprobs, rows, score
+from trainloop.models.fast.path import FastPath
+
+if sys.platform != "linux":
+    pytest.skip("Triton is built for Linux only", allow_module_level=True)
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-pytestmark = [
-    pytest.mark.cuda,
-    pytest.mark.skipif(DEVICE == "cpu" and not os.environ.get("TRITON_INTERPRET"), reason="needs a GPU"),
-]
+pytestmark = pytest.mark.cuda
 
 
 @pytest.mark.parametrize(("vocabulary", "scale", "cap"), [(11, 1.0, None), (9001, 0.5, 2.0)])
@@ -32,3 +34,14 @@ def test_it_gives_autograds_log_probabilities_and_slopes(vocabulary, scale, cap)
     assert torch.equal(overwritten, raw)
     torch.testing.assert_close(score_in_place(overwritten, targets, scale, cap, True, weights), -losses)
     torch.testing.assert_close(overwritten * scale, raw.grad)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="test_cuda.py has whole runs")
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_head_gives_the_models_own_gradients_through_it(family):
+    model, sequences = tiny.model(family), rows(7, 4)
+    model.set_attn_implementation("eager")
+    weights = torch.randn(9)
+    expected = gradients(model, own_logprobs(model, sequences) @ weights)
+    found = score(model, FastPath("packed", True, frozenset({"fused_softmax"})), sequences)
+    torch.testing.assert_close(gradients(model, found.logprobs @ weights), expected, atol=1e-4, rtol=1e-4)

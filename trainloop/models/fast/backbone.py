@@ -1,0 +1,80 @@
+"""Runs a model up to its head: as it is, with compiled blocks, or as a replay of a CUDA graph."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
+
+from trainloop.data.example import Tokens
+from trainloop.models.fast import techniques
+from trainloop.models.fast.attention import PACKED_ATTENTION, use_attention
+from trainloop.models.fast.batch import TokenBatch, packed_batch
+from trainloop.models.fast.compiling import Compiler
+from trainloop.models.fast.graphs import Graphs
+from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.sizes import is_padded_to_size, padded_to_size
+from trainloop.models.miniature import text_layers
+
+
+class Backbone:
+    """Making one installs the fast path in `model`, the transformers model with any adapter in place."""
+
+    def __init__(self, model: Any, fast_path: FastPath, graphs: Graphs | None = None, **options: Any) -> None:
+        """`options` go to each forward."""
+        self.model = model
+        self.fast_path = fast_path
+        self.graphs = graphs
+        self.compiler = Compiler()
+        self.options = {"use_cache": False} | options
+        if fast_path.layout == "packed":
+            use_attention(model, PACKED_ATTENTION)
+            self.options["extras"] = fast_path.extras
+        techniques.install(model, fast_path)
+
+        self._module = _without_head(model)
+        self._blocks = text_layers(model) if "compile" in fast_path.extras else []
+        # The modules' own dicts, which show later hooks too.
+        self._hooks_in_blocks = _hooks_of(inner for block in self._blocks for inner in list(block.modules())[1:])
+        self._all_hooks = _hooks_of(self._module.modules())
+
+    def pack(self, sequences: Sequence[Tokens], trim: bool = False) -> TokenBatch:
+        shares_prefixes = "shared_prefixes" in self.fast_path.extras
+        batch = packed_batch(sequences, shares_prefixes, trim)
+        if "compile" in self.fast_path.extras and self.model.training:
+            return replace(batch, inputs=padded_to_size(batch.inputs, shares_prefixes))
+        return batch
+
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        """transformers' outputs, with `last_hidden_state`."""
+        # Compiled code would pass over a hook that was added later, and a graph over any.
+        if not is_padded_to_size(inputs) or not torch.is_grad_enabled() or any(self._hooks_in_blocks):
+            return self._module(**inputs, **self.options)
+        if self.graphs and "cuda_graph" in self.fast_path.extras and not (self._recomputes() or any(self._all_hooks)):
+            hidden: Any = self.graphs.replay(self._module, self._compiled_forward, inputs)
+            if hidden is not None:
+                return BaseModelOutput(last_hidden_state=hidden)
+        return self._module(**inputs, **self.options, compiler=self.compiler)
+
+    def _compiled_forward(self, parameters: dict[str, Tensor], inputs: dict[str, Any]) -> Tensor:
+        keywords = inputs | self.options | {"compiler": self.compiler}
+        return torch.func.functional_call(self._module, parameters, kwargs=keywords).last_hidden_state
+
+    def _recomputes(self) -> bool:
+        """Then memory is short, and the device has enough to do."""
+        return any(getattr(block, "gradient_checkpointing", False) for block in self._blocks)
+
+
+def _without_head(model: Any) -> nn.Module:
+    if model.base_model is not model:
+        return model.base_model
+    # Some families name their backbone wrongly.
+    return next((child for child in model.children() if isinstance(child, PreTrainedModel)), model)
+
+
+def _hooks_of(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
+    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return [getattr(module, kind) for module in modules for kind in kinds]

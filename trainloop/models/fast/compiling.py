@@ -1,0 +1,88 @@
+"""Compiles a model's blocks, each whole. All layers of a kind share the result, for packs of any size."""
+
+import inspect
+import logging
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from trainloop.errors import describe
+from trainloop.models.fast.swapping import swap_forward
+from trainloop.models.miniature import text_layers
+
+logger = logging.getLogger(__name__)
+
+# The compiler shapes its kernels for one size. If that were the first to come, a resume would get other last bits.
+USUAL_TOKENS = 4096
+MOST_VARIANTS = 64  # of one class of block in a process, which may train many models. A run needs one for each kind.
+OPTIONS: dict[str, Any] = {"shape_padding": False}  # it would choose by a timing
+
+
+class Compiler:
+    """Runs blocks compiled, until the compiler fails on one. A block gets it as the keyword argument `compiler`."""
+
+    def __init__(self, falls_back: bool = True) -> None:
+        self.falls_back = falls_back
+        self.has_failed = False
+
+    def run(self, block: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.has_failed or not (hidden.requires_grad or _trains(block)):
+            return block.replaces.forward(block, hidden, *args, **kwargs)
+        if not hidden.requires_grad:  # or the first layer would be compiled apart
+            hidden = hidden.detach().requires_grad_()
+        _mark_sizes_as_variable(hidden, kwargs)
+        try:
+            return _compiled(block.replaces)(block, hidden, *args, **kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            if not self.falls_back:
+                raise
+            self.has_failed = True
+            logger.warning("Going on without compiling, which fails with %s", describe(error).splitlines()[0])
+        return block.replaces.forward(block, hidden, *args, **kwargs)
+
+
+def compile_blocks(model: Any) -> None:
+    """Only a block's forward is compiled. Recomputation and FSDP's hooks stay around it."""
+    for block in text_layers(model):
+        swap_forward(block, _block_forward)
+
+
+def keep_compiled_code_in(folder: Path) -> None:
+    """Unless the user has chosen a place. torch's own is a temporary folder, which a node forgets between jobs."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    if cache_dir() == default_cache_dir():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.absolute())
+
+
+def _block_forward(self: Any, *args: Any, compiler: Compiler | None = None, **kwargs: Any) -> Any:
+    if compiler is None:
+        return self.replaces.forward(self, *args, **kwargs)
+    return compiler.run(self, *args, **kwargs)
+
+
+@cache
+def _compiled(kind: Any) -> Callable[..., Any]:
+    """Matrix products stay with cuBLAS, as nothing asks for `max_autotune`."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_VARIANTS)
+    # Without transformers' wrapper, or switching recomputation on would compile again. Our class has its own.
+    return torch.compile(inspect.unwrap(kind.forward), fullgraph=True, options=OPTIONS)
+
+
+def _trains(block: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in block.parameters())
+
+
+def _mark_sizes_as_variable(hidden: Tensor, kwargs: dict[str, Any]) -> None:
+    for tensor in [hidden, *tree_leaves(kwargs.get("position_embeddings")), kwargs.get("position_ids")]:
+        if tensor is not None and tensor.shape[:2] == hidden.shape[:2]:
+            torch._dynamo.mark_dynamic(tensor, 1, hint_override=USUAL_TOKENS)
+    for tensor in kwargs["row_bounds"]:
+        if tensor is not None:
+            torch._dynamo.mark_dynamic(tensor, 0, hint_override=USUAL_TOKENS)

@@ -1,0 +1,114 @@
+"""The table of techniques: when each applies, what it builds on, and how it is installed.
+
+A new one is a row here, and its name in config/groups.py, which may not import torch.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.fast import kernels
+from trainloop.models.fast.compiling import compile_blocks
+from trainloop.models.fast.head import install_head
+from trainloop.models.fast.matmul import onednn_is_faster
+from trainloop.models.fast.path import FastPath
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that decides whether a technique can pay in a run."""
+
+    setup: DeviceSetup
+    has_lora: bool
+    has_attention_dropout: bool
+    shares_prefixes: bool
+    is_built_in_task: bool
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.setup.device.type == "cuda"
+
+    @property
+    def prefers_onednn(self) -> bool:
+        return self.setup.device.type == "cpu" and onednn_is_faster()
+
+    def can_run_on_gpu(self, package: str) -> bool:
+        return self.on_gpu and not self.setup.is_planned and find_spec(package) is not None
+
+
+@dataclass(frozen=True)
+class Technique:
+    applies: Callable[[Situation], bool] = lambda run: True
+    install: Callable[[Any], None] = lambda model: None  # it swaps classes, so weights and their names stay as they are
+    needs: str | None = None  # "packing" or "chunked_head"
+    checked_apart: bool = False  # it is no part of the check on the miniature, and of the path that this gives
+    needs_values: bool = False  # a dry run leaves it out, so it must keep no more memory than the plain layer does
+    for_encoders: bool = False
+
+
+def _folding_applies(run: Situation) -> bool:
+    """A folded layer multiplies by the frozen weight itself. ZeRO-3 would not gather that, and fp8 would not apply."""
+    return run.has_lora and not run.setup.gathers_per_module and run.setup.precision != "fp8"
+
+
+def _capture_applies(run: Situation) -> bool:
+    """A replay runs no Python: no engine's hooks, and nothing that a user's task may do to the model's layers."""
+    return run.on_gpu and run.setup.sharding.kind == "none" and run.is_built_in_task and not run.setup.deterministic
+
+
+# They are installed in this order. A norm that Liger has taken is left to it.
+TECHNIQUES = {
+    "packing": Technique(for_encoders=True),
+    "chunked_head": Technique(install=install_head),
+    "shared_prefixes": Technique(lambda run: run.shares_prefixes, needs="packing"),
+    "onednn": Technique(
+        lambda run: run.prefers_onednn and run.setup.precision == "no",
+        kernels.install_onednn,
+        needs_values=True,
+        for_encoders=True,
+    ),
+    "folded_lora": Technique(_folding_applies, kernels.install_folded_lora, for_encoders=True),
+    "liger": Technique(lambda run: run.can_run_on_gpu("liger_kernel"), kernels.install_liger, needs_values=True),
+    "fused_norm": Technique(install=kernels.install_fused_norm),
+    "blocked_attention": Technique(lambda run: run.prefers_onednn, needs="packing", needs_values=True),
+    "varlen": Technique(lambda run: run.setup.has_flash_attention and not run.has_attention_dropout, needs="packing"),
+    "grouped_attention": Technique(lambda run: run.on_gpu, needs="packing"),
+    "fused_softmax": Technique(lambda run: run.can_run_on_gpu("triton"), needs="chunked_head", needs_values=True),
+    "compile": Technique(install=compile_blocks, checked_apart=True, needs_values=True),  # --compile decides
+    "cuda_graph": Technique(_capture_applies, checked_apart=True, needs_values=True),
+    "allocator": Technique(checked_apart=True),
+    "tiled_mlp": Technique(checked_apart=True),
+    "offloading": Technique(checked_apart=True),
+}
+
+
+def install(model: Any, fast_path: FastPath) -> None:
+    """`swapping.restore_classes` undoes it."""
+    in_use = _basics(fast_path) | fast_path.extras
+    for name, technique in TECHNIQUES.items():
+        if name in in_use:
+            technique.install(model)
+
+
+def possible_extras(fast_path: FastPath, allowed: frozenset[str]) -> frozenset[str]:
+    """Those that the check on the miniature may add to this layout and head."""
+    extras = set()
+    for name in allowed - {"packing", "chunked_head"}:
+        technique = TECHNIQUES[name]
+        has_what_it_needs = technique.needs is None or technique.needs in _basics(fast_path)
+        if has_what_it_needs and not technique.checked_apart:
+            extras.add(name)
+    return frozenset(extras)
+
+
+def for_dry_run(fast_path: FastPath, in_4bit: bool) -> FastPath:
+    """The dry run's weights are never in 4 bits, so its adapters would fold where the real ones do not."""
+    fast_path = fast_path.without(*(name for name, technique in TECHNIQUES.items() if technique.needs_values))
+    return fast_path.without("folded_lora") if in_4bit else fast_path
+
+
+def _basics(fast_path: FastPath) -> set[str]:
+    in_use = {"packing": fast_path.layout == "packed", "chunked_head": fast_path.chunked_head}
+    return {name for name, is_used in in_use.items() if is_used}
