@@ -33,7 +33,7 @@ test-emulated: $(GPU_LIBRARIES)
 	PYTHONPATH=$(GPU_LIBRARIES) TRITON_INTERPRET=1 $(BIN)/pytest -n 2 tests/emulated
 
 test-gpu: $(READY)
-	TRAINLOOP_TEST_CUDA=1 $(BIN)/pytest -m cuda tests/test_cuda.py tests/emulated
+	TRAINLOOP_TEST_CUDA=1 $(BIN)/pytest tests/test_cuda.py tests/emulated/test_softmax_kernel.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -45,7 +45,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.race $(ARGS)
 
-# The CUDA tests, then the race on a random model. Needs no network.
+# The CUDA tests, then the races on random models. Needs no network.
 bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu_kit run
 

@@ -1,10 +1,17 @@
-"""One side of a race, in a process of its own: `python -m benchmarks.contenders SPEC.json`. Prints its result."""
+"""One side of a race, in a process of its own: `python -m benchmarks.contenders TOOL`.
 
+It imports its libraries, reads the path of a spec from its input, runs that, and prints its result.
+"""
+
+import gc
 import json
 import sys
 import tempfile
 import time
+import zlib
 from contextlib import suppress
+from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -12,6 +19,13 @@ import torch
 from trainloop.monitor.timers import peak_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+LIBRARIES = {
+    "trainloop": ["trainloop.training.run"],
+    "trl": ["peft", "trl.trainer.sft_trainer"],
+    "unsloth": ["unsloth", "trl"],  # it patches the others, so it comes first
+    "product": [],
+}
+VARLEN = "torch_varlen"
 begun = {}
 
 
@@ -28,6 +42,15 @@ def begin_training():
         Path("/proc/self/clear_refs").write_text("5")
 
 
+@torch.no_grad()
+def start_adapters_alike(model):
+    """Tools draw an adapter in different orders. With the same one, their gradients' norms can be compared."""
+    for name, weight in model.named_parameters():
+        if "lora_A" in name:
+            generator = torch.Generator().manual_seed(zlib.crc32(name.partition("layers.")[2].encode()))
+            weight.copy_((2 * torch.rand(weight.shape, generator=generator) - 1) / weight.shape[1] ** 0.5)
+
+
 def run_trainloop(spec, folder):
     if spec["evaluate"]:
         return evaluate_with_trainloop(spec)
@@ -39,6 +62,8 @@ def run_trainloop(spec, folder):
     train = Trainer.train
 
     def noting_the_start(trainer):
+        if spec.get("same_adapter"):
+            start_adapters_alike(trainer.task)
         begin_training()
         return train(trainer)
 
@@ -49,6 +74,8 @@ def run_trainloop(spec, folder):
     busy = sum(event[f"{phase}_time"] for event in steps for phase in ("fwd", "bwd", "optim_step"))
     return {
         "losses": [event["train_loss_batch"] for event in steps],
+        "norms": [event["grad_norm"] for event in steps],
+        "route": summary.get("route"),
         "seconds": [event["step_time"] for event in steps],
         "overhead": 1 - busy / (summary["loop_time"] - summary["save_time"]),
         "flops": [event["model_flops"] for event in steps],
@@ -61,10 +88,10 @@ def evaluate_with_trainloop(spec):
 
     settings, evaluate, result = spec["settings"], evaluation.evaluate, {}
 
-    def timed(*arguments):
+    def timed(*arguments, **options):
         begin_training()
         started = clock()
-        found = evaluate(*arguments)
+        found = evaluate(*arguments, **options)
         result.update(losses=[found.metrics["eval_loss"]], seconds=[clock() - started])
         return found
 
@@ -73,13 +100,66 @@ def evaluate_with_trainloop(spec):
     return result
 
 
+def varlen_attention(module, query, key, value, mask, cu_seq_lens_q, max_length_q, scaling=None, **_):
+    """For TRL's padding-free batches. Without flash-attn, transformers would build a mask over the whole pack."""
+    from trainloop import compat
+
+    query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    bounds = cu_seq_lens_q, cu_seq_lens_q, int(max_length_q), int(max_length_q)
+    return compat.varlen_attention(query, key, value, *bounds, scale=scaling, window_size=(-1, 0))[None], None
+
+
 def run_trl(spec, folder):
-    import datasets
     import peft
+    import transformers
+
+    settings, options = spec["settings"], dict(spec["options"])
+    # Frozen weights in bf16, as in trainloop.
+    frozen_in_bf16 = settings["mx"] == "bf16" and settings["lora_config"]
+    loading = {"dtype": torch.bfloat16 if frozen_in_bf16 else torch.float32, "use_kernels": False}
+    if settings.get("load_in_4bit"):
+        loading["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=loading["dtype"],
+        )
+    model = transformers.AutoModelForCausalLM.from_pretrained(settings["model_name"], device_map=DEVICE, **loading)
+    if options.pop("varlen", False):
+        import_module("trainloop.models.fast.attention")  # it brings that kernel for a rehearsal on a CPU
+        transformers.AttentionInterface.register(VARLEN, varlen_attention)
+        model.set_attn_implementation(VARLEN)
+    if settings["lora_config"]:
+        model = peft.get_peft_model(model, peft.LoraConfig(**settings["lora_config"], task_type="CAUSAL_LM"))
+    return run_sft_trainer(model, spec, options, folder)
+
+
+def run_unsloth(spec, folder):
+    from unsloth import FastLanguageModel
+
+    settings, lora = spec["settings"], spec["settings"]["lora_config"]
+    model, _ = FastLanguageModel.from_pretrained(
+        settings["model_name"],
+        max_seq_length=settings["ctx_len"],
+        dtype=torch.bfloat16,
+        load_in_4bit=bool(settings.get("load_in_4bit")),
+        full_finetuning=not lora,
+        use_gradient_checkpointing=False,
+    )
+    if lora:  # its default targets are all linear layers
+        model = FastLanguageModel.get_peft_model(
+            model, r=lora["r"], lora_alpha=lora["lora_alpha"], use_gradient_checkpointing=False
+        )
+    return run_sft_trainer(model, spec, dict(spec["options"]), folder)
+
+
+def run_sft_trainer(model, spec, options, folder):
+    import datasets
     import transformers
     import trl
 
-    settings, options, ends, losses = spec["settings"], dict(spec["options"]), [], []
+    settings, ends, losses, norms = spec["settings"], [], [], []
+    start_adapters_alike(model)
 
     class Stopwatch(transformers.TrainerCallback):
         def on_train_begin(self, *_, **__):
@@ -91,16 +171,9 @@ def run_trl(spec, folder):
 
         def on_log(self, *_, logs, **__):
             losses.extend([logs["loss"]] if "loss" in logs else [])
+            norms.extend([logs["grad_norm"]] if "grad_norm" in logs else [])
 
     rows_at_once = min(options.pop("rows_at_once"), settings["global_batch_size"])
-    # Frozen weights in bf16, as in trainloop.
-    frozen_in_bf16 = settings["mx"] == "bf16" and settings["lora_config"]
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        settings["model_name"], dtype=torch.bfloat16 if frozen_in_bf16 else torch.float32, use_kernels=False
-    )
-    if settings["lora_config"]:
-        torch.manual_seed(42)
-        model = peft.get_peft_model(model, peft.LoraConfig(**settings["lora_config"], task_type="CAUSAL_LM"))
     arguments = trl.SFTConfig(
         output_dir=folder,
         per_device_train_batch_size=rows_at_once,
@@ -131,7 +204,7 @@ def run_trl(spec, folder):
         return {"losses": None, "seconds": [seconds]}
     trainer.train()
     trainer.save_model()
-    return {"losses": losses, "seconds": [end - start for start, end in zip(ends, ends[1:], strict=False)]}  # noqa: RUF007
+    return {"losses": losses, "norms": norms, "seconds": [end - start for start, end in pairwise(ends)]}
 
 
 def fastest_product(spec, _folder):
@@ -153,8 +226,13 @@ def fastest_product(spec, _folder):
 
 
 if __name__ == "__main__":
-    spec = json.loads(Path(sys.argv[1]).read_text())
-    contender = {"trainloop": run_trainloop, "trl": run_trl, "product": fastest_product}[spec["tool"]]
+    tool = sys.argv[1]
+    gc.disable()  # for every tool, as trainloop's command does while it imports
+    for library in LIBRARIES[tool]:
+        import_module(library)
+    gc.enable()
+    spec = json.loads(Path(input()).read_text())
+    contender = {"trainloop": run_trainloop, "trl": run_trl, "unsloth": run_unsloth, "product": fastest_product}[tool]
     with tempfile.TemporaryDirectory() as folder:
         result = contender(spec, folder)
     peak = peak_memory(DEVICE)

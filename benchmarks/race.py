@@ -1,7 +1,9 @@
-"""Races trainloop against TRL's SFTTrainer: the same rows, the same losses, a fresh process each, taking turns."""
+"""Races trainloop against TRL or Unsloth: the same rows, losses and gradients, a fresh process each, taking turns."""
 
 import argparse
+import atexit
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -37,9 +39,12 @@ TRL = {
     "padded": {"rows_at_once": 1024, "gradient_checkpointing": False},
     "padding-free": {"rows_at_once": 1024, "gradient_checkpointing": False, "padding_free": True},
 }
+TRL["varlen"] = TRL["padding-free"] | {"varlen": True}
 if torch.cuda.is_available() and find_spec("liger_kernel"):
     TRL["padded with Liger"] = TRL["padded"] | {"use_liger_kernel": True}
-    TRL["padding-free with Liger"] = TRL["padding-free"] | {"use_liger_kernel": True}
+    TRL["varlen with Liger"] = TRL["varlen"] | {"use_liger_kernel": True}
+UNSLOTH = {"rows_at_once": 1024, "gradient_checkpointing": False}
+UNSLOTH_SITE = os.environ.get("UNSLOTH_SITE")  # a folder with it, and with the older TRL and datasets that it pins
 UPDATES = 6  # the first one warms up
 EVALUATED_ROWS = 40
 SYSTEM_PROMPT = "You are a careful tutor. Work through the problem step by step, and end with the number alone. "
@@ -111,22 +116,50 @@ def make_spec(workload, options, folder):
         "settings": settings,
         "rows": rows,
         "evaluate": workload.evaluate,
+        "same_adapter": True,
         "tokens": [sum(tokens)] if workload.evaluate else tokens,
     }
 
 
+class Contenders:
+    """On a GPU, each contender's successor imports its libraries meanwhile. On a CPU that would slow the race."""
+
+    def __init__(self):
+        self.waiting = {}
+        atexit.register(self.close)
+
+    def take(self, tool, variables):
+        key = tool, *sorted(variables.items())
+        process = self.waiting.pop(key, None) or self._start(tool, variables)
+        if DEVICE.type == "cuda":
+            self.waiting[key] = self._start(tool, variables)
+        return process
+
+    def _start(self, tool, variables):
+        words = [sys.executable, "-m", "benchmarks.contenders", tool]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(words, env=os.environ | variables, **pipes)
+
+    def close(self):
+        for process in self.waiting.values():
+            process.kill()
+
+
+contenders = Contenders()
+
+
 def run(spec, folder, tool, options=None, **variables):
-    (folder / "spec.json").write_text(json.dumps(spec | {"tool": tool, "options": options or {}}))
+    (folder / "spec.json").write_text(json.dumps(spec | {"options": options or {}}))
     if tool != "trl" and "allocator" not in (options or {}).get("without", []):
         variables["THP_MEM_ALLOC_ENABLE"] = "1"  # the command sets it itself, but a contender imports torch first
     started = time.time()
-    words = [sys.executable, "-m", "benchmarks.contenders", folder / "spec.json"]
-    done = subprocess.run(words, env=os.environ | variables, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    result = json.loads(done.stdout.splitlines()[-1]) | {"wall": time.time() - started}
+    process = contenders.take(tool, variables)
+    output, errors = process.communicate(f"{folder / 'spec.json'}\n")
+    if process.returncode:
+        sys.exit(errors)
+    result = json.loads(output.splitlines()[-1]) | {"wall": time.time() - started}
     if tool != "product":
-        timed = slice(-max(len(spec["tokens"]) - 1, 1), None)  # the first update warms up, unless it is the only one
+        timed = slice(-max(len(spec["tokens"]) - spec.get("warm_up", 1), 1), None)  # at least the last update
         seconds = sum(result["seconds"][timed])
         result["launch"] = result["began_at"] - started
         result["speed"] = sum(spec["tokens"][timed]) / seconds
@@ -134,7 +167,10 @@ def run(spec, folder, tool, options=None, **variables):
     return result
 
 
-def run_trl(spec, folder, rival):
+def run_rival(spec, folder, rival):
+    if rival == "unsloth":
+        path = os.pathsep.join(filter(None, [UNSLOTH_SITE, os.environ.get("PYTHONPATH")]))
+        return run(spec, folder, "unsloth", UNSLOTH, PYTHONPATH=path, UNSLOTH_DISABLE_STATISTICS="1")
     return run(spec, folder, "trl", TRL[rival], **({} if rival == "defaults" else ALLOCATOR))
 
 
@@ -142,7 +178,10 @@ def find_best(name, spec, folder, updates):
     """TRL's fastest settings, each tried on the first updates."""
     if not spec["evaluate"]:
         spec = spec | {"settings": spec["settings"] | {"max_steps": updates}, "tokens": spec["tokens"][:updates]}
-    speeds = {rival: run_trl(spec, folder, rival)["speed"] for rival in TRL if rival != "defaults"}
+        spec["warm_up"] = 1
+    # On a CPU, the variable-length kernel is trainloop's own.
+    left_out = ["defaults", "one row", "two rows"] if DEVICE.type == "cuda" else ["defaults", "varlen"]
+    speeds = {rival: run_rival(spec, folder, rival)["speed"] for rival in TRL if rival not in left_out}
     print(f"{name}, TRL's tokens/s:", ", ".join(f"{rival} {speed:.0f}" for rival, speed in speeds.items()), flush=True)
     return max(speeds, key=speeds.get)
 
@@ -156,11 +195,16 @@ def race(name, spec, folder, pairs, rival):
     ours, theirs = [], []
     for _ in range(pairs):
         ours.append(run(spec, folder, "trainloop"))
-        theirs.append(run_trl(spec, folder, rival))
+        theirs.append(run_rival(spec, folder, rival))
     both = list(zip(ours, theirs, strict=True))
     gaps = [abs(a - b) for o, t in both if t["losses"] for a, b in zip(o["losses"], t["losses"], strict=True)]
     if max(gaps, default=0) > (1e-4 if spec["settings"]["mx"] == "no" else 0.03):
         sys.exit(f"{name}: the losses differ: {ours[0]['losses']} against {theirs[0]['losses']}")
+    for our_run, their_run in both:
+        norms = zip(our_run.get("norms", []), their_run.get("norms", []), strict=True)
+        # A rival whose backward pass leaves something out has the same first losses, and is faster.
+        if not all(math.isclose(*pair, rel_tol=1e-3 if spec["settings"]["mx"] == "no" else 0.1) for pair in norms):
+            sys.exit(f"{name}: the gradients' norms differ: {our_run['norms']} against {their_run['norms']}")
 
     def medians(key, form):
         return " / ".join(f"{statistics.median(result[key] for result in side):{form}}" for side in (ours, theirs))
@@ -169,6 +213,8 @@ def race(name, spec, folder, pairs, rival):
     cells = [name, rival, pairs, ratio, medians("speed", ".0f"), medians("peak_gb", ".2f")]
     cells += [medians("launch", ".0f"), medians("wall", ".0f"), gap]
     print("|", " | ".join(map(str, cells)), "|", flush=True)
+    if DEVICE.type == "cuda":
+        return f"{name}: {ours[0].get('route')}."
     if name in ("lora", "bf16"):
         limit = run(spec, folder, "product")["flops_per_second"]
         share = spread((result["flops_per_second"] / limit for result in ours), ".0%")
@@ -202,7 +248,10 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--pairs", type=int, default=5)
-    parser.add_argument("--rival", choices=TRL, help="TRL's settings, instead of each workload's best known")
+    parser.add_argument(
+        "--rival", nargs="+", choices=[*TRL, "unsloth"], help="instead of the best known of TRL's settings"
+    )
+    parser.add_argument("--warm-up", type=int, default=1, help="updates that are not timed")
     parser.add_argument("--settings", type=json.loads, default={}, help="trainloop settings for both sides, as JSON")
     parser.add_argument(
         "--find-best", type=int, nargs="?", const=3, metavar="UPDATES", help="first search TRL's settings"
@@ -211,7 +260,7 @@ def main():
     options = parser.parse_args()
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else torch.cpu.get_capabilities()["cpu_name"])
     if not options.ablate:
-        print("| Workload | TRL's settings | Pairs | Ratio | Tokens/s | Peak GB | Launch, s | Whole, s | Loss gap |")
+        print("| Workload | Rival | Pairs | Ratio | Tokens/s | Peak GB | Launch, s | Whole, s | Loss gap |")
     notes = []
     for name in options.workloads:
         workload = WORKLOADS[name]
@@ -219,14 +268,15 @@ def main():
             continue
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
-            spec = make_spec(workload, options, folder)
+            spec = make_spec(workload, options, folder) | {"warm_up": options.warm_up}
             if options.ablate:
                 ablate(name, spec, folder, options.pairs, options.ablate)
                 continue
-            rival = options.rival or workload.rival
+            rivals = list(options.rival or [])
             if options.find_best:
-                rival = find_best(name, spec, folder, options.find_best)
-            notes.append(race(name, spec, folder, options.pairs, rival))
+                rivals.insert(0, find_best(name, spec, folder, options.find_best))
+            for rival in rivals or [workload.rival]:
+                notes.append(race(name, spec, folder, options.pairs, rival))
     print(*filter(None, notes), sep="\n")
 
 

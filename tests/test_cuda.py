@@ -10,7 +10,7 @@ from tests import reference, tiny
 from tests.faults import injected
 from tests.models.test_kernels import SYSTEM
 from tests.runs import LORA, assert_same_run
-from tests.tasks.rows import set_up
+from tests.tasks.rows import TASKS, set_up
 from trainloop.models.memory.model import DEVICE_KINDS
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -53,6 +53,48 @@ def test_tiles_and_offloading_give_the_plain_run(runs):
     run = runs.train(lora_config=LORA, memory_limit=0.001)
     assert "offloading" in run.summary["route"] and "tiled_mlp" in run.summary["route"]
     assert_same_run(run, runs.train("plain", lora_config=LORA, no_fast_path=True))
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_every_task_at_the_default_precision_follows_fp32(runs, task):
+    set_up(runs, task, **{"model_name": "bert"} if task == "link-prediction" else {})
+    run, plain = runs.train(mx="auto"), runs.train("plain")
+    assert run.summary["skipped_updates"] == 0
+    if task != "grpo":  # rounding changes what it samples
+        assert run.column("train_loss_batch")[0] == pytest.approx(plain.column("train_loss_batch")[0], rel=0.03)
+
+
+@needs_gpu
+@pytest.mark.parametrize("mx", ["bf16", "fp16"])
+@pytest.mark.parametrize("prefix", ["", SYSTEM], ids=["plain", "shared prefix"])
+@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+def test_a_compiled_and_captured_run_follows_the_plain_one(runs, lora, prefix, mx, capsys):
+    path = runs.file("rows.jsonl", [row | {"prompt": prefix + row["prompt"]} for row in tiny.rows(40)])
+    settings = {"train_path": path, "lora_config": lora, "lr": 1e-4, "token_budget": 200}
+    run, plain = runs.train(mx=mx, compile=True, **settings), runs.train("plain", no_fast_path=True, **settings)
+    assert "cuda_graph" in run.summary["route"] and "Going on without" not in capsys.readouterr().err
+    assert run.column("train_loss_batch") == pytest.approx(plain.column("train_loss_batch"), rel=0.01)
+    assert run.column("grad_norm") == pytest.approx(plain.column("grad_norm"), rel=0.05)
+    assert min(run.column("fwd_time") + run.column("bwd_time")) > 0
+
+
+@needs_gpu
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_deterministic_resume_is_bit_for_bit(runs, compile):
+    path = runs.file("long.jsonl", [{"text": f"{number} " + "the cat sat " * 80} for number in range(20)])
+    runs.common |= {"train_path": path, "mx": "bf16", "deterministic": True, "compile": compile}
+    with injected("SIGTERM", [2]):
+        runs.train()
+    assert_same_run(runs.train(resume=True), runs.train("unbroken"), tolerance=0)
+
+
+@needs_gpu
+def test_the_measured_budget_holds_a_memory_limit(runs, model_folder):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_hidden_layers": 8}
+    path = runs.file("long.jsonl", [{"text": f"{number} " + "the cat sat " * 80} for number in range(128)])
+    settings = {"model_name": model_folder(**sizes), "train_path": path, "mx": "bf16", "lora_config": LORA}
+    run = runs.train(global_batch_size=64, batch_size_per_device=64, memory_limit=8, **settings)
+    assert 4e9 < run.summary["peak_memory_bytes"] + DEVICE_KINDS["cuda"].runtime_bytes < 8e9
 
 
 def test_a_resume_follows_the_unbroken_run(runs):

@@ -6,6 +6,7 @@ from importlib import import_module
 
 from trainloop import __version__
 from trainloop.errors import UsageError, report, suggest
+from trainloop.parallel.cores import spin_briefly_if_busy
 
 COMMANDS = {
     "check": ("trainloop.commands.check", "Show what a run would train on and need, without training."),
@@ -39,6 +40,7 @@ def _dispatch(name: str = "--help", *flags: str) -> int:
         return 0
     if name not in COMMANDS:
         raise UsageError(f"Unknown command {name}.{suggest(name, COMMANDS)} See trainloop --help.")
+    spin_briefly_if_busy()
     return import_module(COMMANDS[name][0]).main(flags)
 
 

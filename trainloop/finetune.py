@@ -15,6 +15,7 @@ from trainloop.config.config import Config
 from trainloop.config.files import read_json_object
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, flush_output, report
+from trainloop.parallel.cores import spin_briefly_if_busy
 from trainloop.parallel.environment import find_position, processes_to_start
 from trainloop.parallel.launcher import garbage_collection_paused, launch_ranks, tell_launcher
 from trainloop.parallel.signals import handling
@@ -58,6 +59,7 @@ def training_function(config: Config | Mapping[str, Any]) -> dict[str, Any]:
         return _train_on_own_ranks(config, count)
     if "allocator" in config.hardware.techniques:
         _ask_for_huge_pages()
+    spin_briefly_if_busy()
     with garbage_collection_paused():
         from trainloop.training.run import Run  # late, so that a mistake in the settings does not wait for torch
 

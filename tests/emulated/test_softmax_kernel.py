@@ -12,7 +12,6 @@ from trainloop.models.fast.path import FastPath
 if sys.platform != "linux":
     pytest.skip("Triton is built for Linux only", allow_module_level=True)
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-pytestmark = pytest.mark.cuda
 
 
 @pytest.mark.parametrize(("vocabulary", "scale", "cap"), [(11, 1.0, None), (9001, 0.5, 2.0)])

@@ -226,3 +226,24 @@ def test_the_position_comes_from_sruns_environment(monkeypatch):
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     assert find_position() == Position(9, 11, 1, 3, "gpu07", 20070)
     assert [first_host(hosts) for hosts in ("a,b", "r[1-2]n[03,05],x")] == ["a", "r1n03"]
+
+
+@pytest.mark.parametrize(
+    ("loads", "variables", "spins"),
+    [
+        ([5, 10], {}, "None"),
+        ([100, 100], {}, "1000"),
+        ([100, 0], {}, "1000"),
+        ([100, 0], Position(0, 2, 0, 2, "127.0.0.1", 1).variables(), "None"),  # that is the other rank
+        ([100, 100], {"OMP_WAIT_POLICY": "active"}, "None"),
+    ],
+)
+def test_threads_spin_briefly_only_on_a_busy_machine(loads, variables, spins):
+    program = f"""
+import os, psutil
+from trainloop.parallel.cores import spin_briefly_if_busy
+psutil.cpu_percent, psutil.cpu_count, os.sched_getaffinity = lambda *_, **__: {loads}, lambda **_: 2, lambda _: {{0, 1}}
+spin_briefly_if_busy()
+print(os.environ.get("GOMP_SPINCOUNT"))
+"""
+    assert command(PYTHON, "-c", program, **variables).strip() == spins
