@@ -1,4 +1,4 @@
-"""How many sizes of pack a compiled epoch has, and how much of them is padding: `python -m benchmarks.padding FLAGS`."""
+"""Counts the sizes of pack in a compiled epoch, and their padding: `python -m benchmarks.padding FLAGS`."""
 
 import sys
 
