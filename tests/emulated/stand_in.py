@@ -14,8 +14,11 @@ aten = torch.ops.aten
 CPU_KERNEL = torch._C.DispatchKey.CPU
 ONLY_CHANGE_METADATA = ["as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"]
 TAKE_CPU_INDICES = (aten.index, aten.index_put_, aten._index_put_impl_)
+# A copy to a GPU waits for it too, except for these.
+WITHOUT_WAITING = ["models/fast/batch.py:move", "models/fast/batch.py:to_device", "parallel/engines/base.py:to_device"]
+WITHOUT_WAITING += ["models/classifier/unpadding.py:<genexpr>"]
 
-reads = []  # for each time that the host has waited for a value, where it did
+reads = []  # for each time that the host has waited for the device, where it did
 
 
 class Backend:
@@ -66,9 +69,9 @@ def to_cpu(value):
     return torch.empty(0, dtype=value.dtype, device="cpu").set_(*place)
 
 
-def note_read():
+def where():
     frames = [frame for frame in traceback.extract_stack() if "/trainloop/" in frame.filename]
-    reads.append(f"{frames[-1].filename.rpartition('/trainloop/')[2]}:{frames[-1].name}" if frames else "")
+    return f"{frames[-1].filename.rpartition('/trainloop/')[2]}:{frames[-1].name}" if frames else ""
 
 
 def waits_for_values(operator, args):
@@ -82,7 +85,7 @@ def run_on_cpu(operator, *args, **kwargs):
     if any(isinstance(each, torch.Tensor) and each.is_cpu and each.dim() for each in tree_leaves(operands)):
         raise RuntimeError(f"{operator} expects all tensors to be on the same device, but one is on the CPU.")
     if waits_for_values(operator, args):
-        note_read()
+        reads.append(where())
 
     cpu_args, cpu_kwargs = tree_map(to_cpu, (args, kwargs))
     # By its name, since a number arrives here where the overload has a tensor.
@@ -100,8 +103,8 @@ def run_on_cpu(operator, *args, **kwargs):
 
 
 def copy(source, target, non_blocking=False):
-    if target.is_cpu:
-        note_read()
+    if target.is_cpu or (source.is_cpu and where() not in WITHOUT_WAITING):
+        reads.append(where())
     to_cpu(target).copy_(to_cpu(source))
     return target
 

@@ -45,7 +45,10 @@ def set_up(runs, case):
         test_images.use(runs, tiny_vision.save(runs.folder / "vision", "idefics3"))
     elif case in ("link-prediction", "encoder"):
         rows.set_up(runs, "classification" if case == "encoder" else case, model_name="bert")
-    elif case != "lm":
+    elif case == "lm":
+        (runs.folder / "tokens.json").write_text('{"tokens": ["<A>"]}')
+        runs.common["special_token_path"] = str(runs.folder / "tokens.json")
+    else:
         rows.set_up(runs, case)
     if case not in ("context-to-lora", "encoder"):
         runs.common["lora_config"] = LORA

@@ -117,7 +117,7 @@ def bounds_of_the_first_pack(attend):
 
     def wrong(query, key, value, bounds, options):
         if torch.compiler.is_compiling():
-            bounds = bounds._replace(of_queries=first[0], of_keys=first[1])
+            bounds = bounds._replace(cu_seqlens_q=first[0], cu_seqlens_k=first[1])
         return attend(query, key, value, bounds, options)
 
     def noting(inputs, shares_prefixes):

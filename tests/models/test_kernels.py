@@ -178,7 +178,7 @@ def test_a_missing_private_operator_is_noticed(monkeypatch):
 
 def test_only_as_many_layers_are_recomputed_as_memory_requires(runs, model_folder, monkeypatch):
     folder = model_folder(num_hidden_layers=4)
-    plain, seen, begin = runs.train("plain", model_name=folder), {}, MicroBatcher.begin
+    plain, seen, begin = runs.train("plain", model_name=folder), {}, MicroBatcher.prepare_forward
 
     def noting(self, micro_batch):
         batch, layers = begin(self, micro_batch), self.task.model.model.layers
@@ -189,7 +189,7 @@ def test_only_as_many_layers_are_recomputed_as_memory_requires(runs, model_folde
     monkeypatch.setattr(
         "trainloop.models.memory.model.MemoryModel.budget", lambda *_, **__: Budget(30, 30, tokens_kept=40)
     )
-    monkeypatch.setattr(MicroBatcher, "begin", noting)
+    monkeypatch.setattr(MicroBatcher, "prepare_forward", noting)
     assert_same_run(runs.train(model_name=folder), plain)
     assert seen[min(seen)] == [False] * 4
     assert 53 < max(seen) < 80 and seen[max(seen)] == [True, True, False, False]

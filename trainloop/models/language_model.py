@@ -63,7 +63,7 @@ class LanguageModel(PretrainedModel):
             logger.info("The model has no chat template, so a plain one is used. --chat-template gives another.")
         chooser = self._path_chooser(setup, data)
         self._choose_decoder = replace(chooser, longest=self.ctx_len).decoder_class
-        self.fast_path = chooser.with_compiling(chooser.verdict().announce(), partial(self.row_shape, data))
+        self.fast_path = chooser.path_to_train_on(partial(self.row_shape, data))
         if setup.sequence_group:
             chooser.check_across_ranks(self.fast_path)
 

@@ -10,21 +10,18 @@ import torch
 
 from trainloop.config.config import Config
 from trainloop.config.tasks import TASKS
-from trainloop.data.cache import cache_root
 from trainloop.errors import UsageError
 from trainloop.models.blueprint import Blueprint
-from trainloop.models.causality import is_decoder, refuse_if_it_sees_ahead
+from trainloop.models.causality import refuse_if_it_sees_ahead
 from trainloop.models.device_setup import DeviceSetup, device_name
 from trainloop.models.fast.compile_check import with_compiling
-from trainloop.models.fast.compiling import keep_compiled_code_in
 from trainloop.models.fast.path import FastPath
-from trainloop.models.fast.scoring import Scorer, balancing_weight_of
+from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.self_check import Verdict, choose_fast_path, probe_lengths, problem_with
-from trainloop.models.fast.techniques import TECHNIQUES, Situation
+from trainloop.models.fast.techniques import TECHNIQUES, RunFacts
 from trainloop.models.memory import long_rows
 from trainloop.models.memory.allocator import release_memory
 from trainloop.models.memory.model import RowShape
-from trainloop.models.quantisation import stays_quantised
 from trainloop.models.sampling.check import problem_with_decoder
 from trainloop.models.sampling.decoders import Decoder, OwnCacheDecoder, SharedCacheDecoder
 
@@ -73,7 +70,7 @@ class PathChooser:
     def _techniques(self) -> frozenset[str]:
         """Those that the user allows and that can pay here."""
         text_config = self.blueprint.source.config.get_text_config()
-        situation = Situation(
+        run = RunFacts(
             setup=self.setup,
             has_lora=self.blueprint.lora is not None,
             has_attention_dropout=bool(getattr(text_config, "attention_dropout", 0)),
@@ -81,44 +78,17 @@ class PathChooser:
             is_built_in_task=self.config.model.task in TASKS,
         )
         allowed = self.config.hardware.techniques
-        return frozenset(name for name in allowed if TECHNIQUES[name].applies(situation))
+        return frozenset(name for name in allowed if TECHNIQUES[name].applies(run))
 
-    def with_compiling(self, fast_path: FastPath, rows: Callable[[], RowShape]) -> FastPath:
-        """If that is wanted, and passes its check. No verdict is remembered: the run must compile anyway."""
-        if not self.setup.compiles:
-            return fast_path
-        if reason := self._why_not_compile(fast_path):
-            logger.info("%s is not compiled, as %s.", self.blueprint.source.name, reason)
-            return fast_path
-
-        logger.info("Compiling the model's blocks. That may take a minute, and less in later runs.")
-        keep_compiled_code_in(cache_root(self.config.data.cache_dir) / "compiled")
-        # Compiled blocks gather the keys of shared prefixes in every pack or in none.
-        candidate = fast_path if rows().shared_prefix else fast_path.without("shared_prefixes")
-        build_model, device = partial(self.blueprint.shallow_model, self.setup), self.setup.device
-        may_capture = "cuda_graph" in self._techniques()
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
-            checked = with_compiling(build_model, candidate, self.setup, self.longest, may_capture)
-        release_memory()
-        return checked or fast_path
-
-    def _why_not_compile(self, fast_path: FastPath) -> str | None:
-        setup, skeleton = self.setup, self.blueprint.skeleton
-        if self.blueprint.is_frozen:
-            return "none of its weights train"
-        if fast_path.layout != "packed" or not is_decoder(skeleton):
-            return "only a decoder on packed rows is"
-        if skeleton.can_generate() and not fast_path.chunked_head:
-            return "it runs its own forward, with its own head"
-        if setup.device.type != "cpu" and "varlen" not in fast_path.extras:
-            return "that needs the variable-length attention kernel: 16 bits, on an Ampere GPU or a later one"
-        if setup.gathers_per_module or setup.sequence_group:
-            return "its blocks talk to other ranks under ZeRO-3 and --sequence-parallel"
-        if self.config.model.load_in_4bit or stays_quantised(self.blueprint.source.config) or setup.precision == "fp8":
-            return "the start-up check cannot try that on quantised layers"
-        if balancing_weight_of(skeleton, self.config.model.router_aux_loss_coef):
-            return "the balancing loss of its experts needs hooks in its blocks"
-        return None
+    def path_to_train_on(self, rows: Callable[[], RowShape]) -> FastPath:
+        """The verdict's and, where the run is to try them, compiling and CUDA graphs."""
+        fast_path = self.verdict().announce()
+        if self.setup.compiles:
+            may_capture = "cuda_graph" in self._techniques()
+            with torch.enable_grad():
+                fast_path = with_compiling(fast_path, self.blueprint, self.config, self.setup, rows(), may_capture)
+            release_memory()
+        return fast_path
 
     def _refuse_if_rows_cannot_be_split(self, fast_path: FastPath) -> None:
         source, ranks = self.blueprint.source, self.setup.ranks_per_row

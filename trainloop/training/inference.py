@@ -45,7 +45,7 @@ class Inference:
     def forward(self, micro_batch: MicroBatch) -> Sums:
         """What the task's `collate` and `forward` make of it; zeros for a filler."""
         with self.timer("data_time"):
-            batch = self.batcher.begin(micro_batch)
+            batch = self.batcher.prepare_forward(micro_batch)
         with self.timer("fwd_time"):
             sums = self.engine.forward(batch)
         if micro_batch.is_filler:

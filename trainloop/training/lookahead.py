@@ -39,8 +39,7 @@ class Lookahead:
 
     def micro_batches_of(self, update: Update, most_on_any_rank: int) -> list[MicroBatch]:
         """The prepared ones if they still hold. Otherwise the update is cut now, for which the ranks may talk."""
-        is_prepared = self._update is not None and self._update.step == update.step
-        if is_prepared and self._budget == self.batcher.budget:
+        if update is self._update and self._budget == self.batcher.budget:
             return self.batcher.filled_up(self.micro_batches, most_on_any_rank, update.filler)
         return self.batcher.split_update(update)
 

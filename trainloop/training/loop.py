@@ -147,7 +147,7 @@ class Trainer:
 
         for micro_batch in micro_batches:
             with self.timer("data_time"):
-                batch = self.batcher.begin(micro_batch)  # calls task.collate, unless that was done ahead
+                batch = self.batcher.prepare_forward(micro_batch)  # calls task.collate, unless that was done ahead
             with self.timer("fwd_time"):
                 sums = self.engine.forward(batch)  # calls task.forward
             if micro_batch.is_filler:

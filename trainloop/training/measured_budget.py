@@ -14,6 +14,7 @@ from trainloop.tasks.base import Update
 from trainloop.training.loop import Trainer
 
 MOST_CORRECTIONS = 3
+TOO_MANY = -1  # in place of a count: the micro-batch does not fit even with every layer recomputed
 MARGIN = 0.97  # so that a correction which is a little off needs no further one
 
 
@@ -27,14 +28,14 @@ def measure_budget(trainer: Trainer) -> None:
     """All ranks call it together, before the first update. No weight changes."""
     engine = trainer.engine
     trainer.task.train()
-    _forward_and_backward(trainer)  # from here on the gradients exist, as they do in a later micro-batch
-    engine.reduce_gradients()
-
-    for corrections in range(MOST_CORRECTIONS):
-        tokens_that_fit, fits = _measure(trainer)
-        if corrections > 0 and not trainer.world.any(not fits):
-            break
-        _correct(trainer, trainer.world.min(tokens_that_fit))
+    with engine.setup.graphs.paused():  # what their pool holds would not count
+        _forward_and_backward(trainer)  # from here on the gradients exist, as they do in a later micro-batch
+        engine.reduce_gradients()
+        for corrections in range(MOST_CORRECTIONS):
+            tokens_that_fit, fits = _measure(trainer)
+            if corrections > 0 and not trainer.world.any(not fits):
+                break
+            _correct(trainer, trainer.world.min(tokens_that_fit))
     engine.discard_gradients()
     trainer.timer.collect()
 
@@ -50,7 +51,6 @@ def held_and_peak_bytes(work: Callable[[], None]) -> tuple[int, int]:
 def _measure(trainer: Trainer) -> tuple[int, bool]:
     """For how many tokens the activations of all layers fit, and whether the budget as it is does."""
     engine, batcher, setup = trainer.engine, trainer.batcher, trainer.engine.setup
-    setup.graphs.clear()  # a replay would allocate nothing
     held, peak = held_and_peak_bytes(lambda: _forward_and_backward(trainer))
 
     device = device_kind(setup)
@@ -63,7 +63,7 @@ def _measure(trainer: Trainer) -> tuple[int, bool]:
     tokens = trainer.task.computed_tokens(examples) + batcher.budget.fixed_tokens
     tokens_kept = (1 - batcher.share_to_recompute(examples)) * tokens
     if tokens_kept == 0 and activations > room:
-        return -1, False  # too many, even with every layer recomputed
+        return TOO_MANY, False
     return int(min(MARGIN * tokens_kept * max(room, 0) / activations, NEVER)), activations <= room
 
 
@@ -73,7 +73,7 @@ def _correct(trainer: Trainer, tokens_that_fit: int) -> None:
     if trainer.config.batch.token_budget is None:
         # Below a busy size, recomputing costs less than smaller micro-batches do.
         fewest = min(budget.tokens, busy_budget(setup) if batcher.may_recompute else SMALLEST_BUDGET)
-        if tokens_that_fit < 0:
+        if tokens_that_fit == TOO_MANY:
             fewest = max(fewest // 2, min(fewest, SMALLEST_BUDGET))
         without_recomputing = tokens_that_fit - budget.fixed_tokens
         tokens = max(fewest, min(without_recomputing, device_kind(setup).largest_budget))
@@ -99,4 +99,5 @@ def _largest_micro_batch(trainer: Trainer) -> list[Example]:
     for example in others:
         if trainer.task.computed_tokens([*examples, example]) <= batcher.budget.tokens_with_prefix:
             examples.append(example)
-    return examples
+    # The task may still cut them, as it does where they share too little for the larger budget.
+    return max((each.examples for each in batcher.cut(examples, most_rows)), key=trainer.task.computed_tokens)

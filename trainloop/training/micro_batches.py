@@ -95,7 +95,7 @@ class MicroBatcher:
         count = max(most_on_any_rank, 1) if self.engine.lockstep else 1
         return micro_batches + [MicroBatch([filler], is_filler=True) for _ in range(count - len(micro_batches))]
 
-    def begin(self, micro_batch: MicroBatch) -> Any:
+    def prepare_forward(self, micro_batch: MicroBatch) -> Any:
         """Returns the argument of the task's forward, on the device, and has it recompute what memory requires."""
         self._running = micro_batch.examples
         if self.may_recompute and self.task.training:

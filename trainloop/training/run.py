@@ -140,7 +140,9 @@ class Run:
         self.cleanup.enter_context(usable_afterwards(config.objects.model))
         self.cleanup.enter_context(engine.session())
         trainer = self._build_trainer(task, data, schedule, state, engine, manifest)
-        if world.device.type == "cuda" and can_measure(trainer) and not trainer.checkpointer.has_budget_in(manifest):
+        keeps_budget = trainer.checkpointer.has_budget_in(manifest)
+        can_measure_here = world.device.type == "cuda" and can_measure(trainer)
+        if world.any(not keeps_budget) and not world.any(not can_measure_here):  # devices may differ in memory
             measure_budget(trainer)
         if manifest:
             trainer.checkpointer.restore_weights(manifest, state)

@@ -96,7 +96,7 @@ class Classifier(PretrainedModel):
 
     def load(self, setup: DeviceSetup, data: Data | None) -> None:
         chooser = self._path_chooser(setup, data)
-        self.fast_path = chooser.with_compiling(chooser.verdict().announce(), partial(self.row_shape, data))
+        self.fast_path = chooser.path_to_train_on(partial(self.row_shape, data))
         super().load(setup, data)
         self.logits = logits_by(self.transformer, self.fast_path, setup.graphs)
         self._count_flops = FlopCounter(self.transformer)

@@ -35,20 +35,20 @@ class Layout:
 class RowBounds(NamedTuple):
     """A layout as tensors, for the variable-length attention kernel."""
 
-    of_queries: Tensor  # (segments + 1,) where each segment's begin
-    of_keys: Tensor
+    cu_seqlens_q: Tensor  # (segments + 1,) where each segment's begin
+    cu_seqlens_k: Tensor
     key_places: Tensor | None  # each segment's keys, end to end, if some share theirs. Spare ones lie past the pack.
     longest: Tensor  # (at least the most keys of a segment, 0). As a shape, the number can vary under the compiler.
 
     @classmethod
     def of(cls, layout: Layout) -> "RowBounds":
         key_lengths = [sum(layout.lengths[index] for index in context) for context in layout.contexts]
-        of_queries = torch.tensor([0, *accumulate(layout.lengths)], dtype=torch.int32)
-        of_keys = torch.tensor([0, *accumulate(key_lengths)], dtype=torch.int32)
+        cu_seqlens_q = torch.tensor([0, *accumulate(layout.lengths)], dtype=torch.int32)
+        cu_seqlens_k = torch.tensor([0, *accumulate(key_lengths)], dtype=torch.int32)
         key_places = None
         if key_lengths != layout.lengths:
             key_places = torch.from_numpy(np.concatenate(layout.key_places()))
-        return cls(of_queries, of_keys, key_places, torch.empty(max(key_lengths), 0))
+        return cls(cu_seqlens_q, cu_seqlens_k, key_places, torch.empty(max(key_lengths), 0))
 
 
 @dataclass

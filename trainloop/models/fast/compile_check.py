@@ -6,7 +6,7 @@ It uses the model's first layers with random weights. What it compiles is what t
 import copy
 import logging
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,42 +14,80 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainloop.config.config import Config
+from trainloop.data.cache import cache_root
 from trainloop.data.example import Tokens
 from trainloop.errors import describe
+from trainloop.models.blueprint import FEW_TOKENS, Blueprint
+from trainloop.models.causality import is_decoder
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.backbone import Backbone
-from trainloop.models.fast.compiling import Compiler
+from trainloop.models.fast.compiling import Compiler, keep_compiled_code_in
 from trainloop.models.fast.graphs import Graphs
 from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.scoring import balancing_weight_of
 from trainloop.models.fast.self_check import GRADIENT_TOLERANCE, ROW_LENGTH, probe_rows
+from trainloop.models.memory.model import RowShape
+from trainloop.models.quantisation import stays_quantised
 
 logger = logging.getLogger(__name__)
 
 # In 16 bits, no two ways to compute agree closely. So both are held against fp32, and compiled code may be off by so
 # many times as much as the fast path is.
 ROUNDING_ALLOWANCE = 3
+# In a trial pack. The compiler shapes its kernels for the first size that it meets, so that is a usual one, and the
+# same in a resume.
+TOKENS = {"cpu": 256, "cuda": 4096}
 
 Results = dict[str, Tensor]
 
 
 def with_compiling(
-    build_model: Callable[[], Any], fast_path: FastPath, setup: DeviceSetup, longest: int, may_capture: bool
-) -> FastPath | None:
-    """`fast_path` with as much of the two as gives its results. None if compiling does not."""
-    checked = None
+    fast_path: FastPath, blueprint: Blueprint, config: Config, setup: DeviceSetup, rows: RowShape, may_capture: bool
+) -> FastPath:
+    """`fast_path` with as much of the two as gives its results. Nothing is remembered: the run must compile anyway."""
+    if reason := _why_not_compile(fast_path, blueprint, config, setup):
+        logger.info("%s is not compiled, as %s.", blueprint.source.name, reason)
+        return fast_path
+
+    logger.info("Compiling the model's blocks. That may take a minute, and less in later runs.")
+    keep_compiled_code_in(cache_root(config.data.cache_dir) / "compiled")
+    # Compiled blocks gather the keys of shared prefixes in every pack or in none.
+    uncompiled = fast_path if rows.shared_prefix else fast_path.without("shared_prefixes")
+    compiled = uncompiled.adding("compile")
     try:
-        trial = _Trial(build_model(), fast_path, setup, longest)
-        trial.check(fast_path.adding("compile"))
-        checked = fast_path.adding("compile")
+        with torch.random.fork_rng(devices=[setup.device] if setup.device.type == "cuda" else []):
+            trial = _Trial(blueprint.shallow_model(setup), uncompiled, setup, rows.longest_sequence)
+        trial.check(compiled)
+        fast_path = compiled
         if may_capture:
             with _refusing_host_reads(setup.device):  # one would break a capture halfway
-                trial.run(trial.backbone(checked), setup)
-            trial.check(checked.adding("cuda_graph"))
-            checked = checked.adding("cuda_graph")
+                trial.run(trial.backbone(compiled), setup)
+            trial.check(compiled.adding("cuda_graph"))
+            fast_path = compiled.adding("cuda_graph")
     except Exception as error:  # the compiler has many ways to fail, and the run needs none of it
-        left_out = "CUDA graphs" if checked else "compiling"
+        left_out = "CUDA graphs" if fast_path == compiled else "compiling"
         logger.warning("Self-check: going on without %s. %s", left_out, describe(error).splitlines()[0])
-    return checked
+    return fast_path
+
+
+def _why_not_compile(fast_path: FastPath, blueprint: Blueprint, config: Config, setup: DeviceSetup) -> str | None:
+    skeleton = blueprint.skeleton
+    if blueprint.is_frozen:
+        return "none of its weights train"
+    if fast_path.layout != "packed" or not is_decoder(skeleton):
+        return "only a decoder on packed rows is"
+    if skeleton.can_generate() and not fast_path.chunked_head:
+        return "it runs its own forward, with its own head"
+    if setup.device.type != "cpu" and "varlen" not in fast_path.extras:
+        return "that needs the variable-length attention kernel: 16 bits, on an Ampere GPU or a later one"
+    if setup.gathers_per_module or setup.sequence_group:
+        return "its blocks talk to other ranks under ZeRO-3 and --sequence-parallel"
+    if config.model.load_in_4bit or stays_quantised(blueprint.source.config) or setup.precision == "fp8":
+        return "the start-up check cannot try that on quantised layers"
+    if balancing_weight_of(skeleton, config.model.router_aux_loss_coef):
+        return "the balancing loss of its experts needs hooks in its blocks"
+    return None
 
 
 class Mismatch(Exception):
@@ -60,7 +98,10 @@ class _Trial:
     def __init__(self, model: Any, fast_path: FastPath, setup: DeviceSetup, longest: int) -> None:
         self.model = model.train()
         self.setup = setup
-        rows = probe_rows(model, max(longest, ROW_LENGTH))  # over a few tokens, rounding would be a matter of luck
+        rows = probe_rows(model, longest)
+        while sum(map(len, rows)) < TOKENS.get(setup.device.type, TOKENS["cpu"]):
+            ids = torch.randint(FEW_TOKENS, (ROW_LENGTH,)).tolist()
+            rows.append(Tokens(ids, [True] * ROW_LENGTH))
         # The second pack has the size of the first, so it shows whatever was kept of the first one's bounds.
         self.packs = [rows, rows[::-1]]
         in_fp32 = Backbone(copy.deepcopy(model).float(), fast_path)

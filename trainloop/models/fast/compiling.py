@@ -18,10 +18,11 @@ from trainloop.models.miniature import text_layers
 
 logger = logging.getLogger(__name__)
 
-# The compiler shapes its kernels for one size. If that were the first to come, a resume would get other last bits.
-USUAL_TOKENS = 4096
 MOST_VARIANTS = 64  # of one class of block in a process, which may train many models. A run needs one for each kind.
-OPTIONS: dict[str, Any] = {"shape_padding": False}  # it would choose by a timing
+OPTIONS: dict[str, Any] = {
+    "shape_padding": False,  # it would choose by a timing
+    "triton.mix_order_reduction": False,  # it would compile again for packs on the other side of some size
+}
 
 
 class Compiler:
@@ -71,6 +72,7 @@ def _block_forward(self: Any, *args: Any, compiler: Compiler | None = None, **kw
 def _compiled(kind: Any) -> Callable[..., Any]:
     """Matrix products stay with cuBLAS, as nothing asks for `max_autotune`."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_VARIANTS)
+    torch._dynamo.config.optimize_ddp = False  # it cuts a block where DDP would reduce, and we reduce afterwards
     # Without transformers' wrapper, or switching recomputation on would compile again. Our class has its own.
     return torch.compile(inspect.unwrap(kind.forward), fullgraph=True, options=OPTIONS)
 
@@ -82,7 +84,7 @@ def _trains(block: nn.Module) -> bool:
 def _mark_sizes_as_variable(hidden: Tensor, kwargs: dict[str, Any]) -> None:
     for tensor in [hidden, *tree_leaves(kwargs.get("position_embeddings")), kwargs.get("position_ids")]:
         if tensor is not None and tensor.shape[:2] == hidden.shape[:2]:
-            torch._dynamo.mark_dynamic(tensor, 1, hint_override=USUAL_TOKENS)
+            torch._dynamo.mark_dynamic(tensor, 1)
     for tensor in kwargs["row_bounds"]:
         if tensor is not None:
-            torch._dynamo.mark_dynamic(tensor, 0, hint_override=USUAL_TOKENS)
+            torch._dynamo.mark_dynamic(tensor, 0)

@@ -5,7 +5,8 @@ The head and the task's loss run between the two, as ordinary code. So they may 
 
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,26 +53,30 @@ class CapturedPass:
     """Of one size. Its backward pass adds to the gradients that the parameters have now, in place."""
 
     hidden: Tensor
+    grad_hidden: Tensor
 
-    def __init__(self, pool: Pool, forward: Forward, parameters: dict[str, nn.Parameter], inputs: Inputs) -> None:
+    def __init__(self, forward: Forward, parameters: dict[str, nn.Parameter], inputs: Inputs) -> None:
+        self.forward = forward
+        self.parameters = parameters
         self.inputs = tree_map_only(Tensor, torch.clone, inputs)
 
-        def run_forward() -> None:
-            self.hidden = forward({name: _alias(parameter) for name, parameter in parameters.items()}, self.inputs)
+    def warm_up(self) -> None:
+        self._run_forward()
+        self.grad_hidden.zero_()  # so that the gradients stay as they are
+        self._run_backward()
 
-        def run_backward() -> None:
-            with torch.autocast(self.hidden.device.type, enabled=False):
-                self.hidden.backward(self.grad_hidden)
-            self.hidden = self.hidden.detach()
+    def capture(self, pool: Pool) -> None:
+        self.replay_forward = pool.capture(self._run_forward)
+        self.replay_backward = pool.capture(self._run_backward)
 
-        def warm_up() -> None:
-            run_forward()
-            self.grad_hidden = torch.zeros_like(self.hidden)  # so that the gradients stay as they are
-            run_backward()
+    def _run_forward(self) -> None:
+        self.hidden = self.forward({name: _alias(weight) for name, weight in self.parameters.items()}, self.inputs)
+        self.grad_hidden = torch.empty_like(self.hidden)
 
-        pool.warm_up(warm_up)
-        self.replay_forward = pool.capture(run_forward)
-        self.replay_backward = pool.capture(run_backward)
+    def _run_backward(self) -> None:
+        with torch.autocast(self.hidden.device.type, enabled=False):
+            self.hidden.backward(self.grad_hidden)
+        self.hidden = self.hidden.detach()
 
     def load(self, inputs: Inputs) -> None:
         for own, new in zip(_tensors(self.inputs), _tensors(inputs), strict=True):
@@ -79,7 +84,7 @@ class CapturedPass:
 
 
 @dataclass
-class Turn:
+class PendingBackward:
     """It lives from a forward's replay to its backward. Meanwhile the pool holds that pass's activations."""
 
     captured: CapturedPass
@@ -90,26 +95,26 @@ class Graphs:
 
     def __init__(self, falls_back: bool = True) -> None:
         self.falls_back = falls_back
-        self.has_given_up = False
+        self.is_off = False
         self.passes: dict[tuple[torch.Size, ...], CapturedPass] = {}
         self._pool: Pool | None = None
         self._most_tokens = 0
         self._parameters: dict[str, nn.Parameter] = {}
         self._addresses: list[int] = []
-        self._turn: Callable[[], Turn | None] = lambda: None
+        self._pending: Callable[[], PendingBackward | None] = lambda: None
 
     def replay(self, backbone: nn.Module, forward: Forward, inputs: Inputs) -> Tensor | None:
         """The hidden states, which hold until the next replay. None if this pass must run without a graph."""
-        if self.has_given_up or self._turn() is not None:
+        if self.is_off or self._pending() is not None:
             return None
-        self._follow_gradients(backbone)
+        self._clear_if_gradients_moved(backbone)
         captured = self._pass_for(forward, inputs)
         if captured is None:
             return None
         captured.load(inputs)
-        turn = Turn(captured)
-        self._turn = weakref.ref(turn)
-        return _Replay.apply(torch.empty(0, requires_grad=True), turn)
+        pending = PendingBackward(captured)
+        self._pending = weakref.ref(pending)
+        return _Replay.apply(torch.empty(0, requires_grad=True), pending)
 
     def clear(self) -> None:
         """Hands the pool's memory back. Later passes are captured anew."""
@@ -118,12 +123,20 @@ class Graphs:
             self._pool = None
             release_memory()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_off, self.is_off = self.is_off, True
+        try:
+            yield
+        finally:
+            self.is_off = was_off
+
     def give_up(self, reason: str) -> None:
         logger.warning("Going on without CUDA graphs, as %s.", reason)
-        self.has_given_up = True
+        self.is_off = True
         self.clear()
 
-    def _follow_gradients(self, backbone: nn.Module) -> None:
+    def _clear_if_gradients_moved(self, backbone: nn.Module) -> None:
         """A graph writes to fixed addresses. DDP moves the gradients once, into its buckets."""
         if not self._parameters:
             self._parameters = {name: weight for name, weight in backbone.named_parameters() if weight.requires_grad}
@@ -144,9 +157,8 @@ class Graphs:
         size = tuple(tensor.shape for tensor in _tensors(inputs))
         if size in self.passes or len(self.passes) == MOST_SIZES:
             return self.passes.get(size)
-        self._pool = self._pool or Pool()
         try:
-            self.passes[size] = CapturedPass(self._pool, forward, self._parameters, inputs)
+            self.passes[size] = self._captured(forward, inputs)
             return self.passes[size]
         except Exception as error:
             if not self.falls_back:
@@ -155,19 +167,27 @@ class Graphs:
         self.give_up(reason)  # outside the handler, whose traceback holds on to the activations
         return None
 
+    def _captured(self, forward: Forward, inputs: Inputs) -> CapturedPass:
+        captured = CapturedPass(forward, self._parameters, inputs)
+        if self._pool is None:  # a warm-up beside a full pool would need the activations' memory twice
+            self._pool = Pool()
+            self._pool.warm_up(captured.warm_up)
+        captured.capture(self._pool)
+        return captured
+
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, turn: Turn) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, pending: PendingBackward) -> Tensor:
         """`anchor` only makes autograd come back here."""
-        ctx.turn = turn
-        turn.captured.replay_forward()
-        return turn.captured.hidden.detach()
+        ctx.pending = pending
+        pending.captured.replay_forward()
+        return pending.captured.hidden.detach()
 
     @staticmethod
     def backward(ctx: Any, grad_hidden: Tensor) -> tuple[None, None]:
-        captured = ctx.turn.captured
-        del ctx.turn
+        captured = ctx.pending.captured
+        del ctx.pending
         captured.grad_hidden.copy_(grad_hidden)
         captured.replay_backward()
         return None, None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainloop.models.fast.linear import FoldedLoraLinear, OneDnnLinear
+from trainloop.models.fast.linear import FoldedLoraLinear, OneDnnLinear, TokenRowsLayer
 from trainloop.models.fast.swapping import own_class, swap_forward
 from trainloop.models.memory.long_rows import in_tiles
 
@@ -23,6 +23,9 @@ def install_folded_lora(model: Any) -> None:
     for module in _outside_head(model):
         if FoldedLoraLinear.fits(module):
             module.__class__ = FoldedLoraLinear
+    for module in model.modules():
+        if type(module) is TokenRowsLayer.replaces:
+            module.__class__ = TokenRowsLayer
 
 
 def install_fused_norm(model: Any) -> None:

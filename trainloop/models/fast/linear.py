@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from peft.tuners import lora
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
+from trainloop.models.fast.batch import to_device
 from trainloop.models.fast.matmul import product, transposed_product
 
 
@@ -46,6 +49,21 @@ class FoldedLoraLinear(lora.Linear):
         rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
         cast = [tensor if tensor is None else tensor.to(dtype) for tensor in tensors]
         return _Linear.apply(*cast, self.scaling["default"], rate, isinstance(base, OneDnnLinear))
+
+
+class TokenRowsLayer(TrainableTokensLayer):
+    """peft's own copies the added tokens' ids to the device in each forward. That waits, and cannot be captured."""
+
+    replaces = TrainableTokensLayer
+    _ids: Tensor | None = None
+
+    def get_merged_weights(self, active_adapters: Any) -> Tensor:
+        weight = self.base_layer.weight
+        if "default" not in active_adapters:
+            return weight
+        if self._ids is None or self._ids.device != weight.device:
+            self._ids = to_device(np.array(self.token_indices["default"]), weight.device)
+        return weight.index_copy(0, self._ids, self.trainable_tokens_delta["default"].to(weight))
 
 
 class _Linear(torch.autograd.Function):

@@ -41,6 +41,7 @@ def padded_to_size(inputs: dict[str, Any], shares_prefixes: bool) -> dict[str, A
 
 
 def is_padded_to_size(inputs: dict[str, Any]) -> bool:
+    """Only such a pack lacks the layout."""
     return "row_bounds" in inputs and "layout" not in inputs
 
 

@@ -17,7 +17,7 @@ from trainloop.models.fast.path import FastPath
 
 
 @dataclass(frozen=True)
-class Situation:
+class RunFacts:
     """All that decides whether a technique can pay in a run."""
 
     setup: DeviceSetup
@@ -40,20 +40,20 @@ class Situation:
 
 @dataclass(frozen=True)
 class Technique:
-    applies: Callable[[Situation], bool] = lambda run: True
+    applies: Callable[[RunFacts], bool] = lambda run: True
     install: Callable[[Any], None] = lambda model: None  # it swaps classes, so weights and their names stay as they are
     needs: str | None = None  # "packing" or "chunked_head"
-    checked_apart: bool = False  # it is no part of the check on the miniature, and of the path that this gives
-    needs_values: bool = False  # a dry run leaves it out, so it must keep no more memory than the plain layer does
+    skips_self_check: bool = False  # it is decided, and checked, at a later point
+    skipped_in_dry_run: bool = False  # it needs real values. It must keep no more memory than the plain layer.
     for_encoders: bool = False
 
 
-def _folding_applies(run: Situation) -> bool:
+def _folding_applies(run: RunFacts) -> bool:
     """A folded layer multiplies by the frozen weight itself. ZeRO-3 would not gather that, and fp8 would not apply."""
     return run.has_lora and not run.setup.gathers_per_module and run.setup.precision != "fp8"
 
 
-def _capture_applies(run: Situation) -> bool:
+def _capture_applies(run: RunFacts) -> bool:
     """A replay runs no Python: no engine's hooks, and nothing that a user's task may do to the model's layers."""
     return run.on_gpu and run.setup.sharding.kind == "none" and run.is_built_in_task and not run.setup.deterministic
 
@@ -66,21 +66,21 @@ TECHNIQUES = {
     "onednn": Technique(
         lambda run: run.prefers_onednn and run.setup.precision == "no",
         kernels.install_onednn,
-        needs_values=True,
+        skipped_in_dry_run=True,
         for_encoders=True,
     ),
     "folded_lora": Technique(_folding_applies, kernels.install_folded_lora, for_encoders=True),
-    "liger": Technique(lambda run: run.can_run_on_gpu("liger_kernel"), kernels.install_liger, needs_values=True),
+    "liger": Technique(lambda run: run.can_run_on_gpu("liger_kernel"), kernels.install_liger, skipped_in_dry_run=True),
     "fused_norm": Technique(install=kernels.install_fused_norm),
-    "blocked_attention": Technique(lambda run: run.prefers_onednn, needs="packing", needs_values=True),
+    "blocked_attention": Technique(lambda run: run.prefers_onednn, needs="packing", skipped_in_dry_run=True),
     "varlen": Technique(lambda run: run.setup.has_flash_attention and not run.has_attention_dropout, needs="packing"),
     "grouped_attention": Technique(lambda run: run.on_gpu, needs="packing"),
-    "fused_softmax": Technique(lambda run: run.can_run_on_gpu("triton"), needs="chunked_head", needs_values=True),
-    "compile": Technique(install=compile_blocks, checked_apart=True, needs_values=True),  # --compile decides
-    "cuda_graph": Technique(_capture_applies, checked_apart=True, needs_values=True),
-    "allocator": Technique(checked_apart=True),
-    "tiled_mlp": Technique(checked_apart=True),
-    "offloading": Technique(checked_apart=True),
+    "fused_softmax": Technique(lambda run: run.can_run_on_gpu("triton"), needs="chunked_head", skipped_in_dry_run=True),
+    "compile": Technique(install=compile_blocks, skips_self_check=True, skipped_in_dry_run=True),  # --compile decides
+    "cuda_graph": Technique(_capture_applies, skips_self_check=True, skipped_in_dry_run=True),
+    "allocator": Technique(skips_self_check=True),
+    "tiled_mlp": Technique(skips_self_check=True),
+    "offloading": Technique(skips_self_check=True),
 }
 
 
@@ -98,14 +98,14 @@ def possible_extras(fast_path: FastPath, allowed: frozenset[str]) -> frozenset[s
     for name in allowed - {"packing", "chunked_head"}:
         technique = TECHNIQUES[name]
         has_what_it_needs = technique.needs is None or technique.needs in _basics(fast_path)
-        if has_what_it_needs and not technique.checked_apart:
+        if has_what_it_needs and not technique.skips_self_check:
             extras.add(name)
     return frozenset(extras)
 
 
 def for_dry_run(fast_path: FastPath, in_4bit: bool) -> FastPath:
     """The dry run's weights are never in 4 bits, so its adapters would fold where the real ones do not."""
-    fast_path = fast_path.without(*(name for name, technique in TECHNIQUES.items() if technique.needs_values))
+    fast_path = fast_path.without(*(name for name, technique in TECHNIQUES.items() if technique.skipped_in_dry_run))
     return fast_path.without("folded_lora") if in_4bit else fast_path
 
 

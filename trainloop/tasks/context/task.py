@@ -152,7 +152,7 @@ class ContextToLora(CausalTask):
             generated = self.generator(batch["contexts"])
             stacked = self.generator.network.with_shared(generated)
             sums["l1"] = l1_terms(generated).sum()
-            sums["contexts"] = batch["weights"].new_tensor(len(batch["contexts"]))
+            sums["contexts"] = batch["weights"].new_full((), len(batch["contexts"]))
             sums["aux_loss"] = self.l1_weight * sums["l1"]
 
         needs_whole_vocabulary = teacher is not None or not self.training

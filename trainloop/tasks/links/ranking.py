@@ -12,7 +12,7 @@ def pool(hidden: Tensor, mask: Tensor, pooling: str) -> Tensor:
     if pooling == "mean":
         return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
     position = mask.argmax(1) if pooling == "cls" else mask.cumsum(1).argmax(1)
-    return hidden[torch.arange(len(hidden)), position]
+    return hidden[torch.arange(len(hidden), device=hidden.device), position]
 
 
 def similarities(queries: Tensor, keys: Tensor, similarity: str) -> Tensor:
