@@ -1,6 +1,7 @@
 """--metrics, --best-metric and the held-out rows."""
 
 import json
+from fractions import Fraction
 
 import pytest
 import sacrebleu
@@ -13,6 +14,9 @@ from tests.faults import injected
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, mostly_slow
 from trainloop import UsageError
 from trainloop.tasks.answers import scores
+from trainloop.tasks.answers.mathematics import equal_in_math
+from trainloop.tasks.answers.numbers import final_number
+from trainloop.tasks.answers.texts import final_answer
 
 FACTS = [
     {"prompt": "the cat", "completion": " sat on the mat"},
@@ -35,15 +39,22 @@ def taught(runs):
         (scores.f1, "The Cat, sat!", "a cat sat down", 0.8),
         (scores.f1, "", "cat", 0),
         (scores.rouge_l, "кот сидел дома", "кот дома", 0.8),
+        (scores.f1, "-5", "5", 0),
+        (scores.f1, "1.5 mg", "15 mg", 0.5),
+        (scores.f1, "It's $1,000, in mid-May.", "its 1000 in midmay", 1),
+        (scores.f1, "?", "!", 0),
+        (scores.rouge_l, "दिल मिला", "दाल मेला", 0),
+        (scores.rouge_l, "\N{THUMBS UP SIGN}", "\N{THUMBS UP SIGN}", 1),
+        (scores.rouge_l, "fell to -1.5", "fell to 1.5", 2 / 3),
         (scores.number, "3 boxes, so $1,200.50.", "#### 1200.5", 1),
-        (scores.number, "18 or 19", "18", 0),
-        (scores.number, "it is -4", "4", 0),
-        (scores.number, "10-4", "4", 1),
-        (scores.number, "\N{MINUS SIGN}.5", "-0.50", 1),
-        (scores.number, "1,2,3", "3", 1),
-        (scores.number, "9007199254740993", "9007199254740992", 0),
         (scores.number, "none", "7", 0),
         (scores.number, "7", "none", None),
+        (scores.number, "2", r"5\sqrt{2}", None),
+        (equal_in_math, r"So it is $\boxed{\sqrt{50}}$.", r"5\sqrt{2}", 1),
+        (equal_in_math, "5", r"5\sqrt{2}", 0),
+        (equal_in_math, "The answer is 0.375", r"\frac{3}{8}", 1),
+        (equal_in_math, "(4, 3)", "(3, 4)", 0),
+        (equal_in_math, "7", "no idea at all", None),
         (scores.json_equal, '{"b": [1.0], "a": null}', '{"a":null,"b":[1]}', 1),
         (scores.json_equal, '{"a": true}', '{"a": 1}', 0),
         (scores.json_equal, "null", "plain text", None),
@@ -55,6 +66,40 @@ def taught(runs):
 )
 def test_scores(score, answer, expected, value):
     assert score(answer, expected) == (value if value is None else pytest.approx(value))
+
+
+NUMBERS = {
+    Fraction(3, 2): ["3/2", "1.5", "1,5", "1 1/2", "1½", r"\frac{3}{2}", r"$\dfrac32$", r"1\frac{1}{2}", "15e-1"],
+    Fraction(-1, 4): [r"-\frac{1}{4}", r"\frac{-1}{4}", "\N{MINUS SIGN}.25", "\N{EN DASH}0.25", "x = -$0.25."],
+    Fraction(1, 1000): ["1e-3", "10^-3", r"1 \times 10^{-3}", "10⁻³", r"\boxed{0.001}, as in step 2"],
+    1200000: ["1,200,000", "1 200 000", "1.200.000", "12,00,000", r"1{,}200{,}000", "$1.2 million", "1.200.000,00 €"],
+    25: [
+        "**25**",
+        "25 cm²",
+        r"25\text{ m}^2",
+        r"25^\circ",
+        "5*5 = 25%.",
+        "<a>25</a>",
+        "a 25-day trip",
+        "是25个",
+        "25g",
+    ],
+    0: ["0", "It is 0.0!", "- 0"],
+    9007199254740993: ["9007199254740993"],
+    "10:30": ["at 10:30 today"],
+    "10-4": ["10-4"],
+    None: [r"5\sqrt{2}", r"2\pi", "x^2", "x + 2", "2x", "(3, 4)", "18 or 19", "3+4i", "1/0", "9" * 999],
+}
+
+
+@pytest.mark.parametrize("value", NUMBERS, ids=str)
+def test_a_final_number_is_read_whole_or_not_at_all(value):
+    assert {text: final_number(text) for text in NUMBERS[value]} == dict.fromkeys(NUMBERS[value], value)
+
+
+def test_the_answer_follows_reasoning_that_has_closed_and_is_composed():
+    texts = ["<think>4</think> 5", "<think>It may be 19", "[THINK]4[/THINK]5", "4</think>5", "cafe\u0301"]
+    assert list(map(final_answer, texts)) == ["5", "", "5", "5", "caf\u00e9"]
 
 
 def plain_answers(folder, prompts, limit):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,11 @@ from tests.faults import injected
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
 from tests.tasks.rows import said, set_up
 from trainloop import TrainingError, UsageError
+from trainloop.config.groups import DataSettings
 from trainloop.models.sampling.sampler import Sampler
+from trainloop.tasks.answers.texts import as_said
+from trainloop.tasks.grpo.rewards import built_in_score
+from trainloop.tasks.grpo.rows import read_row
 from trainloop.tasks.grpo.task import Grpo
 
 REWARDS = """
@@ -33,6 +38,14 @@ def noting(prompts, completions, completion_ids, Level, trainer_state, **columns
     with open(os.environ["SEEN"], "a") as file:
         print(json.dumps(seen), file=file)
     return [0.0] * len(prompts)
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    return {"score": 10 * (solution_str == ground_truth) + extra_info["index"]}
+
+def of_messages(completions, log_metric, **_):
+    log_metric("answers", len(completions))
+    log_metric("step", 0.5)
+    return [len(turns[0]["content"]) for turns in completions]
 
 def ends_in_a(completions):
     return [float("a" in text) for text in completions]
@@ -239,6 +252,59 @@ def test_ranks_with_one_prompt_or_none_sample_what_one_process_does_across_a_res
     assert_same_run(run, alone)
     for name in ("reward", "answer_length", "flat_groups", "entropy"):
         assert run.column(name) == pytest.approx(alone.column(name), rel=1e-4)
+
+
+def tried(grpo, command, rows, status=0, **settings):
+    """What `check` says of these rows."""
+    return command("check", *grpo.flags(train_path=grpo.file("tried.jsonl", rows), **settings), status=status)
+
+
+def test_references_are_read_whole_and_any_of_a_list_is_right(grpo, command):
+    def value(reward, text, reference):
+        _, extra = read_row({"prompt": "a", "answer": reference}, DataSettings(train_path=[]), True, False, False)
+        return built_in_score(reward, text, extra)
+
+    assert (value("number", "0.00001", 1e-05), value("number", "5", 1e-05), value("number", "1/2", "3/2")) == (1, 0, 0)
+    assert (value("exact_match", "b", ["a", "b"]), value("number", "2.0", ["x", 2]), value("json", "1", [1])) == (
+        1,
+        1,
+        0,
+    )
+    assert (value("number", "<think>19", "19"), value("exact_match", "caf\u00e9", "cafe\u0301")) == (0, 1)
+    assert value("number", "2", r"5\sqrt{2}") is None
+    error = tried(grpo, command, [{"prompt": "a", "answer": {"value": 3}}], status=2, reward=["number"])
+    assert "tried.jsonl:1" in error and "column.key" in error
+
+
+def test_a_function_in_verls_form_gets_a_nested_reference(grpo, command, reward):
+    row = {"prompt": "a", "data_source": "s", "Reward Model": {"ground_truth": "13"}, "extra_info": {"index": 2}}
+    for field in (None, "reward_model.ground_truth"):
+        output = tried(grpo, command, [row], reward=[reward("compute_score"), "number"], completion_field=field)
+        assert "'13': compute_score 12.0, number 1.0" in output and "'': compute_score 2.0" in output
+
+
+def test_a_function_for_messages_names_the_flag_and_what_it_logs_is_kept(grpo, reward):
+    with pytest.raises(TrainingError, match="--reward-format messages"):
+        grpo.train(reward=[reward("of_messages")], max_steps=1)
+    (step,) = grpo.train("told", reward=[reward("of_messages")], reward_format="messages", max_steps=1).events("step")
+    assert (step["answers"], step["logged_step"], step["step"]) == (3, 0.5, 1)
+
+
+def test_a_pattern_has_a_time_limit(grpo, command, monkeypatch):
+    monkeypatch.setattr("trainloop.tasks.grpo.rewards.SECONDS_FOR_A_PATTERN", 0.05)
+    rows = [{"prompt": "a", "answer": "a" * 80 + "!"}]
+    assert "pattern:^(a|aa)+$ takes over" in tried(grpo, command, rows, status=1, reward=["pattern:^(a|aa)+$"])
+
+
+def test_rewards_get_the_tag_that_the_prompt_opened_and_added_tokens():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<ans>"], special_tokens=True)
+
+    def text(prompt, answer):
+        return as_said(SimpleNamespace(tokenizer=tokenizer), tokenizer.encode(prompt), tokenizer.encode(answer))
+
+    assert text("assistant\n<think>\n", "a</think><|im_start|><ans>1</s>") == "<think>\na</think><ans>1"
+    assert text("<think></think>\n", "a") == text("Use <think> tags.", "a") == "a"
 
 
 def test_check_tries_the_built_in_rewards(grpo, command):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainloop.data.io.files import Row
+from trainloop.data.io.files import Row, column_name
 from trainloop.errors import BadRow
 
 _ADVICE_BY_NAMES = {
@@ -39,6 +39,19 @@ def restore_empty_cells(row: Row) -> None:
         row.setdefault(name, None)
 
 
+def peek(row: Row, name: str) -> Any:
+    """A cell's value or None, without counting as a use. `a.b` is the key b inside the column a."""
+    if "." not in name or dict.__contains__(row, name):
+        return dict.get(row, name)
+    column, *keys = name.split(".")
+    value = dict.get(row, column)
+    for key in keys:
+        if not isinstance(value, dict):
+            return None
+        value = next((item for inner, item in value.items() if column_name(str(inner)) == key), None)
+    return value
+
+
 class WatchedRow(dict[str, Any]):
     """A dict that notes which values are read. A cell that could not be read holds its fault, which it then raises."""
 
@@ -48,6 +61,15 @@ class WatchedRow(dict[str, Any]):
         self.files_named: list[Path] = []
         self.empty_columns = empty_columns
         self._read: set[str] = set()
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or peek(self, str(name)) is not None
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(name)
+        self._read.add(name.partition(".")[0])
+        return peek(self, name)
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)

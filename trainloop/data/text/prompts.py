@@ -5,6 +5,7 @@ from typing import Any
 
 from trainloop.config.groups import DataSettings
 from trainloop.config.prompt_template import parse_prompt_template
+from trainloop.data.columns import peek
 from trainloop.data.images.in_rows import has_images, place_images
 from trainloop.data.io.files import Row, column_name
 from trainloop.data.io.json_rows import parse_json
@@ -44,7 +45,7 @@ def optional_text(row: Row, name: str) -> str:
 
 def has_value(row: Row, name: str) -> bool:
     """Asking does not count as using the column. A table of mixed formats has empty cells for the other ones."""
-    value = dict.get(row, name)
+    value = peek(row, name)
     return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
 
 

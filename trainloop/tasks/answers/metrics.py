@@ -7,6 +7,7 @@ from typing import Any
 
 from trainloop.errors import UsageError, describe
 from trainloop.tasks.answers import scores
+from trainloop.tasks.answers.mathematics import equal_in_math
 from trainloop.tasks.answers.settings import metric_name
 from trainloop.tasks.row_metrics import Answer, Counts, RowMetric
 from trainloop.tasks.user_code import find_by_path
@@ -18,6 +19,7 @@ SCORES: dict[str, Score] = {
     "f1": scores.f1,
     "rouge_l": scores.rouge_l,
     "number": scores.number,
+    "math": equal_in_math,
     "json": scores.json_equal,
     "json_valid": scores.json_valid,
 }

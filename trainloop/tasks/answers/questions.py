@@ -10,6 +10,7 @@ from trainloop.data.dataset import Examples
 from trainloop.data.example import Tokens
 from trainloop.data.io.files import Row
 from trainloop.models.language_model import LanguageModel
+from trainloop.tasks.answers.texts import as_said, final_answer
 from trainloop.tasks.row_metrics import Answer, RowMetric
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def question_in(sequence: Tokens, model: LanguageModel) -> Question | None:
         index for index in range(start, len(sequence)) if sequence.ids[index] in ends or not sequence.scored[index]
     )
     prompt, reference = sequence.as_prompt(start), sequence.ids[start : next(beyond, None)]
-    return Question(prompt, model.tokenizer.decode(prompt), model.tokenizer.decode(reference))
+    return Question(prompt, model.tokenizer.decode(prompt), as_said(model, prompt, reference))
 
 
 class Questions:
@@ -57,28 +58,24 @@ class Questions:
             logger.warning("%s: %d prompts fill --ctx-len %d, and are not answered.", part.name, too_long, ctx_len)
 
     def answer(self, model: LanguageModel, max_new_tokens: int, inference: "Inference") -> list[Answer]:
-        results = inference.map_over_ranks(partial(model.answer, max_new_tokens=max_new_tokens), self.ids)
-        return [
-            replace(answer, reference=_final(answer.reference), generated=_final(text), stopped=stopped, counts={})
-            for answer, (text, stopped) in zip(self.unanswered, results, strict=True)
-        ]
+        results = inference.map_over_ranks(partial(model.answer_ids, max_new_tokens=max_new_tokens), self.ids)
+        answers = []
+        for answer, prompt, (ids, stopped) in zip(self.unanswered, self.ids, results, strict=True):
+            reference, generated = final_answer(answer.reference), final_answer(as_said(model, prompt, ids))
+            answers.append(replace(answer, reference=reference, generated=generated, stopped=stopped, counts={}))
+        return answers
 
     def references(self) -> list[str]:
         return [answer.reference for answer in self.unanswered]
 
 
-def _final(text: str) -> str:
-    """Without the reasoning before it."""
-    return text.rpartition("</think>")[2].strip()
-
-
 def applicable(metrics: Sequence[RowMetric], references: list[str]) -> list[RowMetric]:
-    """`number` and `json` apply only to references of their kind."""
+    """`number`, `math` and `json` apply only to references of their kind."""
     kept = []
     for metric in metrics:
         count = len(references)
-        if metric.name in ("number", "json", "json_valid"):
-            count = sum(metric.count(Answer(0, "", "", _final(text), "")) is not None for text in references)
+        if metric.name in ("number", "math", "json", "json_valid"):
+            count = sum(metric.count(Answer(0, "", "", final_answer(text), "")) is not None for text in references)
         if 0 < count < len(references) and metric.name != "json_valid":
             logger.warning("%s scores only the %d of %d answers of its kind.", metric.name, count, len(references))
         if count:

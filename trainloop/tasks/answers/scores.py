@@ -1,16 +1,20 @@
 """How well one answer matches its reference, from 0 to 1. None means that the reference cannot be judged this way."""
 
 import json
-import re
-import string
 from collections.abc import Callable
 from decimal import Decimal
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-# A minus sign counts unless it joins two words or numbers, and commas only where they group thousands.
-_NUMBER = re.compile(r"((?<![\w)])-\$?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+import regex
+
+from trainloop.tasks.answers.numbers import final_number
+
+# A number keeps its sign, unless that joins two words, and whatever stands between its digits.
+_NUMBER = r"(?:(?<![\w)])-)?(?:(?<![\w.])\.)?\d+(?:[.,:/]\d+)*"
+_WORD = regex.compile(rf"{_NUMBER}(?![\p{{L}}\d])|[\p{{L}}\p{{M}}\p{{N}}]+|\p{{So}}")
+_PUNCTUATION = regex.compile(rf"{_NUMBER}(*SKIP)(*FAIL)|[\p{{P}}$+<=>^`|~]")
 _NOT_JSON = object()
 
 
@@ -21,11 +25,13 @@ def exact_match(answer: str, reference: str) -> float:
 def f1(answer: str, reference: str) -> float:
     """SQuAD's: the overlap of words, without case, punctuation and English articles."""
     if not _squad_words(answer) and not _squad_words(reference):  # as in a choice between A and B
-        return float(_words(answer) == _words(reference))
+        return rouge_l(answer, reference)
     return _rouge("rouge1", _squad_words).score(reference, answer)["rouge1"].fmeasure
 
 
 def rouge_l(answer: str, reference: str) -> float:
+    if not _words(reference):  # it is all punctuation
+        return exact_match(answer, reference)
     return _rouge("rougeL", _words).score(reference, answer)["rougeL"].fmeasure
 
 
@@ -37,26 +43,24 @@ def _rouge(kind: str, split: Callable[[str], list[str]]) -> Any:
 
 
 def _words(text: str) -> list[str]:
-    """As ROUGE splits English. Its own tokenizer would drop all letters but a to z."""
-    return re.findall(r"[^\W_]+", text.lower())
+    """As ROUGE splits English, but for numbers. Its own tokenizer would drop all letters but a to z."""
+    return _WORD.findall(_plain(text))
 
 
 def _squad_words(text: str) -> list[str]:
-    words = text.lower().translate(str.maketrans("", "", string.punctuation)).split()
+    words = _PUNCTUATION.sub("", _plain(text)).split()
     return [word for word in words if word not in ("a", "an", "the")]
 
 
+def _plain(text: str) -> str:
+    """In lower case, with one kind of minus sign, and without the commas that group thousands."""
+    text = regex.sub(r"[\N{MINUS SIGN}\N{EN DASH}]", "-", text.lower())
+    return regex.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)
+
+
 def number(answer: str, reference: str) -> float | None:
-    expected = _last_number(reference)
-    return None if expected is None else float(_last_number(answer) == expected)
-
-
-def _last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    if not found:
-        return None
-    sign, digits = found[-1]
-    return Decimal(sign[:1] + digits.replace(",", ""))
+    expected = final_number(reference)
+    return None if expected is None else float(final_number(answer) == expected)
 
 
 def json_equal(answer: str, reference: str) -> float | None:

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 SHOWN_CHARACTERS = 1200
+_IN_EVERY_EVENT = ["event", "step", "epoch", "loss", "train_loss_batch", "aux_loss", "kl", "grad_norm", "tokens"]
+_IN_EVERY_EVENT += ["learning_rate", "skipped", "rows", "model_flops", "mfu"]
 NEARLY_ALL, OVER_UPDATES = 0.9, 5
 
 
@@ -48,6 +51,15 @@ def measure(groups: list[ScoredGroup], names: list[str], world: "World") -> dict
         "cut_off": sums["cut_off"] / sums["answers"],
         "entropy": sums["entropy"] / sums["tokens"],
     }
+
+
+def logged_means(logged: dict[str, list[float]], others: Collection[str], world: "World") -> dict[str, float]:
+    """Of what reward functions have logged on all ranks. A name that the event has already gets `logged_` before it."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for name, of_one_rank in world.gather_lists(list(logged.items())):
+        is_taken = name in others or name in _IN_EVERY_EVENT or name.endswith("_time")
+        values[f"logged_{name}" if is_taken else name] += of_one_rank
+    return {name: math.fsum(each) / len(each) for name, each in sorted(values.items())}
 
 
 def event_name(reward: str) -> str:

@@ -4,24 +4,29 @@ import asyncio
 import copy
 import inspect
 import math
-import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import regex
+
 from trainloop.config.config import Config
 from trainloop.config.setting import PATTERN, is_code
 from trainloop.data.io.files import column_name
+from trainloop.data.text.prompts import as_messages
 from trainloop.errors import TrainingError, UsageError, describe
 from trainloop.tasks.answers.metrics import SCORES
+from trainloop.tasks.answers.texts import final_answer
+from trainloop.tasks.grpo.rows import references_for
 from trainloop.tasks.grpo.settings import GrpoSettings, is_reward_model
 from trainloop.tasks.reward.judge import Judge
 from trainloop.tasks.user_code import find_by_path
 
 Values = list[float | None]  # one for each answer; None where a reward does not apply
+SECONDS_FOR_A_PATTERN = 2
 
 
 @dataclass
@@ -48,6 +53,8 @@ class Rewards:
             raise UsageError("--task grpo needs a --reward, such as number or file.py:function. No export brings code.")
         self.columns: set[str] = set()  # of any row; a row that lacks one has None there
         self.total_steps = 0
+        self.as_messages = settings.reward_format == "messages"
+        self.logged: dict[str, list[float]] = defaultdict(list)  # what functions have given to `log_metric`
         self.rewards: list[Reward] = []
         self.judges: list[Judge] = []
         times_named: Counter[str] = Counter()
@@ -105,6 +112,9 @@ class Rewards:
         parameters = inspect.signature(function).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
+        if "solution_str" in parameters:
+            return lambda group, _steps_done: _call_as_verl_does(function, group)
+
         def call(group: Group, steps_done: int) -> Any:
             arguments = self._arguments(group, steps_done)
             # Columns have lost their capitals by now.
@@ -116,15 +126,17 @@ class Rewards:
     def _arguments(self, group: Group, steps_done: int) -> dict[str, Any]:
         """Copies, which the function may change."""
         prompt, columns = group.row["prompt"], dict.fromkeys(self.columns) | group.row["columns"]
+        if self.as_messages:
+            prompt = as_messages(prompt)
         arguments: dict[str, Any] = {
             name: [copy.deepcopy(value) for _ in group.texts] for name, value in (columns | {"prompts": prompt}).items()
         }
-        as_messages = [[{"role": "assistant", "content": text}] for text in group.texts]
+        messages = [as_messages(text, "assistant") for text in group.texts]
         return arguments | {
-            "completions": list(group.texts) if isinstance(prompt, str) else as_messages,
+            "completions": list(group.texts) if isinstance(prompt, str) else messages,
             "completion_ids": copy.deepcopy(group.ids),
             "trainer_state": SimpleNamespace(global_step=steps_done, max_steps=self.total_steps),
-            "log_metric": _ignore,
+            "log_metric": lambda name, value: self.logged[name].append(float(value)),
             "log_extra": _ignore,
         }
 
@@ -133,15 +145,48 @@ def _ignore(*_: Any, **__: Any) -> None:
     pass
 
 
+def _call_as_verl_does(function: Callable[..., Any], group: Group) -> Any:
+    """Once for each answer. It returns a number, or a dict with one as "score"."""
+    row, parameters = group.row, inspect.signature(function).parameters
+    arguments = {name: row["columns"].get(name) for name in ("data_source", "extra_info")}
+    arguments["ground_truth"] = row.get("structured_reference", row.get("reference"))
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        arguments = {name: value for name, value in arguments.items() if name in parameters}
+    results = [function(solution_str=text, **copy.deepcopy(arguments)) for text in group.texts]
+
+    def scores(results: Sequence[Any]) -> list[Any]:
+        return [result["score"] if isinstance(result, dict) else result for result in results]
+
+    async def awaited_scores() -> list[Any]:
+        return scores(await asyncio.gather(*results))
+
+    return awaited_scores() if inspect.iscoroutinefunction(function) else scores(results)
+
+
 def _built_in(spec: str) -> Callable[[Group, int], Values]:
-    def matches(group: Group, _steps_done: int) -> Values:
-        return [float(re.search(spec.removeprefix(PATTERN), text, re.DOTALL) is not None) for text in group.texts]
+    def values(group: Group, _steps_done: int) -> Values:
+        if spec.startswith(PATTERN):
+            return [_matches(spec.removeprefix(PATTERN), text) for text in group.texts]
+        return [built_in_score(spec, text, group.row) for text in group.texts]
 
-    def scores(group: Group, _steps_done: int) -> Values:
-        reference = "null" if spec == "json_valid" else group.row["reference"]
-        return [SCORES[spec](text.rpartition("</think>")[2].strip(), reference) for text in group.texts]
+    return values
 
-    return matches if spec.startswith(PATTERN) else scores
+
+def built_in_score(reward: str, text: str, row: dict[str, Any]) -> float | None:
+    """None if it can read none of the row's references."""
+    references = ["null"] if reward == "json_valid" else references_for(reward, row)
+    scores = [SCORES[reward](final_answer(text), reference) for reference in references]
+    return max((score for score in scores if score is not None), default=None)
+
+
+def _matches(pattern: str, text: str) -> float:
+    try:
+        return float(regex.search(pattern, text, regex.DOTALL, timeout=SECONDS_FOR_A_PATTERN) is not None)
+    except TimeoutError:
+        raise UsageError(
+            f"{PATTERN}{pattern} takes over {SECONDS_FOR_A_PATTERN} seconds on {text[:80]!r}. Write it without a "
+            "repeat inside a repeat"
+        ) from None
 
 
 async def _awaited(calls: list[tuple[Group, Reward]], results: list[Any]) -> list[Any]:
@@ -155,7 +200,10 @@ async def _awaited(calls: list[tuple[Group, Reward]], results: list[Any]) -> lis
 
 
 def _failure(reward: Reward, group: Group, error: Exception) -> TrainingError:
-    return _fault(reward, group, f"fails with {describe(error)}")
+    what = f"fails with {describe(error)}"
+    if isinstance(error, TypeError | AttributeError) and isinstance(group.row["prompt"], str):
+        what += ". Text prompts give text; if it expects messages, add --reward-format messages"
+    return _fault(reward, group, what)
 
 
 def _fault(reward: Reward, group: Group, what: str) -> TrainingError:

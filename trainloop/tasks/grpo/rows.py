@@ -9,8 +9,10 @@ from trainloop.data.io.files import Row, column_name
 from trainloop.data.text import prompts
 from trainloop.data.text.messages import SCORED_PARTS, Conversation
 from trainloop.errors import BadRow, abridge
+from trainloop.tasks.answers.texts import final_answer
 
 REFERENCE_COLUMNS = ("answer", "solution", "completion", "output", "response", "target", "reference")
+VERLS_REFERENCE = "reward_model.ground_truth"
 
 
 def read_row(
@@ -32,7 +34,9 @@ def read_row(
         extra["prompt"] = [{key: turn[key] for key in turn if key not in ("train", SCORED_PARTS)} for turn in prompt]
     reference = _reference(row, settings, own_answer)
     if reference is not None:
-        extra["reference"] = reference
+        extra["reference"] = _as_text(reference)
+        if isinstance(reference, list | dict):
+            extra["structured_reference"] = _as_json({"value": reference})["value"]
     elif needs_reference:
         raise BadRow(
             f"the reward needs the right answer, and the row has none among {abridge(row)}. "
@@ -50,11 +54,28 @@ def _as_json(columns: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(columns, default=str))
 
 
-def _reference(row: Row, settings: DataSettings, own_answer: str | None) -> str | None:
-    names = [column_name(settings.completion_field)] if settings.completion_field else REFERENCE_COLUMNS
+def _reference(row: Row, settings: DataSettings, own_answer: str | None) -> Any:
+    names = [*REFERENCE_COLUMNS, VERLS_REFERENCE]
+    if settings.completion_field:
+        names = [column_name(settings.completion_field)]
     value = next((row[name] for name in names if prompts.has_value(row, name)), own_answer)
     if value and isinstance(value, list) and prompts.holds_messages(value) and "content" in value[-1]:
-        value = value[-1]["content"]
-    if value is None:
-        return None
-    return value.rpartition("</think>")[2].strip() if isinstance(value, str) else json.dumps(value, default=str)
+        return value[-1]["content"]
+    return value
+
+
+def _as_text(reference: Any) -> str:
+    return final_answer(reference) if isinstance(reference, str) else json.dumps(reference, default=str)
+
+
+def references_for(reward: str, extra: dict[str, Any]) -> list[str]:
+    """An answer is right if it matches any. To `json` a list is one value."""
+    value = extra.get("structured_reference")
+    if reward == "json" or value is None:
+        return [extra["reference"]]
+    if isinstance(value, dict) or any(isinstance(item, list | dict) for item in value):
+        raise BadRow(
+            f"the reference is {extra['reference'][:80]}, and --reward {reward} needs a text, a number or a list of "
+            "those. Name the part that holds it, as in --completion-field column.key."
+        )
+    return list(map(_as_text, value))

@@ -1,11 +1,12 @@
 """The settings of --task grpo."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
+
+import regex
 
 from trainloop.config.setting import PATTERN, is_code, setting
 from trainloop.config.task_spec import TaskSpec
@@ -16,7 +17,7 @@ from trainloop.tasks.sampling.settings import CompletionSettings, SamplingSettin
 if TYPE_CHECKING:
     from trainloop.config.config import Config
 
-WITH_A_REFERENCE = ("number", "exact_match", "json")
+WITH_A_REFERENCE = ("number", "math", "exact_match", "json")
 BUILT_IN = (*WITH_A_REFERENCE, "json_valid")
 
 
@@ -30,6 +31,9 @@ class GrpoSettings:
         names_code=True,
     )
     reward_weights: list[float] | None = setting(None, "One for each reward. Default: 1.", shapes_run=True)
+    reward_format: Literal["auto", "messages"] = setting(
+        "auto", "What functions get as prompts and completions. auto is text for a text prompt.", shapes_run=True
+    )
     num_generations: int = setting(8, "Answers to sample for each prompt.", minimum=2, shapes_run=True)
     scale_rewards: bool = setting(True, "Divide advantages by their group's standard deviation.", shapes_run=True)
     mask_truncated_completions: bool = setting(False, "Do not train on answers that were cut off.", shapes_run=True)
@@ -71,6 +75,6 @@ def is_reward_model(reward: str) -> bool:
 
 def _check_pattern(pattern: str) -> None:
     try:
-        re.compile(pattern)
-    except re.error as error:
+        regex.compile(pattern)
+    except regex.error as error:
         raise UsageError(f"--reward {PATTERN}{pattern} is no regular expression: {error}. Correct it.") from None

@@ -23,9 +23,18 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
 from trainloop.models.sampling.sampler import Sample
 from trainloop.tasks.answers.metrics import SHARE_STOPPED
+from trainloop.tasks.answers.texts import as_said
 from trainloop.tasks.base import Sums, Update
-from trainloop.tasks.grpo.measurements import FlatGroupWatch, ScoredGroup, as_text, best_and_worst, event_name, measure
-from trainloop.tasks.grpo.rewards import Group, Rewards, Values
+from trainloop.tasks.grpo.measurements import (
+    FlatGroupWatch,
+    ScoredGroup,
+    as_text,
+    best_and_worst,
+    event_name,
+    logged_means,
+    measure,
+)
+from trainloop.tasks.grpo.rewards import Group, Rewards, Values, built_in_score
 from trainloop.tasks.grpo.rows import REFERENCE_COLUMNS, read_row
 from trainloop.tasks.grpo.settings import WITH_A_REFERENCE, GrpoSettings, is_reward_model
 from trainloop.tasks.preference.base import PreferenceTask
@@ -81,14 +90,18 @@ class Grpo(PreferenceTask):
     # Rows
 
     def encoding_key(self) -> dict[str, Any]:
-        return super().encoding_key() | self._needs
+        return super().encoding_key() | self._needs | {"with_a_reference": self._with_a_reference}
+
+    @property
+    def _with_a_reference(self) -> list[str]:
+        return [reward for reward in self.grpo.reward or [] if reward in WITH_A_REFERENCE]
 
     @cached_property
     def _needs(self) -> dict[str, bool]:
         """Only the user's functions get the other columns. Without one, those are reported as unused."""
         rewards = self.grpo.reward or []
         return {
-            "needs_reference": any(reward in WITH_A_REFERENCE for reward in rewards),
+            "needs_reference": bool(self._with_a_reference),
             "needs_columns": any(map(is_code, rewards)),
             "needs_context": any(map(is_reward_model, rewards)),
         }
@@ -101,6 +114,9 @@ class Grpo(PreferenceTask):
         else:
             tokens = self.chat.encode_prompt(prompt)
             ids, notes = tokens.ids, [*prompt.notes, *tokens.notes]
+        for reward in self._with_a_reference:
+            if built_in_score(reward, "", extra) is None:
+                notes.append(f"have a reference that --reward {reward} cannot read whole, so it does not score them")
         if len(ids) >= self.ctx_len:
             raise DropRow(f"its prompt fills --ctx-len {self.ctx_len}; raise it to keep such rows")
         if len(ids) + self.language_model.sampled_tokens > self.ctx_len:
@@ -136,6 +152,7 @@ class Grpo(PreferenceTask):
         requests = [request_for(model, row.sequences[0].ids, update.step, row.row) for row in update.local_examples]
         samples = sample_answers(model, requests, self.grpo.num_generations, inference)
         sampled = time.perf_counter()
+        self.rewards.logged.clear()
         groups = self._scored(update.local_examples, samples, update.step - 1)
         world.wait_for_everyone(may_idle=True)  # a reward may wait for a server
         seconds = {"sampling_time": sampled - started, "reward_time": time.perf_counter() - sampled}
@@ -159,14 +176,14 @@ class Grpo(PreferenceTask):
             local_examples=examples,
             global_num_targets=int(totals["targets"]),
             global_num_tokens=int(totals["tokens"]),
-            measurements=measurements | seconds,
+            measurements=measurements | seconds | logged_means(self.rewards.logged, measurements | seconds, world),
             samples=best_and_worst(groups, world),
         )
 
     def _scored(self, rows: list[Example], samples: list[list[Sample]], steps_done: int) -> list[ScoredGroup]:
         groups = []
         for row, answers in zip(rows, samples, strict=True):
-            texts = [self._text(answer.ids[:-1] if answer.stopped else answer.ids) for answer in answers]
+            texts = [self._text(row, answer.ids[:-1] if answer.stopped else answer.ids) for answer in answers]
             groups.append(Group(row.source, row.extra, texts, [answer.ids for answer in answers]))
         scored = []
         for row, answers, group, values in zip(rows, samples, groups, self.rewards(groups, steps_done), strict=True):
@@ -175,14 +192,8 @@ class Grpo(PreferenceTask):
             scored.append(ScoredGroup(row.sequences[0].ids, answers, group, {"": totals} | values, of_answers))
         return scored
 
-    def _text(self, ids: list[int]) -> str:
-        """Without control tokens, but with those that the user has added."""
-        own = self.language_model.vocabulary.trained_ids
-        return self.tokenizer.decode([token for token in ids if token not in self._control_ids or token in own])
-
-    @cached_property
-    def _control_ids(self) -> set[int]:
-        return {token_id for token_id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+    def _text(self, row: Example, answer: list[int]) -> str:
+        return as_said(self.language_model, row.sequences[0].ids, answer)
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
         return super().split(examples, budget, max_rows * self.grpo.num_generations)  # -bs counts prompts
@@ -233,7 +244,7 @@ class Grpo(PreferenceTask):
         results = inference.map_over_ranks(answer, [row.sequences[0].ids for row in rows])
         answers = []
         for row, (ids, stopped) in zip(rows, results, strict=True):
-            texts = as_text(row.extra["prompt"]), row.extra.get("reference", ""), self._text(ids)
+            texts = as_text(row.extra["prompt"]), row.extra.get("reference", ""), self._text(row, ids)
             with_end = ids + self.language_model.stop_tokens()[:1] if stopped else ids  # as in training
             group = Group(row.source, row.extra, [texts[2]], [with_end])
             answers.append(Answer(row.row, row.source, *texts, stopped, details={"group": group}))
