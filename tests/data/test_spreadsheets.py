@@ -1,15 +1,21 @@
 """Cells arrive as the user sees them."""
 
 import datetime
+import time
 import zipfile
 
 import openpyxl
+import PIL.Image
 import pytest
+from openpyxl.drawing.image import Image
+from openpyxl.styles import Font
 
 from tests.data.test_cache import encoded
 from tests.data.test_readers import ROWS, read
 from trainloop import UsageError
 from trainloop.data.io import spreadsheets
+from trainloop.data.io.label_columns import NumberColumn
+from trainloop.data.io.readers import Reader
 
 MOMENT = datetime.datetime(2024, 3, 9, 14, 5, 7)
 # What LibreOffice shows, apart from the local date, which is ISO's here.
@@ -102,3 +108,130 @@ def test_a_workbook_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(spreadsheets, "MAX_UNPACKED_BYTES", 1000)
     with pytest.raises(UsageError, match="more than the limit"):
         read(workbook(tmp_path / "a.xlsx", rows=[["text"], ["a"]]))
+
+
+TABLE = [["prompt", "completion"], *[[f"q{index}", f"a{index}"] for index in range(4)]]
+SCORES = [["text", "label"], ["a", 0.5], ["b", 2], ["c", 1.5], ["d", 3]]
+
+
+def edited(tmp_path, rows, edit=lambda sheet: None, columns=("prompt", "completion", "text", "label")):
+    """The rows by their lines, with a fault as its message, and the remarks."""
+    book = openpyxl.Workbook()
+    for cells in rows:
+        book.active.append(cells)
+    edit(book.active)
+    book.save(tmp_path / "a.xlsx")
+    reader = Reader(str(tmp_path / "a.xlsx"), columns)
+    found = {line: row if isinstance(row, dict) else str(row) for _, (line, row, _) in reader}
+    return found, " ".join(reader.describe_remarks())
+
+
+def test_what_is_hidden_or_struck_out_is_left_out_and_counted(tmp_path):
+    def hide(sheet):
+        sheet.row_dimensions[3].hidden = True
+        sheet.column_dimensions.group("C", "D", hidden=True)
+        for cell in sheet[4]:
+            cell.font = Font(strike=True)
+        sheet["B5"].font = Font(strike=True)
+
+    rows, remarks = edited(tmp_path, [[*cells, "system", "weight"] for cells in TABLE], hide)
+    assert list(rows) == [2, 5] and rows[2] == {"prompt": "q0", "completion": "a0"}
+    assert "B5 is struck out" in str(rows[5]["completion"])
+    assert "hidden rows are left out: 1 (line 3)" in remarks and "hidden columns are left out: C, D" in remarks
+    assert "struck-out rows are left out: 1 (line 4)" in remarks
+
+
+def test_a_hidden_sheet_is_read_only_by_name_and_an_error_tells_of_it(runs, tmp_path):
+    def add_hidden(sheet):
+        old = sheet.parent.create_sheet("Old")
+        old.sheet_state = "hidden"
+        for cells in TABLE:
+            old.append(cells)
+
+    assert edited(tmp_path, [["Frage", "Antwort"], ["q", "a"]], add_hidden)[0] == {2: {"frage": "q", "antwort": "a"}}
+    assert len(read(tmp_path / "a.xlsx", sheet="Old")) == 4
+    with pytest.raises(UsageError, match="hidden sheets are left out: Old"):
+        encoded(runs, train_path=tmp_path / "a.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("below", "outcome"),
+    [
+        ([[], ["Notes", "Checked on Friday"], ["Anna", "agrees"]], "left out"),
+        ([[], ["Exported in March"], [], [None, "Source: the shop"]], "left out"),
+        ([[], ["Checked by", "Anna"]], "refused"),
+        ([[], ["q", "a"], ["q", "a"]], "read"),
+        ([[], ["q", "a"], [], ["q", "a"]], "read"),
+        ([["Notes", "What one writes down"]], "read"),
+    ],
+)
+def test_notes_below_the_table(tmp_path, below, outcome):
+    rows, remarks = edited(tmp_path, TABLE + below)
+    expected = {"left out": [], "refused": [str], "read": [dict] * sum(map(bool, below))}[outcome]
+    assert [type(row) for row in rows.values()] == [dict] * 4 + expected
+    assert ("notes below the table are left out: 2" in remarks) == (outcome == "left out")
+
+
+@pytest.mark.parametrize(
+    ("below", "refused"),
+    [
+        ([["Total", 5]], [6]),
+        ([["All shops", 7]], [6]),
+        ([["East total", 7], ["e", 1], ["f", 3], ["Subtotal", 4], ["g", 1]], [6, 9]),
+        ([["Sum:", 7], ["Average", 1.75]], [6, 7]),
+        ([["Average", 3], ["Total disaster", 1]], []),
+    ],
+)
+def test_a_typed_total_is_refused_by_line(tmp_path, below, refused):
+    rows, _ = edited(tmp_path, SCORES + below)
+    assert [line for line, row in rows.items() if "looks like a total" in row] == refused
+    (tmp_path / "a.csv").write_text("".join(f"{text},{label}\n" for text, label in SCORES + below))
+    records = [record for _, record in Reader(str(tmp_path / "a.csv"), SCORES[0])]
+    assert [record.line for record in records if not isinstance(record.row, dict)] == refused
+
+
+def test_a_total_with_a_formula_is_left_out(tmp_path):
+    rows, remarks = edited(tmp_path, [*SCORES, ["Everything", "=SUM(B2:B5)"], ["e", "=SUM(C2:C5)"]])
+    assert list(rows) == [2, 3, 4, 5, 7] and "totals are left out: 1 (line 6)" in remarks
+
+
+def test_a_merged_cell_fills_its_rows_and_makes_no_new_ones(tmp_path):
+    def merge(sheet):
+        for cells in ("A2:A4", "A5:A6", "B5:B6", "A7:B7"):
+            sheet.merge_cells(cells)
+
+    rows, _ = edited(tmp_path, [*TABLE, [], ["Part two"]], merge)
+    assert "B7 is merged" in str(rows.pop(7)["completion"])
+    assert [tuple(row.values()) for row in rows.values()] == [("q0", "a0"), ("q0", "a1"), ("q0", "a2"), ("q3", "a3")]
+
+
+def test_a_number_to_predict_is_the_value_of_its_cell(tmp_path):
+    cells = [(0.49, "0"), (0.31, "0%"), (1200.5, "#,##0"), (0.5, "# ?/?")]
+    path = workbook(tmp_path / "a.xlsx", rows=[["text", "label"], *[[(7, "000"), cell] for cell in cells]])
+    rows = [record.row for _, record in Reader(str(path), ["text", NumberColumn("label")])]
+    assert rows == [{"text": "007", "label": value} for value, _ in cells]
+
+
+@pytest.mark.parametrize(("places", "refused"), [(["A3"], [3]), (["C2", "C4"], [2, 4]), (["F2"], []), (["A1"], [])])
+def test_a_row_with_a_pasted_picture_is_refused_and_a_logo_is_counted(tmp_path, places, refused):
+    PIL.Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+
+    def paste(sheet):
+        for place in places:
+            sheet.add_image(Image(tmp_path / "a.png"), place)
+
+    rows, remarks = edited(tmp_path, TABLE, paste)
+    assert [line for line, row in rows.items() if "give its path" in row] == refused
+    assert ("pictures outside the table's rows are left out: 1" in remarks) == (not refused)
+
+
+def test_a_far_column_costs_no_time(tmp_path):
+    def colour(sheet):
+        for line in range(1, 501):
+            sheet.cell(line, 16_384).font = Font(bold=True)
+        sheet["XFD3"] = "stray"
+
+    started = time.process_time()
+    rows, _ = edited(tmp_path, TABLE, colour)
+    assert time.process_time() - started < 2
+    assert list(rows) == [2, 3, 4, 5] and "XFD3 is beyond the header" in rows[3]

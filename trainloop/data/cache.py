@@ -15,6 +15,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from trainloop.data.encoding import SCHEMA, Encode, Statistics, encode_in_chunks, stamp
+from trainloop.data.io.label_columns import NO_LABEL, describe_unlabelled
 from trainloop.data.io.readers import Reader
 from trainloop.errors import TrainingError, UsageError, abridge
 
@@ -141,16 +142,25 @@ def _write(reader: Reader, encode: Encode, target: Path, skip_bad_rows: bool) ->
                 waiting.clear()
         if waiting:
             writer.write_batch(pa.concat_batches(waiting))
-    if statistics.bad and not (skip_bad_rows and statistics.rows):
-        listing = list_bad_rows(reader, statistics)
-        if not statistics.rows and len({fault for *_, fault in statistics.bad_rows}) == 1:
-            raise UsageError(listing.partition("\n")[0])  # the file as a whole is wrong
-        raise UsageError(f"{listing}\nCorrect such rows, or add --skip-bad-rows to leave them out.")
-    if not statistics.rows:
-        dropped = abridge(f"{count} dropped because {reason}" for reason, count in statistics.dropped.items())
-        raise UsageError(f"{reader.spec} has no usable rows: {dropped or 'it is empty'}.")
+    if fault := _why_unusable(reader, statistics, skip_bad_rows):
+        # What the reader left out may be the cause, as a hidden column is.
+        raise UsageError("\n".join([fault, *reader.describe_remarks()]))
     statistics.remarks = reader.remarks
     if statistics.files_named:
         statistics.folders = _folders(reader)
     statistics.fingerprint = digest.hexdigest()
     return statistics
+
+
+def _why_unusable(reader: Reader, statistics: Statistics, skip_bad_rows: bool) -> str | None:
+    if statistics.bad and not (skip_bad_rows and statistics.rows):
+        listing = list_bad_rows(reader, statistics)
+        if not statistics.rows and len({fault for *_, fault in statistics.bad_rows}) == 1:
+            return listing.partition("\n")[0]  # the file as a whole is wrong
+        return f"{listing}\nCorrect such rows, or add --skip-bad-rows to leave them out."
+    if statistics.rows:
+        return None
+    if list(statistics.dropped) == [NO_LABEL]:
+        return describe_unlabelled(reader.spec)
+    dropped = abridge(f"{count} dropped because {reason}" for reason, count in statistics.dropped.items())
+    return f"{reader.spec} has no usable rows: {dropped or 'it is empty'}."

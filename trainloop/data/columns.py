@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.data.io.files import Row
-from trainloop.errors import BadRow
+from trainloop.errors import BadRow, DropRow
 
 _ADVICE_BY_NAMES = {
     ("context", "passage", "document", "documents", "input", "question", "instruction", "prompt"): (
@@ -52,7 +52,7 @@ class WatchedRow(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
         self._read.add(name)
-        if isinstance(value, BadRow):
+        if isinstance(value, BadRow | DropRow):
             raise value
         return value
 

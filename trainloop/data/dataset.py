@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,7 @@ class Part:
     statistics: Statistics
     positions: np.ndarray  # in the table
     findings: Findings
+    corrections: dict[int, dict[str, Any]] = field(default_factory=dict)  # to `extra`, by position in the table
 
     @property
     def files(self) -> list[Path]:
@@ -51,12 +52,18 @@ class Part:
             for sequence, images in zip(sequences, json.loads(record["images"]), strict=True):
                 sequence.images = tuple(ImageRef(*image) for image in images)
         source = f"{self.files[record['file']]}:{record['line']}"
-        return Example(sequences, record["units"], json.loads(record["extra"]), source=source, row=record["row"])
+        extra = json.loads(record["extra"]) | self.corrections.get(int(self.positions[row]), {})
+        return Example(sequences, record["units"], extra, source=source, row=record["row"])
 
     def extras(self) -> Iterator[dict[str, Any]]:
         """Each row's `extra`, without reading its tokens."""
         column = self.table.data.column("extra")
-        return (json.loads(column[int(position)].as_py()) for position in self.positions)
+        for position in self.positions.tolist():
+            yield json.loads(column[position].as_py()) | self.corrections.get(position, {})
+
+    def correct_extra(self, row: int, **values: Any) -> None:
+        """For what a task can settle only once it has seen all rows. The cached table stays as it is."""
+        self.corrections.setdefault(int(self.positions[row]), {}).update(values)
 
     def read_again(self, count: int | None = None) -> Iterator[tuple[int, str, WatchedRow]]:
         """The rows behind its first `count` examples as the reader gave them, each with its number, file and line."""

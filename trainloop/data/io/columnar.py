@@ -8,7 +8,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet
 
-from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, column_name, too_long
+from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, column_in_file, column_name, too_long
 
 ROWS_AT_A_TIME = 64
 
@@ -34,6 +34,20 @@ def read_arrow(path: Path) -> Iterator[Record]:
         yield from read_columnar(path, _rows_of(batches))
 
 
+def stored_features(path: Path, kind: str) -> datasets.Features:
+    """What `datasets` has noted in a Parquet or Arrow file about its columns."""
+    if kind == "parquet":
+        schema = pyarrow.parquet.read_schema(path)
+    else:
+        with pa.memory_map(str(path)) as file:
+            open_batches = pa.ipc.open_file if file.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream
+            schema = open_batches(file).schema
+    try:
+        return datasets.Features.from_arrow_schema(schema)
+    except Exception:  # another program's types or notes; the rows can be read without them
+        return datasets.Features()
+
+
 def rows_as_stored(rows: datasets.Dataset) -> Iterable[dict[str, Any]]:
     """`datasets` would decode each image, without any limit, and fail as a whole on a damaged one."""
     if not {"image", "images"} & set(map(column_name, rows.column_names)):
@@ -53,7 +67,7 @@ def read_columnar(path: Path, rows: Iterable[dict[str, Any]]) -> Iterator[Record
         if count_characters(row) > MAX_ROW_CHARACTERS:
             raise too_long(path, number)
         if filled := _without_nulls(row):
-            yield Record(number, filled, tuple(column_name(name) for name in row if name not in filled))
+            yield Record(number, filled, tuple(column_in_file(name) for name in row if name not in filled))
 
 
 def count_characters(value: Any) -> int:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -89,3 +90,20 @@ def damaged(path: Path, error: Exception) -> UsageError:
 def column_name(name: str) -> str:
     """`Question Text`, ` question-text` and `question_text` are one name."""
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip()).casefold()
+
+
+class RenamedColumn(str):
+    """A column's plain name, where its file spells it otherwise."""
+
+    spelling: str
+
+
+@lru_cache(maxsize=4096)  # each row of a JSON file repeats the names
+def column_in_file(spelling: str) -> str:
+    """Like `column_name`, but it remembers the spelling, for output that repeats the column."""
+    name = column_name(spelling)
+    if name == spelling:
+        return name
+    renamed = RenamedColumn(name)
+    renamed.spelling = spelling
+    return renamed

@@ -40,6 +40,9 @@ class InMemoryReader(Reader):
                 raise UsageError(f"{self.spec}:{number}: a value is not data ({error}). Drop its column.") from None
         return ["in memory", digest.hexdigest()]
 
+    def _features(self, path: Path) -> datasets.Features:
+        return self.rows.features if isinstance(self.rows, datasets.Dataset) else datasets.Features()
+
     def _read(self, path: Path) -> Iterator[Record]:
         if isinstance(self.rows, datasets.Dataset):
             return read_columnar(path, map(_plain, rows_as_stored(self.rows)))

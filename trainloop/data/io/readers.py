@@ -12,10 +12,21 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
-from trainloop.data.io.columnar import read_arrow, read_columnar, read_parquet, rows_as_stored
-from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, column_name, damaged, read_lines, read_pieces, too_long
+from trainloop.data.io.columnar import read_arrow, read_columnar, read_parquet, rows_as_stored, stored_features
+from trainloop.data.io.files import (
+    MAX_ROW_CHARACTERS,
+    Record,
+    RenamedColumn,
+    column_in_file,
+    column_name,
+    damaged,
+    read_lines,
+    read_pieces,
+    too_long,
+)
 from trainloop.data.io.folders import KINDS, Listing, find_files, suffix_of
 from trainloop.data.io.json_rows import read_json
+from trainloop.data.io.label_columns import ClassColumn, declared_classes, with_class_names
 from trainloop.data.io.spreadsheets import read_spreadsheet
 from trainloop.data.io.tables import read_table
 from trainloop.errors import BadRow, UsageError, abridge, refuse_lfs_pointers
@@ -73,10 +84,23 @@ class Reader:
         for index, path in enumerate(self.files):
             refuse_lfs_pointers(path)
             try:
+                declared = self.declared_classes(path)
                 for record in self._read(path):
-                    yield index, self._with_plain_names(record)
+                    yield index, with_class_names(self._with_plain_names(record), declared)
             except (OSError, UnicodeError, pa.ArrowException) as error:
                 raise damaged(path, error) from None
+
+    def declared_classes(self, path: Path) -> dict[str, list[str]]:
+        """The classes that one of its files names for each column of labels, in their order."""
+        if not any(isinstance(column, ClassColumn) for column in self.known_columns):
+            return {}
+        return declared_classes(self._features(path), self.known_columns)
+
+    def _features(self, path: Path) -> datasets.Features:
+        if self.on_hub:
+            return self._hub_rows.features
+        kind = KINDS.get(suffix_of(path))
+        return stored_features(path, kind) if kind in ("parquet", "arrow") else datasets.Features()
 
     def _read(self, path: Path) -> Iterator[Record]:
         if self.on_hub:
@@ -107,10 +131,13 @@ class Reader:
             is_last = len(self.remarks) == MAX_REMARKS - 1
             self.remarks.append((self.files.index(path), f"{text}. No more such remarks follow" if is_last else text))
 
+    def describe_remarks(self) -> list[str]:
+        return [f"In {self.files[file].name}, {remark}." for file, remark in self.remarks]
+
     def _with_plain_names(self, record: Record) -> Record:
         if isinstance(record.row, BadRow) or all(name in self.known_columns for name in record.row):
             return record
-        names = list(map(column_name, record.row))
+        names = [name if isinstance(name, RenamedColumn) else column_in_file(name) for name in record.row]
         if repeated := [name for name in self.known_columns if names.count(name) > 1]:
             return Record(
                 record.line, BadRow(f"two columns are named {repeated[0]!r}, but for case or spaces. Keep one.")

@@ -7,9 +7,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, column_name, read_lines, too_long
+from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, column_in_file, column_name, read_lines, too_long
 from trainloop.data.io.folders import suffix_of
 from trainloop.data.io.header import ROWS_SEARCHED, find_header, names_in, width_of
+from trainloop.data.io.totals import refuse_totals_in_text
 from trainloop.errors import BadRow, UsageError
 
 Remark = Callable[[str], None]  # tells the user of something that was passed over, or could be read in two ways
@@ -35,7 +36,7 @@ def read_table(path: Path, known_columns: Collection[str], encoding: str | None,
     else:
         table = _split(path, lines(), dialect, remark)
     fix = f"Put a cell that holds {delimiter!r} in quotes, and name every column."
-    return name_cells(path, table, known_columns, fix)
+    return refuse_totals_in_text(_name_cells(path, table, known_columns, fix))
 
 
 def remark_on_title(lines: list[str], remark: Remark) -> None:
@@ -43,12 +44,16 @@ def remark_on_title(lines: list[str], remark: Remark) -> None:
         remark(f"{len(filled)} lines above the header are passed over, from {filled[0][:60]!r} on")
 
 
-def name_cells(path: Path, table: Iterator[Cells], known_columns: Collection[str], fix: str) -> Iterator[Record]:
-    """`table` starts with its header. `fix` is the advice for a row with too many cells."""
-    line, cells = next(table, (1, []))
-    header = [column_name(str(cell)) for cell in cells]
+def refuse_repeated_names(path: Path, line: int, header: list[str], known_columns: Collection[str]) -> None:
     if repeated := [name for name in header if name in known_columns and header.count(name) > 1]:
         raise UsageError(f"{path}:{line}: two columns are named {repeated[0]!r}. Rename one.")
+
+
+def _name_cells(path: Path, table: Iterator[Cells], known_columns: Collection[str], fix: str) -> Iterator[Record]:
+    """`table` starts with its header. `fix` is the advice for a row with too many cells."""
+    line, cells = next(table, (1, []))
+    header = [column_in_file(str(cell)) for cell in cells]
+    refuse_repeated_names(path, line, header, known_columns)
     width = width_of(header)
     names = [name or f"unnamed_{number}" for number, name in enumerate(header[:width], 1)]
 
