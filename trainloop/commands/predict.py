@@ -1,20 +1,31 @@
 """`trainloop predict`."""
 
 import json
+import logging
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainloop.config.parser import Parser
-from trainloop.errors import UsageError
+from trainloop.errors import BadRow, DropRow, UsageError, abridge
 
 if TYPE_CHECKING:
     from trainloop.data.example import Example
     from trainloop.data.io.files import Row
+    from trainloop.data.io.readers import Reader
     from trainloop.models.device_setup import DeviceSetup
     from trainloop.tasks.classification.task import Classification
 
+logger = logging.getLogger(__name__)
+
 ROWS_AT_A_TIME = 1024  # those of like length among them are run together
 TOKENS_AT_A_TIME = 4096
+
+
+class Input(NamedTuple):
+    columns: "Row"
+    place: dict[str, Any]  # its line and, among several files, its file
+    example: "Example"
 
 
 def main(argv: Sequence[str]) -> int:
@@ -26,7 +37,6 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--encoding", help="The encoding of a CSV, TSV or plain text file, such as cp1252.")
     parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the model.")
     given = parser.parse(argv)
-    from trainloop.commands.rows import read_all
     from trainloop.data.io.readers import Reader
     from trainloop.monitor.progress import configure_logging
 
@@ -34,20 +44,70 @@ def main(argv: Sequence[str]) -> int:
     file = given.pop("file")
     task, setup, _export = _open(given.pop("model"), given | {"test_path": [file]})
 
-    def read(row: "Row") -> tuple[dict[str, str], "Example"]:
-        example = task.encode_text(row)
-        return {name: row[name] for name in task.text_columns}, example
-
     reader = Reader(file, task.columns, split="test", sheet=given.get("sheet"), encoding=given.get("encoding"))
-    rows = read_all(reader, read)
+    rows = _read(task, reader)
     task.classifier.frozen = True
     task.classifier.load(setup, data=None)
     task.to(setup.device).eval()
     for start in range(0, len(rows), ROWS_AT_A_TIME):
         chunk = rows[start : start + ROWS_AT_A_TIME]
-        for (texts, _), result in zip(chunk, _decide(task, setup, [example for _, example in chunk]), strict=True):
-            print(json.dumps(texts | result, ensure_ascii=False))
+        for row, result in zip(chunk, _decide(task, setup, [row.example for row in chunk]), strict=True):
+            line = json.dumps(_output(row, result, task.text_columns), ensure_ascii=False, default=str)
+            print(line.encode(errors="backslashreplace").decode())  # an unused column may hold half an emoji
+    if cut := [row.place["line"] for row in rows if row.example.notes]:
+        logger.warning(
+            "%d of %d rows are cut at %d tokens, and labelled by their start (line %s).",
+            len(cut),
+            len(rows),
+            task.classifier.ctx_len,
+            abridge(cut),
+        )
     return 0
+
+
+def _read(task: "Classification", reader: "Reader") -> list[Input]:
+    """All rows are checked before the first is labelled."""
+    from trainloop.data.columns import WatchedRow
+
+    inputs = []
+    for file, (line, row, empty_columns) in reader:
+        try:
+            if isinstance(row, BadRow):
+                raise row
+            example = task.encode_text(WatchedRow(row))
+        except BadRow as error:
+            raise UsageError("\n".join([f"{reader.files[file]}:{line}: {error}", *reader.describe_remarks()])) from None
+        place = {"file": str(reader.files[file]), "line": line} if len(reader.files) > 1 else {"line": line}
+        inputs.append(Input(row | dict.fromkeys(empty_columns), place, example))
+    for remark in reader.describe_remarks():
+        logger.warning("%s", remark)
+    return inputs
+
+
+def _output(row: Input, result: dict[str, Any], text_columns: list[str]) -> dict[str, Any]:
+    """A column that has the name of something added, as the true `label` does, is kept as `input_label`."""
+    about_row = row.place | {"cut": bool(row.example.notes)}
+    # The text keeps its name, also if that is `line`.
+    added = result | {f"row_{name}" if name in text_columns else name: value for name, value in about_row.items()}
+    kept = {}
+    for column, value in row.columns.items():
+        name = str(column) if column in text_columns else getattr(column, "spelling", column)
+        if name in added:
+            while name in added or name in row.columns:
+                name = f"input_{name}"
+        kept[name] = _as_json(value)
+    return kept | added
+
+
+def _as_json(value: Any) -> Any:
+    """Null for what JSON cannot hold: a cell with a fault, an image's bytes, or NaN."""
+    if isinstance(value, dict):
+        return {name: _as_json(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_as_json(item) for item in value]
+    if isinstance(value, BadRow | DropRow | bytes) or (isinstance(value, float) and not math.isfinite(value)):
+        return None
+    return value
 
 
 def _open(name: str, given: dict[str, Any]) -> tuple["Classification", "DeviceSetup", object]:

@@ -1,20 +1,23 @@
 """Reads a row's label, and settles the set of labels from all training rows."""
 
 import ast
+import json
 import logging
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from trainloop.data.dataset import Examples, Part
+from trainloop.data.io.files import Row
+from trainloop.data.io.label_columns import NO_LABEL, describe_unlabelled
 from trainloop.data.text.messages import kind
 from trainloop.data.text.spans import check_characters
-from trainloop.errors import BadRow, UsageError, abridge, suggest
+from trainloop.errors import BadRow, DropRow, UsageError, abridge, suggest
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +26,12 @@ Label = str | list[str] | float  # one class, several, or the number to predict
 MAX_LABEL_CHARACTERS = 1000
 MAX_CLASSES = 100_000
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d+)?")
+SEPARATOR = re.compile(r"\s*[,;|]\s*")  # between the labels in a cell
+_FLAGS = {"0": "0", "1": "1", "false": "0", "true": "1"}
+_TICKS = _FLAGS | {"": "0", "no": "0", "yes": "1", "x": "1"}  # in a column for one class
+# What spreadsheets, pandas and databases write in place of a value.
+_NO_VALUE = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!)|NaN|nan|<NA>|NULL|\\N")
+_PERHAPS_NO_VALUE = {"n/a", "na", "none", "null", "?", "-"}  # also the names of real classes
 
 
 def read_number(value: Any, column: str) -> float:
@@ -34,19 +43,71 @@ def read_number(value: Any, column: str) -> float:
     raise BadRow(f"{column!r} is {shown}. Write a finite number, with a decimal point, as in 3.5.")
 
 
-def read_classes(value: Any, column: str) -> str | list[str]:
-    if isinstance(value, str) and value.strip().startswith("["):  # a list in a cell, as JSON or pandas writes it
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            value = ast.literal_eval(value.strip())
+def read_classes(value: Any, column: str, as_written: bool = False) -> str | list[str]:
+    """A list of 0s and 1s keeps its order, for `label_forms.read_vectors`. `as_written` keeps the text "1.0"."""
+    if isinstance(value, str) and value.strip().startswith("["):
+        value = _list_in_cell(value.strip())
+    items = value if isinstance(value, list) else [value]
+    names = [_name(item, column, as_written) for item in items]
     if not isinstance(value, list):
-        return _name(value, column)
-    names = [_name(item, column) for item in value]
+        return names[0]
+    if len(names) > 1 and all(name in _FLAGS for name in names):
+        return [_FLAGS[name] for name in names]
+    if len(names) > 1 and all(type(item) in (int, float) and 0 <= item <= 1 for item in items):
+        raise BadRow(f"{column!r} holds probabilities, which cannot be learned. Write 0 or 1 for each class.")
     if len(set(names)) < len(names):
-        raise BadRow(f"{column!r} lists a label twice. List the labels that apply, by name, and not a 0 or 1 for each.")
+        raise BadRow(f"{column!r} lists a label twice. List each once, or write a 0 or 1 for each class.")
     return sorted(names)
 
 
-def _name(value: Any, column: str) -> str:
+def _list_in_cell(text: str) -> Any:
+    """As JSON, pandas or NumPy writes it. Any other text stays as it is."""
+    if re.fullmatch(r"\[[\d.\s]+\]", text):
+        literal = "[" + ",".join(text[1:-1].split()) + "]"
+    else:
+        literal = re.sub(r"'\s+'", "', '", text)  # or Python would join NumPy's ['a' 'b'] into one name
+    with suppress(ValueError, RecursionError):
+        return json.loads(literal)
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return ast.literal_eval(literal)
+    return text
+
+
+def read_ticks(row: Row, columns: list[str]) -> list[str]:
+    """The 0 or 1 in each class's own column."""
+    flags = []
+    for column in columns:
+        if column not in row:
+            raise BadRow(f"there is no column {column!r}; found {abridge(row)}. Correct --label-columns.")
+        text = "" if row[column] is None else str(row[column]).strip().lower().removesuffix(".0")
+        if text not in _TICKS:
+            raise BadRow(f"{column!r} is {text[:40]!r}. Write 1 if the row has that class, and 0 if not.")
+        flags.append(_TICKS[text])
+    return flags
+
+
+def columns_of_flags(row: Row) -> list[str]:
+    """Those that may each stand for a class. Asking does not count as using them."""
+    return [name for name, value in dict.items(row) if name != "id" and str(value).lower() in _FLAGS]
+
+
+def is_vector(names: list[str]) -> bool:
+    return len(names) > 1 and set(names) <= {"0", "1"}
+
+
+def check_is_a_label(label: str | list[str], column: str, classes: Collection[str]) -> None:
+    """`classes` are the model's, if they are known. Any of those is a label."""
+    if label == "-1" and classes and label not in classes:
+        raise DropRow(NO_LABEL)
+    for name in as_list(label):
+        if name not in classes and _NO_VALUE.fullmatch(name.strip()):
+            raise BadRow(
+                f"{column!r} is {name}, which stands for a missing value. Fill it in or remove the row. "
+                "If it is a class, list all classes with --label-names."
+            )
+
+
+def _name(value: Any, column: str, as_written: bool) -> str:
     """1, 1.0 and "1" are one label, whichever kind of file they come from."""
     if isinstance(value, bool) or (isinstance(value, str) and value.lower() in ("true", "false")):
         return str(value).lower()
@@ -58,7 +119,9 @@ def _name(value: Any, column: str) -> str:
     if len(name) > MAX_LABEL_CHARACTERS:
         raise BadRow(f"{column!r} has over {MAX_LABEL_CHARACTERS:,} characters. Name the labels with --label-field.")
     check_characters(name)
-    return re.sub(r"\.0+$", "", name) if _NUMBER.fullmatch(name) else name
+    if as_written and isinstance(value, str):
+        return name
+    return name.removesuffix(".0") if _NUMBER.fullmatch(name) else name
 
 
 def labels_in(examples: Examples) -> Iterator[Label]:
@@ -80,6 +143,7 @@ def sorted_classes(train: Examples) -> list[str]:
     advice = "add --regression" if are_numbers else "check --label-field"
     if len(counts) > MAX_CLASSES:
         raise UsageError(f"The rows have {len(counts):,} labels, and the limit is {MAX_CLASSES:,}. Perhaps {advice}.")
+    _refuse_doubtful(train, counts)
     if len(counts) < 2:
         raise UsageError(f"The training rows have only the label {abridge(counts) or '[]'}. Add rows with another.")
     if len(counts) > max(10, len(train) / 2) or (are_numbers and any("." in name for name in counts)):
@@ -90,12 +154,58 @@ def sorted_classes(train: Examples) -> list[str]:
         spellings["".join(name.casefold().split())].append(f"{name!r} ({counts[name]} rows)")
     for alike in [alike for alike in spellings.values() if len(alike) > 1][:20]:
         logger.warning("These labels differ only in case or spaces, and count as different: %s.", ", ".join(alike))
-    return sorted(counts, key=float if are_numbers else str)
+    return sorted(sorted(counts), key=float if are_numbers else str)
+
+
+def _refuse_doubtful(train: Examples, classes: Collection[str]) -> None:
+    """Labels that are more likely something else than a class."""
+    doubts = dict.fromkeys(_perhaps_lists(classes), "may be a list of labels. If it is, add --multi-label")
+    if missing := _perhaps_missing(classes):
+        doubts[missing] = "may stand for no label. If it does, remove such rows"
+    if missing == "-1":
+        doubts[missing] += ", or leave -1 out of --label-names"
+    for index, label in enumerate(labels_in(train) if doubts else []):
+        if isinstance(label, str) and label in doubts:
+            raise UsageError(
+                f"{train.fetch([index])[0].source}: the label {label!r} {doubts[label]}. "
+                "If it is a class, list all classes with --label-names."
+            )
+
+
+def _perhaps_lists(classes: Collection[str]) -> list[str]:
+    """Those with a piece that is a class too, or whose pieces all occur in other classes."""
+    pieces = {name: set(SEPARATOR.split(name.strip())) - {""} for name in classes}
+    uses = Counter(piece for found in pieces.values() for piece in found)
+    return [
+        name
+        for name, found in pieces.items()
+        if len(found) > 1 and (any(piece in classes for piece in found) or all(uses[piece] > 1 for piece in found))
+    ]
+
+
+def _perhaps_missing(classes: Collection[str]) -> str | None:
+    """The odd one out. Beside only 0 and 1, or among other negative numbers, -1 is a point on a scale."""
+    numbers = {name for name in classes if _NUMBER.fullmatch(name)}
+    words = set(classes) - numbers
+    if len(numbers) > 1 and words and all(word.strip().lower() in _PERHAPS_NO_VALUE for word in words):
+        return min(words)
+    is_only_negative = [name for name in numbers if name.startswith("-")] == ["-1"]
+    if is_only_negative and ({"0", "1", "2"} <= numbers or (words and len(numbers) == 1)):
+        return "-1"
+    return None
 
 
 def refuse_unknown(examples: Examples, classes: list[str], multi_label: bool) -> None:
     known = set(classes)
     for index, label in enumerate(labels_in(examples)):
+        if label == "-1" and label not in known:
+            source = examples.fetch([index])[0].source
+            if all(other == "-1" for other in labels_in(examples)):
+                raise UsageError(describe_unlabelled(source.rpartition(":")[0]))
+            raise UsageError(
+                f"{source}: the label is -1, which no training row has. If it stands for no label, remove such rows, "
+                "or list the classes with --label-names, which leaves them out."
+            )
         if unknown := [name for name in as_list(label) if name not in known]:
             raise UsageError(
                 f"{examples.fetch([index])[0].source}: the label {unknown[0]!r} is not among those that the model is "

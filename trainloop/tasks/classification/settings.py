@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 BALANCED = "balanced"
 USUAL_LR, USUAL_WIDTH = 5e-5, 768  # as for BERT-base
+_FOR_CLASSES = ("label_columns", "label_names", "multi_label", "class_weights")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,12 @@ class ClassificationSettings:
 
     text_field: list[str] | None = setting(None, "The text's column, or two for a pair. Default: text.", encodes=True)
     label_field: str | None = setting(None, "The label's column. Default: label, or else labels.", encodes=True)
+    label_columns: list[str] | None = setting(
+        None,
+        "A column for each class, with 1 in the rows that have it and 0 in the others.",
+        encodes=True,
+        instead_of=("label_field",),
+    )
     regression: bool = setting(False, "The label is a number to predict, and not a class.", encodes=True)
     label_names: list[str] | None = setting(
         None, "The classes, in the order of the model's outputs. Default: the training rows', sorted.", shapes_run=True
@@ -59,8 +66,12 @@ class ClassificationSpec(TaskSpec):
         settings, weights = config.own(ClassificationSettings), config.own(ClassWeightSettings).class_weights
         if len(settings.text_field or []) > 2:
             raise UsageError("--text-field names more than two columns. Give one, or two for a pair.")
-        if settings.regression and (given := config.changed(["label_names", "multi_label", "class_weights"])):
+        if settings.regression and (given := config.changed(_FOR_CLASSES)):
             raise UsageError(f"--regression has no classes. Drop it, or {flag(given[0])}.")
+        if settings.label_columns and settings.label_field:
+            raise UsageError("--label-columns and --label-field both say where the labels are. Drop one.")
+        if settings.label_columns and len(set(settings.label_columns)) < max(len(settings.label_columns), 2):
+            raise UsageError("--label-columns needs two or more columns, each once. For one, use --label-field.")
         if settings.label_names and len(set(settings.label_names)) < len(settings.label_names):
             raise UsageError("--label-names holds a name twice. List each once.")
         if isinstance(weights, str) and weights != BALANCED:

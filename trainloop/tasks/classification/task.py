@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from trainloop.data.columns import restore_empty_cells
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.example import Example, Tokens
 from trainloop.data.io.files import Row, column_name
+from trainloop.data.io.label_columns import ClassColumn, NumberColumn
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import text_field
 from trainloop.data.text.spans import check_characters
@@ -25,7 +27,7 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.dropout import disable_dropout
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Sums
-from trainloop.tasks.classification import labels, metrics
+from trainloop.tasks.classification import label_forms, labels, metrics
 from trainloop.tasks.classification.objectives import Number, Objective, OneClass, SeveralClasses
 from trainloop.tasks.classification.settings import USUAL_LR, USUAL_WIDTH, ClassificationSettings, ClassWeightSettings
 from trainloop.tasks.metrics import overall_and_by_set
@@ -56,9 +58,9 @@ class Classification(PretrainedTask):
         self.classifier = classifier
         self.hidden_size = classifier.hidden_size
         self.text_columns = [column_name(name) for name in self.settings.text_field or ["text"]]
-        self.label_columns = [column_name(self.settings.label_field or "label")]
-        if not self.settings.label_field:
-            self.label_columns.append("labels")
+        self.label_columns = _label_columns(self.settings)
+        self._given_classes = frozenset(self.settings.label_names or [])  # the settings get the rows' own later
+        self._vector_classes: list[str] | None = None  # by position, if the training rows have a 0 or 1 for each
         self.columns = (*self.text_columns, *self.label_columns)
         self.class_weights: Tensor | None = None
         if self.settings.regression or self.settings.label_names:
@@ -77,15 +79,30 @@ class Classification(PretrainedTask):
     def encode(self, row: Row) -> Example:
         restore_empty_cells(row)
         example = self.encode_text(row)
-        column = next((name for name in self.label_columns if name in row), None)
-        if column is None:
-            raise BadRow(
-                f"there is no column {self.label_columns[0]!r}; found {abridge(row)}. Name another with --label-field."
-            )
-        read_label = labels.read_number if self.settings.regression else labels.read_classes
-        example.extra["label"] = read_label(row[column], column)
+        example.extra["label"] = self._read_label(row)
         drop_if_unwanted(row, has_answer=False, other_uses=self.columns)
         return example
+
+    def encoding_key(self) -> dict[str, Any]:
+        return super().encoding_key() | {"classes": sorted(self._given_classes)}
+
+    def _read_label(self, row: Row, as_written: bool = False) -> labels.Label:
+        if self.settings.label_columns:
+            return labels.read_ticks(row, self.label_columns)
+        column = next((name for name in self.label_columns if name in row), None)
+        if column is None:
+            fix = "Name another with --label-field"
+            if len(flags := labels.columns_of_flags(row)) > 1:
+                fix += f" or, if each class has a column, those with --label-columns {abridge(flags, 20, ' ')}"
+            raise BadRow(
+                f"there is no column {self.label_columns[0]!r}; found {abridge(row)}. {fix}. "
+                "Rows without labels are for `trainloop predict`."
+            )
+        if self.settings.regression:
+            return labels.read_number(row[column], column)
+        label = labels.read_classes(row[column], column, as_written)
+        labels.check_is_a_label(label, column, self._given_classes)
+        return label
 
     def encode_text(self, row: Row) -> Example:
         """As transformers' pipeline does, with truncation."""
@@ -93,10 +110,11 @@ class Classification(PretrainedTask):
         if missing := [name for name in self.text_columns if name not in row]:
             raise BadRow(f"there is no column {missing[0]!r}; found {abridge(row)}. Name another with --text-field.")
         texts = [text_field(row, name)[: CHARACTERS_PER_TOKEN * ctx_len] for name in self.text_columns]
+        is_shortened = texts != [row[name] for name in self.text_columns]
         check_characters("".join(texts))
         encoding = tokenizer(*texts, verbose=False)
         notes = []
-        if len(encoding["input_ids"]) > ctx_len:
+        if is_shortened or len(encoding["input_ids"]) > ctx_len:
             encoding = tokenizer(*texts, truncation=True, max_length=ctx_len)
             notes.append(f"are cut at --ctx-len {ctx_len}")
         if not (ids := encoding["input_ids"]):
@@ -107,14 +125,42 @@ class Classification(PretrainedTask):
         return Example([tokens], 1, extra, "pairs of texts" if len(texts) == 2 else "texts", notes)
 
     def strata(self, part: Part) -> np.ndarray | None:
-        return None if self.settings.regression else labels.rarest_classes(part)
+        if self.settings.regression:
+            return None
+        self._settle_labels(part)
+        return labels.rarest_classes(part)
+
+    def _settle_labels(self, part: Part, is_one_class: bool = False) -> None:
+        if part.corrections:  # before --test-size split it
+            return
+        names = self.settings.label_names
+        if by_position := label_forms.read_vectors(part, self.settings.label_columns or names, is_one_class):
+            self._vector_classes = by_position
+            return
+        label_forms.keep_codes_apart(part, names, partial(self._read_label, as_written=True))
+        if self.settings.multi_label:
+            label_forms.split_lists(part, names)
+
+    def _classes_of(self, train: Examples) -> list[str]:
+        """In the order that the files give them, if they do."""
+        declared = self._vector_classes or [
+            name
+            for part in train.parts
+            for names in part.reader.declared_classes(part.files[0]).values()
+            for name in names
+        ]
+        if not declared:
+            return labels.sorted_classes(train)
+        return list(dict.fromkeys([*declared, *sorted(labels.count_classes(train))]))
 
     def arrange_data(self, data: Data) -> Data:
         if self.settings.regression:
             if (largest := np.abs(list(labels.labels_in(data.train))).mean()) > LARGEST_EASY_NUMBER:
                 logger.warning("The labels are about %.3g, which takes long to learn. Scale them to about 1.", largest)
             return data
-        classes = self.settings.label_names or labels.sorted_classes(data.train)
+        for part in data.train.parts:
+            self._settle_labels(part)
+        classes = self.settings.label_names or self._classes_of(data.train)
         has_lists = any(isinstance(label, list) for label in labels.labels_in(data.train))
         self.config = self.config.replace(label_names=classes, multi_label=self.settings.multi_label or has_lists)
         labels.refuse_unknown(data.train, classes, self.settings.multi_label)
@@ -128,6 +174,8 @@ class Classification(PretrainedTask):
             self.adopt_stored_labels()
         if not self.settings.regression:
             for examples in tests.values():
+                for part in examples.parts:
+                    self._settle_labels(part, is_one_class=not self.settings.multi_label)
                 labels.refuse_unknown(examples, self.objective.outputs, self.settings.multi_label)
 
     def adopt_stored_labels(self) -> None:
@@ -141,7 +189,7 @@ class Classification(PretrainedTask):
 
     def _set_objective(self) -> None:
         if self.settings.regression:
-            self.objective = Number(self.label_columns[:1])
+            self.objective = Number([str(self.label_columns[0])])
         elif self.settings.multi_label:
             self.objective = SeveralClasses(self.settings.label_names or [])
         else:
@@ -229,6 +277,16 @@ class Classification(PretrainedTask):
 
     def how_to_load(self, folder: Path) -> str:
         return f'Load the result with transformers.pipeline("text-classification", model={str(folder)!r}).'
+
+
+def _label_columns(settings: ClassificationSettings) -> list[str]:
+    """One for each class, or else those of which a row needs one."""
+    if settings.label_columns:
+        return [column_name(name) for name in settings.label_columns]
+    names = [column_name(settings.label_field)] if settings.label_field else ["label", "labels"]
+    if settings.regression:
+        return [NumberColumn(name) for name in names]
+    return [ClassColumn(name, settings.label_names or []) for name in names]
 
 
 def _with_default_rate(config: Config, width: int) -> Config:
