@@ -8,7 +8,7 @@ from importlib.resources import files
 import datasets
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from tests import tiny_vision
 from tests.tasks.rows import pairs, said
@@ -65,6 +65,9 @@ def test_every_form_gives_the_same_example_also_when_held_out(prepared, tmp_path
             "image": uri,
         },
         {"prompt": "what", "completion": "a cat", "images": "['.\\\\a.png']"},
+        chat("<img>a.png</img>what"),
+        {"messages": json.dumps(chat("<img> a.png </img>what")["messages"])},
+        {"prompt": "<img>a.png</img>what", "completion": "a cat"},
     ]
     _, data = prepared(rows)
     (expected,) = set(data.train.column("hash"))
@@ -117,6 +120,13 @@ def test_an_image_is_never_cut(prepared):
         (chat([{"type": "image"}]), "places for 1 images"),
         (chat([{"type": "image", "image": 7}]), "an image is given as 7"),
         ({"messages": said("user", "draw") + said("assistant", [{"image": "a.png"}])}, "no model can write"),
+        (chat("<img>none.png</img>what"), "there is no image file"),
+        (chat("<img>https://example.invalid/a</img>"), "is remote, and is not fetched"),
+        (chat("<img>a.png</img>", image="a.png"), "Keep them in one place"),
+        (chat("<image>what"), "a place for an image, <image>,"),
+        (chat("is <image> a cat", images=[]), "a place for an image"),
+        ({"prompt": "what\n<|image_1|>", "completion": "a cat"}, "a place for an image"),
+        ({"text": "<img>a.png</img> a cat"}, "no model can write"),
         ({"text": "an <image> here"}, "spells the model's image token"),
     ],
 )
@@ -125,6 +135,28 @@ def test_a_bad_image_is_a_bad_row(prepared, tmp_path, row, message):
     Image.new("1", (8193, 8192)).save(tmp_path / "huge.png")
     with pytest.raises(UsageError, match=f"rows.jsonl:2: .*{message}"):
         prepared([chat("what", image="a.png"), row])
+
+
+def test_talk_about_tags_stays_text_and_so_do_tags_for_a_text_model(prepared, model_folder):
+    talk = ["is <img>PATH</img> right", "see `<img>a.png</img>`", "what does <image> mean", "```\n<image>\n```"]
+    rows = [*map(chat, talk), chat("<image> tags in SVG", images=[]), chat("<image>\n<url>a</url>\n</image>")]
+    _, data = prepared(rows)
+    assert len(data.train) == len(rows) and not data.has_images
+    _, data = prepared([chat("<img>a.png</img>"), chat("<image>what")], model_name=model_folder())
+    assert len(data.train) == 2 and "1 rows name image files" in data.train.parts[0].findings.warnings[0]
+
+
+def test_paths_start_from_the_image_folder_also_when_held_out(prepared, tmp_path):
+    rows = [chat("what", image="a.png"), chat("<img>a.png</img>who")]
+    for seed in (1, 2):  # the second folder must not get the first one's cached tokens
+        folder = tmp_path / f"pics{seed}"
+        folder.mkdir()
+        picture(seed).save(folder / "a.png")
+        _, data = prepared(rows, image_folder=folder, test_size=0.5)
+        assert data.train.shortest().sequences[0].images[0].file == str(folder / "a.png")
+        assert str(folder / "a.png") in next(held_out_lines(data))
+    with pytest.raises(UsageError, match=r"--image-folder .* is no folder"):
+        prepared(rows, image_folder=tmp_path / "none")
 
 
 def test_a_skipped_row_comes_back_with_its_image(prepared, tmp_path):
@@ -162,6 +194,30 @@ def test_pixels_are_as_a_viewer_shows_them():
     clear = Image.fromarray(np.array([[[0, 0, 0, 0], [255, 0, 0, 255], [0, 0, 0, 128]]], dtype="u1"))
     assert shown(clear).tolist() == [[[255] * 3, [255, 0, 0], [127] * 3]]
     assert shown(Image.new("P", (1, 1)), "GIF", transparency=0).tolist() == [[[255] * 3]]
+
+    twelve_bits = Image.fromarray(np.array([[0, 1600, 4095]], dtype="u2"))
+    assert (shown(twelve_bits) == grey[..., None]).all()
+    white, black, nothing = [255] * 4, [0, 0, 0, 255], [0] * 4
+    for pixels, greys in [([white, nothing], [255, 0]), ([white, nothing, black], [255, 128, 0])]:
+        assert shown(Image.fromarray(np.array([pixels], dtype="u1")))[0, :, 0].tolist() == greys
+
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+    red = Image.new("RGB", (1, 1), "red")
+    assert shown(red, icc_profile=swapped).tolist() == [[[0, 0, 255]]]
+    assert shown(red, icc_profile=b"damaged").tolist() == [[[255, 0, 0]]]
+
+
+def test_further_pages_and_frames_make_a_bad_row_but_previews_do_not():
+    def of_two(kind, **options):
+        return decode(saved(picture(0), kind, save_all=True, append_images=[picture(1)], **options), "it")
+
+    for kind in ("TIFF", "GIF", "PNG", "WEBP"):
+        with pytest.raises(UsageError, match="has 2 pages or frames"):
+            of_two(kind)
+    assert of_two("MPO").size == picture(0).size
+    assert of_two("TIFF", tiffinfo={254: 1}).tobytes() == picture(0).tobytes()
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,10 @@ def read(source: ImageSource) -> bytes:
         return source
     try:
         if not source.is_file():
-            raise BadRow(f"there is no image file {source}. A relative path starts from the data file's folder.")
+            raise BadRow(
+                f"there is no image file {source}. A relative path starts from --image-folder, "
+                "or else from the data file's folder."
+            )
         if source.stat().st_size > MAX_BYTES:
             raise BadRow(f"{name_of(source)} is larger than the limit of {MAX_BYTES >> 20} MiB. Scale it down.")
         return source.read_bytes()

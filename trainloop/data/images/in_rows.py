@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from trainloop.data.images.in_text import image_tags, placeholders, present_tags, replace_tags
 from trainloop.data.images.sources import as_text, locate, names_an_image, source_in
 from trainloop.data.io.files import Row
 from trainloop.errors import BadRow
@@ -15,6 +16,8 @@ IMAGES = "images"
 MARK = "\U0010fffd"  # a character without a meaning
 _PART_TYPES = ("image", "image_url", "input_image")
 _PLACEHOLDER = re.compile(r"<image>\n?")  # as LLaVA's data has it
+_IN_AN_ANSWER = "an assistant's message holds an image, which no model can write. Give it to the user."
+_HOLDS_THE_MARK = "the text holds the character U+10FFFD, which stands for an image here. Remove it."
 
 
 def is_image_part(part: Any) -> bool:
@@ -54,9 +57,9 @@ def place_images(row: Row, messages: list[dict[str, Any]]) -> list[dict[str, Any
     for message in messages:
         if images := message.get(IMAGES):
             if message["role"] == "assistant":
-                raise BadRow("an assistant's message holds an image, which no model can write. Give it to the user.")
+                raise BadRow(_IN_AN_ANSWER)
             if message["content"].count(MARK) != len(images):
-                raise BadRow("the text holds the character U+10FFFD, which stands for an image here. Remove it.")
+                raise BadRow(_HOLDS_THE_MARK)
             message = message | {IMAGES: [locate(waiting.pop(0) if each is None else each, row) for each in images]}
         placed.append(message)
     return placed
@@ -73,6 +76,40 @@ def _with_open_parts(messages: list[dict[str, Any]], count: int, has_placeholder
             content, places = MARK * count + content, count
         opened.append(message | {"content": content, IMAGES: [None] * places} if places else message)
     return opened
+
+
+def with_tagged_images(message: dict[str, Any], row: Row) -> dict[str, Any]:
+    """For a model that sees, <img>PATH</img> is that image."""
+    content = message["content"]
+    if message["role"] == "assistant":  # it may well write such a tag, for a file that is not here
+        if present_tags(content, row):
+            raise BadRow(_IN_AN_ANSWER)
+        return message
+    tags = image_tags(content, row)
+    if not tags:
+        return message
+    if message.get(IMAGES):
+        raise BadRow("a message has images both in <img> tags and in a column or part. Keep them in one place.")
+    if MARK in content:
+        raise BadRow(_HOLDS_THE_MARK)
+    images = [locate(tag[1], row) for tag in tags]
+    return message | {"content": replace_tags(content, tags, row, lambda image: MARK), IMAGES: images}
+
+
+def refuse_empty_places(messages: list[dict[str, Any]], row: Row) -> None:
+    """For a model that sees, once the row's images are placed. It would learn to answer without looking."""
+    expects_images = any(name in row for name in COLUMNS)
+    has_shown_one = False
+    for message in messages:
+        if message.get(IMAGES) or image_tags(message["content"], row):
+            has_shown_one = True
+        elif message["role"] in ("user", "tool"):
+            for place in placeholders(message["content"], expects_images):
+                if place == "<image>" or not has_shown_one:  # one such as <image 1> may refer back
+                    raise BadRow(
+                        f"the text has a place for an image, {place}, and the row has no image for it. Name one in "
+                        "the column 'images', or remove the place. If it is meant as text, put it in `backticks`."
+                    )
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -94,9 +131,11 @@ def from_any_folder(row: Row, cells: dict[str, Any]) -> dict[str, Any]:
             return list(map(moved, value))
         if isinstance(value, dict):
             return in_object(value)
-        if isinstance(value, str) and value.lstrip().startswith("[{") and '"image' in value:  # messages in a cell
+        if not isinstance(value, str):
+            return value
+        if value.lstrip().startswith("[{") and ('"image' in value or "<img>" in value):  # messages in a cell
             return json.dumps(moved(json.loads(value)), ensure_ascii=False)
-        return value
+        return replace_tags(value, present_tags(value, row), row, lambda image: f"<img>{as_text(image)}</img>")
 
     def in_object(items: dict[str, Any]) -> dict[str, Any]:
         result = dict(items)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from trainloop.data.images.pixels import refuse_several_frames
 from trainloop.data.io.files import Row
 from trainloop.errors import BadRow
 
@@ -30,8 +31,15 @@ def names_an_image(value: Any, row: Row) -> bool:
         return isinstance(value, bytes) or _is_picture(value)
     if value.startswith("data:") or _URL.match(value) or _SUFFIX.search(value[-4096:]):
         return True
+    return is_present(value, row)
+
+
+def is_present(name: str, row: Row) -> bool:
+    """Whether it is a data URI, or the path of a file that exists."""
+    if name.startswith("data:"):
+        return True
     with suppress(OSError, ValueError):
-        return (_folder_of(row) / value).is_file()
+        return _path_of(name, row).is_file()
     return False
 
 
@@ -55,11 +63,9 @@ def locate(value: Any, row: Row) -> ImageSource:
     value = value.strip()
     if value.startswith("data:"):
         return _from_data_uri(value)
-    if value.startswith("file://"):
-        value = unquote(value.removeprefix("file://"))
-    if _URL.match(value):
+    if _URL.match(value.removeprefix("file://")):
         raise BadRow(f"the image {value:.200} is remote, and is not fetched. Download it, and give its path.")
-    path = (_folder_of(row) / value.replace("\\", "/")).absolute()
+    path = _path_of(value, row)
     getattr(row, "files_named", []).append(path)
     return path
 
@@ -69,8 +75,11 @@ def as_text(source: ImageSource) -> str:
     return str(source) if isinstance(source, Path) else f"data:;base64,{base64.b64encode(source).decode()}"
 
 
-def _folder_of(row: Row) -> Path:
-    return getattr(row, "folder", Path())
+def _path_of(name: str, row: Row) -> Path:
+    if name.startswith("file://"):
+        name = unquote(name.removeprefix("file://"))
+    folder = getattr(row, "folder", Path())
+    return (folder / name.replace("\\", "/")).absolute()
 
 
 def _from_data_uri(uri: str) -> bytes:
@@ -87,6 +96,7 @@ def _is_picture(value: Any) -> bool:
 
 
 def _as_file(picture: Any) -> bytes:
+    refuse_several_frames(picture, "an image in the row")
     file = io.BytesIO()
     try:
         storable = picture.convert("RGB") if picture.mode in ("CMYK", "YCbCr") else picture

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainloop.data.example import Tokens
 from trainloop.data.images.in_chats import Eyes, SeenImage, images_in, with_images
-from trainloop.data.images.in_rows import IMAGES
+from trainloop.data.images.in_rows import IMAGES, with_tagged_images
 from trainloop.data.images.sources import ImageSource
 from trainloop.data.text.answers import RenderedTurn, render_turn, with_reasoning_where_it_is_read
 from trainloop.data.text.completeness import Completeness
@@ -135,6 +135,8 @@ class Chat:
         for message in conversation.messages:
             message = {"content": ""} | {key: value for key, value in message.items() if key != SCORED_PARTS}
             message["content"] = message["content"] or ""
+            if self.eyes:
+                message = with_tagged_images(message, conversation.row)
             is_answer = message["role"] == "assistant"
             if is_answer:
                 message["content"] = self._without_end_token(message["content"])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from trainloop.config.groups import DataSettings
 from trainloop.data.columns import restore_empty_cells
 from trainloop.data.images.in_rows import has_images
+from trainloop.data.images.in_text import image_tags
 from trainloop.data.io.files import Row, column_name
 from trainloop.data.text import prompts
 from trainloop.data.text.marks import drop_if_unwanted
@@ -117,7 +118,7 @@ def _prompt_and_completion(
 
 
 def _chat(row: Row, messages: list[Message], settings: DataSettings) -> Conversation:
-    conversation = prompts.make_conversation(row, messages, settings)
+    conversation = replace(prompts.make_conversation(row, messages, settings), row=row)
     if not any(message["role"] == "assistant" for message in conversation.messages[1:]):
         raise BadRow("no assistant message follows another message, so there is nothing to learn. Add one.")
     if conversation.messages[-1]["role"] != "assistant":
@@ -130,9 +131,11 @@ def read_prompt(row: Row, settings: DataSettings) -> str | Conversation:
     prompt = prompts.find_prompt(row, settings)
     if prompt is None:
         prompt = text_field(row, next((name for name in ("text", "input") if name in row), "prompt"))
-    if isinstance(prompt, str) and not (has_images(row) or (settings.chat and prompts.has_chat_context(row))):
-        return prompt
+    if isinstance(prompt, str) and not has_images(row):
+        needs_its_row = prompts.has_chat_context(row) or image_tags(prompt, row)
+        if not (settings.chat and needs_its_row):
+            return prompt
     messages = prompts.as_messages(prompt)
     if len(messages) > 1 and messages[-1]["role"] == "assistant":
         messages = messages[:-1]
-    return replace(prompts.make_conversation(row, messages, settings), turns=[])
+    return replace(prompts.make_conversation(row, messages, settings), turns=[], row=row)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainloop.data.images.in_rows import IMAGES, take_image_parts
+from trainloop.data.io.files import Row
 from trainloop.data.io.json_rows import parse_json
 from trainloop.data.text.marks import take_message_marks, take_scored_parts
 from trainloop.errors import BadRow
@@ -25,6 +26,7 @@ class Conversation:
     tools: list[Any] | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # this row's own, for the chat template
     notes: list[str] = field(default_factory=list)
+    row: Row = field(default_factory=dict, compare=False, repr=False)  # it knows where paths in <img> tags start
 
     @property
     def opening(self) -> int:

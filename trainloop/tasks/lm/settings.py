@@ -26,6 +26,7 @@ class PerplexitySettings:
 class ImageSettings:
     """Images, in --task lm"""
 
+    image_folder: str | None = setting(None, "Where relative paths of images start. Default: the data file's folder.")
     processor_kwargs: dict[str, Any] | None = setting(
         None, 'Settings for the model\'s processor, such as {"do_image_splitting": false}.', encodes=True
     )

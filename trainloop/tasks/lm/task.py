@@ -1,19 +1,24 @@
 """Language modelling: cross-entropy on text, completions or an assistant's turns."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from trainloop.config.config import Config
+from trainloop.config.stored import run_settings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, sequences_of
+from trainloop.data.images.folder import ImageFolder
 from trainloop.data.images.in_chats import with_images
-from trainloop.data.images.in_rows import MARK
+from trainloop.data.images.in_rows import MARK, refuse_empty_places
+from trainloop.data.images.in_text import image_tags, present_tags
 from trainloop.data.io.files import Row
 from trainloop.data.text.formats import CHAT_FORMATS, COLUMNS, Completion, is_general_text, recognise
 from trainloop.data.text.long_rows import LongRows
 from trainloop.data.text.messages import Conversation
-from trainloop.data.text.prompts import named_columns
-from trainloop.errors import DropRow, UsageError
+from trainloop.data.text.prompts import as_messages, named_columns
+from trainloop.errors import BadRow, DropRow, UsageError
+from trainloop.export.exported import Export
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.vision.model import VisionLanguageModel
 from trainloop.tasks.answers.questions import Question, question_in
@@ -35,11 +40,24 @@ class LanguageModelling(CausalTask):
         super().__init__(config, open_language_model(config))
         self.columns = (*COLUMNS, *named_columns(config.data))
         self.long_rows = LongRows(config.data.long_rows, self.ctx_len)
+        folder = config.settings()["image_folder"]
+        self.image_folder = ImageFolder(folder) if folder else None
         if self.config.settings()["with_images"]:
             self._use_images()
 
+    def encoding_key(self) -> dict[str, Any]:
+        return super().encoding_key() | {"image_folder": str(self.image_folder.path) if self.image_folder else None}
+
+    @classmethod
+    def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
+        settings = super().settings_to_evaluate(export)
+        folder = run_settings(export.run_folder).get("image_folder") if export.run_folder else None
+        if folder and Path(folder).is_dir():
+            settings["image_folder"] = folder
+        return settings
+
     def encode(self, row: Row) -> Example | list[Example]:
-        row_format, content = recognise(row, self.config.data)
+        row_format, content = self._recognise(row)
         if isinstance(content, Conversation):
             examples = self._encode_conversation(content)
         else:
@@ -49,6 +67,26 @@ class LanguageModelling(CausalTask):
         for example in examples:
             example.format = row_format
         return examples if len(examples) > 1 else examples[0]
+
+    def _recognise(self, row: Row) -> tuple[str, Completion | Conversation]:
+        """Only for a model that sees can text name an image, or a place for one."""
+        if self.image_folder:
+            row = self.image_folder.apply_to_row(row)
+        row_format, content = recognise(row, self.config.data)
+        if not isinstance(self.language_model, VisionLanguageModel):
+            if isinstance(content, Conversation) and any(present_tags(m["content"], row) for m in content.messages):
+                content.notes.append("name image files in <img> tags, which stay text, since this model cannot see")
+            return row_format, content
+
+        if isinstance(content, Completion) and image_tags(content.prompt, row):  # only a chat shows images
+            row_format, content = recognise(row, replace(self.config.data, chat=True))
+        if isinstance(content, Conversation):
+            refuse_empty_places(content.messages, row)
+        elif present_tags(content.completion, row):
+            raise BadRow("the text to learn holds an <img> tag, and no model can write an image. Put it in a prompt.")
+        else:
+            refuse_empty_places(as_messages(content.prompt), row)
+        return row_format, content
 
     def _encode_completion(self, row: Completion, row_format: str) -> list[Example]:
         examples = self.long_rows.fit_text(self.text.encode(row.prompt, row.completion), self.text.opening_ids)
@@ -78,6 +116,9 @@ class LanguageModelling(CausalTask):
     def prepare_tests(self, tests: dict[str, Examples]) -> None:
         if any(part.statistics.images for examples in tests.values() for part in examples.parts):
             self._use_images()
+        if self.image_folder:
+            for examples in tests.values():
+                self.image_folder.apply_to_reader(examples.parts[0].reader)
         super().prepare_tests(tests)
 
     def _use_images(self) -> None:
@@ -103,7 +144,7 @@ class LanguageModelling(CausalTask):
 
     def read_question(self, row: Row) -> Question | None:
         """From the row's text: its tokens may have been cut, or have merged the prompt's end with the answer."""
-        _, content = recognise(row, self.config.data)
+        _, content = self._recognise(row)
         if not isinstance(content, Conversation):
             if not content.prompt.strip():
                 return None
