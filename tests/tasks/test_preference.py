@@ -13,9 +13,12 @@ from tests.tasks.rows import groups, pairs, said, set_up
 from trainloop import UsageError
 from trainloop.checkpoint.format import read_manifest, write_manifest
 from trainloop.config.flags import config_from_dict
+from trainloop.config.groups import DataSettings
+from trainloop.data.text.formats import Completion
 from trainloop.models.fast.scoring import Scores
 from trainloop.tasks.find import prepare_task
 from trainloop.tasks.preference.grouped import advantages, pair_accuracy, token_terms
+from trainloop.tasks.preference.rows import read_answers
 
 
 @pytest.fixture(autouse=True)
@@ -246,6 +249,26 @@ def test_answers_that_repeat_their_prompt_give_the_same_row(runs, prompt):
     _, data = prepared(runs, [answers | {"prompt": said("user", "a cat")}, repeating | {"prompt": prompt}], task="dpo")
     first, second = data.train.fetch([0, 1])
     assert first.sequences == second.sequences
+
+
+def test_without_a_prompt_column_the_common_start_is_the_prompt_as_in_trl():
+    from trl import extract_prompt
+
+    start, plain = "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant:", DataSettings(train_path=[])
+    for chosen, rejected in [(" yes", " no"), (" It is red", " It isn't"), (" yes", " yes sir"), (" yes", " ")]:
+        row = {"chosen": start + chosen, "rejected": start + rejected}
+        expected = extract_prompt(row)
+        assert read_answers(row, row, plain) == [Completion(expected["prompt"], expected[name]) for name in row]
+
+    row = {"chosen": start + " yes", "rejected": start + " no"}
+    chosen, _ = read_answers(row, row, DataSettings(train_path=[], chat=True))
+    assert chosen.messages == said("user", "a") + said("assistant", "b") + said("user", "c") + said("assistant", "yes")
+    assert chosen.turns == [3]
+
+    alike = {"chosen": "It is red", "rejected": "It is blue"}
+    for answers, columns in [({"chosen": "yes", "rejected": "no"}, {}), (alike, {"question": "Which colour?"})]:
+        with pytest.raises(UsageError, match="--prompt-field"):
+            read_answers(answers | columns, answers, plain)
 
 
 @pytest.fixture

@@ -10,11 +10,14 @@ from trainloop.data.text import prompts
 from trainloop.data.text.formats import Completion
 from trainloop.data.text.messages import Conversation, Message, json_list, read_messages
 from trainloop.errors import BadRow, DropRow, abridge
+from trainloop.tasks.preference import transcripts
 
 
 def read_answers(row: Row, answers: dict[str, Any], settings: DataSettings) -> list[Conversation] | list[Completion]:
     """One for each of `answers`, which are by name. Text stays plain, unless something makes the row a chat."""
     has_messages = any(map(_holds_messages, answers.values()))
+    if not has_messages and transcripts.lacks_a_prompt_column(row, settings):
+        return _read_transcripts(row, answers, settings)
     opening, replies = _split_off_opening(answers)
     # Beside answers that begin with the prompt, a column of messages is only a copy of one of them.
     has_own_column = prompts.has_value(row, "prompt") or prompts.named_columns(settings)
@@ -42,6 +45,15 @@ def read_answers(row: Row, answers: dict[str, Any], settings: DataSettings) -> l
         if not conversation.turns:
             raise DropRow("one of its answers is marked as not to be learned")
     return conversations
+
+
+def _read_transcripts(
+    row: Row, answers: dict[str, Any], settings: DataSettings
+) -> list[Conversation] | list[Completion]:
+    texts = {name: prompts.text_field(answers, name) for name in answers}
+    if settings.chat or prompts.has_chat_context(row):
+        return read_answers(row, {name: transcripts.as_turns(text, name) for name, text in texts.items()}, settings)
+    return transcripts.split_at_common_start(row, list(texts.values()))
 
 
 def _require_prompt(row: Row, prompt: prompts.Prompt | None) -> prompts.Prompt:
