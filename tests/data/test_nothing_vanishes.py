@@ -73,8 +73,10 @@ def test_a_developer_speaks_as_the_system_unless_the_template_knows_the_role(sho
 
 
 def test_a_lost_result_is_a_bad_row_although_the_answer_repeats_it(shown):
-    row = {"messages": [said("user", "a"), said("tool", "22"), said("assistant", "It is 22")]}
-    with pytest.raises(UsageError, match="leaves out the tool's result in message 2"):
+    row = {
+        "messages": [said("user", "a"), said("assistant", "weigh()"), said("tool", "22"), said("assistant", "It is 22")]
+    }
+    with pytest.raises(UsageError, match="leaves out the tool's result in message 3"):
         shown(row, template=only_roles("user", "assistant"))
 
 

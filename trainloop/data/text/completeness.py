@@ -13,6 +13,7 @@ from trainloop.data.images.in_rows import IMAGES, MARK
 from trainloop.data.text.answers import split_reasoning
 from trainloop.data.text.messages import REASONING_KEYS, Conversation, Message
 from trainloop.data.text.template import Template
+from trainloop.data.text.tool_use import function_of
 from trainloop.errors import BadRow
 
 _FIX = "Give a template that shows it with --chat-template"
@@ -90,7 +91,7 @@ class Completeness:
         called = {call["function"]["name"] for message in messages for call in message.get("tool_calls", [])}
         notes = []
         for number, tool in enumerate(tools):
-            function = _function_of(tool)
+            function = function_of(tool)
             name = str(function.get("name"))
             if _mark(0, number, "tool") in lost:
                 is_described = any(name in message["content"] for message in messages if message["role"] != "assistant")
@@ -143,12 +144,8 @@ def _marked_message(index: int, message: Message) -> Message:
     return marked
 
 
-def _function_of(tool: dict[str, Any]) -> dict[str, Any]:
-    return tool["function"] if isinstance(tool.get("function"), dict) else tool
-
-
 def _marked_tool(number: int, tool: dict[str, Any]) -> dict[str, Any]:
-    function = _function_of(tool)
+    function = function_of(tool)
     marked = function | {"name": _mark(0, number, "tool")}
     if function.get("description"):
         marked["description"] = _mark(0, number, "description")

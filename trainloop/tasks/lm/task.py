@@ -17,6 +17,7 @@ from trainloop.data.text.formats import CHAT_FORMATS, COLUMNS, Completion, is_ge
 from trainloop.data.text.long_rows import LongRows
 from trainloop.data.text.messages import Conversation
 from trainloop.data.text.prompts import as_messages, named_columns
+from trainloop.data.text.tool_use import check_tool_use
 from trainloop.errors import BadRow, DropRow, UsageError
 from trainloop.export.exported import Export
 from trainloop.models.fast.batch import TokenBatch
@@ -104,6 +105,7 @@ class LanguageModelling(CausalTask):
             row.turns = row.turns[-1:]
         if not row.turns:
             raise DropRow("none of the assistant's turns is marked for training")
+        check_tool_use(row)
         return self.long_rows.fit_chat(self.chat, row)
 
     def arrange_data(self, data: Data) -> Data:

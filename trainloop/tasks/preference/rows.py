@@ -9,6 +9,7 @@ from trainloop.data.io.files import Row
 from trainloop.data.text import prompts
 from trainloop.data.text.formats import Completion
 from trainloop.data.text.messages import Conversation, Message, json_list, read_messages
+from trainloop.data.text.tool_use import check_results, check_tool_use
 from trainloop.errors import BadRow, DropRow, abridge
 from trainloop.tasks.preference import transcripts
 
@@ -38,12 +39,16 @@ def read_answers(row: Row, answers: dict[str, Any], settings: DataSettings) -> l
     context = [message | {"train": False} for message in prompts.as_messages(prompt or [])]
     context = opening if opening[: len(context)] == context else context + opening
     conversations = [prompts.make_conversation(row, context + reply, settings) for reply in replies]
-    for conversation, reply in zip(conversations, replies, strict=True):
+    for name, conversation, reply in zip(answers, conversations, replies, strict=True):
         first_of_reply = len(conversation.messages) - len(reply)
         conversation.turns = [turn for turn in conversation.turns if turn >= first_of_reply]  # not the history's
         conversation.notes += notes
         if not conversation.turns:
             raise DropRow("one of its answers is marked as not to be learned")
+        if name == "chosen":
+            check_tool_use(conversation)
+        else:  # a wrong call may be the very thing that the row teaches to avoid
+            check_results(conversation.messages[: first_of_reply + 1])
     return conversations
 
 
