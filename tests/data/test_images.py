@@ -105,6 +105,8 @@ def test_an_image_is_never_cut(prepared):
     assert len(cut.images) == 1 and cut.ids.count(task.language_model.processor.token_id) == 4
     _, data = prepared([row], ctx_len=second.stop - 1, long_rows="split")
     assert [len(example.sequences[0].images) for example in data.train.fetch([0, 1])] == [1, 1]
+    follow_up = {"messages": chat("<image>")["messages"] + chat("what")["messages"], "images": ["a.png"]}
+    assert len(prepared([follow_up], ctx_len=second.start, long_rows="split")[1].train) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,14 @@
+import json
+
 import pytest
 
 from tests import tiny
 from tests.data.test_cache import encoded
 from tests.data.test_labels import labels
 from tests.data.test_nothing_vanishes import said
+from trainloop.checkpoint.compatibility import check_settings
+from trainloop.config.flags import config_from_dict
+from trainloop.config.resolve import Surroundings, resolve
 from trainloop.data.text import spans
 from trainloop.data.text.chat import Chat
 
@@ -36,6 +41,37 @@ def test_a_chat_is_split_between_turns_behind_its_system_prompt(runs):
     assert 5 < len(pieces) < 30 and max(map(len, pieces)) <= 99
     opening = "<|im_start|>system\nRule<|im_end|>\n<|im_start|>user\nask"
     assert all(tokenizer.decode(piece.ids).startswith(opening) for piece in pieces)
+
+
+def test_splitting_never_parts_an_answer_from_its_prompt(runs):
+    def trained(*rows, **settings):
+        path = runs.file("a.jsonl", [*rows, {"prompt": "a", "completion": " no"}])
+        examples = encoded(runs, train_path=path, long_rows="split", ctx_len=40, **settings)
+        return [labels(tiny.tokenizer(), *example) for example in examples[:-1]]
+
+    document, follow_up = said("user", " dog" * 50), [said("user", "red"), said("assistant", "yes")]
+    long_prompts = [
+        {"prompt": " dog" * 50, "completion": "yes"},
+        {"messages": [document, said("assistant", "one"), *follow_up]},
+        {"prompt": [document, said("assistant", "one"), follow_up[0]], "completion": "yes"},
+    ]
+    assert trained(*long_prompts) == []
+    assert trained(*long_prompts, split_prompts=True) == ["yes</s>", "yes<|im_end|>", "yes<|im_end|>"]
+    assert trained({"prompt": " dog" * 10, "completion": " cat" * 50}) == [" cat" * 30]
+
+
+def test_a_resumed_run_keeps_the_cuts_that_it_began_with(runs):
+    def resumed(saved, **settings):
+        return resolve(config_from_dict(runs.settings(**settings)), Surroundings(checkpoint_settings=saved))
+
+    earlier = {"long_rows": "split"}
+    config = resumed(earlier, long_rows="split")
+    assert config.split_prompts and not resumed(earlier | {"split_prompts": False}, long_rows="split").split_prompts
+    stored = {name: value for name, value in config.run_shaping_settings().items() if name != "split_prompts"}
+    check_settings(config, {"settings": json.loads(json.dumps(stored)), "total_steps": 1}, 1, {})
+    assert resumed({"max_prompt_length": 512}, task="dpo").max_prompt_length == 512
+    assert resumed({"max_prompt_length": 512}, task="dpo", max_prompt_length=9).max_prompt_length == 9
+    assert resumed({}, task="dpo").max_prompt_length is None
 
 
 def test_cutting_warns_with_the_share_and_the_flag_and_dropping_counts(runs, capsys):

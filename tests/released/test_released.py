@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 FORMAT_1, FORMAT_2 = RELEASES = ["253f81a", "f0214ef"]
 RUNS = {release: json.loads((HERE / release / "runs.json").read_text()) for release in RELEASES}
 INTERFACES = {release: json.loads((HERE / release / "interface.json").read_text()) for release in RELEASES}
-NEW_DEFAULTS = {"--compile": "auto"}  # CHANGELOG.md has each
+NEW_DEFAULTS = {"--compile": "auto", "--max-prompt-length": None}  # CHANGELOG.md has each
 # The release's docs say that these hooks take internal types and may change.
 UNPROMISED = {"Task.accumulate_gradients", "CausalTask.accumulate_gradients"}
 

@@ -188,6 +188,18 @@ def test_only_the_answer_is_scored_and_cuts_keep_the_header_and_add_no_end(runs,
     assert list(data.train.parts[0].statistics.notes.values()) == [1, 1]
 
 
+@pytest.mark.parametrize("task", ["dpo", "grouped-preference", "reward"])
+def test_a_prompt_stays_whole_or_its_row_is_left_out(runs, model_folder, task):
+    answers = [" yes" * 200, " no"]
+    columns = {"chosen": answers[0], "rejected": answers[1], "completions": answers, "rewards": [1, 0]}
+    rows = [{"prompt": " cat" + " dog" * length} | columns for length in (599, 699)]
+    folder = model_folder(max_position_embeddings=700)
+    _, data = prepared(runs, rows, task=task, model_name=folder, num_samples=None)
+    (example,) = data.train.fetch(range(len(data.train)))
+    assert example.sequences[0].ids == tiny.tokenizer().encode(rows[0]["prompt"] + " yes" * 100)
+    assert list(data.train.parts[0].statistics.dropped.values()) == [1]
+
+
 def test_ratios_shrink_only_training_and_the_held_out_groups_are_fixed(runs):
     paths = [runs.file(f"{name}.jsonl", groups(count, count)) for name, count in [("a", 20), ("b", 10)]]
     settings = {"train_path": paths, "test_path": None, "test_size": 0.2}

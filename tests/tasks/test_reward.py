@@ -19,8 +19,8 @@ from trainloop.tasks.grpo.rewards import Group
 from trainloop.tasks.reward.judge import Judge
 
 
-def with_head(folder, pad_token):
-    config = tiny.model().config
+def with_head(folder, pad_token, **sizes):
+    config = tiny.model(**sizes).config
     config.num_labels = 1
     transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     tokenizer = tiny.tokenizer()
@@ -70,6 +70,17 @@ def test_a_judge_gives_the_scores_of_plain_transformers(runs):
     chats = [said("user", prompt) + said("assistant", text) for text in texts]
     expected = model(**tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")).logits[:, 0].tolist()
     assert judge(said("user", prompt), {}, texts) == judge(prompt, {}, texts) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_judge_reads_a_whole_prompt_or_gives_no_reward(tmp_path):
+    folder = with_head(tmp_path / "judge", None, max_position_embeddings=700)
+    judge, earlier = Judge(folder, False, None), Judge(folder, False, None, cuts_prompts=True)
+    for each in (judge, earlier):
+        each.load(torch.device("cpu"), "no")
+    cat, dog = ("red" + start * 50 + " sat" * 550 for start in (" cat", " dog"))
+    assert judge(cat, {}, ["yes"]) != judge(dog, {}, ["yes"])
+    assert earlier(cat, {}, ["yes"]) == earlier(dog, {}, ["yes"])
+    assert judge(cat * 2, {}, ["yes", "no"]) == [None, None]
 
 
 def test_a_judge_sees_the_system_prompt_and_the_history_of_its_row(runs):

@@ -6,6 +6,7 @@ from typing import Any
 
 from trainloop.checkpoint.format import Manifest
 from trainloop.config.config import Config
+from trainloop.config.earlier import with_implied_settings
 from trainloop.config.files import find_lora_config, read_json_object
 from trainloop.config.setting import flag
 from trainloop.config.tasks import SETTINGS
@@ -32,9 +33,10 @@ def with_saved_dropout(config: Config, manifest: Manifest) -> Config:
 
 def check_settings(config: Config, manifest: Manifest, total_steps: int, fingerprints: dict[str, Any]) -> None:
     changes = []
+    saved_settings = with_implied_settings(manifest["settings"])
     for name, value in json.loads(json.dumps(config.run_shaping_settings())).items():
         # A checkpoint from before a setting existed ran with that setting's default.
-        saved = manifest["settings"].get(name, SETTINGS[name].default)
+        saved = saved_settings.get(name, SETTINGS[name].default)
         if saved != value:
             changes.append(f"{flag(name)} was {saved} and is now {value}")
     for name, fingerprint in fingerprints.items():

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from trainloop.config.earlier import EARLIER_DEFAULTS
 from trainloop.config.groups import TECHNIQUES, TRACKERS, DataSettings
 from trainloop.config.prompt_template import parse_prompt_template
 from trainloop.config.setting import flag, names_in
@@ -29,7 +30,8 @@ def refuse_other_tasks_settings(task: str, values: Mapping[str, Any]) -> None:
     spec = spec_of(task)
     other_groups = [group for group in TASK_GROUPS if group not in spec.groups]
     for name in [*names_in(*other_groups), *spec.refuses]:
-        if name in values and values[name] != SETTINGS[name].default:
+        default = SETTINGS[name].default
+        if name in values and values[name] not in (default, EARLIER_DEFAULTS.get(name, default)):
             raise UsageError(f"{flag(name)} has no effect with --task {task}. Drop it, or choose another task.")
 
 

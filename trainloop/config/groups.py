@@ -31,7 +31,7 @@ TECHNIQUES = (
 # How rows are encoded. They key the token cache, and an export records them for `evaluate` and `generate`.
 CHAT_SETTINGS = ("chat", "system_prompt", "chat_template_kwargs")
 ENCODING_SETTINGS = (
-    *("task", "task_options", "ctx_len", "long_rows", "train_on", "text_rows"),
+    *("task", "task_options", "ctx_len", "long_rows", "split_prompts", "train_on", "text_rows"),
     *("prompt_field", "completion_field", "prompt_template", *CHAT_SETTINGS, "chat_date"),
 )
 TRACKERS = ("tensorboard", "wandb", "mlflow")
@@ -128,6 +128,9 @@ class DataSettings:
         None, "Longest example in tokens. Default: 2048 or the model's limit, whichever is less.", minimum=2
     )
     long_rows: Literal["cut", "split", "drop"] = setting("cut", "What becomes of a row that is longer than --ctx-len.")
+    split_prompts: bool = setting(
+        False, "With --long-rows split, also train answers that are parted from their prompt.", encodes=True
+    )
     chat: bool = setting(False, "Make a user's and an assistant's turn of each prompt and completion.")
     system_prompt: str | None = setting(
         None, "The system message for rows without one. Implies --chat.", implies="chat"

@@ -6,6 +6,7 @@ from typing import Any
 
 from trainloop.config.config import Config
 from trainloop.config.deepspeed import DeepSpeedFile, adopt_deepspeed_file
+from trainloop.config.earlier import CUTS, with_implied_settings
 from trainloop.errors import UsageError
 
 
@@ -30,6 +31,7 @@ def resolve(config: Config, surroundings: Surroundings) -> Config:
 
     # A resumed run keeps what its first machine chose, unless the user says otherwise.
     saved = surroundings.checkpoint_settings
+    config = _with_saved_cuts(config, saved)
     precision: str = config.hardware.mx
     if precision == "auto":
         precision = saved.get("mx", surroundings.fastest_precision)
@@ -38,6 +40,11 @@ def resolve(config: Config, surroundings: Surroundings) -> Config:
         global_batch_size = config.batch.batch_size_per_device * config.batch.grad_accum * surroundings.world_size
     chat_date = config.data.chat_date or saved.get("chat_date") or surroundings.today
     return config.replace(mx=precision, global_batch_size=global_batch_size, chat_date=chat_date)
+
+
+def _with_saved_cuts(config: Config, saved: Mapping[str, Any]) -> Config:
+    saved = with_implied_settings(saved)
+    return config.replace(**{name: saved[name] for name in CUTS if name in saved and name not in config.explicit})
 
 
 def _adopt_launcher_settings(config: Config, surroundings: Surroundings) -> Config:

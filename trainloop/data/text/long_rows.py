@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from trainloop.data.example import Example, Tokens
+from trainloop.data.example import Example, Tokens, images_of, sequences_of
 from trainloop.data.text.chat import FEW_TURNS, Chat
 from trainloop.data.text.messages import Conversation
 from trainloop.data.text.spans import truncate
@@ -15,9 +15,11 @@ from trainloop.errors import DropRow
 class LongRows:
     policy: str  # the value of --long-rows
     ctx_len: int
+    split_prompts: bool = False
 
-    def fit_text(self, tokens: Tokens, opening_ids: list[int]) -> list[Example]:
-        if self.policy != "split" or len(tokens) <= self.ctx_len:
+    def fit_text(self, tokens: Tokens, opening_ids: list[int], has_prompt: bool) -> list[Example]:
+        may_split = self.policy == "split" and (self.split_prompts or not has_prompt)  # later pieces lack the prompt
+        if not may_split or len(tokens) <= self.ctx_len:
             return [self._fit([tokens])]
         pieces = [piece for piece in self._pieces(tokens, opening_ids) if piece.labels]
         return self._noting_split([Example([piece], piece.labels) for piece in pieces])
@@ -25,19 +27,32 @@ class LongRows:
     def fit_chat(self, chat: Chat, conversation: Conversation) -> list[Example]:
         if self.policy != "split":
             return [self._fit_whole_chat(chat, conversation)]
-        excerpts = [excerpt for excerpt in self._excerpts(chat, conversation) if excerpt.turns]
-        examples, lost_labels = [], 0
-        for excerpt in excerpts:
-            try:
-                examples.append(self._fit_whole_chat(chat, excerpt))
-            except DropRow as dropped:  # its prompt alone is too long
-                lost_labels += dropped.lost_labels
+        examples: list[Example] = []
+        lost_labels, has_lost_context = 0, False
+        for excerpt in self._excerpts(chat, conversation):
+            example = None if has_lost_context else self._fit_excerpt(chat, excerpt, examples)
+            if example:
+                examples.append(example)
+            else:  # the answers that follow may be about what this excerpt says
+                lost_labels += _estimate_labels(chat, excerpt, excerpt.turns)
+                has_lost_context = not self.split_prompts
         if not examples:
             raise self._nothing_left(lost_labels)
         if lost_labels:
             examples[0].lost_labels += lost_labels
-            examples[0].notes.append(f"lose an exchange whose prompt alone is longer than --ctx-len {self.ctx_len}")
-        return self._noting_split(examples) if len(excerpts) > 1 else examples
+            examples[0].notes.append(f"lose answers whose prompt does not fit into --ctx-len {self.ctx_len}")
+        return self._noting_split(examples) if len(examples) > 1 else examples
+
+    def _fit_excerpt(self, chat: Chat, excerpt: Conversation, earlier: list[Example]) -> Example | None:
+        """None if it is only a prompt for later answers, if its own prompt is too long, or if it lacks the image."""
+        if not excerpt.turns:
+            return None
+        try:
+            example = self._fit_whole_chat(chat, excerpt)
+        except DropRow:
+            return None
+        lacks_image = not images_of(example.sequences) and images_of(sequences_of(earlier[-1:]))
+        return None if lacks_image and not self.split_prompts else example
 
     def last_turn_that_starts_within(self, chat: Chat, conversation: Conversation) -> int:
         """The first scored turn, if none does."""
@@ -86,10 +101,7 @@ class LongRows:
         turns, labels_beyond = conversation.turns, 0
         if len(turns) > FEW_TURNS:  # some templates need a sequence for each turn, so leave out those that cannot fit
             kept = self._turns_that_start_within(chat, conversation) + 1
-            answers = [conversation.messages[turn] for turn in turns[kept:]]
-            for answer in answers:  # an estimate, for the warning
-                text = answer.get("reasoning_content", "") + answer["content"]
-                labels_beyond += len(chat.tokenizer.encode(text, add_special_tokens=False, verbose=False)) + 1
+            labels_beyond = _estimate_labels(chat, conversation, turns[kept:])
             conversation = replace(conversation, turns=turns[:kept])
         return self._fit(chat.encode_conversation(conversation), labels_beyond)
 
@@ -109,6 +121,13 @@ class LongRows:
             count = max(1, _most_that_fit(len(bounds) - 1 - first, fits))
             yield conversation.excerpt(bounds[first], bounds[first + count])
             first += count
+
+
+def _estimate_labels(chat: Chat, conversation: Conversation, turns: list[int]) -> int:
+    """Of turns that are not encoded, for the warning."""
+    answers = [conversation.messages[turn] for turn in turns]
+    texts = [answer.get("reasoning_content", "") + answer["content"] for answer in answers]
+    return sum(len(chat.tokenizer.encode(text, add_special_tokens=False, verbose=False)) + 1 for text in texts)
 
 
 def _most_that_fit(available: int, fits: Callable[[int], bool]) -> int:

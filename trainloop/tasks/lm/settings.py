@@ -9,7 +9,7 @@ from trainloop.config.task_spec import TaskSpec
 from trainloop.tasks.answers.settings import AnswerSettings, implied_metrics
 
 # Shared settings for the row formats of this task, which not every built-in task reads.
-ANSWER_SETTINGS = ("completion_field", "train_on", "long_rows")
+ANSWER_SETTINGS = ("completion_field", "train_on", "long_rows", "split_prompts")
 ROW_FORMAT_SETTINGS = ("prompt_field", "prompt_template", *ANSWER_SETTINGS)
 
 

@@ -40,7 +40,7 @@ class LanguageModelling(CausalTask):
     def __init__(self, config: Config) -> None:
         super().__init__(config, open_language_model(config))
         self.columns = (*COLUMNS, *named_columns(config.data))
-        self.long_rows = LongRows(config.data.long_rows, self.ctx_len)
+        self.long_rows = LongRows(config.data.long_rows, self.ctx_len, config.data.split_prompts)
         folder = config.settings()["image_folder"]
         self.image_folder = ImageFolder(folder) if folder else None
         if self.config.settings()["with_images"]:
@@ -90,7 +90,8 @@ class LanguageModelling(CausalTask):
         return row_format, content
 
     def _encode_completion(self, row: Completion, row_format: str) -> list[Example]:
-        examples = self.long_rows.fit_text(self.text.encode(row.prompt, row.completion), self.text.opening_ids)
+        tokens = self.text.encode(row.prompt, row.completion)
+        examples = self.long_rows.fit_text(tokens, self.text.opening_ids, has_prompt=bool(row.prompt.strip()))
         if isinstance(self.language_model, VisionLanguageModel):  # plain text may spell the image token
             for sequence in sequences_of(examples):
                 with_images(sequence, [], self.language_model.processor.token_id)

@@ -21,9 +21,10 @@ from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.memory.budget import Budget
 from trainloop.models.unfreeze import parameter_table
 from trainloop.tasks.causal import CausalTask
+from trainloop.tasks.preference.cuts import cut_to_limits
 from trainloop.tasks.preference.pairs import SPLIT_SEED
 from trainloop.tasks.preference.reference import LOCAL_FOLDER, ReferenceModel
-from trainloop.tasks.preference.rows import cut_to_limits, read_answers
+from trainloop.tasks.preference.rows import read_answers
 from trainloop.tasks.preference.settings import DropoutSettings, PreferenceSettings
 from trainloop.tasks.sampling.settings import CompletionSettings
 

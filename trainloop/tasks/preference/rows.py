@@ -1,10 +1,8 @@
 """Encodes a prompt with each of its answers, so that only the answers are scored."""
 
-from dataclasses import replace
 from typing import Any
 
 from trainloop.config.groups import DataSettings
-from trainloop.data.example import Tokens
 from trainloop.data.io.files import Row
 from trainloop.data.text import prompts
 from trainloop.data.text.formats import Completion
@@ -101,32 +99,3 @@ def _as_reply(answer: Any, name: str) -> list[Message]:
 
 def _is_empty(messages: list[Message]) -> bool:
     return not any(message["content"].strip() or "tool_calls" in message for message in messages)
-
-
-def cut_to_limits(
-    sequences: list[Tokens], max_prompt_length: int, max_completion_length: int, ctx_len: int, opening_ids: list[int]
-) -> tuple[list[Tokens], list[str]]:
-    """Cut the prompt at its start, behind any BOS, and each answer at its end, with no end token. Returns notes too."""
-    prompt_length = min(sequence.scored.index(True) for sequence in sequences)
-    longest = max(map(len, sequences))
-    longest_answer = min(longest - prompt_length, max_completion_length)
-    room_for_prompt = min(max_prompt_length, max(ctx_len - longest_answer, ctx_len // 2))
-    surplus = max(0, prompt_length - room_for_prompt)
-    end = min(prompt_length + max_completion_length, surplus + ctx_len)
-
-    notes = []
-    if surplus:
-        notes.append("have their prompt cut at its start, by --max-prompt-length or --ctx-len")
-    if longest > end:
-        notes.append("have an answer cut, by --max-completion-length or --ctx-len")
-
-    has_opening = sequences[0].ids[: len(opening_ids)] == opening_ids
-    opening = slice(len(opening_ids) if has_opening else 0)
-    rest = slice(opening.stop + surplus, end)
-    cut = [
-        replace(whole, ids=whole.ids[opening] + whole.ids[rest], scored=whole.scored[opening] + whole.scored[rest])
-        for whole in sequences
-    ]
-    if not all(sequence.labels for sequence in cut):
-        raise BadRow("nothing of an answer is left. Raise --max-completion-length.")
-    return cut, notes

@@ -23,7 +23,9 @@ class PreferenceSettings:
     reference_model: str | None = setting(
         None, "A model or an adapter. Default: where the run starts, with any --init-adapter.", names_model=True
     )
-    max_prompt_length: int = setting(512, "Longer prompts lose tokens from their start.", minimum=2, encodes=True)
+    max_prompt_length: int | None = setting(
+        None, "Cut longer prompts at their start. Default: prompts stay whole.", minimum=2, encodes=True
+    )
     drop_flat_groups: bool = setting(False, "Leave out training groups whose rewards are all equal.", shapes_run=True)
 
 

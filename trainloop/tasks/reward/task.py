@@ -28,7 +28,8 @@ from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Sums
 from trainloop.tasks.classification.labels import read_number
 from trainloop.tasks.preference import pairs
-from trainloop.tasks.preference.rows import cut_to_limits, read_answers
+from trainloop.tasks.preference.cuts import cut_to_limits
+from trainloop.tasks.preference.rows import read_answers
 from trainloop.tasks.preference.settings import DropoutSettings, PreferenceSettings
 from trainloop.tasks.pretrained import PretrainedTask
 from trainloop.tasks.sampling.settings import CompletionSettings
