@@ -1,20 +1,22 @@
 """Encodes a prompt with each of its answers, so that only the answers are scored."""
 
-from dataclasses import replace
 from typing import Any
 
 from trainloop.config.groups import DataSettings
-from trainloop.data.example import Tokens
 from trainloop.data.io.files import Row
 from trainloop.data.text import prompts
 from trainloop.data.text.formats import Completion
 from trainloop.data.text.messages import Conversation, Message, json_list, read_messages
+from trainloop.data.text.tool_use import check_results, check_tool_use
 from trainloop.errors import BadRow, DropRow, abridge
+from trainloop.tasks.preference import transcripts
 
 
 def read_answers(row: Row, answers: dict[str, Any], settings: DataSettings) -> list[Conversation] | list[Completion]:
     """One for each of `answers`, which are by name. Text stays plain, unless something makes the row a chat."""
     has_messages = any(map(_holds_messages, answers.values()))
+    if not has_messages and transcripts.lacks_a_prompt_column(row, settings):
+        return _read_transcripts(row, answers, settings)
     opening, replies = _split_off_opening(answers)
     # Beside answers that begin with the prompt, a column of messages is only a copy of one of them.
     has_own_column = prompts.has_value(row, "prompt") or prompts.named_columns(settings)
@@ -35,13 +37,26 @@ def read_answers(row: Row, answers: dict[str, Any], settings: DataSettings) -> l
     context = [message | {"train": False} for message in prompts.as_messages(prompt or [])]
     context = opening if opening[: len(context)] == context else context + opening
     conversations = [prompts.make_conversation(row, context + reply, settings) for reply in replies]
-    for conversation, reply in zip(conversations, replies, strict=True):
+    for name, conversation, reply in zip(answers, conversations, replies, strict=True):
         first_of_reply = len(conversation.messages) - len(reply)
         conversation.turns = [turn for turn in conversation.turns if turn >= first_of_reply]  # not the history's
         conversation.notes += notes
         if not conversation.turns:
             raise DropRow("one of its answers is marked as not to be learned")
+        if name == "chosen":
+            check_tool_use(conversation)
+        else:  # a wrong call may be the very thing that the row teaches to avoid
+            check_results(conversation.messages[: first_of_reply + 1])
     return conversations
+
+
+def _read_transcripts(
+    row: Row, answers: dict[str, Any], settings: DataSettings
+) -> list[Conversation] | list[Completion]:
+    texts = {name: prompts.text_field(answers, name) for name in answers}
+    if settings.chat or prompts.has_chat_context(row):
+        return read_answers(row, {name: transcripts.as_turns(text, name) for name, text in texts.items()}, settings)
+    return transcripts.split_at_common_start(row, list(texts.values()))
 
 
 def _require_prompt(row: Row, prompt: prompts.Prompt | None) -> prompts.Prompt:
@@ -84,32 +99,3 @@ def _as_reply(answer: Any, name: str) -> list[Message]:
 
 def _is_empty(messages: list[Message]) -> bool:
     return not any(message["content"].strip() or "tool_calls" in message for message in messages)
-
-
-def cut_to_limits(
-    sequences: list[Tokens], max_prompt_length: int, max_completion_length: int, ctx_len: int, opening_ids: list[int]
-) -> tuple[list[Tokens], list[str]]:
-    """Cut the prompt at its start, behind any BOS, and each answer at its end, with no end token. Returns notes too."""
-    prompt_length = min(sequence.scored.index(True) for sequence in sequences)
-    longest = max(map(len, sequences))
-    longest_answer = min(longest - prompt_length, max_completion_length)
-    room_for_prompt = min(max_prompt_length, max(ctx_len - longest_answer, ctx_len // 2))
-    surplus = max(0, prompt_length - room_for_prompt)
-    end = min(prompt_length + max_completion_length, surplus + ctx_len)
-
-    notes = []
-    if surplus:
-        notes.append("have their prompt cut at its start, by --max-prompt-length or --ctx-len")
-    if longest > end:
-        notes.append("have an answer cut, by --max-completion-length or --ctx-len")
-
-    has_opening = sequences[0].ids[: len(opening_ids)] == opening_ids
-    opening = slice(len(opening_ids) if has_opening else 0)
-    rest = slice(opening.stop + surplus, end)
-    cut = [
-        replace(whole, ids=whole.ids[opening] + whole.ids[rest], scored=whole.scored[opening] + whole.scored[rest])
-        for whole in sequences
-    ]
-    if not all(sequence.labels for sequence in cut):
-        raise BadRow("nothing of an answer is left. Raise --max-completion-length.")
-    return cut, notes
