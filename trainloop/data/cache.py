@@ -21,7 +21,7 @@ from trainloop.errors import TrainingError, UsageError, abridge
 
 logger = logging.getLogger(__name__)
 
-ENCODING_VERSION = 2  # raise it whenever the same input would be encoded differently; a resume then says so
+ENCODING_VERSION = 3  # raise it whenever the same input would be encoded differently; a resume then says so
 TABLE, SUMMARY = "examples.arrow", "statistics.json"
 SECONDS_WITHOUT_PROGRESS = 1800
 BYTES_PER_BATCH = 2**23  # large, because opening the table touches every batch
