@@ -115,7 +115,7 @@ def plain_answers(folder, prompts, limit):
 def test_the_metrics_are_those_of_plain_generation_at_any_batch_size(runs, taught, command):
     rows = [*FACTS, {"prompt": "the cat", "completion": " sat under a mat"}, {"prompt": "a dog", "completion": " 13"}]
     rows += [{"prompt": "red", "completion": " [2]"}, {"prompt": "blue tree", "completion": " no"}]
-    flags = ["--test-path", runs.file("test.jsonl", rows), "--max-new-tokens", 12, "--metrics"]
+    flags = ["--test-path", runs.file("test.jsonl", rows), "--max-new-tokens", 12, "--keep-seen-test-rows", "--metrics"]
     flags += ["exact_match", "f1", "rouge_l", "chrf", "json", "number"]
     answers = plain_answers(taught.model, [row["prompt"] for row in rows], 12)
     wanted = [row["completion"].strip() for row in rows]
@@ -126,6 +126,21 @@ def test_the_metrics_are_those_of_plain_generation_at_any_batch_size(runs, taugh
         assert (found["json"], found["json_valid"], found["number"]) == pytest.approx((1 / 3, 2 / 3, 2 / 4))
         assert found["chrf"] == pytest.approx(sacrebleu.corpus_chrf(answers, [wanted]).score)
         assert found["rouge_l"] == pytest.approx(sum(rouge) / 7)
+
+
+def test_a_list_of_references_means_any_of_them(runs, taught, command):
+    rows = [{"prompt": row["prompt"], "answers": {"text": [" wrong", row["completion"]]}} for row in FACTS]
+    flags = [
+        "evaluate",
+        taught.path,
+        "--test-path",
+        runs.file("lists.jsonl", rows),
+        "--completion-field",
+        "answers.text",
+    ]
+    found = json.loads(command(*flags, "--metrics", "exact_match", "chrf"))
+    assert (found["exact_match"], found["chrf"]) == (1, 100)
+    assert "lists.jsonl:1: 'answers.text' is a list" in command(*flags, status=2)
 
 
 def test_a_users_function_gets_the_texts_and_its_faults_name_the_row(runs, taught, command, tmp_path):

@@ -11,8 +11,9 @@ from tests import reference, tiny
 from tests.runs import LORA, PYTHON, mostly_slow
 from tests.runs import command as in_a_process
 from tests.tasks.rows import TASKS, set_up
-from trainloop.tasks.row_metrics import RowMetric
-from trainloop.training.comparison import paired_interval
+from trainloop.tasks.classification.objectives import Number, OneClass
+from trainloop.tasks.row_metrics import CountTable, RowMetric
+from trainloop.training.bootstrap import paired_interval
 
 PAIRS = [{"q": f"the {word}", "a": f" {tiny.WORDS[index + 9]}"} for index, word in enumerate(tiny.WORDS[:8])]
 COLUMNS = {"prompt_field": "q", "completion_field": "a"}
@@ -38,16 +39,20 @@ def test_the_interval_is_scipys_and_uses_the_pairing():
     generator = np.random.default_rng(1)
     before = generator.normal(size=200)
     after = before + generator.normal(0.05, 0.1, size=200)
-    tables = [np.stack([scores, np.ones(200)], axis=1) for scores in (before, after)]
-    found = paired_interval(RowMetric("mean", None), *tables)
-    assert found == pytest.approx(stats.ttest_rel(after, before).confidence_interval(), abs=0.002)
-    assert found[0] > 0 > stats.ttest_ind(after, before).confidence_interval().low
+    tables = [CountTable((score, 1) for score in scores) for scores in (before, after)]
+    found = paired_interval(RowMetric("mean", None), *tables, inputs=range(200), differs=np.ones(200, dtype=bool))
+    assert (found.low, found.high) == pytest.approx(stats.ttest_rel(after, before).confidence_interval(), abs=0.002)
+    assert found.is_beyond_noise and found.low > 0 > stats.ttest_ind(after, before).confidence_interval().low
+
+    copies = [CountTable((score, 1) for score in scores.repeat(9)) for scores in (before, after)]
+    again = paired_interval(RowMetric("mean", None), *copies, np.arange(200).repeat(9), np.ones(1800, dtype=bool))
+    assert (again.low, again.high) == pytest.approx((found.low, found.high))
 
 
 def test_it_scores_the_base_and_each_run_on_the_same_rows(runs, taught, command, tmp_path):
     path = runs.file("pairs.jsonl", PAIRS)
     idle = runs.train(train_path=path, test_path=path, lora_config=LORA, lr=1e-9, max_steps=1, **COLUMNS)
-    flags = ["compare", taught.path, idle.path, "--test-path", path, "--max-new-tokens", 4]
+    flags = ["compare", taught.path, idle.path, "--test-path", path, "--max-new-tokens", 4, "--keep-seen-test-rows"]
     found = json.loads(command(*flags, "--json"))
     assert list(found) == ["base", str(taught.path), str(idle.path)]
     plain = runs.file("plain.jsonl", [{"prompt": row["q"], "completion": row["a"]} for row in PAIRS])
@@ -65,7 +70,17 @@ def test_the_page_puts_worse_rows_first_and_keeps_text_as_text(runs, taught, com
     base_answer = command("generate", runs.common["model_name"], *start).removesuffix("\n")
     hostile = {"q": "<script>alert(1)</script>", "a": "{{ 7 * 7 }}<img src=x>"}
     path = runs.file("rows.jsonl", [hostile, *PAIRS[:2], PAIRS[5] | {"a": base_answer}])
-    command("compare", taught.path, "--test-path", path, "--max-new-tokens", 3, "--metrics", "exact_match")
+    command(
+        "compare",
+        taught.path,
+        "--test-path",
+        path,
+        "--max-new-tokens",
+        3,
+        "--metrics",
+        "exact_match",
+        "--keep-seen-test-rows",
+    )
     page = (tmp_path / "compare.html").read_text()
     assert re.findall(r"rows.jsonl:(\d)", page) == ["4", "2", "3", "1"]
     assert re.findall(r"<b>(\w+)", page) == ["worse", "better", "better"]
@@ -112,3 +127,87 @@ def test_two_processes_compare_as_one_does(runs, taught, command, tmp_path):
     flags = ["compare", taught.path, "--test-path", runs.file("pairs.jsonl", PAIRS[:7]), "--max-new-tokens", 3]
     output = in_a_process(PYTHON, "-m", "trainloop", *flags, "-nd", 2, cwd=tmp_path)
     assert output.count("Verdict") == 1 and command(*flags) in output
+
+
+def test_training_rows_and_a_remnant_get_no_verdict(runs, taught, command):
+    flags = ["compare", taught.path, "--max-new-tokens", 3, "--test-path"]
+    table = command(*flags, runs.file("seen.jsonl", PAIRS))
+    assert "8 of the scored rows are training rows" in table and "better" not in table
+    assert verdicts(table, "exact_match")[0] == "no verdict, as these are training rows"
+
+    new = [row | {"q": f"a {row['q']}"} for row in PAIRS[:7]]
+    table = command(*flags, runs.file("mixed.jsonl", [*PAIRS, *new, {"q": " cat" * 999, "a": " no"}]))
+    assert "mixed, 7 rows" in table and re.search(
+        "9 of 16 rows are left out: 1 because.*ctx-len.*; 8 also occur", table
+    )
+    assert verdicts(table, "exact_match")[0] == "no verdict, as most rows are left out"
+
+
+def test_the_base_model_gets_the_runs_template_and_so_its_tools(runs, command, tmp_path):
+    (tmp_path / "tools.jinja").write_text(
+        "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}"
+        "{{ m.tool_calls | tojson if m.tool_calls }}<|im_end|>{% endfor %}"
+        "{{ '<|im_start|>assistant: ' if add_generation_prompt }}"
+    )
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "look", "arguments": {}}}]}
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    rows = [{"messages": [{"role": "user", "content": f"cat {n}"}, call], "tools": tools} for n in range(24)]
+    settings = {"test_path": None, "test_size": 0.5, "chat_template": "tools.jinja", "lr": 0.02, "num_epochs": 3}
+    run = runs.train(train_path=runs.file("calls.jsonl", rows), **settings)
+    table = command("compare", run.path, "--max-new-tokens", 2)
+    assert "held_out, 12 rows" in table and verdicts(table, "perplexity")[0] == "better"
+
+
+def test_a_run_as_the_baseline_and_rows_that_either_has_seen(runs, taught, command):
+    others = [row | {"q": f"a {row['q']}"} for row in PAIRS]
+    settings = {"lr": 1e-9, "max_steps": 1, "test_path": None, **COLUMNS}
+    idle = runs.train(train_path=runs.file("others.jsonl", others[:2]), **settings)
+    flags = ["compare", idle.path, "--baseline", taught.path, "--max-new-tokens", 3]
+    flags += ["--test-path", runs.file("both.jsonl", [PAIRS[0], *others])]
+    table = command(*flags)
+    assert "both, 6 rows" in table and re.search(f"perplexity +{re.escape(str(taught.path))} ", table)
+    alone = command("evaluate", taught.path, "--test-path", runs.file("rest.jsonl", others[2:]))
+    assert json.loads(command(*flags, "--json"))["base"]["eval_loss"] == pytest.approx(json.loads(alone)["eval_loss"])
+
+
+def test_a_classifier_that_learned_only_the_shares_is_no_better_than_the_majority(runs, command):
+    set_up(runs, "classification")
+    labels = np.random.default_rng(0).permutation(["blue"] * 20 + ["red"] * 80)
+    rows = [{"text": f"cat {index}", "label": label} for index, label in enumerate(labels)]
+    run = runs.train(train_path=runs.file("a.jsonl", rows), test_path=None, test_size=0.5, lr=0.01, max_steps=6)
+    table = command("compare", run.path)
+    assert re.search(r"accuracy +majority +0.8\n", table) and "better" not in table
+    base = json.loads(command("compare", run.path, "--json"))["base"]
+    assert base["eval_loss"] == pytest.approx(stats.entropy([0.8, 0.2]))
+
+
+@pytest.mark.parametrize(("settings", "metric"), [({}, "macro_f1"), ({"regression": True}, "mae")])
+def test_a_blind_answer_that_beats_the_usual_baseline_is_within_chance(runs, command, monkeypatch, settings, metric):
+    """Random labels have a higher macro F1 than the majority's, and the median a lower error than the mean."""
+    set_up(runs, "classification", **settings)
+    labels = [0, 0, 0, 0, 9] if settings else [0, 1, 2, 3]
+    rows = [{"text": f"cat {index}", "label": labels[index % len(labels)]} for index in range(400)]
+    run = runs.train(train_path=runs.file("a.jsonl", rows), test_path=None, test_size=0.9, max_steps=1)
+    generator = np.random.default_rng(0)
+    monkeypatch.setattr(OneClass, "decide", lambda self, logits: {"label": str(generator.integers(4))})
+    monkeypatch.setattr(Number, "decide", lambda self, logits: {"label": 0.0})
+    table = command("compare", run.path)
+    assert verdicts(table, metric)[0] == "within chance"
+    assert not settings or re.search(r"pearson +mean +0\n", table)
+
+
+@pytest.mark.parametrize(
+    ("task", "metric", "baseline"),
+    [
+        ("reward", "pair_accuracy", "chance +0.5\n"),
+        ("dpo", "pair_accuracy", "base +0.5\n"),
+        ("grouped-preference", "pair_accuracy", "base "),
+        ("distill", "kl", "base "),
+        ("link-prediction", "mrr", "base "),
+    ],
+)
+def test_each_tasks_own_metric_has_an_interval(runs, command, task, metric, baseline):
+    run = set_up(runs, task).baseline(max_steps=2)
+    table = command("compare", run.path, "--max-new-tokens", 2, "--keep-seen-test-rows")
+    value = json.loads(command("evaluate", run.path, "--max-new-tokens", 2, "--keep-seen-test-rows"))[metric]
+    assert re.search(rf"\n{metric} +{baseline}.*\n? +\S+ +{value:.4g} +\S+ +\S+ to \S+ ", table)

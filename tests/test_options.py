@@ -15,16 +15,16 @@ from trainloop import UsageError
 from trainloop.tasks.lm.task import LanguageModelling
 
 
-def test_several_test_sets_each_get_a_loss_and_leaked_rows_a_warning(runs, capsys):
+def test_several_test_sets_each_get_a_loss_without_their_leaked_rows(runs, capsys):
     leaky = runs.file("leaky.jsonl", [*tiny.rows(2, seed=9), tiny.rows(11)[4]])
     run = runs.train(test_path=[runs.common["test_path"], f"mine={leaky}"])
     summary = run.summary
-    for name, path in {"test": runs.common["test_path"], "mine": leaky}.items():
+    for name, path in {"test": runs.common["test_path"], "mine": runs.file("new.jsonl", tiny.rows(2, seed=9))}.items():
         assert summary[f"{name}/eval_loss"] == pytest.approx(reference.eval_loss(run.model, path), abs=1e-5)
     pooled = sum(summary[f"{name}/eval_loss"] * summary[f"{name}/eval_tokens"] for name in ("test", "mine"))
     assert summary["eval_loss"] == pytest.approx(pooled / summary["eval_tokens"])
     log = capsys.readouterr().err
-    assert "1 of the 3 test rows of mine also occur in training" in log and "leaky.jsonl:3" in log
+    assert summary["mine/training_rows_left_out"] == 1 and "leaky.jsonl:3" in log
 
 
 def test_a_weighted_mix_resumes_exactly(runs):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import trainloop
 from tests.runs import PYTHON, ROOT, as_flags, assert_same_run, command
 from trainloop import UsageError, cli
-from trainloop.config.flags import parse_config
+from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.config.setting import flag
 from trainloop.config.tasks import SETTINGS
@@ -286,3 +286,23 @@ def test_adams_constants_reach_the_optimiser_and_a_resume_compares_them(runs, ba
 def test_a_home_that_does_not_exist_is_explained(runs, command):
     message = command("finetune", *runs.flags(train_path="~nobody-here/rows.jsonl"), status=1)
     assert "name of no user" in message and "Traceback" not in message
+
+
+def test_only_a_batch_flag_makes_the_batch_depend_on_the_devices(runs):
+    def rows(devices, **settings):
+        config = config_from_dict(runs.settings(global_batch_size=None, **settings))
+        return resolve(config, Surroundings(devices)).batch.global_batch_size
+
+    assert (rows(1), rows(8), rows(8, batch_size_per_device=16), rows(8, grad_accum=2)) == (16, 16, 128, 256)
+
+
+def test_the_default_warm_up_fits_the_run_and_stays_when_that_grows(runs):
+    def peak(run):
+        rates = run.column("learning_rate")
+        return rates.index(1e-3) + 1
+
+    runs.common |= {"warmup_steps": None, "test_path": None, "global_batch_size": 11, "num_checkpoints_to_keep": 1}
+    assert peak(runs.train("short", max_steps=3)) == 1
+    assert peak(runs.train(max_steps=10)) == 2
+    longer = runs.train(max_steps=15, resume=True)
+    assert longer.column("learning_rate")[10] == pytest.approx(1e-3 * 5 / 14)

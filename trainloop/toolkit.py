@@ -84,7 +84,7 @@ def encode_rows(model: nn.Module, rows: Any) -> Examples:
         objects, settings = take_objects({"train_data": rows})
         config = config.build(config.settings(), config.explicit, objects)
         spec = settings["train_path"]
-    examples = Examples([load_part(spec, "train", config, task.encode, task.encoding_key(), task.columns)])
+    examples = Examples([load_part(spec, "train", config, task.encode_with_input, task.encoding_key(), task.columns)])
 
     data = Data(examples, tests={})
     task.language_model.check_token_ids(data)

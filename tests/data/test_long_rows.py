@@ -57,7 +57,7 @@ def test_splitting_never_parts_an_answer_from_its_prompt(runs):
     ]
     assert trained(*long_prompts) == []
     assert trained(*long_prompts, split_prompts=True) == ["yes</s>", "yes<|im_end|>", "yes<|im_end|>"]
-    assert trained({"prompt": " dog" * 10, "completion": " cat" * 50}) == [" cat" * 30]
+    assert trained({"prompt": " red" * 10, "completion": " cat" * 50}) == [" cat" * 30]
 
 
 def test_a_resumed_run_keeps_the_cuts_that_it_began_with(runs):
@@ -67,8 +67,8 @@ def test_a_resumed_run_keeps_the_cuts_that_it_began_with(runs):
     earlier = {"long_rows": "split"}
     config = resumed(earlier, long_rows="split")
     assert config.split_prompts and not resumed(earlier | {"split_prompts": False}, long_rows="split").split_prompts
-    stored = {name: value for name, value in config.run_shaping_settings().items() if name != "split_prompts"}
-    check_settings(config, {"settings": json.loads(json.dumps(stored)), "total_steps": 1}, 1, {})
+    stored = {name: value for name, value in config.run_shaping_settings().items() if not name.startswith("split_")}
+    check_settings(config, {"settings": json.loads(json.dumps(stored | earlier)), "total_steps": 1}, 1, {})
     assert resumed({"max_prompt_length": 512}, task="dpo").max_prompt_length == 512
     assert resumed({"max_prompt_length": 512}, task="dpo", max_prompt_length=9).max_prompt_length == 9
     assert resumed({}, task="dpo").max_prompt_length is None

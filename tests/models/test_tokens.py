@@ -1,6 +1,8 @@
 import json
+import re
 import string
 
+import peft
 import pytest
 import torch
 import transformers
@@ -50,16 +52,31 @@ def test_added_tokens_are_trained_exported_and_generated(runs, model_folder, tok
         assert (trained - untrained).abs().amax(1).min() > 1e-3
 
 
-def test_tokens_that_the_base_model_never_learned_are_named(runs, tmp_path, capsys):
-    model = tiny.model()
-    model.get_input_embeddings().weight.data[3] = 0
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_end_of_turn_that_the_base_never_learned_trains_under_lora_and_the_loaded_model_stops(
+    runs, tmp_path, capsys, command, tied
+):
+    model = tiny.model(tie_word_embeddings=tied)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight.data[3] = 0  # <|im_end|>
     model.save_pretrained(tmp_path / "base")
     tiny.tokenizer().save_pretrained(tmp_path / "base")
-    path = runs.file(
-        "chat.jsonl", [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "no"}]}]
-    )
-    runs.train(model_name=tmp_path / "base", train_path=path, lora=True)
-    assert "never to have learned <|im_end|>, and" in capsys.readouterr().err
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "no"}]
+    runs.common |= {"model_name": tmp_path / "base", "train_path": runs.file("chat.jsonl", [{"messages": messages}])}
+    runs.common |= {"test_path": None, "lora": True, "lr": 5e-3, "num_checkpoints_to_keep": 1}
+    run = runs.train(max_steps=90)
+    log = capsys.readouterr().err
+    assert "never learned <|im_end|>, so" in log
+    assert run.summary["trainable_parameters"] == run.summary["expected_lora_parameters"]
+
+    loaded = eval(re.search(r"Load the result with (.*)\.\n", log)[1], {"peft": peft, "transformers": transformers})
+    prompt = tiny.tokenizer().apply_chat_template(messages[:1], add_generation_prompt=True, return_tensors="pt")
+    answer = loaded.generate(**prompt, max_new_tokens=9)[0, prompt["input_ids"].shape[1] :]
+    assert tiny.tokenizer().decode(answer) == "no<|im_end|>"
+    assert command("generate", run.path / "checkpoints" / "step-000090", "--prompt", "a") == "no\n"
+
+    frozen = runs.train("frozen", max_steps=1, train_unlearned_tokens=False)
+    assert frozen.summary["trainable_parameters"] == run.summary["trainable_parameters"] - (32 if tied else 64)
 
 
 def test_sentencepiece_text_after_an_added_token_is_unchanged_also_after_reloading(tmp_path):

@@ -87,3 +87,11 @@ def test_a_test_loss_that_turns_up_is_pointed_out_and_the_run_has_its_name(runs,
     page = (run.path / "report.html").read_text()
     assert f"Tenth try: {warning}" in page and "That is overfitting" in page and warning in capsys.readouterr().err
     assert "overfitting" not in (runs.train("short", eval_steps=1).path / "report.html").read_text()
+
+
+def test_a_run_that_ends_far_above_its_start_says_so(runs, capsys):
+    run = runs.train(lr=3.0, max_steps=8, test_path=None)
+    warning = run.summary["warning"]
+    assert f"began at {run.column('train_loss_batch')[0]:.4g} and ends far above" in warning
+    assert warning in capsys.readouterr().err and warning in (run.path / "report.html").read_text()
+    assert "warning" not in runs.train("idle", lr=1e-9, max_steps=8, test_path=None).summary

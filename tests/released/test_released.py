@@ -17,7 +17,10 @@ HERE = Path(__file__).parent
 FORMAT_1, FORMAT_2 = RELEASES = ["253f81a", "f0214ef"]
 RUNS = {release: json.loads((HERE / release / "runs.json").read_text()) for release in RELEASES}
 INTERFACES = {release: json.loads((HERE / release / "interface.json").read_text()) for release in RELEASES}
-NEW_DEFAULTS = {"--compile": "auto", "--max-prompt-length": None}  # CHANGELOG.md has each
+# CHANGELOG.md has each of these changes.
+NEW_DEFAULTS = {"--compile": "auto", "--max-prompt-length": None, "--similarity": "auto"}
+NEW_MEANINGS = {("compare", "--baseline")}
+AS_RELEASED = ["--test-sample", "first"]
 # The release's docs say that these hooks take internal types and may change.
 UNPROMISED = {"Task.accumulate_gradients", "CausalTask.accumulate_gradients"}
 
@@ -118,7 +121,8 @@ def test_todays_example_task_resumes_the_released_ones_run(release):
 
 @each_run(lambda release, name: release == FORMAT_1 or name not in RUNS[FORMAT_1])
 def test_an_export_evaluates_as_it_did_and_its_run_gives_a_report(release, command, name):
-    found, expected = json.loads(command(*release[name]["evaluate"])), results_in(release[name]["evaluation"])
+    found = json.loads(command(*release[name]["evaluate"], *AS_RELEASED))
+    expected = results_in(release[name]["evaluation"])
     assert found.get("generations") == release[name]["evaluation"].get("generations")
     assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-4, rel=1e-4)
     command("report", f"{name}/finished")
@@ -136,6 +140,8 @@ def test_every_released_flag_is_still_there_with_its_default(commit):
     commands = json.loads(json.dumps(interface.describe_flags()))
     for name, flags in INTERFACES[commit]["flags"].items():
         for flag, released in flags.items():
+            if (name, flag) in NEW_MEANINGS:
+                continue
             today = commands[name][flag]
             default = NEW_DEFAULTS.get(flag, released["default"])
             assert (today["default"], today["nargs"]) == (default, released["nargs"]), flag

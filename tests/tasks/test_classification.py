@@ -188,8 +188,6 @@ def test_test_size_keeps_the_shares_and_a_row_of_every_class(runs):
         (["10", "2.0", "2", "-1"], "3: -1, 2, 10", ""),
         (["TRUE", "false", "True", "FALSE"], "2: false, true", ""),
         (["\"['b', 'a']\"", '"[""c""]"', "[]", "[odd]"], "4: [odd], a, b, c", ""),
-        (["Spam", "spam", "ham", "ham"], "3: Spam, ham, spam", "'Spam' (1 rows), 'spam' (1 rows)"),
-        (["a b", "a  b", "c", "c"], "3: a  b, a b, c", "differ only in case or spaces"),
         (["0.5", "1.5", "2", "2"], "3: 0.5, 1.5, 2", "add --regression"),
     ],
 )
@@ -207,6 +205,8 @@ def test_labels_as_tables_hold_them(runs, tmp_path, capsys, cells, listing, warn
         (["red", "blue"], ["red", "blu"], "test.jsonl:2: the label 'blu' is not among .* Did you mean blue"),
         (["red", "blue"], [["red", "blue"]], "test.jsonl:1: the row has 2 labels"),
         (["red", "red"], ["red"], "only the label red"),
+        (["Spam", "spam", "ham"], ["ham"], r"case or spaces: 'Spam' \(1 rows\) and 'spam' .*--label-names"),
+        (["a b", "a  b", "c"], ["c"], "differ only in case or spaces"),
     ],
 )
 def test_labels_that_do_not_fit_are_refused(runs, train, test, message):
@@ -228,7 +228,8 @@ def test_a_head_is_kept_only_for_the_same_labels(runs):
 @pytest.mark.no_shortcuts
 def test_the_report_compare_and_a_checkpoint(runs, model_folder, command, tmp_path):
     rows = [{"text": f"{name} {name} {index}", "label": name} for index, name in enumerate(CLASSES * 8)]
-    use(runs, rows, [*rows, {"text": "red red <b>", "label": "blue"}])
+    new = [row | {"text": f"{row['text']} a"} for row in rows]
+    use(runs, rows, [*new, {"text": "red red <b>", "label": "blue"}])
     run = runs.train(model_name=model_folder("bert"), lora=True, num_epochs=5, lr=1e-2, global_batch_size=8)
     confused, mistakes = run.events("samples")[-1]["tables"]
     assert confused["rows"] == [[1, "blue", "red"]]

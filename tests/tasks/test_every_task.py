@@ -141,7 +141,6 @@ def test_check_the_smoke_run_the_saved_config_and_the_report(runs, command, tmp_
         ("reward", {"margin": "wide"}, "'margin' is 'wide'"),
         ("classification", {"label": None}, "'label' is null"),
         ("classification", {"label": float("nan")}, "'label' is NaN"),
-        ("classification", {"label": [0, 1, 0]}, "not a 0 or 1 for each"),
         ("classification", {"text": " "}, "'text' is empty"),
         ("link-prediction", {"k_text": 7}, "'k_text' is a number"),
         ("context-to-lora", {"responses": ["a"]}, "2 prompts and 1 responses"),

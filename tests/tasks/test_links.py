@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from trainloop import UsageError
 from trainloop.tasks.links import ranking
 from trainloop.tasks.links.encoder import TextEncoder
 from trainloop.tasks.links.task import LinkPrediction
+from trainloop.tasks.row_metrics import Answer
 
 
 @pytest.fixture(autouse=True)
@@ -27,10 +29,12 @@ def test_the_hand_checked_losses():
 
 
 def test_the_hand_checked_metrics():
-    found = ranking.ranking_metrics(torch.tensor([1, 2, 4, 20])).values()
-    assert list(found) == pytest.approx([0.25, 0.45, 0.5154, 0.5723], abs=1e-4)
-    found = ranking.ranking_metrics(torch.arange(1, 257)).values()
-    assert list(found) == pytest.approx([0.0039, 0.0239, 0.0177, 0.0818], abs=1e-4)
+    def measured(ranks):
+        answers = [Answer(0, "", "", "", "", details={"rank": rank}) for rank in ranks]
+        return [metric.over_answers(answers) for metric in ranking.METRICS[:4]]
+
+    assert measured([1, 2, 4, 20]) == pytest.approx([0.45, 0.25, 0.5154, 0.5723], abs=1e-4)
+    assert measured(range(1, 257)) == pytest.approx([0.0239, 0.0039, 0.0177, 0.0818], abs=1e-4)
     assert ranking.ranks(torch.ones(4, 4)).tolist() == ranking.ranks(torch.full((4, 4), math.nan)).tolist() == [4] * 4
 
 
@@ -68,6 +72,7 @@ def plain_scores(embed, rows, similarity):
 def test_loss_gradient_and_ranks_equal_plain_ones(runs, model_folder, family, pooling, similarity, rows_at_once):
     settings = {"model_name": model_folder(family), "similarity": similarity, "batch_size_per_device": rows_at_once}
     settings |= {"pooling": "mean" if pooling == "mean" else "auto", "eval_batch_size_per_device": rows_at_once}
+    settings |= {"test_sample": "first"}
     run = runs.train(global_batch_size=11, eval_at_start=True, max_grad_norm=0, train_pools=2, **settings)
     model, embed = plain_embedder(model_folder(family), pooling)
     loss = sum(-scores.log_softmax(0)[0] for scores in plain_scores(embed, edges(11), similarity)) / 11
@@ -85,11 +90,19 @@ def test_loss_gradient_and_ranks_equal_plain_ones(runs, model_folder, family, po
     assert untuned["edges_beyond_last_pool"] == 1 and 0 < untuned["training_edges/mrr"] <= 1
 
 
+@pytest.mark.parametrize("asked", [{}, {"disable_dropout": False}, {"lora_dropout": 0.3, "lr": 0.1}])
+def test_dropout_is_off_unless_asked_for(runs, model_folder, asked):
+    folder = model_folder("bert", hidden_dropout_prob=0.3, attention_probs_dropout_prob=0.3)
+    settings = {"model_name": folder, "max_steps": 2, "test_path": None} | asked
+    whole, in_pieces = (runs.train(f"run{rows}", batch_size_per_device=rows, **settings) for rows in (4, 1))
+    assert (whole.column("grad_norm") == pytest.approx(in_pieces.column("grad_norm"), rel=1e-4)) == (not asked)
+
+
 def test_both_passes_draw_the_same_dropout(runs, model_folder, monkeypatch):
     outputs, embed = [], TextEncoder.embed
     monkeypatch.setattr(TextEncoder, "embed", lambda *given: outputs.append(embed(*given)) or outputs[-1])
     folder = model_folder("bert", hidden_dropout_prob=0.3, attention_probs_dropout_prob=0.3)
-    runs.train(model_name=folder, batch_size_per_device=2, as_test=True, test_path=None)
+    runs.train(model_name=folder, batch_size_per_device=2, as_test=True, test_path=None, disable_dropout=False)
     assert len(outputs) == 4
     torch.testing.assert_close(outputs[:2], outputs[2:])
 
@@ -119,8 +132,33 @@ def test_sentence_transformers_loads_the_export_and_gives_the_same_embeddings(
     assert loaded.similarity_fn_name == settings.get("similarity", "dot")
     if settings.get("lora"):
         assert run.summary["trainable_parameters"] == run.summary["expected_lora_parameters"] == 2 * 2 * 8 * 64
-        assert json.loads((run.model / "adapter_config.json").read_text())["lora_dropout"] == 0.1
+        assert json.loads((run.model / "adapter_config.json").read_text())["lora_dropout"] == 0
     assert "a text encoder" in command("generate", run.path, "--prompt", "a", status=2)
+
+
+def test_a_sentence_transformers_model_keeps_its_own_ways_also_as_the_base(runs, model_folder, tmp_path, command):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    def saved(name, *further):
+        plain = shutil.copytree(model_folder("bert"), tmp_path / "plain", dirs_exist_ok=True)
+        (plain / "chat_template.jinja").unlink()
+        encoder = modules.Transformer(str(plain), max_seq_length=40)
+        SentenceTransformer(modules=[encoder, modules.Pooling(32, "mean"), *further]).save(str(tmp_path / name))
+        return str(tmp_path / name)
+
+    base, texts = saved("base", modules.Normalize()), ["a cat", "the dog ran " * 20]
+    run = runs.train(model_name=base, lr=1e-30)
+    theirs, ours = (SentenceTransformer(str(folder), device="cpu") for folder in (base, run.model))
+    torch.testing.assert_close(*(model.encode(texts, convert_to_tensor=True) for model in (theirs, ours)))
+    assert (ours.similarity_fn_name, ours.max_seq_length) == ("cosine", 40)
+
+    other = runs.train("other", model_name=base, lr=1e-30, pooling="cls", similarity="dot", ctx_len=8)
+    found = json.loads(command("compare", other.path, "--json", "--output", tmp_path / "page.html"))
+    assert found["base"]["eval_loss"] == pytest.approx(run.summary["eval_loss"])
+    assert other.summary["eval_loss"] != pytest.approx(run.summary["eval_loss"])
+    with pytest.raises(UsageError, match=r"has a Dense module.*--pooling"):
+        runs.train("dense", model_name=saved("dense-base", modules.Dense(32, 8)))
 
 
 def test_too_few_test_edges_and_a_decoders_first_token_are_refused(runs, model_folder):

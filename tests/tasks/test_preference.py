@@ -192,7 +192,7 @@ def test_only_the_answer_is_scored_and_cuts_keep_the_header_and_add_no_end(runs,
 def test_a_prompt_stays_whole_or_its_row_is_left_out(runs, model_folder, task):
     answers = [" yes" * 200, " no"]
     columns = {"chosen": answers[0], "rejected": answers[1], "completions": answers, "rewards": [1, 0]}
-    rows = [{"prompt": " cat" + " dog" * length} | columns for length in (599, 699)]
+    rows = [{"prompt": " no" + " cat" * length} | columns for length in (599, 699)]
     folder = model_folder(max_position_embeddings=700)
     _, data = prepared(runs, rows, task=task, model_name=folder, num_samples=None)
     (example,) = data.train.fetch(range(len(data.train)))

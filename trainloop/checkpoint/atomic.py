@@ -35,11 +35,14 @@ def explaining_write_errors(path: Path, then: str = RESUME) -> Iterator[None]:
         raise
 
 
-def write_file(path: Path, content: str | Iterable[str], then: str = RESUME) -> None:
+def write_file(path: Path, content: bytes | str | Iterable[str], then: str = RESUME) -> None:
     with explaining_write_errors(path, then):
         delete(aside(path))
         with aside(path).open("x", encoding="utf-8", errors="replace") as file:
-            file.writelines([content] if isinstance(content, str) else content)
+            if isinstance(content, bytes):
+                file.buffer.write(content)
+            else:
+                file.writelines([content] if isinstance(content, str) else content)
         sync(aside(path))
         aside(path).replace(path)
         sync(path.parent)

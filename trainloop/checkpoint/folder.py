@@ -20,6 +20,7 @@ from trainloop.config.files import split_name
 from trainloop.config.setting import flag
 from trainloop.config.tasks import TASKS
 from trainloop.data.held_out import HELD_OUT
+from trainloop.data.seen import TRAINING_INPUTS
 from trainloop.errors import UsageError, abridge
 from trainloop.models.integrity import EXPORT_RECORD, read_record
 from trainloop.monitor.metrics import read_events, to_json, warn_of_missing_steps
@@ -29,7 +30,8 @@ logger = logging.getLogger(__name__)
 LOCK, MARKER, RAY_STORAGE, STOP = ".lock", ".trainloop", ".ray", "STOP"
 TASK_FILES = tuple(name for spec in TASKS.values() for name in spec.files)
 ALWAYS_WRITTEN = ("config.yaml", "metrics.jsonl", "summary.json", "report.html", "model", "checkpoints")
-SOMETIMES_WRITTEN = ("ds_config.json", "profile.json", "tensorboard", HELD_OUT, *TASK_FILES)  # see the marker
+# The marker lists those that are there.
+SOMETIMES_WRITTEN = ("ds_config.json", "profile.json", "tensorboard", HELD_OUT, TRAINING_INPUTS, *TASK_FILES)
 FINISHED = ("completed", "early_stopped")
 
 
@@ -121,7 +123,7 @@ class OutputFolder:
         return record["step"]
 
     def start(
-        self, config: Config, state: TrainState | None, run_id: str | None, files: dict[str, Iterable[str]]
+        self, config: Config, state: TrainState | None, run_id: str | None, files: dict[str, bytes | Iterable[str]]
     ) -> None:
         """Make the folder match the point that the run starts from: `state`, or the very beginning.
 
@@ -135,6 +137,8 @@ class OutputFolder:
             if config.run.overwrite:
                 remove_export(self.model)
             stale = ours & {"ds_config.json", "profile.json"}
+            if state is None:
+                stale |= ours & {TRAINING_INPUTS}
             if HELD_OUT in ours and not _reads(config, self.path / HELD_OUT):
                 stale.add(HELD_OUT)
             for name in ("summary.json", "report.html", STOP, *stale):

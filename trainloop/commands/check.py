@@ -146,7 +146,9 @@ def _rows(data: "Data", draws: list[int]) -> str:
         repeats = np.setdiff1d(np.arange(rows), np.unique(hashes, return_index=True)[1])
         if len(repeats):
             findings.append(f"{len(repeats):,} repeat an earlier row; the first is {part.fetch(repeats[0]).source}")
-        if index >= len(draws) and (leaked := len(data.leaked(part))):
-            findings.append(f"{leaked:,} also occur in training")
+        if part.seen_left_out:
+            findings.append(f"{part.seen_left_out:,} more also occur in training, and are left out")
+        if part.seen_scored:
+            findings.append(f"{part.seen_scored:,} also occur in training")
         lines += [f"  {finding}" for finding in findings or ["none cut, dropped or repeated"]]
     return "\n".join(lines)

@@ -16,7 +16,15 @@ def main(argv: Sequence[str]) -> int:
     given = parser.parse(argv)
     if (given.get("num_devices") or 1) > 1 and find_position() is None:
         return launch_ranks(given["num_devices"], ["evaluate", *argv], module="trainloop")[0]
-    from trainloop.commands.scoring import config_to_score, join_ranks, own_test_rows, score
+    from trainloop.commands.scoring import (
+        choose_rows,
+        config_to_score,
+        join_ranks,
+        open_tests,
+        own_test_rows,
+        prepare_metrics,
+        score,
+    )
     from trainloop.monitor.metrics import to_json
     from trainloop.tasks.snapshots import open_model
 
@@ -25,7 +33,10 @@ def main(argv: Sequence[str]) -> int:
         export = open_model(name, base_model, given.get("trust_remote_code", False), given.get("task"))
         if not given.get("test_path"):
             given = own_test_rows(export) | given
-        result = score(config_to_score(export, given), world, given.get("metrics")).evaluation
+        task, tests = open_tests(config_to_score(export, given), world)
+        choose_rows({name: tests}, {name: export}, task.config.data)
+        prepare_metrics(task, tests, given.get("metrics"))
+        result = score(task, tests, world).evaluation
 
     if result.generations:
         result.metrics["generations"] = result.generations

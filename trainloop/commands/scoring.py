@@ -1,17 +1,23 @@
-"""Scores one model on test rows, encoded as its training rows were. For `evaluate` and `compare`."""
+"""Scores models on test rows, encoded as their training rows were. For `evaluate` and `compare`."""
 
+import logging
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from trainloop.commands.common_rows import Account, agree_on_rows
 from trainloop.config.config import Config
+from trainloop.config.earlier import with_implied_settings
 from trainloop.config.flags import config_from_dict
-from trainloop.config.groups import ENCODING_SETTINGS, HardwareSettings
+from trainloop.config.groups import ENCODING_SETTINGS, DataSettings, HardwareSettings
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.config.setting import names_in
 from trainloop.config.stored import run_settings
 from trainloop.config.tasks import TASKS, spec_of
 from trainloop.data.dataset import Data, Examples, load_part, name_test_sets
 from trainloop.data.held_out import HELD_OUT
+from trainloop.data.seen import stored_inputs
 from trainloop.errors import UsageError
 from trainloop.export.exported import Export
 from trainloop.monitor.progress import configure_logging
@@ -19,12 +25,17 @@ from trainloop.monitor.timers import PhaseTimer
 from trainloop.parallel.devices import check_precision, fastest_precision
 from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.world import World, join_world
+from trainloop.tasks.base import Task
 from trainloop.tasks.find import refuse_idle_metrics
+from trainloop.tasks.metrics import overall_and_by_set
+from trainloop.tasks.row_metrics import Answer, RowMetric, measure, ratio
 from trainloop.tasks.user_code import find_task
 from trainloop.training import evaluation
 from trainloop.training.comparison import Scored
 from trainloop.training.inference import Inference
 from trainloop.training.micro_batches import MicroBatcher
+
+logger = logging.getLogger(__name__)
 
 
 def join_ranks(given: dict[str, Any]) -> World:
@@ -39,7 +50,10 @@ def own_test_rows(export: Export) -> dict[str, Any]:
     """The settings with which its run was evaluated."""
     folder = export.run_folder
     settings = run_settings(folder) if folder else {}
-    names = ["max_test_rows", "max_new_tokens"] if settings.get("metrics") else ["max_test_rows"]
+    names = ["max_test_rows", "test_sample"]
+    if settings.get("metrics"):
+        names.append("max_new_tokens")
+    settings = with_implied_settings(settings)
     if folder and settings.get("test_size") and (folder / HELD_OUT).is_file():
         return {name: settings.get(name) for name in names} | {"test_path": [str(folder / HELD_OUT)]}
     if settings.get("test_path") and not settings["test_path"][0].startswith("<"):  # or they were a Python object
@@ -62,22 +76,52 @@ def config_to_score(export: Export, given: dict[str, Any], model: Export | None 
     task_class = find_task(spec.class_path or task_name)
     to_load = task_class.settings_to_evaluate(export) | task_class.settings_to_evaluate(model)
     fallback = {name: export.settings.get(name) for name in inherited if name not in (*spec.refuses, *to_load)}
+    template = export.folder / "chat_template.jinja"
+    has_one_template = template.is_file() and not (export.folder / "additional_chat_templates").exists()
+    if model is not export and export.record.get("chat") and has_one_template:
+        fallback["chat_template"] = str(template)
     fallback |= {"train_path": given["test_path"], "output_dir": "unused"}
     return config_from_dict(to_load | given | {"task": task_name}, fallback)
 
 
-def score(config: Config, world: World, required_metrics: list[str] | None) -> Scored:
-    """A metric that is not required is left out if no row has an answer of its kind."""
+def open_tests(config: Config, world: World) -> tuple[Task, dict[str, Examples]]:
+    """No weights are loaded."""
     config = resolve(config, Surroundings(world.size, fastest_precision(world.device)))
     check_precision(config.hardware.mx, world.device)
-
     task = find_task(config.spec.class_path or config.model.task)(config)
-    key = task.encoding_key()
-    parts = [load_part(spec, "test", config, task.encode, key, task.columns) for spec in config.data.test_path or []]
-    data = Data(Examples(parts), name_test_sets(parts))
-    task.prepare_tests(data.tests)
-    refuse_idle_metrics(task, required_metrics)
+    key, specs = task.encoding_key(), config.data.test_path or []
+    parts = [load_part(spec, "test", config, task.encode_with_input, key, task.columns) for spec in specs]
+    return task, name_test_sets(parts)
 
+
+def choose_rows(
+    tests: dict[str, dict[str, Examples]], exports: dict[str, Export], settings: DataSettings
+) -> dict[str, Account]:
+    """`tests` holds each model's test sets, which this narrows down. `exports` are those models that were trained."""
+    training_inputs = {}
+    for name, export in exports.items():
+        if (inputs := stored_inputs(export.run_folder)) is not None:
+            training_inputs[name] = inputs
+        elif export.record:
+            logger.warning("%s comes without hashes of its training rows, so test rows among those are scored.", name)
+    accounts = {}
+    for set_name in next(iter(tests.values())):
+        parts = {name: sets[set_name].parts[0] for name, sets in tests.items()}
+        accounts[set_name] = agree_on_rows(parts, training_inputs, settings)
+        for name, part in parts.items():
+            tests[name][set_name] = Examples([part])
+    return accounts
+
+
+def prepare_metrics(task: Task, tests: dict[str, Examples], required: list[str] | None) -> None:
+    """One that is not required is left out if no row has an answer of its kind."""
+    task.prepare_tests(tests)
+    refuse_idle_metrics(task, required)
+
+
+def score(task: Task, tests: dict[str, Examples], world: World) -> Scored:
+    config = task.config
+    data = Data(Examples([examples.parts[0] for examples in tests.values()]), tests)
     engine = Engine(config, world, total_steps=1, hidden_size=task.hidden_size)
     with engine.session():
         budget = task.load(engine.setup, data)
@@ -85,6 +129,33 @@ def score(config: Config, world: World, required_metrics: list[str] | None) -> S
         engine.tune_process(budget.is_tight)
         batcher = MicroBatcher(config, task, engine, budget, data.train)
         inference = Inference(task, engine, batcher, PhaseTimer(world.device))
-        result = evaluation.evaluate(task, data.tests, inference, with_losses=True)
-    # The counting is done, and its functions may hold on to the model.
-    return Scored(result, [replace(metric, count=lambda answer: None) for metric in task.row_metrics], data.tests)
+        result = evaluation.evaluate(task, tests, inference, with_losses=True)
+    ratios = [name for losses in result.losses.values() for loss in losses[:1] for name in loss.ratios]
+    return Scored(result, _metrics(task, ratios), tests)
+
+
+def score_guesses(task: Task, tests: dict[str, Examples]) -> dict[str, Scored]:
+    """By name, how the task's ways to answer without a model do. Most tasks have none."""
+    answers: dict[str, dict[str, list[Answer]]] = {}
+    for set_name, examples in tests.items():
+        for name, of_set in task.guesses(examples).items():
+            answers.setdefault(name, {})[set_name] = of_set
+    scored = {}
+    for name, by_set in answers.items():
+        metrics = _metrics(task, next(iter(by_set.values()))[0].counts)
+        values = overall_and_by_set(partial(measure, metrics), by_set)
+        scored[name] = Scored(evaluation.Evaluation(values, [], [], [], by_set, {}), metrics, tests)
+    return scored
+
+
+def _metrics(task: Task, ratios: Iterable[str]) -> list[RowMetric]:
+    """The task's own and, for those that it lacks, plain ratios. They no longer count, so they hold on to no model."""
+    metrics = {metric.name: replace(metric, count=_no_counts) for metric in task.row_metrics}
+    for name in ratios:
+        is_judged = name not in task.unjudged_metrics
+        metrics.setdefault(name, RowMetric(name, _no_counts, ratio, task.prefers_higher(name), is_judged))
+    return list(metrics.values())
+
+
+def _no_counts(answer: Answer) -> None:
+    return None

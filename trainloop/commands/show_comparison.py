@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from trainloop.commands.common_rows import Account
 from trainloop.monitor.report import render_page
 from trainloop.tasks.answers.metrics import SHARE_STOPPED
 from trainloop.training.comparison import Difference, Line, Scored, compare_on
@@ -14,8 +15,19 @@ SHOWN_CHARACTERS = 4000
 
 
 @dataclass
+class Results:
+    base_label: str
+    base: Scored
+    runs: dict[str, Scored]
+    guesses: list[Scored]
+    accounts: dict[str, Account]  # by test set
+
+
+@dataclass
 class ComparedSet:
     name: str
+    base_label: str
+    account: Account
     size: int  # in rows
     lines: list[Line]
     rows: list[dict[str, Any]]  # for the page, those that got worse first
@@ -24,13 +36,22 @@ class ComparedSet:
     def table(self) -> list[list[str]]:
         cells = [["Metric", "Model", "Value", "Difference", "95% interval", "Verdict"]]
         for line in self.lines:
-            cells.append([line.metric, "base", f"{line.base:.4g}", "", "", ""])
+            cells.append([line.metric, self.base_label, f"{line.base:.4g}", "", "", ""])
             for run, found in line.runs.items():
                 interval = "{:+.3g} to {:+.3g}".format(*found.interval) if found.interval else ""
                 cells.append(["", run, f"{found.value:.4g}", f"{found.change:+.3g}", interval, found.verdict])
         return cells
 
-    def forgetting(self) -> list[str]:
+    def notes(self) -> list[str]:
+        notes = self.account.sentences()
+        for line in self.lines:
+            if 0 < (rows := max(len(found.gain_by_row) for found in line.runs.values())) < self.size:
+                notes.append(f"{line.metric} applies to {rows} of the rows.")
+        if any(found.verdict == "within chance" for line in self.lines for found in line.runs.values()):
+            notes.append('"Within chance" means that answers which ignore the text can score as well.')
+        return notes + self._forgetting()
+
+    def _forgetting(self) -> list[str]:
         """Perplexity on rows without prompts tells how much of general text a model still knows."""
         sentences = []
         for line in self.lines:
@@ -44,15 +65,19 @@ class ComparedSet:
         return sentences
 
 
-def compare_sets(base: Scored, runs: dict[str, Scored]) -> list[ComparedSet]:
+def compare_sets(results: Results) -> list[ComparedSet]:
+    base, runs = results.base, results.runs
     sets = []
     for name, examples in base.tests.items():
-        lines = compare_on(name, base, runs)
+        lines = compare_on(name, base, runs, results.guesses)
         differences = [found for line in lines for found in line.runs.values()]
-        size = max(len(found.gain_by_row) for found in differences) or len(examples)
-        has_answers = bool(base.evaluation.answers.get(name))
+        if reason := results.accounts[name].why_no_verdict():
+            for found in differences:
+                found.verdict = f"no verdict, as {reason}"
+        size = max((len(found.gain_by_row) for found in differences), default=0) or len(examples)
+        has_answers = all(model.evaluation.answers.get(name) for model in (base, *runs.values()))
         rows = _answer_rows(name, lines, base, runs) if has_answers else _text_rows(name, differences, base)
-        sets.append(ComparedSet(name, size, lines, rows, has_answers))
+        sets.append(ComparedSet(name, results.base_label, results.accounts[name], size, lines, rows, has_answers))
     return sets
 
 
@@ -108,7 +133,7 @@ def as_table(sets: list[ComparedSet]) -> str:
         cells = compared.table()
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        blocks.append("\n".join([f"{compared.name}, {compared.size} rows", *lines, *compared.forgetting()]))
+        blocks.append("\n".join([f"{compared.name}, {compared.size} rows", *lines, *compared.notes()]))
     return "\n\n".join(blocks)
 
 
@@ -125,5 +150,6 @@ def values_by_model(models: dict[str, Scored], sets: list[ComparedSet]) -> dict[
     return values
 
 
-def as_page(sets: list[ComparedSet], runs: list[str]) -> str:
-    return render_page("compare.html.jinja", sets=sets, runs=runs, limit=SHOWN_CHARACTERS)
+def as_page(sets: list[ComparedSet], results: Results) -> str:
+    runs, base = list(results.runs), results.base_label
+    return render_page("compare.html.jinja", sets=sets, runs=runs, base=base, limit=SHOWN_CHARACTERS)

@@ -101,7 +101,8 @@ def adopt_deepspeed_file(config: Config, file: DeepSpeedFile, world_size: int) -
                 f"{fixed_by['batch_size_per_device']} and {fixed_by['grad_accum']} on {world_size} processes, "
                 f'which make {product}. Write "auto" for one of them.'
             )
-    return config.replace(**values | {"ds_config": ds if zero_stage(ds) else None})
+    values["ds_config"] = ds if zero_stage(ds) else None
+    return config.build(values, config.explicit | fixed_by.keys(), config.objects)
 
 
 def zero_stage(ds: dict[str, Any]) -> Any:

@@ -82,6 +82,9 @@ class ModelSettings:
         instead_of=("lora",),
     )
     special_token_path: str | None = setting(None, 'A JSON file {"tokens": [...]} of tokens to add and train.')
+    train_unlearned_tokens: bool = setting(
+        True, "Under LoRA, train the chat tokens that the base model never learned to write.", shapes_run=True
+    )
     router_aux_loss_coef: float | None = setting(
         None, "Weight of a mixture of experts' balancing loss. Default: the model's own.", minimum=0, shapes_run=True
     )
@@ -118,7 +121,15 @@ class DataSettings:
         shapes_run=True,
         instead_of=("test_path",),
     )
-    max_test_rows: int | None = setting(None, "Evaluate only the first N rows of each test set.", minimum=1)
+    split_by: Literal["input", "row"] = setting(
+        "input", "What --test-size keeps on one side: all rows with the same input, or each row alone.", shapes_run=True
+    )
+    keep_seen_test_rows: bool = setting(False, "Also score test rows that occur in training.", shapes_run=True)
+    max_test_rows: int | None = setting(None, "Evaluate only N rows of each test set.", minimum=1)
+    test_sample: Literal["random", "first"] = setting(
+        "random", "Which rows --max-test-rows and each of link prediction's pools take.", shapes_run=True
+    )
+    drop_duplicates: bool = setting(False, "Remove training rows that repeat an earlier one.", shapes_run=True)
     prompt_field: str | None = setting(None, "The column that holds the prompt, such as question.")
     completion_field: str | None = setting(None, "The column that holds the scored text, such as answer.")
     prompt_template: str | None = setting(
@@ -158,7 +169,7 @@ class BatchSettings:
     grad_accum: int = setting(1, "Rows per update are -bs x this x processes.", minimum=1)
     global_batch_size: int = setting(
         None,
-        "Rows per update, set directly; -bs is then only a cap on a micro-batch.",
+        "Rows per update; -bs is then only a cap on a micro-batch. Default: 16, unless -bs or --grad-accum is given.",
         minimum=1,
         shapes_run=True,
         instead_of=("batch_size_per_device", "grad_accum"),
@@ -181,7 +192,12 @@ class OptimizerSettings:
     lr_scheduler: Literal["linear", "cosine", "constant"] = setting(
         "linear", "How the rate falls after warm-up.", shapes_run=True
     )
-    warmup_steps: int = setting(10, "The update at which the rate reaches its peak.", minimum=0, shapes_run=True)
+    warmup_steps: int = setting(
+        10,
+        "The update at which the rate peaks. The default shrinks to a fifth of a short run.",
+        minimum=0,
+        shapes_run=True,
+    )
     warmup_ratio: float | None = setting(
         None,
         "Warm up over this share of the run, instead of --warmup-steps.",

@@ -90,13 +90,18 @@ def _describe_kind(kind: Any) -> str:
     return _KIND_NAMES[get_origin(kind) or kind]
 
 
-def settings_parser(prog: str = "trainloop finetune", description: str = "Fine-tune a language model.") -> Parser:
+def settings_parser(
+    prog: str = "trainloop finetune", description: str = "Fine-tune a language model.", without: Sequence[str] = ()
+) -> Parser:
+    """`without` names settings whose flags the command needs for itself."""
     parser = SettingsParser(prog, f"{description} Flags accept - and _ alike.")
     parser.usage = "%(prog)s [flags]"
     parser.add_argument("--config", metavar="FILE", help="A YAML or JSON file with the same names; flags win.")
     for group in GROUPS:
         section = parser.add_argument_group(group.__doc__)
         for declared in fields(group):
+            if declared.name in without:
+                continue
             names = [flag(declared.name)]
             if declared.metadata["short"]:
                 names.append(declared.metadata["short"])

@@ -6,8 +6,10 @@ from typing import Any
 
 from trainloop.config.config import Config
 from trainloop.config.deepspeed import DeepSpeedFile, adopt_deepspeed_file
-from trainloop.config.earlier import CUTS, with_implied_settings
+from trainloop.config.earlier import KEPT_ON_RESUME, ignored_then, with_implied_settings
 from trainloop.errors import UsageError
+
+MOST_WARMUP = 0.2  # the share of a run that the default warm-up may take
 
 
 @dataclass(frozen=True)
@@ -25,26 +27,37 @@ class Surroundings:
 
 def resolve(config: Config, surroundings: Surroundings) -> Config:
     """A pure function: it reads no file and no environment, and changes neither argument."""
+    # A resumed run keeps what its first machine and version chose, unless the user says otherwise.
+    saved = surroundings.checkpoint_settings
+    config = _with_saved_defaults(config, saved)
     config = _adopt_launcher_settings(config, surroundings)
     if surroundings.deepspeed_file:
         config = adopt_deepspeed_file(config, surroundings.deepspeed_file, surroundings.world_size)
 
-    # A resumed run keeps what its first machine chose, unless the user says otherwise.
-    saved = surroundings.checkpoint_settings
-    config = _with_saved_cuts(config, saved)
     precision: str = config.hardware.mx
     if precision == "auto":
         precision = saved.get("mx", surroundings.fastest_precision)
     global_batch_size = config.batch.global_batch_size or saved.get("global_batch_size")
     if global_batch_size is None:
-        global_batch_size = config.batch.batch_size_per_device * config.batch.grad_accum * surroundings.world_size
+        global_batch_size = config.batch.batch_size_per_device * config.batch.grad_accum
+        if config.explicit & {"batch_size_per_device", "grad_accum"}:
+            global_batch_size *= surroundings.world_size
     chat_date = config.data.chat_date or saved.get("chat_date") or surroundings.today
     return config.replace(mx=precision, global_batch_size=global_batch_size, chat_date=chat_date)
 
 
-def _with_saved_cuts(config: Config, saved: Mapping[str, Any]) -> Config:
+def with_fitting_warmup(config: Config, total_steps: int) -> Config:
+    """For a new run, once its length is known."""
+    if "warmup_steps" in config.explicit or config.optim.warmup_ratio is not None:
+        return config
+    return config.replace(warmup_steps=min(config.optim.warmup_steps, max(1, round(MOST_WARMUP * total_steps))))
+
+
+def _with_saved_defaults(config: Config, saved: Mapping[str, Any]) -> Config:
+    given = config.explicit - ignored_then(saved)
+    open_to_change = (config.run_shaping_settings() | config.encoding_settings()).keys() - given
     saved = with_implied_settings(saved)
-    return config.replace(**{name: saved[name] for name in CUTS if name in saved and name not in config.explicit})
+    return config.replace(**{name: saved[name] for name in KEPT_ON_RESUME if name in saved and name in open_to_change})
 
 
 def _adopt_launcher_settings(config: Config, surroundings: Surroundings) -> Config:

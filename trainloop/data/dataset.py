@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -37,6 +36,10 @@ class Part:
     positions: np.ndarray  # in the table
     findings: Findings
     corrections: dict[int, dict[str, Any]] = field(default_factory=dict)  # to `extra`, by position in the table
+    # Of a test set:
+    is_held_out: bool = False
+    seen_left_out: int = 0  # rows that also occur in training
+    seen_scored: int = 0
 
     @property
     def files(self) -> list[Path]:
@@ -44,6 +47,16 @@ class Part:
 
     def column(self, name: str) -> np.ndarray:
         return self.table.data.column(name).to_numpy()[self.positions]
+
+    def hashes(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """All in a column of lists, and for each the number of its example."""
+        lists = self.table.data.column(name).take(self.positions).combine_chunks()
+        return lists.flatten().to_numpy(), lists.value_parent_indices().to_numpy()
+
+    def whole_inputs(self) -> np.ndarray:
+        """For each example, the hash of all that precedes its last answer."""
+        inputs, owners = self.hashes("inputs")
+        return inputs[np.diff(owners, append=-1) != 0]
 
     def fetch(self, row: int) -> Example:
         record = self.table[int(self.positions[row])]
@@ -140,10 +153,6 @@ class Data:
     def has_images(self) -> bool:
         return any(part.statistics.images for part in self.parts)
 
-    def leaked(self, part: Part) -> list[int]:
-        """The rows of a test set that also occur in training."""
-        return np.flatnonzero(np.isin(part.column("hash"), self.train.column("hash"))).tolist()
-
     def fingerprints(self) -> dict[str, list[str]]:
         fingerprints = [part.statistics.fingerprint for part in self.parts]
         return {
@@ -177,35 +186,6 @@ def load_part(
     return part
 
 
-def load_data(
-    config: Config,
-    encode: Encode,
-    key: dict[str, Any],
-    columns: Collection[str],
-    split_seed: int,
-    strata: Callable[[Part], np.ndarray | None] = lambda part: None,
-) -> Data:
-    train = [load_part(spec, "train", config, encode, key, columns) for spec in config.data.train_path]
-    tests = [load_part(spec, "test", config, encode, key, columns) for spec in config.data.test_path or []]
-    if config.data.test_size:
-        tests = [_hold_out(part, config.data.test_size, split_seed, strata(part)) for part in train]
-    for part, ratio in zip(train, config.data.train_ratios or [], strict=False):
-        _keep_share(part, ratio, config.optim.seed)
-    if not tests:
-        logger.info("Nothing is evaluated: there is neither --test-path nor --test-size. All rows train.")
-    data = Data(Examples(train), name_test_sets(tests))
-    for name, examples in data.tests.items():
-        if leaked := data.leaked(examples.parts[0]):
-            logger.warning(
-                "%d of the %d test rows of %s also occur in training, so its loss will look too good. The first is %s.",
-                len(leaked),
-                len(examples),
-                name,
-                examples.fetch(leaked[:1])[0].source,
-            )
-    return data
-
-
 def name_test_sets(parts: list[Part]) -> dict[str, Examples]:
     names = [part.name for part in parts]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -213,40 +193,3 @@ def name_test_sets(parts: list[Part]) -> dict[str, Examples]:
             f"Two test sets are called {repeated[0]}. Name them, as in: first=a/test.csv second=b/test.csv"
         )
     return {part.name: Examples([part]) for part in parts}
-
-
-def _hold_out(part: Part, share: float, seed: int, strata: np.ndarray | None) -> Part:
-    """Takes rows out of `part`, and returns them. The pieces of a row stay together, unless it is the only one."""
-    row_of_example = np.cumsum(part.column("piece") == 0) - 1
-    if row_of_example[-1] == 0:
-        row_of_example = np.arange(len(part.positions))
-    rows = int(row_of_example[-1]) + 1
-    if rows < 2:
-        raise UsageError(f"{part.files[0]} has one row, which --test-size cannot split. Add rows or a --test-path.")
-    count = min(max(round(share * rows), 1), rows - 1)
-    shuffled = np.random.RandomState(seed).permutation(rows)
-    chosen = shuffled[:count] if strata is None else shuffled[_in_proportion(strata[shuffled], count)]
-    if not len(chosen):
-        raise UsageError(f"Each row of {part.files[0]} is the only one of its class, so none can be held out.")
-    is_held_out = np.isin(row_of_example, chosen)
-    part.positions = np.flatnonzero(~is_held_out)
-    return replace(part, positions=np.flatnonzero(is_held_out))
-
-
-def _in_proportion(strata: np.ndarray, count: int) -> np.ndarray:
-    """Up to `count` places, by which each stratum keeps its share as nearly as it can. None gives up its last row."""
-    _, kinds, sizes = np.unique(strata, return_inverse=True, return_counts=True)
-    earlier = np.empty(len(strata), dtype=np.int64)  # rows of the same stratum
-    earlier[np.argsort(kinds, kind="stable")] = np.arange(len(strata)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    spare = np.flatnonzero(earlier < sizes[kinds] - 1)
-    share_used = (earlier[spare] + 0.5) / sizes[kinds[spare]]
-    return spare[np.argsort(share_used, kind="stable")[:count]]
-
-
-def _keep_share(part: Part, ratio: float, seed: int) -> None:
-    rows = len(part.positions)
-    count = math.floor(round(ratio * rows, 6))  # 0.29 * 100 is just below 29
-    if count == 0:
-        raise UsageError(f"--train-ratios {ratio} keeps none of the {rows} training rows of {part.name}. Raise it.")
-    part.positions = np.sort(np.random.RandomState(seed).permutation(part.positions)[:count])
-    logger.info("%s: --train-ratios keeps %d of %d training rows.", part.name, count, rows)

@@ -22,6 +22,7 @@ import pyarrow as pa
 
 from trainloop.data.columns import WatchedRow
 from trainloop.data.example import Example, images_of, sequences_of
+from trainloop.data.inputs import hash_inputs
 from trainloop.data.io.columnar import count_characters
 from trainloop.data.io.files import Record, Row
 from trainloop.data.io.readers import Reader
@@ -45,6 +46,8 @@ SCHEMA = pa.schema(
         "units": pa.int32(),
         "tokens": pa.int32(),
         "hash": pa.uint64(),  # of the first five, less the files' names; equal for rows that train alike
+        "inputs": pa.list_(pa.uint64()),  # hashes of what the model is given before each answer
+        "subjects": pa.list_(pa.uint64()),  # hashes of its images, or of its document
         "file": pa.int32(),
         "line": pa.int64(),
         "row": pa.int64(),  # its number among all that the reader gives; several may share a line
@@ -200,9 +203,13 @@ def _encode_chunk(chunk: Chunk, encode: Encode) -> tuple[pa.RecordBatch, Statist
             statistics.unused[column] += 1
         for note in dict.fromkeys(note for example in examples for note in example.notes):
             statistics.notes[note] += 1
+        inputs, subjects = hash_inputs(examples) if examples else ([], [])
         for piece, example in enumerate(examples):
             statistics.count(example)
-            records.append(_record(example) | {"file": file, "line": line, "row": number, "piece": piece})
+            record = _record(example) | {"file": file, "line": line, "row": number, "piece": piece}
+            # The pieces of one long text may be held out from each other, so each has an input of its own.
+            record["inputs"] = [*inputs[:-1], inputs[-1] ^ piece] if inputs else [record["hash"]]
+            records.append(record | {"subjects": subjects})
     return pa.RecordBatch.from_pylist(records, SCHEMA), statistics
 
 

@@ -53,7 +53,7 @@ class Schedule:
             draws=draws,
         )
         warmup = config.optim.warmup_length(schedule.total_steps)
-        if warmup > schedule.total_steps and not config.run.as_test:
+        if warmup > schedule.total_steps and "warmup_steps" in config.explicit and not config.run.as_test:
             logger.warning(
                 "The warm-up of %d updates is longer than the run of %d, so the rate never reaches --lr. "
                 "Lower --warmup-steps, or give --warmup-ratio.",

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,11 @@ from trainloop.models.pretrained import PretrainedModel
 from trainloop.models.sampling.sampler import Request, Sampler
 from trainloop.models.saving import save_generation_config
 from trainloop.models.sequence_group import SequenceGroup
+from trainloop.models.tokens import untrained_tokens
 
 logger = logging.getLogger(__name__)
+
+ROWS_SEARCHED_FOR_TOKENS = 200
 
 
 class LanguageModel(PretrainedModel):
@@ -61,15 +65,39 @@ class LanguageModel(PretrainedModel):
     def load(self, setup: DeviceSetup, data: Data | None) -> None:
         if self.is_chat and self.chat.template.default:
             logger.info("The model has no chat template, so a plain one is used. --chat-template gives another.")
+        self._choose_path(setup, data)
+        planned = self.blueprint
+        super().load(setup, data)
+        if self.blueprint is not planned:  # the weights have shown that more must train
+            self._choose_path(setup, data)
+        self.score = self._scorer(setup)
+        self._count_flops = FlopCounter(self.transformer)
+
+    def _choose_path(self, setup: DeviceSetup, data: Data | None) -> None:
         chooser = self._path_chooser(setup, data)
         self._choose_decoder = replace(chooser, longest=self.ctx_len).decoder_class
         self.fast_path = chooser.path_to_train_on(partial(self.row_shape, data))
         if setup.sequence_group:
             chooser.check_across_ranks(self.fast_path)
 
-        super().load(setup, data)
-        self.score = self._scorer(setup)
-        self._count_flops = FlopCounter(self.transformer)
+    def _unlearned_tokens(self, model: Any, setup: DeviceSetup, data: Data) -> list[int]:
+        """A frozen token that looks like any other unused one cannot be written, so the model would never stop."""
+        if self.lora is None or self.lora.trains_embeddings:
+            return []
+        stride = max(1, len(data.train) // ROWS_SEARCHED_FOR_TOKENS)
+        sequences = sequences_of(data.train.fetch(range(0, len(data.train), stride)))
+        frozen = self.tokenizer.added_tokens_decoder.keys() - self.lora.trained_tokens
+        used = {token for sequence in sequences for token in sequence.ids} & frozen
+        written = {token for sequence in sequences for token in compress(sequence.ids, sequence.scored)}
+        unlearned = untrained_tokens(model, self.tokenizer, sorted(used), setup)
+        if written.isdisjoint(unlearned):
+            return []
+        names = ", ".join(self.tokenizer.convert_ids_to_tokens(unlearned))
+        if self.init_adapter or not self.config.model.train_unlearned_tokens:
+            logger.warning("The model never learned %s, nor does this adapter, so it may not stop.", names)
+            return []
+        logger.info("The model never learned %s, so their embeddings train too.", names)
+        return unlearned
 
     def _scorer(self, setup: DeviceSetup) -> Scorer:
         balancing_weight = self.config.model.router_aux_loss_coef

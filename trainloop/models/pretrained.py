@@ -37,13 +37,11 @@ from trainloop.models.quantisation import (
     warn_of_unquantised_experts,
 )
 from trainloop.models.saving import is_exported, save_model
-from trainloop.models.tokens import add_token_rows, grow_embeddings, load_vocabulary, read_tokens, untrained_tokens
+from trainloop.models.tokens import add_token_rows, grow_embeddings, load_vocabulary, read_tokens
 from trainloop.models.towers import freeze_towers, has_tower
 from trainloop.models.unfreeze import lora_table, parameter_table, unfreeze
 
 logger = logging.getLogger(__name__)
-
-ROWS_SEARCHED_FOR_FROZEN_TOKENS = 200
 
 
 class PretrainedModel(nn.Module):
@@ -153,8 +151,9 @@ class PretrainedModel(nn.Module):
             if self.init_adapter and not settings.load_in_4bit:
                 self.init_adapter.warn_if_other_base(self.source.name, self.fingerprint)
             add_token_rows(model, self.vocabulary, setup)
-            if self.lora and data and not self.lora.trains_embeddings:
-                self._warn_of_frozen_tokens(model, setup, data)
+            unlearned = self._unlearned_tokens(model, setup, data) if data else []
+        self.also_train_tokens(unlearned)  # outside, since it builds a model of its own
+        with setup.loading():
             self.model = self._with_adapter(model, self.lora, setup) if self.lora else model
 
         if self.frozen:
@@ -189,17 +188,16 @@ class PretrainedModel(nn.Module):
             logger.info("LoRA dropout of %g slows training, and makes the run depend on the number of ranks.", dropout)
         return adapted
 
-    def _warn_of_frozen_tokens(self, model: Any, setup: DeviceSetup, data: Data) -> None:
-        stride = max(1, len(data.train) // ROWS_SEARCHED_FOR_FROZEN_TOKENS)
-        sample = data.train.fetch(range(0, len(data.train), stride))
-        used = {token for example in sample for sequence in example.sequences for token in sequence.ids}
-        frozen_special = self.tokenizer.added_tokens_decoder.keys() - set(self.vocabulary.trained_ids)
-        if tokens := untrained_tokens(model, self.tokenizer, sorted(used & frozen_special), setup):
-            logger.warning(
-                "The model seems never to have learned %s, and LoRA leaves their embeddings frozen. "
-                "List them in --special-token-path to train them.",
-                ", ".join(tokens),
-            )
+    def _unlearned_tokens(self, model: Any, setup: DeviceSetup, data: Data) -> list[int]:
+        """Those that the adapter has to train besides. Only a language model needs any."""
+        return []
+
+    def also_train_tokens(self, ids: list[int]) -> None:
+        """Before the adapter is made."""
+        if ids:
+            self.vocabulary.unlearned_ids = ids
+            self.vocabulary.trained_ids = sorted({*self.vocabulary.trained_ids, *ids})
+            self.plan_what_trains()
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
         return group_by_length(examples, budget.tokens, max_rows)

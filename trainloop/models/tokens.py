@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,9 @@ _SAMPLE = "Hello world"
 @dataclass
 class Vocabulary:
     tokenizer: Any
-    trained_ids: list[int]  # the listed tokens, new or not; their rows train even under LoRA
+    trained_ids: list[int]  # their rows train even under LoRA
     pieces: dict[int, list[int]]  # for each new token, how its text was tokenised before
+    unlearned_ids: list[int] = field(default_factory=list)  # those of `trained_ids` that nobody listed
 
     def fingerprint(self) -> str:
         tokenizer = self.tokenizer
@@ -118,7 +119,7 @@ def add_token_rows(model: Any, vocabulary: Vocabulary, setup: DeviceSetup) -> No
 
 
 @torch.no_grad()
-def untrained_tokens(model: Any, tokenizer: Any, candidates: list[int], setup: DeviceSetup) -> list[str]:
+def untrained_tokens(model: Any, tokenizer: Any, candidates: list[int], setup: DeviceSetup) -> list[int]:
     """Those of `candidates` whose embedding is nearly zero, or a near copy of another special token's."""
     embedding = model.get_input_embeddings()
     size = full_shape(embedding.weight)[0]  # a text model's tokenizer may know an image token that it has no row for
@@ -128,4 +129,4 @@ def untrained_tokens(model: Any, tokenizer: Any, candidates: list[int], setup: D
     directions = torch.nn.functional.normalize(rows, dim=1)
     similarity = (directions @ directions.T).fill_diagonal_(0).amax(1)
     untrained = (rows.norm(dim=1) < 0.01 * typical_norm) | (similarity > 0.999)
-    return [tokenizer.decode(i) for i, flagged in zip(special, untrained, strict=True) if flagged and i in candidates]
+    return [i for i, flagged in zip(special, untrained, strict=True) if flagged and i in candidates]

@@ -14,9 +14,10 @@ from typing import Any
 import jinja2
 import yaml
 
+from trainloop.data.seen import LEFT_OUT, SCORED, describe_seen
 from trainloop.errors import UsageError, describe_size
+from trainloop.monitor.curves import describe_divergence, describe_overfitting
 from trainloop.monitor.metrics import SAMPLING_LABELS, TIME_LABELS, Event, read_events
-from trainloop.monitor.overfitting import describe_overfitting
 
 MAX_POINTS = 1500
 COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777"]
@@ -57,8 +58,13 @@ class RunFiles:
         candidates = [self.summary.get("headline"), *(name for name in measured if not name.startswith("eval_"))]
         return next((name for name in candidates if name in evaluation and name != "eval_loss"), None)
 
-    def overfitting(self) -> str | None:
-        return describe_overfitting(self.of_kind("step"), self.of_kind("eval"), self.summary.get("exported_step"))
+    def warning(self) -> str | None:
+        steps = self.of_kind("step")
+        overfitting = describe_overfitting(steps, self.of_kind("eval"), self.summary.get("exported_step"))
+        return describe_divergence(steps, self.settings.get("global_batch_size") or 1) or overfitting
+
+    def seen_rows(self) -> str:
+        return describe_seen(self.result().get(LEFT_OUT, 0), self.result().get(SCORED, 0))
 
     def export_size(self) -> str:
         size = self.summary.get("export_bytes")

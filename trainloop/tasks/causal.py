@@ -11,6 +11,7 @@ from torch import nn
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, sequences_of
+from trainloop.data.inputs import joined
 from trainloop.data.io.files import Row
 from trainloop.data.text.chat import Chat
 from trainloop.models.device_setup import DeviceSetup
@@ -63,6 +64,15 @@ class CausalTask(PretrainedTask):
     def chat(self) -> Chat:
         return self.language_model.chat
 
+    def encode_with_input(self, row: Row) -> Example | list[Example]:
+        """Unless `encode` says otherwise, the model is given all that precedes the last answer."""
+        encoded = self.encode(row)
+        for first in encoded[:1] if isinstance(encoded, list) else [encoded]:
+            if not first.given:
+                prompts = [sequence.ids[: sequence.last_answer_start()] for sequence in first.sequences]
+                first.given = [joined(*dict.fromkeys(map(self.tokenizer.decode, prompts)))]
+        return encoded
+
     def uses_chat(self, data: Data) -> bool:
         """Whether the rows went through `self.chat`. If so, the export has the template and its end token."""
         return False
@@ -86,9 +96,11 @@ class CausalTask(PretrainedTask):
         loader = getattr(source, "auto_class", language_model_class(source.config)).__name__
         if not has_adapter:
             return f"Load the result with transformers.{loader}.from_pretrained({str(folder)!r})."
+        # peft leaves the adapter's generation config unread, and only that lists the token which ends a turn.
+        stops = f"generation_config=transformers.GenerationConfig.from_pretrained({str(folder)!r})"
         if loader == "AutoModelForCausalLM":
-            return f"Load the result with peft.AutoPeftModelForCausalLM.from_pretrained({str(folder)!r})."
-        base = f"transformers.{loader}.from_pretrained({source.name!r})"
+            return f"Load the result with peft.AutoPeftModelForCausalLM.from_pretrained({str(folder)!r}, {stops})."
+        base = f"transformers.{loader}.from_pretrained({source.name!r}, {stops})"
         return f"Load the result with peft.PeftModel.from_pretrained({base}, {str(folder)!r})."
 
     # Scoring generated answers, for --metrics

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from trainloop.config.config import Config
 from trainloop.config.setting import flag
-from trainloop.data.dataset import Data, load_data
+from trainloop.data.dataset import Data
+from trainloop.data.splits import load_data
 from trainloop.errors import UsageError
 from trainloop.models.integrity import is_checkpoint
 from trainloop.tasks.answers.settings import metric_name
@@ -23,7 +24,7 @@ def prepare_task(config: Config) -> tuple[Task, Data]:
         logger.warning("%s has no effect with --task %s.", flag(name), config.model.task)
     task = build_task(config)
     split_seed = config.optim.seed if task.split_seed is None else task.split_seed
-    data = load_data(config, task.encode, task.encoding_key(), task.columns, split_seed, task.strata)
+    data = load_data(config, task.encode_with_input, task.encoding_key(), task.columns, split_seed, task.strata)
     data = task.arrange_data(data)
     task.prepare_tests(data.tests)
     refuse_idle_metrics(task, config.settings()["metrics"])

@@ -4,9 +4,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trainloop.models.fast.scoring import Scores
+
+SEQUENCE_RATIOS = "sequence_ratios/"
+
+
+def sequence_ratio(metric: str, numerators: Tensor, denominators: Tensor) -> dict[str, Tensor]:
+    """Each sequence's part in a metric that is the ratio of two sums. From those, `compare` gives it an interval."""
+    return {SEQUENCE_RATIOS + metric: torch.stack([numerators, denominators.to(numerators)], dim=1)}
 
 
 def cross_entropy_sums(scores: Scores, training: bool) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """What a task may change but mostly leaves alone, grouped by who asks for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from trainloop.config.config import Config
 from trainloop.data.code_version import class_fingerprint, code_version
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.example import Example
+from trainloop.data.io.files import Row
 from trainloop.data.packing import pack
 from trainloop.data.schedule import Schedule
 from trainloop.export.exported import Export
@@ -28,6 +29,10 @@ class DataOptions:
 
     config: Config
     split_seed: int | None = None  # fixes the rows that --test-size holds out, whatever --seed is
+
+    def encode_with_input(self, row: Row) -> Example | list[Example]:
+        """`encode`, after which a kind of task may fill in `given`. Without it, only equal rows are alike."""
+        return self.encode(row)  # type: ignore[attr-defined]
 
     def encoding_key(self) -> dict[str, Any]:
         """All that `encode` depends on besides the row, as JSON values. It keys the token cache."""
@@ -80,6 +85,16 @@ class ScoringOptions:
     headline: str
     higher_is_better: bool
     row_metrics: Sequence[RowMetric] = ()
+    unjudged_metrics: Collection[str] = ()  # neither more nor less of these is better
+
+    @property
+    def has_new_head(self) -> bool:
+        """If so, the untrained model is no baseline, and the first of `guesses` takes its place."""
+        return False
+
+    def guesses(self, test_set: Examples) -> dict[str, list[Answer]]:
+        """By name, ways to answer without reading the rows, with their `counts`. No weights are loaded."""
+        return {}
 
     def prepare_tests(self, tests: dict[str, Examples]) -> None:
         """Before any weights are loaded. It may set `row_metrics`."""
@@ -93,7 +108,7 @@ class ScoringOptions:
         name = metric.rpartition("/")[2]
         known = {row_metric.name: row_metric.higher_is_better for row_metric in self.row_metrics}
         known[self.headline.rpartition("/")[2]] = self.higher_is_better
-        return known.get(name, "loss" not in name and name != "perplexity")
+        return known.get(name, "loss" not in name and name not in ("perplexity", "kl", "best_nll"))
 
 
 class SavingOptions:

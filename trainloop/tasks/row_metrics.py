@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-Counts = Sequence[float]
+Counts = Sequence[float] | dict[int, float]  # a dict holds those that are not 0, by their place
 
 
 @dataclass
@@ -21,6 +21,7 @@ class Answer:
     stopped: bool = True  # by itself, and not at --max-new-tokens
     counts: dict[str, Counts] = field(default_factory=dict)  # by metric
     details: dict[str, Any] = field(default_factory=dict)  # whatever else the task's metrics need
+    other_references: Sequence[str] = ()  # each is as right as `reference`
 
 
 @dataclass
@@ -30,8 +31,29 @@ class Table:
     rows: list[list[str | float]]
 
 
-def ratio(counts: Counts) -> float:
-    return counts[0] / counts[1]
+def ratio(sums: Sequence[float]) -> float:
+    return sums[0] / sums[1]
+
+
+class CountTable:
+    """Many rows' counts. It is sparse, since a metric may have some for each of 10,000 classes."""
+
+    def __init__(self, counts: Iterable[Counts]) -> None:
+        entries = [
+            (row, place, value)
+            for row, of_row in enumerate(counts)
+            for place, value in (of_row.items() if isinstance(of_row, dict) else enumerate(of_row))
+        ]
+        rows, places, self.values = np.array(entries, dtype=np.float64).reshape(-1, 3).T
+        self.rows, self.places = rows.astype(int), places.astype(int)
+
+    def sums(self, weights: np.ndarray | None = None) -> Any:
+        """Over the rows, each taken as often as its weight says."""
+        return np.bincount(self.places, self.values if weights is None else weights[self.rows] * self.values)
+
+
+def dense(counts: Counts) -> Sequence[float]:
+    return CountTable([counts]).sums() if isinstance(counts, dict) else counts
 
 
 @dataclass(frozen=True)
@@ -40,11 +62,15 @@ class RowMetric:
 
     name: str
     count: Callable[[Answer], Counts | None]  # None for a row that it does not apply to
-    of_sums: Callable[[Counts], float] = ratio
+    of_sums: Callable[[Sequence[float]], float] = ratio
     higher_is_better: bool = True
+    is_judged: bool = True  # False if neither more nor less is better
 
     def over(self, counts: Iterable[Counts]) -> float:
-        return float(self.of_sums(np.sum(list(counts), axis=0).tolist()))
+        return float(self.of_sums(CountTable(counts).sums()))
+
+    def over_answers(self, answers: Iterable[Answer]) -> float:
+        return self.over(counts for counts in map(self.count, answers) if counts is not None)
 
 
 def measure(metrics: Sequence[RowMetric], answers: Sequence[Answer]) -> dict[str, float]:

@@ -21,7 +21,8 @@ from trainloop.config.flags import config_from_dict
 from trainloop.config.setting import names_in
 from trainloop.config.stored import run_settings, stored_settings
 from trainloop.config.tasks import TASKS, spec_of
-from trainloop.data.dataset import Data, load_data
+from trainloop.data.dataset import Data
+from trainloop.data.splits import load_data
 from trainloop.errors import UsageError, reading
 from trainloop.export.card import export_record, model_card
 from trainloop.export.exported import Export
@@ -44,9 +45,12 @@ def describe_origin(task: Task, data: Data) -> dict[str, Any] | None:
     model, config = task.language_model, task.config
     has_other_template = config.data.chat_template or config.model.init_adapter
     facts = task.facts() if config.model.task in TASKS else model.facts()  # a user's may need a finished run
+    unlearned = model.vocabulary.unlearned_ids
+    listed = [token for token in model.vocabulary.trained_ids if token not in unlearned]
     return {
         "model_name": model.source.name,
-        "tokens": model.tokenizer.convert_ids_to_tokens(model.vocabulary.trained_ids),
+        "tokens": model.tokenizer.convert_ids_to_tokens(listed),
+        "unlearned_tokens": unlearned,
         "chat_template": model.tokenizer.chat_template if has_other_template else None,
         "record": export_record(config, data, step=None, results={}) | facts,
     }
@@ -98,6 +102,7 @@ def _loaded_task(folder: Path, manifest: Manifest, given: dict[str, Any], scratc
 
     model, fingerprint = task.language_model, manifest["identity"].get("base_model")
     model.is_chat = manifest["origin"]["record"]["chat"] if manifest.get("origin") else _was_chat(task)
+    model.also_train_tokens((manifest.get("origin") or {}).get("unlearned_tokens", []))
     if model.lora and not model.lora.saves_embeddings:
         model.load_shapes(None if manifest["settings"].get("load_in_4bit") else fingerprint)
         return task
@@ -142,7 +147,7 @@ def _config(folder: Path, manifest: Manifest, given: dict[str, Any], scratch: Pa
 
 
 def _training_data(task: Task) -> Data:
-    return load_data(task.config, task.encode, task.encoding_key(), task.columns, split_seed=0)
+    return load_data(task.config, task.encode_with_input, task.encoding_key(), task.columns, split_seed=0)
 
 
 def _was_chat(task: CausalTask) -> bool:

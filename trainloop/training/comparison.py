@@ -1,4 +1,4 @@
-"""Sets models' evaluations against the base model's, row by row, and says which differences are more than noise."""
+"""Sets models' evaluations against a baseline's, row by row, and says which differences are more than noise."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,12 +7,10 @@ import numpy as np
 
 from trainloop.data.dataset import Examples
 from trainloop.tasks.metrics import perplexity_of
-from trainloop.tasks.row_metrics import Counts, RowMetric, ratio
+from trainloop.tasks.row_metrics import Counts, CountTable, RowMetric, dense, ratio
+from trainloop.training.bootstrap import paired_interval
 from trainloop.training.evaluation import Evaluation
 
-RESAMPLES = 2000
-# If five rows differ, all the same way, a coin would do that once in sixteen times. A bootstrap cannot know.
-FEWEST_DIFFERING_ROWS = 6
 ROUNDING = 1e-5
 
 _LOSS = RowMetric("eval_loss", lambda answer: None, higher_is_better=False)
@@ -37,23 +35,33 @@ class Scored:
     def counts(self, set_name: str, metric: str) -> dict[int, Counts]:
         """By row. Empty for a metric that is not made of rows' counts."""
         answers = self.evaluation.answers.get(set_name, [])
-        by_row = {answer.row: answer.counts[metric] for answer in answers if metric in answer.counts}
-        if by_row or metric not in (_LOSS.name, _PERPLEXITY.name):
-            return by_row
+        if of_answers := {answer.row: answer.counts[metric] for answer in answers if metric in answer.counts}:
+            return of_answers
+        is_loss = metric in (_LOSS.name, _PERPLEXITY.name)
+        by_row: dict[int, Counts] = {}
         for loss in self.evaluation.losses.get(set_name, []):
-            total, units = by_row.get(loss.row, (0, 0))
-            by_row[loss.row] = (total + loss.total, units + loss.units)
+            total, units = (loss.total, loss.units) if is_loss else loss.ratios.get(metric, (0, 0))
+            if units:
+                earlier = by_row.get(loss.row, (0, 0))
+                by_row[loss.row] = (earlier[0] + total, earlier[1] + units)
+        if not by_row:
+            return {}
         # A task may weigh its rows in some way of its own.
-        from_rows = (_LOSS if metric == _LOSS.name else _PERPLEXITY).over(by_row.values()) if by_row else np.nan
+        from_rows = (_PERPLEXITY if metric == _PERPLEXITY.name else _LOSS).over(by_row.values())
         return by_row if np.isclose(from_rows, self.numbers(set_name)[metric], rtol=1e-3) else {}
 
     def labels(self, set_name: str, rows: set[int]) -> set[tuple[int, int]]:
         return {(loss.row, loss.labels) for loss in self.evaluation.losses.get(set_name, []) if loss.row in rows}
 
+    def inputs(self, set_name: str) -> dict[int, int]:
+        """By row, a hash of what the model is given."""
+        (part,) = self.tests[set_name].parts
+        return dict(zip(part.column("row").tolist(), part.whole_inputs().tolist(), strict=True))
+
 
 @dataclass
 class Difference:
-    """Of one run from the base model."""
+    """Of one run from the baseline."""
 
     value: float
     change: float
@@ -69,10 +77,13 @@ class Line:
     runs: dict[str, Difference]
 
 
-def compare_on(set_name: str, base: Scored, runs: dict[str, Scored]) -> list[Line]:
-    """A line for each metric that all models have: first those of the answers."""
+def compare_on(set_name: str, base: Scored, runs: dict[str, Scored], guesses: Sequence[Scored] = ()) -> list[Line]:
+    """A line for each metric that all models have: first those of the answers.
+
+    `guesses` answer without reading the rows. A run is better only if it also beats each of them.
+    """
     models = [base, *runs.values()]
-    known = {metric.name: metric for metric in [*base.row_metrics, _PERPLEXITY, _LOSS]}
+    known = {metric.name: metric for metric in [*models[-1].row_metrics, _PERPLEXITY, _LOSS]}
     names = [name for name in base.numbers(set_name) if all(name in model.numbers(set_name) for model in models)]
     if _PERPLEXITY.name in names and _LOSS.name in names:  # the two say the same
         names.remove(_LOSS.name)
@@ -80,7 +91,7 @@ def compare_on(set_name: str, base: Scored, runs: dict[str, Scored]) -> list[Lin
     for name in dict.fromkeys([*(name for name in known if name in names), *names]):
         rows = set.intersection(*(set(model.counts(set_name, name)) for model in models))
         if rows:
-            lines.append(_paired_line(set_name, known[name], rows, base, runs))
+            lines.append(_Pairing(set_name, known[name], rows).line(base, runs, guesses))
             continue
         before = base.numbers(set_name)[name]
         values = {run: scored.numbers(set_name)[name] for run, scored in runs.items()}
@@ -91,44 +102,59 @@ def compare_on(set_name: str, base: Scored, runs: dict[str, Scored]) -> list[Lin
     return lines
 
 
-def _paired_line(set_name: str, metric: RowMetric, rows: set[int], base: Scored, runs: dict[str, Scored]) -> Line:
-    """On the rows that all models have scored."""
-    ordered = sorted(rows)
+@dataclass
+class _Pairing:
+    """One metric, on the rows that all models have scored."""
 
-    def table(model: Scored) -> np.ndarray:
-        counts = model.counts(set_name, metric.name)
-        return np.array([counts[row] for row in ordered], dtype=np.float64)
+    set_name: str
+    metric: RowMetric
+    rows: set[int]
 
-    before = table(base)
-    line = Line(metric.name, metric.over(before), {})
-    for run, scored in runs.items():
-        after = table(scored)
-        value = metric.over(after)
-        if metric in (_LOSS, _PERPLEXITY) and scored.labels(set_name, rows) != base.labels(set_name, rows):
-            line.runs[run] = Difference(value, value - line.base, "not comparable, as the two score other tokens")
-            continue
-        sign = 1 if metric.higher_is_better else -1
-        of_row = ratio if metric is _PERPLEXITY else metric.of_sums  # by loss, or the hardest rows would lead
-        gains = [sign * (of_row(new.tolist()) - of_row(old.tolist())) for old, new in zip(before, after, strict=True)]
-        gain_by_row = {row: gain if abs(gain) > ROUNDING else 0.0 for row, gain in zip(ordered, gains, strict=True)}
-        low, high = paired_interval(metric, before, after)
-        # A correlation has no value for a single row.
-        differs = np.where(np.isnan(gains), (before != after).any(axis=1), np.abs(gains) > ROUNDING)
-        if differs.sum() < FEWEST_DIFFERING_ROWS or not (low > 0 or high < 0):
+    def line(self, base: Scored, runs: dict[str, Scored], guesses: Sequence[Scored]) -> Line:
+        line = Line(self.metric.name, self._value(base), {})
+        guesses = [guess for guess in guesses if self.metric.name in guess.numbers(self.set_name)]
+        stronger = [guess for guess in guesses if self._sign * (self._value(guess) - line.base) > 0]
+        for name, run in runs.items():
+            found = line.runs[name] = self._difference(base, run)
+            if found.verdict == "better" and any(self._difference(each, run).verdict != "better" for each in stronger):
+                found.verdict = "within chance"
+        return line
+
+    @property
+    def _sign(self) -> int:
+        return 1 if self.metric.higher_is_better else -1
+
+    def _counts(self, model: Scored) -> list[Counts]:
+        by_row = model.counts(self.set_name, self.metric.name)
+        return [by_row[row] for row in sorted(self.rows)]
+
+    def _value(self, model: Scored) -> float:
+        return self.metric.over(self._counts(model))
+
+    def _difference(self, base: Scored, run: Scored) -> Difference:
+        before, after = self._counts(base), self._counts(run)
+        value = self.metric.over(after)
+        change = value - self.metric.over(before)
+        labels = [model.labels(self.set_name, self.rows) for model in (base, run)]
+        if self.metric in (_LOSS, _PERPLEXITY) and all(labels) and labels[0] != labels[1]:
+            return Difference(value, change, "not comparable, as the two score other tokens")
+
+        gains = np.array([self._gain(old, new) for old, new in zip(before, after, strict=True)])
+        differs = ~(np.abs(gains) <= ROUNDING)  # a correlation has no value for a single row
+        inputs = run.inputs(self.set_name)
+        in_order = [inputs[row] for row in sorted(self.rows)]
+        interval = paired_interval(self.metric, CountTable(before), CountTable(after), in_order, differs)
+        if not interval.is_beyond_noise:
             verdict = "within noise"
+        elif not self.metric.is_judged:
+            verdict = "differs"
         else:
-            verdict = "better" if sign * low > 0 else "worse"
-        line.runs[run] = Difference(value, value - line.base, verdict, (low, high), gain_by_row)
-    return line
+            verdict = "better" if self._sign * interval.low > 0 else "worse"
+        gain_by_row = dict(zip(sorted(self.rows), np.where(np.abs(gains) > ROUNDING, gains, 0).tolist(), strict=True))
+        return Difference(value, change, verdict, (interval.low, interval.high), gain_by_row)
 
-
-def paired_interval(metric: RowMetric, before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
-    """The middle 95% of the difference, when rows are drawn with replacement, the same ones for both models."""
-    generator, rows = np.random.default_rng(0), len(before)
-    differences = []
-    for _ in range(RESAMPLES):
-        times_drawn = np.bincount(generator.integers(rows, size=rows), minlength=rows)
-        old, new = ((times_drawn @ counts).tolist() for counts in (before, after))
-        differences.append(metric.of_sums(new) - metric.of_sums(old))
-    low, high = np.percentile(differences, [2.5, 97.5])
-    return float(low), float(high)
+    def _gain(self, old: Counts, new: Counts) -> float:
+        if np.array_equal(old, new):  # type: ignore[arg-type]
+            return 0.0
+        of_row = ratio if self.metric is _PERPLEXITY else self.metric.of_sums  # by loss, or the hardest rows would lead
+        return self._sign * (of_row(dense(new)) - of_row(dense(old)))

@@ -12,8 +12,9 @@ import torch
 
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
-from trainloop.tasks.base import Task
-from trainloop.tasks.metrics import overall_and_by_set
+from trainloop.data.seen import count_seen
+from trainloop.tasks.base import Sums, Task
+from trainloop.tasks.metrics import SEQUENCE_RATIOS, overall_and_by_set
 from trainloop.tasks.row_metrics import Answer, Table, measure
 from trainloop.training.inference import Inference
 from trainloop.training.micro_batches import Totals
@@ -22,7 +23,8 @@ WORST_ROWS = 8
 SHOWN_CHARACTERS = 1200
 MICRO_BATCHES_BETWEEN_CHECKS = 8  # so that a request to stop is heard within seconds
 
-RowLosses = list[tuple[float, Example]]
+Ratios = dict[str, list[float]]  # by metric, a numerator and a denominator
+RowLosses = list[tuple[float, Example, Ratios]]
 
 
 class RowLoss(NamedTuple):
@@ -32,6 +34,7 @@ class RowLoss(NamedTuple):
     total: float
     units: int
     labels: int  # a hash of the scored tokens; only losses on the same ones compare
+    ratios: Ratios
 
 
 @dataclass
@@ -62,7 +65,7 @@ def evaluate(task: Task, tests: dict[str, Examples], inference: Inference, with_
         results_by_set = {name: _score_set(task, examples, inference, with_losses) for name, examples in tests.items()}
         metrics = _summed_metrics(task, results_by_set)
         local_worst = [row for result in results_by_set.values() for row in result.local_worst_rows]
-        for loss, example in _worst(world.gather_lists(local_worst if world.speaks_for_replica else [])):
+        for loss, example, _ in _worst(world.gather_lists(local_worst if world.speaks_for_replica else [])):
             worst_rows.append({"loss": loss, "source": example.source, "pieces": _shortened(task.show(example))})
         if with_losses:
             losses = {name: world.gather_lists(result.local_losses) for name, result in results_by_set.items()}
@@ -72,6 +75,7 @@ def evaluate(task: Task, tests: dict[str, Examples], inference: Inference, with_
         answers = {name: _scored_answers(task, name, inference) for name in tests}
         metrics |= overall_and_by_set(partial(measure, task.row_metrics), answers)
     metrics |= task.corpus_metrics(tests, inference)
+    metrics |= overall_and_by_set(count_seen, {name: [examples] for name, examples in tests.items()})
     generations = _generate(task, tests, inference)
     inference.timer.collect()  # or these forwards would count towards the next update
     tables = task.report_tables([answer for of_set in answers.values() for answer in of_set])
@@ -122,13 +126,13 @@ def _score_set(task: Task, examples: Examples, inference: Inference, with_losses
         sums.update(world.sum(totals.sums))
         worst_rows = _worst(worst_rows + row_losses)
         if with_losses and world.speaks_for_replica:
-            losses += [_row_loss(mean, example) for mean, example in row_losses]
+            losses += [_row_loss(*of_row) for of_row in row_losses]
     return _SetResult(dict(sums), int(examples.units[: len(rows)].sum()), worst_rows, losses)
 
 
-def _row_loss(mean: float, example: Example) -> RowLoss:
+def _row_loss(mean: float, example: Example, ratios: Ratios) -> RowLoss:
     labels = tuple(token for sequence in example.sequences for token in compress(sequence.ids, sequence.scored))
-    return RowLoss(example.row, mean * max(example.units, 1), example.units, hash(labels))
+    return RowLoss(example.row, mean * max(example.units, 1), example.units, hash(labels), ratios)
 
 
 def _score_examples(examples: list[Example], max_rows: int, inference: Inference) -> tuple[Totals, RowLosses]:
@@ -138,10 +142,20 @@ def _score_examples(examples: list[Example], max_rows: int, inference: Inference
         sums = inference.forward(micro_batch)
         totals.add(sums)
         if "sequence_losses" in sums and not micro_batch.is_filler:
-            by_row = sums["sequence_losses"].cpu().split([len(example.sequences) for example in micro_batch.examples])
-            for losses, example in zip(by_row, micro_batch.examples, strict=True):
-                row_losses.append((float(losses.sum()) / max(example.units, 1), example))
+            row_losses += _by_row(sums, micro_batch.examples)
     return totals, row_losses
+
+
+def _by_row(sums: Sums, examples: list[Example]) -> RowLosses:
+    def summed(name: str) -> list[Any]:
+        by_example = sums[name].cpu().split([len(example.sequences) for example in examples])
+        return [of_sequences.sum(0).tolist() for of_sequences in by_example]
+
+    ratios = {name.removeprefix(SEQUENCE_RATIOS): summed(name) for name in sums if name.startswith(SEQUENCE_RATIOS)}
+    return [
+        (loss / max(example.units, 1), example, {name: of_rows[index] for name, of_rows in ratios.items()})
+        for index, (loss, example) in enumerate(zip(summed("sequence_losses"), examples, strict=True))
+    ]
 
 
 def _worst(row_losses: RowLosses) -> RowLosses:

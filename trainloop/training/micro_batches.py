@@ -17,6 +17,7 @@ from trainloop.models.memory.allocator import release_memory
 from trainloop.models.memory.budget import Budget
 from trainloop.parallel.engines.base import Engine
 from trainloop.tasks.base import Sums, Task, Update
+from trainloop.tasks.metrics import SEQUENCE_RATIOS
 
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.WARNING)  # on every rank, since each runs out of memory by itself
@@ -32,7 +33,7 @@ class Totals:
     def add(self, sums: Sums) -> None:
         """On the device and without waiting for it; in float64 where it has that, for long evaluations."""
         for name, value in sums.items():
-            if name != "sequence_losses":
+            if name != "sequence_losses" and not name.startswith(SEQUENCE_RATIOS):
                 precise = value.detach().to(torch.float32 if value.is_mps else torch.float64)
                 self.sums[name] = self.sums.get(name, 0) + precise
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from typing import Any
 
 from trainloop.checkpoint.atomic import explaining_write_errors, write_file
@@ -11,7 +12,7 @@ from trainloop.config.config import Config
 from trainloop.monitor.metrics import Event, MetricsFile
 from trainloop.monitor.profiler import Profiler
 from trainloop.monitor.progress import Progress
-from trainloop.monitor.report import RunFiles, read_run, render_runs
+from trainloop.monitor.report import read_run, render_runs
 from trainloop.monitor.trackers import Trackers
 
 logger = logging.getLogger(__name__)
@@ -47,19 +48,20 @@ class Outputs:
         self.close()
         if self.profiler:
             summary = summary | {"costliest_operators": self.profiler.operators}
-        self.folder.write_summary(summary)
-        if warning := self._write_report().overfitting():
+        if warning := replace(read_run(self.folder.path), summary=summary).warning():
             logger.warning("%s", warning)
+            summary = summary | {"warning": warning}
+        self.folder.write_summary(summary)
+        self._write_report()
         return summary
 
     def close(self) -> None:
         while self.displays:
             self.displays.pop().close()
 
-    def _write_report(self) -> RunFiles:
+    def _write_report(self) -> None:
         """It reads all events so far, so it is rewritten more rarely as the run grows."""
         started = time.monotonic()
         run = read_run(self.folder.path)
         write_file(self.folder.path / "report.html", render_runs([run]))
         self._next_report = started + (time.monotonic() - started) / REPORT_SHARE
-        return run

@@ -6,8 +6,10 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainloop.checkpoint.compatibility import check_identity, check_settings, with_saved_dropout
@@ -15,11 +17,12 @@ from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.format import Manifest
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
-from trainloop.config.resolve import Surroundings, resolve
+from trainloop.config.resolve import Surroundings, resolve, with_fitting_warmup
 from trainloop.data.cache import ENCODING_VERSION
 from trainloop.data.dataset import Data
 from trainloop.data.held_out import HELD_OUT, held_out_lines, holds_out_whole_rows
 from trainloop.data.schedule import Schedule
+from trainloop.data.seen import TRAINING_INPUTS, stored_inputs, training_inputs
 from trainloop.errors import TrainingError, UsageError, describe
 from trainloop.models.flops import peak_flops
 from trainloop.models.given import usable_afterwards
@@ -119,8 +122,10 @@ class Run:
 
         with world.main_first():
             task, data = prepare_task(config)
-        config = task.config
         schedule = task.make_schedule(data)
+        if manifest is None:
+            task.config = with_fitting_warmup(task.config, schedule.total_steps)
+        config = task.config
         state = TrainState(settled=not config.run.eval_at_start)
         if manifest:
             check_settings(config, manifest, schedule.total_steps, data.fingerprints())
@@ -224,7 +229,8 @@ class Run:
         config, state = trainer.config, trainer.state
         self.cleanup.enter_context(handling(trainer.stopping.signal))
         resumed_state = state if is_resumed else None
-        self.world.on_main(lambda: self.folder.start(config, resumed_state, self.run_id, _further_files(trainer)))
+        files = partial(_further_files, trainer, is_resumed)
+        self.world.on_main(lambda: self.folder.start(config, resumed_state, self.run_id, files()))
         _announce(trainer)
         if self.world.is_main:
             outputs = Outputs(config, self.folder, state, trainer.schedule.total_steps)
@@ -258,13 +264,19 @@ def _check_best_metric(trainer: Trainer) -> None:
         check_metric_names(trainer.config, task, result.metrics)
 
 
-def _further_files(trainer: Trainer) -> dict[str, Iterable[str]]:
+def _further_files(trainer: Trainer, is_resumed: bool) -> dict[str, bytes | Iterable[str]]:
     """What the output folder keeps beside the usual, by name."""
-    files: dict[str, Iterable[str]] = {}
+    files: dict[str, bytes | Iterable[str]] = {}
     for name, content in trainer.engine.files().items():
         files[name] = to_json(content, indent=2) + "\n"
-    if trainer.config.data.test_size and trainer.task.records_measurements() and holds_out_whole_rows(trainer.data):
+    if not trainer.task.records_measurements():
+        return files
+    if trainer.config.data.test_size and holds_out_whole_rows(trainer.data):
         files[HELD_OUT] = held_out_lines(trainer.data)
+    inputs = training_inputs(trainer.data.train.parts)
+    if is_resumed and (earlier := stored_inputs(trainer.checkpointer.folder.path)) is not None:
+        inputs = np.union1d(inputs, earlier)  # --allow-changes may have brought other rows
+    files[TRAINING_INPUTS] = inputs.astype("<u8").tobytes()
     return files
 
 
@@ -293,4 +305,6 @@ def _announce(trainer: Trainer) -> None:
     if group := trainer.world.sequence_group:
         memory += f", each micro-batch split over {group.size} ranks"
     rows = config.batch.global_batch_size
+    if rows < trainer.world.num_replicas:
+        logger.warning("An update of %d rows leaves some ranks idle. Raise --global-batch-size to use them all.", rows)
     logger.info("Training %s of %d rows: %s, %s, %s.", work, rows, hardware, precision, memory)

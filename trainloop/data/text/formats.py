@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from trainloop.config.groups import DataSettings
-from trainloop.data.columns import restore_empty_cells
+from trainloop.data.columns import peek, restore_empty_cells
 from trainloop.data.images.in_rows import has_images
 from trainloop.data.images.in_text import image_tags
 from trainloop.data.io.files import Row, column_name
@@ -31,6 +31,17 @@ def recognise(row: Row, settings: DataSettings) -> tuple[str, Completion | Conve
     row_format, content = _recognise(row, settings)
     drop_if_unwanted(row, has_answer=row_format != "text", other_uses=prompts.named_columns(settings))
     return row_format, content
+
+
+def take_first_reference(row: Row, settings: DataSettings) -> list[str]:
+    """If the row's answer is a list of texts, the first takes the list's place. Returns the others."""
+    names = [column_name(settings.completion_field)] if settings.completion_field else _ANSWERS
+    for name in names:
+        value = peek(row, name)
+        if value and isinstance(value, list) and all(isinstance(item, str) for item in value):
+            row[name], *others = row[name]
+            return others
+    return []
 
 
 def is_general_text(row: Row, settings: DataSettings) -> bool:

@@ -77,6 +77,13 @@ class Classifier(PretrainedModel):
                 raise UsageError(f"--init-adapter has a head for other labels: {abridge(saved or [])}. Drop it.")
         self.plan_what_trains()
 
+    @property
+    def has_new_head(self) -> bool:
+        """As far as can be told: a head whose labels have no names may never have been trained."""
+        if len(self.labels) == 1:
+            return len(self.stored_labels or []) != 1
+        return self.stored_labels != self.labels
+
     def _fit_lora(self, options: dict[str, Any], skeleton: Any) -> dict[str, Any]:
         """The head trains in full."""
         others = options.get("modules_to_save") or []

@@ -107,6 +107,11 @@ class Lora:
         saved = peft.get_peft_model_state_dict(adapted, save_embedding_layers=self.saves_embeddings)
         self.bytes_on_disk = 4 * sum(tensor.numel() for tensor in saved.values())
 
+    @property
+    def trained_tokens(self) -> set[int]:
+        ids = self.options.get("trainable_token_indices") or []
+        return {token for of_layer in ids.values() for token in of_layer} if isinstance(ids, dict) else set(ids)
+
     def inject(self, model: Any) -> Any:
         adapted = _get_peft_model(model, self.options)
         check_injection(adapted.get_base_model(), self.plan)

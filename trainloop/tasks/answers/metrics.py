@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from trainloop.errors import UsageError, describe
@@ -30,7 +31,7 @@ def find_metrics(names: list[str]) -> list[RowMetric]:
     metrics = []
     for name in names:
         if ":" in name:
-            metrics.append(_users_metric(name))
+            metrics.append(_against_any_reference(_users_metric(name)))
         elif name == "chrf":
             metrics.append(chrf())
         else:
@@ -45,7 +46,17 @@ def _mean_of(name: str) -> RowMetric:
         score = SCORES[name](answer.generated, answer.reference)
         return None if score is None else (score, 1)
 
-    return RowMetric(name, count)
+    return _against_any_reference(RowMetric(name, count))
+
+
+def _against_any_reference(metric: RowMetric) -> RowMetric:
+    def count(answer: Answer) -> Counts | None:
+        references = [answer.reference, *answer.other_references]
+        found = [counts for text in references if (counts := metric.count(replace(answer, reference=text)))]
+        best = max if metric.higher_is_better else min
+        return best(found, key=lambda counts: counts[0], default=None)
+
+    return replace(metric, count=count)
 
 
 def chrf() -> RowMetric:
@@ -55,7 +66,8 @@ def chrf() -> RowMetric:
     metric = CHRF()
 
     def count(answer: Answer) -> Counts:
-        return metric._extract_corpus_statistics([answer.generated], [[answer.reference]])[0]
+        references = [[text] for text in (answer.reference, *answer.other_references)]
+        return metric._extract_corpus_statistics([answer.generated], references)[0]
 
     def of_sums(sums: Any) -> float:
         return metric._compute_score_from_stats(sums).score

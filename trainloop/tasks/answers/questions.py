@@ -24,6 +24,7 @@ class Question:
     ids: list[int]  # what the model continues
     prompt: str  # as a person would read it
     reference: str
+    other_references: Sequence[str] = ()
 
 
 def question_in(sequence: Tokens, model: LanguageModel) -> Question | None:
@@ -53,7 +54,9 @@ class Questions:
                 too_long += 1
             elif question:
                 self.ids.append(question.ids)
-                self.unanswered.append(Answer(number, source, question.prompt, question.reference, generated=""))
+                answer = Answer(number, source, question.prompt, question.reference, generated="")
+                answer.other_references = list(map(final_answer, question.other_references))
+                self.unanswered.append(answer)
         if too_long:
             logger.warning("%s: %d prompts fill --ctx-len %d, and are not answered.", part.name, too_long, ctx_len)
 

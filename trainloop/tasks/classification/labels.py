@@ -144,17 +144,23 @@ def sorted_classes(train: Examples) -> list[str]:
     if len(counts) > MAX_CLASSES:
         raise UsageError(f"The rows have {len(counts):,} labels, and the limit is {MAX_CLASSES:,}. Perhaps {advice}.")
     _refuse_doubtful(train, counts)
+    _refuse_other_spellings(counts)
     if len(counts) < 2:
         raise UsageError(f"The training rows have only the label {abridge(counts) or '[]'}. Add rows with another.")
     if len(counts) > max(10, len(train) / 2) or (are_numbers and any("." in name for name in counts)):
         logger.warning("%d rows have %d labels, such as %s. Perhaps %s.", len(train), len(counts), min(counts), advice)
+    return sorted(sorted(counts), key=float if are_numbers else str)
 
+
+def _refuse_other_spellings(counts: Counter[str]) -> None:
     spellings = defaultdict(list)
     for name in sorted(counts):
         spellings["".join(name.casefold().split())].append(f"{name!r} ({counts[name]} rows)")
-    for alike in [alike for alike in spellings.values() if len(alike) > 1][:20]:
-        logger.warning("These labels differ only in case or spaces, and count as different: %s.", ", ".join(alike))
-    return sorted(sorted(counts), key=float if are_numbers else str)
+    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+        raise UsageError(
+            f"These labels differ only in case or spaces: {abridge(alike, 20, '; ')}. Spell each class in one way. "
+            "If they are different classes, list all classes with --label-names."
+        )
 
 
 def _refuse_doubtful(train: Examples, classes: Collection[str]) -> None:

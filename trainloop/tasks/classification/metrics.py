@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -31,15 +32,15 @@ def macro_f1(index: dict[str, int]) -> RowMetric:
     """The mean over the classes that are expected or predicted at least once, as scikit-learn takes it."""
 
     def count(answer: Answer) -> Counts:
+        """Each class has two places: for twice its hits, and for its mentions."""
         expected, predicted = _classes(answer)
-        hits, mentions = counts = np.zeros((2, len(index)), dtype=np.int8)
-        for name in [*expected, *predicted]:
-            hits[index[name]] += name in expected and name in predicted
-            mentions[index[name]] += 1
-        return counts.flatten()  # type: ignore[return-value]
+        counts: dict[int, float] = {2 * index[name] + 1: 1 for name in expected ^ predicted}
+        for name in expected & predicted:
+            counts[2 * index[name]] = counts[2 * index[name] + 1] = 2
+        return counts
 
-    def of_sums(sums: Counts) -> float:
-        hits, mentions = np.reshape(sums, (2, -1))
+    def of_sums(sums: Sequence[float]) -> float:
+        hits, mentions = np.reshape(sums, (-1, 2)).T
         occurs = mentions > 0
         return float(np.mean(hits[occurs] / mentions[occurs])) if occurs.any() else 1.0
 
@@ -55,10 +56,16 @@ def _moments(answer: Answer) -> Counts:
     return 1, x, y, x * x, y * y, x * y
 
 
-def _correlation(moments: Counts) -> float:
+def _correlation(moments: Sequence[float]) -> float:
     rows, x, y, xx, yy, xy = moments
     spreads = max(rows * xx - x * x, 0) * max(rows * yy - y * y, 0)
     return (rows * xy - x * y) / math.sqrt(spreads) if spreads > 0 else math.nan
+
+
+def moments_by_chance(answer: Answer) -> Counts:
+    """A constant has no correlation. These are the expected moments of a guess with a mean of 0 and a spread of 1."""
+    x = answer.details["expected"]
+    return 1, x, 0, x * x, 1, 0
 
 
 LOSS = RowMetric("eval_loss", lambda answer: (answer.details["loss"], 1), higher_is_better=False)

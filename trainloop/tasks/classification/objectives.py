@@ -5,19 +5,17 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainloop.tasks.classification import metrics
+from trainloop.tasks.classification import guesses, metrics
 from trainloop.tasks.classification.labels import Label, as_list
 from trainloop.tasks.row_metrics import RowMetric
 
 
 class Objective(ABC):
     problem_type: str  # transformers' name for it
-    baseline_name = "majority"
 
     def __init__(self, outputs: list[str]) -> None:
         self.outputs = outputs
@@ -40,8 +38,16 @@ class Objective(ABC):
         """For one row: its "label" and "score", as transformers' pipeline gives them."""
 
     @abstractmethod
-    def baseline(self, labels: list[Any]) -> Label:
-        """The best answer that ignores the text."""
+    def guesses(self, labels: list[Any]) -> dict[str, list[Any]]:
+        """By name, an answer to each row that ignores its text. The first is the usual baseline."""
+
+    @abstractmethod
+    def constant_logits(self, labels: list[Any]) -> Tensor:
+        """Those with the least loss on these rows."""
+
+    def _shares(self, labels: list[Any]) -> Tensor:
+        counts = Counter(name for label in labels for name in as_list(label))
+        return torch.tensor([counts[name] / len(labels) for name in self.outputs])
 
     def balanced_weights(self, counts: Counter[str], rows: int) -> list[float]:
         """All classes count alike, and the mean row keeps a weight of 1."""
@@ -64,8 +70,11 @@ class OneClass(Objective):
     def decide(self, logits: Tensor) -> dict[str, Any]:
         return {"label": self.outputs[int(logits.argmax())], "score": float(logits.softmax(0).max())}
 
-    def baseline(self, labels: list[Any]) -> Label:
-        return Counter(as_list(label)[0] for label in labels).most_common(1)[0][0]
+    def guesses(self, labels: list[Any]) -> dict[str, list[Any]]:
+        return guesses.for_one_class(labels)
+
+    def constant_logits(self, labels: list[Any]) -> Tensor:
+        return self._shares(labels).log()
 
 
 class SeveralClasses(Objective):
@@ -91,9 +100,11 @@ class SeveralClasses(Objective):
         chosen = [index for index in logits.argsort(descending=True).tolist() if logits[index] > 0]
         return {"label": [self.outputs[index] for index in chosen], "score": logits[chosen].sigmoid().tolist()}
 
-    def baseline(self, labels: list[Any]) -> Label:
-        counts = Counter(name for label in labels for name in as_list(label))
-        return [name for name, count in counts.items() if count > len(labels) / 2]
+    def guesses(self, labels: list[Any]) -> dict[str, list[Any]]:
+        return guesses.for_several_classes(labels)
+
+    def constant_logits(self, labels: list[Any]) -> Tensor:
+        return self._shares(labels).logit(eps=1e-6)
 
     def balanced_weights(self, counts: Counter[str], rows: int) -> list[float]:
         return [max(rows - counts[name], 1) / max(counts[name], 1) for name in self.outputs]
@@ -101,7 +112,6 @@ class SeveralClasses(Objective):
 
 class Number(Objective):
     problem_type = "regression"
-    baseline_name = "mean"
 
     @property
     def metrics(self) -> list[RowMetric]:
@@ -116,5 +126,8 @@ class Number(Objective):
     def decide(self, logits: Tensor) -> dict[str, Any]:
         return {"label": float(logits[0]), "score": float(logits[0])}
 
-    def baseline(self, labels: list[Any]) -> Label:
-        return float(np.mean(labels))
+    def guesses(self, labels: list[Any]) -> dict[str, list[Any]]:
+        return guesses.for_numbers(labels)
+
+    def constant_logits(self, labels: list[Any]) -> Tensor:
+        return self.targets(labels).mean(0, keepdim=True)

@@ -15,6 +15,7 @@ from trainloop.config.config import Config
 from trainloop.data.columns import restore_empty_cells
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.example import Example, Tokens
+from trainloop.data.inputs import joined
 from trainloop.data.io.files import Row, column_name
 from trainloop.data.io.label_columns import ClassColumn, NumberColumn
 from trainloop.data.text.marks import drop_if_unwanted
@@ -122,7 +123,10 @@ class Classification(PretrainedTask):
         tokens = self.classifier.up_to_the_head(Tokens(ids, [False] * len(ids)))
         types = encoding.get("token_type_ids") or []
         extra = {"types": types} if any(types) and not self.classifier.is_decoder else {}
-        return Example([tokens], 1, extra, "pairs of texts" if len(texts) == 2 else "texts", notes)
+        row_format = "pairs of texts" if len(texts) == 2 else "texts"
+        # Texts that differ only beyond the cut are the same to the model.
+        given = tokenizer.decode(ids) if notes else joined(*texts)
+        return Example([tokens], 1, extra, row_format, notes, given=[given])
 
     def strata(self, part: Part) -> np.ndarray | None:
         if self.settings.regression:
@@ -254,13 +258,37 @@ class Classification(PretrainedTask):
 
     def _baseline(self, expected: list[Any]) -> dict[str, float]:
         """What the same answer to every row would score."""
-        constant = Answer(0, "", "", "", "", details={"predicted": self.objective.baseline(expected)})
-        answers = [replace(constant, details=constant.details | {"expected": label}) for label in expected]
+        name, predicted = next(iter(self.objective.guesses(expected).items()))
+        answers = [
+            Answer(0, "", "", "", "", details={"expected": label, "predicted": guess})
+            for label, guess in zip(expected, predicted, strict=True)
+        ]
         return {
-            f"{self.objective.baseline_name}/{metric.name}": metric.over(map(metric.count, answers))  # type: ignore[arg-type]
+            f"{name}/{metric.name}": metric.over_answers(answers)
             for metric in self.objective.metrics
             if metric is not metrics.PEARSON  # a constant has no correlation
         }
+
+    @property
+    def has_new_head(self) -> bool:
+        return self.classifier.has_new_head
+
+    def guesses(self, test_set: Examples) -> dict[str, list[Answer]]:
+        rows = test_set.fetch(range(self.config.rows_to_evaluate(len(test_set))))
+        expected = [row.extra["label"] for row in rows]
+        logits = self.objective.constant_logits(expected)
+        constant = [self._answer(row, logits) for row in rows]
+        return {
+            name: [self._guess(answer, guess) for answer, guess in zip(constant, predicted, strict=True)]
+            for name, predicted in self.objective.guesses(expected).items()
+        }
+
+    def _guess(self, answer: Answer, label: labels.Label) -> Answer:
+        guess = replace(answer, generated=_as_text(label), details=answer.details | {"predicted": label}, counts={})
+        for metric in self.row_metrics:
+            count = metrics.moments_by_chance if metric is metrics.PEARSON else metric.count
+            guess.counts[metric.name] = count(guess) or {}
+        return guess
 
     # For people to read
 

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from trainloop.data.example import Example, Tokens
+from trainloop.data.inputs import joined
 from trainloop.data.io.files import Row
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.messages import json_list
-from trainloop.data.text.prompts import Prompt, text_field, text_or_messages
+from trainloop.data.text.prompts import Prompt, as_messages, text_field, text_or_messages
 from trainloop.errors import BadRow, DropRow
 from trainloop.tasks.context.encoder import ContextEncoder
 from trainloop.tasks.context.settings import ContextSettings
@@ -48,6 +49,8 @@ def encode_row(
     if any(_labels(ours) != _labels(theirs) for ours, theirs in zip(sequences, with_context, strict=False)):
         raise BadRow("a response is tokenised differently after the context, so teacher and student cannot align.")
     example = Example(sequences, units_of(sequences, settings), format="contexts")
+    example.subjects = [context]
+    example.given = [joined(context, *(m["content"] for prompt in prompts for m in as_messages(prompt)))]
     if encoder is None:
         return example
     ids = encoder.tokenise(context)

@@ -22,7 +22,7 @@ from trainloop.tasks.distill.divergence import Divergence
 from trainloop.tasks.distill.settings import DistillationSettings
 from trainloop.tasks.distill.teacher import Teacher
 from trainloop.tasks.lm.task import LanguageModelling
-from trainloop.tasks.metrics import perplexity_of
+from trainloop.tasks.metrics import perplexity_of, sequence_ratio
 from trainloop.tasks.sampling.rollout import request_for, require_sampler, sample_answers
 from trainloop.tasks.sampling.settings import CompletionSettings
 
@@ -119,7 +119,7 @@ class Distillation(LanguageModelling):
             return super().forward(batch)
         teacher = self.teacher.logits(batch["teacher"])
         sums: Sums = {}
-        sequence_losses, labels_done = [], 0
+        by_sequence, labels_done = [], 0
         for tokens in batch["student"]:  # several only for a model that takes one row at a time
             rest = replace(teacher, hidden=teacher.hidden[labels_done : labels_done + len(tokens.labels)])
             labels_done += len(tokens.labels)
@@ -128,17 +128,21 @@ class Distillation(LanguageModelling):
             if balancing is not None:
                 terms["aux_loss"] = balancing[tokens.owners].sum()
             sums = {name: sums.get(name, 0) + term for name, term in terms.items()}
-            sequence_losses.append(nll.new_zeros(len(tokens.label_counts)).index_add(0, tokens.owners, nll))
-        return sums if self.training else sums | {"sequence_losses": torch.cat(sequence_losses)}
+            if not self.training:
+                by_label = torch.stack([nll, kl, torch.ones_like(kl)], dim=1)
+                by_sequence.append(
+                    by_label.new_zeros(len(tokens.label_counts), 3).index_add(0, tokens.owners, by_label)
+                )
+        if self.training:
+            return sums
+        losses, divergences, labels = torch.cat(by_sequence).T
+        return sums | {"sequence_losses": losses} | sequence_ratio("kl", divergences, labels)
 
     def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
         if self.teacher is None:
             return super().metrics(sums, units)
         means = {"eval_loss": sums["loss"] / units, "kl": sums["kl"] / units}
         return means | {"perplexity": perplexity_of(sums["label_loss"] / units), "eval_tokens": units}
-
-    def prefers_higher(self, metric: str) -> bool:
-        return metric.rpartition("/")[2] != "kl" and super().prefers_higher(metric)
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"teacher": self.teacher.fingerprint if self.teacher else None}

@@ -14,6 +14,7 @@ from trainloop.config.config import Config
 from trainloop.config.setting import is_code
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens
+from trainloop.data.inputs import turns_given
 from trainloop.data.io.files import Row
 from trainloop.data.schedule import Schedule
 from trainloop.data.text.marks import drop_if_unwanted
@@ -121,9 +122,9 @@ class Grpo(PreferenceTask):
             raise DropRow(f"its prompt fills --ctx-len {self.ctx_len}; raise it to keep such rows")
         if len(ids) + self.language_model.sampled_tokens > self.ctx_len:
             notes.append(f"leave less than --max-completion-length for an answer within --ctx-len {self.ctx_len}")
-        return Example(
-            [Tokens(ids, [False] * len(ids))], 1, extra, "text" if isinstance(prompt, str) else "chat", notes
-        )
+        row_format = "text" if isinstance(prompt, str) else "chat"
+        given = turns_given(prompt, self.config.data.system_prompt)
+        return Example([Tokens(ids, [False] * len(ids))], 1, extra, row_format, notes, given=given)
 
     def arrange_data(self, data: Data) -> Data:
         self._note_columns(data.train)

@@ -1,6 +1,7 @@
 """A pretrained encoder or decoder that turns each text into one vector."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,12 +17,16 @@ from trainloop.errors import BadRow, UsageError
 from trainloop.models.causality import is_decoder
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.given import open_source
+from trainloop.models.loading import Source
+from trainloop.models.lora.saved import model_folder
 from trainloop.models.memory.rehearsal import Rehearsal
 from trainloop.models.pretrained import PretrainedModel
 from trainloop.tasks.links import ranking
+from trainloop.tasks.links.modules import Modules, read_modules
 from trainloop.tasks.links.settings import LinkSettings
 
 DEFAULT_CTX_LEN = 32
+LONGEST_DEFAULT = 2**20  # a tokenizer without a limit gives 1e30
 
 
 class TextEncoder(PretrainedModel):
@@ -29,12 +34,24 @@ class TextEncoder(PretrainedModel):
         source = open_source(config, transformers.AutoModel)
         if source.config.is_encoder_decoder:
             raise UsageError(f"{source.name} has an encoder and a decoder. Use a model that is one or the other.")
-        pooling = _choose_pooling(config.own(LinkSettings).pooling, source.skeleton())
-        config = config.replace(pooling=pooling)
+        settings, own = config.own(LinkSettings), own_modules(source, config.model.init_adapter)
+        if own and own.unsupported and settings.pooling == "auto":
+            raise UsageError(
+                f"{source.name} has {own.unsupported}, which trainloop cannot train. To train its transformer alone, "
+                "whose embeddings will be others, choose a --pooling."
+            )
+        pooling = _choose_pooling(settings.pooling, own, source.skeleton())
+        similarity: str = settings.similarity
+        if similarity == "auto":
+            similarity = own.similarity if own else "dot"
+        config = config.replace(pooling=pooling, similarity=similarity)
         if config.model.lora and config.model.lora_config is None and not config.model.init_adapter:
             config = config.replace(lora_config=_default_lora(source.config.model_type, default_lora_dropout))
-        super().__init__(config, source, default_ctx_len=DEFAULT_CTX_LEN)
+        default_ctx_len = (own.max_length or source.tokenizer().model_max_length) if own else DEFAULT_CTX_LEN
+        super().__init__(config, source, default_ctx_len=min(default_ctx_len, LONGEST_DEFAULT))
         self.pooling = pooling
+        normalises = own is not None and own.normalises and similarity == "cosine"
+        self.modules_to_write = Modules(pooling, similarity, self.ctx_len, normalises)
 
     def tokenise(self, text: str) -> Tokens:
         check_characters(text)
@@ -67,14 +84,26 @@ class TextEncoder(PretrainedModel):
         return Rehearsal(self.blueprint, setup, objective, f"embeddings, {self.pooling}")
 
 
+def own_modules(source: Source, adapter: str | None = None) -> Modules | None:
+    """An adapter's come before those of its base model."""
+
+    def in_adapter(name: str) -> Path | None:
+        file = model_folder(adapter) / name if adapter else None
+        return file if file and file.is_file() else None
+
+    return read_modules(in_adapter) or read_modules(source.find_file)
+
+
 def _default_lora(model_type: str, dropout: float) -> dict[str, Any]:
     usual = ["q_lin", "v_lin"] if model_type == "distilbert" else ["q_proj", "v_proj"]
     targets = list(QUERY_AND_VALUE.get(model_type, usual))
     return {"r": 8, "lora_alpha": 16, "lora_dropout": dropout, "target_modules": targets}
 
 
-def _choose_pooling(requested: str, skeleton: Any) -> str:
+def _choose_pooling(requested: str, own: Modules | None, skeleton: Any) -> str:
     is_causal = is_decoder(skeleton)
+    if requested == "auto" and own:
+        return own.pooling
     if requested == "auto":
         return "last" if is_causal else "cls"
     if requested == "cls" and is_causal:

@@ -1,8 +1,13 @@
 """Scores between embeddings, the two losses, and the ranking metrics."""
 
+import math
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
+
+from trainloop.tasks.row_metrics import RowMetric
 
 COSINE_TEMPERATURE = 0.05
 
@@ -47,8 +52,14 @@ def ranks(scores: Tensor) -> Tensor:
     return (~(scores < scores.diagonal()[:, None])).sum(1)
 
 
-def ranking_metrics(ranks: Tensor) -> dict[str, float]:
-    ranks = ranks.double()
-    values = {"p_at_1": (ranks == 1).double(), "mrr": 1 / ranks}
-    values |= {f"ndcg_at_{cut}": (ranks <= cut) / (ranks + 1).log2() for cut in (10, 100)}
-    return {name: float(per_edge.mean()) for name, per_edge in values.items()}
+def _mean_of(name: str, of_rank: Callable[[int], float]) -> RowMetric:
+    return RowMetric(name, lambda answer: (of_rank(answer.details["rank"]), 1))
+
+
+METRICS = (
+    _mean_of("mrr", lambda rank: 1 / rank),
+    _mean_of("p_at_1", lambda rank: rank == 1),
+    _mean_of("ndcg_at_10", lambda rank: (rank <= 10) / math.log2(rank + 1)),
+    _mean_of("ndcg_at_100", lambda rank: (rank <= 100) / math.log2(rank + 1)),
+    RowMetric("eval_loss", lambda answer: (answer.details["loss"], 1), higher_is_better=False),
+)

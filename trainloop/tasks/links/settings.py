@@ -9,6 +9,7 @@ from trainloop.config.setting import flag, names_in, setting
 from trainloop.config.task_spec import TaskSpec
 from trainloop.errors import UsageError
 from trainloop.tasks.lm.settings import ROW_FORMAT_SETTINGS
+from trainloop.tasks.preference.settings import DropoutSettings
 
 if TYPE_CHECKING:
     from trainloop.config.config import Config
@@ -19,9 +20,14 @@ class LinkSettings:
     """--task link-prediction"""
 
     pooling: Literal["auto", "cls", "last", "mean"] = setting(
-        "auto", "How tokens become one vector. auto is cls for an encoder, last for a decoder.", shapes_run=True
+        "auto",
+        "How tokens become one vector. auto is a sentence-transformers model's own, or else cls for an encoder "
+        "and last for a decoder.",
+        shapes_run=True,
     )
-    similarity: Literal["dot", "cosine"] = setting("dot", "The score of two vectors.", shapes_run=True)
+    similarity: Literal["auto", "dot", "cosine"] = setting(
+        "auto", "The score of two vectors. auto is a sentence-transformers model's own, or else dot.", shapes_run=True
+    )
     pool_size: int = setting(256, "Test edges whose keys are ranked against each other.", minimum=2, shapes_run=True)
     train_pools: int = setting(
         0, "Also rank this many pools of training edges at each evaluation.", minimum=0, needs_test_rows=True
@@ -60,7 +66,7 @@ _NOT_IN_PRIVATE = {
 
 class LinkPredictionSpec(TaskSpec):
     class_path = "trainloop.tasks.links.task:LinkPrediction"
-    groups = (LinkSettings, PrivacySettings)
+    groups = (LinkSettings, PrivacySettings, DropoutSettings)
     training_only = (PrivacySettings,)
     refuses = (
         *ROW_FORMAT_SETTINGS,

@@ -13,20 +13,24 @@ from torch import Tensor, nn
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, sequences_of
+from trainloop.data.inputs import in_plain_form, joined
 from trainloop.data.io.files import Row
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import text_field
 from trainloop.errors import UsageError
+from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.dropout import disable_dropout
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Sums, Update
 from trainloop.tasks.links import ranking
 from trainloop.tasks.links.corpus import plain_text
-from trainloop.tasks.links.encoder import TextEncoder
-from trainloop.tasks.links.export import write_modules
+from trainloop.tasks.links.encoder import TextEncoder, own_modules
+from trainloop.tasks.links.modules import write_modules
 from trainloop.tasks.links.settings import LinkSettings
-from trainloop.tasks.metrics import overall_and_by_set
+from trainloop.tasks.preference.settings import DropoutSettings
 from trainloop.tasks.pretrained import PretrainedTask
+from trainloop.tasks.row_metrics import Answer
 
 if TYPE_CHECKING:
     from trainloop.training.inference import Inference
@@ -37,10 +41,12 @@ class LinkPrediction(PretrainedTask):
     higher_is_better = True
     columns = ("q_text", "k_text")
     sums_in_evaluation = False
-    default_lora_dropout = 0.1
+    row_metrics = ranking.METRICS
+    default_lora_dropout = 0.1  # with --disable-dropout false
 
     def __init__(self, config: Config) -> None:
-        encoder = TextEncoder(config, self.default_lora_dropout)
+        has_dropout = not config.own(DropoutSettings).disable_dropout
+        encoder = TextEncoder(config, self.default_lora_dropout if has_dropout else 0.0)
         super().__init__(encoder.config)
         self.encoder = encoder
         self.hidden_size = encoder.hidden_size
@@ -59,6 +65,7 @@ class LinkPrediction(PretrainedTask):
         drop_if_unwanted(row)
         nodes = [node_id(text) for text in texts]
         example = Example([encoder.tokenise(text) for text in texts], 1, {"nodes": nodes}, "edges")
+        example.given = [joined(*sorted(texts, key=in_plain_form))]  # either way round, an edge has one score
         if any(len(encoder.tokenizer.encode(text, verbose=False)) > encoder.ctx_len for text in texts):
             example.notes.append(f"have a text cut at --ctx-len {encoder.ctx_len}")
         return example
@@ -85,7 +92,10 @@ class LinkPrediction(PretrainedTask):
 
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
         self._check_pools(data)
-        return super().load(placement, data)
+        budget = super().load(placement, data)
+        if self.config.own(DropoutSettings).disable_dropout:
+            disable_dropout(self, in_adapter_too=False)  # the adapter has one only if the user has asked for it
+        return budget
 
     def prepare_step(self, update: Update, inference: "Inference") -> Update:
         """The loss couples all edges of the update, on all ranks, yet memory only holds one micro-batch.
@@ -146,22 +156,30 @@ class LinkPrediction(PretrainedTask):
 
     # Evaluating
 
+    def prepare_tests(self, tests: dict[str, Examples]) -> None:
+        self._tests = tests
+
+    def answer_test_set(self, name: str, inference: "Inference") -> list[Answer]:
+        edges = self._tests[name]
+        count = self._edges_to_rank(edges)
+        order = np.arange(count)
+        if self.config.data.test_sample == "random":  # or a sorted file would fill each pool with near neighbours
+            order = np.random.RandomState(0).permutation(count)
+        return self._rank_in_pools(edges.fetch(order[: count - count % self.settings.pool_size]), inference)
+
+    def _edges_to_rank(self, edges: Examples) -> int:
+        return max(self.config.rows_to_evaluate(len(edges)), self.settings.pool_size)
+
     def corpus_metrics(self, tests: dict[str, Examples], inference: "Inference") -> dict[str, Any]:
-        pool_size = self.settings.pool_size
-        results_by_set = {}
-        left_over = 0
-        for name, edges in tests.items():
-            count = max(self.config.rows_to_evaluate(len(edges)), pool_size)
-            results_by_set[name] = self._rank_in_pools(edges.fetch(range(count - count % pool_size)), inference)
-            left_over += count % pool_size
-        metrics = overall_and_by_set(_measure, results_by_set) | {"edges_beyond_last_pool": left_over}
+        left_over = sum(self._edges_to_rank(edges) % self.settings.pool_size for edges in tests.values())
+        metrics: dict[str, Any] = {"edges_beyond_last_pool": left_over}
         if self._training_sample:
-            on_training = _measure(self._rank_in_pools(self._training_sample, inference))
-            metrics |= {f"training_edges/{name}": value for name, value in on_training.items()}
+            answers = self._rank_in_pools(self._training_sample, inference)
+            metrics |= {f"training_edges/{metric.name}": metric.over_answers(answers) for metric in self.row_metrics}
         return metrics
 
-    def _rank_in_pools(self, edges: list[Example], inference: "Inference") -> list[tuple[int, float]]:
-        """Each edge's rank and loss. A text is embedded once, however many edges it is in."""
+    def _rank_in_pools(self, edges: list[Example], inference: "Inference") -> list[Answer]:
+        """A text is embedded once, however many edges it is in."""
 
         def embed(texts: list[list[int]]) -> list[np.ndarray]:
             ids, mask = self.encoder.pad(texts)
@@ -180,7 +198,11 @@ class LinkPrediction(PretrainedTask):
             nodes = _nodes(edges[start:stop])
             scores = ranking.masked_scores(embeddings.unflatten(0, (-1, 2)), nodes, self.settings.similarity)
             results += zip(ranking.ranks(scores.float()).tolist(), ranking.edge_losses(scores).tolist(), strict=True)
-        return results
+        return [self._answer(edge, rank, loss) for edge, (rank, loss) in zip(edges, results, strict=True)]
+
+    def _answer(self, edge: Example, rank: int, loss: float) -> Answer:
+        query, key = (self.encoder.tokenizer.decode(end.ids, skip_special_tokens=True) for end in edge.sequences)
+        return Answer(edge.row, edge.source, query, key, f"rank {rank}", details={"rank": rank, "loss": loss})
 
     # Saving
 
@@ -192,7 +214,15 @@ class LinkPrediction(PretrainedTask):
         tokenizer.chat_template = None
         self.encoder.export(weights, folder)
         width = self.encoder.source.config.get_text_config().hidden_size
-        write_modules(folder, width, self.encoder.pooling, self.settings.similarity, self.encoder.ctx_len)
+        write_modules(folder, width, self.encoder.modules_to_write)
+
+    @classmethod
+    def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
+        """Also as the base of a comparison, a sentence-transformers model is scored in its own way."""
+        settings = super().settings_to_evaluate(export)
+        if not export.record and not export.adapter and (own := own_modules(export.source)) and not own.unsupported:
+            settings |= {"pooling": "auto", "similarity": "auto", "ctx_len": None}
+        return settings
 
     def how_to_load(self, folder: Path) -> str:
         return f"Load the result with sentence_transformers.SentenceTransformer({str(folder)!r})."
@@ -204,8 +234,3 @@ def node_id(text: str) -> int:
 
 def _nodes(edges: Sequence[Example]) -> Tensor:
     return torch.tensor([edge.extra["nodes"] for edge in edges])
-
-
-def _measure(results: list[tuple[int, float]]) -> dict[str, float]:
-    ranks, losses = zip(*results, strict=True)
-    return {"eval_loss": sum(losses) / len(losses)} | ranking.ranking_metrics(torch.tensor(ranks))

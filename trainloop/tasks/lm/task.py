@@ -12,8 +12,16 @@ from trainloop.data.images.folder import ImageFolder
 from trainloop.data.images.in_chats import with_images
 from trainloop.data.images.in_rows import MARK, refuse_empty_places
 from trainloop.data.images.in_text import image_tags, present_tags
+from trainloop.data.inputs import turns_given
 from trainloop.data.io.files import Row
-from trainloop.data.text.formats import CHAT_FORMATS, COLUMNS, Completion, is_general_text, recognise
+from trainloop.data.text.formats import (
+    CHAT_FORMATS,
+    COLUMNS,
+    Completion,
+    is_general_text,
+    recognise,
+    take_first_reference,
+)
 from trainloop.data.text.long_rows import LongRows
 from trainloop.data.text.messages import Conversation
 from trainloop.data.text.prompts import as_messages, named_columns
@@ -47,7 +55,13 @@ class LanguageModelling(CausalTask):
             self._use_images()
 
     def encoding_key(self) -> dict[str, Any]:
-        return super().encoding_key() | {"image_folder": str(self.image_folder.path) if self.image_folder else None}
+        image_folder = str(self.image_folder.path) if self.image_folder else None
+        return super().encoding_key() | {"image_folder": image_folder, "takes_lists": self._takes_lists}
+
+    @property
+    def _takes_lists(self) -> bool:
+        """Several right answers mean something only to a metric. Without one, a list is more likely a mistake."""
+        return bool(self.config.settings()["metrics"])
 
     @classmethod
     def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
@@ -58,13 +72,18 @@ class LanguageModelling(CausalTask):
         return settings
 
     def encode(self, row: Row) -> Example | list[Example]:
+        has_several_answers = self._takes_lists and take_first_reference(row, self.config.data)
         row_format, content = self._recognise(row)
         if isinstance(content, Conversation):
             examples = self._encode_conversation(content)
+            examples[0].given = turns_given(content, self.config.data.system_prompt)
         else:
             examples = self._encode_completion(content, row_format)
+            examples[0].given = [content.prompt.strip() or content.completion]
         if is_general_text(row, self.config.data):
             examples[0].notes.append("are plain text, without the columns that the flags name")
+        if has_several_answers:
+            examples[0].notes.append("have several answers, of which the loss takes the first, and a metric the best")
         for example in examples:
             example.format = row_format
         return examples if len(examples) > 1 else examples[0]
@@ -146,6 +165,11 @@ class LanguageModelling(CausalTask):
         return cross_entropy_metrics(sums, units)
 
     def read_question(self, row: Row) -> Question | None:
+        others = take_first_reference(row, self.config.data)
+        question = self._read_question(row)
+        return question and replace(question, other_references=others)
+
+    def _read_question(self, row: Row) -> Question | None:
         """From the row's text: its tokens may have been cut, or have merged the prompt's end with the answer."""
         _, content = self._recognise(row)
         if not isinstance(content, Conversation):

@@ -24,7 +24,7 @@ from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.preference.cuts import cut_to_limits
 from trainloop.tasks.preference.pairs import SPLIT_SEED
 from trainloop.tasks.preference.reference import LOCAL_FOLDER, ReferenceModel
-from trainloop.tasks.preference.rows import read_answers
+from trainloop.tasks.preference.rows import prompt_of, read_answers
 from trainloop.tasks.preference.settings import DropoutSettings, PreferenceSettings
 from trainloop.tasks.sampling.settings import CompletionSettings
 
@@ -47,7 +47,8 @@ class PreferenceTask(CausalTask):
     def encode_answers(self, row: Row, answers: dict[str, Any]) -> Example:
         """One sequence for each answer, in order."""
         sequences = []
-        for answer in read_answers(row, answers, self.config.data):
+        replies = read_answers(row, answers, self.config.data)
+        for answer in replies:
             if isinstance(answer, Conversation):
                 row_format = "chat"
                 sequences.append(self._encode_reply(answer))
@@ -57,7 +58,7 @@ class PreferenceTask(CausalTask):
         drop_if_unwanted(row, has_answer=False, other_uses=named_columns(self.config.data))
         limits = self.settings.max_prompt_length, self.config.own(CompletionSettings).max_completion_length
         sequences, notes = cut_to_limits(sequences, *limits, self.ctx_len, self.text.opening_ids)
-        return Example(sequences, 1, format=row_format, notes=notes)
+        return Example(sequences, 1, format=row_format, notes=notes, given=prompt_of(replies[0], self.config.data))
 
     def _encode_reply(self, conversation: Conversation) -> Tokens:
         sequence, *others = self.chat.encode_conversation(conversation)

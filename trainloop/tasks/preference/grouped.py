@@ -20,6 +20,7 @@ from trainloop.data.text.messages import json_list
 from trainloop.errors import BadRow, UsageError, abridge
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Sums
+from trainloop.tasks.metrics import sequence_ratio
 from trainloop.tasks.preference.base import PreferenceTask
 from trainloop.tasks.preference.pairs import with_evaluation_names
 
@@ -52,6 +53,7 @@ def pair_accuracy(scores: Tensor, advantages: Tensor) -> Tensor:
 class GroupedPreference(PreferenceTask):
     answer_columns = ("completions", "rewards")
     trains_on_stored_rows = True
+    unjudged_metrics = ("kl",)  # it only says how far the model has moved
 
     def encode(self, row: Row) -> Example:
         if missing := [name for name in self.answer_columns if name not in row]:
@@ -126,13 +128,18 @@ class GroupedPreference(PreferenceTask):
         groups = batch["advantages"].split(batch["sizes"])
         mean_probabilities = (scores.per_sequence(terms["mean_prob"]) / lengths).split(batch["sizes"])
         is_best = torch.cat([group == group.max() for group in groups])
-        return sums | {
-            "pair_accuracy": torch.stack(list(map(pair_accuracy, mean_probabilities, groups))).sum(),
-            "mixed_groups": torch.stack([group.any() for group in groups]).sum(),
-            "best_nll": -scores.per_sequence(scores.logprobs)[is_best].sum(),
-            "best_labels": lengths[is_best].sum(),
-            "sequence_losses": sequence_losses,
-        }
+        accuracies = torch.stack(list(map(pair_accuracy, mean_probabilities, groups)))
+        is_mixed = torch.stack([group.any() for group in groups])
+        best_nll, best_labels = -scores.per_sequence(scores.logprobs) * is_best, lengths * is_best
+        sums |= {"pair_accuracy": accuracies.sum(), "mixed_groups": is_mixed.sum()}
+        sums |= {"best_nll": best_nll.sum(), "best_labels": best_labels.sum(), "sequence_losses": sequence_losses}
+
+        sizes = torch.tensor(batch["sizes"], device=lengths.device)
+        shares = [(of_groups / sizes).repeat_interleave(sizes) for of_groups in (accuracies, is_mixed)]
+        sums |= sequence_ratio("pair_accuracy", *shares) | sequence_ratio("best_nll", best_nll, best_labels)
+        if "kl" in terms:
+            sums |= sequence_ratio("kl", scores.per_sequence(terms["kl"]), lengths)
+        return sums
 
     def update_metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
         per_group = {name: sums[name] / units for name in ("loss", "aux_loss") if name in sums}

@@ -9,6 +9,7 @@ from trainloop.data.example import Example
 from trainloop.data.io.files import Row
 from trainloop.errors import BadRow, abridge
 from trainloop.tasks.base import Sums
+from trainloop.tasks.metrics import sequence_ratio
 
 COLUMNS = ("chosen", "rejected")
 SPLIT_SEED = 42  # so that runs with other seeds are tested on the same rows
@@ -29,9 +30,12 @@ def noting_if_alike(pair: Example) -> Example:
 def sums(losses: Tensor, chosen: Tensor, rejected: Tensor, training: bool) -> Sums:
     """From each pair's loss and two rewards. A tie counts as half right."""
     totals = {"loss": losses.sum(), "chosen_reward": chosen.sum(), "rejected_reward": rejected.sum()}
-    totals["pair_accuracy"] = (0.5 + 0.5 * (chosen - rejected).detach().sign()).sum()
+    is_right = 0.5 + 0.5 * (chosen - rejected).detach().sign()
+    totals["pair_accuracy"] = is_right.sum()
     if not training:
         totals["sequence_losses"] = torch.repeat_interleave(losses / 2, 2)
+        halves = torch.repeat_interleave(is_right / 2, 2)
+        totals |= sequence_ratio("pair_accuracy", halves, torch.full_like(halves, 0.5))
     return totals
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from trainloop.config.groups import DataSettings
+from trainloop.data.inputs import turns_given
 from trainloop.data.io.files import Row
 from trainloop.data.text import prompts
 from trainloop.data.text.formats import Completion
@@ -48,6 +49,13 @@ def read_answers(row: Row, answers: dict[str, Any], settings: DataSettings) -> l
         else:  # a wrong call may be the very thing that the row teaches to avoid
             check_results(conversation.messages[: first_of_reply + 1])
     return conversations
+
+
+def prompt_of(answer: Conversation | Completion, settings: DataSettings) -> list[str]:
+    """As `Example.given` holds it."""
+    if isinstance(answer, Completion):
+        return [answer.prompt]
+    return turns_given(answer.excerpt(0, answer.turns[0]), settings.system_prompt)
 
 
 def _read_transcripts(

@@ -31,7 +31,7 @@ class PreferenceSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class DropoutSettings:
-    """Preferences, --task grpo and --task classification"""
+    """Preferences, --task grpo, classification and link-prediction"""
 
     disable_dropout: bool = setting(True, "Switch off all dropout, LoRA's too.", shapes_run=True)
 

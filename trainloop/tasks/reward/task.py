@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from trainloop.config.config import Config
-from trainloop.data.dataset import Data
+from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.io.files import Row
 from trainloop.data.prefixes import common_length
@@ -29,9 +29,10 @@ from trainloop.tasks.base import Sums
 from trainloop.tasks.classification.labels import read_number
 from trainloop.tasks.preference import pairs
 from trainloop.tasks.preference.cuts import cut_to_limits
-from trainloop.tasks.preference.rows import read_answers
+from trainloop.tasks.preference.rows import prompt_of, read_answers
 from trainloop.tasks.preference.settings import DropoutSettings, PreferenceSettings
 from trainloop.tasks.pretrained import PretrainedTask
+from trainloop.tasks.row_metrics import Answer, Counts
 from trainloop.tasks.sampling.settings import CompletionSettings
 
 
@@ -59,7 +60,9 @@ class RewardModelling(PretrainedTask):
         return Chat(self.classifier.tokenizer, self.config.data.chat_template_kwargs, self.config.data.chat_date)
 
     def encode(self, row: Row) -> Example:
-        example = self.encode_answers(read_answers(row, pairs.answers_in(row), self.config.data))
+        answers = read_answers(row, pairs.answers_in(row), self.config.data)
+        example = self.encode_answers(answers)
+        example.given = prompt_of(answers[0], self.config.data)
         example.extra["margin"] = read_number(row["margin"], "margin") if has_value(row, "margin") else 0.0
         drop_if_unwanted(row, has_answer=False, other_uses=named_columns(self.config.data))
         return pairs.noting_if_alike(example)
@@ -101,6 +104,19 @@ class RewardModelling(PretrainedTask):
 
     def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
         return pairs.with_evaluation_names({name: total / units for name, total in sums.items()})
+
+    @property
+    def has_new_head(self) -> bool:
+        return self.classifier.has_new_head
+
+    def guesses(self, test_set: Examples) -> dict[str, list[Answer]]:
+        """The same reward for every answer."""
+        answers = []
+        for row in test_set.fetch(range(self.config.rows_to_evaluate(len(test_set)))):
+            loss = float(-logsigmoid(torch.tensor(-row.extra["margin"])))
+            counts: dict[str, Counts] = {"pair_accuracy": (0.5, 1), "eval_loss": (loss, 1)}
+            answers.append(Answer(row.row, row.source, "", "", "", counts=counts))
+        return {"chance": answers}
 
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         tokenizer = self.classifier.tokenizer

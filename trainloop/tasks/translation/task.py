@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
+from trainloop.data.inputs import joined
 from trainloop.data.io.files import Row
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.errors import DropRow
@@ -57,6 +58,7 @@ class Translation(CausalTask):
         else:
             prompt, target = "", field(row, "text")
         drop_if_unwanted(row, has_answer=bool(prompt))
+        example.given = example.given or [prompt or target]
         if self.settings.loss_on == "target":
             tokens = self.text.encode(prompt, target)
         else:
@@ -73,6 +75,8 @@ class Translation(CausalTask):
         target_language = field(row, "tgt_lang", optional=True).strip()
         example.format = "monolingual"
         example.extra = {"language": language}
+        example.subjects = [text, target] if target else [text]
+        example.given = [joined(text, target_language, task)]
         if task in prompts.PARALLEL_TASKS and target and target_language:
             example.format = "parallel"
             example.extra |= {"pair": f"{language}-{target_language}", "reference": target}

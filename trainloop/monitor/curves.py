@@ -1,4 +1,4 @@
-"""Notices a test loss that has turned up again."""
+"""Notices a training loss that has diverged, and a test loss that has turned up again."""
 
 import math
 from statistics import fmean
@@ -7,6 +7,24 @@ from trainloop.monitor.metrics import Event
 
 RISE = 1.02  # smaller ones come and go
 TRAINING_RISE = 1.1  # its rows differ from one update to the next
+FAR_ABOVE, LEAST_RISE = 1.25, 0.25  # a diverged loss is above its start by this factor, and this much besides
+ROWS_AT_THE_START = 4  # fewer say too little about it
+
+
+def describe_divergence(steps: list[Event], rows_per_update: int) -> str | None:
+    losses = [event["train_loss_batch"] for event in steps if "train_loss_batch" in event and "reward" not in event]
+    losses = [loss if isinstance(loss, int | float) and not math.isnan(loss) else math.inf for loss in losses]
+    if len(losses) < 2:
+        return None
+    start = fmean(losses[: math.ceil(ROWS_AT_THE_START / rows_per_update)])
+    last = sorted(losses[1:][-max(3, len(losses) // 10) :])
+    end = last[len(last) // 3]  # not a spike, or a batch of hard rows
+    if not end > FAR_ABOVE * abs(start) + LEAST_RISE:
+        return None
+    return (
+        f"The training loss began at {start:.4g} and ends far above that, at {end:.4g}. The run has diverged, "
+        "and the model is likely worse than before. Lower --lr."
+    )
 
 
 def describe_overfitting(steps: list[Event], evaluations: list[Event], exported_step: int | None) -> str | None:

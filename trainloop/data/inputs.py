@@ -1,0 +1,63 @@
+"""What a model is given in a row, as hashes that ignore case, spacing and closing punctuation."""
+
+import json
+import unicodedata
+
+import regex
+import xxhash
+
+from trainloop.data.example import Example, images_of, sequences_of
+from trainloop.data.text.messages import Conversation
+
+# Only where it closes a clause, so that 1.5 stays apart from 15, and a != b from a = b.
+_CLOSING_PUNCTUATION = regex.compile(r"""\p{Terminal_Punctuation}++(*SKIP)(?=[\s<"'\p{Pe}\p{Pf}]|$)""")
+_SPACING = regex.compile(r"(?<=\d)([\s\p{Cf}])[\s\p{Cf}]*+(?=\d)|[\s\p{Cf}]++")
+
+
+def in_plain_form(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text).casefold()
+    unclosed = _CLOSING_PUNCTUATION.sub("", text)
+    if unclosed.strip():
+        text = unclosed
+    return _SPACING.sub(lambda found: " " if found[1] else "", text)  # "1 2" is not "12"
+
+
+def joined(*texts: str) -> str:
+    """Several texts as one input, in which each keeps its place."""
+    return "\n\0\n".join(texts)
+
+
+def turns_given(prompt: str | Conversation, system_prompt: str | None) -> list[str]:
+    """For each answer of a chat, what has been said since the one before began. A prompt alone has one answer.
+
+    The run's --system-prompt is left out, so that rows are known again under another one.
+    """
+    if isinstance(prompt, str):
+        return [prompt]
+    stop = prompt.turns[-1] if prompt.turns else len(prompt.messages)
+    said = [json.dumps(prompt.tools, sort_keys=True, default=str)] if prompt.tools else []
+    turns = []
+    for message in prompt.messages[:stop]:
+        if message["role"] == "assistant" and said:
+            turns.append(joined(*said))
+            said = []
+        if message["role"] != "system" or message["content"] != system_prompt:
+            said.append(message["content"])
+        if "tool_calls" in message:
+            said.append(json.dumps(message["tool_calls"], sort_keys=True, default=str))
+    return [*turns, joined(*said)]
+
+
+def hash_inputs(pieces: list[Example]) -> tuple[list[int], list[int]]:
+    """Of one row: a hash of all that precedes each of its answers, and one of each subject and image."""
+    images = sorted({image.digest for image in images_of(sequences_of(pieces))})
+    digest = xxhash.xxh3_64("".join(images).encode())
+    inputs = []
+    for text in pieces[0].given:
+        digest.update(_as_bytes(text) + b"\1")
+        inputs.append(digest.intdigest())
+    return inputs, [xxhash.xxh3_64_intdigest(_as_bytes(subject)) for subject in [*pieces[0].subjects, *images]]
+
+
+def _as_bytes(text: str) -> bytes:
+    return in_plain_form(text).encode(errors="surrogatepass")

@@ -1,0 +1,78 @@
+"""Chooses the test rows to score: those that training has not seen, and of many a sample."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trainloop.config.groups import DataSettings
+from trainloop.errors import reading
+
+if TYPE_CHECKING:  # `trainloop report` imports this file, and needs no data library
+    from trainloop.data.dataset import Examples, Part
+
+TRAINING_INPUTS = ".training_inputs"  # in a run's folder: hashes of 8 bytes each
+LEFT_OUT, SCORED = "training_rows_left_out", "training_rows_scored"
+_SAMPLE_SEED = 0  # not --seed, so that all runs are scored on the same rows
+
+
+def training_inputs(parts: Iterable["Part"]) -> np.ndarray:
+    """With the hashes of the tokens, for rows that differ only beyond --ctx-len."""
+    columns = [column for part in parts for column in (part.hashes("inputs")[0], part.column("hash"))]
+    return np.unique(np.concatenate(columns))
+
+
+def stored_inputs(run_folder: Path | None) -> np.ndarray | None:
+    if run_folder is None or not (run_folder / TRAINING_INPUTS).is_file():
+        return None
+    with reading(run_folder / TRAINING_INPUTS, "Restore it, or delete it to score all rows."):
+        return np.frombuffer((run_folder / TRAINING_INPUTS).read_bytes(), dtype="<u8")
+
+
+def occurs_in(inputs: np.ndarray, part: "Part") -> np.ndarray:
+    """For each of its examples."""
+    return np.isin(part.whole_inputs(), inputs) | np.isin(part.column("hash"), inputs)
+
+
+def choose_test_rows(part: "Part", is_seen: np.ndarray, settings: DataSettings) -> str | None:
+    """Afterwards, the rows to score are the part's first ones. Returns a warning if training has seen any."""
+    order = np.arange(len(is_seen))
+    if settings.max_test_rows and settings.test_sample == "random":
+        order = in_random_order(part)
+    if not (settings.keep_seen_test_rows or is_seen.all()):
+        order = order[~is_seen[order]]
+    scored, others = np.split(order, [settings.max_test_rows or len(order)])
+
+    part.seen_left_out = len(is_seen) - len(order)
+    part.seen_scored = int(is_seen[scored].sum())
+    first_seen = part.fetch(int(is_seen.argmax())).source
+    part.positions = part.positions[np.concatenate([np.sort(scored), np.sort(others)])]
+    sentence = describe_seen(part.seen_left_out, part.seen_scored)
+    return f"{part.name}: {sentence} The first is {first_seen}." if sentence else None
+
+
+def in_random_order(part: "Part") -> np.ndarray:
+    """Of its examples. Two rows keep their order whichever others are left out, so all models get one sample."""
+    rows = part.column("row")
+    if part.is_held_out:  # as they are numbered in held_out.jsonl
+        rows = np.unique(rows, return_inverse=True)[1]
+    if rows.min() == rows.max():  # the pieces of one long text
+        rows = part.column("piece")
+    return np.random.RandomState(_SAMPLE_SEED).random_sample(rows.max() + 1)[rows].argsort(kind="stable")
+
+
+def count_seen(tests: list["Examples"]) -> dict[str, int]:
+    """What stands beside the scores of these test sets."""
+    parts = [part for examples in tests for part in examples.parts]
+    counts = {LEFT_OUT: sum(part.seen_left_out for part in parts), SCORED: sum(part.seen_scored for part in parts)}
+    return {name: count for name, count in counts.items() if count}
+
+
+def describe_seen(left_out: int, scored: int) -> str:
+    sentences = []
+    if left_out:
+        sentences.append(f"{left_out} test rows also occur in training, and are left out of every score.")
+    if scored:
+        sentences.append(f"{scored} scored rows are training rows, whose scores say nothing about new ones.")
+    return " ".join(sentences)

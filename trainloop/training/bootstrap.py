@@ -1,0 +1,39 @@
+"""A paired bootstrap over the counts that rows give to a metric."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainloop.tasks.row_metrics import CountTable, RowMetric
+
+RESAMPLES = 2000
+# If five rows differ, all the same way, a coin would do that once in sixteen times. A bootstrap cannot know.
+FEWEST_DIFFERING = 6
+
+
+@dataclass
+class Interval:
+    low: float
+    high: float
+    is_beyond_noise: bool
+
+
+def paired_interval(
+    metric: RowMetric, before: CountTable, after: CountTable, inputs: Sequence[int], differs: np.ndarray
+) -> Interval:
+    """The middle 95% of the difference, when inputs are drawn with replacement, the same ones for both models.
+
+    Rows with the same input are drawn together, since ten copies of a row say no more than one.
+    """
+    _, group_of_row = np.unique(np.array(inputs, dtype=np.uint64), return_inverse=True)
+    if not group_of_row.any():  # one prompt for all rows
+        group_of_row = np.arange(len(inputs))
+    generator, groups = np.random.default_rng(0), group_of_row.max() + 1
+    differences = []
+    for _ in range(RESAMPLES):
+        times_drawn = np.bincount(generator.integers(groups, size=groups), minlength=groups)[group_of_row]
+        differences.append(metric.of_sums(after.sums(times_drawn)) - metric.of_sums(before.sums(times_drawn)))
+    low, high = map(float, np.percentile(differences, [2.5, 97.5]))
+    enough_differ = len(set(group_of_row[differs])) >= FEWEST_DIFFERING
+    return Interval(low, high, enough_differ and (low > 0 or high < 0))
