@@ -58,13 +58,14 @@ def test_an_end_of_turn_that_the_base_never_learned_trains_under_lora_and_the_lo
 ):
     model = tiny.model(tie_word_embeddings=tied)
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight.data.normal_(std=0.3, generator=torch.Generator().manual_seed(0))
         layer.weight.data[3] = 0  # <|im_end|>
     model.save_pretrained(tmp_path / "base")
     tiny.tokenizer().save_pretrained(tmp_path / "base")
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "no"}]
     runs.common |= {"model_name": tmp_path / "base", "train_path": runs.file("chat.jsonl", [{"messages": messages}])}
     runs.common |= {"test_path": None, "lora": True, "lr": 5e-3, "num_checkpoints_to_keep": 1}
-    run = runs.train(max_steps=90)
+    run = runs.train(max_steps=60)
     log = capsys.readouterr().err
     assert "never learned <|im_end|>, so" in log
     assert run.summary["trainable_parameters"] == run.summary["expected_lora_parameters"]
@@ -73,7 +74,7 @@ def test_an_end_of_turn_that_the_base_never_learned_trains_under_lora_and_the_lo
     prompt = tiny.tokenizer().apply_chat_template(messages[:1], add_generation_prompt=True, return_tensors="pt")
     answer = loaded.generate(**prompt, max_new_tokens=9)[0, prompt["input_ids"].shape[1] :]
     assert tiny.tokenizer().decode(answer) == "no<|im_end|>"
-    assert command("generate", run.path / "checkpoints" / "step-000090", "--prompt", "a") == "no\n"
+    assert command("generate", run.path / "checkpoints" / "step-000060", "--prompt", "a") == "no\n"
 
     frozen = runs.train("frozen", max_steps=1, train_unlearned_tokens=False)
     assert frozen.summary["trainable_parameters"] == run.summary["trainable_parameters"] - (32 if tied else 64)
