@@ -6,9 +6,11 @@ from tests import tiny
 from tests.data.test_cache import encoded
 from tests.data.test_labels import labels
 from tests.data.test_nothing_vanishes import said
+from tests.runs import ROOT
 from trainloop.checkpoint.compatibility import check_settings
 from trainloop.config.flags import config_from_dict
 from trainloop.config.resolve import Surroundings, resolve
+from trainloop.config.tasks import SETTINGS
 from trainloop.data.text import spans
 from trainloop.data.text.chat import Chat
 
@@ -64,11 +66,16 @@ def test_a_resumed_run_keeps_the_cuts_that_it_began_with(runs):
     def resumed(saved, **settings):
         return resolve(config_from_dict(runs.settings(**settings)), Surroundings(checkpoint_settings=saved))
 
-    earlier = {"long_rows": "split"}
-    config = resumed(earlier, long_rows="split")
-    assert config.split_prompts and not resumed(earlier | {"split_prompts": False}, long_rows="split").split_prompts
-    stored = {name: value for name, value in config.run_shaping_settings().items() if not name.startswith("split_")}
-    check_settings(config, {"settings": json.loads(json.dumps(stored | earlier)), "total_steps": 1}, 1, {})
+    manifest = json.loads(
+        (ROOT / "tests/released/f0214ef/lm/interrupted/checkpoints/step-000002/manifest.json").read_text()
+    )
+    earlier = manifest["settings"]
+    given = {name: value for name, value in earlier.items() if name in SETTINGS}
+    config = resumed(earlier, **given, long_rows="split")
+    assert config.split_prompts and not resumed(earlier).split_prompts
+    check_settings(config, manifest, manifest["total_steps"], {})
+    assert not resumed({"split_by": "input", "split_prompts": False}, long_rows="split").split_prompts
+    assert resumed(earlier, task="grpo").cut_judged_prompts and not resumed({}, task="grpo").cut_judged_prompts
     assert resumed({"max_prompt_length": 512}, task="dpo").max_prompt_length == 512
     assert resumed({"max_prompt_length": 512}, task="dpo", max_prompt_length=9).max_prompt_length == 9
     assert resumed({}, task="dpo").max_prompt_length is None

@@ -39,6 +39,9 @@ def sides(runs, *files, **settings):
         ("a + b", "a+b", True),
         ("2+3", "2-3", False),
         ("1.5", "15", False),
+        ("ＡＢ１", "ab1", True),  # noqa: RUF001
+        ("2³", "23", False),
+        ("x[1:]", "x[1]", False),
         ("1 2", "12", False),
         ("a != b", "a = b", False),
         ("?", "!", False),
@@ -113,6 +116,16 @@ def test_classes_keep_their_shares_and_a_huge_group_trains(runs):
 def test_one_prompt_for_all_rows_is_split_by_row_and_said_to_be_seen(runs, capsys):
     _, (test,) = sides(runs, [{"prompt": "a cat", "completion": f" {number}"} for number in range(20)])
     assert len(test) == 5 and "5 scored rows are training rows" in capsys.readouterr().err
+
+
+def test_copies_behind_one_prompt_stay_on_one_side(runs):
+    (train,), (test,) = sides(runs, [{"prompt": "a cat", "completion": f" {number % 8}"} for number in range(32)])
+    assert len(test) == 8 and not {row % 8 for row in train} & {row % 8 for row in test}
+
+
+def test_a_share_that_the_groups_miss_widely_is_named(runs, capsys):
+    sides(runs, [{"prompt": f"cat {number % 2}", "completion": f" {number}"} for number in range(40)], test_size=0.1)
+    assert "holds out 20 of 40 rows instead of 4" in capsys.readouterr().err
 
 
 def test_a_run_of_an_earlier_version_resumes_with_its_split_and_its_first_rows(runs):

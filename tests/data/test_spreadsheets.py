@@ -163,11 +163,13 @@ def test_a_hidden_sheet_is_read_only_by_name_and_an_error_tells_of_it(runs, tmp_
         ([[], ["q", "a"], ["q", "a"]], "read"),
         ([[], ["q", "a"], [], ["q", "a"]], "read"),
         ([["Notes", "What one writes down"]], "read"),
+        ([["Comment: good", "a"], [], ["Comment: bad", "a"], ["Comment: fine", "a"]], "read"),
+        ([[], *[["Comment: good", "a"]] * 5], "refused"),
     ],
 )
 def test_notes_below_the_table(tmp_path, below, outcome):
     rows, remarks = edited(tmp_path, TABLE + below)
-    expected = {"left out": [], "refused": [str], "read": [dict] * sum(map(bool, below))}[outcome]
+    expected = {"left out": [], "refused": [str], "read": [dict]}[outcome] * sum(map(bool, below))
     assert [type(row) for row in rows.values()] == [dict] * 4 + expected
     assert ("notes below the table are left out: 2" in remarks) == (outcome == "left out")
 
@@ -193,6 +195,15 @@ def test_a_typed_total_is_refused_by_line(tmp_path, below, refused):
 def test_a_total_with_a_formula_is_left_out(tmp_path):
     rows, remarks = edited(tmp_path, [*SCORES, ["Everything", "=SUM(B2:B5)"], ["e", "=SUM(C2:C5)"]])
     assert list(rows) == [2, 3, 4, 5, 7] and "totals are left out: 1 (line 6)" in remarks
+
+
+def test_rows_that_add_up_by_chance_or_are_numbered_by_a_formula_are_data(tmp_path):
+    table = [["id", "text", "label"], [1, "fine", 1], [2, "good", 2], [3, "Total waste of money", 3], [4, "sum up", 1]]
+    assert [type(row) for row in edited(tmp_path, table)[0].values()] == [dict] * 4
+    numbered = [["id", "text"], *([f"=COUNTA(A$1:A{line})", "a cat"] for line in range(1, 4))]
+    assert list(edited(tmp_path, numbered)[0]) == [2, 3, 4]
+    with_side_sum = [["text", "label", "cost"], ["a", 1, "=SUM(C3:C4)"], ["b", 0, 5], ["c", 1, 7]]
+    assert list(edited(tmp_path, with_side_sum)[0]) == [2, 3, 4]
 
 
 def test_a_merged_cell_fills_its_rows_and_makes_no_new_ones(tmp_path):

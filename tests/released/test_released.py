@@ -12,6 +12,8 @@ import trainloop
 from tests.released import interface
 from tests.runs import ROOT, Output, write_rows
 from trainloop import cli
+from trainloop.config.flags import config_from_dict
+from trainloop.config.resolve import Surroundings, resolve
 
 HERE = Path(__file__).parent
 FORMAT_1, FORMAT_2 = RELEASES = ["253f81a", "f0214ef"]
@@ -85,6 +87,17 @@ def test_an_interrupted_run_resumes_from_its_stored_config(release, command, nam
 def test_an_interrupted_run_resumes_from_the_settings_that_started_it(release, name):
     trainloop.train(output_dir=f"{name}/interrupted", resume=True, **release[name]["settings"])
     assert_goes_on_as_released(name)
+
+
+@in_releases(FORMAT_2)
+def test_a_run_keeps_the_defaults_of_its_release_over_a_second_resume(release):
+    settings = release["link-prediction"]["settings"] | {"output_dir": "link-prediction/interrupted", "resume": True}
+    settings.pop("ctx_len", None)
+    trainloop.train(**settings, allow_changes=True)
+    newest = max(Path("link-prediction/interrupted/checkpoints").glob("step-*"))
+    saved = json.loads((newest / "manifest.json").read_text())["settings"]
+    config = resolve(config_from_dict(settings), Surroundings(checkpoint_settings=saved))
+    assert (config.ctx_len, config.disable_dropout, config.split_by) == (32, False, "row")
 
 
 @in_releases(FORMAT_1)

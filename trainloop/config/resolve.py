@@ -56,7 +56,7 @@ def with_fitting_warmup(config: Config, total_steps: int) -> Config:
 def _with_saved_defaults(config: Config, saved: Mapping[str, Any]) -> Config:
     given = config.explicit - ignored_then(saved)
     open_to_change = (config.run_shaping_settings() | config.encoding_settings()).keys() - given
-    saved = with_implied_settings(saved)
+    saved = with_implied_settings(saved, config.data.long_rows)
     return config.replace(**{name: saved[name] for name in KEPT_ON_RESUME if name in saved and name in open_to_change})
 
 

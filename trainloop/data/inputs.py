@@ -9,13 +9,14 @@ import xxhash
 from trainloop.data.example import Example, images_of, sequences_of
 from trainloop.data.text.messages import Conversation
 
-# Only where it closes a clause, so that 1.5 stays apart from 15, and a != b from a = b.
-_CLOSING_PUNCTUATION = regex.compile(r"""\p{Terminal_Punctuation}++(*SKIP)(?=[\s<"'\p{Pe}\p{Pf}]|$)""")
+# Only where it closes a clause, so that 1.5 stays apart from 15, a != b from a = b, and x[1:] from x[1].
+_CLOSING_PUNCTUATION = regex.compile(r"""\p{Terminal_Punctuation}++(*SKIP)(?=[\s<"'」』\p{Pf}]|$)""")
+_ON_THE_LINE = regex.compile(r"[^\p{dt=Sup}\p{dt=Sub}\p{dt=Fra}]+")  # 2³ is not 23
 _SPACING = regex.compile(r"(?<=\d)([\s\p{Cf}])[\s\p{Cf}]*+(?=\d)|[\s\p{Cf}]++")
 
 
 def in_plain_form(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text).casefold()
+    text = _ON_THE_LINE.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text).casefold()
     unclosed = _CLOSING_PUNCTUATION.sub("", text)
     if unclosed.strip():
         text = unclosed

@@ -37,16 +37,17 @@ def occurs_in(inputs: np.ndarray, part: "Part") -> np.ndarray:
 
 def choose_test_rows(part: "Part", is_seen: np.ndarray, settings: DataSettings) -> str | None:
     """Afterwards, the rows to score are the part's first ones. Returns a warning if training has seen any."""
+    first_seen = part.fetch(int(is_seen.argmax())).source
+    part.seen_left_out = 0
+    if not (settings.keep_seen_test_rows or is_seen.all()):
+        part.seen_left_out = int(is_seen.sum())
+        part.positions, is_seen = part.positions[~is_seen], is_seen[~is_seen]
+
     order = np.arange(len(is_seen))
     if settings.max_test_rows and settings.test_sample == "random":
         order = in_random_order(part)
-    if not (settings.keep_seen_test_rows or is_seen.all()):
-        order = order[~is_seen[order]]
     scored, others = np.split(order, [settings.max_test_rows or len(order)])
-
-    part.seen_left_out = len(is_seen) - len(order)
     part.seen_scored = int(is_seen[scored].sum())
-    first_seen = part.fetch(int(is_seen.argmax())).source
     part.positions = part.positions[np.concatenate([np.sort(scored), np.sort(others)])]
     sentence = describe_seen(part.seen_left_out, part.seen_scored)
     return f"{part.name}: {sentence} The first is {first_seen}." if sentence else None

@@ -11,6 +11,7 @@ import numpy as np
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples, Part, load_part, name_test_sets
 from trainloop.data.encoding import Encode
+from trainloop.data.groups import find_groups, in_proportion, rarest_in_groups
 from trainloop.data.seen import choose_test_rows, occurs_in, training_inputs
 from trainloop.errors import UsageError
 
@@ -62,7 +63,7 @@ def _drop_duplicates(parts: list[Part]) -> None:
 
 def _hold_out(parts: list[Part], share: float, split_by: str, seed: int, strata: Strata) -> list[Part]:
     """Takes rows out of each part, and returns them. A group that an earlier part has stays on that part's side."""
-    groups = _group(parts, split_by)
+    groups = find_groups(parts, split_by)
     is_decided = np.zeros(max(of_part.max() for of_part in groups) + 1, dtype=bool)
     is_held_out = is_decided.copy()
     tests = []
@@ -77,7 +78,7 @@ def _hold_out(parts: list[Part], share: float, split_by: str, seed: int, strata:
             )
         if is_test.any():
             tests.append(replace(part, positions=part.positions[is_test], is_held_out=True))
-        logger.info("%s: --test-size holds out %d of %d rows.", part.name, is_test.sum(), len(is_test))
+        _announce_split(part.name, int(is_test.sum()), len(is_test), share)
         part.positions = part.positions[~is_test]
     if not tests:
         raise UsageError(
@@ -87,41 +88,16 @@ def _hold_out(parts: list[Part], share: float, split_by: str, seed: int, strata:
     return tests
 
 
-def _group(parts: list[Part], split_by: str) -> list[np.ndarray]:
-    """For each part, a number for each example, which is equal for those that belong on one side."""
-    from scipy.sparse import coo_array, csgraph
-
-    starts = np.cumsum([0, *(len(part.positions) for part in parts)])
-    whole_inputs = np.concatenate([part.whole_inputs() for part in parts])
-    ties, owners = [], []
-    for part, start in zip(parts, starts, strict=False):
-        for hashes, examples in _ties(part, split_by, whole_inputs, start):
-            ties.append(hashes)
-            owners.append(start + examples)
-    # A graph of the examples and their ties, whose connected parts are the groups.
-    tie_nodes = starts[-1] + np.unique(np.concatenate(ties), return_inverse=True)[1]
-    graph = coo_array((np.ones(len(tie_nodes)), (np.concatenate(owners), tie_nodes)), shape=(tie_nodes.max() + 1,) * 2)
-    _, groups = csgraph.connected_components(graph, directed=False)
-    return np.split(groups[: starts[-1]], starts[1:-1])
-
-
-def _ties(part: Part, split_by: str, whole_inputs: np.ndarray, start: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Hashes, each with its example. One that all rows share, such as a fixed prompt, is left out."""
-    rows, examples = part.column("row"), np.arange(len(part.positions))
-    if len(rows) < 2:
-        raise UsageError(f"{part.files[0]} has one row, which --test-size cannot split. Add rows or a --test-path.")
-    if rows[0] == rows[-1]:  # one long text is split between its pieces
-        return [((start + examples).astype(np.uint64), examples)]
-    ties = [((start + rows.searchsorted(rows)).astype(np.uint64), examples)]  # the pieces of a row
-    if split_by == "row":
-        return ties
-    inputs, owners = part.hashes("inputs")
-    is_whole = np.isin(inputs, whole_inputs)  # so a chat is tied to each row that it continues
-    for hashes, of_examples in [(inputs[is_whole], owners[is_whole]), part.hashes("subjects")]:
-        kinds, counts = np.unique(hashes, return_counts=True)
-        is_telling = ~np.isin(hashes, kinds[counts >= len(rows)])
-        ties.append((hashes[is_telling], of_examples[is_telling]))
-    return ties
+def _announce_split(name: str, held_out: int, rows: int, share: float) -> None:
+    wanted = max(round(share * rows), 1)
+    if wanted / 2 <= held_out <= 2 * wanted:
+        logger.info("%s: --test-size holds out %d of %d rows.", name, held_out, rows)
+        return
+    logger.warning(
+        "%s: --test-size holds out %d of %d rows instead of %d, because rows with one input stay together and each "
+        "class keeps one for training. Give a --test-path, or add rows with other inputs.",
+        *(name, held_out, rows, wanted),
+    )
 
 
 def _draw(
@@ -137,37 +113,16 @@ def _draw(
     distinct, group_of_example = np.unique(groups, return_inverse=True)
     starts_row = np.diff(part.column("row"), prepend=-1) != 0
     sizes = np.maximum(np.bincount(group_of_example, starts_row), 1)
-    group_strata = np.zeros(len(sizes)) if strata is None else _rarest_in_groups(strata, group_of_example)
+    group_strata = np.zeros(len(sizes)) if strata is None else rarest_in_groups(strata, group_of_example)
     already = sizes[is_held_out[distinct]].sum()
     wanted = max(round(share * sizes.sum()), 1) - already
 
     shuffled = np.random.RandomState(seed).permutation(len(sizes))
     shuffled = shuffled[~is_decided[distinct[shuffled]]]
-    queue = shuffled[_in_proportion(group_strata[shuffled], sizes[shuffled], share)]
+    queue = shuffled[in_proportion(group_strata[shuffled], sizes[shuffled], share)]
     gets_closer = np.cumsum(sizes[queue]) - sizes[queue] / 2 < wanted
     gets_closer[:1] |= already == 0
     return distinct[queue[gets_closer]]
-
-
-def _rarest_in_groups(strata: np.ndarray, group_of_example: np.ndarray) -> np.ndarray:
-    _, kinds, counts = np.unique(strata, return_inverse=True, return_counts=True)
-    rarity = counts.argsort(kind="stable").argsort()[kinds]
-    rarest = np.full(group_of_example.max() + 1, len(counts))
-    np.minimum.at(rarest, group_of_example, rarity)
-    return rarest
-
-
-def _in_proportion(strata: np.ndarray, sizes: np.ndarray, share: float) -> np.ndarray:
-    """An order of the groups, any start of which keeps the strata's shares. No stratum gives up its last group."""
-    _, kinds = np.unique(strata, return_inverse=True)
-    totals = np.bincount(kinds, sizes)
-    excess = np.where(sizes > np.maximum(share * totals[kinds], 1), sizes, 0)  # such a group is the last resort
-    by_stratum = np.lexsort((excess, kinds))
-    through = np.empty(len(sizes))  # its stratum's rows, up to and with this group
-    through[by_stratum] = np.cumsum(sizes[by_stratum]) - (np.cumsum(totals) - totals)[kinds[by_stratum]]
-    spare = np.flatnonzero(through < totals[kinds])
-    share_used = (through[spare] - sizes[spare] / 2) / totals[kinds[spare]]
-    return spare[np.argsort(share_used, kind="stable")]
 
 
 def _keep_share(part: Part, ratio: float, seed: int) -> None:

@@ -177,9 +177,9 @@ class Run:
         config, world = task.config, self.world
         torch.manual_seed(config.optim.seed)
         budget = task.load(engine.setup, data)
+        settled = {"chat_date": config.data.chat_date, "ctx_len": config.data.ctx_len, "compile": engine.setup.compiles}
         description: dict[str, Any] = {
-            "settings": config.run_shaping_settings()
-            | {"chat_date": config.data.chat_date, "compile": engine.setup.compiles},
+            "settings": config.run_shaping_settings() | settled,
             "encoding_version": ENCODING_VERSION,
             "total_steps": schedule.total_steps,
             "data": data.fingerprints(),

@@ -35,7 +35,7 @@ class Layout:
     filled_columns: set[int] = field(default_factory=set)
     hidden_columns: set[int] = field(default_factory=set)
     hidden_rows: set[int] = field(default_factory=set)
-    total_rows: set[int] = field(default_factory=set)  # a formula in each sums up its own column
+    total_rows: set[int] = field(default_factory=set)  # of formulas that sum up their columns, and a name at most
     without_result: set[Place] = field(default_factory=set)  # formulas that no program has calculated
     merges: dict[Place, Merge] = field(default_factory=dict)  # by their first cell
     pictures: list[Place] = field(default_factory=list)  # their top left corners
@@ -67,23 +67,28 @@ def _is_hidden(element: Element, size: str) -> bool:
 def _note_row(layout: Layout, element: Element, row: int) -> None:
     if _is_hidden(element, "ht"):
         layout.hidden_rows.add(row)
-    column = 0
+    column = filled = totals = 0
     for cell in element:
         column = coordinate_to_tuple(cell.get("r"))[1] if cell.get("r") else column + 1
         value, formula = cell.findtext(_VALUE), cell.findtext(_FORMULA)
         if value or formula is not None or cell.find(_TEXT) is not None:
             layout.filled_columns.add(column)
+            filled += 1
         if formula is not None and not value and cell.get("t", "n") == "n":
             layout.without_result.add((row, column))
         if formula and _sums_up_its_column(formula, row, column):
-            layout.total_rows.add(row)
+            totals += 1
         # Excel stores a picture in a cell as an error with metadata. Google Sheets and WPS store a formula.
         if (cell.get("vm") and value == "#VALUE!") or re.match(r"(_xlfn\.)?(IMAGE|DISPIMG)\(", formula or ""):
             layout.pictures.append((row, column))
+    if totals and filled - totals <= 1:
+        layout.total_rows.add(row)
 
 
 def _sums_up_its_column(formula: str, row: int, column: int) -> bool:
-    """The whole formula must be that, since 1+MAX(A$1:A4) numbers ordinary rows."""
+    """The whole formula must be that, since 1+MAX(A$1:A4) numbers ordinary rows. So does COUNTA(A$1:A4)."""
+    if re.match(r"COUNTA?\(\$?[A-Z]+\$\d+:\$?[A-Z]+\d", formula.upper()):
+        return False
     call = _AGGREGATE.fullmatch(formula.upper().replace("$", "").replace(" ", ""))
     if not call:
         return False

@@ -19,6 +19,7 @@ def without_notes(rows: Iterator[SheetRow], note_lines: list[int]) -> Iterator[V
     waiting: list[SheetRow] = []  # from a blank row on, for as long as the table may have ended there
     rows_above = gaps_above = 0
     least_filled = math.inf  # of the rows above
+    opens_like_notes = False  # as a table of comments does
     for row in rows:
         waiting.append(row)
         while waiting and not (rows_above and waiting[0].follows_gap and len(waiting) <= MAX_NOTE_ROWS):
@@ -26,14 +27,16 @@ def without_notes(rows: Iterator[SheetRow], note_lines: list[int]) -> Iterator[V
             gaps_above += bool(rows_above and first.follows_gap)
             rows_above += 1
             least_filled = min(least_filled, len(first.cells))
+            opens_like_notes |= _calls_itself_note(first)
             yield first, None
 
     blocks = _blocks(waiting)
-    while blocks and _is_note(blocks[-1], least_filled):
+    while blocks and _is_note(blocks[-1], least_filled, opens_like_notes):
         note_lines[:0] = [row.line for row in blocks.pop()]
     rest = [row for block in blocks for row in block]
     # Where blank rows also separate groups of data, the last group is nothing special.
     is_doubtful = len(blocks) == 1 and not gaps_above and len(rest) <= min(MAX_DOUBTFUL_ROWS, rows_above / 3)
+    is_doubtful |= len(blocks) == 1 and _calls_itself_note(rest[0]) and not opens_like_notes
     fault = BadRow(
         "a blank row sets this row apart from the table, so it may be a note or a total. "
         "Remove it or, if it is data, remove the blank row."
@@ -51,8 +54,12 @@ def _blocks(rows: list[SheetRow]) -> list[list[SheetRow]]:
     return blocks
 
 
-def _is_note(block: list[SheetRow], least_filled: float) -> bool:
-    """It says so, or it is a few single cells where the table has several."""
-    opening = str(next(iter(block[0].cells.values()))).strip()
+def _calls_itself_note(row: SheetRow) -> bool:
+    return _NOTE.match(str(next(iter(row.cells.values()))).strip()) is not None
+
+
+def _is_note(block: list[SheetRow], least_filled: float, table_opens_like_notes: bool) -> bool:
+    """It takes two of three signs: it says so, it is short, and it is single cells where the table has several."""
+    says_so = _calls_itself_note(block[0]) and not table_opens_like_notes
     is_narrow = least_filled > 1 and all(len(row.cells) == 1 for row in block)
-    return bool(_NOTE.match(opening)) or (is_narrow and len(block) <= MAX_DOUBTFUL_ROWS)
+    return says_so + is_narrow + (len(block) <= MAX_DOUBTFUL_ROWS) >= 2

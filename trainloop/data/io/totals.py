@@ -12,6 +12,8 @@ from trainloop.errors import BadRow
 
 _TOTAL = r"(?:grand |sub-?)?totals?|sum|summe|gesamt|totale|totaal|итого|合计|合計|总计"
 _SUMMARY = re.compile(rf"(?:{_TOTAL}|average|avg|mean|median|count|overall)\W*", re.IGNORECASE)
+_NAMED_TOTAL = re.compile(rf"(?:{_TOTAL})\W*", re.IGNORECASE)
+LARGEST_RATING = 10
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d+)?")
 
 
@@ -77,12 +79,18 @@ def _is_named_summary(row: Candidate) -> bool:
 def _is_total(row: Candidate, sums: dict[Hashable, _Sum], ends_table: bool) -> bool:
     """It takes two of three signs: its name, its place and its value. "Total disaster" may be an ordinary text."""
 
-    def adds_up(least_terms: int) -> bool:
-        return any(sums[column].is_shown_by(number, least_terms) for column, number in row.numbers.items())
+    def adds_up(least_terms: int, above: float = 0) -> bool:
+        large = {column: number for column, number in row.numbers.items() if abs(number) > above}
+        return any(sums[column].is_shown_by(number, least_terms) for column, number in large.items())
 
     if ends_table and _is_named_summary(row):
         return True
     if not adds_up(least_terms=2):
         return False
-    is_called_total = any(re.search(rf"\b(?:{_TOTAL})\b", text.lower()) for text in row.texts if len(text) < 40)
-    return is_called_total or (ends_table and adds_up(least_terms=4))
+    if any(_NAMED_TOTAL.fullmatch(text.strip()) for text in row.texts):
+        return True
+    # Ratings and row numbers add up by chance, as 1, 2 and 3 do.
+    mentions_total = any(re.search(rf"\b(?:{_TOTAL})\b", text.lower()) for text in row.texts if len(text) < 40)
+    if mentions_total and adds_up(least_terms=2, above=LARGEST_RATING):
+        return True
+    return (mentions_total or ends_table) and adds_up(least_terms=4)

@@ -100,7 +100,8 @@ class Rewards:
             return spec.rpartition(":")[2], self._users(spec)
         if not is_reward_model(spec):
             return "pattern" if spec.startswith(PATTERN) else spec, _built_in(spec)
-        judge = Judge(spec, config.model.trust_remote_code, config.data.cache_dir)
+        cuts_prompts = config.own(GrpoSettings).cut_judged_prompts
+        judge = Judge(spec, config.model.trust_remote_code, config.data.cache_dir, cuts_prompts)
         self.judges.append(judge)
         return "model", lambda group, _steps_done: judge(group.row["prompt"], group.row.get("context", {}), group.texts)
 

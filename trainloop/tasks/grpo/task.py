@@ -156,6 +156,9 @@ class Grpo(PreferenceTask):
         self.rewards.logged.clear()
         groups = self._scored(update.local_examples, samples, update.step - 1)
         world.wait_for_everyone(may_idle=True)  # a reward may wait for a server
+        for judge in self.rewards.judges:
+            if world.any(judge.has_warned):  # only the first rank's log is shown
+                judge.warn_of_long_prompts()
         seconds = {"sampling_time": sampled - started, "reward_time": time.perf_counter() - sampled}
 
         examples, num_targets, num_tokens = [], 0, 0

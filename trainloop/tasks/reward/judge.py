@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from accelerate.utils import send_to_device
 
-from trainloop.config.earlier import EARLIER_DEFAULTS
+from trainloop.config.earlier import EARLIER_DEFAULTS, is_earlier
 from trainloop.config.flags import config_from_dict
 from trainloop.data.io.files import Row
 from trainloop.data.text.formats import Completion
@@ -27,7 +27,6 @@ class Judge:
     """It reads a prompt with its own tokenizer and chat template. Each rank holds all of it."""
 
     def __init__(self, name: str, trust_remote_code: bool, cache_dir: str | None, cuts_prompts: bool = False) -> None:
-        """`cuts_prompts` is for a stored run, which began when judges cut long prompts unasked."""
         self.export = open_model(name, None, trust_remote_code)  # kept, since a checkpoint's files go with it
         trained = self.export.settings
         settings = {key: trained.get(key) for key in (*_HOW_IT_READS, "system_prompt")}
@@ -36,7 +35,7 @@ class Judge:
         earlier_limit = EARLIER_DEFAULTS["max_prompt_length"]
         if cuts_prompts:
             settings["max_prompt_length"] = settings["max_prompt_length"] or earlier_limit
-        elif settings["max_prompt_length"] == earlier_limit:  # nobody chose it
+        elif is_earlier(trained) and settings["max_prompt_length"] == earlier_limit:  # nobody chose it
             settings["max_prompt_length"] = None
         if self.export.adapter or trained.get("task", "reward") != "reward":
             raise UsageError(f"--reward {name} is no whole reward model. Train one with --task reward.")
@@ -48,7 +47,7 @@ class Judge:
             classifier = self.task.classifier
             classifier.ctx_len = max(classifier.ctx_len, classifier.source.context_length(None, LONGEST_READ))
         self._setup: DeviceSetup | None = None
-        self._has_warned = False
+        self.has_warned = False
 
     def load(self, device: torch.device, precision: str) -> None:
         self._setup = DeviceSetup(device, precision)
@@ -65,21 +64,21 @@ class Judge:
         try:
             sequences = self.task.encode_answers(answers).sequences
         except DropRow:  # a score for part of the prompt would be a guess
-            self._warn_of_long_prompts()
+            self.warn_of_long_prompts()
             return [None] * len(texts)
         logits = self.task.classifier.logits
         with self._setup.autocast():
             return logits(send_to_device(logits.collate(sequences), self._setup.device))[:, 0].tolist()
 
-    def _warn_of_long_prompts(self) -> None:
-        if not self._has_warned:
+    def warn_of_long_prompts(self) -> None:
+        if not self.has_warned:
             logger.warning(
                 "The reward model %s reads %d tokens, and gives no reward where a prompt fills those. "
                 "Shorten such prompts, or use a reward model with a longer context.",
                 self.export.name,
                 self.task.classifier.ctx_len,
             )
-        self._has_warned = True
+        self.has_warned = True
 
     def _with_answer(self, prompt: Prompt, context: Row, text: str) -> Conversation | Completion:
         if isinstance(prompt, str) and not (self.reads_chats or has_chat_context(context)):
