@@ -16,8 +16,7 @@ demo: $(READY)
 	$(BIN)/trainloop finetune --config examples/demo.yaml --overwrite
 	$(BIN)/trainloop compare runs/orders --output runs/compare.html
 	$(BIN)/trainloop generate runs/orders --prompt "Could I have two large mochas to go."
-	rm -f runs/orders-ollama/model.gguf runs/orders-ollama/Modelfile
-	$(BIN)/trainloop export runs/orders --to ollama --output-dir runs/orders-ollama
+	$(BIN)/trainloop export runs/orders --to ollama --output-dir runs/orders-ollama --overwrite
 
 $(GPU_LIBRARIES): $(READY)
 	rm -rf $@

@@ -15,7 +15,8 @@ set -uo pipefail
 
 # srun starts the ranks itself, so no launcher stands between them and the signal.
 # --resume starts from step 0 the first time, so the same line serves every requeue.
-srun --kill-on-bad-exit=1 python -m trainloop.finetune --resume "$@" &
+# Once one rank has ended, the rest get two minutes. Killing them at once would turn their status 75 into 137.
+srun --kill-on-bad-exit=0 --wait=120 python -m trainloop.finetune --resume "$@" &
 step=$!
 trap 'kill -USR1 "$step"' USR1
 wait "$step"
@@ -26,6 +27,12 @@ while kill -0 "$step" 2>/dev/null; do  # a trapped signal ends `wait` early
 done
 
 if [ "$status" -eq 75 ]; then  # saved, and not finished
-  scontrol requeue "$SLURM_JOB_ID"
+  output_dir=$(python -c '
+import os, sys
+from trainloop.config.flags import parse_config
+print(os.path.expanduser(parse_config(sys.argv[1:]).run.output_dir))' "$@")
+  if [ ! -e "$output_dir/STOP" ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+  fi
 fi
 exit "$status"

@@ -1,5 +1,6 @@
 """Things that go wrong, made to go wrong at a chosen update and rank."""
 
+import ctypes
 import os
 import signal
 import time
@@ -20,6 +21,11 @@ def stall(kind):
     """`hang` blocks only the thread that trains, as a dead disk does."""
     if kind == "hang":
         time.sleep(600)
+    if kind == "spin":  # as a thread does that waits for a GPU
+        lock, library = ctypes.c_int(), ctypes.CDLL(None)
+        library.pthread_spin_init(ctypes.byref(lock), 0)
+        while True:
+            library.pthread_spin_lock(ctypes.byref(lock))
     os.kill(os.getpid(), signal.SIGSTOP if kind == "SIGSTOP" else signal.SIGKILL)
 
 
@@ -27,7 +33,7 @@ def stall(kind):
 def injected(kind=None, steps=(), rank=0, during="training", rows=3, seconds=0):
     """`steps` are updates; an evaluation counts as the step before it, as in the metrics."""
     now = {"step": 0}
-    here = int(os.environ.get("RANK", 0)) == rank
+    here = rank in (int(os.environ.get("RANK", 0)), "all")
     train, train_step = Trainer.train, Trainer.train_step
     forward, encode = LanguageModelling.forward, LanguageModelling.encode
     checksum, check_prepared = tensors.file_checksum, Engine.check_prepared
@@ -51,7 +57,7 @@ def injected(kind=None, steps=(), rank=0, during="training", rows=3, seconds=0):
             return sums
         if kind == "nan":
             sums["loss"] = sums["loss"] * torch.nan
-        elif kind == "hang":
+        elif kind in ("hang", "spin"):
             stall(kind)
         elif kind == "error":
             raise RuntimeError("a fault on purpose")

@@ -6,6 +6,7 @@ import accelerate
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -18,6 +19,29 @@ from trainloop import compat
 def test_every_patch_has_a_test():
     patches = [name for name, value in vars(compat).items() if getattr(value, "__module__", "") == compat.__name__]
     assert [name for name in patches if not name.startswith("_") and f"test_{name}" not in globals()] == []
+
+
+@pytest.fixture
+def group():
+    """A second one, as DeepSpeed makes."""
+    is_new = not dist.is_initialized()
+    if is_new:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.new_group()
+    if is_new:
+        dist.destroy_process_group()
+
+
+def test_set_collective_timeout(group):
+    compat.set_collective_timeout(77)
+    for each in (group, dist.group.WORLD):
+        assert each._get_backend(torch.device("cpu")).options._timeout.total_seconds() == 77
+
+
+def test_count_collectives(group):
+    before = compat.count_collectives()
+    dist.all_reduce(torch.ones(1), group=group)
+    assert compat.count_collectives() == before | {group.group_name: before[group.group_name] + 1}
 
 
 def test_varlen_attention():

@@ -1,7 +1,7 @@
 import json
 import re
 import shutil
-from dataclasses import FrozenInstanceError, fields
+from dataclasses import MISSING, FrozenInstanceError, fields
 
 import pytest
 import torch
@@ -15,7 +15,8 @@ from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.config.setting import flag
 from trainloop.config.tasks import SETTINGS
-from trainloop.config.trl_names import ALIASES
+from trainloop.config.trl_advice import RULES
+from trainloop.config.trl_names import TRL_NAMES
 from trainloop.finetune import main, training_function
 
 REQUIRED = ["--model_name", "m", "--train-path", "t", "--output_dir", "o"]
@@ -236,23 +237,90 @@ def test_trls_names_work_as_flags_and_in_files(tmp_path):
             parse_config([*REQUIRED, *flags.split()])
 
 
-def test_every_other_name_of_trls_is_explained_in_one_message(tmp_path):
+def trl_configs():
     import trl
 
-    names = {
-        field.name
-        for kind in (trl.SFTConfig, trl.ModelConfig, trl.ScriptArguments)
-        for field in fields(kind)
-        if field.init
-    }
-    others = sorted(names - SETTINGS.keys() - ALIASES.keys())
-    (tmp_path / "trl.yaml").write_text(yaml.safe_dump(dict.fromkeys(others, 1)))
-    for flags in (as_flags(dict.fromkeys(others, 1)), ["--config", str(tmp_path / "trl.yaml")]):
+    shared = [trl.ModelConfig, trl.ScriptArguments]
+    own = {"lm": trl.SFTConfig, "dpo": trl.DPOConfig, "grpo": trl.GRPOConfig, "reward": trl.RewardConfig}
+    return {task: [kind, *shared] for task, kind in (own | {"distill": trl.DistillationConfig}).items()}
+
+
+def test_every_name_of_trls_is_followed_or_explained(tmp_path):
+    names = {field.name for kinds in trl_configs().values() for kind in kinds for field in fields(kind) if field.init}
+    assert names - SETTINGS.keys() - TRL_NAMES == set()
+    refusable = dict.fromkeys((name for name, (accepted, _) in RULES.items() if accepted is not None), "odd")
+    del refusable["beta"]
+    (tmp_path / "trl.yaml").write_text(yaml.safe_dump(refusable))
+    for flags in (as_flags(refusable), ["--config", str(tmp_path / "trl.yaml")]):
         with pytest.raises(UsageError) as error:
             parse_config([*REQUIRED, *flags])
-        assert [name for name in others if f"{name} is TRL's: " not in str(error.value)] == []
+        assert [name for name in refusable if f"TRL's {name} is 'odd', which is not" not in str(error.value)] == []
     advised = set(re.findall(r"--[\w-]+", str(error.value))) - {"--config", "--file", "--to", "--repo"}
     assert advised <= set(map(flag, SETTINGS))
+
+
+@pytest.mark.parametrize("task", ["lm", "dpo", "grpo", "reward"])
+def test_trls_own_defaults_are_accepted_unless_they_ask_for_something_else(task):
+    defaults = {f.name: f.default for kind in trl_configs()[task] for f in fields(kind) if f.default is not MISSING}
+    # TRL would score a chat's questions too, evaluate on a split that nobody named, and correct its KL term.
+    for name in ("assistant_only_loss", "dataset_test_split", "use_bias_correction_kl", "output_dir"):
+        defaults.pop(name, None)
+    config = config_from_dict(defaults | {"task": task, "model_name": "m", "train_path": "t", "output_dir": "o"})
+    assert (config.lr, config.num_epochs, config.lora) == (defaults["learning_rate"], 3, False)
+
+
+def test_names_that_ask_for_what_happens_anyway_change_nothing_and_the_others_are_mapped():
+    same = "--packing --gradient_checkpointing true --logging_steps 5 --optim adamw_torch --top_p 1.0 --fp16 False"
+    assert parse_config([*REQUIRED, *same.split()]).settings() == parse_config(REQUIRED).settings()
+    for theirs, ours in {
+        "--warmup_steps 0.1": "--warmup-ratio 0.1",
+        "--fp16 --bf16 false": "--mx fp16",
+        "--gradient_checkpointing False": "--no-grad-ckpt",
+        "--adam_beta2 0.95": "--adam-betas 0.9 0.95",
+        "--max_length None": "--ctx-len 0",
+        "--resume_from_checkpoint true": "--resume",
+        "--task dpo --beta 0.3 --loss_type sigmoid": "--task dpo --kl-beta 0.3",
+        "--task distill --beta 1.0": "--task distill --reverse-kl",
+        "--task grpo --epsilon 0.2 --scale_rewards none": "--task grpo --scale-rewards false",
+    }.items():
+        found, expected = (parse_config([*REQUIRED, *flags.split()]).settings() for flags in (theirs, ours))
+        assert found == expected
+    for flags in ("--top_p 0.9", "--task dpo --loss_type ipo", "--optim adafactor", "--task distill --beta 0.5"):
+        with pytest.raises(UsageError, match="which is not followed"):
+            parse_config([*REQUIRED, *flags.split()])
+
+
+def test_trls_batch_for_grpo_counts_answers(tmp_path):
+    (tmp_path / "trl.yaml").write_text("per_device_train_batch_size: 8\ngradient_accumulation_steps: 4\n")
+
+    def prompts(flags, world_size=1):
+        config = parse_config([*REQUIRED, "--config", str(tmp_path / "trl.yaml"), *flags.split()])
+        return resolve(config, Surroundings(world_size)).global_batch_size
+
+    assert (prompts("--task grpo"), prompts("--task grpo --num_generations 4", world_size=2)) == (4, 16)
+    assert prompts("--task grpo --gradient_accumulation_steps 2") == 2
+    assert (prompts("--task dpo"), prompts("--task grpo -bs 3"), prompts("--task grpo --global-batch-size 5")) == (
+        32,
+        12,
+        5,
+    )
+    with pytest.raises(UsageError, match="--global-batch-size"):
+        prompts("--task grpo --num_generations 5")
+
+
+def test_max_length_null_cuts_nothing(runs, model_folder, tmp_path):
+    (tmp_path / "trl.yaml").write_text("max_length: null\n")
+    rows = runs.file("long.jsonl", [{"text": " the cat" * 1100}])
+    settings = {"model_name": model_folder(max_position_embeddings=4096), "train_path": rows, "test_path": None}
+    assert runs.train(config=tmp_path / "trl.yaml", **settings).column("tokens") == [2201]
+
+
+@pytest.mark.parametrize("name", ["base_model", "max_samples", "sequence_len", "micro_batch_size", "val_set_size"])
+def test_another_programs_name_gets_no_look_alike(name):
+    for parse in (lambda: parse_config([*REQUIRED, f"--{name}", "1"]), lambda: config_from_dict({name: 1})):
+        with pytest.raises(UsageError, match="Unknown") as error:
+            parse()
+        assert "Did you mean" not in str(error.value)
 
 
 def test_single_lora_flags_change_the_config(runs, tmp_path, command):

@@ -9,12 +9,14 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import distributed_c10d
 from torch.nn.attention import varlen
 
 
@@ -65,6 +67,18 @@ def register_varlen_attention_on_cpu(forward: Callable[..., Any], backward: Call
     torch.library.register_kernel("torch_attn::_varlen_attn_backward", "cpu", backward_kernel)
 
 
+def set_collective_timeout(seconds: float) -> None:
+    """For all process groups. DeepSpeed and Ray make theirs with other timeouts, which no public call changes."""
+    for group in list(distributed_c10d._world.pg_map):
+        distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+
+
+def count_collectives() -> dict[str, int]:
+    """By the name of each process group, how many collectives this process has entered."""
+    names: dict[Any, str] = dict(distributed_c10d._world.pg_names)
+    return {name: group._get_sequence_number_for_group() for group, name in names.items()}
+
+
 # transformers
 
 
@@ -104,6 +118,7 @@ def placing_matrices(place: Callable[[str, Tensor, torch.dtype], nn.Parameter]) 
         owner, _, attribute = name.rpartition(".")
         empty = getattr(model.get_submodule(owner), attribute, None)
         if isinstance(empty, Tensor) and value.dim() > 1 and value.is_floating_point() and empty.shape == value.shape:
+            value = value.detach()  # what unpacks MXFP4 hands over a parameter
             value = place(name, value, empty.dtype) if isinstance(empty, nn.Parameter) else value.to(empty.dtype)
         assign(model, name, value, *arguments)
 

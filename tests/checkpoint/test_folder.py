@@ -10,8 +10,8 @@ from tests.faults import injected
 from tests.runs import LORA
 from trainloop import TrainingError, UsageError, cli
 from trainloop.checkpoint import retention
-from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.format import read_manifest
+from trainloop.checkpoint.lock import locked
 from trainloop.checkpoint.retention import steps_to_keep
 from trainloop.checkpoint.state import TrainState
 from trainloop.parallel.engines.base import Engine
@@ -66,7 +66,7 @@ def test_every_file_is_synced_before_it_gets_its_name(runs, monkeypatch):
 
 
 def test_a_second_run_is_kept_out(runs):
-    with OutputFolder(runs["run"].path).locked(), pytest.raises(UsageError, match="Another run"):
+    with locked(runs["run"].path), pytest.raises(UsageError, match="Another run"):
         runs.train(resume=True)
 
 

@@ -11,9 +11,16 @@ from urllib.parse import urlparse
 import pytest
 from huggingface_hub import constants
 
+from tests import tiny
 from tests.runs import LORA
+from tests.tasks.rows import set_up
+from trainloop import cli
 
 COMMIT = "0" * 40
+
+
+def commit_of(repo):
+    return hashlib.sha1(repr(repo["files"]).encode()).hexdigest()
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -29,10 +36,11 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         """Starts the download of a file, and returns its content."""
-        _, owner, name, _, _, file = urlparse(self.path).path.split("/")
+        _, owner, name, _, _, file = urlparse(self.path).path.split("/", 5)
         content = self.server.repos[f"{owner}/{name}"]["files"][file]
         self.send_response(200)
-        headers = {"Content-Length": len(content), "ETag": hashlib.sha1(content).hexdigest(), "X-Repo-Commit": COMMIT}
+        commit = commit_of(self.server.repos[f"{owner}/{name}"])
+        headers = {"Content-Length": len(content), "ETag": hashlib.sha1(content).hexdigest(), "X-Repo-Commit": commit}
         for key, value in headers.items():
             self.send_header(key, value)
         self.end_headers()
@@ -51,7 +59,8 @@ class Hub(BaseHTTPRequestHandler):
             ]
             return self.reply([{"type": "file", "path": name, "size": size, "oid": oid} for name, size, oid in entries])
         siblings = [{"rfilename": name} for name in repo["files"]]
-        return self.reply({"id": "/".join(rest[:2]), "private": repo["private"], "sha": COMMIT, "siblings": siblings})
+        facts = {"id": "/".join(rest[:2]), "private": repo["private"], "sha": commit_of(repo), "siblings": siblings}
+        return self.reply(facts)
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -113,9 +122,50 @@ def test_a_public_repository_must_be_asked_for_and_loses_its_stale_weights(runs,
     flags = ["export", runs.baseline(lora_config=LORA).path, "--to", "hub", "--repo", "us/open"]
     assert "Add --merge" in command(*flags, status=2)  # its base model is a folder
     assert "exists, and is public" in command(*flags, "--merge", status=2) and len(repos["us/open"]["files"]) == 2
-    assert "(public)" in command(*flags, "--merge", "--public")
+    assert "Add --overwrite to replace adapter_config.json" in command(*flags, "--merge", "--public", status=2)
+    assert "(public)" in command(*flags, "--merge", "--public", "--overwrite")
     names = repos["us/open"]["files"].keys()
     assert {"model.safetensors", "README.md", "LICENSE"} <= names and "adapter_config.json" not in names
+
+
+def test_only_the_model_at_the_top_is_replaced_and_named(runs, command, repos):
+    theirs = {"README.md": b"# Mine", "onnx/model.safetensors": b"1", "vae.safetensors": b"2", "notes.txt": b"3"}
+    stale = {"chat_template.jinja": b"old", "model-00001-of-00002.safetensors": b"old", "config.json": b"{}"}
+    repos["me/a"] = {"private": True, "files": theirs | stale}
+    model = tiny.save(runs.folder / "plain", chat_template=None)
+    flags = ["export", runs.train(model_name=model, as_test=True).path, "--to", "hub", "--repo", "me/a"]
+    assert "already holds a model" in command(*flags, status=2) and repos["me/a"]["files"] == theirs | stale
+
+    output, files = command(*flags, "--overwrite"), repos["me/a"]["files"]
+    assert "Replaced: config.json.\nRemoved: chat_template.jinja, model-00001-of-00002.safetensors." in output
+    assert files.items() >= theirs.items() and b"library_name" in files["trainloop-card.md"]
+    assert "chat_template.jinja" not in files and files["config.json"] != b"{}"
+
+
+def test_our_own_card_is_replaced_until_someone_edits_it(runs, command, repos):
+    flags = ["export", runs.baseline().path, "--to", "hub", "--repo", "me/a", "--overwrite"]
+    command(*flags)
+    assert "Replaced: README.md" in command(*flags)
+    repos["me/a"]["files"]["README.md"] += b"\nUse it kindly.\n"
+    assert "own README.md stays" in command(*flags) and repos["me/a"]["files"]["README.md"].endswith(b"kindly.\n")
+
+
+@pytest.mark.parametrize("task", ["classification", "reward"])
+def test_no_local_path_goes_up(runs, command, repos, task):
+    run = set_up(runs, task, lora_config=LORA).baseline()
+    command("export", run.path, "--to", "hub", "--repo", "me/a")
+    folder = str(runs.baselines.parent).encode()
+    assert [name for name, content in repos["me/a"]["files"].items() if folder in content] == []
+    flags = ["--test-path", runs.common["test_path"]]
+    found, expected = (json.loads(command("evaluate", model, *flags)) for model in ("me/a", run.path))
+    assert found["eval_loss"] == expected["eval_loss"]
+
+
+def test_a_system_prompt_is_not_published_in_silence(runs, command, repos, capsys):
+    run = runs.train(chat=True, system_prompt="The code is 1234.", as_test=True)
+    capsys.readouterr()
+    assert cli.main(["export", str(run.path), "--to", "hub", "--repo", "me/a"]) == 0
+    assert "system prompt is published with the model: 'The code is 1234.'" in capsys.readouterr().err
 
 
 def test_a_refusal_names_the_fix(runs, command, repos, monkeypatch):

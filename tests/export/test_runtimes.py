@@ -1,6 +1,7 @@
 """export --to gguf and --to ollama. The slow tests need llama-server, llama-quantize and ollama on the PATH."""
 
 import shutil
+from functools import partial
 
 import gguf
 import pytest
@@ -13,6 +14,7 @@ from tests.export import vocabularies
 from tests.export.test_portable import CASES
 from tests.runs import LORA
 from trainloop.export.serving import conversion, gguf_model, runtimes
+from trainloop.export.serving.dropped_keys import dropped_keys
 
 SYSTEM = 'Say "{{ .Prompt }}" {% raw %}, \\n or """\nÜ'
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "vocab_size": vocabularies.SIZE}
@@ -34,6 +36,20 @@ FAMILIES = {
     "qwen 3": ("qwen3", CASES["qwen3"], lambda: vocabularies.byte_level("qwen", chat_template=THINKING)),
     "smollm 3": ("smollm3", {"num_hidden_layers": 4}, lambda: vocabularies.byte_level("llama 3", chat_template=None)),
 }
+LLAMA_3 = ("<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>")
+QWEN = ("<|endoftext|>", "<|im_end|>", "<|im_start|>")
+PUBLISHED = {
+    "llama3_1": ("llama", "llama 3", True, *LLAMA_3),
+    "llama3_2": ("llama", "llama 3", True, *LLAMA_3),
+    "qwen2_5": ("qwen2", "qwen", False, *QWEN),
+    "qwen3": ("qwen3", "qwen", False, *QWEN),
+    "mistral_v3": ("mistral", "tekken", True, "<s>", "</s>", "[INST]", "[/INST]"),
+    "gemma3": ("llama", "llama 3", True, "<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>"),
+}
+for template, (family, kind, *tokens) in PUBLISHED.items():
+    shape = {"sliding_window": None} if family == "mistral" else {}
+    FAMILIES[template] = (family, shape, partial(vocabularies.published, kind, template, *tokens))
+CONVERTER = shutil.which("convert_hf_to_gguf.py")
 TEACHING = {"lr": 3e-3, "max_steps": 30, "num_checkpoints_to_keep": 1, "lora_config": LORA}
 
 
@@ -98,12 +114,54 @@ def test_without_a_runtime_it_converts_and_says_so(runs, base, command, tmp_path
 def test_other_families_are_refused_with_the_commands_to_use(runs, model_folder, command, tmp_path):
     run = runs.train(model_name=model_folder("gemma2"), lora_config=LORA, as_test=True)
     error = command("export", run.path, "--to", "gguf", "--output-dir", tmp_path / "out", status=2)
-    assert f"type gemma2. Use the converter in llama.cpp's repository:\n  trainloop merge {run.path} " in error
-    assert "convert_hf_to_gguf.py" in error and not (tmp_path / "out").exists()
+    assert "type gemma2" in error and "add --converter" in error and not (tmp_path / "out").exists()
+    (tmp_path / "convert.py").write_text("raise SystemExit('it knows no such model')")
+    flags = ["--to", "gguf", "--output-dir", tmp_path / "out", "--converter", tmp_path / "convert.py"]
+    assert "it knows no such model" in command("export", run.path, *flags, status=1) and not (tmp_path / "out").exists()
     assert "needs --output-dir" in command("export", run.path, "--to", "gguf", status=2)
     assert "--quantize has no effect" in command(
         "export", "a", "--to", "hub", "--repo", "a", "--quantize", "q8_0", status=2
     )
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "dropped"),
+    [
+        ("qwen3", {"rope_parameters": YARN}, []),
+        ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.7}}, ["attention_factor"]),
+        ("qwen3", {"rope_parameters": YARN | {"beta_fast": 2}, "head_dim": 64}, ["beta_fast"]),
+        ("qwen3", {"attention_bias": True}, ["attention_bias"]),
+        ("smollm3", {"num_hidden_layers": 4}, []),
+        ("smollm3", {"no_rope_layer_interval": 2}, ["no_rope_layer_interval", "no_rope_layers"]),
+    ],
+)
+def test_a_key_that_changes_the_model_and_is_not_written_is_found(family, shape, dropped):
+    assert dropped_keys(tiny.model(family, **shape).config) == dropped
+
+
+def test_such_a_model_is_refused(command, tmp_path):
+    tiny.model("smollm3", no_rope_layer_interval=2, **WIDE).save_pretrained(tmp_path / "model")
+    vocabularies.byte_level("llama 3").save_pretrained(tmp_path / "model")
+    error = command("export", tmp_path / "model", "--to", "gguf", "--output-dir", tmp_path / "out", status=2)
+    assert "sets no_rope_layer_interval" in error and not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+@needs("convert_hf_to_gguf.py")
+@pytest.mark.parametrize("to", TARGETS)
+def test_llama_cpps_converter_takes_another_family(runs, command, tmp_path, to):
+    """The script knows a tokenizer by its hash, so this needs a real one."""
+    pytest.importorskip("sentencepiece")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    shape = WIDE | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "tie_word_embeddings": True}
+    tiny.model("granite", **shape).save_pretrained(tmp_path / "granite")
+    tokenizer.save_pretrained(tmp_path / "granite")
+    run = taught(runs, lambda _: str(tmp_path / "granite"), "granite", system_prompt=SYSTEM, lora_config=None)
+    output = command("export", run.path, "--to", to, "--output-dir", tmp_path / "out", "--converter", CONVERTER)
+    assert "6 of 6 prompts have the same token ids" in output and " 0 of " not in output, output
 
 
 @pytest.mark.slow

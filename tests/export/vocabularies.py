@@ -1,6 +1,8 @@
 """Tiny tokenizers that split and merge as those of the real families do."""
 
 import json
+from importlib.util import find_spec
+from pathlib import Path
 
 import tokenizers
 import transformers
@@ -31,19 +33,27 @@ INSTRUCT = (
 )
 
 
-def byte_level(kind, adds_bos=False, chat_template=tiny.CHATML):
+def byte_level(kind, adds_bos=False, chat_template=tiny.CHATML, special_tokens=_SPECIAL):
+    """The first two special tokens are the BOS and the EOS."""
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     bpe.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_PATTERNS[kind]), "isolated"), as_bytes])
     bpe.decoder = tokenizers.decoders.ByteLevel()
-    options = {"special_tokens": _SPECIAL, "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    options = {"special_tokens": special_tokens, "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
     bpe.train_from_iterator(
         _CORPUS, tokenizers.trainers.BpeTrainer(vocab_size=SIZE - 8, show_progress=False, **options)
     )
+    bos, eos = special_tokens[:2]
     if adds_bos:
-        bpe.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    special = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": chat_template}
+        bpe.post_processor = tokenizers.processors.TemplateProcessing(single=f"{bos} $A", special_tokens=[(bos, 0)])
+    special = {"bos_token": bos, "eos_token": eos, "chat_template": chat_template}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, **special)
+
+
+def published(kind, template, adds_bos, *special_tokens):
+    """With a family's own chat template, as TRL ships it."""
+    file = Path(find_spec("trl").origin).with_name("chat_templates") / f"{template}.jinja"
+    return byte_level(kind, adds_bos, file.read_text(encoding="utf-8"), list(special_tokens))
 
 
 def sentencepiece(chat_template=INSTRUCT, adds_bos=True):

@@ -41,6 +41,7 @@ def test_an_mxfp4_checkpoint_trains_as_the_values_that_it_encodes(runs, tmp_path
     quantised_as(packed, "mxfp4")
     run = runs.train(model_name=packed, lora_config=lora)
     assert_same_run(run, runs.train("plain", model_name=plain, lora_config=lora))
+    assert_same_run(runs.train("sharded", model_name=packed, lora_config=lora, fsdp=True), run)
     if not lora:
         assert "quantization_config" not in json.loads((run.model / "config.json").read_text())
     with pytest.raises(UsageError, match="already quantised"):

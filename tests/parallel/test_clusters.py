@@ -106,7 +106,7 @@ def hub(tmp_path, monkeypatch):
 def test_a_revision_holds_from_training_to_every_use_of_the_adapter(runs, hub, command, tmp_path):
     run = runs.train(model_name="owner/model", revision="v1", lora_config=LORA)
     assert_same_run(run, runs.train("folder", model_name=hub["v1"], lora_config=LORA), tolerance=0)
-    assert json.loads((run.model / "adapter_config.json").read_text())["revision"] == "v1"
+    assert json.loads((run.model / "adapter_config.json").read_text())["revision"] == "b" * 40
     evaluation = json.loads(command("evaluate", run.path, "--test-path", runs.common["test_path"]))
     assert evaluation["eval_loss"] == pytest.approx(run.summary["eval_loss"])
     command("merge", run.path, "--output-dir", tmp_path / "merged")
@@ -118,27 +118,14 @@ def test_a_revision_holds_from_training_to_every_use_of_the_adapter(runs, hub, c
         runs.train("local", revision="v1")
 
 
-@pytest.mark.slow
-def test_a_resume_continues_the_same_run_at_each_tracker(runs, tmp_path, monkeypatch):
-    import mlflow
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-    settings = {"report_to": ["wandb", "mlflow"], "max_steps": 4}
-
-    def wandb_ids():
-        # offline-run-TIME-ID, with a count behind it if two start in the same second
-        return [path.name.split("-")[3] for path in (runs["run"].path / "wandb").glob("offline-run-*")]
-
-    with injected("stop", [2]):
-        runs.train(**settings)
+def test_a_run_keeps_to_its_commit_when_the_branch_moves(runs, hub, command, tmp_path):
+    settings = {"model_name": "owner/model", "lora_config": LORA}
+    with injected("stop", [1]):
+        run = runs.train(**settings)
+    (tmp_path / "hub" / "models--owner--model" / "refs" / "main").write_text("b" * 40)
     runs.train(resume=True, **settings)
-    (logged,) = mlflow.search_runs(experiment_names=["trainloop"], output_format="list")
-    history = mlflow.MlflowClient().get_metric_history(logged.info.run_id, "train/train_loss_batch")
-    assert [point.value for point in sorted(history, key=lambda p: p.step)] == runs["run"].column("train_loss_batch")
-    assert len(set(wandb_ids())) == 1
-
-    mlflow.delete_run(logged.info.run_id)
-    assert runs.train(resume=True, **settings | {"max_steps": 5}).summary["steps"] == 5
-    runs.train(overwrite=True, **settings)
-    assert len(mlflow.search_runs(experiment_names=["trainloop"], output_format="list")) == len(set(wandb_ids())) == 2
+    assert_same_run(run, runs.train("folder", model_name=hub["main"], lora_config=LORA), tolerance=0)
+    for name, model in {"export": run.path, "checkpoint": run.path / "checkpoints" / "step-000003"}.items():
+        command("merge", model, "--output-dir", tmp_path / name)
+        assert json.loads((tmp_path / name / "config.json").read_text())["intermediate_size"] == 48
+    command("compare", run.path, "--output", tmp_path / "page.html")

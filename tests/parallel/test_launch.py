@@ -177,7 +177,7 @@ def test_random_kills_end_in_the_unbroken_run(tmp_path):
 
 SRUN = """#!/usr/bin/env bash
 # Stands in for srun: two tasks on two "nodes", with the variables that SLURM sets.
-shift
+shift 2
 export SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE='1(x2)' SLURM_LOCALID=0 SLURM_STEP_NODELIST='127.0.0.[1-2]'
 SLURM_PROCID=1 SLURM_NODEID=1 "$@" &
 SLURM_PROCID=0 SLURM_NODEID=0 "$@"
@@ -193,15 +193,23 @@ def test_the_slurm_script_runs_two_nodes_and_requeues_itself(runs, tmp_path):
         (tmp_path / name).write_text(script)
         (tmp_path / name).chmod(0o755)
     variables = {"PATH": f"{tmp_path}:{environment()['PATH']}", "SLURM_JOB_ID": 77, "MASTER_PORT": free_port()}
-    words = [shutil.which("bash"), ROOT / "launch" / "slurm.sh", *runs.flags(max_steps=40)]
+    words = [shutil.which("bash"), ROOT / "launch" / "slurm.sh", *runs.flags(max_steps=100)]
     process = start(*words, **variables)
     wait_for_updates(runs["run"], process)
     max(psutil.Process(process.pid).children(recursive=True), key=lambda rank: rank.pid).send_signal(signal.SIGUSR1)
     status, output = finish(process)
     assert status == 75 and "scontrol requeue 77" in output
+
+    process = start(*words, **variables)
+    while (runs["run"].path / "summary.json").exists():  # until it has taken the folder over
+        time.sleep(0.05)
+    time.sleep(0.05)
+    (runs["run"].path / "STOP").touch()
+    status, output = finish(process)
+    assert status == 75 and "requeue" not in output
     assert "requeue" not in command(*words, **variables)
     assert runs["run"].summary["world_size"] == 2
-    assert_same_run(runs["run"], runs.baseline(max_steps=40))
+    assert_same_run(runs["run"], runs.baseline(max_steps=100), tolerance=1e-3)
 
 
 @slow

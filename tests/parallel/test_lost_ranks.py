@@ -8,6 +8,7 @@ import trainloop
 from tests.parallel.test_launch import finish, start
 from tests.ranks import positions
 from tests.runs import PYTHON
+from trainloop.parallel.heartbeat import Beat, lagging_ranks
 
 CASES = {
     "frozen writer": ("SIGSTOP", 0, "saving", "no sign of life"),
@@ -17,6 +18,9 @@ CASES = {
     "hanging in a save": ("hang", 1, "saving", "has not got on"),
     "frozen in an update": ("SIGSTOP", 1, "training", "no sign of life"),
     "hanging in an update": ("hang", 1, "training", "has not got on"),
+    "spinning in a save": ("spin", 1, "saving", "has not got on"),
+    "spinning in an update": ("spin", 0, "training", "has not got on"),
+    "hanging under DeepSpeed": ("hang", 1, "training", "has not got on"),
     "killed in an update": ("SIGKILL", 1, "training", "lack of memory"),
 }
 
@@ -26,7 +30,8 @@ CASES = {
 def test_the_other_rank_gives_up_and_names_it(runs, case):
     kind, rank, during, message = CASES[case]
     fault = {"kind": kind, "rank": rank, "during": during, "steps": [2]}
-    words = [PYTHON, "-m", "tests.ranks", json.dumps(fault), *runs.flags(save_steps=1, collective_timeout=6)]
+    flags = runs.flags(save_steps=1, collective_timeout=6, ds_config="zero2" if "DeepSpeed" in case else None)
+    words = [PYTHON, "-m", "tests.ranks", json.dumps(fault), *flags]
     processes = [start(*words, **variables) for variables in positions()]
     try:
         status, output = finish(processes[1 - rank], timeout=150)
@@ -37,6 +42,21 @@ def test_the_other_rank_gives_up_and_names_it(runs, case):
     assert "Traceback" not in output and runs["run"].checkpoints[0] == 1
     if rank == 1:
         assert "in vain for rank 1" in runs["run"].summary["error"]
+
+
+@pytest.mark.slow
+def test_no_rank_is_blamed_if_all_wait_for_their_devices(runs):
+    fault = {"kind": "spin", "rank": "all", "steps": [2]}
+    words = [PYTHON, "-m", "tests.ranks", json.dumps(fault), *runs.flags(collective_timeout=6)]
+    for status, output in map(finish, [start(*words, **variables) for variables in positions()]):
+        assert status == 1 and "No rank has got on" in output and "in vain" not in output, output
+
+
+def test_only_the_rank_that_waits_for_nobody_is_blamed():
+    """Ranks 0 and 1 share rows. 0 waits for 1 in their group, and 2 and 3 wait for both."""
+    counts = [{"all": 5, "a": 9}, {"all": 5, "a": 8}, {"all": 6, "b": 3}, {"all": 6, "b": 3}]
+    assert lagging_ranks([Beat(collectives=each) for each in counts]) == [1]
+    assert lagging_ranks([Beat(collectives={"all": 5})] * 2) == []
 
 
 @pytest.mark.slow

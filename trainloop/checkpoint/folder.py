@@ -3,17 +3,17 @@
 import json
 import logging
 import os
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from trainloop.checkpoint.atomic import ASIDE, explaining_write_errors, tidy, write_file
 from trainloop.checkpoint.checkpoints import Checkpoints
 from trainloop.checkpoint.exports import fault_in_export, remove_export
+from trainloop.checkpoint.lock import LOCK, MADE_BY_THE_DISK
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
 from trainloop.config.files import split_name
@@ -27,7 +27,7 @@ from trainloop.monitor.metrics import read_events, to_json, warn_of_missing_step
 
 logger = logging.getLogger(__name__)
 
-LOCK, MARKER, RAY_STORAGE, STOP = ".lock", ".trainloop", ".ray", "STOP"
+MARKER, RAY_STORAGE, STOP = ".trainloop", ".ray", "STOP"
 TASK_FILES = tuple(name for spec in TASKS.values() for name in spec.files)
 ALWAYS_WRITTEN = ("config.yaml", "metrics.jsonl", "summary.json", "report.html", "model", "checkpoints")
 # The marker lists those that are there.
@@ -42,25 +42,6 @@ class OutputFolder:
         self.model = self.path / "model"
         self.metrics = self.path / "metrics.jsonl"
         self.stop_file = self.path / STOP
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system releases the lock when its process dies, however it dies."""
-        self.refuse_links([LOCK])
-        lock = FileLock(self.path / LOCK, timeout=1)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise UsageError(
-                f"Another run is writing to {self.path}. Stop it, or choose another --output-dir."
-            ) from None
-        except OSError as error:
-            raise UsageError(f"Cannot use --output-dir {self.path}: {error.strerror}. Choose another.") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def check_usable(self, config: Config) -> None:
         """It only undoes what a crash has interrupted: a run that fails to start must leave the folder as it was."""
@@ -192,7 +173,7 @@ class OutputFolder:
 
     def _names_in_use(self) -> set[str]:
         """What a run that never started leaves behind does not count."""
-        ignored = {LOCK, RAY_STORAGE, STOP}
+        ignored = {LOCK, RAY_STORAGE, STOP, *MADE_BY_THE_DISK}
         if self.summary().get("started") is False:
             ignored.add("summary.json")
         return {path.name for path in self.path.iterdir() if not path.name.startswith(ASIDE)} - ignored

@@ -42,6 +42,8 @@ class Retention:
     def _note(self, state: TrainState, timed: bool) -> None:
         if timed:
             self._timed.add(state.step)
+        else:
+            self._timed.discard(state.step)
         score = state.scores(*self.ranking).get(state.step)
         if score is not None:
             self._scores[state.step] = score

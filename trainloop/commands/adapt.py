@@ -3,8 +3,9 @@
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from trainloop.commands.folders import unused_folder
+from trainloop.commands.folders import ResultFolder, add_folder_flags, result_folder
 from trainloop.config.flags import config_from_dict
 from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.config.parser import Parser
@@ -15,18 +16,22 @@ def main(argv: Sequence[str]) -> int:
     parser = Parser("trainloop adapt", "Have a trained hypernetwork turn a document into an ordinary peft adapter.")
     parser.add_argument("model", metavar="HYPERNETWORK", help="The output folder of a --task context-to-lora run.")
     parser.add_argument("--document", required=True, help="A text file.")
-    parser.add_argument("--output-dir", required=True, help="A new or empty folder.")
+    add_folder_flags(parser, required=True)
     parser.add_argument("--model-name", help="The base model, if it has moved.")
     parser.add_argument("--encoder-model", help="A separate encoder, if it has moved.")
     parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the models.")
     options = vars(parser.get_defaults()) | parser.parse(argv)
-    target = unused_folder(options["output_dir"])
-    document = _read_document(options["document"])
+    with result_folder(options["output_dir"], "adapt", options["overwrite"]) as target:
+        _adapt(_read_document(options["document"]), target, options)
+    print(f"Wrote {target.path}. Ask it with: trainloop generate {target.path} --prompt QUESTION")
+    return 0
+
+
+def _adapt(document: str, target: ResultFolder, options: dict[str, Any]) -> None:
     import peft
     import torch
     from safetensors.torch import save_file
 
-    from trainloop.checkpoint.atomic import publishing
     from trainloop.export.exported import Export
     from trainloop.models.device_setup import DeviceSetup
     from trainloop.models.loading import Source
@@ -66,7 +71,7 @@ def main(argv: Sequence[str]) -> int:
         "lora_alpha": lora_scale(targets.rank) * rank,
         "target_modules": targets.options["target_modules"],
     }
-    with publishing(target, then="run again") as draft:
+    with target.publishing() as draft:
         save_tokenizer(source.tokenizer(saved.folder), draft)
         shutil.copy(saved.folder / "generation_config.json", draft)
         save_file(weights, draft / WEIGHTS)
@@ -80,8 +85,6 @@ def main(argv: Sequence[str]) -> int:
         chat_settings = {name: export.settings.get(name) for name in (*CHAT_SETTINGS, "chat_date")}
         changes = {"settings": {"lora_config": lora} | chat_settings, "results": {}}
         export.describe_derived(draft, changes | {"base_fingerprint": saved.fingerprints["base model"]})
-    print(f"Wrote {target}. Ask it with: trainloop generate {target} --prompt QUESTION")
-    return 0
 
 
 def _read_document(name: str) -> str:

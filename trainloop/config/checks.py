@@ -85,6 +85,8 @@ def _check_further_ranges(config: "Config") -> None:
         raise UsageError(f"--adam-betas is {optim.adam_betas}. Give two numbers from 0 to below 1, as in 0.9 0.95.")
     if test_size is not None and not 0 < test_size < 1:
         raise UsageError(f"--test-size is {test_size}. Give a share between 0 and 1, such as 0.1.")
+    if config.data.ctx_len == 1:
+        raise UsageError("--ctx-len is 1. It must be at least 2, or 0 for the model's limit.")
     if not config.run.max_seconds > 0:
         raise UsageError(f"--max-time is {config.run.max_time}. It must be above 0.")
 

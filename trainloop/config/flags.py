@@ -13,7 +13,7 @@ from trainloop.config.parser import settings_parser, typed
 from trainloop.config.setting import flag
 from trainloop.config.settings_file import announce_code, announce_overruled, read_settings_file
 from trainloop.config.tasks import SETTINGS, spec_of
-from trainloop.config.trl_names import with_our_names
+from trainloop.config.trl_names import for_task, with_batch_in_prompts, with_our_names
 from trainloop.errors import UsageError
 
 
@@ -29,12 +29,16 @@ def config_from_dict(arguments: Mapping[str, Any], fallback: Mapping[str, Any] |
     objects, settings = take_objects(with_our_names(arguments))
     settings = _normalised(settings)
     path = settings.pop("config", None)
-    flags = typed(settings)
-    in_file = _settings_in(Path(str(path))) if path else {}
+    file_settings = _normalised(read_settings_file(Path(str(path)))) if path else {}
+    task = str(settings.get("task") or file_settings.get("task") or (fallback or {}).get("task") or "lm")
+    flags = typed(for_task(settings, task))
+    in_file = _typed_in(path, for_task(file_settings, task))
 
     from_file = _not_overruled(in_file, by=flags)
     given = _without_none(from_file | flags)
     given = _not_overruled(typed(_without_none(fallback or {})), by=given) | given
+    if task == "grpo" and "global_batch_size" not in given and _has_trls_batch(settings, file_settings):
+        given = with_batch_in_prompts(given, given.get("num_generations", SETTINGS["num_generations"].default))
     missing = [flag(name) for name, declared in SETTINGS.items() if declared.default is MISSING and name not in given]
     if missing:
         raise UsageError(f"Missing {', '.join(missing)}. See --help.")
@@ -47,8 +51,17 @@ def config_from_dict(arguments: Mapping[str, Any], fallback: Mapping[str, Any] |
     return config
 
 
-def _settings_in(path: Path) -> dict[str, Any]:
-    settings = _normalised(read_settings_file(path))
+def _has_trls_batch(*strongest_first: dict[str, Any]) -> bool:
+    """Whether the batch's size was last given under TRL's name."""
+    for settings in strongest_first:
+        if settings.get("batch_size_per_device"):
+            return False
+        if settings.get("per_device_train_batch_size"):
+            return True
+    return any(settings.get("gradient_accumulation_steps") for settings in strongest_first)
+
+
+def _typed_in(path: Any, settings: dict[str, Any]) -> dict[str, Any]:
     try:
         return typed(settings)
     except UsageError as error:

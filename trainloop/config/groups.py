@@ -136,7 +136,7 @@ class DataSettings:
         None, 'Build the prompt from columns, as in "{context}\\n\\nQ: {question}".', instead_of=("prompt_field",)
     )
     ctx_len: int = setting(
-        None, "Longest example in tokens. Default: 2048 or the model's limit, whichever is less.", minimum=2
+        None, "Longest example in tokens; 0 is the model's limit. Default: that or 2048, whichever is less.", minimum=0
     )
     long_rows: Literal["cut", "split", "drop"] = setting("cut", "What becomes of a row that is longer than --ctx-len.")
     split_prompts: bool = setting(

@@ -1,8 +1,9 @@
 """The command-line parser. Its mistakes become sentences about flags, in place of the library's own reports."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, Field, fields
+from difflib import SequenceMatcher
 from functools import cache
 from types import UnionType
 from typing import Any, Literal, NoReturn, Union, get_args, get_origin
@@ -11,7 +12,8 @@ import jsonargparse
 
 from trainloop.config.setting import flag
 from trainloop.config.tasks import GROUPS, SETTINGS
-from trainloop.config.trl_names import ALIASES, explain, with_our_names
+from trainloop.config.trl_advice import explain
+from trainloop.config.trl_names import ALIASES, BATCH_NAMES, TRL_NAMES, with_our_names
 from trainloop.errors import UsageError, suggest
 
 _KIND_NAMES = {
@@ -22,10 +24,12 @@ _KIND_NAMES = {
     dict: 'a JSON object, as in {"a": 1}',
 }
 # Where TRL's values are of another kind than ours.
-_ALIAS_OPTIONS: dict[str, dict[str, Any]] = {
-    "bf16": {"type": bool, "nargs": "?", "const": True},
-    "num_train_epochs": {"type": float},
-    "lr_scheduler_type": {"type": str},
+_WIDER_TYPES: dict[str, Any] = {
+    "num_train_epochs": float,
+    "lr_scheduler_type": str,
+    "max_length": int | Literal["None"] | None,
+    "warmup_steps": float,
+    "scale_rewards": bool | Literal["group", "none"],
 }
 
 
@@ -52,25 +56,33 @@ class Parser(jsonargparse.ArgumentParser):
                 typed, equals, value = word.partition("=")
                 name = typed.replace("_", "-")
                 if name not in self._option_string_actions:
-                    faults.append(self._unknown(typed, name))
+                    faults.append(f"Unknown flag {typed}.{suggest_spelling(name, self._option_string_actions)}")
                 word = name + equals + value
             words.append(word)
         if faults:
             raise UsageError("\n".join(faults) + " See --help.")
         return vars(self.parse_args(words, defaults=False))
 
-    def _unknown(self, typed: str, name: str) -> str:
-        return f"Unknown flag {typed}.{suggest(name, self._option_string_actions)}"
-
 
 class SettingsParser(Parser):
     """For the flags of a run, which may have TRL's names."""
 
     def parse(self, argv: Sequence[str]) -> dict[str, Any]:
-        return with_our_names(super().parse(argv))
+        for name in {word.partition("=")[0].replace("-", "_").removeprefix("__") for word in argv} & TRL_NAMES:
+            if flag(name) not in self._option_string_actions:  # only those in use, as there are two hundred
+                self.add_argument(flag(name), type=Any, nargs="?", const=True)
+        values = super().parse(argv)
+        return with_our_names({name: _from_pythons_words(name, value) for name, value in values.items()})
 
-    def _unknown(self, typed: str, name: str) -> str:
-        return explain(typed) or super()._unknown(typed, name)
+
+def _from_pythons_words(name: str, value: Any) -> Any:
+    return None if name in TRL_NAMES and value == "None" else value
+
+
+def suggest_spelling(name: str, known: Iterable[str]) -> str:
+    """Only for a slip of the fingers. Another program's name for something else may look much like one of ours."""
+    bare = name.lstrip("-")
+    return suggest(name, [other for other in known if SequenceMatcher(None, bare, other.lstrip("-")).ratio() > 0.85])
 
 
 def wrong_kind(name: str, kind: Any, value: Any) -> str:
@@ -105,18 +117,18 @@ def settings_parser(
             names = [flag(declared.name)]
             if declared.metadata["short"]:
                 names.append(declared.metadata["short"])
-            section.add_argument(*names, **_argument_options(declared))
+            section.add_argument(*names, **_argument_options(declared, _WIDER_TYPES.get(declared.name, declared.type)))
     section = parser.add_argument_group("TRL's names")
-    for alias, name in ALIASES.items():
-        options = dict(_ALIAS_OPTIONS.get(alias) or _argument_options(SETTINGS[name]))
-        options.pop("default", None)
+    for alias, name in (ALIASES | BATCH_NAMES).items():
+        kind = _WIDER_TYPES.get(alias, SETTINGS[name].type)
+        options = _argument_options(SETTINGS[name], kind)
         options["help"] = f"Sets {flag(name)}."
+        options.pop("default", None)
         section.add_argument(flag(alias), **options)
     return parser
 
 
-def _argument_options(declared: Field[Any]) -> dict[str, Any]:
-    kind: Any = declared.type
+def _argument_options(declared: Field[Any], kind: Any) -> dict[str, Any]:
     options: dict[str, Any] = {"type": kind, "help": declared.metadata["help"].replace("%", "%%")}
     if declared.default is MISSING:
         options["help"] += " Required."
@@ -144,14 +156,20 @@ def _list_item_type(annotation: Any) -> Any:
 
 @cache
 def _type_checker() -> Parser:
-    return settings_parser()
+    parser = Parser("trainloop", "")
+    for name, declared in SETTINGS.items():
+        parser.add_argument(flag(name), **_argument_options(declared, declared.type))
+    return parser
 
 
 def typed(settings: dict[str, Any]) -> dict[str, Any]:
     """The values in their declared types. One error lists every unknown name and every value of the wrong kind."""
     values = {name: _as_parser_takes_it(name, value) for name, value in settings.items() if name in SETTINGS}
     unknown = [name for name in settings if name not in SETTINGS]
-    faults = [explain(name) or f"Unknown setting {name}.{suggest(name, SETTINGS)}" for name in unknown]
+    faults = [
+        explain(name, settings[name]) or f"Unknown setting {name}.{suggest_spelling(name, SETTINGS)}"
+        for name in unknown
+    ]
     checked = _checked(values)
     if checked is None:
         wrong = [name for name, value in values.items() if _checked({name: value}) is None]

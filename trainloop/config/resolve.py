@@ -43,7 +43,8 @@ def resolve(config: Config, surroundings: Surroundings) -> Config:
         if config.explicit & {"batch_size_per_device", "grad_accum"}:
             global_batch_size *= surroundings.world_size
     chat_date = config.data.chat_date or saved.get("chat_date") or surroundings.today
-    return config.replace(mx=precision, global_batch_size=global_batch_size, chat_date=chat_date)
+    revision = config.model.revision or saved.get("commits", {}).get(config.model.model_name)
+    return config.replace(mx=precision, global_batch_size=global_batch_size, chat_date=chat_date, revision=revision)
 
 
 def with_fitting_warmup(config: Config, total_steps: int) -> Config:

@@ -50,21 +50,21 @@ def _check_size(settings: dict[str, Any], path: Path) -> None:
 
 def announce_overruled(path: Path, names: list[str]) -> None:
     if names:
-        _announce(f"flags overrule {', '.join(names)} in the config {path}")
+        announce(f"flags overrule {', '.join(names)} in the config {path}")
 
 
 def announce_code(path: Path, from_file: dict[str, Any], model_name: str) -> None:
     """`from_file` are the settings that only the file asks for."""
     if (task := from_file.get("task") or "lm") not in TASKS:
-        _announce(f"the config {path} asks to run the code in {_file_of(task.rpartition(':')[0])}")
+        announce(f"the config {path} asks to run the code in {_file_of(task.rpartition(':')[0])}")
     for value in [value for name in settings_with("names_code") for value in from_file.get(name) or []]:
         if is_code(value):
-            _announce(f"the config {path} asks to run the code in {_file_of(value.rpartition(':')[0])}")
+            announce(f"the config {path} asks to run the code in {_file_of(value.rpartition(':')[0])}")
     if from_file.get("trust_remote_code"):
-        _announce(f"the config {path} sets trust_remote_code, to run the code that comes with {model_name}")
+        announce(f"the config {path} sets trust_remote_code, to run the code that comes with {model_name}")
 
 
-def _announce(text: str) -> None:
+def announce(text: str) -> None:
     """Once for all ranks. It is printed, because no log is set up yet."""
     if LAUNCHER_PID not in os.environ and os.environ.get("RANK", "0") == "0":
         print(f"trainloop: {text}.", file=sys.stderr, flush=True)

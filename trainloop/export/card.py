@@ -1,5 +1,6 @@
 """The export's record and model card. Neither names a local path."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ _KINDS = {
     "hypernetwork.json": ("trainloop", "A hypernetwork that writes LoRA adapters"),
     "adapter_config.json": ("peft", "A LoRA adapter"),
 }
+CARD = "README.md"
 _PLAIN_MODEL = ("transformers", "A fine-tuned model")
 
 
@@ -88,3 +90,11 @@ def model_card(record: dict[str, Any], folder: Path, further_sections: dict[str,
     version = record["trainloop_version"]
     body = "\n".join(f"## {name}\n\n{block(content)}" for name, content in sections.items())
     return f"---\n{yaml.safe_dump(header)}---\n\n# {title}\n\nTrained with trainloop {version}.\n\n{body}"
+
+
+def is_unedited_card(text: str) -> bool:
+    """Whether it has the form that `model_card` gives, and nothing besides."""
+    header = r"---\n(?:base_model: .*\n)?library_name: .*\ntags:\n- trainloop\n---\n"
+    titles = "|".join(title for _, title in [*_KINDS.values(), _PLAIN_MODEL])
+    sections = r"(?:\n## .*\n\n(?:    .*\n)+)+"
+    return re.fullmatch(rf"{header}\n# (?:{titles})\n\nTrained with trainloop \S+\.\n{sections}", text) is not None

@@ -1,5 +1,6 @@
 """Opens what a run exported, or any model or adapter, for the commands that use one."""
 
+import logging
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -24,10 +25,18 @@ from trainloop.models.loading import Source, quiet_transformers, weights_fingerp
 from trainloop.models.lora.saved import CONFIG, SavedAdapter, model_folder
 from trainloop.models.quantisation import four_bit_options
 
+logger = logging.getLogger(__name__)
+
 _NO_LANGUAGE_MODELS = {
     "modules.json": "a text encoder. Load it with sentence_transformers.SentenceTransformer.",
     "hypernetwork.json": "a hypernetwork. Make an adapter from it first, with `trainloop adapt`.",
 }
+
+
+def report_other_base(sentence: str, is_allowed: bool) -> None:
+    if not is_allowed:
+        raise UsageError(f"{sentence} Give the right one as --model-name, or add --allow-other-base.")
+    logger.warning("%s Check --model-name.", sentence)
 
 
 def _from_the_hub(name: str) -> Path | None:
@@ -41,7 +50,9 @@ def _from_the_hub(name: str) -> Path | None:
 
 
 class Export:
-    def __init__(self, name: str, base_model: str | None, trust_remote_code: bool) -> None:
+    def __init__(self, name: str, base_model: str | None, trust_remote_code: bool, any_base: bool = True) -> None:
+        """Without `any_base`, other weights than those that it was trained on are refused."""
+        self.any_base = any_base
         self.folder = _from_the_hub(name) or model_folder(name)
         verify_export(self.folder)
         self.record = read_record(self.folder)
@@ -139,8 +150,12 @@ class Export:
         model, adapter = self.source.weights(setup.compute_dtype, **placement), self.adapter
         if adapter is None:
             return model, self.source.tokenizer()
-        if not in_4bit:
-            adapter.warn_if_other_base(self.base_name, weights_fingerprint(model, setup))
+        fingerprints = {
+            "base_fingerprint": None if in_4bit else weights_fingerprint(model, setup),
+            "embedding_fingerprint": weights_fingerprint(model.get_input_embeddings(), setup),
+        }
+        if adapter.has_other_base(fingerprints):
+            report_other_base(adapter.describe_other_base(self.base_name), self.any_base)
         import_bitsandbytes_offline()
         tokenizer = self.source.tokenizer(adapter.tokenizer_folder)
         with quiet_transformers(), reading(adapter.folder, RESTORE):

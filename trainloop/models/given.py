@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
 from trainloop import compat
@@ -55,6 +56,8 @@ class GivenModel(Source):
         self.config.architectures = [type(model).__name__]  # not those of the checkpoint that it was loaded from
         self.name = model.name_or_path or type(model).__name__
         self.is_local = not model.name_or_path or Path(model.name_or_path).exists()
+        if not self.is_local and isinstance(file := try_to_load_from_cache(self.name, "config.json"), str):
+            self.revision = Path(file).parent.name  # a model does not say which commit it was loaded from
         self.trust_remote_code = trust_remote_code
         self.given_tokenizer = tokenizer
 

@@ -24,6 +24,8 @@ from trainloop.models.integrity import is_checkpoint, verify_export
 from trainloop.models.quantisation import unpacking_options
 from trainloop.models.towers import has_tower, language_model_class
 
+LONGEST_WITHOUT_A_LIMIT = 2**20  # tokens
+
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
@@ -78,6 +80,8 @@ class Source:
         self.trust_remote_code = trust_remote_code
         self.given_tokenizer = tokenizer
         verify_export(folder)
+        if not self.is_local and (file := self.find_file("config.json")):
+            self.revision = file.parent.name  # the commit, since a branch may move
         self.config = self.load_part(transformers.AutoConfig, "config")
         self._refuse_kernels_from_the_hub()
         self.auto_class = auto_class
@@ -96,7 +100,8 @@ class Source:
         """`folder` is that of an adapter which brings its own."""
         if folder is None and self.given_tokenizer is not None:
             return copy.deepcopy(self.given_tokenizer)  # tokens and a template may be added to it
-        tokenizer = self.load_part(transformers.AutoTokenizer, "tokenizer", folder, **options)
+        # With mistral-common installed, transformers would pick a class that has no template and takes no new tokens.
+        tokenizer = self.load_part(transformers.AutoTokenizer, "tokenizer", folder, mistral_format=False, **options)
         if not tokenizer.encode("a", add_special_tokens=False):  # transformers makes up an empty one
             raise UsageError(f"{self.name} has no tokenizer files. Save the tokenizer beside the model.")
         shows_images = "image" in str(tokenizer.chat_template)
@@ -161,6 +166,8 @@ class Source:
         limit = next((value for value in limits if isinstance(value, int) and value > 0), None)
         if requested and limit and requested > limit:
             raise UsageError(f"--ctx-len {requested} is beyond the {limit} positions of {self.name}. Lower it.")
+        if requested == 0:
+            return limit or LONGEST_WITHOUT_A_LIMIT
         return requested or min(default, limit or default)
 
     def load_part(self, loader: Any, what: str, folder: Path | None = None, **options: Any) -> Any:

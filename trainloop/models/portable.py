@@ -61,8 +61,6 @@ def _add_earlier_names(config: Json) -> None:
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
-    if not (folder / "tokenizer_config.json").is_file():  # Mistral's own backend writes none
-        return
     with _editing(folder / "tokenizer_config.json") as config:
         if isinstance(config.get("extra_special_tokens"), list):
             config["additional_special_tokens"] = config.pop("extra_special_tokens")

@@ -50,6 +50,7 @@ class PretrainedModel(nn.Module):
     peft_task_type: str | None = None
     shares_prefixes = False  # whether rows that start alike are computed together
     trains_towers = False
+    embedding_fingerprint: str | None = None
     model: Any  # the transformers model, inside peft's wrapper if it has an adapter
 
     def __init__(
@@ -148,8 +149,9 @@ class PretrainedModel(nn.Module):
             dtype = setup.weight_dtype(frozen=self.frozen or self.lora is not None)
             model = self._read_weights(setup, dtype, options)
             self.fingerprint = weights_fingerprint(model, setup, without=self.source.head_modules)
-            if self.init_adapter and not settings.load_in_4bit:
-                self.init_adapter.warn_if_other_base(self.source.name, self.fingerprint)
+            self.embedding_fingerprint = weights_fingerprint(model.get_input_embeddings(), setup)
+            if self.init_adapter and self.init_adapter.has_other_base(self._base_facts()):
+                logger.warning("%s Check --model-name.", self.init_adapter.describe_other_base(self.source.name))
             add_token_rows(model, self.vocabulary, setup)
             unlearned = self._unlearned_tokens(model, setup, data) if data else []
         self.also_train_tokens(unlearned)  # outside, since it builds a model of its own
@@ -275,9 +277,13 @@ class PretrainedModel(nn.Module):
 
     def facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"expected_lora_parameters": self.lora.plan.total if self.lora else None}
-        if self.lora:  # quantised weights have another one than the model that an adapter is later put on
-            facts["base_fingerprint"] = None if self.config.model.load_in_4bit else self.fingerprint
-        return facts
+        facts["base_revision"] = self.source.revision
+        return facts | self._base_facts() if self.lora else facts
+
+    def _base_facts(self) -> dict[str, str | None]:
+        """Quantised weights have another fingerprint than the model that an adapter is later put on."""
+        whole = None if self.config.model.load_in_4bit else self.fingerprint
+        return {"base_fingerprint": whole, "embedding_fingerprint": self.embedding_fingerprint}
 
     def identity(self) -> dict[str, Any]:
         return {"base_model": self.fingerprint, "added_tokens": self.vocabulary.trained_ids}

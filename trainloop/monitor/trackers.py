@@ -3,19 +3,24 @@
 import logging
 import math
 import os
-from contextlib import suppress
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from accelerate import tracking
 
 from trainloop.config.config import Config
-from trainloop.errors import UsageError
+from trainloop.errors import UsageError, describe
 from trainloop.monitor.metrics import Event
 
 logger = logging.getLogger(__name__)
 
 SECTIONS = {"step": "train", "eval": "eval", "epoch": "epoch", "save": "save"}
+SECONDS_TO_WAIT = 120.0  # for a tracker to start, and to finish
 
 
 def check_trackers(names: list[str]) -> None:
@@ -24,55 +29,138 @@ def check_trackers(names: list[str]) -> None:
         raise UsageError(f"--report-to {missing[0]} needs its library. Install it with: pip install {missing[0]}")
 
 
-def _mlflow_run(run_id: str) -> dict[str, str]:
-    import mlflow
+class Tracker(ABC):
+    """One run at one service. Its methods may block or fail, and are all called from one thread."""
 
-    with suppress(mlflow.MlflowException):
-        run = mlflow.get_run(run_id).info
-        if run.lifecycle_stage == "active":
-            return {"run_id": run_id}
-    logger.warning("MLflow no longer has this run, %s, so the rest of it goes into a new one.", run_id)
-    return {}
+    client: Any
+
+    @abstractmethod
+    def start(self, folder: Path, name: str, first_step: int, run_id: str | None) -> str | None:
+        """Go on with the run of this id, or else start one. Returns its id, if it has one."""
+
+    def store(self, settings: dict[str, Any]) -> None:
+        self.client.store_init_configuration(settings)
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        self.client.log(values, step=step)
+
+    def finish(self, status: str) -> None:
+        self.client.finish()
+
+
+class TensorBoard(Tracker):
+    def start(self, folder: Path, name: str, first_step: int, run_id: str | None) -> str | None:
+        # purge_step hides what a crashed run logged beyond its checkpoint.
+        purge_step = first_step + 1 if first_step else 0
+        self.client = tracking.TensorBoardTracker("tensorboard", str(folder), purge_step=purge_step)
+        self.client.start()
+        return None
+
+
+class WeightsAndBiases(Tracker):
+    def start(self, folder: Path, name: str, first_step: int, run_id: str | None) -> str | None:
+        project, resume = os.environ.get("WANDB_PROJECT", "trainloop"), "allow" if run_id else None
+        self.client = tracking.WandBTracker(project, name=name, dir=str(folder), id=run_id, resume=resume)
+        self.client.start()
+        self.client.run.define_metric("*", step_metric="step")
+        return self.client.run.id
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        # Its own step can only rise, so it would drop the updates that a resume repeats.
+        self.client.log(values | {"step": step})
+
+    def finish(self, status: str) -> None:
+        if status == "interrupted":
+            self.client.run.mark_preempting()
+        self.client.run.finish(exit_code=int(status in ("failed", "interrupted")))
+
+
+class MLflow(Tracker):
+    def start(self, folder: Path, name: str, first_step: int, run_id: str | None) -> str | None:
+        if run_id and not self._has_run(run_id):
+            logger.warning("MLflow no longer has this run, %s, so the rest of it goes into a new one.", run_id)
+            run_id = None
+        self.client = tracking.MLflowTracker("trainloop", run_id=run_id, run_name=name)
+        self.client.start()
+        return self.client.active_run.info.run_id
+
+    def _has_run(self, run_id: str) -> bool:
+        import mlflow
+
+        try:
+            return mlflow.get_run(run_id).info.lifecycle_stage == "active"
+        except mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
+
+    def store(self, settings: dict[str, Any]) -> None:
+        if not self.client.active_run.data.params:  # a run's parameters cannot change there
+            super().store(settings)
+
+    def finish(self, status: str) -> None:
+        import mlflow
+
+        mlflow.end_run({"failed": "FAILED", "interrupted": "KILLED"}.get(status, "FINISHED"))
+
+
+KINDS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
+
+
+class Courier:
+    """Makes the calls to one tracker, in order, on a thread of its own. A server that is down holds up no update."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.failures = 0
+        self._calls: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._deliver, daemon=True)
+        self._thread.start()
+
+    def send(self, call: Callable[..., object], *arguments: Any) -> None:
+        self._calls.put(partial(call, *arguments))
+
+    def wait(self) -> bool:
+        """For all calls so far, but not for long. Returns whether they are done."""
+        done = threading.Event()
+        self.send(done.set)
+        return done.wait(SECONDS_TO_WAIT)
+
+    def close(self) -> None:
+        if not self.wait() or self.failures:
+            logger.warning("%s may lack some of this run. metrics.jsonl has all of it.", self.name)
+        self._calls.put(None)
+
+    def _deliver(self) -> None:
+        while call := self._calls.get():
+            try:
+                call()
+            except Exception as error:
+                self.failures += 1
+                if self.failures == 1:
+                    logger.warning("--report-to %s has failed, and the run goes on: %s", self.name, describe(error))
 
 
 class Trackers:
     def __init__(self, config: Config, folder: Path, first_step: int, run_ids: dict[str, str]) -> None:
         """Each tracker goes on with its run in `run_ids`, or else starts one and enters it there."""
-        run_name = config.run.run_name or folder.name
-        options: dict[str, Any] = {
-            # purge_step hides what a crashed run logged beyond its checkpoint.
-            "tensorboard": {
-                "run_name": "tensorboard",
-                "logging_dir": str(folder),
-                "purge_step": first_step + 1 if first_step else 0,
-            },
-            "wandb": {
-                "run_name": os.environ.get("WANDB_PROJECT", "trainloop"),
-                "name": run_name,
-                "dir": str(folder),
-                "id": run_ids.get("wandb"),
-                "resume": "allow" if "wandb" in run_ids else None,
-            },
-            "mlflow": {"experiment_name": "trainloop", "run_name": run_name},
-        }
-        names = config.run.report_to or []
-        if "mlflow" in names and "mlflow" in run_ids:
-            options["mlflow"] |= _mlflow_run(run_ids["mlflow"])
-        self.trackers = [tracking.LOGGER_TYPE_TO_CLASS[name](**options[name]) for name in names]
         settings = {
             name: value if isinstance(value, int | float) else str(value)
             for name, value in config.settings().items()
             if value is not None
         }
-        for tracker in self.trackers:
-            tracker.start()
-            if tracker.name == "wandb":
-                run_ids["wandb"] = tracker.run.id
-            if tracker.name == "mlflow":
-                run_ids["mlflow"] = tracker.active_run.info.run_id
-                if tracker.active_run.data.params:  # a run's parameters cannot change there
-                    continue
-            tracker.store_init_configuration(settings)
+
+        def start(name: str, tracker: Tracker) -> None:
+            if run_id := tracker.start(folder, config.run.run_name or folder.name, first_step, run_ids.get(name)):
+                run_ids[name] = run_id
+            tracker.store(settings)
+
+        self.trackers: list[tuple[Tracker, Courier]] = []
+        for name in config.run.report_to or []:
+            tracker, courier = KINDS[name](), Courier(name)
+            courier.send(start, name, tracker)
+            courier.wait()  # so that the first checkpoint has the run's id
+            self.trackers.append((tracker, courier))
 
     def __call__(self, event: Event) -> None:
         if section := SECTIONS.get(event["event"]):
@@ -80,9 +168,11 @@ class Trackers:
                 name: value for name, value in event.items() if isinstance(value, int | float) and name != "step"
             }
             values = {f"{section}/{name}": float(value) for name, value in numbers.items() if math.isfinite(value)}
-            for tracker in self.trackers:
-                tracker.log(values, step=event["step"])
+            for tracker, courier in self.trackers:
+                courier.send(tracker.log, values, event["step"])
 
-    def close(self) -> None:
-        for tracker in self.trackers:
-            tracker.finish()
+    def close(self, status: str) -> None:
+        while self.trackers:
+            tracker, courier = self.trackers.pop()
+            courier.send(tracker.finish, status)
+            courier.close()

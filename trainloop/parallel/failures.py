@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from trainloop.config.settings_file import LAUNCHER_PID
 from trainloop.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, describe, exit_status
-from trainloop.parallel.heartbeat import read_beats, silent_ranks
+from trainloop.parallel.heartbeat import BEATS_TO_LISTEN, lagging_ranks, read_beats, silent_ranks
 from trainloop.parallel.launcher import tell_launcher
 from trainloop.parallel.world import GONE, POLL_SECONDS, STUCK, World, missing_ranks, wait_until
 
@@ -59,7 +59,7 @@ def _announce(world: World, error: BaseException) -> BaseException:
             error = _blame(world, error)
     except dist.DistError:
         return missing_ranks([0], GONE)
-    local = json.dumps([world.rank, exit_status(error), describe(error)]).encode()
+    local = _announcement(world, error)
     first = local
     with suppress(dist.DistError):
         first = world.store.compare_set("error", "", local)
@@ -68,6 +68,10 @@ def _announce(world: World, error: BaseException) -> BaseException:
             wait_until(lambda: world.store.add("informed", 0) >= world.size, SECONDS_TO_FAIL_ALIKE + 8 * POLL_SECONDS)
     is_same_error = json.loads(first)[1:] == json.loads(local)[1:]
     return error if is_same_error else _relayed(first)
+
+
+def _announcement(world: World, error: BaseException) -> bytes:
+    return json.dumps([world.rank, exit_status(error), describe(error)]).encode()
 
 
 def _is_broken_collective(error: BaseException) -> bool:
@@ -85,7 +89,7 @@ def _blame(world: World, error: BaseException) -> TrainingError:
     beats = read_beats(world.store, world.size)
     if silent := silent_ranks(earlier, beats):
         return missing_ranks(silent, GONE)
-    if absent := [rank for rank, beat in enumerate(beats) if not beat.is_waiting]:
+    if absent := lagging_ranks(beats):
         return missing_ranks(absent, STUCK)
     return TrainingError(f"The ranks have lost touch: {error}. Check the network, and run again with --resume.")
 
@@ -114,7 +118,12 @@ def _exit(world: World, error: BaseException, before_exit: Callable[[BaseExcepti
         tell_launcher(error)
         with suppress(Exception):
             before_exit(error)
-            world.store.clone().add("informed", 1)
+        with suppress(Exception):
+            store = world.store.clone()
+            store.compare_set("error", "", _announcement(world, error))
+            store.add("informed", 1)
+            if world.is_main:  # it hosts the store
+                wait_until(lambda: store.add("informed", 0) >= world.size, SECONDS_TO_FAIL_ALIKE + 4 * POLL_SECONDS)
 
     thread = threading.Thread(target=last_words, daemon=True)  # the disk or the store may be what hangs
     thread.start()
@@ -128,7 +137,26 @@ def _error_elsewhere(world: World) -> BaseException | None:
         return TrainingError("the process that started this rank is gone.")
     if world.heartbeat.announcement:
         return _relayed(world.heartbeat.announcement)
-    return missing_ranks([0], GONE) if world.heartbeat.has_lost_the_store else None
+    return missing_ranks([0], GONE) if world.heartbeat.has_lost_the_store else _overdue_collective(world)
+
+
+def _overdue_collective(world: World) -> TrainingError | None:
+    """It comes before the libraries' own timeout, at which NCCL would abort a healthy rank without a word."""
+    heard = world.heartbeat.heard_while_idle
+    if len(heard) <= BEATS_TO_LISTEN:
+        return None
+    beats, silent = heard[-1], silent_ranks(heard[0], heard[-1])
+    is_ahead = any(map(beats[world.rank].is_ahead_of, beats))
+    all_are_idle = all(beat.idle_seconds > world.timeout or rank in silent for rank, beat in enumerate(beats))
+    if not (is_ahead or all_are_idle):
+        return None  # whoever waits for this rank decides
+    if silent:
+        return missing_ranks(silent, GONE)
+    if lagging := lagging_ranks(beats):
+        return missing_ranks(lagging, STUCK)
+    return TrainingError(
+        "No rank has got on within --collective-timeout. A device or the network may hang. Run again with --resume."
+    )
 
 
 def _relayed(announcement: bytes) -> BaseException:

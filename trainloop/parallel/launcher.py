@@ -23,6 +23,7 @@ ERROR_FILE = "TRAINLOOP_ERROR_FILE"
 _RESUME = "Run again with --resume."
 _CAUSES: dict[int, str] = {
     signal.SIGKILL: "The machine may have run out of memory. Set --memory-limit, and run again with --resume.",
+    signal.SIGABRT: f"NCCL ends a healthy rank so once it has lost another, so read the whole log. {_RESUME}",
     signal.SIGBUS: f"A file that it had mapped was cut short, such as the model or the token cache. {_RESUME}",
 }
 SECONDS_TO_FOLLOW = 10  # how long the others get to end once a rank has failed

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from trainloop import compat
 from trainloop.config.groups import HardwareSettings
 from trainloop.errors import TrainingError, UsageError, abridge
 from trainloop.models.sequence_group import SequenceGroup
@@ -26,6 +27,7 @@ T = TypeVar("T")
 POLL_SECONDS = 0.25
 LOOKS_PER_TIMEOUT = 4
 SECONDS_TO_JOIN = 600.0
+SECONDS_TO_FIND_THE_CAUSE = 20.0
 GONE = "which gives no sign of life. It is frozen or was killed, perhaps for lack of memory"
 STUCK = "which is alive, but has not got on within --collective-timeout. Its disk or its device may hang"
 _runs_in_this_process = itertools.count()
@@ -47,14 +49,19 @@ class World:
         self.speaks_for_replica = place_in_replica == 0
         self.sequence_group = None
         if ranks_per_row > 1:
-            process_group, _ = dist.new_subgroups(ranks_per_row, timeout=timedelta(seconds=timeout))
+            process_group, _ = dist.new_subgroups(ranks_per_row)
             self.sequence_group = SequenceGroup(ranks_per_row, place_in_replica, process_group)
         self.num_exchanges = 0  # work that took part in one cannot be repeated by one rank alone
         self.store: Any = None
         if self.size > 1:
             prefix = f"trainloop/{next(_runs_in_this_process)}"
             self.store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-            self.heartbeat = Heartbeat(self.store, self.rank)
+            self.heartbeat = Heartbeat(self.store, self.rank, self.size, timeout)
+            self.limit_collectives()
+
+    def limit_collectives(self) -> None:
+        """In every process group so far, whoever made it. failures.py gives up a little earlier, and knows why."""
+        compat.set_collective_timeout(self.timeout + SECONDS_TO_FIND_THE_CAUSE)
 
     def close(self) -> None:
         if self.size > 1:
@@ -107,6 +114,10 @@ class World:
         by_rank: list[Any] = [None] * self.size
         dist.all_gather_object(by_rank, items)
         return [item for rank_items in by_rank for item in rank_items]
+
+    def gather_from_replicas(self, items: list[T]) -> list[T]:
+        """As `gather_lists`, for items that are the same on all ranks of a replica."""
+        return self.gather_lists(items if self.speaks_for_replica else [])
 
     # Long waits. They go through the rendezvous store, and last for as long as the awaited ranks are at work.
 

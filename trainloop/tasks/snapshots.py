@@ -25,9 +25,10 @@ from trainloop.data.dataset import Data
 from trainloop.data.splits import load_data
 from trainloop.errors import UsageError, reading
 from trainloop.export.card import export_record, model_card
-from trainloop.export.exported import Export
+from trainloop.export.exported import Export, report_other_base
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import is_checkpoint
+from trainloop.models.pretrained import PretrainedModel
 from trainloop.tasks.base import Task
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.user_code import find_task
@@ -56,11 +57,13 @@ def describe_origin(task: Task, data: Data) -> dict[str, Any] | None:
     }
 
 
-def open_model(name: str, base_model: str | None, trust_remote_code: bool, task: str | None = None) -> Export:
+def open_model(
+    name: str, base_model: str | None, trust_remote_code: bool, task: str | None = None, any_base: bool = True
+) -> Export:
     """A run's folder, an export, an adapter, any model, or a checkpoint. `task` is the user's own, if they name it."""
     folder = Path(name).expanduser()
     if not is_checkpoint(folder):
-        return Export(name, base_model, trust_remote_code)
+        return Export(name, base_model, trust_remote_code, any_base)
     scratch = TemporaryDirectory(prefix="trainloop-checkpoint-")
     try:
         manifest = verify_checkpoint(folder)
@@ -68,11 +71,11 @@ def open_model(name: str, base_model: str | None, trust_remote_code: bool, task:
         raise UsageError(
             f"The checkpoint {folder} is damaged, or its run has just removed it: {fault}. Choose another."
         ) from None
-    given = {"model_name": base_model, "trust_remote_code": trust_remote_code, "task": task}
+    given = {"model_name": base_model, "trust_remote_code": trust_remote_code, "task": task, "any_base": any_base}
     with _only_warnings(), reading(folder, "Its manifest may have been edited. Copy the checkpoint again."):
         loaded = _loaded_task(folder, manifest, given, Path(scratch.name))
         _write_export(loaded, folder, manifest, Path(scratch.name, "model"))
-    export = Export(str(Path(scratch.name, "model")), base_model, trust_remote_code)
+    export = Export(str(Path(scratch.name, "model")), base_model, trust_remote_code, any_base)
     export.stand_for(folder, loaded.config.model.model_name, scratch)
     return export
 
@@ -98,6 +101,7 @@ def _loaded_task(folder: Path, manifest: Manifest, given: dict[str, Any], scratc
         if not run_settings(folder.parent.parent):
             raise UsageError(f"A checkpoint of this task opens only inside its run's folder. Move {folder} back.")
         task.load(DeviceSetup(), _training_data(task))
+        _check_base(task, folder, manifest, given["any_base"])
         return task
 
     model, fingerprint = task.language_model, manifest["identity"].get("base_model")
@@ -107,9 +111,15 @@ def _loaded_task(folder: Path, manifest: Manifest, given: dict[str, Any], scratc
         model.load_shapes(None if manifest["settings"].get("load_in_4bit") else fingerprint)
         return task
     model.load(setup, data=None)
-    if model.fingerprint != fingerprint and not manifest["settings"].get("load_in_4bit"):
-        logger.warning("%s has other weights than the model that %s started from.", model.source.name, folder)
+    _check_base(model, folder, manifest, given["any_base"])
     return task
+
+
+def _check_base(loaded: Task | PretrainedModel, folder: Path, manifest: Manifest, any_base: bool) -> None:
+    is_same = loaded.identity().get("base_model") == manifest["identity"].get("base_model")
+    if not (is_same or manifest["settings"].get("load_in_4bit")):
+        name = loaded.config.model.model_name
+        report_other_base(f"{name} has other weights than the model that {folder} started from.", any_base)
 
 
 def _config(folder: Path, manifest: Manifest, given: dict[str, Any], scratch: Path, is_language_model: bool) -> Config:
@@ -117,6 +127,8 @@ def _config(folder: Path, manifest: Manifest, given: dict[str, Any], scratch: Pa
     origin = manifest.get("origin")
     settings = {} if origin and is_language_model else run_settings(folder.parent.parent)
     settings |= stored_settings(manifest["settings"], folder / MANIFEST)
+    if commit := manifest["settings"].get("commits", {}).get(settings.get("model_name")):
+        settings["revision"] = commit
     if origin:
         settings |= stored_settings(origin["record"]["settings"], folder / MANIFEST)
         settings |= {"model_name": origin["model_name"], "revision": origin["record"]["base_revision"]}

@@ -65,10 +65,10 @@ def evaluate(task: Task, tests: dict[str, Examples], inference: Inference, with_
         results_by_set = {name: _score_set(task, examples, inference, with_losses) for name, examples in tests.items()}
         metrics = _summed_metrics(task, results_by_set)
         local_worst = [row for result in results_by_set.values() for row in result.local_worst_rows]
-        for loss, example, _ in _worst(world.gather_lists(local_worst if world.speaks_for_replica else [])):
+        for loss, example, _ in _worst(world.gather_from_replicas(local_worst)):
             worst_rows.append({"loss": loss, "source": example.source, "pieces": _shortened(task.show(example))})
         if with_losses:
-            losses = {name: world.gather_lists(result.local_losses) for name, result in results_by_set.items()}
+            losses = {name: world.gather_from_replicas(result.local_losses) for name, result in results_by_set.items()}
 
     answers = {}
     if task.row_metrics:
@@ -125,7 +125,7 @@ def _score_set(task: Task, examples: Examples, inference: Inference, with_losses
                 totals, row_losses = _score_examples(local_examples, max_rows, inference)
         sums.update(world.sum(totals.sums))
         worst_rows = _worst(worst_rows + row_losses)
-        if with_losses and world.speaks_for_replica:
+        if with_losses:
             losses += [_row_loss(*of_row) for of_row in row_losses]
     return _SetResult(dict(sums), int(examples.units[: len(rows)].sum()), worst_rows, losses)
 

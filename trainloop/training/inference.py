@@ -63,7 +63,7 @@ class Inference:
             for attempt in self.batcher.attempts():
                 with attempt:
                     local_outputs = self._outputs(local_examples, max_rows, name)
-            outputs += self.world.gather_lists(local_outputs)
+            outputs += self.world.gather_from_replicas(local_outputs)
         return sorted(outputs, key=lambda output: output[0].row)
 
     def _outputs(self, examples: list[Example], max_rows: int, name: str) -> list[tuple[Example, np.ndarray]]:
@@ -81,17 +81,18 @@ class Inference:
         `function` may call the task's submodules directly, and returns one result for each sequence in its batch.
         """
         longest_first = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
-        per_rank = max(1, math.ceil(len(sequences) / self.world.size))
-        batch_size = min(self.task.config.batch.eval_batch_size_per_device, per_rank)
+        world = self.world
+        per_replica = max(1, math.ceil(len(sequences) / world.num_replicas))
+        batch_size = min(self.task.config.batch.eval_batch_size_per_device, per_replica)
         results: dict[int, Any] = {}
-        for start in range(0, len(sequences), batch_size * self.world.size):
+        for start in range(0, len(sequences), batch_size * world.num_replicas):
             self.raise_if_interrupted()
-            local_start = start + batch_size * self.world.rank
+            local_start = start + batch_size * world.replica
             local_indices = longest_first[local_start : local_start + batch_size]
             # A rank with none left runs the shortest again, to keep in step.
             batch = [sequences[index] for index in local_indices or longest_first[-1:]]
             local_results = self.apply(function, batch)
-            results |= self.world.gather_lists(list(zip(local_indices, local_results, strict=False)))
+            results |= world.gather_from_replicas(list(zip(local_indices, local_results, strict=False)))
         return [results[index] for index in range(len(sequences))]
 
     def raise_if_interrupted(self) -> None:
@@ -107,7 +108,8 @@ class Inference:
                 return list(function(batch))
         except Exception as error:
             can_use_less = graphs.passes or len(batch) > 1
-            if not is_out_of_memory(error) or self.engine.lockstep or not can_use_less:
+            runs_with_others = self.engine.lockstep or self.world.sequence_group
+            if not is_out_of_memory(error) or runs_with_others or not can_use_less:
                 raise
         if graphs.passes:
             graphs.give_up("memory has run out")

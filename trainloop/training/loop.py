@@ -7,7 +7,8 @@ depends on neither, so every way to run gives the same result.
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -70,7 +71,7 @@ class Trainer:
                 self.train_step(state.step + 1)
                 self.evaluate_and_save()
         except Interrupted:  # by a signal, the STOP file or --max-time; all ranks agree
-            if state.step > 0 and self.checkpointer.saved_step != state.step:
+            if state.step > 0:
                 self.save()
             return "interrupted"
         return "early_stopped" if self.should_stop_early() else "completed"
@@ -191,12 +192,31 @@ class Trainer:
         if not self.data.tests:
             return
         started, step = time.perf_counter(), self.state.step
-        result = evaluate(self.task, self.data.tests, self.inference)
-        check_metric_names(self.config, self.task, result.metrics)
+        with self.keeping_updates():
+            result = evaluate(self.task, self.data.tests, self.inference)
+            check_metric_names(self.config, self.task, result.metrics)
+            self.recorder.evaluation(step, self.schedule.epoch(step), result.metrics, time.perf_counter() - started)
+            self.recorder.samples(step, result.worst_rows, result.generations, list(map(asdict, result.tables)))
         self.state.add_evaluation(result.metrics, self.task.headline, self.task.higher_is_better)
-        self.recorder.evaluation(step, self.schedule.epoch(step), result.metrics, time.perf_counter() - started)
-        self.recorder.samples(step, result.worst_rows, result.generations, list(map(asdict, result.tables)))
         self.gather_votes()
+
+    @contextmanager
+    def keeping_updates(self) -> Iterator[None]:
+        """A failure inside loses no training. Several ranks save ahead, since one that fails leaves the rest stuck."""
+        if self.world.size > 1 and self.has_unsaved_updates():
+            self.checkpointer.save(self.state, timed=True)
+        try:
+            yield
+        except Interrupted:
+            raise
+        except Exception:
+            if self.has_unsaved_updates():
+                self.checkpointer.save(self.state, timed=True)
+                logger.info("Step %d is saved. Once the fault is mended, go on with --resume.", self.state.step)
+            raise
+
+    def has_unsaved_updates(self) -> bool:
+        return self.state.step > 0 and self.checkpointer.saved_step != self.state.step
 
     def save(self, timed: bool = False) -> None:
         started = time.perf_counter()

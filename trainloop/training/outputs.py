@@ -9,6 +9,7 @@ from trainloop.checkpoint.atomic import explaining_write_errors, write_file
 from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
+from trainloop.errors import describe
 from trainloop.monitor.metrics import Event, MetricsFile
 from trainloop.monitor.profiler import Profiler
 from trainloop.monitor.progress import Progress
@@ -26,9 +27,8 @@ class Outputs:
         self.folder = folder
         self.metrics = MetricsFile(folder.metrics)
         self._next_report = 0.0
-        with explaining_write_errors(folder.path):
-            trackers = Trackers(config, folder.path, first_step, state.tracker_runs)
-        self.displays: list[Any] = [Progress(first_step, total_steps), trackers]
+        self.trackers = Trackers(config, folder.path, first_step, state.tracker_runs)
+        self.displays: list[Any] = [Progress(first_step, total_steps)]
         self.profiler = None
         if config.run.profile:
             self.profiler = Profiler(folder.path / "profile.json", first_step, total_steps)
@@ -37,6 +37,7 @@ class Outputs:
     def __call__(self, event: Event) -> None:
         with explaining_write_errors(self.folder.metrics):
             self.metrics(event)
+        self.trackers(event)
         with explaining_write_errors(self.folder.path):
             for display in self.displays:
                 display(event)
@@ -45,7 +46,7 @@ class Outputs:
             self._write_report()
 
     def finish(self, summary: dict[str, Any]) -> dict[str, Any]:
-        self.close()
+        self._close_displays()
         if self.profiler:
             summary = summary | {"costliest_operators": self.profiler.operators}
         if warning := replace(read_run(self.folder.path), summary=summary).warning():
@@ -53,15 +54,23 @@ class Outputs:
             summary = summary | {"warning": warning}
         self.folder.write_summary(summary)
         self._write_report()
+        self.trackers.close(summary["status"])
         return summary
 
     def close(self) -> None:
+        """For a run that could not even `finish`."""
+        self._close_displays()
+        self.trackers.close("failed")
+
+    def _close_displays(self) -> None:
         while self.displays:
             self.displays.pop().close()
 
     def _write_report(self) -> None:
         """It reads all events so far, so it is rewritten more rarely as the run grows."""
         started = time.monotonic()
-        run = read_run(self.folder.path)
-        write_file(self.folder.path / "report.html", render_runs([run]))
+        try:
+            write_file(self.folder.path / "report.html", render_runs([read_run(self.folder.path)]))
+        except Exception as error:  # `trainloop report` can make it again, so it is not worth a run
+            logger.warning("report.html is not up to date: %s", describe(error))
         self._next_report = started + (time.monotonic() - started) / REPORT_SHARE

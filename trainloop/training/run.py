@@ -15,6 +15,7 @@ import torch
 from trainloop.checkpoint.compatibility import check_identity, check_settings, with_saved_dropout
 from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.format import Manifest
+from trainloop.checkpoint.lock import locked
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
 from trainloop.config.resolve import Surroundings, resolve, with_fitting_warmup
@@ -27,6 +28,7 @@ from trainloop.errors import TrainingError, UsageError, describe
 from trainloop.models.flops import peak_flops
 from trainloop.models.given import usable_afterwards
 from trainloop.models.lora.guard import get_number_of_params
+from trainloop.models.pretrained import PretrainedModel
 from trainloop.monitor.metrics import to_json
 from trainloop.monitor.progress import configure_logging
 from trainloop.monitor.recorder import Recorder, RedactingRecorder, Sink
@@ -87,7 +89,7 @@ class Run:
             if self.run_id is None:  # a supervisor ends the other ranks itself
                 self.cleanup.enter_context(failing_together(self.world, self._record_failure))
             if self.world.is_main:
-                until_the_end.enter_context(self.folder.locked())
+                until_the_end.enter_context(locked(self.folder.path))
             try:
                 trainer = self._set_up(launch)
                 if trainer is None:
@@ -177,7 +179,12 @@ class Run:
         config, world = task.config, self.world
         torch.manual_seed(config.optim.seed)
         budget = task.load(engine.setup, data)
-        settled = {"chat_date": config.data.chat_date, "ctx_len": config.data.ctx_len, "compile": engine.setup.compiles}
+        settled = {
+            "chat_date": config.data.chat_date,
+            "ctx_len": config.data.ctx_len,
+            "compile": engine.setup.compiles,
+            "commits": _commits(task),
+        }
         description: dict[str, Any] = {
             "settings": config.run_shaping_settings() | settled,
             "encoding_version": ENCODING_VERSION,
@@ -191,6 +198,7 @@ class Run:
         if config.objects.given():
             _check_ranks_agree(world, data.fingerprints() | task.identity())
         engine.prepare(task)
+        world.limit_collectives()  # the engine may have made groups of its own
         engine.check_prepared(task)
         engine.tune_process(budget.is_tight)
 
@@ -253,6 +261,12 @@ class Run:
             else:
                 status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
                 self.outputs.finish(summarise(self.trainer, status) | {"error": describe(error)})
+
+
+def _commits(task: Task) -> dict[str, str]:
+    """By name, the version of each model from the hub. A resume loads the same, wherever its branch has moved."""
+    sources = [module.source for module in task.modules() if isinstance(module, PretrainedModel)]
+    return {source.name: source.revision for source in sources if source.revision}
 
 
 def _check_best_metric(trainer: Trainer) -> None:

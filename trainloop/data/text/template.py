@@ -27,6 +27,8 @@ _CALL = {
     "content": "",
     "tool_calls": [{"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {"a": PROBE}}}],
 }
+# What llama.cpp hands every template unasked.
+_SET_BY_SERVERS = {"date_string": PROBE, "datetime": PROBE, "enable_thinking": True}
 _RESULT = {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": "trainloop_result"}
 
 
@@ -85,6 +87,7 @@ class Template:
     def standalone(self, system_prompt: str | None) -> str:
         """Jinja that renders alike for a server, which knows nothing of the run's variables, date or system prompt."""
         lines = [f"{{%- set {name} = {_literal(value)} -%}}" for name, value in self.variables.items()]
+        lines += [f"{{%- set {name} = trainloop_undefined -%}}" for name in self._changed_by_servers()]
         if system_prompt:
             opening = _literal([{"role": "system", "content": system_prompt}])
             lines += [
@@ -93,6 +96,15 @@ class Template:
                 "{%- endif -%}",
             ]
         return self._pinned_date + "\n".join([*lines, self.tokenizer.get_chat_template(self.default)])
+
+    def _changed_by_servers(self) -> list[str]:
+        """Variables that the run left undefined, and with which a server would get another prompt."""
+        names = []
+        for name, value in _SET_BY_SERVERS.items():
+            as_served = Template(self.tokenizer, {name: value} | self.variables, self.date, self.eyes)
+            if as_served.scaffolding() != self.scaffolding():
+                names.append(name)
+        return names
 
     def _render(self, messages: list[Message], prompt: bool = False, tools: list[Any] | None = None) -> str:
         try:

@@ -1,17 +1,16 @@
 """From an export to a folder that llama.cpp or Ollama runs: merge, convert, verify, quantise, and verify again."""
 
 import logging
-import shlex
 import shutil
 import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from trainloop.checkpoint.atomic import publishing
 from trainloop.errors import BadRow, TrainingError, UsageError, abridge
 from trainloop.export.exported import Export
-from trainloop.export.merging import merge
-from trainloop.export.serving import gguf_model, gguf_vocabulary
+from trainloop.export.merging import Standalone, merge
+from trainloop.export.serving import gguf_model, gguf_vocabulary, their_converter
+from trainloop.export.serving.dropped_keys import dropped_keys
 from trainloop.export.serving.modelfile import modelfile
 from trainloop.export.serving.prompting import Prompt, Prompting
 from trainloop.export.serving.runtimes import CONTEXT, GGUF, MODELFILE, LlamaCpp, Ollama, Server, running
@@ -21,67 +20,83 @@ logger = logging.getLogger(__name__)
 
 RUNTIMES: dict[str, type[Server]] = {"gguf": LlamaCpp, "ollama": Ollama}
 QUANTISER = "llama-quantize"
-OLLAMAS_CONTEXT = 4096  # its default
 
 
-def convert(
-    export: Export, to: str, target: Path, quantisation: str | None, own_prompts: list[Prompt] | None
-) -> list[str]:
-    """Returns what the runtime has shown, in sentences. If `own_prompts` is None, nothing is verified."""
-    runtime = RUNTIMES[to]
-    _refuse_unsupported(export, target)
-    if quantisation and not shutil.which(QUANTISER) and not (runtime is Ollama and Ollama.is_installed()):
-        raise UsageError(f"--quantize needs {QUANTISER}. Install llama.cpp, or drop the flag.")
+class Conversion:
+    """Building one refuses what cannot work, before any weights are read."""
 
-    merged = merge(export)
-    prompting, config = Prompting(merged), merged.model.config
-    context = gguf_model.context_length(config)
-    if context < config.max_position_embeddings:
-        logger.warning("The runtimes have no sliding window for this family, so its context is %d tokens.", context)
-    verifier = None
-    if own_prompts is not None and runtime.is_installed():
-        prompts = _that_fit([*own_prompts, *standard_prompts(prompting)], prompting, min(context, CONTEXT))
-        verifier = Verifier(merged.model, prompting, prompts) if prompts else None
+    def __init__(self, export: Export, to: str, quantisation: str | None, script: Path | None) -> None:
+        """`script` is llama.cpp's converter, to run instead of ours."""
+        self.export, self.runtime, self.quantisation, self.script = export, RUNTIMES[to], quantisation, script
+        if script is None:
+            _refuse_unsupported(export)
+        if quantisation and not shutil.which(QUANTISER) and not (self.runtime is Ollama and Ollama.is_installed()):
+            raise UsageError(f"--quantize needs {QUANTISER}. Install llama.cpp, or drop the flag.")
 
-    findings = []
-    with publishing(target, then="export again") as draft:
-        gguf_model.write_gguf(merged.model, prompting, target.name, draft / GGUF)
-        if runtime is Ollama:
-            wanted = max(OLLAMAS_CONTEXT, export.settings.get("ctx_len") or 0)
-            (draft / MODELFILE).write_text(modelfile(prompting, GGUF, min(context, wanted)), encoding="utf-8")
-        if verifier:
-            with running(runtime, draft, prompting) as server:
-                agreement = verifier.check(server)
-            if agreement.faults:
-                raise TrainingError(
-                    f"{runtime.name} does not run the converted model as it was trained, so nothing was written. "
-                    f"{agreement}\n  {abridge(agreement.faults, 3, chr(10) + '  ')}\n"
-                    "Update the runtime, or add --no-verify to keep the files anyway."
-                )
-            findings.append(f"Verified with {runtime.name}: {agreement}")
+    def write(self, folder: Path, name: str, own_prompts: list[Prompt] | None) -> list[str]:
+        """Returns what the runtime has shown, in sentences. If `own_prompts` is None, nothing is verified."""
+        merged, runtime = merge(self.export), self.runtime
+        prompting = Prompting(merged)
+        context = self._write_files(merged, prompting, folder, name)
+
+        findings, verifier = [], None
+        if own_prompts is not None and not runtime.is_installed():
+            findings.append(f"It is not verified, because {runtime.program} is not installed.")
         elif own_prompts is not None:
-            reason = "no prompt fits its context" if runtime.is_installed() else f"{runtime.program} is not installed"
-            findings.append(f"It is not verified, because {reason}.")
+            prompts = _that_fit([*own_prompts, *standard_prompts(prompting)], prompting, min(context, CONTEXT))
+            verifier = Verifier(merged.model, prompting, prompts) if prompts else None
+            findings.append(self._verify(verifier, folder, prompting))
 
-        if quantisation:
-            _quantise(draft, quantisation, prompting)
-        if quantisation and verifier:
-            with running(runtime, draft, prompting) as server:
-                findings.append(f"After quantising to {quantisation}: {verifier.check(server)}")
-    return findings
+        if self.quantisation:
+            _quantise(folder, self.quantisation, prompting)
+        if self.quantisation and verifier:
+            with running(runtime, folder, prompting) as server:
+                findings.append(f"After quantising to {self.quantisation}: {verifier.check(server)}")
+        if self.export.settings.get("with_images"):
+            findings.append("The file holds the language model alone, and reads no images.")
+        return findings
+
+    def _write_files(self, merged: Standalone, prompting: Prompting, folder: Path, name: str) -> int:
+        """Returns the context length."""
+        context = self.export.source.context_length(None, default=2**31)
+        if window := gguf_model.unsupported_window(merged.model.config):
+            logger.warning("The runtimes have no sliding window for this family, so its context is %d tokens.", window)
+            context = window
+        if self.script:
+            their_converter.write_gguf(self.script, merged, prompting, name, folder / GGUF)
+        else:
+            gguf_model.write_gguf(merged.model, prompting, name, folder / GGUF)
+        if self.runtime is Ollama:
+            trained_length = min(context, self.export.settings.get("ctx_len") or 0)
+            (folder / MODELFILE).write_text(modelfile(prompting, GGUF, trained_length), encoding="utf-8")
+        return context
+
+    def _verify(self, verifier: Verifier | None, folder: Path, prompting: Prompting) -> str:
+        if verifier is None:
+            return "It is not verified, because no prompt fits its context."
+        with running(self.runtime, folder, prompting) as server:
+            agreement = verifier.check(server)
+        if agreement.faults:
+            faults = abridge(agreement.faults, 3, "\n  ")
+            raise TrainingError(
+                f"{self.runtime.name} does not run the converted model as it was trained, so nothing was written. "
+                f"{agreement}\n  {faults}\nUpdate the runtime, or add --no-verify to keep the files anyway."
+            )
+        return f"Verified with {self.runtime.name}: {agreement}"
 
 
-def _refuse_unsupported(export: Export, target: Path) -> None:
+def _refuse_unsupported(export: Export) -> None:
+    config = export.source.config
     tokenizer = export.source.tokenizer(export.adapter.tokenizer_folder if export.adapter else None)
-    if what := gguf_model.unsupported(export.source.config) or gguf_vocabulary.unsupported(tokenizer):
-        folder, commands = shlex.quote(export.base_name), []
-        if export.adapter or export.checkpoint:
-            folder = shlex.quote(f"{target}-merged")
-            commands.append(f"trainloop merge {shlex.quote(export.name)} --output-dir {folder}")
-        commands.append(f"python convert_hf_to_gguf.py {folder} --outfile {GGUF}")
+    if what := gguf_model.unsupported(config) or gguf_vocabulary.unsupported(tokenizer):
         raise UsageError(
-            f"trainloop converts Llama, Mistral, Qwen 2 and 3 and SmolLM, but not {what}. "
-            "Use the converter in llama.cpp's repository:" + "".join(f"\n  {command}" for command in commands)
+            f"trainloop converts Llama, Mistral, Qwen 2 and 3 and SmolLM, but not {what}. Clone llama.cpp's "
+            "repository, and add --converter llama.cpp/convert_hf_to_gguf.py."
+        )
+    if keys := dropped_keys(config):
+        raise UsageError(
+            f"The config of {export.base_name} sets {abridge(keys)}, which the runtimes would not follow, so they "
+            "would run another model. Serve it with vLLM or transformers, after `trainloop merge`."
         )
 
 

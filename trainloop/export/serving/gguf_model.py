@@ -53,17 +53,23 @@ def write_gguf(model: Any, prompting: Prompting, name: str, path: Path) -> None:
             tensor = tensor.half()
         writer.add_tensor(names.get_name(own_name, try_suffixes=(".weight", ".bias")) or own_name, tensor.numpy())
 
+    finish(writer)
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def context_length(config: Any) -> int:
+def unsupported_window(config: Any) -> int | None:
     """For these families llama.cpp has no sliding window, so it is exact only within one."""
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
-    window = getattr(config, "sliding_window", None) if "sliding_attention" in layer_types else None
-    return min(config.max_position_embeddings, window or config.max_position_embeddings)
+    if config.model_type not in ARCHITECTURES or "sliding_attention" not in layer_types:
+        return None
+    window = getattr(config, "sliding_window", None)
+    return window if window and window < config.max_position_embeddings else None
 
 
 def _head_size(config: Any) -> int:
@@ -72,7 +78,7 @@ def _head_size(config: Any) -> int:
 
 def _write_sizes(writer: gguf.GGUFWriter, config: Any) -> None:
     writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(context_length(config))
+    writer.add_context_length(unsupported_window(config) or config.max_position_embeddings)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -92,7 +98,8 @@ def _write_rope(writer: gguf.GGUFWriter, model: Any) -> None:
         writer.add_tensor("rope_freqs.weight", (unscaled / model.model.rotary_emb.inv_freq).float().numpy())
     if rope["rope_type"] in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
-        writer.add_rope_scaling_factor(rope["factor"])
+        stretch = rope["factor"] or model.config.max_position_embeddings / rope["original_max_position_embeddings"]
+        writer.add_rope_scaling_factor(stretch)
     if rope["rope_type"] == "yarn":
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
 

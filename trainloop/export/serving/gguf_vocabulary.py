@@ -44,8 +44,16 @@ def write_vocabulary(writer: gguf.GGUFWriter, prompting: Prompting, size: int) -
         writer.add_tokenizer_pre(str(_splitter(rules)))
         writer.add_token_merges([" ".join(merge) for merge in merges])
 
-    for token_id in tokenizer.added_tokens_decoder.keys() & range(size):
-        kinds[token_id] = gguf.TokenType.CONTROL if token_id in prompting.control_ids else gguf.TokenType.USER_DEFINED
+    write_prompting(writer, prompting, tokens, kinds)
+
+
+def write_prompting(writer: gguf.GGUFWriter, prompting: Prompting, tokens: list[str], kinds: list[Any]) -> None:
+    """The tokens with those that were added, the stops and the template: all that a run may have changed."""
+    for token_id, token in prompting.tokenizer.added_tokens_decoder.items():
+        if token_id < len(tokens):
+            is_control = token_id in prompting.control_ids
+            tokens[token_id] = token.content
+            kinds[token_id] = gguf.TokenType.CONTROL if is_control else gguf.TokenType.USER_DEFINED
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
     _write_special_tokens(writer, prompting)

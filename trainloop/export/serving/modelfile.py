@@ -1,4 +1,7 @@
-"""Ollama's Modelfile. Ollama reads no Jinja, so a Go template is built from what ours writes around messages."""
+"""Ollama's Modelfile, with a Go template that is built from what ours writes around messages.
+
+Ollama before 0.30 reads no other. Later ones take the GGUF's Jinja instead, if that mentions tools or reasoning.
+"""
 
 import json
 import re
@@ -7,6 +10,7 @@ from string import Template
 from trainloop.errors import BadRow, UsageError
 from trainloop.export.serving.prompting import Prompting
 
+SMALLEST_DEFAULT_CONTEXT = 4096  # Ollama raises it on a larger GPU, unless the Modelfile names one
 _MARK = "trainloop_{}_mark"
 _CHAT = Template("""\
 {{- $$first := true }}
@@ -22,7 +26,7 @@ _CHAT = Template("""\
 {{- end }}""")
 
 
-def modelfile(prompting: Prompting, gguf_name: str, context_length: int) -> str:
+def modelfile(prompting: Prompting, gguf_name: str, trained_length: int) -> str:
     """Ollama would otherwise sample, and penalise repetition. With these parameters it answers as it was evaluated."""
     template = _chat_template(prompting) if prompting.chat else "{{ .Prompt }}" + _printing(prompting.suffix)
     lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""']
@@ -32,7 +36,9 @@ def modelfile(prompting: Prompting, gguf_name: str, context_length: int) -> str:
         lines.append(f'SYSTEM """{system}"""')
     stops = [prompting.tokenizer.decode(token) for token in prompting.stop_ids]
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if re.fullmatch(r'[^\s"]+', stop)]
-    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1", f"PARAMETER num_ctx {context_length}"]
+    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
+    if trained_length > SMALLEST_DEFAULT_CONTEXT:
+        lines.append(f"PARAMETER num_ctx {trained_length}")
     return "\n".join(lines) + "\n"
 
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import requests
 
+from trainloop.checkpoint.atomic import ASIDE
 from trainloop.errors import TrainingError
 from trainloop.export.serving.prompting import Prompt, Prompting
 
@@ -153,18 +154,22 @@ class Ollama(Server):
 
     def ask(self, prompt: Prompt, max_new_tokens: int) -> Reply:
         route, content = ("/api/generate", "prompt") if isinstance(prompt, str) else ("/api/chat", "messages")
-        request: dict[str, Any] = {"model": "exported", "stream": False, content: prompt}
-        result = self.post(route, **request, options={"num_predict": max_new_tokens})
-        rendered = self.post(route, **request, _debug_render_only=True)["_debug_info"]["rendered_template"]
-        text = result["response"] if isinstance(prompt, str) else result["message"]["content"]
-        return Reply(self._tokenize(rendered), text, result.get("done_reason") == "stop", result["done"])
+        rendered = self._request(route, 1, **{content: prompt}, _debug_render_only=True)
+        text = rendered["_debug_info"]["rendered_template"]
+        # Raw, since the chat route may take reasoning and tool calls out of the answer.
+        result = self._request("/api/generate", max_new_tokens, prompt=text, raw=True)
+        return Reply(self._tokenize(text), result["response"], result.get("done_reason") == "stop", result["done"])
+
+    def _request(self, route: str, max_new_tokens: int, **body: Any) -> dict[str, Any]:
+        options = {"num_predict": max_new_tokens, "num_ctx": CONTEXT}
+        return self.post(route, model="exported", stream=False, options=options, **body)
 
     def _tokenize(self, text: str) -> list[int]:
         """Ollama has no call for this. But a reply's `context` starts with the prompt's tokens, less any BOS."""
         # What follows the text must not merge with its end, so a stop token does.
         stop = self.prompting.stop_ids[0]
         request = {"prompt": text + self.prompting.tokenizer.decode(stop), "template": "{{ .Prompt }}"}
-        result = self.post("/api/generate", model="exported", stream=False, options={"num_predict": 1}, **request)
+        result = self._request("/api/generate", 1, **request)
         opening = self.prompting.text.opening_ids if self.prompting.adds_bos else []
         return (opening + result["context"])[: result["prompt_eval_count"] - 1]
 
@@ -172,7 +177,7 @@ class Ollama(Server):
 @contextmanager
 def running(kind: type[Server], folder: Path, prompting: Prompting) -> Iterator[Any]:
     """The scratch folder is beside `folder`, since Ollama copies the model into it."""
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".runtime-") as scratch:
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f"{ASIDE}runtime-") as scratch:
         server = kind(folder, prompting, Path(scratch))
         with Path(scratch, "log").open("wb") as log:
             streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}

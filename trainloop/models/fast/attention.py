@@ -65,7 +65,7 @@ def packed_attention(
             return _attend_in_groups(module, query, key, value, layout, options)
         return attend_row_by_row(module, query, key, value, layout, options, "blocked_attention" in extras)
 
-    if sequence_group is None:
+    if sequence_group is None or key_values:  # a rank that samples has its prompts whole
         return attend(module, query, key, value), None
     return attend_across_ranks(attend, sequence_group, sum(layout.lengths), module, query, key, value), None
 

@@ -1,6 +1,5 @@
 """Opens a saved LoRA adapter. Every key must fit: peft would only warn, and go on with a no-op."""
 
-import logging
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +12,6 @@ from safetensors.torch import load_file
 from trainloop.config.files import read_json_object
 from trainloop.errors import UsageError, abridge, reading
 from trainloop.models.integrity import read_record, verify_export
-
-logger = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -47,16 +44,14 @@ class SavedAdapter:
         self.options = read_json_object(self.folder / CONFIG)
         self.tokenizer_folder = self.folder if (self.folder / "tokenizer_config.json").is_file() else None
 
-    def warn_if_other_base(self, name: str, fingerprint: str) -> None:
+    def has_other_base(self, fingerprints: dict[str, str | None]) -> bool:
         """Another model of the same shape takes the adapter without complaint, and answers badly."""
-        if self._base_fingerprint not in (None, fingerprint):
-            logger.warning(
-                "%s has other weights than the base model that the adapter %s was trained on, which is %s. "
-                "Check --model-name.",
-                name,
-                self.folder,
-                self.options.get("base_model_name_or_path"),
-            )
+        trained_on = read_record(self.folder) | {"base_fingerprint": self._base_fingerprint}
+        return any(value and trained_on.get(name) not in (None, value) for name, value in fingerprints.items())
+
+    def describe_other_base(self, name: str) -> str:
+        trained_on = self.options.get("base_model_name_or_path")
+        return f"{name} has other weights than the base model that the adapter was trained on, which is {trained_on}."
 
     @cached_property
     def _base_fingerprint(self) -> str | None:
