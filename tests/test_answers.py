@@ -53,6 +53,7 @@ def taught(runs):
         (equal_in_math, r"So it is $\boxed{\sqrt{50}}$.", r"5\sqrt{2}", 1),
         (equal_in_math, "5", r"5\sqrt{2}", 0),
         (equal_in_math, "The answer is 0.375", r"\frac{3}{8}", 1),
+        (equal_in_math, "0.00001", "1e-05", 1),
         (equal_in_math, "(4, 3)", "(3, 4)", 0),
         (equal_in_math, "7", "no idea at all", None),
         (scores.json_equal, '{"b": [1.0], "a": null}', '{"a":null,"b":[1]}', 1),

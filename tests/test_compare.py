@@ -211,3 +211,11 @@ def test_each_tasks_own_metric_has_an_interval(runs, command, task, metric, base
     table = command("compare", run.path, "--max-new-tokens", 2, "--keep-seen-test-rows")
     value = json.loads(command("evaluate", run.path, "--max-new-tokens", 2, "--keep-seen-test-rows"))[metric]
     assert re.search(rf"\n{metric} +{baseline}.*\n? +\S+ +{value:.4g} +\S+ +\S+ to \S+ ", table)
+
+
+def test_runs_are_scored_with_the_baselines_beta(runs, command):
+    weak, strong = (set_up(runs, "dpo", kl_beta=beta).baseline().path for beta in (0.1, 0.5))
+    flags = ["compare", strong, "--baseline", weak, "--json"]
+    loss = json.loads(command(*flags))[str(strong)]["eval_loss"]
+    assert loss == json.loads(command(*flags, "--kl-beta", 0.1))[str(strong)]["eval_loss"]
+    assert loss != json.loads(command(*flags, "--kl-beta", 0.5))[str(strong)]["eval_loss"]

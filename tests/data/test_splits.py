@@ -196,3 +196,48 @@ def test_a_resume_on_other_rows_remembers_both_and_a_new_run_forgets(runs, comma
     assert json.loads(command("evaluate", run.path, "--test-path", first))["training_rows_scored"] == 4
     runs.train(train_path=second, test_path=None, overwrite=True)
     assert "training_rows_scored" not in json.loads(command("evaluate", run.path, "--test-path", first))
+
+
+def exchanges(*texts):
+    return {"messages": [said(("user", "assistant")[index % 2], text)[0] for index, text in enumerate(texts)]}
+
+
+def test_chats_that_branch_off_from_one_exchange_stay_together(runs):
+    rows = [exchanges(f"cat {number}", "sat", more, "yes") for number in range(12) for more in ("dog", "red", "one")]
+    (train,), (test,) = sides(runs, rows)
+    assert len(test) == 9 and not {row // 3 for row in train} & {row // 3 for row in test}
+
+
+def test_a_stock_greeting_ties_nothing(runs):
+    rows = [exchanges("Hello" if number % 2 else f"a {number}", "yes", f"cat {number}", "no") for number in range(40)]
+    _, (test,) = sides(runs, rows)
+    assert len(test) == 10 and {row % 2 for row in test} == {0, 1}
+
+
+def test_a_test_chat_that_holds_a_trained_exchange_is_left_out(runs):
+    tests = [exchanges("cat", "sat", "dog", "ran"), exchanges("tree", "sat", "dog", "ran")]
+    settings = {"test_size": None, "test_path": runs.file("test.jsonl", tests)}
+    assert sides(runs, [exchanges("cat", "sat")], **settings)[1] == [[1]]
+
+
+def test_training_rows_are_known_under_another_prompt_template(runs, command):
+    rows = [{"prompt": f"cat {number}", "completion": " sat"} for number in range(8)]
+    run = runs.train(train_path=runs.file("train.jsonl", rows[:5]), as_test=True)
+    flags = ["--test-path", runs.file("all.jsonl", rows), "--prompt-template", "Ask: {prompt}\nSay:"]
+    assert json.loads(command("evaluate", run.path, *flags))["training_rows_left_out"] == 5
+
+
+def test_a_resume_with_more_rows_scores_none_that_it_has_trained_on(runs):
+    rows = [{"prompt": f"cat {number}", "completion": " sat"} for number in range(40)]
+    settings = {"test_path": None, "test_size": 0.25, "allow_changes": True, "resume": True}
+    run = runs.train(train_path=runs.file("few.jsonl", rows[:24]), max_steps=1, **settings)
+    held_out = run.path / "held_out.jsonl"
+    trained = [row for row in rows[:24] if json.dumps(row) not in held_out.read_text()]
+    runs.train(train_path=runs.file("more.jsonl", rows), max_steps=2, **settings)
+    scored = list(map(json.loads, held_out.read_text().splitlines()))
+    assert not [row for row in scored if row in trained] and run.summary["training_rows_left_out"] == 10 - len(scored)
+    assert not list(run.path.glob("edited*"))
+
+    held_out.write_text("corrected by hand")
+    runs.train(train_path=runs.file("more.jsonl", rows), max_steps=3, **settings)
+    assert (run.path / "edited-held_out.jsonl").read_text() == "corrected by hand"

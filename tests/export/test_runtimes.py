@@ -172,7 +172,8 @@ def test_each_family_answers_and_stops_in_the_runtime_as_it_does_here(runs, base
     if name in ("llama 2", "llama 3"):
         settings = {"system_prompt": "Be kind."}
     output = command("export", taught(runs, base, name, **settings).path, "--to", to, "--output-dir", tmp_path / "out")
-    assert "6 of 6 prompts have the same token ids" in output and " 0 of " not in output, output
+    count = 5 if name == "mistral_v3" else 6  # it takes no system prompt
+    assert f"{count} of {count} prompts have the same token ids" in output and " 0 of " not in output, output
 
 
 @pytest.mark.slow

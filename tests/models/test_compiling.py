@@ -1,6 +1,8 @@
 """Packs in a few sizes, and compiled blocks. Most tests trace the blocks as the compiler does, but make no kernels."""
 
+import os
 import random
+import re
 
 import peft
 import pytest
@@ -209,3 +211,24 @@ def test_real_kernels_give_the_same_run_on_two_ranks(runs, two_ranks, backend):
     run = two_ranks.train(runs, "run", lora_config=LORA, compile=True, **BACKENDS[backend])
     assert_same_run(run, runs.baseline(lora_config=LORA))
     assert ("compile" in run.summary["route"]) == (backend != "zero3")
+
+
+def test_an_adapter_with_dropout_compiles_and_the_compiler_is_left_as_it_was(runs, traced, tmp_path):
+    torch._dynamo.config.optimize_ddp = True
+    settings = {"lora_config": LORA | {"lora_dropout": 0.1}, "cache_dir": tmp_path / "cache"}
+    with injected("stop", [1]):
+        run = runs.train(compile=True, deterministic=True, **settings)
+    assert "compile" in run.summary["route"] and any("rand_like" in graph.print_readable(False) for graph in traced)
+    assert torch._dynamo.config.optimize_ddp and str(tmp_path) not in os.environ["TORCHINDUCTOR_CACHE_DIR"]
+    stored = (runs.train(resume=True, **settings).path / "config.yaml").read_text()
+    assert "compile: true" in stored and "deterministic: true" in stored
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "reason"), [("gemma2", None, "capped"), ("llama", {"use_dora": True}, "DoRA")]
+)
+def test_what_cannot_be_compiled_is_said_in_words(runs, model_folder, capsys, family, lora, reason):
+    run = runs.train(model_name=model_folder(family), lora_config=lora and LORA | lora, compile=True, as_test=True)
+    assert (
+        re.search(f"is not compiled, as .*{reason}", capsys.readouterr().err) and "compile" not in run.summary["route"]
+    )

@@ -44,8 +44,8 @@ def test_a_pair_gives_the_run_of_one_process_or_is_refused_at_the_start(runs, tw
         set_up(runs, task, **settings)
 
     if "split" in layout and task in CANNOT_SPLIT_ROWS:
-        outcomes = two_ranks.run(runs.settings(**LAYOUTS[layout]))
-        assert all(outcome.startswith("UsageError") and "--sequence-parallel" in outcome for outcome in outcomes)
+        with pytest.raises(AssertionError, match=r"UsageError: --sequence-parallel"):
+            two_ranks.train(runs, "run", **LAYOUTS[layout])
         assert not (runs["run"].path / "metrics.jsonl").exists()
         return
     run, alone = two_ranks.train(runs, "run", **LAYOUTS[layout]), runs.baseline()

@@ -19,7 +19,9 @@ from tests.tasks.rows import labelled, set_up, text
 from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.models.classifier.unpadding import Unpadding, attend_side_by_side, unpadded_attention
+from trainloop.tasks.classification.metrics import macro_f1
 from trainloop.tasks.find import prepare_task
+from trainloop.tasks.row_metrics import Answer
 
 CLASSES = ["blue", "green", "red"]
 
@@ -205,8 +207,11 @@ def test_labels_as_tables_hold_them(runs, tmp_path, capsys, cells, listing, warn
         (["red", "blue"], ["red", "blu"], "test.jsonl:2: the label 'blu' is not among .* Did you mean blue"),
         (["red", "blue"], [["red", "blue"]], "test.jsonl:1: the row has 2 labels"),
         (["red", "red"], ["red"], "only the label red"),
-        (["Spam", "spam", "ham"], ["ham"], r"case or spaces: 'Spam' \(1 rows\) and 'spam' .*--label-names"),
-        (["a b", "a  b", "c"], ["c"], "differ only in case or spaces"),
+        (["Spam", "spam", "ham"], ["ham"], r"case, spaces or form: 'Spam' \(1 rows\) and 'spam' .*--label-names"),
+        (["a b", "a  b", "c"], ["c"], "differ only in case, spaces or form"),
+        (["café", "cafe\u0301", "c"], ["c"], r"form: 'cafe\\u0301' .* and 'caf\\xe9'"),
+        (["a", "a\u200b", "c"], ["c"], "differ only in"),
+        (["1", "1.00", "2"], ["2"], "differ only in"),
     ],
 )
 def test_labels_that_do_not_fit_are_refused(runs, train, test, message):
@@ -270,3 +275,11 @@ def test_the_attention_for_gpus_equals_that_for_cpus():
     packed = torch.randn(3, 1, 2, 7, 4).unbind()
     found = attend_side_by_side(torch.nn.functional.scaled_dot_product_attention, unpadding, *packed)
     torch.testing.assert_close(found, unpadded_attention(None, *packed, None, unpadding)[0])
+
+
+def test_macro_f1_is_a_mean_over_the_classes_of_the_test_rows():
+    expected, found = ["red"] * 5 + ["blue"] * 4, ["red"] * 4 + ["rare", "blue", "blue", "blue", "odd"]
+    pairs = zip(expected, found, strict=True)
+    answers = [Answer(0, "", "", "", "", details={"expected": one, "predicted": other}) for one, other in pairs]
+    value = macro_f1({"odd": 0, "red": 1, "blue": 2, "rare": 3}).over_answers(answers)
+    assert value == pytest.approx(metrics.f1_score(expected, found, average="macro", labels=["red", "blue"]))

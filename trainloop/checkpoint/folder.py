@@ -1,16 +1,17 @@
 """The output folder: who may write to it, what in it is trainloop's, and what a start changes in it."""
 
+import hashlib
 import json
 import logging
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from trainloop.checkpoint.atomic import ASIDE, explaining_write_errors, tidy, write_file
+from trainloop.checkpoint.atomic import ASIDE, explaining_write_errors, free_name, tidy, write_file
 from trainloop.checkpoint.checkpoints import Checkpoints
 from trainloop.checkpoint.exports import fault_in_export, remove_export
 from trainloop.checkpoint.lock import LOCK, MADE_BY_THE_DISK
@@ -103,9 +104,7 @@ class OutputFolder:
         self.write_summary(steps | record.get("results", {}))
         return record["step"]
 
-    def start(
-        self, config: Config, state: TrainState | None, run_id: str | None, files: dict[str, bytes | Iterable[str]]
-    ) -> None:
+    def start(self, config: Config, state: TrainState | None, run_id: str | None, files: dict[str, bytes]) -> None:
         """Make the folder match the point that the run starts from: `state`, or the very beginning.
 
         A crash may follow any step of this, so the order is such that what is left still resumes as one run.
@@ -114,6 +113,8 @@ class OutputFolder:
         self.refuse_links(wanted)
         self._refuse_to_replace([name for name in wanted - ours if os.path.lexists(self.path / name)])
         with explaining_write_errors(self.path, then="run again"):
+            if HELD_OUT in ours and not _reads(config, self.path / HELD_OUT):
+                self._keep_edited_rows(files.get(HELD_OUT))
             self._write_marker(run_id, ours)
             if config.run.overwrite:
                 remove_export(self.model)
@@ -134,7 +135,8 @@ class OutputFolder:
                     (self.path / name).unlink(missing_ok=True)
             if state is None and "tensorboard" in ours:
                 self._remove_tensorboard_events()
-            self._write_marker(run_id, wanted | {name for name in ours if os.path.lexists(self.path / name)})
+            present = {name for name in ours if os.path.lexists(self.path / name)}
+            self._write_marker(run_id, wanted | present, files.get(HELD_OUT))
 
             events = [event for event in read_events(self.metrics) if state and _happened(event, state)]
             warn_of_missing_steps(self.metrics, events, state.step if state else 0)
@@ -152,8 +154,19 @@ class OutputFolder:
             return set(SOMETIMES_WRITTEN) - {HELD_OUT}
         return {name for name in SOMETIMES_WRITTEN if name in listed}
 
-    def _write_marker(self, run_id: str | None, optional_outputs: set[str]) -> None:
-        write_file(self.path / MARKER, json.dumps({"run_id": run_id, "files": sorted(optional_outputs)}))
+    def _write_marker(self, run_id: str | None, optional_outputs: set[str], held_out: bytes | None = None) -> None:
+        checksum = _checksum(held_out) if held_out else self._read_json(self.path / MARKER).get("held_out")
+        marker = {"run_id": run_id, "files": sorted(optional_outputs), "held_out": checksum}
+        write_file(self.path / MARKER, json.dumps(marker))
+
+    def _keep_edited_rows(self, replacement: bytes | None) -> None:
+        """Someone may have corrected them by hand."""
+        file = self.path / HELD_OUT
+        if not file.is_file() or (content := file.read_bytes()) == replacement:
+            return
+        if _checksum(content) != self._read_json(self.path / MARKER).get("held_out"):
+            kept = file.rename(free_name(self.path / f"edited-{HELD_OUT}"))
+            logger.warning("%s may have been edited, so it is kept as %s.", file, kept.name)
 
     def _remove_tensorboard_events(self) -> None:
         if (self.path / "tensorboard").is_symlink():
@@ -184,6 +197,10 @@ class OutputFolder:
             if isinstance(content := json.loads(path.read_bytes()), dict):
                 return content
         return {}
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _reads(config: Config, file: Path) -> bool:

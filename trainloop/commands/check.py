@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
     from trainloop.commands.show_plan import plan_table, plan_title, planned_hardware, recommended_command
     from trainloop.models.memory.rehearsal import CannotRehearse
     from trainloop.monitor.progress import configure_logging
-    from trainloop.parallel.devices import fastest_precision
+    from trainloop.parallel.devices import check_precision, fastest_precision
     from trainloop.training.plan import plan_backends, recommend
 
     configure_logging(is_main=True)
@@ -49,6 +49,8 @@ def main(argv: Sequence[str]) -> int:
     launch = read_launch_settings(given.hardware)
     config = resolve(given, replace(launch, world_size=setup.world_size, fastest_precision=precision))
     setup.precision = config.hardware.mx
+    if not setup.is_planned:
+        check_precision(setup.precision, setup.device)
 
     task, data = _prepare(config)
     schedule = task.make_schedule(data) if data else None

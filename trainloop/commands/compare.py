@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from trainloop.commands.folders import check_page, write_page
 from trainloop.config.parser import settings_parser
-from trainloop.config.tasks import TASKS, spec_of
+from trainloop.config.setting import flag
+from trainloop.config.tasks import TASKS, settings_with, spec_of
 from trainloop.errors import UsageError
 from trainloop.parallel.environment import find_position
 from trainloop.parallel.launcher import launch_ranks
@@ -103,7 +104,8 @@ def _configs(exports: dict[str, "Export"], given: dict[str, Any]) -> dict[str, "
     def settings(export: Export) -> dict[str, Any]:
         task = given.get("task") or export.settings.get("task") or "lm"
         can_answer = AnswerSettings in spec_of(task).groups if task in TASKS or given.get("task") else False
-        return {"metrics": metrics} | given if can_answer else given
+        shared = _way_to_score(export, like=exports.get(BASE, first))
+        return shared | ({"metrics": metrics} if can_answer else {}) | given
 
     configs = {name: config_to_score(export, settings(export)) for name, export in exports.items()}
     if BASE in exports:
@@ -113,3 +115,14 @@ def _configs(exports: dict[str, "Export"], given: dict[str, Any]) -> dict[str, "
             logger.warning("%s started from another model. It is compared with that of %s.", export.name, first.name)
     base = Export(first.started_from(), None, first.trust_remote_code)
     return {BASE: config_to_score(first, {"revision": first.revision} | settings(first), model=base)} | configs
+
+
+def _way_to_score(export: "Export", like: "Export") -> dict[str, Any]:
+    """The settings in which the two must agree. A DPO loss, for one, falls if only --kl-beta is raised."""
+    if export.settings.get("task") != like.settings.get("task"):
+        return {}
+    names = [name for name in settings_with("defines_score") if export.settings.get(name) != like.settings.get(name)]
+    shared = {name: like.settings[name] for name in names if like.settings.get(name) is not None}
+    for name, value in shared.items():
+        logger.info("%s is scored as %s is, with %s %s.", export.name, like.name, flag(name), value)
+    return shared

@@ -50,6 +50,8 @@ def check_config(config: "Config") -> None:
             raise UsageError(f"{flag(first)} and {flag(second)} exclude each other. Drop one of them.")
     if config.model.load_in_4bit and config.hardware.mx == "fp8":
         raise UsageError("--mx fp8 cannot run the layers of --load-in-4bit. Use --mx bf16, or drop --load-in-4bit.")
+    if config.hardware.fsdp and config.hardware.mx in ("fp16", "fp8"):
+        raise UsageError(f"--fsdp does not support --mx {config.hardware.mx}. Use --mx bf16, or --ds-config zero3.")
     if config.hardware.sequence_parallel > 1 and "packing" not in config.hardware.techniques:
         raise UsageError("--sequence-parallel needs packed rows. Drop --no-fast-path and --without packing.")
     has_test_rows = config.data.test_path or config.data.test_size

@@ -58,7 +58,9 @@ def _with_saved_defaults(config: Config, saved: Mapping[str, Any]) -> Config:
     given = config.explicit - ignored_then(saved)
     open_to_change = (config.run_shaping_settings() | config.encoding_settings()).keys() - given
     saved = with_implied_settings(saved, config.data.long_rows)
-    return config.replace(**{name: saved[name] for name in KEPT_ON_RESUME if name in saved and name in open_to_change})
+    kept = {name: saved[name] for name in KEPT_ON_RESUME if name in saved and name in open_to_change}
+    kernels = {name: True for name in ("compile", "deterministic") if saved.get(name) and name not in given}
+    return config.replace(**kept, **kernels)
 
 
 def _adopt_launcher_settings(config: Config, surroundings: Surroundings) -> Config:

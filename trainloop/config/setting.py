@@ -15,6 +15,7 @@ def setting(
     is_share: bool = False,
     shapes_run: bool = False,
     encodes: bool = False,
+    defines_score: bool = False,
     needs_test_rows: bool = False,
     names_model: bool = False,
     names_code: bool = False,
@@ -28,6 +29,7 @@ def setting(
     is_share: it may not be above 1.
     shapes_run: it changes the result, so a resume compares it with the checkpoint's.
     encodes: it changes how a task encodes rows, so it keys the token cache and shapes the run.
+    defines_score: it changes what an evaluation measures, so all models of a comparison get the same value.
     needs_test_rows: it is refused in a run that evaluates nothing.
     names_model: it is a hub name or a folder, which the run's own export must not replace.
     names_code: some of its values may be functions, as in file.py:function. No export brings those along.
@@ -42,6 +44,7 @@ def setting(
         "is_share": is_share,
         "shapes_run": shapes_run or encodes,
         "encodes": encodes,
+        "defines_score": defines_score,
         "needs_test_rows": needs_test_rows,
         "names_model": names_model,
         "names_code": names_code,

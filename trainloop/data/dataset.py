@@ -18,6 +18,8 @@ from trainloop.data.columns import WatchedRow
 from trainloop.data.encoding import Encode, Statistics
 from trainloop.data.example import Example, ImageRef, Tokens
 from trainloop.data.findings import Findings, collect_findings
+from trainloop.data.inputs import without_template
+from trainloop.data.io.files import Row
 from trainloop.data.io.in_memory import InMemoryReader
 from trainloop.data.io.readers import Reader
 from trainloop.errors import BadRow, UsageError
@@ -172,7 +174,11 @@ def load_part(
     else:
         location = name
         reader = InMemoryReader(name, given_rows, columns)
-    table, statistics = encode_data_set(reader, encode, key, settings.cache_dir, settings.skip_bad_rows)
+
+    def encode_row(row: Row) -> Example | list[Example]:
+        return without_template(encode(row), settings.prompt_template) if settings.prompt_template else encode(row)
+
+    table, statistics = encode_data_set(reader, encode_row, key, settings.cache_dir, settings.skip_bad_rows)
     findings = collect_findings(reader.listing, statistics)
     part = Part(name, reader, table, statistics, np.arange(len(table), dtype=np.int32), findings)
     formats = statistics.describe_formats() or config.model.task

@@ -3,6 +3,7 @@
 import numpy as np
 
 from trainloop.data.dataset import Part
+from trainloop.data.seen import telling_inputs
 from trainloop.errors import UsageError
 
 
@@ -11,10 +12,10 @@ def find_groups(parts: list[Part], split_by: str) -> list[np.ndarray]:
     from scipy.sparse import coo_array, csgraph
 
     starts = np.cumsum([0, *(len(part.positions) for part in parts)])
-    whole_inputs = np.concatenate([part.whole_inputs() for part in parts])
+    telling = np.concatenate([telling_inputs(part)[0] for part in parts])
     ties, owners = [], []
     for part, start in zip(parts, starts, strict=False):
-        for hashes, examples in _ties(part, split_by, whole_inputs, start):
+        for hashes, examples in _ties(part, split_by, telling, start):
             ties.append(hashes)
             owners.append(start + examples)
     # A graph of the examples and their ties, whose connected parts are the groups.
@@ -24,7 +25,7 @@ def find_groups(parts: list[Part], split_by: str) -> list[np.ndarray]:
     return np.split(groups[: starts[-1]], starts[1:-1])
 
 
-def _ties(part: Part, split_by: str, whole_inputs: np.ndarray, start: int) -> list[tuple[np.ndarray, np.ndarray]]:
+def _ties(part: Part, split_by: str, telling: np.ndarray, start: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """Hashes, each with its example. One that all rows share, such as a fixed prompt, is left out."""
     rows, examples = part.column("row"), np.arange(len(part.positions))
     if len(rows) < 2:
@@ -36,8 +37,8 @@ def _ties(part: Part, split_by: str, whole_inputs: np.ndarray, start: int) -> li
         return ties
     ties.append((part.column("hash"), examples))  # copies, also behind a prompt that all rows share
     inputs, owners = part.hashes("inputs")
-    is_whole = np.isin(inputs, whole_inputs)  # so a chat is tied to each row that it continues
-    for hashes, of_examples in [(inputs[is_whole], owners[is_whole]), part.hashes("subjects")]:
+    ties_rows = np.isin(inputs, telling)  # so a chat is tied to each that it continues, or branches off from
+    for hashes, of_examples in [(inputs[ties_rows], owners[ties_rows]), part.hashes("subjects")]:
         kinds, counts = np.unique(hashes, return_counts=True)
         is_telling = ~np.isin(hashes, kinds[counts >= len(rows)])
         ties.append((hashes[is_telling], of_examples[is_telling]))

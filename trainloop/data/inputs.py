@@ -2,10 +2,12 @@
 
 import json
 import unicodedata
+from collections.abc import Sequence
 
 import regex
 import xxhash
 
+from trainloop.config.prompt_template import parse_prompt_template
 from trainloop.data.example import Example, images_of, sequences_of
 from trainloop.data.text.messages import Conversation
 
@@ -47,6 +49,22 @@ def turns_given(prompt: str | Conversation, system_prompt: str | None) -> list[s
         if "tool_calls" in message:
             said.append(json.dumps(message["tool_calls"], sort_keys=True, default=str))
     return [*turns, joined(*said)]
+
+
+def without_template(encoded: Example | list[Example], template: str) -> Example | list[Example]:
+    """Takes the words of --prompt-template out of the input, so that a row is known again under another one."""
+    for first in encoded[:1] if isinstance(encoded, list) else [encoded]:
+        first.given = [_without(text, parse_prompt_template(template)) for text in first.given]
+    return encoded
+
+
+def _without(text: str, template: Sequence[tuple[str, str | None]]) -> str:
+    kept = []
+    for words, _ in template:
+        if words.strip() and words.strip() in text:
+            before, _, text = text.partition(words.strip())
+            kept.append(before)
+    return " ".join([*kept, text])
 
 
 def hash_inputs(pieces: list[Example]) -> tuple[list[int], list[int]]:

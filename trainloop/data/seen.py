@@ -14,13 +14,24 @@ if TYPE_CHECKING:  # `trainloop report` imports this file, and needs no data lib
 
 TRAINING_INPUTS = ".training_inputs"  # in a run's folder: hashes of 8 bytes each
 LEFT_OUT, SCORED = "training_rows_left_out", "training_rows_scored"
+# Chats that open alike more often than both of these do so by habit, and new ones will too.
+STOCK_ROWS, STOCK_SHARE = 10, 0.1
 _SAMPLE_SEED = 0  # not --seed, so that all runs are scored on the same rows
 
 
-def training_inputs(parts: Iterable["Part"]) -> np.ndarray:
+def telling_inputs(part: "Part") -> tuple[np.ndarray, np.ndarray]:
+    """Each example's inputs, with its number. A chat has one for each answer, but a stock opening does not count."""
+    inputs, owners = part.hashes("inputs")
+    _, kinds, counts = np.unique(inputs, return_inverse=True, return_counts=True)
+    is_stock = counts[kinds] > max(STOCK_ROWS, STOCK_SHARE * len(part.positions))
+    is_telling = ~is_stock | np.isin(inputs, part.whole_inputs())
+    return inputs[is_telling], owners[is_telling]
+
+
+def training_inputs(parts: Iterable["Part"], earlier: np.ndarray | None = None) -> np.ndarray:
     """With the hashes of the tokens, for rows that differ only beyond --ctx-len."""
-    columns = [column for part in parts for column in (part.hashes("inputs")[0], part.column("hash"))]
-    return np.unique(np.concatenate(columns))
+    columns = [column for part in parts for column in (telling_inputs(part)[0], part.column("hash"))]
+    return np.unique(np.concatenate(columns if earlier is None else [earlier, *columns]))
 
 
 def stored_inputs(run_folder: Path | None) -> np.ndarray | None:
@@ -32,7 +43,10 @@ def stored_inputs(run_folder: Path | None) -> np.ndarray | None:
 
 def occurs_in(inputs: np.ndarray, part: "Part") -> np.ndarray:
     """For each of its examples."""
-    return np.isin(part.whole_inputs(), inputs) | np.isin(part.column("hash"), inputs)
+    is_seen = np.isin(part.column("hash"), inputs)
+    own_inputs, owners = telling_inputs(part)
+    is_seen[owners[np.isin(own_inputs, inputs)]] = True
+    return is_seen
 
 
 def choose_test_rows(part: "Part", is_seen: np.ndarray, settings: DataSettings) -> str | None:

@@ -27,7 +27,9 @@ def load_data(
     columns: Collection[str],
     split_seed: int,
     strata: Strata = lambda part: None,
+    earlier_inputs: np.ndarray | None = None,
 ) -> Data:
+    """`earlier_inputs` are those that a resumed run has trained on, perhaps with other rows."""
     settings = config.data
     train = [load_part(spec, "train", config, encode, key, columns) for spec in settings.train_path]
     tests = [load_part(spec, "test", config, encode, key, columns) for spec in settings.test_path or []]
@@ -39,7 +41,7 @@ def load_data(
         _keep_share(part, ratio, config.optim.seed)
 
     if tests:
-        inputs = training_inputs(train)
+        inputs = training_inputs(train, earlier_inputs)
         for part in tests:
             if warning := choose_test_rows(part, occurs_in(inputs, part), settings):
                 logger.warning("%s", warning)

@@ -63,11 +63,20 @@ def _announce(world: World, error: BaseException) -> BaseException:
     first = local
     with suppress(dist.DistError):
         first = world.store.compare_set("error", "", local)
-        world.store.add("informed", 1)
-        if not isinstance(error, KeyboardInterrupt):
-            wait_until(lambda: world.store.add("informed", 0) >= world.size, SECONDS_TO_FAIL_ALIKE + 8 * POLL_SECONDS)
+        if isinstance(error, KeyboardInterrupt):
+            world.store.add("informed", 1)
+        else:
+            _wait_for_the_others(world, world.store)
     is_same_error = json.loads(first)[1:] == json.loads(local)[1:]
     return error if is_same_error else _relayed(first)
+
+
+def _wait_for_the_others(world: World, store: dist.Store) -> None:
+    """Once a rank has left, they would hear only of a broken connection."""
+    store.add("informed", 1)
+    wait_until(lambda: store.add("informed", 0) >= world.size, SECONDS_TO_FAIL_ALIKE + 8 * POLL_SECONDS)
+    if world.is_main:  # it hosts the store, at which they take a last look
+        time.sleep(2 * POLL_SECONDS)
 
 
 def _announcement(world: World, error: BaseException) -> bytes:
@@ -121,9 +130,7 @@ def _exit(world: World, error: BaseException, before_exit: Callable[[BaseExcepti
         with suppress(Exception):
             store = world.store.clone()
             store.compare_set("error", "", _announcement(world, error))
-            store.add("informed", 1)
-            if world.is_main:  # it hosts the store
-                wait_until(lambda: store.add("informed", 0) >= world.size, SECONDS_TO_FAIL_ALIKE + 4 * POLL_SECONDS)
+            _wait_for_the_others(world, store)
 
     thread = threading.Thread(target=last_words, daemon=True)  # the disk or the store may be what hangs
     thread.start()

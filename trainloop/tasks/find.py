@@ -4,6 +4,8 @@ import logging
 import weakref
 from pathlib import Path
 
+import numpy as np
+
 from trainloop.config.config import Config
 from trainloop.config.setting import flag
 from trainloop.data.dataset import Data
@@ -18,13 +20,14 @@ from trainloop.tasks.user_code import find_task
 logger = logging.getLogger(__name__)
 
 
-def prepare_task(config: Config) -> tuple[Task, Data]:
+def prepare_task(config: Config, earlier_inputs: np.ndarray | None = None) -> tuple[Task, Data]:
     """The task and its encoded rows; no weights are loaded. `task.config` has what only the model could settle."""
     for name in config.changed(config.spec.ignores(config)):
         logger.warning("%s has no effect with --task %s.", flag(name), config.model.task)
     task = build_task(config)
     split_seed = config.optim.seed if task.split_seed is None else task.split_seed
-    data = load_data(config, task.encode_with_input, task.encoding_key(), task.columns, split_seed, task.strata)
+    encode, key = task.encode_with_input, task.encoding_key()
+    data = load_data(config, encode, key, task.columns, split_seed, task.strata, earlier_inputs)
     data = task.arrange_data(data)
     task.prepare_tests(data.tests)
     refuse_idle_metrics(task, config.settings()["metrics"])

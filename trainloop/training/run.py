@@ -3,13 +3,12 @@
 import datetime
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from trainloop.checkpoint.compatibility import check_identity, check_settings, with_saved_dropout
@@ -25,6 +24,7 @@ from trainloop.data.held_out import HELD_OUT, held_out_lines, holds_out_whole_ro
 from trainloop.data.schedule import Schedule
 from trainloop.data.seen import TRAINING_INPUTS, stored_inputs, training_inputs
 from trainloop.errors import TrainingError, UsageError, describe
+from trainloop.models.fast.compiling import restoring_the_compiler
 from trainloop.models.flops import peak_flops
 from trainloop.models.given import usable_afterwards
 from trainloop.models.lora.guard import get_number_of_params
@@ -122,8 +122,11 @@ class Run:
         check_trackers(config.run.report_to or [])
         engine_class = choose_engine(config.hardware, world.size)
 
+        earlier_inputs = None
+        if manifest:  # --allow-changes may bring other rows
+            (earlier_inputs,) = world.gather_lists([stored_inputs(self.folder.path)] if world.is_main else [])
         with world.main_first():
-            task, data = prepare_task(config)
+            task, data = prepare_task(config, earlier_inputs)
         schedule = task.make_schedule(data)
         if manifest is None:
             task.config = with_fitting_warmup(task.config, schedule.total_steps)
@@ -142,6 +145,8 @@ class Run:
         engine.setup.compiles = should_compile(
             config, world.device, world.num_replicas, schedule.total_steps, row_tokens, manifest
         )
+        if engine.setup.compiles:
+            self.cleanup.enter_context(restoring_the_compiler())
         with world.main_first():
             task.download()
         self.cleanup.enter_context(usable_afterwards(config.objects.model))
@@ -183,6 +188,7 @@ class Run:
             "chat_date": config.data.chat_date,
             "ctx_len": config.data.ctx_len,
             "compile": engine.setup.compiles,
+            "deterministic": config.hardware.deterministic,
             "commits": _commits(task),
         }
         description: dict[str, Any] = {
@@ -278,18 +284,17 @@ def _check_best_metric(trainer: Trainer) -> None:
         check_metric_names(trainer.config, task, result.metrics)
 
 
-def _further_files(trainer: Trainer, is_resumed: bool) -> dict[str, bytes | Iterable[str]]:
+def _further_files(trainer: Trainer, is_resumed: bool) -> dict[str, bytes]:
     """What the output folder keeps beside the usual, by name."""
-    files: dict[str, bytes | Iterable[str]] = {}
+    files: dict[str, bytes] = {}
     for name, content in trainer.engine.files().items():
-        files[name] = to_json(content, indent=2) + "\n"
+        files[name] = (to_json(content, indent=2) + "\n").encode()
     if not trainer.task.records_measurements():
         return files
     if trainer.config.data.test_size and holds_out_whole_rows(trainer.data):
-        files[HELD_OUT] = held_out_lines(trainer.data)
-    inputs = training_inputs(trainer.data.train.parts)
-    if is_resumed and (earlier := stored_inputs(trainer.checkpointer.folder.path)) is not None:
-        inputs = np.union1d(inputs, earlier)  # --allow-changes may have brought other rows
+        files[HELD_OUT] = "".join(held_out_lines(trainer.data)).encode(errors="replace")
+    earlier = stored_inputs(trainer.checkpointer.folder.path) if is_resumed else None
+    inputs = training_inputs(trainer.data.train.parts, earlier)
     files[TRAINING_INPUTS] = inputs.astype("<u8").tobytes()
     return files
 

@@ -57,7 +57,10 @@ class Backbone:
             hidden: Any = self.graphs.replay(self._module, self._compiled_forward, inputs)
             if hidden is not None:
                 return BaseModelOutput(last_hidden_state=hidden)
-        return self._module(**inputs, **self.options, compiler=self.compiler)
+        outputs = self._module(**inputs, **self.options, compiler=self.compiler)
+        if self.compiler.has_failed:
+            self.fast_path = self.fast_path.without("compile", "cuda_graph")
+        return outputs
 
     def _compiled_forward(self, parameters: dict[str, Tensor], inputs: dict[str, Any]) -> Tensor:
         keywords = inputs | self.options | {"compiler": self.compiler}

@@ -87,6 +87,12 @@ def _why_not_compile(fast_path: FastPath, blueprint: Blueprint, config: Config, 
         return "the start-up check cannot try that on quantised layers"
     if balancing_weight_of(skeleton, config.model.router_aux_loss_coef):
         return "the balancing loss of its experts needs hooks in its blocks"
+    text_config = blueprint.source.config.get_text_config()
+    has_sinks = any(name.endswith(".sinks") for name, _ in skeleton.named_parameters())
+    if has_sinks or any(getattr(text_config, name, None) for name in ("attn_logit_softcapping", "attention_dropout")):
+        return "the variable-length attention kernel has no capped scores, sinks or dropout"
+    if blueprint.lora and blueprint.lora.options.get("use_dora"):
+        return "the compiler cannot trace DoRA"
     return None
 
 

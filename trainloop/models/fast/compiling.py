@@ -3,12 +3,14 @@
 import inspect
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import patch_environment
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
@@ -50,6 +52,8 @@ class Compiler:
 
 def compile_blocks(model: Any) -> None:
     """Only a block's forward is compiled. Recomputation and FSDP's hooks stay around it."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_VARIANTS)
+    torch._dynamo.config.optimize_ddp = False  # it cuts a block where DDP would reduce, and we reduce afterwards
     for block in text_layers(model):
         swap_forward(block, _block_forward)
 
@@ -58,8 +62,22 @@ def keep_compiled_code_in(folder: Path) -> None:
     """Unless the user has chosen a place. torch's own is a temporary folder, which a node forgets between jobs."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
-    if cache_dir() == default_cache_dir():
+    has_spaces = " " in str(folder.absolute())  # torch would not quote it for the C++ compiler
+    if cache_dir() == default_cache_dir() and not has_spaces:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.absolute())
+
+
+@contextmanager
+def restoring_the_compiler() -> Iterator[None]:
+    """The two functions above change its settings, which the user's own `torch.compile` reads too."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    config = torch._dynamo.config
+    with (
+        config.patch(recompile_limit=config.recompile_limit, optimize_ddp=config.optimize_ddp),
+        patch_environment(TORCHINDUCTOR_CACHE_DIR=cache_dir()),
+    ):
+        yield
 
 
 def _block_forward(self: Any, *args: Any, compiler: Compiler | None = None, **kwargs: Any) -> Any:
@@ -71,8 +89,6 @@ def _block_forward(self: Any, *args: Any, compiler: Compiler | None = None, **kw
 @cache
 def _compiled(kind: Any) -> Callable[..., Any]:
     """Matrix products stay with cuBLAS, as nothing asks for `max_autotune`."""
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_VARIANTS)
-    torch._dynamo.config.optimize_ddp = False  # it cuts a block where DDP would reduce, and we reduce afterwards
     # Without transformers' wrapper, or switching recomputation on would compile again. Our class has its own.
     return torch.compile(inspect.unwrap(kind.forward), fullgraph=True, options=OPTIONS)
 

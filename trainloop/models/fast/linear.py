@@ -119,6 +119,8 @@ class _Linear(torch.autograd.Function):
 def _dropout_mask(like: Tensor, rate: float) -> tuple[Tensor, float]:
     """Which elements stay, and the chance that one does. torch draws one number per element, on a single CPU core;
     this cuts each 64-bit draw into four, which rounds the rate to a multiple of 2^-16."""
+    if torch.compiler.is_compiling():  # it fuses the draws with what uses them
+        return torch.rand_like(like, dtype=torch.float32) >= rate, 1 - rate
     draws = torch.empty((like.numel() + 3) // 4, dtype=torch.int64, device=like.device).random_(-(2**63), None)
     dropped = min(round(rate * 2**16), 2**16 - 1)
     kept = draws.view(torch.int16)[: like.numel()].view(like.shape) >= dropped - 2**15

@@ -11,7 +11,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
-from trainloop.errors import UsageError
 from trainloop.models.device_setup import Sharding
 from trainloop.models.loading import transformer_blocks
 from trainloop.optim.adamw import adamw
@@ -27,8 +26,6 @@ class FullySharded(Engine):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        if self.hardware.mx in ("fp16", "fp8"):
-            raise UsageError(f"--fsdp does not support --mx {self.hardware.mx}. Use --mx bf16, or --ds-config zero3.")
         self.setup = FsdpSetup(**vars(self.setup), rank=self.world.rank)
         self.setup.sharding = Sharding("fsdp")
 

@@ -4,8 +4,10 @@ It runs in a process of its own, as its time limits need a main thread, which a 
 """
 
 import json
+import re
 import subprocess
 import sys
+from decimal import Decimal
 from functools import cache
 from importlib.util import find_spec
 
@@ -36,6 +38,8 @@ def _serve() -> None:
 
     def expressions(text: str) -> list[object]:
         """Bare LaTeX is found only between delimiters. Without them, `5\\sqrt{2}` would be read as 5."""
+        if re.fullmatch(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}", text.strip()):  # or e would be Euler's
+            text = format(Decimal(text), "f")
         is_delimited = any(mark in text for mark in ("$", "\\boxed", "\\(", "\\["))
         is_prose = any(word.isalpha() and len(word) > 1 for word in text.split())
         return parse(text if is_delimited or is_prose else f"${text}$", fallback_mode="no_fallback")

@@ -5,12 +5,14 @@ import json
 import logging
 import math
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import regex
 
 from trainloop.data.dataset import Examples, Part
 from trainloop.data.io.files import Row
@@ -153,13 +155,15 @@ def sorted_classes(train: Examples) -> list[str]:
 
 
 def _refuse_other_spellings(counts: Counter[str]) -> None:
+    are_whole_numbers = all(re.fullmatch(r"-?\d+(\.0+)?", name) for name in counts)
     spellings = defaultdict(list)
     for name in sorted(counts):
-        spellings["".join(name.casefold().split())].append(f"{name!r} ({counts[name]} rows)")
+        plain = regex.sub(r"[\s\p{Cf}]", "", unicodedata.normalize("NFKC", name).casefold())
+        spellings[plain.partition(".")[0] if are_whole_numbers else plain].append(f"{name!a} ({counts[name]} rows)")
     if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
         raise UsageError(
-            f"These labels differ only in case or spaces: {abridge(alike, 20, '; ')}. Spell each class in one way. "
-            "If they are different classes, list all classes with --label-names."
+            f"These labels differ only in case, spaces or form: {abridge(alike, 20, '; ')}. "
+            "Spell each class in one way. If they are different classes, list all classes with --label-names."
         )
 
 

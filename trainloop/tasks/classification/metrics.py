@@ -29,20 +29,23 @@ def _overlap(answer: Answer) -> Counts:
 
 
 def macro_f1(index: dict[str, int]) -> RowMetric:
-    """The mean over the classes that are expected or predicted at least once, as scikit-learn takes it."""
+    """The mean over the classes that the test rows have, which are the same for every model."""
 
     def count(answer: Answer) -> Counts:
-        """Each class has two places: for twice its hits, and for its mentions."""
+        """Each class has three places: for its hits, its rows and its mentions on either side."""
         expected, predicted = _classes(answer)
-        counts: dict[int, float] = {2 * index[name] + 1: 1 for name in expected ^ predicted}
-        for name in expected & predicted:
-            counts[2 * index[name]] = counts[2 * index[name] + 1] = 2
+        counts: dict[int, float] = {}
+        for name in expected | predicted:
+            is_expected, is_predicted = name in expected, name in predicted
+            values = (is_expected and is_predicted, is_expected, is_expected + is_predicted)
+            counts |= dict(enumerate(values, start=3 * index[name]))
         return counts
 
     def of_sums(sums: Sequence[float]) -> float:
-        hits, mentions = np.reshape(sums, (-1, 2)).T
-        occurs = mentions > 0
-        return float(np.mean(hits[occurs] / mentions[occurs])) if occurs.any() else 1.0
+        hits, rows, mentions = np.reshape(sums, (-1, 3)).T
+        if not rows.any():
+            return float(not mentions.any())
+        return float(np.mean(2 * hits[rows > 0] / mentions[rows > 0]))
 
     return RowMetric("macro_f1", count, of_sums)
 

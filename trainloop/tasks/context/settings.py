@@ -33,11 +33,15 @@ class ContextSettings:
     attention_heads: int = setting(16, "Its number of query heads.", minimum=1, shapes_run=True)
     key_value_heads: int = setting(4, "Its number of key and value heads.", minimum=1, shapes_run=True)
     head_size: int = setting(128, "The width of one head.", minimum=1, shapes_run=True)
-    use_kl_loss: bool = setting(False, "Learn from the base model that sees the context.", encodes=True)
-    l1_coef: float = setting(
-        0.0, "Weight of the generated adapter's mean size in the loss.", minimum=0, shapes_run=True
+    use_kl_loss: bool = setting(
+        False, "Learn from the base model that sees the context.", encodes=True, defines_score=True
     )
-    per_context_loss: bool = setting(False, "Average the loss by question, then by context.", encodes=True)
+    l1_coef: float = setting(
+        0.0, "Weight of the generated adapter's mean size in the loss.", minimum=0, shapes_run=True, defines_score=True
+    )
+    per_context_loss: bool = setting(
+        False, "Average the loss by question, then by context.", encodes=True, defines_score=True
+    )
     repeat_prob: float = setting(
         0.0, "Share of the contexts that are also to be repeated.", minimum=0, is_share=True, encodes=True
     )

@@ -20,14 +20,17 @@ class DistillationSettings:
     """--task distill"""
 
     teacher: str | None = setting(None, "The model to learn from. It must have the same tokenizer.", names_model=True)
-    distill_temperature: float = setting(1.0, "Softens both models' probabilities.", minimum=0.01, shapes_run=True)
-    reverse_kl: bool = setting(False, "Minimise KL(student || teacher) instead.", shapes_run=True)
+    distill_temperature: float = setting(
+        1.0, "Softens both models' probabilities.", minimum=0.01, shapes_run=True, defines_score=True
+    )
+    reverse_kl: bool = setting(False, "Minimise KL(student || teacher) instead.", shapes_run=True, defines_score=True)
     label_weight: float = setting(
         0.0,
         "The share of the loss that is cross-entropy on the rows' labels.",
         minimum=0,
         is_share=True,
         shapes_run=True,
+        defines_score=True,
     )
     on_policy: bool = setting(False, "Train on the student's own answers to the rows' prompts.", shapes_run=True)
 

@@ -29,8 +29,11 @@ class GrpoSettings:
         None,
         f"What scores an answer: a run of --task reward, file.py:function, {', '.join(BUILT_IN)}, or {PATTERN}REGEX.",
         names_code=True,
+        defines_score=True,
     )
-    reward_weights: list[float] | None = setting(None, "One for each reward. Default: 1.", shapes_run=True)
+    reward_weights: list[float] | None = setting(
+        None, "One for each reward. Default: 1.", shapes_run=True, defines_score=True
+    )
     reward_format: Literal["auto", "messages"] = setting(
         "auto", "What functions get as prompts and completions. auto is text for a text prompt.", shapes_run=True
     )

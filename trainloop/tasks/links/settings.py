@@ -28,7 +28,9 @@ class LinkSettings:
     similarity: Literal["auto", "dot", "cosine"] = setting(
         "auto", "The score of two vectors. auto is a sentence-transformers model's own, or else dot.", shapes_run=True
     )
-    pool_size: int = setting(256, "Test edges whose keys are ranked against each other.", minimum=2, shapes_run=True)
+    pool_size: int = setting(
+        256, "Test edges whose keys are ranked against each other.", minimum=2, shapes_run=True, defines_score=True
+    )
     train_pools: int = setting(
         0, "Also rank this many pools of training edges at each evaluation.", minimum=0, needs_test_rows=True
     )

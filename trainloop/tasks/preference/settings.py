@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 class PreferenceSettings:
     """--task grouped-preference and --task dpo; the reference also for --task grpo, and the length for --task reward"""
 
-    kl_beta: float = setting(0.0, "The pull towards the reference model; 0.1 for dpo.", minimum=0, shapes_run=True)
+    kl_beta: float = setting(
+        0.0, "The pull towards the reference model; 0.1 for dpo.", minimum=0, shapes_run=True, defines_score=True
+    )
     reference_model: str | None = setting(
         None, "A model or an adapter. Default: where the run starts, with any --init-adapter.", names_model=True
     )
