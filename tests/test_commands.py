@@ -172,11 +172,10 @@ def test_evaluate_and_generate_repeat_how_prompts_were_built(runs, command, tmp_
     assert list(map(tiny.tokenizer().decode, prompts)) == [expected] * 3 + [other]
 
 
-def test_an_adapter_on_another_base_gets_a_warning(runs, model_folder, tmp_path, capsys):
+def test_an_adapter_that_only_answers_on_another_base_gets_a_warning(runs, model_folder, capsys):
     run, other = runs.baseline(lora_config=LORA), model_folder(pad_token_id=5)
     for base in (runs.common["model_name"], other):
-        target = tmp_path / f"merged{base == other}"
-        assert cli.main(["merge", str(run.path), "--model-name", base, "--output-dir", str(target)]) == 0
+        assert cli.main(["generate", str(run.path), "--model-name", base, "--prompt", "a"]) == 0
         assert ("has other weights than the base model" in capsys.readouterr().err) == (base == other)
 
 

@@ -80,7 +80,7 @@ def test_every_form_gives_the_same_example_also_when_held_out(prepared, tmp_path
     (tmp_path / "elsewhere").mkdir()
     for source in (rows, hub_like, str(tmp_path / "hub.parquet")):
         for seed in range(2):
-            _, data = prepared(source, test_size=0.9, seed=seed)
+            _, data = prepared(source, test_size=0.9, split_by="row", seed=seed)
             (tmp_path / "elsewhere" / "held.jsonl").write_text("".join(held_out_lines(data)))
             _, again = prepared(str(tmp_path / "elsewhere" / "held.jsonl"))
             assert {*data.train.column("hash"), *again.train.column("hash")} == {expected}

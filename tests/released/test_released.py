@@ -177,11 +177,11 @@ def test_every_released_name_still_takes_its_arguments(commit):
 
 
 @in_releases(FORMAT_1)
-def test_a_released_adapter_on_another_base_gets_a_warning(release, capsys):
+def test_a_released_adapter_on_another_base_is_refused(release, capsys):
     run = Output("lm-lora-dropout/interrupted")
     shutil.copytree(Output("lm-lora-dropout/finished").model, run.model)  # beside its checkpoints
     weights = load_file(Path(shutil.copytree("llama", "other"), "model.safetensors"))
     save_file({name: -weight for name, weight in weights.items()}, "other/model.safetensors")
-    for base in ("llama", "other"):
-        assert cli.main(["merge", str(run.path), "--model-name", base, "--output-dir", f"on-{base}"]) == 0
+    for base, status in {"llama": 0, "other": 2}.items():
+        assert cli.main(["merge", str(run.path), "--model-name", base, "--output-dir", f"on-{base}"]) == status
         assert ("other weights" in capsys.readouterr().err) == (base == "other")

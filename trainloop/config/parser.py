@@ -13,7 +13,7 @@ import jsonargparse
 from trainloop.config.setting import flag
 from trainloop.config.tasks import GROUPS, SETTINGS
 from trainloop.config.trl_advice import explain
-from trainloop.config.trl_names import ALIASES, BATCH_NAMES, TRL_NAMES, with_our_names
+from trainloop.config.trl_names import ALIASES, BATCH_NAMES, SWITCHES, TRL_NAMES, with_our_names
 from trainloop.errors import UsageError, suggest
 
 _KIND_NAMES = {
@@ -125,6 +125,8 @@ def settings_parser(
         options["help"] = f"Sets {flag(name)}."
         options.pop("default", None)
         section.add_argument(flag(alias), **options)
+    for alias in SWITCHES:
+        section.add_argument(flag(alias), type=bool | None, nargs="?", const=True, help="As in TRL.")
     return parser
 
 

@@ -40,9 +40,12 @@ def failing_together(world: World, before_exit: Callable[[BaseException], None])
     except BaseException as error:
         has_raised.set()
         first_error = _announce(world, error)
+        with suppress(Exception):
+            before_exit(first_error)
+        if not isinstance(first_error, KeyboardInterrupt):
+            with suppress(dist.DistError):
+                _wait_for_the_others(world, world.store)
         if first_error is not error:
-            with suppress(Exception):
-                before_exit(first_error)
             raise first_error from None
         raise
     finally:
@@ -63,10 +66,6 @@ def _announce(world: World, error: BaseException) -> BaseException:
     first = local
     with suppress(dist.DistError):
         first = world.store.compare_set("error", "", local)
-        if isinstance(error, KeyboardInterrupt):
-            world.store.add("informed", 1)
-        else:
-            _wait_for_the_others(world, world.store)
     is_same_error = json.loads(first)[1:] == json.loads(local)[1:]
     return error if is_same_error else _relayed(first)
 

@@ -74,6 +74,8 @@ class Run:
         self.run_id = run_id
         self.folder = OutputFolder(config.run.output_dir)
         self.cleanup = ExitStack()
+        self.last_cleanup = ExitStack()  # after a failure has been recorded
+        self.has_lock = False
         self.outputs: Outputs | None = None  # on rank 0
         self.trainer: Trainer | None = None  # set once the folder is this run's
 
@@ -85,11 +87,12 @@ class Run:
         is_sharded = hardware.fsdp or launch.launcher_wants_fsdp or launch.deepspeed_file is not None
         self.world = join_world(hardware, needs_group=is_sharded)
 
-        with closing(self.world), ExitStack() as until_the_end, self.cleanup:
+        with closing(self.world), self.last_cleanup, self.cleanup:
             if self.run_id is None:  # a supervisor ends the other ranks itself
                 self.cleanup.enter_context(failing_together(self.world, self._record_failure))
             if self.world.is_main:
-                until_the_end.enter_context(locked(self.folder.path))
+                self.last_cleanup.enter_context(locked(self.folder.path))
+                self.has_lock = True
             try:
                 trainer = self._set_up(launch)
                 if trainer is None:
@@ -98,7 +101,8 @@ class Run:
                 status = trainer.train()
                 return finish(trainer, status, self.outputs, time.perf_counter() - loop_started)
             except BaseException as error:
-                self._record_failure(error)
+                if self.run_id or self.world.size == 1:  # or `failing_together` does, once it knows the first error
+                    self._record_failure(error)
                 raise
 
     def _set_up(self, launch: Surroundings) -> Trainer | None:
@@ -248,7 +252,7 @@ class Run:
         _announce(trainer)
         if self.world.is_main:
             outputs = Outputs(config, self.folder, state, trainer.schedule.total_steps)
-            self.outputs = self.cleanup.enter_context(closing(outputs))
+            self.outputs = self.last_cleanup.enter_context(closing(outputs))
             trainer.recorder.sinks += [outputs, trainer.stopping.callbacks]
         trainer.recorder.sinks += self.sinks
         self.trainer = trainer
@@ -259,7 +263,7 @@ class Run:
         return summary
 
     def _record_failure(self, error: BaseException) -> None:
-        if not self.world.is_main:
+        if not self.has_lock:
             return
         with suppress(TrainingError):  # the disk may be full, and that error is the one to report
             if self.trainer is None or self.outputs is None:
