@@ -263,7 +263,7 @@ def test_every_name_of_trls_is_followed_or_explained(tmp_path):
 def test_trls_own_defaults_are_accepted_unless_they_ask_for_something_else(task):
     defaults = {f.name: f.default for kind in trl_configs()[task] for f in fields(kind) if f.default is not MISSING}
     # TRL would score a chat's questions too, evaluate on a split that nobody named, and correct its KL term.
-    for name in ("assistant_only_loss", "dataset_test_split", "use_bias_correction_kl", "output_dir"):
+    for name in ("assistant_only_loss", "dataset_test_split", "use_bias_correction_kl", "do_train", "output_dir"):
         defaults.pop(name, None)
     config = config_from_dict(defaults | {"task": task, "model_name": "m", "train_path": "t", "output_dir": "o"})
     assert (config.lr, config.num_epochs, config.lora) == (defaults["learning_rate"], 3, False)
@@ -278,6 +278,7 @@ def test_names_that_ask_for_what_happens_anyway_change_nothing_and_the_others_ar
         "--gradient_checkpointing False": "--no-grad-ckpt",
         "--adam_beta2 0.95": "--adam-betas 0.9 0.95",
         "--max_length None": "--ctx-len 0",
+        "--test-path t --metric_for_best_model loss --greater_is_better no": "--test-path t --best-metric eval_loss",
         "--resume_from_checkpoint true": "--resume",
         "--task dpo --beta 0.3 --loss_type sigmoid": "--task dpo --kl-beta 0.3",
         "--task distill --beta 1.0": "--task distill --reverse-kl",
@@ -285,7 +286,13 @@ def test_names_that_ask_for_what_happens_anyway_change_nothing_and_the_others_ar
     }.items():
         found, expected = (parse_config([*REQUIRED, *flags.split()]).settings() for flags in (theirs, ours))
         assert found == expected
-    for flags in ("--top_p 0.9", "--task dpo --loss_type ipo", "--optim adafactor", "--task distill --beta 0.5"):
+    for flags in (
+        "--top_p 0.9",
+        "--task dpo --loss_type ipo",
+        "--optim adafactor",
+        "--overwrite_output_dir",
+        "--task distill --beta 0.5",
+    ):
         with pytest.raises(UsageError, match="which is not followed"):
             parse_config([*REQUIRED, *flags.split()])
 

@@ -212,6 +212,8 @@ def test_a_stock_greeting_ties_nothing(runs):
     rows = [exchanges("Hello" if number % 2 else f"a {number}", "yes", f"cat {number}", "no") for number in range(40)]
     _, (test,) = sides(runs, rows)
     assert len(test) == 10 and {row % 2 for row in test} == {0, 1}
+    tests = runs.file("test.jsonl", [exchanges("Hello", "yes"), exchanges("Hello", "yes", "dog", "no")])
+    assert sides(runs, rows, test_size=None, test_path=tests)[1] == [[1]]
 
 
 def test_a_test_chat_that_holds_a_trained_exchange_is_left_out(runs):
@@ -221,7 +223,7 @@ def test_a_test_chat_that_holds_a_trained_exchange_is_left_out(runs):
 
 
 def test_training_rows_are_known_under_another_prompt_template(runs, command):
-    rows = [{"prompt": f"cat {number}", "completion": " sat"} for number in range(8)]
+    rows = [{"prompt": f"Say: cat {number}", "completion": " sat"} for number in range(8)]
     run = runs.train(train_path=runs.file("train.jsonl", rows[:5]), as_test=True)
     flags = ["--test-path", runs.file("all.jsonl", rows), "--prompt-template", "Ask: {prompt}\nSay:"]
     assert json.loads(command("evaluate", run.path, *flags))["training_rows_left_out"] == 5

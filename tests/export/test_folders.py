@@ -41,6 +41,13 @@ def test_a_file_that_is_saved_meanwhile_stays(adapter, command, tmp_path, monkey
     assert (out / "notes.txt").read_text() == "mine" and "bfloat16" in (out / "config.json").read_text()
 
 
+def test_so_does_one_that_was_edited(adapter, command, tmp_path):
+    command("merge", adapter, "--output-dir", tmp_path / "out")
+    (tmp_path / "out" / "README.md").write_text("mine")
+    assert "README.md" in command("merge", adapter, "--output-dir", tmp_path / "out", "--overwrite", status=2)
+    assert (tmp_path / "out" / "README.md").read_text() == "mine"
+
+
 def test_so_does_one_with_the_name_of_ours(adapter, command, tmp_path, monkeypatch):
     out = tmp_path / "out"
     while_merging(monkeypatch, lambda: (out / "README.md").write_text("mine"))

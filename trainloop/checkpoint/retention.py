@@ -58,4 +58,5 @@ def steps_to_keep(
         return set(steps) - set(timed) | set(newest_first[:TIMED_SAVES_KEPT])
     best_first = sorted((step for step in sorted(steps) if step in scores), key=scores.__getitem__)
     unscored = [step for step in newest_first if step not in scores]
+    unscored.sort(key=lambda step: step in timed and step != newest_first[0])  # those that were asked for come first
     return {*(best_first + unscored)[:limit], *newest_first[:1]}

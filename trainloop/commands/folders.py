@@ -4,7 +4,7 @@ import json
 import os
 import signal
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from trainloop.checkpoint.atomic import ASIDE, delete, explaining_write_errors, free_name, sync, tidy, write_file
@@ -12,10 +12,11 @@ from trainloop.checkpoint.lock import LOCK, MADE_BY_THE_DISK, locked
 from trainloop.config.files import read_json_object
 from trainloop.config.parser import Parser
 from trainloop.errors import TrainingError, UsageError, abridge
-from trainloop.models.integrity import EXPORT_RECORD
+from trainloop.models.integrity import EXPORT_RECORD, file_checksum
 from trainloop.parallel.signals import handling
 
-WRITTEN = ".trainloop_files"  # by command, the names that it has put into the folder
+WRITTEN = ".trainloop_files"  # by command, the names that it has put into the folder, with checksums
+_LARGEST_EDITED = 2**22  # bytes; nobody edits weights by hand
 _PAGE_TITLE = b"<title>trainloop: "
 
 
@@ -34,8 +35,8 @@ class ResultFolder:
     def refuse_to_replace(self, names: Collection[str]) -> None:
         if taken := self._taken(names):
             raise UsageError(
-                f"{self.path} holds {abridge(taken)}, which `trainloop {self.command}` did not write and will not "
-                "replace. Move them, or choose another --output-dir."
+                f"{self.path} holds {abridge(taken)}, which `trainloop {self.command}` did not write as they are, and "
+                "will not replace. Move them, or choose another --output-dir."
             )
 
     def refuse_as_input(self, *models: str | Path) -> None:
@@ -60,18 +61,20 @@ class ResultFolder:
                     f"not replace. The whole result is in {kept} instead."
                 )
             self._remove_earlier_result()
-            written = self._written() | {self.command: [file.name for file in files]}
+            written = self._written() | {self.command: {file.name: _checksum(file) for file in files}}
             write_file(self.path / WRITTEN, json.dumps(written), then="run again")
             for file in files:
                 file.rename(self.path / file.name)
             sync(self.path)
 
-    def _written(self) -> dict[str, list[str]]:
+    def _written(self) -> dict[str, dict[str, str | None]]:
         return read_json_object(self.path / WRITTEN) if (self.path / WRITTEN).is_file() else {}
 
     def _earlier_result(self) -> list[Path]:
-        names = self._written().get(self.command, [])
-        return [path for path in self.path.iterdir() if path.name in names and not path.is_symlink()]
+        """A file that has been edited since is the user's."""
+        checksums = self._written().get(self.command, {})
+        files = [path for path in self.path.iterdir() if path.name in checksums and not path.is_symlink()]
+        return [path for path in files if _checksum(path) == checksums[path.name]]
 
     def _remove_earlier_result(self) -> None:
         for path in self._earlier_result():
@@ -82,25 +85,29 @@ class ResultFolder:
         return [name for name in names if os.path.lexists(self.path / name) and name not in ours]
 
 
+def _checksum(path: Path) -> str | None:
+    return file_checksum(path) if path.is_file() and path.stat().st_size < _LARGEST_EDITED else None
+
+
 @contextmanager
 def result_folder(name: str, command: str, overwrite: bool) -> Iterator[ResultFolder]:
     """Locks it for as long as the command works. A failure or a signal leaves it as it was."""
     path = Path(name).expanduser().resolve()
     new_folders = [folder for folder in (path, *path.parents) if not folder.exists()]
+    had_lock = (path / LOCK).exists()
     try:
-        with handling(signal.default_int_handler), locked(path):
+        with handling(signal.default_int_handler), locked(path), ExitStack() as cleanup:
+            if not had_lock:
+                cleanup.callback((path / LOCK).unlink, missing_ok=True)
             names = {file.name for file in path.iterdir() if not file.name.startswith(ASIDE)}
-            try:
-                if names - {LOCK, WRITTEN, *MADE_BY_THE_DISK} and not overwrite:
-                    raise UsageError(
-                        f"{path} is not empty. Add --overwrite to replace what `trainloop {command}` wrote there, or "
-                        "choose another --output-dir."
-                    )
-                tidy(path)
-                yield ResultFolder(path, command)
-            finally:
-                tidy(path)
-                (path / LOCK).unlink(missing_ok=True)
+            if names - {LOCK, WRITTEN, *MADE_BY_THE_DISK} and not overwrite:
+                raise UsageError(
+                    f"{path} is not empty. Add --overwrite to replace what `trainloop {command}` wrote there, or "
+                    "choose another --output-dir."
+                )
+            tidy(path)
+            cleanup.callback(tidy, path)
+            yield ResultFolder(path, command)
     finally:
         for folder in new_folders:
             with suppress(OSError):  # it holds the result

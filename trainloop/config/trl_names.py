@@ -24,7 +24,6 @@ ALIASES = {
     "load_best_model_at_end": "export_best",
     "metric_for_best_model": "best_metric",
     "save_total_limit": "num_checkpoints_to_keep",
-    "overwrite_output_dir": "overwrite",
     "full_determinism": "deterministic",
     "deepspeed": "ds_config",
     "ddp_timeout": "collective_timeout",
@@ -63,6 +62,9 @@ def with_our_names(settings: Mapping[str, Any]) -> dict[str, Any]:
         _set(ours, "adam_betas", [ours.pop("adam_beta1", 0.9), ours.pop("adam_beta2", 0.999)], "adam_beta1")
     if ours.get("resume_from_checkpoint") in (True, False):
         _set(ours, "resume", ours.pop("resume_from_checkpoint") or None, "resume_from_checkpoint")
+    is_a_loss = any(word in str(ours.get("best_metric") or "loss") for word in ("loss", "perplexity"))
+    if ours.get("greater_is_better") is (not is_a_loss):
+        del ours["greater_is_better"]
     if settings.get("use_peft") is False:  # TRL then ignores these, where here they would imply LoRA
         ours = {name: value for name, value in ours.items() if not name.startswith("lora_")}
     return _with_our_values(ours)

@@ -176,7 +176,7 @@ def load_part(
         reader = InMemoryReader(name, given_rows, columns)
 
     def encode_row(row: Row) -> Example | list[Example]:
-        return without_template(encode(row), settings.prompt_template) if settings.prompt_template else encode(row)
+        return without_template(encode(row), row, settings) if settings.prompt_template else encode(row)
 
     table, statistics = encode_data_set(reader, encode_row, key, settings.cache_dir, settings.skip_bad_rows)
     findings = collect_findings(reader.listing, statistics)

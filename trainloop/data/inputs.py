@@ -2,14 +2,16 @@
 
 import json
 import unicodedata
-from collections.abc import Sequence
 
 import regex
 import xxhash
 
+from trainloop.config.groups import DataSettings
 from trainloop.config.prompt_template import parse_prompt_template
 from trainloop.data.example import Example, images_of, sequences_of
+from trainloop.data.io.files import Row, column_name
 from trainloop.data.text.messages import Conversation
+from trainloop.data.text.prompts import cell_as_text, named_prompt
 
 # Only where it closes a clause, so that 1.5 stays apart from 15, a != b from a = b, and x[1:] from x[1].
 _CLOSING_PUNCTUATION = regex.compile(r"""\p{Terminal_Punctuation}++(*SKIP)(?=[\s<"'」』\p{Pf}]|$)""")
@@ -51,20 +53,16 @@ def turns_given(prompt: str | Conversation, system_prompt: str | None) -> list[s
     return [*turns, joined(*said)]
 
 
-def without_template(encoded: Example | list[Example], template: str) -> Example | list[Example]:
+def without_template(encoded: Example | list[Example], row: Row, settings: DataSettings) -> Example | list[Example]:
     """Takes the words of --prompt-template out of the input, so that a row is known again under another one."""
+    columns = [column_name(column) for _, column in parse_prompt_template(settings.prompt_template or "") if column]
+    if not all(column in row for column in columns):  # plain text, beside the task's own rows
+        return encoded
+    prompt = str(named_prompt(row, settings)).strip()
+    cells = " ".join(cell_as_text(row, column) for column in columns)
     for first in encoded[:1] if isinstance(encoded, list) else [encoded]:
-        first.given = [_without(text, parse_prompt_template(template)) for text in first.given]
+        first.given = [text.replace(prompt, cells, 1) for text in first.given]
     return encoded
-
-
-def _without(text: str, template: Sequence[tuple[str, str | None]]) -> str:
-    kept = []
-    for words, _ in template:
-        if words.strip() and words.strip() in text:
-            before, _, text = text.partition(words.strip())
-            kept.append(before)
-    return " ".join([*kept, text])
 
 
 def hash_inputs(pieces: list[Example]) -> tuple[list[int], list[int]]:

@@ -30,8 +30,12 @@ def telling_inputs(part: "Part") -> tuple[np.ndarray, np.ndarray]:
 
 def training_inputs(parts: Iterable["Part"], earlier: np.ndarray | None = None) -> np.ndarray:
     """With the hashes of the tokens, for rows that differ only beyond --ctx-len."""
-    columns = [column for part in parts for column in (telling_inputs(part)[0], part.column("hash"))]
-    return np.unique(np.concatenate(columns if earlier is None else [earlier, *columns]))
+    columns = [] if earlier is None else [earlier]
+    for part in parts:
+        telling, _ = telling_inputs(part)
+        stock = np.setdiff1d(part.hashes("inputs")[0], telling)
+        columns += [telling, ~stock, part.column("hash")]  # inverted, so that only a row's whole input matches one
+    return np.unique(np.concatenate(columns))
 
 
 def stored_inputs(run_folder: Path | None) -> np.ndarray | None:
@@ -43,7 +47,7 @@ def stored_inputs(run_folder: Path | None) -> np.ndarray | None:
 
 def occurs_in(inputs: np.ndarray, part: "Part") -> np.ndarray:
     """For each of its examples."""
-    is_seen = np.isin(part.column("hash"), inputs)
+    is_seen = np.isin(part.column("hash"), inputs) | np.isin(~part.whole_inputs(), inputs)
     own_inputs, owners = telling_inputs(part)
     is_seen[owners[np.isin(own_inputs, inputs)]] = True
     return is_seen

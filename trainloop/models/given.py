@@ -57,7 +57,8 @@ class GivenModel(Source):
         self.name = model.name_or_path or type(model).__name__
         self.is_local = not model.name_or_path or Path(model.name_or_path).exists()
         if not self.is_local and isinstance(file := try_to_load_from_cache(self.name, "config.json"), str):
-            self.revision = Path(file).parent.name  # a model does not say which commit it was loaded from
+            commits = list(Path(file).parent.parent.iterdir())  # a model does not say which it was loaded from
+            self.revision = commits[0].name if len(commits) == 1 else None
         self.trust_remote_code = trust_remote_code
         self.given_tokenizer = tokenizer
 

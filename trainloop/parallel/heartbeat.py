@@ -78,7 +78,7 @@ class Heartbeat:
             frame = frame.f_back
         if hasattr(psutil.Process, "io_counters"):  # not on macOS
             counters = psutil.Process().io_counters()
-            progress.append((counters.read_bytes, counters.write_bytes))
+            progress.append((counters.read_bytes + counters.write_bytes) // 2**20)  # more than a log's trickle
         return progress
 
 

@@ -66,13 +66,13 @@ def named_prompt(row: Row, settings: DataSettings) -> Prompt | None:
     """The one that --prompt-template or --prompt-field asks for, if either is given."""
     if settings.prompt_template:
         pieces = parse_prompt_template(settings.prompt_template)
-        return "".join(text + (_cell_as_text(row, column_name(column)) if column else "") for text, column in pieces)
+        return "".join(text + (cell_as_text(row, column_name(column)) if column else "") for text, column in pieces)
     if settings.prompt_field:
         return text_or_messages(row, column_name(settings.prompt_field))
     return None
 
 
-def _cell_as_text(row: Row, name: str) -> str:
+def cell_as_text(row: Row, name: str) -> str:
     if isinstance(row.get(name), int | float):
         return json.dumps(row[name])
     if name in row and row[name] is None:
