@@ -23,6 +23,7 @@ from trainloop.config.groups import TECHNIQUES
 from trainloop.data.schedule import Schedule
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.tasks.find import prepare_task
+from trainloop.training.plan import memory_model_of
 
 LORA = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}  # what a bare --lora means
 # The allocator is no setting of TRL's, but it speeds TRL up too, so its best runs get it.
@@ -101,7 +102,7 @@ def make_spec(workload, options, folder):
     config = config_from_dict(settings | {"output_dir": folder})
     task, data = prepare_task(config)
     setup = DeviceSetup(DEVICE, settings["mx"], memory_limit=settings.get("memory_limit"))
-    task.memory_model(setup, data).budget(None, may_recompute=True)  # which warms the caches of the start-up check
+    memory_model_of(task, setup, data).budget(None, may_recompute=True)  # which warms the caches of the start-up check
     train = data.train
     schedule = Schedule.from_config(train.sizes, config)
     steps = schedule.steps_per_epoch if workload.evaluate else schedule.total_steps

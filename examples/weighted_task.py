@@ -27,7 +27,4 @@ class Weighted(CausalTask):
         """Sums, never means: the loop divides by the units of the whole update."""
         scores = self.score(batch["tokens"])
         row_losses = -scores.per_sequence(scores.logprobs)
-        sums = {"loss": (batch["weights"] * row_losses).sum(), "unweighted_loss": row_losses.sum()}
-        if scores.balancing is not None:  # a mixture of experts; each row's balancing loss counts once per label
-            sums["aux_loss"] = scores.balancing[scores.owners].sum()
-        return sums
+        return {"loss": (batch["weights"] * row_losses).sum(), "unweighted_loss": row_losses.sum()}

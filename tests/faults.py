@@ -43,8 +43,8 @@ def injected(kind=None, steps=(), rank=0, during="training", rows=3, seconds=0):
         if kind == "stop" and here and step in steps:  # for any task
             os.kill(os.getpid(), signal.SIGTERM)
         if kind == "a second exchange" and step in steps:  # it is an error if the last update made one
-            assert self.world.num_exchanges == now["exchanges"] + 1
-        now["exchanges"] = self.world.num_exchanges
+            assert self.engine.world.num_exchanges == now["exchanges"] + 1
+        now["exchanges"] = self.engine.world.num_exchanges
         return train_step(self, step)
 
     def counting_train(self):

@@ -13,10 +13,10 @@ from tests.data.test_chats import chat
 from tests.faults import injected
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, mostly_slow
 from trainloop import UsageError
-from trainloop.tasks.answers import scores
-from trainloop.tasks.answers.mathematics import equal_in_math
-from trainloop.tasks.answers.numbers import final_number
-from trainloop.tasks.answers.texts import final_answer
+from trainloop.grading import scores
+from trainloop.grading.mathematics import equal_in_math
+from trainloop.grading.numbers import final_number
+from trainloop.grading.texts import final_answer
 
 FACTS = [
     {"prompt": "the cat", "completion": " sat on the mat"},

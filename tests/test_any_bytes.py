@@ -30,7 +30,7 @@ from trainloop.data.columns import WatchedRow
 from trainloop.data.io.cell_formats import shown_text
 from trainloop.data.io.readers import Reader
 from trainloop.data.text.formats import COLUMNS
-from trainloop.tasks.user_code import find_task
+from trainloop.tasks.classes import find_task
 
 seeded = settings(derandomize=True, deadline=5000, max_examples=100, suppress_health_check=list(HealthCheck))
 REQUIRED = {"model_name": "m", "train_path": "t", "output_dir": "o"}

@@ -12,7 +12,7 @@ from tests import reference, tiny
 from tests.data.test_chats import chat
 from tests.runs import LORA, ROOT, as_flags
 from trainloop import cli
-from trainloop.commands import speaker
+from trainloop.models.language_model import LanguageModel
 
 
 def test_check_needs_no_weights_and_writes_nothing(runs, command, tmp_path):
@@ -159,9 +159,11 @@ def test_evaluate_and_generate_repeat_how_prompts_were_built(runs, command, tmp_
     loss = json.loads(command("evaluate", run.path, "--test-path", path))["eval_loss"]
     assert loss == pytest.approx(run.summary["eval_loss"], rel=1e-5)
 
-    prompts, generate = [], speaker.generate
+    prompts, answer = [], LanguageModel.answer_ids
     monkeypatch.setattr(
-        speaker, "generate", lambda model, ids, **how: prompts.extend(ids) or generate(model, ids, **how)
+        LanguageModel,
+        "answer_ids",
+        lambda self, ids, *rest, **how: prompts.extend(ids) or answer(self, ids, *rest, **how),
     )
     flags = ["generate", run.path, "--max-new-tokens", 1]
     command(*flags, "--prompt", "a cat")

@@ -1,6 +1,7 @@
 """`trainloop.train` with a model, a tokenizer, rows and callbacks as Python objects."""
 
 import json
+import statistics
 
 import datasets
 import numpy as np
@@ -13,7 +14,7 @@ import transformers
 import trainloop
 from tests import reference, tiny
 from tests.runs import LORA, assert_same_run
-from tests.tasks.rows import TASKS, said, set_up
+from tests.tasks.rows import TASKS, letters, said, set_up
 from trainloop import UsageError
 
 WITHOUT_FILES = {"train_path": None, "test_path": None}
@@ -193,3 +194,29 @@ def test_each_rank_may_bring_a_classifier(runs, two_ranks, backend, lora):
 def test_ranks_with_different_rows_are_refused(runs, two_ranks):
     outcomes = two_ranks.run(runs.settings(objects="shuffled by rank"))
     assert all("Ranks 0 and 1 differ in the training data" in outcome for outcome in outcomes)
+
+
+def test_a_peft_config_is_taken_as_its_options(runs):
+    options = {"r": 2, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj"]}
+    run = runs.train(lora_config=peft.LoraConfig(task_type="CAUSAL_LM", **options))
+    assert_same_run(run, runs.baseline(lora_config=options), tolerance=0)
+    with pytest.raises(UsageError, match=r"Give a peft\.LoraConfig"):
+        runs.train("other", lora_config=peft.IA3Config())
+
+
+def test_metrics_are_functions(runs):
+    def length(answer, reference):
+        return len(reference)
+
+    run = runs.train(metrics=[length, lambda answer, reference: 1, "f1"], max_new_tokens=2, as_test=True)
+    expected = statistics.mean(len(row["completion"]) for row in tiny.rows(5, seed=1))
+    assert (run.summary["length"], run.summary["lambda"]) == (pytest.approx(expected, abs=1), 1) and "f1" in run.summary
+    with pytest.raises(UsageError, match="got length as a function"):
+        trainloop.train(config=run.path / "config.yaml", overwrite=True)
+    with pytest.raises(UsageError, match="cannot get Python objects: functions"):
+        runs.train("two", metrics=length, num_devices=2)
+
+
+def test_a_reward_is_a_function(runs):
+    by_name = set_up(runs, "grpo").baseline()
+    assert_same_run(runs.train(reward=letters), by_name, tolerance=0)

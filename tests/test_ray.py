@@ -24,9 +24,9 @@ def dies_once(config):
     from trainloop.training.loop import Trainer
     train_step = Trainer.train_step
     def dying(self, step):
-        with (storage / f"updates-{self.world.rank}").open("a") as log:
+        with (storage / f"updates-{self.engine.world.rank}").open("a") as log:
             print(step, file=log)
-        if step == 3 and self.world.rank == 1 and not (storage / "died").exists():
+        if step == 3 and self.engine.world.rank == 1 and not (storage / "died").exists():
             (storage / "died").touch()
             time.sleep(5)  # Ray collects reported checkpoints every few seconds
             shutil.rmtree(config["output_dir"] + "/checkpoints")  # as if lost with the node

@@ -24,6 +24,7 @@ from trainloop.export.card import export_record
 from trainloop.models.device_setup import DeviceSetup, full_shape
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.model import DEVICE_KINDS
+from trainloop.tasks.causal import encoder_of
 from trainloop.tasks.lm.task import LanguageModelling
 from trainloop.tasks.metrics import perplexity_of
 
@@ -67,10 +68,8 @@ def load_model(model_name: str | Path, *, device: torch.device | str = "cpu", **
         if name not in _MODEL_SETTINGS:
             known = ", ".join(_MODEL_SETTINGS)
             raise UsageError(f"load_model takes no {name}.{suggest(name, _MODEL_SETTINGS)} It takes: {known}.")
-    unused = {"train_path": "unused", "output_dir": "unused"}
-    model = LanguageModelling(config_from_dict(settings | unused | {"model_name": model_name}))
+    model = LanguageModelling(config_from_dict(settings | {"model_name": model_name}, required=()))
     model.language_model.load(DeviceSetup(torch.device(device)), data=None)
-    model.score = model.language_model.score
     return model.to(device).train()
 
 
@@ -84,7 +83,7 @@ def encode_rows(model: nn.Module, rows: Any) -> Examples:
         objects, settings = take_objects({"train_data": rows})
         config = config.build(config.settings(), config.explicit, objects)
         spec = settings["train_path"]
-    examples = Examples([load_part(spec, "train", config, task.encode_with_input, task.encoding_key(), task.columns)])
+    examples = Examples([load_part(spec, "train", config, encoder_of(task), task.encoding_key(), task.columns)])
 
     data = Data(examples, tests={})
     task.language_model.check_token_ids(data)
@@ -112,7 +111,7 @@ def pack_rows(
 
     micro_batches = [MicroBatch(group) for group in groups_by_rank[accelerator.process_index]]
     while len(micro_batches) < max(map(len, groups_by_rank)):
-        micro_batches.append(MicroBatch([examples[int(tokens.argmin())]], is_filler=True))
+        micro_batches.append(MicroBatch([examples[int(tokens.argmin())]], is_dummy=True))
     return micro_batches
 
 
@@ -127,7 +126,7 @@ def summed_loss(model: nn.Module, micro_batch: MicroBatch) -> Tensor:
     loss = sums["loss"]
     if model.training and "aux_loss" in sums:
         loss = loss + sums["aux_loss"]
-    return 0 * loss if micro_batch.is_filler else loss
+    return 0 * loss if micro_batch.is_dummy else loss
 
 
 @torch.no_grad()

@@ -7,8 +7,8 @@ import numpy as np
 import trainloop
 from benchmarks.proofs.common import arguments, interval, loaded_task, print_row, write_rows
 from examples.make_task_rows import sums
+from trainloop.grading.scores import number
 from trainloop.models.sampling.sampler import Request
-from trainloop.tasks.answers.scores import number
 
 ANSWER_TOKENS, SAMPLES = 12, 4
 RECIPE = {"lora": True, "lr": 3e-4, "warmup_steps": 2, "global_batch_size": 4, "max_steps": 30}
@@ -25,7 +25,7 @@ def rewards(settings, adapter, rows):
     requests = [Request(task.encode(row).sequences[0].ids, ANSWER_TOKENS, (index,)) for index, row in enumerate(rows)]
     results = []
     for count, temperature in [(SAMPLES, 1.0), (1, 0.0)]:
-        groups = task.language_model.sampler(requests, count, temperature)
+        groups = task.language_model.decode_loop(requests, count, temperature)
         texts = [[task.tokenizer.decode(sample.ids, skip_special_tokens=True) for sample in group] for group in groups]
         scores = [[number(text, str(row["answer"])) for text in group] for group, row in zip(texts, rows, strict=True)]
         results.append(np.mean(scores, axis=1))

@@ -240,7 +240,7 @@ def test_what_is_ambiguous_or_broken_gets_a_message_with_the_cause(tmp_path, nam
 
 
 @pytest.mark.parametrize(
-    ("name", "opening", "filler"),
+    ("name", "opening", "dummy"),
     [
         ("a.jsonl", '{"text": "', "a"),
         ("a.json", '[{"text": "', "a"),
@@ -250,8 +250,8 @@ def test_what_is_ambiguous_or_broken_gets_a_message_with_the_cause(tmp_path, nam
     ],
     ids=["line", "array", "blanks", "cell", "blank lines"],
 )
-def test_ten_compressed_gigabytes_in_one_row_are_refused_without_being_read(tmp_path, name, opening, filler):
-    block = gzip.compress((filler * (10**7 // len(filler))).encode(), 1)
+def test_ten_compressed_gigabytes_in_one_row_are_refused_without_being_read(tmp_path, name, opening, dummy):
+    block = gzip.compress((dummy * (10**7 // len(dummy))).encode(), 1)
     (tmp_path / f"{name}.gz").write_bytes(gzip.compress(opening.encode()) + block * 1000)
     with pytest.raises(UsageError, match=r"limit of 16,777,216|blank lines"):
         read(tmp_path / f"{name}.gz")

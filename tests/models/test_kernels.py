@@ -183,7 +183,7 @@ def test_only_as_many_layers_are_recomputed_as_memory_requires(runs, model_folde
     def noting(self, micro_batch):
         batch, layers = begin(self, micro_batch), self.task.model.model.layers
         if self.task.training:
-            seen[self.task.computed_tokens(micro_batch.examples)] = [layer.gradient_checkpointing for layer in layers]
+            seen[self.model.computed_tokens(micro_batch.examples)] = [layer.gradient_checkpointing for layer in layers]
         return batch
 
     monkeypatch.setattr(

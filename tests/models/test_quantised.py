@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from tests import tiny
 from tests.models.test_rehearsal import H100, task_for
 from tests.runs import LORA, assert_same_run
-from trainloop.commands import speaker
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.language_model import LanguageModel
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -55,13 +55,13 @@ def test_full_tuning_of_other_quantised_checkpoints_is_refused(runs, tmp_path):
 
 
 def test_generate_loads_the_base_as_it_was_trained_on(runs, command, monkeypatch):
-    run, kinds, generate = runs.train(load_in_4bit=True, as_test=True), [], speaker.generate
+    run, kinds, generate = runs.train(load_in_4bit=True, as_test=True), [], LanguageModel.answer_ids
 
     def noting(model, *arguments, **options):
         kinds.append({type(module).__name__ for module in model.modules()})
         return generate(model, *arguments, **options)
 
-    monkeypatch.setattr(speaker, "generate", noting)
+    monkeypatch.setattr(LanguageModel, "answer_ids", noting)
     for flags in ([], ["--load-in-4bit", "false"]):
         command("generate", run.path, "--prompt", "a cat", "--max-new-tokens", 2, *flags)
     assert ["Linear4bit" in each for each in kinds] == [True, False]

@@ -28,6 +28,7 @@ from trainloop.models.memory.phantom import Phantom
 from trainloop.models.miniature import shallow_config
 from trainloop.tasks.lm.task import LanguageModelling
 from trainloop.tasks.preference.dpo import DirectPreference
+from trainloop.training.plan import memory_model_of
 
 pytestmark = pytest.mark.rehearses
 
@@ -78,10 +79,10 @@ def test_a_rehearsal_of_two_layers_finds_the_peak_of_eight_real_ones(model_folde
     task, setup = task_for(folder, lora_config=lora, without=["onednn", "blocked_attention"]), DeviceSetup(precision=mx)
     opening = list(range(100))
     sequences = [Tokens(opening + row.ids, [True] * (100 + len(row))) for row in rows(150, 20, 70)]
-    cost = task.memory_model(setup, None).rehearsal.cost(sequences, recompute)
+    cost = memory_model_of(task, setup, None).rehearsal.cost(sequences, recompute)
     model = task.language_model
     model.load(setup, None)
-    model.train().recompute_activations(float(recompute))
+    model.train().language_model.recompute_activations(float(recompute))
 
     def one_pass():
         with setup.autocast():
@@ -157,14 +158,14 @@ def test_the_check_needs_less_than_the_leanest_training(large_task, name):
     "name", mostly_slow(["llama-1b", "llama-8b", "llama-70b", "gemma3-27b", "qwen3-30b"], "llama-8b")
 )
 def test_no_micro_batch_waits_for_the_host_and_more_rows_launch_nothing_more(large_task, name, mx):
-    rehearsal = large_task(name, lora=True).memory_model(replace(H100, precision=mx), None).rehearsal
+    rehearsal = memory_model_of(large_task(name, lora=True), replace(H100, precision=mx), None).rehearsal
     few, many = (rehearsal.cost(rows(*[1 + 8192 // count] * count), recompute=False) for count in (8, 64))
     assert few.host_syncs == many.host_syncs == 0
     assert many.launches <= few.launches
 
 
 def test_a_mixture_of_experts_launches_nothing_more_for_more_rows(model_folder):
-    rehearsal = task_for(model_folder("qwen3_moe")).memory_model(H100, None).rehearsal
+    rehearsal = memory_model_of(task_for(model_folder("qwen3_moe")), H100, None).rehearsal
     few, many = (rehearsal.cost(rows(*[20] * count), recompute=False) for count in (2, 40))
     assert (few.launches, few.host_syncs) == (many.launches, 0)
 
@@ -184,7 +185,7 @@ def test_the_plan_for_8b_on_eight_gpus_needs_only_a_config(command, tmp_path):
 @pytest.mark.slow
 def test_70b_recomputes_rather_than_starve_its_gpus(large_task, sharding, ranks, lora):
     setup = replace(H100, sharding=Sharding(sharding), world_size=ranks)
-    budget = large_task("llama-70b", lora=lora).memory_model(setup, None).budget(None, may_recompute=True)
+    budget = memory_model_of(large_task("llama-70b", lora=lora), setup, None).budget(None, may_recompute=True)
     assert budget.tokens >= 4096 and 0.5 < budget.share_to_recompute(budget.tokens) <= 1
 
 
@@ -196,7 +197,7 @@ def test_every_micro_batch_within_the_budget_fits(model_folder, tmp_path, family
     config.update({"intermediate_size": 8192, "moe_intermediate_size": 768, "num_experts": 128})
     config.save_pretrained(tmp_path)
     task = task_for(str(tmp_path), lora_config=LORA)
-    memory = task.memory_model(replace(H100, memory_limit=72 if family == "qwen3_moe" else 12), None)
+    memory = memory_model_of(task, replace(H100, memory_limit=72 if family == "qwen3_moe" else 12), None)
     budget = memory.budget(None, may_recompute=True)
     assert budget.tokens == 4096 and budget.share_to_recompute(4096) > 0
     for tokens in (300, 4096):

@@ -11,7 +11,7 @@ from trainloop.models.sampling.choice import Chooser
 from trainloop.models.sampling.decoders import OwnCacheDecoder, SharedCacheDecoder
 from trainloop.models.sampling.folding import folded
 from trainloop.models.sampling.key_values import KeyValues
-from trainloop.models.sampling.sampler import Request, Sampler
+from trainloop.models.sampling.sampler import DecodeLoop, Request
 
 PROMPTS = [[5] * 20 + [6, 7], [9], [5] * 20 + [8], [30, 31, 32, 33]]
 STOPS = range(0, tiny.VOCAB, 25)
@@ -31,10 +31,10 @@ def plain_sample(model, request, number, temperature):
 @pytest.mark.parametrize("family", mostly_slow(tiny.FAMILIES, "llama", "gemma2", "gpt2", "mamba"))
 def test_a_batch_samples_what_each_answer_would_alone(model_folder, family):
     language_model = load_model(model_folder(family)).language_model.eval()
-    decoder = language_model.sampler.decoder_class
+    decoder = language_model.decode_loop.decoder_class
     assert decoder is (OwnCacheDecoder if family in RECURRENT else SharedCacheDecoder)
     requests = [Request(ids, limit=6 if len(ids) == 4 else 40, key=(1, row)) for row, ids in enumerate(PROMPTS)]
-    found = Sampler(language_model.score, decoder, STOPS)(requests, count=3, temperature=0.8)
+    found = DecodeLoop(language_model.score, decoder, STOPS)(requests, count=3, temperature=0.8)
     plain = tiny.model(family)
     expected = [[plain_sample(plain, request, number, 0.8) for number in range(3)] for request in requests]
     assert [[sample.ids for sample in group] for group in found] == expected
@@ -62,7 +62,7 @@ def test_rounding_noise_in_a_large_vocabulary_changes_no_token():
 @torch.no_grad()
 def test_each_prompt_runs_once_and_finished_answers_leave(model_folder):
     language_model, lengths = load_model(model_folder()).language_model.eval(), []
-    sampler = Sampler(language_model.score, language_model.sampler.decoder_class, STOPS)
+    sampler = DecodeLoop(language_model.score, language_model.decode_loop.decoder_class, STOPS)
     embedding = language_model.transformer.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].numel()))
     groups = sampler([Request(ids, 30, (row,)) for row, ids in enumerate(PROMPTS)], count=4, temperature=1)
@@ -88,4 +88,4 @@ def test_folding_gives_the_adapters_logits_and_changes_no_weight(model_folder, o
 def test_a_wrong_decoder_is_left_out(model_folder, monkeypatch):
     hidden = KeyValues._hidden
     monkeypatch.setattr(KeyValues, "_hidden", lambda self, window: hidden(self, None))
-    assert load_model(model_folder("mistral")).language_model.sampler.decoder_class is OwnCacheDecoder
+    assert load_model(model_folder("mistral")).language_model.decode_loop.decoder_class is OwnCacheDecoder

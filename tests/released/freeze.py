@@ -115,7 +115,7 @@ def freeze(target):
         Path("document.txt").write_text("the cat sat on the mat\n")
         printed("adapt", "context-to-lora/finished", "--document", "document.txt", "--output-dir", "adapted")
     (target / "runs.json").write_text(json.dumps(runs, indent=1) + "\n")
-    described = {"flags": interface.describe_flags(), "names": interface.describe_names()}
+    described = {"flags": interface.describe_flags()}
     lines = {part: ",\n".join(json.dumps({k: v})[1:-1] for k, v in items.items()) for part, items in described.items()}
     (target / "interface.json").write_text('{{"flags": {{\n{flags}\n}}, "names": {{\n{names}\n}}}}\n'.format(**lines))
 

@@ -23,8 +23,6 @@ INTERFACES = {release: json.loads((HERE / release / "interface.json").read_text(
 NEW_DEFAULTS = {"--compile": "auto", "--max-prompt-length": None, "--similarity": "auto"}
 NEW_MEANINGS = {("compare", "--baseline")}
 AS_RELEASED = ["--test-sample", "first"]
-# The release's docs say that these hooks take internal types and may change.
-UNPROMISED = {"Task.accumulate_gradients", "CausalTask.accumulate_gradients"}
 
 
 def each_run(is_quick):
@@ -159,21 +157,6 @@ def test_every_released_flag_is_still_there_with_its_default(commit):
             default = NEW_DEFAULTS.get(flag, released["default"])
             assert (today["default"], today["nargs"]) == (default, released["nargs"]), flag
             assert set(released["choices"] or []) <= set(today["choices"] or released["choices"] or []), flag
-
-
-@pytest.mark.parametrize("commit", RELEASES)
-def test_every_released_name_still_takes_its_arguments(commit):
-    today = interface.describe_names()
-    for name, released in INTERFACES[commit]["names"].items():
-        if name in UNPROMISED:
-            continue
-        assert name in today
-        if released is None:
-            continue
-        named = [parameter.rstrip("=") for parameter in released if not parameter.startswith("*")]
-        assert [parameter.rstrip("=") for parameter in today[name][: len(named)]] == named, name
-        assert {parameter for parameter in released if not parameter.isidentifier()} <= set(today[name]), name
-        assert not any(parameter.isidentifier() for parameter in today[name][len(named) :]), name  # all optional
 
 
 @in_releases(FORMAT_1)

@@ -18,10 +18,10 @@ from tests.runs import BACKENDS, LORA, assert_same_run, mostly_slow
 from tests.tasks.rows import labelled, set_up, text
 from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
+from trainloop.grading.row_metrics import Answer
 from trainloop.models.classifier.unpadding import Unpadding, attend_side_by_side, unpadded_attention
 from trainloop.tasks.classification.metrics import macro_f1
 from trainloop.tasks.find import prepare_task
-from trainloop.tasks.row_metrics import Answer
 
 CLASSES = ["blue", "green", "red"]
 

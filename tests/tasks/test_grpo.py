@@ -14,8 +14,8 @@ from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_sl
 from tests.tasks.rows import said, set_up
 from trainloop import TrainingError, UsageError
 from trainloop.config.groups import DataSettings
-from trainloop.models.sampling.sampler import Sampler
-from trainloop.tasks.answers.texts import as_said
+from trainloop.grading.texts import as_said
+from trainloop.models.sampling.sampler import DecodeLoop
 from trainloop.tasks.grpo.rewards import built_in_score
 from trainloop.tasks.grpo.rows import read_row
 from trainloop.tasks.grpo.task import Grpo
@@ -76,14 +76,14 @@ def grpo(runs):
 @pytest.fixture
 def sampled(monkeypatch):
     """Each prompt's ids, with its samples."""
-    calls, sample = [], Sampler.__call__
+    calls, sample = [], DecodeLoop.__call__
 
     def noting(self, requests, count, temperature):
         groups = sample(self, requests, count, temperature)
         calls.extend((request.ids, group) for request, group in zip(requests, groups, strict=True))
         return groups
 
-    monkeypatch.setattr(Sampler, "__call__", noting)
+    monkeypatch.setattr(DecodeLoop, "__call__", noting)
     return calls
 
 
@@ -213,7 +213,7 @@ def test_flat_groups_are_not_run_and_get_a_warning(grpo, monkeypatch, capsys):
         Grpo, "forward", lambda self, batch: sizes.append(len(batch["advantages"])) or forward(self, batch)
     )
     run = grpo.train(reward=["pattern:never, ever"], max_steps=2)
-    assert run.column("flat_groups") == [1, 1] and run.column("grad_norm") == [0, 0] and sizes == [1, 1]  # a filler
+    assert run.column("flat_groups") == [1, 1] and run.column("grad_norm") == [0, 0] and sizes == [1, 1]  # a dummy
     assert capsys.readouterr().err.count("In 100% of recent groups") == 1
     grpo.train("with kl", reward=["pattern:never, ever"], max_steps=1, kl_beta=0.1)
     assert sizes[2:] == [12]

@@ -9,10 +9,10 @@ import transformers
 from tests.runs import LORA
 from tests.tasks.rows import edges, set_up
 from trainloop import UsageError
+from trainloop.grading.row_metrics import Answer
 from trainloop.tasks.links import ranking
 from trainloop.tasks.links.encoder import TextEncoder
 from trainloop.tasks.links.task import LinkPrediction
-from trainloop.tasks.row_metrics import Answer
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,11 @@
 """Tasks that users write."""
 
+import json
+from dataclasses import dataclass, field
+
 import pytest
 import torch
+import yaml
 from safetensors.torch import save_file
 
 from examples.weighted_task import Weighted
@@ -39,10 +43,11 @@ def test_the_documented_task_runs_on_every_backend(runs, two_ranks, backend):
     assert run.column("grad_norm") == pytest.approx([2 * norm for norm in norms], rel=1e-4)
 
 
-def test_the_documented_task_keeps_the_balancing_loss(runs, model_folder):
+@pytest.mark.parametrize("task", [WEIGHTED, f"{ROOT}/tests/released/f0214ef/weighted_task.py:Weighted"])
+def test_the_balancing_loss_counts_once_whether_or_not_the_task_returns_it(runs, model_folder, task):
     folder = model_folder("mixtral")
     losses, norms, _ = reference.train(folder, runs.common["train_path"], 3, output_router_logits=True)
-    run = runs.train(task=WEIGHTED, model_name=folder)
+    run = runs.train(task=task, model_name=folder)
     assert [step["train_loss_batch"] + step["aux_loss"] for step in run.events("step")] == pytest.approx(losses, 1e-4)
     assert run.column("grad_norm") == pytest.approx(norms, abs=1e-4)
 
@@ -142,25 +147,100 @@ def test_the_hooks_run_in_order_around_the_micro_batches(runs):
     assert run.column("grad_norm") == pytest.approx([3 * plain.column("grad_norm")[0]])
 
 
-class WithReleasedNames(Weighted):
-    is_private = True
+class Secretive(Weighted):
+    def records_measurements(self):
+        return False
 
-    def assess_test_sets(self, tests, spread):
+    def corpus_metrics(self, tests, inference):
         rows = [example.sequences[0].ids for example in tests["test"].fetch(range(5))]
-        return {"test_tokens": sum(spread(lambda batch: list(map(len, batch)), rows))}
+        return {"test_tokens": sum(inference.map_over_ranks(lambda batch: list(map(len, batch)), rows))}
 
 
-def test_hooks_under_their_released_names_are_still_called(runs):
-    run = runs.train(task=WithReleasedNames, max_steps=1)
+def test_a_task_adds_metrics_and_withholds_its_losses(runs):
+    run = runs.train(task=Secretive, max_steps=1)
     tokens = sum(ids.numel() for ids, *_ in reference.encode(tiny.tokenizer(), runs.common["test_path"]))
     assert run.summary["test_tokens"] == tokens and "train_loss_batch" not in run.events("step")[0]
 
 
-class WithGradientRule(Weighted):
-    def accumulate_gradients(self, passes):
-        raise AssertionError
+class Outdated(Weighted):
+    pass
 
 
-def test_a_gradient_rule_that_would_be_ignored_is_refused(runs):
-    with pytest.raises(UsageError, match=r"accumulate_gradients.*prepare_step"):
-        runs.train(task=WithGradientRule)
+@pytest.mark.parametrize(
+    ("name", "replacement"),
+    [
+        ("accumulate_gradients", "prepare_step"),
+        ("assess_test_sets", "corpus_metrics"),
+        ("is_private", "records_measurements"),
+        ("shape", "Delete it"),
+        ("flops", "TrainedModel"),
+    ],
+)
+def test_an_override_that_would_be_ignored_is_refused(runs, monkeypatch, name, replacement):
+    monkeypatch.setattr(Outdated, name, True, raising=False)
+    with pytest.raises(UsageError, match=f"Outdated defines {name}.*{replacement}"):
+        runs.train(task=Outdated)
+
+
+@dataclass
+class Scaling:
+    clip: int  # another task's flag, of another type
+    beta: float = 1.0  # one of TRL's names
+    tags: list[str] = field(default_factory=list)
+
+
+class WithFlags(Weighted):
+    own_settings = Scaling
+
+    def forward(self, batch):
+        return {"loss": self.config.clip * self.config.beta * super().forward(batch)["loss"]}
+
+
+def test_a_task_declares_flags(runs, command, tmp_path):
+    plain, flags = runs.baseline().column("train_loss_batch")[0], runs.flags(task=own("WithFlags"), max_steps=1)
+    command("finetune", *flags, "--clip", 3, "--beta", 0.5, "--tags", "a", "b")
+    run = runs["run"]
+    assert run.column("train_loss_batch") == pytest.approx([1.5 * plain])
+    assert yaml.safe_load((run.path / "config.yaml").read_text())["task_options"]["tags"] == ["a", "b"]
+
+    again = ["finetune", "--config", run.path / "config.yaml", "--beta", 2]
+    command(*again, "--output-dir", tmp_path / "again")
+    assert runs["again"].column("train_loss_batch") == pytest.approx([6 * plain])
+    assert "--task-options was" in command(*again, "--resume", "--max-steps", 2, status=2)
+    evaluation = json.loads(command("evaluate", run.path, "--task", own("WithFlags")))
+    assert evaluation["eval_loss"] == pytest.approx(run.summary["eval_loss"])
+
+    flags.append("--overwrite")
+    assert "Missing --clip" in command("finetune", *flags, status=2)
+    assert "--clip is '0.5'. Give a whole number" in command("finetune", *flags, "--clip", 0.5, status=2)
+    assert "Did you mean --tags" in command("finetune", *flags, "--clip", 1, "--tagss", "a", status=2)
+    assert runs.train("keywords", task=WithFlags, clip=2, max_steps=1).summary["steps"] == 1
+
+
+SAMPLING = {"task": f"{ROOT}/examples/rejection_task.py:Shortest", "test_path": None, "max_completion_length": 6}
+SAMPLING |= {"candidates": 3, "kl_beta": 0.5, "temperature": 0.7, "lr": 0.01}
+
+
+def curve(run):
+    return [step[name] for step in run.events("step") for name in ("train_loss_batch", "drift", "grad_norm")]
+
+
+@pytest.mark.parametrize("lora", [None, LORA], ids=["a copy", "the adapter off"])
+def test_a_task_samples_near_a_reference_and_resumes_exactly(runs, lora):
+    with injected("stop", [1]):
+        runs.train(lora_config=lora, **SAMPLING)
+    run = runs.train(resume=True, lora_config=lora, **SAMPLING)
+    assert curve(run) == curve(runs.baseline(lora_config=lora, **SAMPLING))
+    first, *later = run.column("drift")
+    assert first == pytest.approx(0, abs=1e-9) and min(later) > 1e-6  # the reference is the start, and stays there
+
+
+@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "fsdp"))
+def test_it_does_so_on_every_backend(runs, two_ranks, backend):
+    settings = SAMPLING | {"lr": 1e-3, "global_batch_size": 5}  # the last update leaves a rank without a prompt
+    run = two_ranks.train(runs, "run", **settings, **BACKENDS[backend])
+    assert curve(run) == pytest.approx(curve(runs.baseline(**settings)), abs=1e-4, rel=1e-4)
+
+
+def test_the_docs_show_that_one_too():
+    assert (ROOT / "examples" / "rejection_task.py").read_text() in (ROOT / "docs" / "python.md").read_text()

@@ -1,5 +1,6 @@
 import json
 import math
+from statistics import pstdev
 
 import datasets
 import peft
@@ -44,8 +45,8 @@ def shown(task, example):
     ],
 )
 def test_advantages(rewards, expected):
-    assert advantages(rewards) == pytest.approx(expected, abs=1e-5)
-    assert advantages([1, 1]) == [0, 0] and advantages([0.1] * 3) == [0, 0, 0]
+    assert advantages(rewards, pstdev) == pytest.approx(expected, abs=1e-5)
+    assert advantages([1, 1], pstdev) == [0, 0] and advantages([0.1] * 3, pstdev) == [0, 0, 0]
 
 
 def step_loss(runs, rewards, probabilities, beta=0.0):
@@ -59,9 +60,10 @@ def step_loss(runs, rewards, probabilities, beta=0.0):
     counts = list(map(len, completions))
     owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
     task.collate_tokens = lambda _: None
-    task.score = lambda _: Scores(logprobs, logprobs.sum(), owners, counts, None)
-    task.reference_logprobs = lambda _: torch.full_like(logprobs, math.log(0.25))
-    loss = task(task.collate(examples))["loss"] / sum(example.units for example in examples)
+    task.language_model.score = lambda _: Scores(logprobs, logprobs.sum(), owners, counts, None)
+    if task.reference:
+        task.reference.logprobs = lambda _: torch.full_like(logprobs, math.log(0.25))
+    loss = task.forward(task.collate(examples))["loss"] / sum(example.units for example in examples)
     return loss.item(), torch.autograd.grad(loss, logprobs)[0].tolist()
 
 

@@ -6,29 +6,13 @@ from typing import Any
 
 from trainloop.checkpoint.format import Manifest
 from trainloop.config.config import Config
-from trainloop.config.earlier import with_implied_settings
-from trainloop.config.files import find_lora_config, read_json_object
+from trainloop.config.migrations import with_implied_settings
 from trainloop.config.setting import flag
 from trainloop.config.tasks import SETTINGS
 from trainloop.data.cache import ENCODING_VERSION
 from trainloop.errors import UsageError
 
 logger = logging.getLogger(__name__)
-
-
-def with_saved_dropout(config: Config, manifest: Manifest) -> Config:
-    """A run keeps the LoRA dropout that it began with, unless its file names one. Earlier presets had one."""
-    saved, given = manifest["settings"].get("lora_config") or {}, config.model.lora_config
-    if "lora_dropout" not in saved or not config.model.lora or config.model.init_adapter or isinstance(given, dict):
-        return config
-    options = read_json_object(find_lora_config(given))
-    if "lora_dropout" in options:
-        return config
-    if given is not None:
-        return config.replace(lora_config=options | {"lora_dropout": saved["lora_dropout"]})
-    # A bare --lora is fitted to the model, and a task may have a default of its own.
-    began_alike = saved.keys() - options.keys() <= {"lora_dropout", "exclude_modules"} and saved | options == saved
-    return config.replace(lora_config=saved) if began_alike else config
 
 
 def check_settings(config: Config, manifest: Manifest, total_steps: int, fingerprints: dict[str, Any]) -> None:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.checkpoint.atomic import write_file
-from trainloop.checkpoint.format_1 import upgraded_manifest
 from trainloop.checkpoint.state import TrainState
+from trainloop.config.migrations import upgraded_manifest
 from trainloop.errors import UsageError
 from trainloop.models.integrity import file_checksum
 from trainloop.models.memory.budget import Budget
@@ -50,7 +50,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(f"{MANIFEST} does not match its checksum")
     if not _is_well_formed(manifest):
         raise Damaged(f"{MANIFEST} lacks entries, or has some of the wrong kind")
-    return upgraded_manifest(manifest) if version == 1 else manifest
+    return upgraded_manifest(manifest)
 
 
 def _is_well_formed(manifest: Manifest) -> bool:
@@ -60,6 +60,7 @@ def _is_well_formed(manifest: Manifest) -> bool:
         return (
             all(isinstance(manifest[name], kind) for name, kind in _KINDS.items())
             and isinstance(manifest.get("task", {}), dict)
+            and all(isinstance(name, str) for name in manifest.get("optimizer", {"state": []})["state"])
             and state.is_well_formed()
             and len(budgets) == manifest["layout"]["world_size"]
             and all(

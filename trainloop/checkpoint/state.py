@@ -27,6 +27,15 @@ class TrainState:
             return False
         return all(type(count) is int for count in counts) and all(isinstance(total, int | float) for total in totals)
 
+    def count_update(self, was_applied: bool) -> None:
+        self.step += 1
+        self.settled = False
+        if was_applied:
+            self.skipped_in_a_row = 0
+        else:
+            self.skipped_updates += 1
+            self.skipped_in_a_row += 1
+
     def add_evaluation(self, metrics: dict[str, Any], metric: str, higher_is_better: bool) -> None:
         """Of this step. Every checkpoint holds the list, so it must not grow with the run; metrics.jsonl has all."""
         self.evaluations.append({"step": self.step} | metrics)

@@ -19,9 +19,7 @@ from torch import Tensor
 from trainloop.checkpoint.atomic import sync
 from trainloop.checkpoint.format import read_manifest
 from trainloop.models.integrity import file_checksum
-from trainloop.optim.adamw import MOMENTS
 
-KINDS = ("weight", *MOMENTS)
 BYTES_PER_FILE = 2**28  # bounds what a rank copies from its device at a time, beyond its largest piece
 
 
@@ -37,7 +35,7 @@ class Piece:
 
     key: str
     span: range  # of the flattened parameter
-    tensors: dict[str, Tensor]  # by kind, on the CPU
+    tensors: dict[str, Tensor]  # on the CPU, by kind: "weight", or a name of the optimiser's state
 
 
 def write_pieces(folder: Path, pieces: Iterable[Piece], rank: int) -> dict[str, dict[str, Any]]:
@@ -46,7 +44,8 @@ def write_pieces(folder: Path, pieces: Iterable[Piece], rank: int) -> dict[str, 
     for number, group in enumerate(_in_groups(pieces)):
         path = folder / f"tensors-{rank:05d}-{number:05d}.safetensors"
         safetensors.torch.save_file(
-            {f"{kind}/{piece.key}": piece.tensors[kind].contiguous() for piece in group for kind in KINDS}, path
+            {f"{kind}/{piece.key}": tensor.contiguous() for piece in group for kind, tensor in piece.tensors.items()},
+            path,
         )
         sync(path)  # on a shared disk, only the machine that wrote a file can do this
         spans = {piece.key: [piece.span.start, piece.span.stop] for piece in group}
@@ -87,7 +86,7 @@ class TensorReader:
                 self._index_whole_tensors(folder / name)
                 continue
             for key, span in file["spans"].items():
-                for kind in KINDS:
+                for kind in ("weight", *manifest["optimizer"]["state"]):
                     self._places[kind, key].append(_Place(folder / name, f"{kind}/{key}", range(*span)))
 
     def _index_whole_tensors(self, path: Path) -> None:

@@ -46,9 +46,9 @@ def _adapt(document: str, target: ResultFolder, options: dict[str, Any]) -> None
     saved = SavedHypernetwork(options["model"])
     export = Export(options["model"], options["model_name"], False)
     source = Source(saved.base_model(options["model_name"]), options["trust_remote_code"], revision=export.revision)
-    settings = {name: options[name] for name in ("encoder_model", "trust_remote_code", "output_dir")}
+    settings = {name: options[name] for name in ("encoder_model", "trust_remote_code")}
     settings |= {"task": "context-to-lora", "model_name": source.name, "init_hypernetwork": saved.folder}
-    config = config_from_dict(settings | {"revision": source.revision, "train_path": options["document"]})
+    config = config_from_dict(settings | {"revision": source.revision}, required=())
     generator = AdapterGenerator(config, source.skeleton())
     ids = generator.encoder.tokenise(document)
     limit = min(generator.encoder.max_tokens, export.settings.get("ctx_len") or generator.encoder.max_tokens)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from trainloop.config.config import Config
 from trainloop.config.flags import config_from_dict
@@ -23,9 +23,20 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-NO_ROWS = "YOUR_ROWS"  # stands for --train-path, also in the recommended command
 SAMPLE_ROWS, SHOWN_CHARACTERS, HISTOGRAM_BINS = 3, 400, 8
 _TERMINAL_COMMANDS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@runtime_checkable
+class Describes(Protocol):
+    def describe(self) -> dict[str, str]:
+        """Further sections, by title."""
+
+
+@runtime_checkable
+class TriesRows(Protocol):
+    def try_rows(self, data: "Data", total_steps: int) -> dict[str, str]:
+        """Sections that show what the task would do with some rows."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -36,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="Print only the plan, as JSON.")
     arguments = parser.parse(argv)
     plan_for, as_json = arguments.pop("plan_for", None), arguments.pop("json", False)
-    given = config_from_dict(arguments, fallback={"output_dir": "runs/first", "train_path": NO_ROWS})
+    given = config_from_dict(arguments, fallback={"output_dir": "runs/first"}, required=())
     from trainloop.commands.show_plan import plan_table, plan_title, planned_hardware, recommended_command
     from trainloop.models.memory.rehearsal import CannotRehearse
     from trainloop.monitor.progress import configure_logging
@@ -54,7 +65,9 @@ def main(argv: Sequence[str]) -> int:
 
     task, data = _prepare(config)
     schedule = task.make_schedule(data) if data else None
-    sections = (_data_sections(task, data, schedule) if data and schedule else {}) | task.describe()
+    sections = (_data_sections(task, data, schedule) if data and schedule else {}) | _task_sections(
+        task, data, schedule
+    )
     try:
         plans = plan_backends(task, data, schedule, setup)
     except CannotRehearse as reason:
@@ -78,18 +91,34 @@ def _prepare(config: Config) -> tuple["Task", "Data | None"]:
     import tokenizers
     import transformers
 
-    from trainloop.tasks.find import build_task, prepare_task
+    from trainloop.tasks.find import build_task, find_grader, prepare_task
 
     folder = Path(config.model.model_name).expanduser()
     is_config_alone = folder.is_dir() and [path.name for path in folder.iterdir()] == ["config.json"]
-    if config.data.train_path != [NO_ROWS] and not is_config_alone:
-        return prepare_task(config)
-    reason = f"{folder} holds no tokenizer" if config.data.train_path != [NO_ROWS] else "There is no --train-path"
+    if config.data.train_path and not is_config_alone:
+        task, data = prepare_task(config)
+        find_grader(task, data.tests, config.settings()["metrics"])
+        return task, data
+    reason = f"{folder} holds no tokenizer" if config.data.train_path else "There is no --train-path"
     logger.warning("%s, so no rows are checked. The plan is for rows as long as --ctx-len.", reason)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<unk>": 0}, unk_token="<unk>"))
     stand_in = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<unk>")
     config = config.build(config.settings(), config.explicit, replace(config.objects, tokenizer=stand_in))
     return build_task(config), None
+
+
+def _task_sections(task: "Task", data: "Data | None", schedule: "Schedule | None") -> dict[str, str]:
+    from trainloop.models.pretrained import PretrainedModel
+
+    sections: dict[str, str] = {}
+    model = task.trained_model()
+    if data and schedule and isinstance(task, TriesRows):
+        sections |= task.try_rows(data, schedule.total_steps)
+    if isinstance(task, Describes):
+        sections |= task.describe()
+    if isinstance(model, PretrainedModel):
+        sections.setdefault("What trains", model.what_trains)
+    return sections
 
 
 def _data_sections(task: "Task", data: "Data", schedule: "Schedule") -> dict[str, str]:

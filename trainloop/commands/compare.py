@@ -4,16 +4,16 @@ import logging
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from trainloop.commands.folders import check_page, write_page
 from trainloop.config.parser import settings_parser
 from trainloop.config.setting import flag
 from trainloop.config.tasks import TASKS, settings_with, spec_of
 from trainloop.errors import UsageError
+from trainloop.grading.settings import AnswerSettings
 from trainloop.parallel.environment import find_position
 from trainloop.parallel.launcher import launch_ranks
-from trainloop.tasks.answers.settings import AnswerSettings
 
 if TYPE_CHECKING:
     from trainloop.commands.show_comparison import Results
@@ -61,10 +61,12 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _score_all(names: list[str], baseline: str | None, given: dict[str, Any], world: "World") -> "Results":
-    from trainloop.commands.scoring import choose_rows, open_tests, prepare_metrics, score, score_guesses
+    from trainloop.commands.scoring import HasGuesses, choose_rows, open_tests, score, score_guesses
     from trainloop.commands.show_comparison import Results
     from trainloop.models.memory.allocator import release_memory
+    from trainloop.tasks.find import find_grader
     from trainloop.tasks.snapshots import open_model
+    from trainloop.training.evaluation import Evaluator
 
     base_name, trusts = given.pop("model_name", None), given.get("trust_remote_code", False)
     exports = {name: open_model(name, base_name, trusts, given.get("task")) for name in names}
@@ -74,17 +76,20 @@ def _score_all(names: list[str], baseline: str | None, given: dict[str, Any], wo
     for name, config in _configs(exports, given).items():
         tasks[name], tests[name] = open_tests(config, world)
     accounts = choose_rows(tests, exports, tasks[names[0]].config.data)
-    for name in tasks:
-        prepare_metrics(tasks[name], tests[name], given.get("metrics"))
+    evaluators = {}
+    for name in list(tasks):  # taken out, so that each model is freed once it is scored
+        grader = find_grader(tasks[name], tests[name], given.get("metrics"))
+        evaluators[name] = Evaluator(tasks.pop(name), tests[name], grader)
+    del grader
 
     label, scored = baseline or BASE, {}
-    guesses = {} if baseline else score_guesses(tasks[BASE], tests[BASE])
-    if guesses and tasks[BASE].has_new_head:
+    guesses = {} if baseline else score_guesses(evaluators[BASE])
+    if guesses and cast(HasGuesses, evaluators[BASE].task).has_new_head:
         label, scored[BASE] = next(iter(guesses.items()))
-        del tasks[BASE]
-    for name in list(tasks):
+        del evaluators[BASE]
+    for name in list(evaluators):
         logger.info("Scoring %s.", (baseline or "the base model") if name == BASE else name)
-        scored[name] = score(tasks.pop(name), tests[name], world)
+        scored[name] = score(evaluators.pop(name), world)
         release_memory()
     return Results(label, scored.pop(BASE), scored, list(guesses.values()), accounts)
 

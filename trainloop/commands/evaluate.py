@@ -22,11 +22,12 @@ def main(argv: Sequence[str]) -> int:
         join_ranks,
         open_tests,
         own_test_rows,
-        prepare_metrics,
         score,
     )
     from trainloop.monitor.metrics import to_json
+    from trainloop.tasks.find import find_grader
     from trainloop.tasks.snapshots import open_model
+    from trainloop.training.evaluation import Evaluator
 
     name, base_model = given.pop("model"), given.pop("model_name", None)
     with closing(join_ranks(given)) as world:
@@ -35,8 +36,8 @@ def main(argv: Sequence[str]) -> int:
             given = own_test_rows(export) | given
         task, tests = open_tests(config_to_score(export, given), world)
         choose_rows({name: tests}, {name: export}, task.config.data)
-        prepare_metrics(task, tests, given.get("metrics"))
-        result = score(task, tests, world).evaluation
+        grader = find_grader(task, tests, given.get("metrics"))
+        result = score(Evaluator(task, tests, grader), world).evaluation
 
     if result.generations:
         result.metrics["generations"] = result.generations

@@ -49,7 +49,7 @@ def main(argv: Sequence[str]) -> int:
         raise UsageError("--temperature must be 0 or at least 1e-6, and --seed below 2**63.")
     if options["num_beams"] is not None and options["num_beams"] < 1:
         raise UsageError("--num-beams must be at least 1.")
-    from trainloop.commands.speaker import Speaker
+    from trainloop.commands.prompter import Prompter
     from trainloop.commands.translator import Translator
     from trainloop.monitor.progress import configure_logging
     from trainloop.tasks.snapshots import open_model
@@ -62,12 +62,12 @@ def main(argv: Sequence[str]) -> int:
         if options["prompt_format"] not in ("smugri_mt", "smugri_lid"):
             raise UsageError("--src-lang and --tgt-lang need a model from --task translation, with the marker format.")
         options["prompt_format"] = "smugri_mt"
-    speaker_class = Translator if options["prompt_format"] in TRANSLATION_FORMATS else Speaker
-    speaker = speaker_class(export, options)
+    prompter_class = Translator if options["prompt_format"] in TRANSLATION_FORMATS else Prompter
+    prompter = prompter_class(export, options)
     if options["file"]:
-        speaker.answer_file(options["file"])
+        prompter.answer_file(options["file"])
     elif options["prompt"] is not None:
-        speaker.answer_aloud(speaker.fill_template(options["prompt"]), [])
+        prompter.answer_aloud(prompter.fill_template(options["prompt"]), [])
     else:
-        speaker.converse()
+        prompter.converse()
     return 0

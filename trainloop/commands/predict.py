@@ -42,7 +42,7 @@ def main(argv: Sequence[str]) -> int:
 
     configure_logging(is_main=True)
     file = given.pop("file")
-    task, setup, _export = _open(given.pop("model"), given | {"test_path": [file]})
+    task, setup, _export = _open(given.pop("model"), given)
 
     reader = Reader(file, task.columns, split="test", sheet=given.get("sheet"), encoding=given.get("encoding"))
     rows = _read(task, reader)
@@ -110,20 +110,21 @@ def _as_json(value: Any) -> Any:
     return value
 
 
-def _open(name: str, given: dict[str, Any]) -> tuple["Classification", "DeviceSetup", object]:
+def _open(name: str, given: dict[str, Any]) -> tuple[Any, "DeviceSetup", object]:
     """The export comes last. A checkpoint's files last only as long as it does."""
     from trainloop.commands.scoring import config_to_score
     from trainloop.models.device_setup import DeviceSetup
     from trainloop.parallel.devices import choose_device
     from trainloop.parallel.environment import Position
     from trainloop.tasks.classification.task import Classification
+    from trainloop.tasks.find import fitted_to_rows
     from trainloop.tasks.snapshots import open_model
 
     export = open_model(name, None, given.get("trust_remote_code", False))
     if (trained := export.settings.get("task", "classification")) != "classification":
         raise UsageError(f"`trainloop predict` needs a classifier, and {name} is from --task {trained}.")
-    task = Classification(config_to_score(export, given | {"task": "classification", "mx": "no"}))
-    task.prepare_tests({})
+    task: Any = Classification(config_to_score(export, given | {"task": "classification", "mx": "no"}))
+    task = fitted_to_rows(task, None, {}, Classification)
     return task, DeviceSetup(choose_device(Position())), export
 
 

@@ -8,10 +8,11 @@ from trainloop.config.parser import settings_parser
 
 def main(argv: Sequence[str]) -> int:
     parser = settings_parser("trainloop prepare", "Fill the token cache for a later run. Needs no GPU and no weights.")
-    config = config_from_dict(parser.parse(argv), fallback={"output_dir": "unused"})
+    config = config_from_dict(parser.parse(argv), required=["train_path"])
     from trainloop.monitor.progress import configure_logging
-    from trainloop.tasks.find import prepare_task
+    from trainloop.tasks.find import find_grader, prepare_task
 
     configure_logging(is_main=True)
-    prepare_task(config)
+    task, data = prepare_task(config)
+    find_grader(task, data.tests, config.settings()["metrics"])
     return 0

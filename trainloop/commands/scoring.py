@@ -1,16 +1,16 @@
 """Scores models on test rows, encoded as their training rows were. For `evaluate` and `compare`."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from trainloop.commands.common_rows import Account, agree_on_rows
 from trainloop.config.config import Config
-from trainloop.config.earlier import with_implied_settings
 from trainloop.config.flags import config_from_dict
 from trainloop.config.groups import ENCODING_SETTINGS, DataSettings, HardwareSettings
+from trainloop.config.migrations import with_implied_settings
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.config.setting import names_in
 from trainloop.config.stored import run_settings
@@ -20,22 +20,50 @@ from trainloop.data.held_out import HELD_OUT
 from trainloop.data.seen import stored_inputs
 from trainloop.errors import UsageError
 from trainloop.export.exported import Export
+from trainloop.grading.row_metrics import Answer, RowMetric, measure, ratio
 from trainloop.monitor.progress import configure_logging
 from trainloop.monitor.timers import PhaseTimer
 from trainloop.parallel.devices import check_precision, fastest_precision
 from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.world import World, join_world
 from trainloop.tasks.base import Task
-from trainloop.tasks.find import refuse_idle_metrics
+from trainloop.tasks.causal import encoder_of
+from trainloop.tasks.classes import build_unloaded, find_task
+from trainloop.tasks.find import fitted_to_rows, prefers_higher
 from trainloop.tasks.metrics import overall_and_by_set
-from trainloop.tasks.row_metrics import Answer, RowMetric, measure, ratio
-from trainloop.tasks.user_code import find_task
+from trainloop.tasks.reference import reference_to_evaluate
+from trainloop.tasks.shared_settings import ReferenceSettings
 from trainloop.training import evaluation
 from trainloop.training.comparison import Scored
-from trainloop.training.inference import Inference
+from trainloop.training.evaluation import Evaluator
+from trainloop.training.inference import EngineInference
 from trainloop.training.micro_batches import MicroBatcher
 
 logger = logging.getLogger(__name__)
+
+
+@runtime_checkable
+class OpensItsExport(Protocol):
+    @classmethod
+    def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
+        """What the task needs to load its export, besides the model's name and its adapter."""
+
+
+@runtime_checkable
+class HasGuesses(Protocol):
+    """A task whose untrained model may be no baseline."""
+
+    @property
+    def has_new_head(self) -> bool:
+        """If so, the first of `guesses` takes that model's place."""
+
+    def guesses(self, test_set: Examples) -> dict[str, list[Answer]]:
+        """By name, ways to answer without reading the rows, with their `counts`. No weights are loaded."""
+
+
+@runtime_checkable
+class HasUnjudgedMetrics(Protocol):
+    unjudged_metrics: Collection[str]  # neither more nor less of these is better
 
 
 def join_ranks(given: dict[str, Any]) -> World:
@@ -74,24 +102,30 @@ def config_to_score(export: Export, given: dict[str, Any], model: Export | None 
     if task_name == export.settings.get("task"):
         inherited += names_in(*(group for group in spec.groups if group not in spec.training_only))
     task_class = find_task(spec.class_path or task_name)
-    to_load = task_class.settings_to_evaluate(export) | task_class.settings_to_evaluate(model)
+    to_load: dict[str, Any] = {}
+    for each in (export, model):
+        to_load |= each.settings_to_load()
+        if ReferenceSettings in spec.groups:
+            to_load |= reference_to_evaluate(each)
+        if issubclass(task_class, OpensItsExport):
+            to_load |= task_class.settings_to_evaluate(each)
     fallback = {name: export.settings.get(name) for name in inherited if name not in (*spec.refuses, *to_load)}
     template = export.folder / "chat_template.jinja"
     has_one_template = template.is_file() and not (export.folder / "additional_chat_templates").exists()
     if model is not export and export.record.get("chat") and has_one_template:
         fallback["chat_template"] = str(template)
-    fallback |= {"train_path": given["test_path"], "output_dir": "unused"}
-    return config_from_dict(to_load | given | {"task": task_name}, fallback)
+    return config_from_dict(to_load | given | {"task": task_name}, fallback, required=())
 
 
 def open_tests(config: Config, world: World) -> tuple[Task, dict[str, Examples]]:
     """No weights are loaded."""
     config = resolve(config, Surroundings(world.size, fastest_precision(world.device)))
     check_precision(config.hardware.mx, world.device)
-    task = find_task(config.spec.class_path or config.model.task)(config)
+    task = build_unloaded(config)
     key, specs = task.encoding_key(), config.data.test_path or []
-    parts = [load_part(spec, "test", config, task.encode_with_input, key, task.columns) for spec in specs]
-    return task, name_test_sets(parts)
+    parts = [load_part(spec, "test", config, encoder_of(task), key, task.columns) for spec in specs]
+    tests = name_test_sets(parts)
+    return fitted_to_rows(task, None, tests, build_unloaded), tests
 
 
 def choose_rows(
@@ -113,47 +147,44 @@ def choose_rows(
     return accounts
 
 
-def prepare_metrics(task: Task, tests: dict[str, Examples], required: list[str] | None) -> None:
-    """One that is not required is left out if no row has an answer of its kind."""
-    task.prepare_tests(tests)
-    refuse_idle_metrics(task, required)
-
-
-def score(task: Task, tests: dict[str, Examples], world: World) -> Scored:
-    config = task.config
-    data = Data(Examples([examples.parts[0] for examples in tests.values()]), tests)
-    engine = Engine(config, world, total_steps=1, hidden_size=task.hidden_size)
+def score(evaluator: Evaluator, world: World) -> Scored:
+    task, tests = evaluator.task, evaluator.tests
+    rows = Examples([examples.parts[0] for examples in tests.values()])
+    engine = Engine(task.config, world, total_steps=0, hidden_size=task.trained_model().hidden_size)
     with engine.session():
-        budget = task.load(engine.setup, data)
+        budget = task.load(engine.setup, Data(rows, tests))  # the budget is for these rows
         engine.prepare(task)
         engine.tune_process(budget.is_tight)
-        batcher = MicroBatcher(config, task, engine, budget, data.train)
-        inference = Inference(task, engine, batcher, PhaseTimer(world.device))
-        result = evaluation.evaluate(task, tests, inference, with_losses=True)
+        batcher = MicroBatcher(task, engine, budget, rows.shortest(), int(rows.tokens.max()))
+        result = evaluator.run(EngineInference(task, engine, batcher, PhaseTimer(world.device)), with_losses=True)
     ratios = [name for losses in result.losses.values() for loss in losses[:1] for name in loss.ratios]
-    return Scored(result, _metrics(task, ratios), tests)
+    return Scored(result, _metrics(evaluator, ratios), tests)
 
 
-def score_guesses(task: Task, tests: dict[str, Examples]) -> dict[str, Scored]:
+def score_guesses(evaluator: Evaluator) -> dict[str, Scored]:
     """By name, how the task's ways to answer without a model do. Most tasks have none."""
+    if not isinstance(evaluator.task, HasGuesses):
+        return {}
     answers: dict[str, dict[str, list[Answer]]] = {}
-    for set_name, examples in tests.items():
-        for name, of_set in task.guesses(examples).items():
+    for set_name, examples in evaluator.tests.items():
+        for name, of_set in evaluator.task.guesses(examples).items():
             answers.setdefault(name, {})[set_name] = of_set
     scored = {}
     for name, by_set in answers.items():
-        metrics = _metrics(task, next(iter(by_set.values()))[0].counts)
+        metrics = _metrics(evaluator, next(iter(by_set.values()))[0].counts)
         values = overall_and_by_set(partial(measure, metrics), by_set)
-        scored[name] = Scored(evaluation.Evaluation(values, [], [], [], by_set, {}), metrics, tests)
+        scored[name] = Scored(evaluation.Evaluation(values, [], [], [], by_set, {}), metrics, evaluator.tests)
     return scored
 
 
-def _metrics(task: Task, ratios: Iterable[str]) -> list[RowMetric]:
+def _metrics(evaluator: Evaluator, ratios: Iterable[str]) -> list[RowMetric]:
     """The task's own and, for those that it lacks, plain ratios. They no longer count, so they hold on to no model."""
-    metrics = {metric.name: replace(metric, count=_no_counts) for metric in task.row_metrics}
+    task = evaluator.task
+    unjudged = task.unjudged_metrics if isinstance(task, HasUnjudgedMetrics) else ()
+    metrics = {metric.name: replace(metric, count=_no_counts) for metric in evaluator.row_metrics}
     for name in ratios:
-        is_judged = name not in task.unjudged_metrics
-        metrics.setdefault(name, RowMetric(name, _no_counts, ratio, task.prefers_higher(name), is_judged))
+        higher_is_better = prefers_higher(name, task, evaluator.grader)
+        metrics.setdefault(name, RowMetric(name, _no_counts, ratio, higher_is_better, name not in unjudged))
     return list(metrics.values())
 
 

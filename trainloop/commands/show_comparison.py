@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainloop.commands.common_rows import Account
+from trainloop.grading.metrics import SHARE_STOPPED
 from trainloop.monitor.report import render_page
-from trainloop.tasks.answers.metrics import SHARE_STOPPED
 from trainloop.training.comparison import Difference, Line, Scored, compare_on
 
 MOST_ROWS_SHOWN = 1000

@@ -11,9 +11,11 @@ from trainloop.config.config import Config
 from trainloop.config.setting import flag
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.sequence_group import SequenceGroup
+from trainloop.optim.choice import choose_optimizer
 from trainloop.training.plan import OWN_DS_CONFIG, Plan, backends
 
 USUAL_GPU_GB = 80
+SOME_ROWS = "YOUR_ROWS"  # stands for --train-path, also in the recommended command
 GPUS_PER_NODE = 8
 HEADER = "       backend       peak  token budget  recomputed    TFLOP  launches  waits"
 
@@ -22,6 +24,7 @@ def planned_hardware(config: Config, plan_for: str | None) -> DeviceSetup:
     """This machine, unless the flags ask for what it cannot be. The precision is left to the caller."""
     hardware, ranks = config.hardware, config.hardware.num_devices or 1
     setup = DeviceSetup(ranks_per_device=ranks, memory_limit=hardware.memory_limit, world_size=ranks)
+    setup.optimizer_bytes = choose_optimizer(config.optim).state_bytes
     hardware.check_sequence_parallel(ranks)
     if hardware.sequence_parallel > 1:
         setup.sequence_group = SequenceGroup(hardware.sequence_parallel)
@@ -40,7 +43,7 @@ def planned_hardware(config: Config, plan_for: str | None) -> DeviceSetup:
 
 def recommended_command(given: Config, setup: DeviceSetup, backend: str) -> str:
     """`given` has the settings as the user gave them."""
-    settings = given.explicit_settings()
+    settings = given.explicit_settings() | {"train_path": given.data.train_path or [SOME_ROWS]}
     if backend != OWN_DS_CONFIG:
         settings |= {"ds_config": None, "fsdp": None} | backends(given.replace(ds_config=None), setup)[backend]
     start = "trainloop finetune"

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from trainloop.commands.speaker import Speaker
+from trainloop.commands.prompter import Prompter
 from trainloop.data.io.files import Row, column_name
 from trainloop.errors import BadRow, UsageError
 from trainloop.export.exported import Export
@@ -13,7 +13,7 @@ from trainloop.tasks.translation.prompts import field
 Request = dict[str, str]  # what the prompt is made from, under the names of the training columns
 
 
-class Translator(Speaker):
+class Translator(Prompter):
     def __init__(self, export: Export, options: dict[str, Any]) -> None:
         super().__init__(export, options | {"format": "text"})
         self.format = options["prompt_format"]

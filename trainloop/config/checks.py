@@ -3,17 +3,15 @@
 import datetime
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from trainloop.config.earlier import EARLIER_DEFAULTS
 from trainloop.config.groups import TECHNIQUES, TRACKERS, DataSettings
+from trainloop.config.migrations import EARLIER_DEFAULTS
 from trainloop.config.prompt_template import parse_prompt_template
 from trainloop.config.setting import flag, names_in
-from trainloop.config.tasks import SETTINGS, TASK_GROUPS, spec_of
+from trainloop.config.task_spec import Settings
+from trainloop.config.tasks import SETTINGS, TASK_GROUPS, settings_with, spec_of
 from trainloop.errors import UsageError, suggest
-
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
 
 _EXCLUDE_EACH_OTHER = [
     ("resume", "overwrite"),
@@ -35,7 +33,7 @@ def refuse_other_tasks_settings(task: str, values: Mapping[str, Any]) -> None:
             raise UsageError(f"{flag(name)} has no effect with --task {task}. Drop it, or choose another task.")
 
 
-def check_config(config: "Config") -> None:
+def check_config(config: Settings) -> None:
     settings = config.settings()
     for name, value in settings.items():
         _check_declared_range(name, value)
@@ -55,10 +53,10 @@ def check_config(config: "Config") -> None:
     if config.hardware.sequence_parallel > 1 and "packing" not in config.hardware.techniques:
         raise UsageError("--sequence-parallel needs packed rows. Drop --no-fast-path and --without packing.")
     has_test_rows = config.data.test_path or config.data.test_size
-    for name, value in config.settings_with("needs_test_rows").items():
-        if value and not has_test_rows:
+    for name in settings_with("needs_test_rows"):
+        if settings[name] and not has_test_rows:
             raise UsageError(f"{flag(name)} needs rows to evaluate. Add --test-path or --test-size.")
-    config.spec.check(config)
+    spec_of(config.model.task).check(config)
 
 
 def _check_declared_range(name: str, value: Any) -> None:
@@ -75,7 +73,7 @@ def _check_declared_range(name: str, value: Any) -> None:
         raise UsageError(f"{flag(name)} is empty. Give it a value.")
 
 
-def _check_further_ranges(config: "Config") -> None:
+def _check_further_ranges(config: Settings) -> None:
     optim, test_size = config.optim, config.data.test_size
     if optim.seed >= 2**32:
         raise UsageError(f"--seed is {optim.seed}. It must be below 2**32.")
@@ -119,7 +117,7 @@ def _check_choices(name: str, values: list[str] | None, known: tuple[str, ...]) 
 
 
 def _check_one_number_per_set(data: DataSettings) -> None:
-    sets = len(data.train_path)
+    sets = len(data.train_path or [])
     for name, values, largest, wanted in [
         ("train_weights", data.train_weights, 1e300, "above 0"),
         ("train_ratios", data.train_ratios, 1, "above 0 and up to 1"),

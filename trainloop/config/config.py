@@ -49,6 +49,9 @@ class Config:
         """A checked copy with other values, given by their flat names."""
         return self.build(self.settings() | changes, self.explicit, self.objects)
 
+    def has(self, group: type) -> bool:
+        return group in self.spec.groups
+
     def own(self, group: type[Group]) -> Group:
         """One of the task's own groups."""
         return next(found for found in self.task_groups if isinstance(found, group))
@@ -57,6 +60,9 @@ class Config:
 
         def __getattr__(self, name: str) -> Any:
             """A user's task reads settings by their flat names, as in `self.config.task_options`."""
+            options = vars(self)["model"].task_options if "model" in vars(self) else None
+            if options and name in options and name not in self._values():  # one that the task declares
+                return options[name]
             if name not in SETTINGS:
                 raise AttributeError(f"There is no setting called {name}.")
             return self.settings()[name]

@@ -1,36 +1,50 @@
 """Turns a command line, a config file or a dict into a Config."""
 
 import datetime
+import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING
 from pathlib import Path
 from typing import Any
 
 from trainloop.config.config import Config
 from trainloop.config.objects import take_objects
+from trainloop.config.own_settings import declared_fields
 from trainloop.config.parser import settings_parser, typed
 from trainloop.config.setting import flag
-from trainloop.config.settings_file import announce_code, announce_overruled, read_settings_file
+from trainloop.config.settings_file import announce_code, announce_overruled, announce_task, read_settings_file
 from trainloop.config.tasks import SETTINGS, spec_of
 from trainloop.config.trl_names import for_task, with_batch_in_prompts, with_our_names
 from trainloop.errors import UsageError
+
+TO_TRAIN = ("train_path", "output_dir")  # a command that only opens a model needs neither
 
 
 def parse_config(argv: Sequence[str]) -> Config:
     return config_from_dict(settings_parser().parse(argv))
 
 
-def config_from_dict(arguments: Mapping[str, Any], fallback: Mapping[str, Any] | None = None) -> Config:
+def config_from_dict(
+    arguments: Mapping[str, Any], fallback: Mapping[str, Any] | None = None, required: Sequence[str] = TO_TRAIN
+) -> Config:
     """Check names and types, and fill in the defaults. The key `config` names a file of further settings.
 
     The arguments beat the file, the file beats `fallback`, and that beats the defaults.
     """
+    arguments = {str(name).replace("-", "_"): value for name, value in arguments.items()}
+    path = arguments.pop("config", None)
+    file_settings = _plain(read_settings_file(Path(str(path)))) if path else {}
+    task = str(_plain(arguments).get("task") or file_settings.get("task") or (fallback or {}).get("task") or "lm")
+    if path and not arguments.get("task"):
+        announce_task(Path(path), task)
+    declared = declared_fields(task, [*arguments, *file_settings])
+    own = {name: each.pop(name) for each in (file_settings, arguments) for name in declared if name in each}
+
     objects, settings = take_objects(with_our_names(arguments))
-    settings = _normalised(settings)
-    path = settings.pop("config", None)
-    file_settings = _normalised(read_settings_file(Path(str(path)))) if path else {}
-    task = str(settings.get("task") or file_settings.get("task") or (fallback or {}).get("task") or "lm")
+    settings = _plain(settings)
+    if settings.get("lora"):  # so that the file's lora_r and the like apply again
+        file_settings.pop("use_peft", None)
+    file_settings = with_our_names(file_settings)
     flags = typed(for_task(settings, task))
     in_file = _typed_in(path, for_task(file_settings, task))
 
@@ -39,7 +53,9 @@ def config_from_dict(arguments: Mapping[str, Any], fallback: Mapping[str, Any] |
     given = _not_overruled(typed(_without_none(fallback or {})), by=given) | given
     if task == "grpo" and "global_batch_size" not in given and _has_trls_batch(settings, file_settings):
         given = with_batch_in_prompts(given, given.get("num_generations", SETTINGS["num_generations"].default))
-    missing = [flag(name) for name, declared in SETTINGS.items() if declared.default is MISSING and name not in given]
+    if own:
+        given["task_options"] = given.get("task_options", {}) | typed(own, declared)
+    missing = [flag(name) for name in ("model_name", *required) if name not in given]
     if missing:
         raise UsageError(f"Missing {', '.join(missing)}. See --help.")
 
@@ -116,14 +132,25 @@ def _without_none(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def _normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
         if isinstance(value, type):  # a task
             return f"{value.__module__}:{value.__qualname__}"
+        if hasattr(value, "peft_type"):
+            return lora_options(value)
         if isinstance(value, datetime.date):  # as YAML reads a bare 2025-01-31
             return value.isoformat()
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    return with_our_names({str(name).replace("-", "_"): plain(value) for name, value in settings.items()})
+    return {str(name).replace("-", "_"): plain(value) for name, value in settings.items()}
+
+
+def lora_options(lora_config: Any) -> dict[str, Any]:
+    """A `peft.LoraConfig` as its JSON file would have it, less what is at peft's default."""
+    if lora_config.peft_type != "LORA":
+        raise UsageError(f"lora_config= is a {type(lora_config).__name__}. Give a peft.LoraConfig.")
+    defaults = type(lora_config)().to_dict()
+    options = {name: value for name, value in lora_config.to_dict().items() if value != defaults[name] or name == "r"}
+    return json.loads(json.dumps(options, default=sorted))

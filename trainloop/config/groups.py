@@ -107,7 +107,7 @@ class ModelSettings:
 class DataSettings:
     """Data"""
 
-    train_path: list[str] = setting(MISSING, "Training rows: files, folders, globs or hub data sets.")
+    train_path: list[str] = setting(None, "Training rows: files, folders, globs or hub data sets. Required.")
     train_weights: list[float] | None = setting(
         None, "Each training set's share of the rows drawn. Default: by size.", shapes_run=True
     )
@@ -275,7 +275,7 @@ class HardwareSettings:
 class RunSettings:
     """Evaluating, saving and stopping"""
 
-    output_dir: str = setting(MISSING, "Where everything is written.")
+    output_dir: str = setting(None, "Where everything is written. Required.")
     run_name: str | None = setting(None, "The run's name in reports and trackers. Default: that of its folder.")
     eval_steps: int | None = setting(None, "Evaluate every N updates, besides each epoch's end.", minimum=1)
     eval_at_start: bool = setting(False, "Also evaluate before the first update.")

@@ -1,13 +1,16 @@
 """What `trainloop.train` may get as Python objects, instead of names and paths."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from trainloop.config.tasks import settings_with
 from trainloop.errors import UsageError
 
 # The setting that each object replaces. The setting's value is then <model>, <train_data> or <test_data>.
 _REPLACES = {"model": "model_name", "train_data": "train_path", "test_data": "test_path"}
+GIVEN_FUNCTION = "<function>"  # stands where a file would, as in <function>:name
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +20,7 @@ class Objects:
     train_data: Any = None
     test_data: Any = None
     callbacks: Sequence[Callable[[dict[str, Any]], Any]] | None = None
+    functions: Mapping[str, Callable[..., Any]] | None = None  # rewards and metrics, by name
 
     def given(self) -> list[str]:
         return [declared.name for declared in fields(self) if getattr(self, declared.name) is not None]
@@ -38,7 +42,8 @@ class Objects:
 def take_objects(arguments: Mapping[str, Any]) -> tuple[Objects, dict[str, Any]]:
     """Separate the objects from the settings."""
     settings = dict(arguments)
-    given = {declared.name: settings.pop(declared.name, None) for declared in fields(Objects)}
+    given = {name: settings.pop(name, None) for name in (*_REPLACES, "tokenizer", "callbacks")}
+    given["functions"] = _take_functions(settings) or None
 
     for name, setting in _REPLACES.items():
         if given[name] is None:
@@ -54,3 +59,22 @@ def take_objects(arguments: Mapping[str, Any]) -> tuple[Objects, dict[str, Any]]
         raise UsageError("callbacks= takes a list of functions, each of one argument: callbacks=[print].")
     given["callbacks"] = callbacks or None
     return Objects(**given), settings
+
+
+def _take_functions(settings: dict[str, Any]) -> dict[str, Callable[..., Any]]:
+    """Each leaves its name in `settings`."""
+    functions: dict[str, Callable[..., Any]] = {}
+
+    def named(value: Any) -> Any:
+        if not callable(value):
+            return value
+        own_name = getattr(getattr(value, "func", value), "__name__", type(value).__name__).strip("<>")
+        names = itertools.chain([own_name], (f"{own_name}_{number}" for number in itertools.count(2)))
+        name = next(name for name in names if functions.get(name, value) is value)
+        functions[name] = value
+        return f"{GIVEN_FUNCTION}:{name}"
+
+    for setting in settings_with("names_code"):
+        if values := settings.get(setting):
+            settings[setting] = [named(value) for value in (values if isinstance(values, list | tuple) else [values])]
+    return functions

@@ -1,16 +1,20 @@
 """The command-line parser. Its mistakes become sentences about flags, in place of the library's own reports."""
 
-import re
-from collections.abc import Iterable, Sequence
+import argparse
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
 from difflib import SequenceMatcher
 from functools import cache
+from itertools import takewhile
+from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, NoReturn, Union, get_args, get_origin
 
 import jsonargparse
 
+from trainloop.config.own_settings import declared_fields
 from trainloop.config.setting import flag
+from trainloop.config.settings_file import announce_task, read_settings_file
 from trainloop.config.tasks import GROUPS, SETTINGS
 from trainloop.config.trl_advice import explain
 from trainloop.config.trl_names import ALIASES, BATCH_NAMES, SWITCHES, TRL_NAMES, with_our_names
@@ -37,15 +41,10 @@ class Parser(jsonargparse.ArgumentParser):
     """Accepts - and _ alike in flags, and raises UsageError for a mistake."""
 
     def __init__(self, prog: str, description: str) -> None:
-        super().__init__(prog=prog, description=description, allow_abbrev=False)
+        self.typed_flags: dict[str, dict[str, Any]] = {}
+        super().__init__(prog=prog, description=description, allow_abbrev=False, conflict_handler="resolve")
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        if key := re.match(r'Parser key "(\w+)', message):
-            kinds = [kind for kind in _KIND_NAMES if f"Expected a {kind}" in message]
-            kind = SETTINGS[key[1]].type if key[1] in SETTINGS else next(iter(kinds), str)
-            value = re.search(r"(?:Given|Got) value: (.*)", message)
-            raise UsageError(wrong_kind(key[1], kind, value[1] if value else ""))
-        message = message.replace("unrecognized arguments:", "No flag takes").replace("argument -", "-")
         raise UsageError(f"{message}. See --help.")
 
     def parse(self, argv: Sequence[str]) -> dict[str, Any]:
@@ -61,18 +60,65 @@ class Parser(jsonargparse.ArgumentParser):
             words.append(word)
         if faults:
             raise UsageError("\n".join(faults) + " See --help.")
-        return vars(self.parse_args(words, defaults=False))
+        try:
+            return vars(self.parse_args(words, defaults=False))
+        except UsageError:
+            self._refuse_wrong_kinds(words)
+            raise
+
+    def add_argument(self, *names: Any, **options: Any) -> Any:
+        action = super().add_argument(*names, **options)
+        if "type" in options and "choices" not in options:
+            parser = getattr(self, "parser", self)  # the library gives this method to its groups too
+            parser.typed_flags |= dict.fromkeys(names, options)
+        return action
+
+    def _refuse_wrong_kinds(self, words: list[str]) -> None:
+        """The library's report is about Python's types. Trying each flag alone shows which one it means."""
+        words = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+        for index, word in enumerate(words):
+            if options := self.typed_flags.get(word):
+                values = list(takewhile(lambda value: not value.startswith("--"), words[index + 1 :]))
+                for value in values if options.get("nargs") == "+" else values[:1]:
+                    trial = Parser("trainloop", "")
+                    trial.add_argument("--value", type=options["type"])
+                    try:
+                        trial.parse_args([f"--value={value}"])
+                    except UsageError:
+                        raise UsageError(wrong_kind(word.lstrip("-"), options["type"], value)) from None
 
 
 class SettingsParser(Parser):
     """For the flags of a run, which may have TRL's names."""
 
     def parse(self, argv: Sequence[str]) -> dict[str, Any]:
-        for name in {word.partition("=")[0].replace("-", "_").removeprefix("__") for word in argv} & TRL_NAMES:
+        names = {word.partition("=")[0][2:].replace("-", "_") for word in argv if word.startswith("--")}
+        declared = declared_fields(_task_in(argv), names - self._own_flags())
+        for name, field in declared.items():
+            self.add_argument(flag(name), **_argument_options(field, field.type))
+        for name in names & TRL_NAMES:
             if flag(name) not in self._option_string_actions:  # only those in use, as there are two hundred
                 self.add_argument(flag(name), type=Any, nargs="?", const=True)
         values = super().parse(argv)
-        return with_our_names({name: _from_pythons_words(name, value) for name, value in values.items()})
+        own = {name: values.pop(name) for name in declared if name in values}
+        return own | with_our_names({name: _from_pythons_words(name, value) for name, value in values.items()})
+
+    def _own_flags(self) -> set[str]:
+        """Those that the command has added."""
+        return {action.dest for action in self._actions} - SETTINGS.keys() - TRL_NAMES - {"help"}
+
+
+def _task_in(argv: Sequence[str]) -> str:
+    """Ahead of all else, since a task of the user's may bring flags."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--task", nargs="?")
+    parser.add_argument("--config", nargs="?", type=Path)
+    given, _ = parser.parse_known_args(argv)
+    if given.task or not given.config:
+        return given.task or "lm"
+    task = str(read_settings_file(given.config).get("task") or "lm")
+    announce_task(given.config, task)
+    return task
 
 
 def _from_pythons_words(name: str, value: Any) -> Any:
@@ -99,7 +145,7 @@ def _describe_kind(kind: Any) -> str:
         return f"one of {', '.join(choices)}" if len(choices) > 1 else choices[0]
     if get_origin(kind) is list:
         return f"{_describe_kind(get_args(kind)[0])} for each of its values"
-    return _KIND_NAMES[get_origin(kind) or kind]
+    return _KIND_NAMES.get(get_origin(kind) or kind, str(kind))
 
 
 def settings_parser(
@@ -131,10 +177,10 @@ def settings_parser(
 
 
 def _argument_options(declared: Field[Any], kind: Any) -> dict[str, Any]:
-    options: dict[str, Any] = {"type": kind, "help": declared.metadata["help"].replace("%", "%%")}
-    if declared.default is MISSING:
+    options: dict[str, Any] = {"type": kind, "help": declared.metadata.get("help", "").replace("%", "%%")}
+    if declared.default is MISSING and declared.default_factory is MISSING:
         options["help"] += " Required."
-    else:
+    elif declared.default is not MISSING:
         options["default"] = declared.default
 
     if bool in (kind, *get_args(kind)):
@@ -157,42 +203,43 @@ def _list_item_type(annotation: Any) -> Any:
 
 
 @cache
-def _type_checker() -> Parser:
+def _type_checker(declared: tuple[Field[Any], ...]) -> Parser:
     parser = Parser("trainloop", "")
-    for name, declared in SETTINGS.items():
-        parser.add_argument(flag(name), **_argument_options(declared, declared.type))
+    for field in declared:
+        parser.add_argument(flag(field.name), **_argument_options(field, field.type))
     return parser
 
 
-def typed(settings: dict[str, Any]) -> dict[str, Any]:
+def typed(settings: dict[str, Any], declared: Mapping[str, Field[Any]] = SETTINGS) -> dict[str, Any]:
     """The values in their declared types. One error lists every unknown name and every value of the wrong kind."""
-    values = {name: _as_parser_takes_it(name, value) for name, value in settings.items() if name in SETTINGS}
-    unknown = [name for name in settings if name not in SETTINGS]
+    checker = _type_checker(tuple(declared.values()))
+    values = {name: _as_parser_takes_it(declared[name], value) for name, value in settings.items() if name in declared}
     faults = [
-        explain(name, settings[name]) or f"Unknown setting {name}.{suggest_spelling(name, SETTINGS)}"
-        for name in unknown
+        explain(name, value) or f"Unknown setting {name}.{suggest_spelling(name, declared)}"
+        for name, value in settings.items()
+        if name not in declared
     ]
-    checked = _checked(values)
+    checked = _checked(checker, values)
     if checked is None:
-        wrong = [name for name, value in values.items() if _checked({name: value}) is None]
-        faults += [wrong_kind(name, SETTINGS[name].type, settings[name]) for name in wrong]
+        wrong = [name for name, value in values.items() if _checked(checker, {name: value}) is None]
+        faults += [wrong_kind(name, declared[name].type, settings[name]) for name in wrong]
     if faults or checked is None:
         raise UsageError("\n".join(faults))
     return checked
 
 
-def _as_parser_takes_it(name: str, value: Any) -> Any:
-    if name == "mx" and value is False:  # YAML reads a bare `no` as false
+def _as_parser_takes_it(field: Field[Any], value: Any) -> Any:
+    if field.name == "mx" and value is False:  # YAML reads a bare `no` as false
         return "no"
-    if value is not None and _list_item_type(SETTINGS[name].type) and not isinstance(value, list):
+    if value is not None and _list_item_type(field.type) and not isinstance(value, list):
         return [value]
     return value
 
 
-def _checked(values: dict[str, Any]) -> dict[str, Any] | None:
+def _checked(checker: Parser, values: dict[str, Any]) -> dict[str, Any] | None:
     filled = {name: value for name, value in values.items() if value is not None}
     try:
-        parsed = vars(_type_checker().parse_object(filled, defaults=False))
+        parsed = vars(checker.parse_object(filled, defaults=False))
     except Exception:  # it has many ways to refuse
         return None
     return {name: parsed.get(name) for name in values}

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainloop.config.config import Config
 from trainloop.config.deepspeed import DeepSpeedFile, adopt_deepspeed_file
-from trainloop.config.earlier import KEPT_ON_RESUME, ignored_then, with_implied_settings
+from trainloop.config.migrations import KEPT_ON_RESUME, ignored_then, saved_dropout, with_implied_settings
 from trainloop.errors import UsageError
 
 MOST_WARMUP = 0.2  # the share of a run that the default warm-up may take
@@ -26,7 +26,7 @@ class Surroundings:
 
 
 def resolve(config: Config, surroundings: Surroundings) -> Config:
-    """A pure function: it reads no file and no environment, and changes neither argument."""
+    """It reads no environment, and changes neither argument."""
     # A resumed run keeps what its first machine and version chose, unless the user says otherwise.
     saved = surroundings.checkpoint_settings
     config = _with_saved_defaults(config, saved)
@@ -47,11 +47,11 @@ def resolve(config: Config, surroundings: Surroundings) -> Config:
     return config.replace(mx=precision, global_batch_size=global_batch_size, chat_date=chat_date, revision=revision)
 
 
-def with_fitting_warmup(config: Config, total_steps: int) -> Config:
+def fitting_warmup(config: Config, total_steps: int) -> int:
     """For a new run, once its length is known."""
     if "warmup_steps" in config.explicit or config.optim.warmup_ratio is not None:
-        return config
-    return config.replace(warmup_steps=min(config.optim.warmup_steps, max(1, round(MOST_WARMUP * total_steps))))
+        return config.optim.warmup_steps
+    return min(config.optim.warmup_steps, max(1, round(MOST_WARMUP * total_steps)))
 
 
 def _with_saved_defaults(config: Config, saved: Mapping[str, Any]) -> Config:
@@ -60,7 +60,7 @@ def _with_saved_defaults(config: Config, saved: Mapping[str, Any]) -> Config:
     saved = with_implied_settings(saved, config.data.long_rows)
     kept = {name: saved[name] for name in KEPT_ON_RESUME if name in saved and name in open_to_change}
     kernels = {name: True for name in ("compile", "deterministic") if saved.get(name) and name not in given}
-    return config.replace(**kept, **kernels)
+    return config.replace(**kept, **kernels, **saved_dropout(config.model, saved))
 
 
 def _adopt_launcher_settings(config: Config, surroundings: Surroundings) -> Config:

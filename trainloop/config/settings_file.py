@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -53,10 +54,14 @@ def announce_overruled(path: Path, names: list[str]) -> None:
         announce(f"flags overrule {', '.join(names)} in the config {path}")
 
 
+@cache  # both the parser and the config may ask
+def announce_task(path: Path, task: str) -> None:
+    if task not in TASKS:
+        announce(f"the config {path} asks to run the code in {_file_of(task.rpartition(':')[0])}")
+
+
 def announce_code(path: Path, from_file: dict[str, Any], model_name: str) -> None:
     """`from_file` are the settings that only the file asks for."""
-    if (task := from_file.get("task") or "lm") not in TASKS:
-        announce(f"the config {path} asks to run the code in {_file_of(task.rpartition(':')[0])}")
     for value in [value for name in settings_with("names_code") for value in from_file.get(name) or []]:
         if is_code(value):
             announce(f"the config {path} asks to run the code in {_file_of(value.rpartition(':')[0])}")

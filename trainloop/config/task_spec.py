@@ -1,10 +1,36 @@
 """What must be known of a task before torch is imported."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
+from trainloop.config import groups
+
+Group = TypeVar("Group")
+
+
+class Settings(Protocol):
+    """What checks may read of a Config, which itself needs the table of tasks."""
+
+    @property
+    def model(self) -> groups.ModelSettings: ...
+
+    @property
+    def data(self) -> groups.DataSettings: ...
+
+    @property
+    def optim(self) -> groups.OptimizerSettings: ...
+
+    @property
+    def hardware(self) -> groups.HardwareSettings: ...
+
+    @property
+    def run(self) -> groups.RunSettings: ...
+
+    def own(self, group: type[Group]) -> Group: ...
+
+    def settings(self) -> dict[str, Any]: ...
+
+    def changed(self, names: Iterable[str]) -> list[str]: ...
 
 
 class TaskSpec:
@@ -20,16 +46,16 @@ class TaskSpec:
         """Its own defaults for shared settings, knowing those that the user has `given`."""
         return {}
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         """Raise UsageError for settings that do not fit together."""
 
-    def ignores(self, config: "Config") -> list[str]:
+    def ignores(self, config: Settings) -> list[str]:
         """Shared settings that do nothing here. They get a warning, since stored configs may hold them."""
         return ["task_options"]
 
-    def outputs(self, config: "Config") -> list[str]:
+    def outputs(self, config: Settings) -> list[str]:
         """Those of `files` that it writes under these settings."""
         return list(self.files)
 
-    def choose_class(self, config: "Config") -> str:
+    def choose_class(self, config: Settings) -> str:
         return self.class_path or config.model.task

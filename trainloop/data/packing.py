@@ -14,8 +14,11 @@ from trainloop.data.example import Example
 @dataclass(eq=False)
 class MicroBatch:
     examples: list[Example]
-    is_filler: bool = False  # it only keeps a rank in step with the others, and what it gives is multiplied by 0
+    is_dummy: bool = False  # it only keeps a rank in step with the others, and what it gives is multiplied by 0
     collated: Any = None  # what the task's `collate` makes of it, if that was done ahead
+
+    def weighted(self, sums: dict[str, Any]) -> dict[str, Any]:
+        return {name: 0 * value for name, value in sums.items()} if self.is_dummy else sums
 
 
 def divide_among_ranks(rows: Sequence[int], tokens: np.ndarray, world_size: int) -> list[list[int]]:

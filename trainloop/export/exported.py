@@ -23,7 +23,6 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import EXPORT_RECORD, RESTORE, read_record, verify_export
 from trainloop.models.loading import Source, quiet_transformers, weights_fingerprint
 from trainloop.models.lora.saved import CONFIG, SavedAdapter, model_folder
-from trainloop.models.quantisation import four_bit_options
 
 logger = logging.getLogger(__name__)
 
@@ -119,6 +118,11 @@ class Export:
         names_other_base = self.given_base and self.given_base != self.record.get("base_model")
         return None if names_other_base or not revision else str(revision)
 
+    def settings_to_load(self) -> dict[str, Any]:
+        if self.adapter is None:
+            return {"model_name": self.base_name, "init_adapter": None}
+        return {"model_name": self.base_name, "revision": self.revision, "init_adapter": str(self.folder)}
+
     @property
     def is_classifier(self) -> bool:
         return self.settings.get("task") in ("classification", "reward")
@@ -143,15 +147,14 @@ class Export:
         (draft / "README.md").write_text(card, encoding="utf-8")
         write_record(draft, self.record | changes)
 
-    def load(self, setup: DeviceSetup, in_4bit: bool = False) -> tuple[Any, Any]:
-        """The model on the device, with its adapter if it has one, and the tokenizer."""
+    def load(self, setup: DeviceSetup) -> tuple[Any, Any]:
+        """The plain transformers model, with its adapter if it has one, and the tokenizer. It is for merging."""
         refuse_by_config(self.source)
-        placement = four_bit_options(setup) if in_4bit else {"device_map": {"": setup.device}}
-        model, adapter = self.source.weights(setup.compute_dtype, **placement), self.adapter
+        model, adapter = self.source.weights(setup.compute_dtype, device_map={"": setup.device}), self.adapter
         if adapter is None:
             return model, self.source.tokenizer()
         fingerprints = {
-            "base_fingerprint": None if in_4bit else weights_fingerprint(model, setup),
+            "base_fingerprint": weights_fingerprint(model, setup),
             "embedding_fingerprint": weights_fingerprint(model.get_input_embeddings(), setup),
         }
         if adapter.has_other_base(fingerprints):

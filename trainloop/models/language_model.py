@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import compress
@@ -18,6 +19,7 @@ from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.spans import PlainText
+from trainloop.errors import UsageError
 from trainloop.models.causality import refuse_by_config
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
@@ -33,10 +35,12 @@ from trainloop.models.memory.model import RowShape
 from trainloop.models.memory.rehearsal import Rehearsal
 from trainloop.models.path_chooser import PathChooser
 from trainloop.models.pretrained import PretrainedModel
-from trainloop.models.sampling.sampler import Request, Sampler
+from trainloop.models.sampling.folding import folded
+from trainloop.models.sampling.sampler import DecodeLoop, Request
 from trainloop.models.saving import save_generation_config
 from trainloop.models.sequence_group import SequenceGroup
 from trainloop.models.tokens import untrained_tokens
+from trainloop.models.towers import language_model_class
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +50,8 @@ ROWS_SEARCHED_FOR_TOKENS = 200
 class LanguageModel(PretrainedModel):
     peft_task_type = "CAUSAL_LM"
     shares_prefixes = True
+    can_split_rows = True
+    temperature = 1.0  # of its log-probabilities
     sampled_tokens = 0  # by how many tokens a stored row may grow before it is trained on
     fast_path: FastPath  # set by `load`
     score: Scorer
@@ -71,7 +77,14 @@ class LanguageModel(PretrainedModel):
         if self.blueprint is not planned:  # the weights have shown that more must train
             self._choose_path(setup, data)
         self.score = self._scorer(setup)
+        self.score.temperature = self.temperature
         self._count_flops = FlopCounter(self.transformer)
+        self._setup = setup
+        if self.sampled_tokens and not self.frozen and self.decode_loop is None:
+            raise UsageError(
+                f"{self.source.name} gives other probabilities token by token than for a whole row, so it would not "
+                "train on what it samples. Choose another model, or lower --ctx-len."
+            )
 
     def _choose_path(self, setup: DeviceSetup, data: Data | None) -> None:
         chooser = self._path_chooser(setup, data)
@@ -175,23 +188,36 @@ class LanguageModel(PretrainedModel):
         return stop_tokens(self.transformer.generation_config, *ends_of_turn, self.tokenizer.eos_token_id)
 
     @cached_property
-    def sampler(self) -> Sampler | None:
+    def decode_loop(self) -> DecodeLoop | None:
         """None if no way to decode passes the start-up check."""
         decoder_class = self._choose_decoder(self.fast_path)
-        return Sampler(self.score, decoder_class, self.stop_tokens()) if decoder_class else None
+        return DecodeLoop(self.score, decoder_class, self.stop_tokens()) if decoder_class else None
+
+    @contextmanager
+    def sampling(self, may_fold: bool) -> Iterator[None]:
+        """Inside it is in evaluation mode and, where that is exact and `may_fold`, has its adapter added in."""
+        was_training = self.training
+        self.eval()
+        can_fold = may_fold and self._setup.precision == "no" and not self._setup.sharded
+        with folded(self.transformer, "onednn" in self.fast_path.extras) if can_fold else nullcontext():
+            yield
+        self.train(was_training)
 
     def answer(self, prompts: list[list[int]], max_new_tokens: int) -> list[tuple[str, bool]]:
         """The likeliest tokens after each prompt, as text, and whether the model stopped by itself."""
         return [(self.tokenizer.decode(ids), stopped) for ids, stopped in self.answer_ids(prompts, max_new_tokens)]
 
-    def answer_ids(self, prompts: list[list[int]], max_new_tokens: int) -> list[tuple[list[int], bool]]:
-        """Without the stop token."""
-        if self.fast_path.layout != "packed" or self.sampler is None:
-            stop, in_step = self.stop_tokens(), self.score.sharded
+    def answer_ids(
+        self, prompts: list[list[int]], max_new_tokens: int, stop: list[int] | None = None, **search: Any
+    ) -> list[tuple[list[int], bool]]:
+        """Without the stop token. `search` may hold `beams` and a `temperature`, which are left to transformers."""
+        stop = stop or self.stop_tokens()
+        is_greedy = search.get("beams", 1) == 1 and not search.get("temperature")
+        if not is_greedy or self.fast_path.layout != "packed" or self.decode_loop is None:
             with self.score.own_forward():
-                return generate(self.transformer, prompts, stop, max_new_tokens, in_step=in_step)
+                return generate(self.transformer, prompts, stop, max_new_tokens, in_step=self.score.sharded, **search)
         requests = [Request(ids, min(max_new_tokens, room_after(self.transformer, len(ids)))) for ids in prompts]
-        samples = [sample for (sample,) in self.sampler(requests, count=1, temperature=0)]
+        samples = [sample for (sample,) in replace(self.decode_loop, stop_ids=stop)(requests, count=1, temperature=0)]
         return [(sample.ids[:-1] if sample.stopped else sample.ids, sample.stopped) for sample in samples]
 
     def continue_row(self, row: Tokens, max_new_tokens: int) -> dict[str, str]:
@@ -210,6 +236,17 @@ class LanguageModel(PretrainedModel):
         with self.score.own_forward():
             super().export(weights, folder)
         save_generation_config(self.transformer, self.stop_tokens(), folder)
+
+    def how_to_load(self, folder: Path) -> str:
+        loader = getattr(self.source, "auto_class", language_model_class(self.source.config)).__name__
+        if self.lora is None:
+            return f"Load the result with transformers.{loader}.from_pretrained({str(folder)!r})."
+        # peft leaves the adapter's generation config unread, and only that lists the token which ends a turn.
+        stops = f"generation_config=transformers.GenerationConfig.from_pretrained({str(folder)!r})"
+        if loader == "AutoModelForCausalLM":
+            return f"Load the result with peft.AutoPeftModelForCausalLM.from_pretrained({str(folder)!r}, {stops})."
+        base = f"transformers.{loader}.from_pretrained({self.source.name!r}, {stops})"
+        return f"Load the result with peft.PeftModel.from_pretrained({base}, {str(folder)!r})."
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"route": str(self.score.fast_path), "chat": self.is_chat}

@@ -39,12 +39,13 @@ from trainloop.models.quantisation import (
 from trainloop.models.saving import is_exported, save_model
 from trainloop.models.tokens import add_token_rows, grow_embeddings, load_vocabulary, read_tokens
 from trainloop.models.towers import freeze_towers, has_tower
+from trainloop.models.trained import TrainedModel
 from trainloop.models.unfreeze import lora_table, parameter_table, unfreeze
 
 logger = logging.getLogger(__name__)
 
 
-class PretrainedModel(nn.Module):
+class PretrainedModel(nn.Module, TrainedModel):
     """Building one checks the settings against the model's shapes. Only `load` reads weights."""
 
     peft_task_type: str | None = None
@@ -80,15 +81,23 @@ class PretrainedModel(nn.Module):
         if prints_the_date(self.tokenizer):
             chat_date = config.data.chat_date or datetime.date.today().isoformat()
 
+        lora_options = settings.lora_config
+        if settings.lora and not frozen:
+            lora_options = read_lora_options(lora_options, self._skeleton(), self.init_adapter, settings.lora_overrides)
+
         # With the settings filled in that only the model can settle.
-        self.config = config.replace(ctx_len=self.ctx_len, chat_date=chat_date)
+        self.config = config.replace(ctx_len=self.ctx_len, chat_date=chat_date, lora_config=lora_options)
         self.plan_what_trains()
+
+    def _skeleton(self) -> Any:
+        skeleton = self.source.skeleton()
+        grow_embeddings(skeleton, self.vocabulary)
+        return skeleton
 
     def plan_what_trains(self) -> None:
         """From the shapes of `self.source`. Call it again if those change."""
         source, frozen, settings = self.source, self.frozen, self.config.model
-        skeleton = source.skeleton()
-        grow_embeddings(skeleton, self.vocabulary)
+        skeleton = self._skeleton()
         self.embedding_rows, self.hidden_size = skeleton.get_input_embeddings().weight.shape
 
         check_trainable(source.name, source.config, has_adapter=settings.lora or frozen, in_4bit=settings.load_in_4bit)
@@ -96,9 +105,8 @@ class PretrainedModel(nn.Module):
             warn_of_unquantised_experts(skeleton)
 
         self.lora = None
-        lora_options = settings.lora_config
         if settings.lora and not frozen:
-            lora_options = read_lora_options(lora_options, skeleton, self.init_adapter, settings.lora_overrides)
+            lora_options: Any = settings.lora_config
             self.lora = Lora(self._fit_lora(lora_options, skeleton), skeleton, self.vocabulary, self.peft_task_type)
         elif settings.unfreeze:
             unfreeze(skeleton, settings.unfreeze)
@@ -114,7 +122,6 @@ class PretrainedModel(nn.Module):
         if frozen:
             skeleton.requires_grad_(False)
         self.blueprint = Blueprint(source, skeleton, self.lora, self.config.data.cache_dir)
-        self.config = self.config.replace(lora_config=lora_options)
 
     def _fit_lora(self, options: dict[str, Any], skeleton: Any) -> dict[str, Any]:
         """A saved adapter says itself what it adapts."""
@@ -203,12 +210,6 @@ class PretrainedModel(nn.Module):
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
         return group_by_length(examples, budget.tokens, max_rows)
-
-    def computed_tokens(self, examples: Sequence[Example]) -> int:
-        return sum(example.tokens for example in examples)
-
-    def flops(self, examples: Sequence[Example]) -> float:
-        return 0.0
 
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
         """Of this kind of model's forward and backward pass."""

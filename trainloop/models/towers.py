@@ -1,16 +1,10 @@
 """Language models that ship with a tower for images or sound. By default it stays frozen, and is exported too."""
 
-import copy
 import re
-import shutil
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import transformers
 from torch import nn
-
-if TYPE_CHECKING:
-    from trainloop.models.loading import Source
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
@@ -59,27 +53,3 @@ def freeze_towers(model: Any) -> None:
         for name, parameter in model.named_parameters():
             if re.fullmatch(pattern, name):
                 parameter.requires_grad_(False)
-
-
-def with_tower(model: Any, source: "Source") -> Any:
-    """`model` itself or, if it is only the text part of its source, the whole model around its layers."""
-    if has_tower(model.config) or not has_tower(source.config):
-        return model
-    whole_source = copy.copy(source)
-    whole_source.auto_class = transformers.AutoModelForImageTextToText
-    whole = whole_source.weights(source.config.dtype or model.dtype)  # as stored, so that its text part is never read
-    decoder_name = next(name for name, module in whole.named_modules() if module is whole.get_decoder())
-    whole.set_submodule(decoder_name, model.get_decoder())
-    whole.set_output_embeddings(model.get_output_embeddings())
-    whole.config.text_config = copy.deepcopy(model.config)
-    whole.config.tie_word_embeddings = model.config.tie_word_embeddings
-    whole.generation_config = model.generation_config
-    return whole
-
-
-def copy_processor(source: "Source", folder: Path) -> None:
-    """As files, because building a processor needs the image libraries."""
-    if has_tower(source.config):
-        for name in PROCESSOR_FILES:
-            if path := source.find_file(name):
-                shutil.copyfile(path, folder / name)

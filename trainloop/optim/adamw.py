@@ -1,35 +1,30 @@
-"""The optimiser."""
+"""torch's fused AdamW."""
 
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from trainloop.config.groups import OptimizerSettings
-from trainloop.models.device_setup import full_shape
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
+from trainloop.optim.base import OptimizerSpec, parameter_groups
 
 
-def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    """Biases and norms are not decayed, nor are the parameters that a module names in `undecayed`."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    exempt = {parameter for parameter in trained if len(full_shape(parameter)) <= 1}
-    for module in model.modules():
-        exempt.update(getattr(module, name) for name in getattr(module, "undecayed", ()))
-    groups = [
-        {"params": [parameter for parameter in trained if parameter not in exempt], "weight_decay": weight_decay},
-        {"params": [parameter for parameter in trained if parameter in exempt], "weight_decay": 0.0},
-    ]
-    return [group for group in groups if group["params"]]
+class AdamW(OptimizerSpec):
+    name = "adamw"
+    state_names = ("exp_avg", "exp_avg_sq")
+    state_bytes = 8
 
+    def build(self, model: nn.Module) -> torch.optim.AdamW:
+        settings = self.settings
+        groups = parameter_groups(model, settings.weight_decay)
+        return torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.adam_eps, fused=True)
 
-def adamw(model: nn.Module, settings: OptimizerSettings) -> torch.optim.AdamW:
-    groups = parameter_groups(model, settings.weight_decay)
-    return torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.adam_eps, fused=True)
+    def identity(self) -> dict[str, Any]:
+        return {"adam_constants": [*self.settings.betas, self.settings.adam_eps]}
 
-
-def step_unless(optimizer: Any, skip: torch.Tensor) -> None:
-    """The fused kernel reads the flag on the device, as it does for a GradScaler. So the host need not wait for it."""
-    optimizer.found_inf = skip.float()
-    optimizer.step()
+    def step_unless(self, optimizer: Any, skip: Tensor) -> None:
+        """The fused kernel reads the flag on the device, as it does for a GradScaler. So the host need not wait."""
+        if skip.is_mps:  # Apple's kernel is not known to take one
+            super().step_unless(optimizer, skip)
+            return
+        optimizer.found_inf = skip.float()
+        optimizer.step()

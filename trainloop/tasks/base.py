@@ -2,31 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, Self
 
+import numpy as np
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
+from trainloop.data.code_version import class_fingerprint, code_version
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.io.files import Row
+from trainloop.data.packing import MicroBatch
+from trainloop.data.schedule import Schedule
+from trainloop.grading.row_metrics import Answer, RowMetric, Table
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
-from trainloop.tasks.optional import (
-    DataOptions,
-    DisplayOptions,
-    MicroBatchOptions,
-    ReleasedNames,
-    SavingOptions,
-    ScoringOptions,
-)
-
-if TYPE_CHECKING:
-    from trainloop.training.inference import Inference
+from trainloop.models.trained import TrainedModel
+from trainloop.parallel.world import World
 
 Sums = dict[str, Tensor]
+BatchFunction = Callable[[list[Any]], Sequence[Any]]  # one result for each item of its batch
 
 
 @dataclass(frozen=True)
@@ -36,28 +33,76 @@ class Update:
     step: int
     local_examples: list[Example]
     global_num_rows: int
-    global_num_targets: int  # what the summed loss is divided by: the `units` of all ranks' rows
-    filler: Example  # a short row, run at weight 0 whenever this rank has to keep in step with the others
-    global_rows: Sequence[int] = ()  # their places in the training data
+    global_num_targets: int  # what the summed loss is divided by: the `units` of all ranks' examples
+    global_num_tokens: int = 0
+    row_sources: Callable[[], list[str]] = list  # the files and lines of all ranks' rows
     upcoming_examples: Callable[[], list[Example]] = list  # this rank's in the next update, to prepare them ahead
-    # For a task that makes its own examples:
-    global_num_tokens: int | None = None  # if they are not those of the stored rows
     measurements: dict[str, float] = field(default_factory=dict)  # of the whole update, for its event
     samples: list[dict[str, Any]] = field(default_factory=list)  # for the report: "prompt", "generated" and "reward"
 
+    def with_examples(self, examples: list[Example], inference: "Inference") -> Self:
+        """With these in place of this rank's own. All ranks call it together, to add up their counts."""
+        counts = {"targets": sum(each.units for each in examples), "tokens": sum(each.tokens for each in examples)}
+        targets, tokens = map(int, inference.world.sum(counts).values())
+        return replace(self, local_examples=examples, global_num_targets=targets, global_num_tokens=tokens)
 
-class Task(
-    DataOptions, MicroBatchOptions, ScoringOptions, SavingOptions, DisplayOptions, ReleasedNames, nn.Module, ABC
-):
-    """An objective: rows to examples, examples to sums, sums to metrics. optional.py has what else it may change.
+
+class Inference(Protocol):
+    """Runs a task's model without gradients, under any engine. All ranks must call its methods together."""
+
+    @property
+    def world(self) -> World: ...
+
+    @property
+    def budget(self) -> Budget: ...
+
+    @property
+    def total_steps(self) -> int: ...
+
+    def micro_batches(self, update: Update) -> list[MicroBatch]:
+        """The same ones that the loop will make of this update."""
+
+    def forward(self, micro_batch: MicroBatch) -> Sums:
+        """What the task's `collate` and `forward` make of it; zeros for a dummy."""
+
+    def outputs_by_row(self, examples: Examples, count: int, name: str) -> list[tuple[Example, np.ndarray]]:
+        """For each of the first `count` rows, its line of the tensor that the task's forward returns under `name`."""
+
+    def map_over_ranks(self, function: BatchFunction, sequences: list[list[int]]) -> list[Any]:
+        """Apply `function` to batches of the sequences, shared out over the ranks. Every rank gets all results.
+
+        `function` may call the task's submodules directly.
+        """
+
+    def map_on_this_rank(self, function: BatchFunction, batches: list[list[Any]], dummy: Any) -> list[Any]:
+        """Each rank brings batches of its own. One that must keep in step with the others runs `dummy` meanwhile."""
+
+
+@dataclass
+class Grader:
+    """Scores an answer to each test row. `trainloop compare` pairs those scores."""
+
+    metrics: Sequence[RowMetric]
+    answer: Callable[[str, Inference], list[Answer]]  # to the test set of this name; every rank gets all answers
+    tables: Callable[[list[Answer]], list[Table]] = lambda answers: []  # for the report
+    max_new_tokens: int | None = None  # if it has chosen that
+
+
+class Task(nn.Module, ABC):
+    """An objective: rows to examples, examples to sums, sums to metrics.
 
     `encode` runs on every row before `load`, so that bad data is found before any weights are read.
     """
 
+    own_settings: type | None = None  # a dataclass, whose fields become flags
     columns: Collection[str] = ()  # those that `encode` reads; they tell a table's header from a title above it
     headline: str = "eval_loss"  # the metric that ranks checkpoints
     higher_is_better: bool = False
-    sums_in_evaluation: bool = True  # False if all metrics come from `corpus_metrics`
+    sums_in_evaluation: bool = True  # False if all metrics come from `grader` and `corpus_metrics`
+    split_seed: int | None = None  # fixes the rows that --test-size holds out, whatever --seed is
+    # Whether the hooks leave an update's examples alone, and `split` and `collate` depend on nothing else.
+    # Micro-batches are then made ahead, and a GPU's budget is measured on the longest rows.
+    trains_on_stored_rows: bool = False
 
     def __init__(self, config: Config) -> None:
         """Load what `encode` needs, such as a tokenizer, but no weights."""
@@ -93,16 +138,43 @@ class Task(
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         """Write the result, on one rank. `weights` holds the whole value of each of `exported_parameters`."""
 
+    # Rows
+
+    def encoding_key(self) -> dict[str, Any]:
+        """All that `encode` depends on besides the row, as JSON values. It keys the token cache."""
+        code = {"task": [type(self).__name__, code_version(type(self))]}
+        return self.config.encoding_settings() | code | self.trained_model().encoding_key()
+
+    def settings_for(self, train: Examples | None, tests: dict[str, Examples]) -> dict[str, Any]:
+        """Settings that follow from the rows, such as the classes. If any is new, the task is built again with it."""
+        return {}
+
+    def arrange_data(self, data: Data) -> Data:
+        """Check, filter or add to the training rows as a whole."""
+        return data
+
+    def make_schedule(self, data: Data) -> Schedule:
+        """Which rows form each update."""
+        return Schedule.from_config(data.train.sizes, self.config)
+
+    # Micro-batches
+
+    def trained_model(self) -> TrainedModel:
+        """Its first submodule that is one."""
+        return next((child for child in self.children() if isinstance(child, TrainedModel)), TrainedModel())
+
+    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
+        """Cut a rank's rows into micro-batches."""
+        return self.trained_model().split(examples, budget, max_rows)
+
     # Hooks, for a loss that is no plain sum over stored rows.
 
-    def make_examples(self, update: Update, inference: "Inference") -> Update:
+    def make_examples(self, update: Update, inference: Inference) -> Update:
         """Once for each update. It may sample from the model, and return those samples to train on."""
         return update
 
-    # If memory runs out, the update starts again here.
-
-    def prepare_step(self, update: Update, inference: "Inference") -> Update:
-        """Before the micro-batches. It may run the model on them without gradients, and add to their examples."""
+    def prepare_step(self, update: Update, inference: Inference) -> Update:
+        """Before the micro-batches, and again if memory runs out. It may run the model without gradients."""
         return update
 
     def after_backward(self) -> None:
@@ -121,6 +193,43 @@ class Task(
         """Turn an evaluation's total sums into its metrics."""
         return {f"eval_{name}": total / units for name, total in sums.items()}
 
-    def corpus_metrics(self, tests: dict[str, Examples], inference: "Inference") -> dict[str, Any]:
+    def corpus_metrics(self, tests: dict[str, Examples], inference: Inference) -> dict[str, Any]:
         """Further metrics that are no sums over rows, such as chrF or ranks. All ranks call it together."""
-        return self.assess_test_sets(tests, inference.map_over_ranks)
+        return {}
+
+    def grader(self, tests: dict[str, Examples]) -> Grader | None:
+        """It is asked for before any weights are loaded."""
+        return None
+
+    def records_measurements(self) -> bool:
+        """If not, no loss, token count or timing is written anywhere, and the export holds no test results."""
+        return True
+
+    def show(self, example: Example) -> list[tuple[str, bool]]:
+        """For people to read: pieces of text, each with whether it is scored."""
+        return self.trained_model().show(example)
+
+    def sample(self, example: Example) -> dict[str, str] | None:
+        """Generate from a test row: "prompt", "generated" and "reference"."""
+        return None
+
+    # Saving
+
+    def identity(self) -> dict[str, Any]:
+        """What a resume must find unchanged besides settings, data and trained weights, as JSON values."""
+        name = self.config.model.task.rpartition(":")[2]  # as in --task, less the place of a user's file
+        return {"task": name, "task_code": class_fingerprint(type(self))} | self.trained_model().identity()
+
+    def checkpoint_state(self) -> dict[str, Any]:
+        """What a checkpoint must hold besides the trained weights, as JSON values."""
+        return {}
+
+    def restore_state(self, saved: dict[str, Any] | None, steps_left: int) -> None:
+        """Called after `load`, with the checkpoint's `checkpoint_state` or, without one, None."""
+
+    def exported_parameters(self) -> list[nn.Parameter]:
+        return list(self.parameters())
+
+    def facts(self) -> dict[str, Any]:
+        """Anything to add to summary.json and to the export's record."""
+        return self.trained_model().facts()

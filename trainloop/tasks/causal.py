@@ -1,44 +1,42 @@
-"""A task that owns a causal language model, and leaves to it all that is not the objective."""
+"""A task that has a causal language model, and leaves to it all that is not the objective."""
 
 import logging
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples
-from trainloop.data.example import Example, sequences_of
+from trainloop.data.encoding import Encode
+from trainloop.data.example import Example
 from trainloop.data.inputs import joined
 from trainloop.data.io.files import Row
 from trainloop.data.text.chat import Chat
+from trainloop.grading.metrics import SHARE_STOPPED, find_metrics
+from trainloop.grading.questions import Question, Questions, applicable, question_in
+from trainloop.grading.row_metrics import Answer
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.dropout import disable_dropout
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.given import open_source
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.memory.budget import Budget
-from trainloop.models.memory.model import MemoryModel
-from trainloop.models.towers import language_model_class
-from trainloop.tasks.answers.metrics import SHARE_STOPPED, find_metrics
-from trainloop.tasks.answers.questions import Question, Questions, applicable, question_in
-from trainloop.tasks.pretrained import PretrainedTask
-from trainloop.tasks.row_metrics import Answer
-
-if TYPE_CHECKING:
-    from trainloop.training.inference import Inference
+from trainloop.tasks.base import Grader, Inference, Sums, Task
+from trainloop.tasks.reference import references_of
+from trainloop.tasks.shared_settings import DropoutSettings, ReferenceSettings
 
 logger = logging.getLogger(__name__)
 
 
-class CausalTask(PretrainedTask):
+class CausalTask(Task):
     """A subclass writes `encode`, and a `forward` that builds its loss from `self.score(batch)`."""
 
     shares_prefixes: bool = True  # needs the same weights for all rows, and no gradients per row
-    can_split_rows = True
-    score: Scorer  # set by `load`
 
     def __init__(self, config: Config, language_model: LanguageModel | None = None) -> None:
         if language_model is None:
@@ -48,7 +46,9 @@ class CausalTask(PretrainedTask):
         self.tokenizer = language_model.tokenizer
         self.text = language_model.text
         self.ctx_len = language_model.ctx_len
-        self.hidden_size = language_model.hidden_size
+        language_model.shares_prefixes = self.shares_prefixes
+        self.register_forward_pre_hook(_start_balancing_loss)
+        self.register_forward_hook(_add_balancing_loss, always_call=True)
 
     def __getattr__(self, name: str) -> Any:
         """`self.model` is the loaded model, unless the task has put something of its own there."""
@@ -57,53 +57,39 @@ class CausalTask(PretrainedTask):
         return super().__getattr__(name)
 
     @property
-    def _trained(self) -> LanguageModel:
-        return self.language_model
+    def score(self) -> Scorer:
+        """Once the model is loaded."""
+        return self.language_model.score
 
     @cached_property
     def chat(self) -> Chat:
         return self.language_model.chat
-
-    def encode_with_input(self, row: Row) -> Example | list[Example]:
-        """Unless `encode` says otherwise, the model is given all that precedes the last answer."""
-        encoded = self.encode(row)
-        for first in encoded[:1] if isinstance(encoded, list) else [encoded]:
-            if not first.given:
-                prompts = [sequence.ids[: sequence.last_answer_start()] for sequence in first.sequences]
-                first.given = [joined(*dict.fromkeys(map(self.tokenizer.decode, prompts)))]
-        return encoded
 
     def uses_chat(self, data: Data) -> bool:
         """Whether the rows went through `self.chat`. If so, the export has the template and its end token."""
         return False
 
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
-        self.language_model.is_chat = self.uses_chat(data)
-        self.language_model.shares_prefixes = self.shares_prefixes
-        self.language_model.load(placement, data)
-        self.score = self.language_model.score
-        return self.language_model.choose_budget(self, placement, data)
+        model = self.language_model
+        model.is_chat = self.uses_chat(data)
+        model.shares_prefixes = self.shares_prefixes  # a constructor may have changed it
+        for reference in references_of(self):  # first, so that it copies an untouched model
+            reference.load(placement)
+        model.load(placement, data)
+        for reference in references_of(self):
+            reference.follow_policy(placement)
+        if self.config.has(DropoutSettings) and self.config.own(DropoutSettings).disable_dropout:
+            disable_dropout(self)
+        return model.choose_budget(self, placement, data)
 
     def collate(self, examples: Sequence[Example]) -> Any:
         return self.collate_tokens(examples)
 
     def collate_tokens(self, examples: Sequence[Example]) -> list[TokenBatch]:
         """The argument of `self.score`: all sequences of the examples, in order."""
-        return self.score.collate(sequences_of(examples))
+        return self.score.collate_examples(examples)
 
-    def how_to_load(self, folder: Path) -> str:
-        source, has_adapter = self.language_model.source, self.language_model.lora is not None
-        loader = getattr(source, "auto_class", language_model_class(source.config)).__name__
-        if not has_adapter:
-            return f"Load the result with transformers.{loader}.from_pretrained({str(folder)!r})."
-        # peft leaves the adapter's generation config unread, and only that lists the token which ends a turn.
-        stops = f"generation_config=transformers.GenerationConfig.from_pretrained({str(folder)!r})"
-        if loader == "AutoModelForCausalLM":
-            return f"Load the result with peft.AutoPeftModelForCausalLM.from_pretrained({str(folder)!r}, {stops})."
-        base = f"transformers.{loader}.from_pretrained({source.name!r}, {stops})"
-        return f"Load the result with peft.PeftModel.from_pretrained({base}, {str(folder)!r})."
-
-    # Scoring generated answers, for --metrics
+    # Generated answers, for --metrics and --num-samples
 
     def read_question(self, row: Row) -> Question | None:
         """The row's prompt and the answer that it expects; None if it has no prompt."""
@@ -111,42 +97,82 @@ class CausalTask(PretrainedTask):
         example = encoded[-1] if isinstance(encoded, list) else encoded
         return question_in(example.sequences[0], self.language_model)
 
-    def prepare_tests(self, tests: dict[str, Examples]) -> None:
+    def grader(self, tests: dict[str, Examples]) -> Grader | None:
         names = self.config.settings()["metrics"]
         if not names:
-            return
+            return None
         self.language_model.is_chat = self.uses_chat(Data(Examples([each.parts[0] for each in tests.values()]), {}))
-        self._questions = {
+        questions = {
             name: Questions(examples, self.config.rows_to_evaluate(len(examples)), self.read_question, self.ctx_len)
             for name, examples in tests.items()
         }
-        references = [text for questions in self._questions.values() for text in questions.references()]
-        self.row_metrics = applicable([*find_metrics(names), SHARE_STOPPED], references)
-        if references:
-            self._make_room_for(references)
+        references = [text for of_set in questions.values() for text in of_set.references()]
+        limit = self._longest_answer(references)
 
-    def _make_room_for(self, references: list[str]) -> None:
+        def answer(name: str, inference: Inference) -> list[Answer]:
+            generate = partial(self.language_model.answer_ids, max_new_tokens=limit)
+            return questions[name].answered(
+                self.language_model, inference.map_over_ranks(generate, questions[name].ids)
+            )
+
+        metrics = applicable([*find_metrics(names, self.config.objects), SHARE_STOPPED], references)
+        return Grader(metrics, answer, max_new_tokens=limit)
+
+    def _longest_answer(self, references: list[str]) -> int:
         lengths = [len(self.tokenizer.encode(text, verbose=False)) for text in references]
         limit = self.config.run.max_new_tokens
         if "max_new_tokens" not in self.config.explicit:
-            self.config = self.config.replace(max_new_tokens=max(limit, min(2 * max(lengths), self.ctx_len)))
-        elif longer := sum(length > limit for length in lengths):
+            return max(limit, min(2 * max(lengths, default=0), self.ctx_len))
+        if longer := sum(length > limit for length in lengths):
             logger.warning(
                 "%d of %d expected answers are longer than --max-new-tokens %d.", longer, len(lengths), limit
             )
-
-    def answer_test_set(self, name: str, inference: "Inference") -> list[Answer]:
-        return self._questions[name].answer(self.language_model, self.config.run.max_new_tokens, inference)
-
-    # For the report and for `trainloop check`
+        return limit
 
     def sample(self, example: Example) -> dict[str, str] | None:
         return self.language_model.continue_row(example.sequences[-1], self.config.run.max_new_tokens)
 
-    def memory_model(self, placement: DeviceSetup, data: Data | None) -> MemoryModel | None:
-        self.language_model.shares_prefixes = self.shares_prefixes
-        return self.language_model.memory_model(placement, data, self.parameters_beside(placement))
+    # Saving
 
-    def parameters_beside(self, placement: DeviceSetup) -> list[nn.Parameter]:
-        """Those of further models that `load` will bring, on the meta device."""
-        return []
+    def identity(self) -> dict[str, Any]:
+        references = references_of(self)
+        return super().identity() | ({"reference_model": references[0].fingerprint} if references else {})
+
+    def exported_parameters(self) -> list[nn.Parameter]:
+        return self.language_model.exported_parameters()
+
+    def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
+        self.language_model.export(weights, folder)
+
+    def facts(self) -> dict[str, Any]:
+        if not self.config.has(ReferenceSettings):
+            return super().facts()
+        return super().facts() | {"reference_model": next((each.name for each in references_of(self)), None)}
+
+
+def _start_balancing_loss(task: Any, _: Any) -> None:
+    task.score.balancing_terms = []
+
+
+def _add_balancing_loss(task: Any, _: Any, sums: Sums | None) -> Sums | None:
+    """A mixture of experts' own loss becomes "aux_loss", unless the task returns one itself."""
+    terms, task.score.balancing_terms = task.score.balancing_terms, None
+    if sums is None or not terms or "aux_loss" in sums:
+        return sums
+    return sums | {"aux_loss": torch.stack(terms).sum()}
+
+
+def encoder_of(task: Task) -> Encode:
+    """Its `encode`. Unless that says otherwise, a language model is given all that precedes the last answer."""
+    if not isinstance(task, CausalTask):
+        return task.encode
+
+    def encode(row: Row) -> Example | list[Example]:
+        encoded = task.encode(row)
+        for first in encoded[:1] if isinstance(encoded, list) else [encoded]:
+            if not first.given:
+                prompts = [sequence.ids[: sequence.last_answer_start()] for sequence in first.sequences]
+                first.given = [joined(*dict.fromkeys(map(task.tokenizer.decode, prompts)))]
+        return encoded
+
+    return encode

@@ -1,61 +1,90 @@
-"""Finds the class that --task names, and builds the task with its data."""
+"""Builds the task that the settings name, with its data."""
 
 import logging
 import weakref
+from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from trainloop.config.config import Config
+from trainloop.config.own_settings import with_declared_defaults
 from trainloop.config.setting import flag
-from trainloop.data.dataset import Data
+from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.splits import load_data
 from trainloop.errors import UsageError
+from trainloop.grading.settings import metric_name
 from trainloop.models.integrity import is_checkpoint
-from trainloop.tasks.answers.settings import metric_name
-from trainloop.tasks.base import Task
+from trainloop.tasks.base import Grader, Task
+from trainloop.tasks.causal import encoder_of
+from trainloop.tasks.classes import find_task, refuse_removed_names
+from trainloop.tasks.reference import references_of
 from trainloop.tasks.snapshots import open_model
-from trainloop.tasks.user_code import find_task
 
 logger = logging.getLogger(__name__)
 
 
+@runtime_checkable
+class Stratified(Protocol):
+    def strata(self, part: Part) -> np.ndarray | None:
+        """A class for each row. --test-size then keeps the classes' shares."""
+
+
 def prepare_task(config: Config, earlier_inputs: np.ndarray | None = None) -> tuple[Task, Data]:
-    """The task and its encoded rows; no weights are loaded. `task.config` has what only the model could settle."""
+    """The task and its encoded rows; no weights are loaded. `task.config` has what the model and the rows settle."""
     for name in config.changed(config.spec.ignores(config)):
         logger.warning("%s has no effect with --task %s.", flag(name), config.model.task)
     task = build_task(config)
+    if not (config.spec.class_path or references_of(task)) and config.changed(["reference_model"]):
+        raise UsageError("--reference-model has no effect, as the task has no trainloop.ReferenceModel. Drop it.")
     split_seed = config.optim.seed if task.split_seed is None else task.split_seed
-    encode, key = task.encode_with_input, task.encoding_key()
-    data = load_data(config, encode, key, task.columns, split_seed, task.strata, earlier_inputs)
-    data = task.arrange_data(data)
-    task.prepare_tests(data.tests)
-    refuse_idle_metrics(task, config.settings()["metrics"])
-    if best_metric := config.run.best_metric:
-        task.higher_is_better = task.prefers_higher(best_metric)
-        task.headline = best_metric
-    return task, data
+    strata = task.strata if isinstance(task, Stratified) else lambda part: None
+    data = load_data(config, encoder_of(task), task.encoding_key(), task.columns, split_seed, strata, earlier_inputs)
+    task = fitted_to_rows(task, data.train, data.tests, build_task)
+    return task, task.arrange_data(data)
 
 
 def build_task(config: Config) -> Task:
     task_class, start = find_task(config.spec.choose_class(config)), config.model.init_adapter
+    config = with_declared_defaults(config, task_class.own_settings)
     if not (start and is_checkpoint(Path(start).expanduser())):
-        return task_class(config)
+        task = task_class(config)
+        refuse_removed_names(task)
+        return task
     export = open_model(start, config.model.model_name, config.model.trust_remote_code)
     if export.adapter is None:
         raise UsageError(f"{start} holds no adapter. Make a model of it with `trainloop merge`, for --model-name.")
-    task = task_class(config.replace(init_adapter=str(export.folder)))
-    task.config = task.config.replace(init_adapter=start)
+    task = build_task(config.replace(init_adapter=str(export.folder)))
+    task.config = task.config.replace(init_adapter=start)  # as it is to be stored
     weakref.finalize(task, export.close)  # its files are read when the task loads
     return task
 
 
-def refuse_idle_metrics(task: Task, metrics: list[str] | None) -> None:
-    """Those of which no test row could get a score. It is known before any weights are loaded."""
-    measured = [metric.name for metric in task.row_metrics]
-    for name in map(metric_name, metrics or []):
+def fitted_to_rows(
+    task: Task, train: Examples | None, tests: dict[str, Examples], build: Callable[[Config], Task]
+) -> Task:
+    """A task is built from its settings alone. So one whose rows change a setting is built again."""
+    config = task.config.replace(**task.settings_for(train, tests))
+    return task if config.settings() == task.config.settings() else build(config)
+
+
+def find_grader(task: Task, tests: dict[str, Examples], required: list[str] | None) -> Grader | None:
+    """Of the `required` metrics, one that no test row could get a score in is refused."""
+    grader = task.grader(tests)
+    measured = [metric.name for metric in grader.metrics] if grader else []
+    for name in map(metric_name, required or []):
         if name not in measured:
             raise UsageError(
                 f"--metrics {name} has no test row to score. It needs rows with a prompt and an answer, which for "
                 "number holds a number, and for json is JSON."
             )
+    return grader
+
+
+def prefers_higher(metric: str, task: Task, grader: Grader | None) -> bool:
+    """`metric` may be that of one test set, as in NAME/METRIC."""
+    name = metric.rpartition("/")[2]
+    known = {row_metric.name: row_metric.higher_is_better for row_metric in grader.metrics} if grader else {}
+    known[task.headline.rpartition("/")[2]] = task.higher_is_better
+    return known.get(name, "loss" not in name and name not in ("perplexity", "kl", "best_nll"))

@@ -19,8 +19,6 @@ def sequence_ratio(metric: str, numerators: Tensor, denominators: Tensor) -> dic
 
 def cross_entropy_sums(scores: Scores, training: bool) -> dict[str, Tensor]:
     sums = {"loss": -scores.total}
-    if scores.balancing is not None:
-        sums["aux_loss"] = scores.balancing[scores.owners].sum()  # each row's, once per label
     if not training:
         sums["sequence_losses"] = -scores.per_sequence(scores.logprobs)
     return sums

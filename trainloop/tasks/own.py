@@ -1,19 +1,22 @@
 """The settings of a task that the user wrote."""
 
-from typing import TYPE_CHECKING
-
-from trainloop.config.task_spec import TaskSpec
-from trainloop.tasks.answers.settings import AnswerSettings
+from trainloop.config.task_spec import Settings, TaskSpec
+from trainloop.grading.settings import AnswerSettings
 from trainloop.tasks.lm.settings import ImageSettings, PerplexitySettings
-
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
+from trainloop.tasks.shared_settings import CompletionSettings, ReferenceSettings, SamplingSettings
 
 
 class OwnTaskSpec(TaskSpec):
     """Such a task may read any shared setting, so none is refused."""
 
-    groups = (PerplexitySettings, AnswerSettings, ImageSettings)
+    groups = (
+        PerplexitySettings,
+        AnswerSettings,
+        ImageSettings,
+        ReferenceSettings,
+        SamplingSettings,
+        CompletionSettings,
+    )
 
-    def ignores(self, config: "Config") -> list[str]:
+    def ignores(self, config: Settings) -> list[str]:
         return []

@@ -30,8 +30,8 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import is_checkpoint
 from trainloop.models.pretrained import PretrainedModel
 from trainloop.tasks.base import Task
-from trainloop.tasks.causal import CausalTask
-from trainloop.tasks.user_code import find_task
+from trainloop.tasks.causal import CausalTask, encoder_of
+from trainloop.tasks.classes import build_unloaded
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def _only_warnings() -> Iterator[None]:
 def _loaded_task(folder: Path, manifest: Manifest, given: dict[str, Any], scratch: Path) -> Task:
     is_language_model = all(key.startswith("model.") for key in TensorReader(folder).shapes)
     config = _config(folder, manifest, given, scratch, is_language_model)
-    task = find_task(config.spec.class_path or config.model.task)(config)
+    task = build_unloaded(config)
     setup = DeviceSetup(precision="no" if config.hardware.mx == "no" else "bf16")
     if not (is_language_model and isinstance(task, CausalTask)):
         if not run_settings(folder.parent.parent):
@@ -154,12 +154,14 @@ def _config(folder: Path, manifest: Manifest, given: dict[str, Any], scratch: Pa
 
     left_out = [*_LEFT_OUT, *names_in(*spec_of(settings["task"]).training_only)]
     settings = {name: value for name, value in settings.items() if name not in left_out}
-    settings |= {"trust_remote_code": given["trust_remote_code"], "no_fast_path": True, "output_dir": scratch}
-    return config_from_dict({"train_path": "unknown"} | settings)
+    settings |= {"trust_remote_code": given["trust_remote_code"], "no_fast_path": True}
+    return config_from_dict(settings, required=())
 
 
 def _training_data(task: Task) -> Data:
-    return load_data(task.config, task.encode_with_input, task.encoding_key(), task.columns, split_seed=0)
+    if not task.config.data.train_path:
+        raise UsageError("The run's config.yaml names no rows. Restore it.")
+    return load_data(task.config, encoder_of(task), task.encoding_key(), task.columns, split_seed=0)
 
 
 def _was_chat(task: CausalTask) -> bool:

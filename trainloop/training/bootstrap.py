@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainloop.tasks.row_metrics import CountTable, RowMetric
+from trainloop.grading.row_metrics import CountTable, RowMetric
 
 RESAMPLES = 2000
 # If five rows differ, all the same way, a coin would do that once in sixteen times. A bootstrap cannot know.

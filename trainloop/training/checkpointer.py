@@ -1,11 +1,12 @@
 """Moves training state between the engine and the output folder. All ranks call these together."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -18,16 +19,18 @@ from trainloop.checkpoint.format import Manifest, read_manifest, write_manifest
 from trainloop.checkpoint.parameters import open_for, trained_parameters
 from trainloop.checkpoint.retention import Retention
 from trainloop.checkpoint.state import TrainState
-from trainloop.checkpoint.tensors import KINDS, Piece, TensorReader, write_pieces
-from trainloop.errors import TrainingError
+from trainloop.checkpoint.tensors import Piece, TensorReader, write_pieces
+from trainloop.errors import TrainingError, UsageError
 from trainloop.export.card import model_card
 from trainloop.models.device_setup import full_shape
 from trainloop.models.memory.budget import Budget
 from trainloop.monitor.metrics import MetricsFile
-from trainloop.optim.adamw import MOMENTS
 from trainloop.parallel.engines.base import Engine
 from trainloop.tasks.base import Task
 from trainloop.training.micro_batches import MicroBatcher
+from trainloop.training.stopping import Interrupted
+
+logger = logging.getLogger(__name__)
 
 
 def _not_finite(key: str) -> TrainingError:
@@ -35,6 +38,16 @@ def _not_finite(key: str) -> TrainingError:
         f"The weight {key} is no longer finite, so nothing more is saved or exported. Earlier checkpoints are "
         "whole. Go on from the last with --resume, --allow-changes and a lower --lr, or another --mx."
     )
+
+
+@runtime_checkable
+class HasCardSections(Protocol):
+    def card_sections(self) -> dict[str, dict[str, Any]]:
+        """Figures by title, for the model card and the end of the log."""
+
+
+def card_sections(task: Task) -> dict[str, dict[str, Any]]:
+    return task.card_sections() if isinstance(task, HasCardSections) else {}
 
 
 def _deal_out(parameters: dict[str, nn.Parameter], ranks: int) -> dict[str, int]:
@@ -78,12 +91,13 @@ class Checkpointer:
         return minutes > 0 and time.monotonic() - self._last_save > 60 * minutes
 
     def save(self, state: TrainState, timed: bool) -> None:
-        path = self.folder.checkpoints[state.step]
+        path, optimizer = self.folder.checkpoints[state.step], self.engine.optimizer_spec
         manifest = self.description | {
             "trainloop_version": __version__,
             "timed": timed,
             "state": state.to_json(),
             "task": self.task.checkpoint_state(),
+            "optimizer": {"name": optimizer.name, "state": list(optimizer.state_names)},
             "loss_scale": self.engine.loss_scale(),
             "layout": self._layout(),
             "budgets": self.world.gather_lists([vars(self.batcher.budget)]),
@@ -103,6 +117,22 @@ class Checkpointer:
         self.saved_step = state.step
         self.world.wait_for_everyone()
         self._last_save = time.monotonic()
+
+    @contextmanager
+    def saving_on_failure(self, state: TrainState) -> Iterator[None]:
+        """A failure inside loses no training. Several ranks save ahead, since one that fails leaves the rest stuck."""
+        has_unsaved_updates = state.step > 0 and self.saved_step != state.step
+        if has_unsaved_updates and self.world.size > 1:
+            self.save(state, timed=True)
+        try:
+            yield
+        except Interrupted:
+            raise
+        except Exception:
+            if has_unsaved_updates and self.world.size == 1:
+                self.save(state, timed=True)
+                logger.info("Step %d is saved. Once the fault is mended, go on with --resume.", state.step)
+            raise
 
     def _write(self, path: Path, manifest: Manifest) -> None:
         """Rank 0 makes a draft, each rank writes its share into it, and rank 0 publishes it."""
@@ -132,15 +162,16 @@ class Checkpointer:
     def _pieces(self) -> Iterator[Piece]:
         """What this rank saves."""
         engine, parameters = self.engine, trained_parameters(self.task)
+        kinds = ["weight", *engine.optimizer_spec.state_names]
         saves_own_shards = engine.shards_state and self.folder_is_shared
         writers = {} if saves_own_shards else _deal_out(parameters, self.world.size if self.folder_is_shared else 1)
         for key, parameter in parameters.items():
             if saves_own_shards:
                 span = engine.span(parameter)
-                tensors = {kind: engine.read_span(parameter, kind) for kind in KINDS if span}
+                tensors = {kind: engine.read_span(parameter, kind) for kind in kinds if span}
             else:
                 span = range(full_shape(parameter).numel() if writers[key] == self.world.rank else 0)
-                tensors = {kind: engine.read(parameter, kind) for kind in KINDS}
+                tensors = {kind: engine.read(parameter, kind) for kind in kinds}
             if not span:
                 continue
             if not tensors["weight"].isfinite().all():  # such a checkpoint could push the last good one out
@@ -157,7 +188,9 @@ class Checkpointer:
         self._restore(state.step, ["weight"])
 
     def restore_optimizer(self, manifest: Manifest, state: TrainState) -> None:
-        self._restore(state.step, MOMENTS)
+        if (saved := manifest["optimizer"]["name"]) != self.engine.optimizer_spec.name:
+            raise UsageError(f"The checkpoint holds the state of another optimiser, {saved}. Resume with that one.")
+        self._restore(state.step, manifest["optimizer"]["state"])
         self.engine.set_step_count(state.step - state.skipped_updates)
         if manifest["loss_scale"]:
             self.engine.set_loss_scale(manifest["loss_scale"])
@@ -191,7 +224,7 @@ class Checkpointer:
         if self.world.is_main:
             with replacing_export(self.folder.model, record) as draft:
                 self.task.export(weights, draft)
-                card = model_card(record, draft, self.task.card_sections())
+                card = model_card(record, draft, card_sections(self.task))
                 (draft / "README.md").write_text(card, encoding="utf-8")
         self.world.wait_for_everyone()
 

@@ -2,6 +2,7 @@
 
 import heapq
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
@@ -13,10 +14,10 @@ import torch
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
 from trainloop.data.seen import count_seen
-from trainloop.tasks.base import Sums, Task
+from trainloop.grading.row_metrics import Answer, RowMetric, Table, measure
+from trainloop.tasks.base import Grader, Sums, Task
 from trainloop.tasks.metrics import SEQUENCE_RATIOS, overall_and_by_set
-from trainloop.tasks.row_metrics import Answer, Table, measure
-from trainloop.training.inference import Inference
+from trainloop.training.inference import EngineInference
 from trainloop.training.micro_batches import Totals
 
 WORST_ROWS = 8
@@ -55,8 +56,24 @@ class _SetResult:
     local_losses: list[RowLoss]
 
 
-@torch.no_grad()
-def evaluate(task: Task, tests: dict[str, Examples], inference: Inference, with_losses: bool = False) -> Evaluation:
+@dataclass
+class Evaluator:
+    task: Task
+    tests: dict[str, Examples]
+    grader: Grader | None
+
+    @property
+    def row_metrics(self) -> Sequence[RowMetric]:
+        return self.grader.metrics if self.grader else ()
+
+    @torch.no_grad()
+    def run(self, inference: EngineInference, with_losses: bool = False) -> Evaluation:
+        return _evaluate(self.task, self.tests, self.grader, inference, with_losses)
+
+
+def _evaluate(
+    task: Task, tests: dict[str, Examples], grader: Grader | None, inference: EngineInference, with_losses: bool
+) -> Evaluation:
     task.eval()
     world = inference.world
     metrics: dict[str, Any] = {}
@@ -70,25 +87,25 @@ def evaluate(task: Task, tests: dict[str, Examples], inference: Inference, with_
         if with_losses:
             losses = {name: world.gather_from_replicas(result.local_losses) for name, result in results_by_set.items()}
 
-    answers = {}
-    if task.row_metrics:
-        answers = {name: _scored_answers(task, name, inference) for name in tests}
-        metrics |= overall_and_by_set(partial(measure, task.row_metrics), answers)
+    answers, tables = {}, []
+    if grader and grader.metrics:
+        answers = {name: _scored_answers(grader, name, inference) for name in tests}
+        metrics |= overall_and_by_set(partial(measure, grader.metrics), answers)
+        tables = grader.tables([answer for of_set in answers.values() for answer in of_set])
     metrics |= task.corpus_metrics(tests, inference)
     metrics |= overall_and_by_set(count_seen, {name: [examples] for name, examples in tests.items()})
     generations = _generate(task, tests, inference)
     inference.timer.collect()  # or these forwards would count towards the next update
-    tables = task.report_tables([answer for of_set in answers.values() for answer in of_set])
     return Evaluation(metrics, worst_rows, generations, tables, answers, losses)
 
 
-def _scored_answers(task: Task, set_name: str, inference: Inference) -> list[Answer]:
+def _scored_answers(grader: Grader, set_name: str, inference: EngineInference) -> list[Answer]:
     """Each is scored on one rank, since a user's metric may be slow, or may not give the same score twice."""
     world = inference.world
-    answers = task.answer_test_set(set_name, inference)
+    answers = grader.answer(set_name, inference)
     local_answers = answers[world.rank :: world.size]
     for answer in local_answers:
-        counts = {metric.name: metric.count(answer) for metric in task.row_metrics}
+        counts = {metric.name: metric.count(answer) for metric in grader.metrics}
         answer.counts = {name: values for name, values in counts.items() if values is not None}
     world.wait_for_everyone(may_idle=True)
     return sorted(world.gather_lists(local_answers), key=attrgetter("row"))
@@ -106,7 +123,7 @@ def _summed_metrics(task: Task, results_by_set: dict[str, _SetResult]) -> dict[s
     return metrics
 
 
-def _score_set(task: Task, examples: Examples, inference: Inference, with_losses: bool) -> _SetResult:
+def _score_set(task: Task, examples: Examples, inference: EngineInference, with_losses: bool) -> _SetResult:
     world, batcher = inference.world, inference.batcher
     max_rows = task.config.batch.eval_batch_size_per_device
     rows = range(task.config.rows_to_evaluate(len(examples)))
@@ -120,9 +137,7 @@ def _score_set(task: Task, examples: Examples, inference: Inference, with_losses
     for start in range(0, len(rows), rows_per_round):
         inference.raise_if_interrupted()
         local_examples = batcher.local_examples(examples, rows[start : start + rows_per_round])
-        for attempt in batcher.attempts():
-            with attempt:
-                totals, row_losses = _score_examples(local_examples, max_rows, inference)
+        totals, row_losses = batcher.retry_if_out_of_memory(_score_examples, local_examples, max_rows, inference)
         sums.update(world.sum(totals.sums))
         worst_rows = _worst(worst_rows + row_losses)
         if with_losses:
@@ -135,13 +150,13 @@ def _row_loss(mean: float, example: Example, ratios: Ratios) -> RowLoss:
     return RowLoss(example.row, mean * max(example.units, 1), example.units, hash(labels), ratios)
 
 
-def _score_examples(examples: list[Example], max_rows: int, inference: Inference) -> tuple[Totals, RowLosses]:
+def _score_examples(examples: list[Example], max_rows: int, inference: EngineInference) -> tuple[Totals, RowLosses]:
     totals = Totals()
     row_losses: RowLosses = []
-    for micro_batch in inference.batcher.split(examples, max_rows, inference.batcher.filler):
+    for micro_batch in inference.batcher.split(examples, max_rows):
         sums = inference.forward(micro_batch)
         totals.add(sums)
-        if "sequence_losses" in sums and not micro_batch.is_filler:
+        if "sequence_losses" in sums and not micro_batch.is_dummy:
             row_losses += _by_row(sums, micro_batch.examples)
     return totals, row_losses
 
@@ -162,7 +177,7 @@ def _worst(row_losses: RowLosses) -> RowLosses:
     return heapq.nlargest(WORST_ROWS, row_losses, key=itemgetter(0))
 
 
-def _generate(task: Task, tests: dict[str, Examples], inference: Inference) -> list[dict[str, str]]:
+def _generate(task: Task, tests: dict[str, Examples], inference: EngineInference) -> list[dict[str, str]]:
     """Every rank answers the same prompts, since a sharded model needs them all for each token."""
     generations = []
     for examples in tests.values():

@@ -2,17 +2,20 @@
 
 import logging
 import math
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from trainloop.checkpoint.folder import FINISHED
+from trainloop.data.dataset import Data
 from trainloop.errors import TrainingError
 from trainloop.export.card import export_record
 from trainloop.models.lora.guard import get_number_of_params
 from trainloop.models.memory.allocator import release_memory
 from trainloop.monitor.progress import log_summary
 from trainloop.monitor.timers import peak_memory
+from trainloop.training.checkpointer import card_sections
 from trainloop.training.loop import Trainer
 from trainloop.training.outputs import Outputs
 from trainloop.training.shared_folder import fault_in_checkpoint
@@ -20,10 +23,15 @@ from trainloop.training.shared_folder import fault_in_checkpoint
 logger = logging.getLogger(__name__)
 
 
-def finish(trainer: Trainer, status: str, outputs: Outputs | None, loop_seconds: float) -> dict[str, Any]:
+@runtime_checkable
+class ExplainsItsExport(Protocol):
+    def how_to_load(self, folder: Path) -> str: ...
+
+
+def finish(trainer: Trainer, data: Data, status: str, outputs: Outputs | None, loop_seconds: float) -> dict[str, Any]:
     """Returns the content of summary.json, on every rank. Only rank 0 has `outputs`."""
-    world, task = trainer.world, trainer.task
-    exported_step = _export(trainer) if status in FINISHED else None
+    world, task = trainer.engine.world, trainer.task
+    exported_step = _export(trainer, data) if status in FINISHED else None
     summary = summarise(trainer, status, exported_step) | {"exported_step": exported_step}
     if task.records_measurements():
         summary["loop_time"] = loop_seconds
@@ -33,9 +41,10 @@ def finish(trainer: Trainer, status: str, outputs: Outputs | None, loop_seconds:
         summary["export_bytes"] = sum(file.stat().st_size for file in weight_files)
     summary = world.on_main(lambda: outputs.finish(summary) if outputs else {})
 
-    log_summary(summary, task.card_sections())
+    log_summary(summary, card_sections(task))
     if status in FINISHED:
-        logger.info("%s", task.how_to_load(trainer.checkpointer.folder.model))
+        guide = task if isinstance(task, ExplainsItsExport) else task.trained_model()
+        logger.info("%s", guide.how_to_load(trainer.checkpointer.folder.model))
     else:
         logger.info("To go on from step %d, run the same command with --resume (and no --overwrite).", summary["steps"])
     return summary
@@ -51,7 +60,7 @@ def summarise(trainer: Trainer, status: str, exported_step: int | None = None) -
     return {
         "status": status,
         "steps": state.step,
-        "world_size": trainer.world.size,
+        "world_size": trainer.engine.world.size,
         "backend": trainer.engine.name,
         "threads": torch.get_num_threads(),
         "trainable_parameters": get_number_of_params(task),
@@ -61,11 +70,11 @@ def summarise(trainer: Trainer, status: str, exported_step: int | None = None) -
         "headline": task.headline,
         **evaluation,
         **task.facts(),
-        **trainer.recorder.summary(),
+        **trainer.log.recorder.summary(),
     }
 
 
-def _export(trainer: Trainer) -> int:
+def _export(trainer: Trainer, data: Data) -> int:
     """Returns the step whose weights were exported."""
     release_memory()
     state, task, checkpointer = trainer.state, trainer.task, trainer.checkpointer
@@ -73,7 +82,7 @@ def _export(trainer: Trainer) -> int:
     if trainer.config.run.export_best:
         step = trainer.stopping.best_step() or state.step
     if step != state.step:
-        checkpoints, world = checkpointer.folder.checkpoints, trainer.world
+        checkpoints, world = checkpointer.folder.checkpoints, trainer.engine.world
         if checkpointer.folder_is_shared:
             fault = fault_in_checkpoint(checkpoints, step, world, shared=True)
         else:
@@ -87,7 +96,7 @@ def _export(trainer: Trainer) -> int:
 
     if math.isnan(state.evaluation_at(step).get("eval_loss", 0)):
         logger.warning("The exported model's test loss is not a number. Its weights may have diverged; lower --lr.")
-    record = export_record(trainer.config, trainer.data, step, state.evaluation_at(step)) | task.facts()
+    record = export_record(trainer.config, data, step, state.evaluation_at(step)) | task.facts()
     if not task.records_measurements():
         record |= {"test_data": [], "results": {}}
     checkpointer.export(record, from_step=step if step != state.step else None)

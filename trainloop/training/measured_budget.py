@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from trainloop.data.example import Example
 from trainloop.models.memory.budget import NEVER
 from trainloop.models.memory.model import SMALLEST_BUDGET, USABLE_MEMORY, WITH_A_PREFIX, busy_budget, device_kind
-from trainloop.optim.adamw import MOMENTS
 from trainloop.tasks.base import Update
 from trainloop.training.loop import Trainer
 
@@ -33,9 +31,9 @@ def measure_budget(trainer: Trainer) -> None:
         engine.reduce_gradients()
         for corrections in range(MOST_CORRECTIONS):
             tokens_that_fit, fits = _measure(trainer)
-            if corrections > 0 and not trainer.world.any(not fits):
+            if corrections > 0 and not engine.world.any(not fits):
                 break
-            _correct(trainer, trainer.world.min(tokens_that_fit))
+            _correct(trainer, engine.world.min(tokens_that_fit))
     engine.discard_gradients()
     trainer.timer.collect()
 
@@ -55,12 +53,12 @@ def _measure(trainer: Trainer) -> tuple[int, bool]:
 
     device = device_kind(setup)
     trained = [parameter for parameter in trainer.task.parameters() if parameter.requires_grad]
-    moments = 4 * len(MOMENTS) * sum(len(engine.span(parameter)) for parameter in trained)  # they come at a first step
-    room = USABLE_MEMORY * setup.memory - device.runtime_bytes - held - moments
+    state = setup.optimizer_bytes * sum(len(engine.span(parameter)) for parameter in trained)  # made at a first step
+    room = USABLE_MEMORY * setup.memory - device.runtime_bytes - held - state
     activations = device.fragmentation * max(peak - held, 1)
 
     examples = _largest_micro_batch(trainer)
-    tokens = trainer.task.computed_tokens(examples) + batcher.budget.fixed_tokens
+    tokens = batcher.model.computed_tokens(examples) + batcher.budget.fixed_tokens
     tokens_kept = (1 - batcher.share_to_recompute(examples)) * tokens
     if tokens_kept == 0 and activations > room:
         return TOO_MANY, False
@@ -83,21 +81,21 @@ def _correct(trainer: Trainer, tokens_that_fit: int) -> None:
 
 
 def _forward_and_backward(trainer: Trainer) -> None:
-    batcher = trainer.batcher
-    for attempt in batcher.attempts():
-        with attempt:
-            examples = _largest_micro_batch(trainer)
-            trainer.accumulate(Update(0, examples, len(examples), global_num_targets=1, filler=batcher.filler))
+    def run() -> None:
+        examples = _largest_micro_batch(trainer)
+        trainer.compute_gradients(Update(0, examples, len(examples), global_num_targets=1))
+
+    trainer.batcher.retry_if_out_of_memory(run)
 
 
 def _largest_micro_batch(trainer: Trainer) -> list[Example]:
     """As many of the longest rows as one may hold."""
-    train, batcher = trainer.data.train, trainer.batcher
+    batcher = trainer.batcher
     most_rows = min(batcher.max_rows, trainer.config.batch.global_batch_size)
-    longest, *others = train.fetch(np.argsort(-train.tokens, kind="stable")[:most_rows].tolist())
+    longest, *others = trainer.batches.longest_examples(most_rows)
     examples = [longest]
     for example in others:
-        if trainer.task.computed_tokens([*examples, example]) <= batcher.budget.tokens_with_prefix:
+        if batcher.model.computed_tokens([*examples, example]) <= batcher.budget.tokens_with_prefix:
             examples.append(example)
     # The task may still cut them, as it does where they share too little for the larger budget.
-    return max((each.examples for each in batcher.cut(examples, most_rows)), key=trainer.task.computed_tokens)
+    return max((each.examples for each in batcher.cut(examples, most_rows)), key=batcher.model.computed_tokens)

@@ -1,14 +1,12 @@
 """Cuts a rank's rows into micro-batches that fit into memory, and cuts smaller when they do not."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from types import TracebackType
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import torch
 
-from trainloop.config.config import Config
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
 from trainloop.data.packing import MicroBatch, divide_among_ranks
@@ -18,6 +16,8 @@ from trainloop.models.memory.budget import Budget
 from trainloop.parallel.engines.base import Engine
 from trainloop.tasks.base import Sums, Task, Update
 from trainloop.tasks.metrics import SEQUENCE_RATIOS
+
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.WARNING)  # on every rank, since each runs out of memory by itself
@@ -30,43 +30,36 @@ class Totals:
     sums: Sums = field(default_factory=dict)
     flops: float = 0.0
 
-    def add(self, sums: Sums) -> None:
+    def add(self, sums: Sums, flops: float = 0.0) -> None:
         """On the device and without waiting for it; in float64 where it has that, for long evaluations."""
+        self.flops += flops
         for name, value in sums.items():
             if name != "sequence_losses" and not name.startswith(SEQUENCE_RATIOS):
                 precise = value.detach().to(torch.float32 if value.is_mps else torch.float64)
                 self.sums[name] = self.sums.get(name, 0) + precise
 
 
-class Attempt:
-    """A context that swallows an out-of-memory error, and notes it."""
-
-    ran_out_of_memory = False
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        self.ran_out_of_memory = error is not None and is_out_of_memory(error)
-        return self.ran_out_of_memory
-
-
 class MicroBatcher:
-    def __init__(self, config: Config, task: Task, engine: Engine, budget: Budget, train: Examples) -> None:
+    def __init__(self, task: Task, engine: Engine, budget: Budget, dummy: Example, longest_row: int) -> None:
+        """`dummy` is a short row, run at weight 0 whenever this rank has to keep in step with the others."""
+        config = task.config
         self.task = task
+        self.model = task.trained_model()
         self.engine = engine
         self.world = engine.world
         self.budget = budget
         self.max_rows = config.batch.batch_size_per_device
         self.may_recompute = not config.hardware.no_grad_ckpt
-        self.longest_row = int(train.tokens.max())
-        self.filler = train.shortest()
+        self.longest_row = longest_row
+        self.dummy = dummy
+        self.prepared: list[MicroBatch] = []
+        self._prepared_for: tuple[Update | None, Budget | None] = None, None
         self._running: list[Example] = []
         if self.world.sequence_group:
             self._check_that_rows_can_be_split()
 
     def _check_that_rows_can_be_split(self) -> None:
-        if not self.task.can_split_rows:
+        if not self.model.can_split_rows:
             raise UsageError("--sequence-parallel needs a task that scores its rows as a CausalTask does. Drop it.")
         if any(len(set(by_rank)) > 1 for by_rank in self.world.gather(vars(self.budget)).values()):
             raise UsageError(
@@ -78,29 +71,41 @@ class MicroBatcher:
         """This rank's part of `rows`."""
         return examples.fetch(divide_among_ranks(rows, examples.tokens, self.world.num_replicas)[self.world.replica])
 
-    def split_update(self, update: Update) -> list[MicroBatch]:
-        return self.split(update.local_examples, self.max_rows, update.filler)
+    def prepare(self, update: Update) -> None:
+        """Cut and collate it ahead of time."""
+        self._prepared_for = update, replace(self.budget)
+        self.prepared = self.cut(update.local_examples, self.max_rows)
+        for micro_batch in self.prepared:
+            micro_batch.collated = self.task.collate(micro_batch.examples)
 
-    def split(self, examples: list[Example], max_rows: int, filler: Example) -> list[MicroBatch]:
+    def split_update(self, update: Update, most_prepared: int | None = None) -> list[MicroBatch]:
+        """The prepared ones, if they still hold and the ranks have counted theirs. Otherwise the ranks may talk."""
+        prepared_update, prepared_budget = self._prepared_for
+        if update is prepared_update and self.budget == prepared_budget:
+            return self._with_dummies(self.prepared, most_prepared)
+        return self.split(update.local_examples, self.max_rows)
+
+    def split(self, examples: list[Example], max_rows: int) -> list[MicroBatch]:
         """Every rank gets at least one and, if the engine needs that, as many as the others."""
-        micro_batches = self.cut(examples, max_rows)
-        most_on_any_rank = self.world.max(len(micro_batches)) if self.engine.lockstep else 0
-        return self.filled_up(micro_batches, most_on_any_rank, filler)
+        return self._with_dummies(self.cut(examples, max_rows))
 
     def cut(self, examples: list[Example], max_rows: int) -> list[MicroBatch]:
         if not examples:
             return []
         return [MicroBatch(group) for group in self.task.split(examples, self.budget, max_rows)]
 
-    def filled_up(self, micro_batches: list[MicroBatch], most_on_any_rank: int, filler: Example) -> list[MicroBatch]:
-        count = max(most_on_any_rank, 1) if self.engine.lockstep else 1
-        return micro_batches + [MicroBatch([filler], is_filler=True) for _ in range(count - len(micro_batches))]
+    def _with_dummies(self, micro_batches: list[MicroBatch], most_on_any_rank: int | None = None) -> list[MicroBatch]:
+        count = max(self.engine.passes_to_run(len(micro_batches), most_on_any_rank), 1)
+        return micro_batches + [MicroBatch([self.dummy], is_dummy=True) for _ in range(count - len(micro_batches))]
+
+    def flops(self, micro_batch: MicroBatch) -> float:
+        return 0.0 if micro_batch.is_dummy else self.model.flops(micro_batch.examples)
 
     def prepare_forward(self, micro_batch: MicroBatch) -> Any:
         """Returns the argument of the task's forward, on the device, and has it recompute what memory requires."""
         self._running = micro_batch.examples
         if self.may_recompute and self.task.training:
-            self.task.recompute_activations(self.share_to_recompute(micro_batch.examples))
+            self.model.recompute_activations(self.share_to_recompute(micro_batch.examples))
         collated = micro_batch.collated
         if collated is None:
             collated = self.task.collate(micro_batch.examples)
@@ -111,17 +116,18 @@ class MicroBatcher:
             return 0.0
         if self.engine.lockstep:
             return self.budget.share_in_lockstep(self.longest_row)
-        return self.budget.share_to_recompute(self.task.computed_tokens(examples))
+        return self.budget.share_to_recompute(self.model.computed_tokens(examples))
 
-    def attempts(self) -> Iterator[Attempt]:
-        """Use it as `for attempt in attempts(): with attempt: ...`. It ends once the block has had enough memory."""
+    def retry_if_out_of_memory(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Each attempt has smaller micro-batches. That changes no result."""
         while True:
             exchanges_before = self.world.num_exchanges
-            attempt = Attempt()
-            yield attempt
-            if not attempt.ran_out_of_memory:
-                return
-            if self.engine.lockstep or self.world.sequence_group or self.world.num_exchanges != exchanges_before:
+            try:
+                return work(*arguments)
+            except Exception as error:  # go on outside the handler, whose traceback holds the activations
+                if not is_out_of_memory(error):
+                    raise
+            if not self.engine.can_retry or self.world.num_exchanges != exchanges_before:
                 raise self._cannot_retry()  # the other ranks have taken part, and will not start again
             self._use_less_memory()
             self.engine.discard_gradients()
@@ -155,4 +161,4 @@ class MicroBatcher:
             raise TrainingError(f"Out of memory on a single row of {tokens} tokens ({row}). {advice}")
 
     def _running_tokens(self) -> int:
-        return self.task.computed_tokens(self._running) if self._running else 0
+        return self.model.computed_tokens(self._running) if self._running else 0

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
+
+from torch import nn
 
 from trainloop.config.config import Config
 from trainloop.config.files import find_preset, read_json_object
@@ -14,6 +16,7 @@ from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup, Sharding
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.model import MemoryModel
+from trainloop.models.pretrained import PretrainedModel
 from trainloop.parallel.engines.deepspeed_config import sharding_of
 from trainloop.tasks.base import Task
 
@@ -64,6 +67,23 @@ def _is_allowed(config: Config, choice: dict[str, Any]) -> bool:
     return True
 
 
+@runtime_checkable
+class PlannedModule(Protocol):
+    """A further model among a task's submodules, such as a reference or a teacher."""
+
+    def planned_parameters(self, setup: DeviceSetup, data: Data | None) -> list[nn.Parameter]:
+        """Those that loading it will bring, on the meta device."""
+
+
+def memory_model_of(task: Task, setup: DeviceSetup, data: Data | None) -> MemoryModel | None:
+    """None unless it is a pretrained model that trains. No weights are loaded."""
+    model = task.trained_model()
+    if not isinstance(model, PretrainedModel) or model.frozen:
+        return None
+    others = [child for child in task.children() if isinstance(child, PlannedModule)]
+    return model.memory_model(setup, data, [each for other in others for each in other.planned_parameters(setup, data)])
+
+
 def plan_backends(task: Task, data: Data | None, schedule: Schedule | None, setup: DeviceSetup) -> dict[str, Plan]:
     """Empty for a task that has no memory model. Without `data`, all rows are as long as --ctx-len."""
     plans = {}
@@ -72,8 +92,8 @@ def plan_backends(task: Task, data: Data | None, schedule: Schedule | None, setu
     for name, choice in backends(task.config, setup).items():
         sharding = Sharding("fsdp" if "fsdp" in choice else "none")
         if "ds_config" in choice:
-            sharding = sharding_of(_ds_config(choice["ds_config"]), task.hidden_size)
-        memory = task.memory_model(replace(setup, sharding=sharding), data)
+            sharding = sharding_of(_ds_config(choice["ds_config"]), task.trained_model().hidden_size)
+        memory = memory_model_of(task, replace(setup, sharding=sharding), data)
         if memory is None:
             return {}
         plans[name] = _plan(task, memory, shares or [_full_rows(task.config, memory)])
@@ -101,11 +121,13 @@ def _plan(task: Task, memory: MemoryModel, shares: Sequence[list[Example]]) -> P
     may_recompute = not config.hardware.no_grad_ckpt
     budget = memory.budget(config.batch.token_budget, may_recompute)
     updates = [task.split(examples, budget, config.batch.batch_size_per_device) for examples in shares]
-    heaviest = max((batch for update in updates for batch in update), key=task.computed_tokens)
+    heaviest = max((batch for update in updates for batch in update), key=task.trained_model().computed_tokens)
     share = _share_recomputed(task, memory, budget, heaviest) if may_recompute else 0.0
     if budget.is_tight:
         memory = memory.tightened()
-    cost = memory.cost(sequences_of(heaviest), share, lean=task.computed_tokens(heaviest) > budget.lean_above)
+    cost = memory.cost(
+        sequences_of(heaviest), share, lean=task.trained_model().computed_tokens(heaviest) > budget.lean_above
+    )
     peak = memory.peak(cost, accumulates=any(len(update) > 1 for update in updates))
     return Plan(
         peak_gb=round(peak / 1e9, 3),
@@ -121,7 +143,7 @@ def _plan(task: Task, memory: MemoryModel, shares: Sequence[list[Example]]) -> P
 
 def _share_recomputed(task: Task, memory: MemoryModel, budget: Budget, micro_batch: list[Example]) -> float:
     if memory.setup.sharding.kind == "none":
-        return budget.share_to_recompute(task.computed_tokens(micro_batch))
+        return budget.share_to_recompute(task.trained_model().computed_tokens(micro_batch))
     return budget.share_in_lockstep(memory.rows.longest_row)
 
 

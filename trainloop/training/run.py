@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from trainloop.checkpoint.compatibility import check_identity, check_settings, with_saved_dropout
+from trainloop.checkpoint.compatibility import check_identity, check_settings
 from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.format import Manifest
 from trainloop.checkpoint.lock import locked
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
-from trainloop.config.resolve import Surroundings, resolve, with_fitting_warmup
+from trainloop.config.resolve import Surroundings, fitting_warmup, resolve
 from trainloop.data.cache import ENCODING_VERSION
 from trainloop.data.dataset import Data
 from trainloop.data.held_out import HELD_OUT, held_out_lines, holds_out_whole_rows
@@ -27,8 +27,8 @@ from trainloop.errors import TrainingError, UsageError, describe
 from trainloop.models.fast.compiling import restoring_the_compiler
 from trainloop.models.flops import peak_flops
 from trainloop.models.given import usable_afterwards
+from trainloop.models.loading import Source
 from trainloop.models.lora.guard import get_number_of_params
-from trainloop.models.pretrained import PretrainedModel
 from trainloop.monitor.metrics import to_json
 from trainloop.monitor.progress import configure_logging
 from trainloop.monitor.recorder import Recorder, RedactingRecorder, Sink
@@ -42,21 +42,24 @@ from trainloop.parallel.failures import failing_together
 from trainloop.parallel.launch_settings import read_launch_settings
 from trainloop.parallel.signals import StopSignal, handling
 from trainloop.parallel.world import World, join_world
-from trainloop.tasks.base import Task
-from trainloop.tasks.find import prepare_task
+from trainloop.tasks.base import Grader, Task
+from trainloop.tasks.find import find_grader, prefers_higher, prepare_task
 from trainloop.tasks.snapshots import describe_origin
+from trainloop.training.batches import TableSource
 from trainloop.training.checkpointer import Checkpointer
 from trainloop.training.compile_choice import should_compile
-from trainloop.training.evaluation import evaluate
+from trainloop.training.evaluation import Evaluator
+from trainloop.training.event_log import EventLog
 from trainloop.training.finish import finish, summarise
-from trainloop.training.inference import Inference
-from trainloop.training.lookahead import Lookahead
+from trainloop.training.inference import EngineInference
 from trainloop.training.loop import Trainer
 from trainloop.training.measured_budget import can_measure, measure_budget
 from trainloop.training.micro_batches import MicroBatcher
 from trainloop.training.outputs import Outputs
+from trainloop.training.resume import restore
 from trainloop.training.shared_folder import is_shared, newest_whole_checkpoint
-from trainloop.training.stopping import Callbacks, Stopping, check_metric_names, evaluation_ends_run
+from trainloop.training.stopping import Callbacks, Stopping, evaluation_ends_run
+from trainloop.training.votes import Votes
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +68,7 @@ class Run:
     """One process's part in a run."""
 
     world: World
+    data: Data
 
     def __init__(self, config: Config, started: float, sinks: Sequence[Sink] = (), run_id: str | None = None) -> None:
         """`sinks` get every event, on every rank. `run_id` comes from a supervisor that restarts failed ranks."""
@@ -99,7 +103,7 @@ class Run:
                     return self._report_finished()
                 loop_started = time.perf_counter()
                 status = trainer.train()
-                return finish(trainer, status, self.outputs, time.perf_counter() - loop_started)
+                return finish(trainer, self.data, status, self.outputs, time.perf_counter() - loop_started)
             except BaseException as error:
                 if self.run_id or self.world.size == 1:  # or `failing_together` does, once it knows the first error
                     self._record_failure(error)
@@ -120,8 +124,6 @@ class Run:
             checkpoint_settings=manifest["settings"] if manifest else {},
         )
         config = resolve(self.requested, surroundings)
-        if manifest:
-            config = with_saved_dropout(config, manifest)
         check_precision(config.hardware.mx, world.device)
         check_trackers(config.run.report_to or [])
         engine_class = choose_engine(config.hardware, world.size)
@@ -131,10 +133,10 @@ class Run:
             (earlier_inputs,) = world.gather_lists([stored_inputs(self.folder.path)] if world.is_main else [])
         with world.main_first():
             task, data = prepare_task(config, earlier_inputs)
+            grader = find_grader(task, data.tests, config.settings()["metrics"])
         schedule = task.make_schedule(data)
-        if manifest is None:
-            task.config = with_fitting_warmup(task.config, schedule.total_steps)
-        config = task.config
+        config = _complete(task, grader, schedule, is_new=manifest is None)
+        self.data = data
         state = TrainState(settled=not config.run.eval_at_start)
         if manifest:
             check_settings(config, manifest, schedule.total_steps, data.fingerprints())
@@ -142,9 +144,8 @@ class Run:
             is_at_end = state.step >= schedule.total_steps or evaluation_ends_run(config, task, state)
             if is_at_end and finished_at == state.step:
                 return None
-        task.restore_state(manifest.get("task", {}) if manifest else None, max(0, schedule.total_steps - state.step))
 
-        engine = engine_class(config, world, schedule.total_steps, task.hidden_size)
+        engine = engine_class(config, world, schedule.total_steps, task.trained_model().hidden_size)
         row_tokens = float(data.train.tokens.mean())
         engine.setup.compiles = should_compile(
             config, world.device, world.num_replicas, schedule.total_steps, row_tokens, manifest
@@ -152,19 +153,17 @@ class Run:
         if engine.setup.compiles:
             self.cleanup.enter_context(restoring_the_compiler())
         with world.main_first():
-            task.download()
+            for source in _sources(task):
+                source.download()
         self.cleanup.enter_context(usable_afterwards(config.objects.model))
         self.cleanup.enter_context(engine.session())
-        trainer = self._build_trainer(task, data, schedule, state, engine, manifest)
+        trainer = self._build_trainer(Evaluator(task, data.tests, grader), schedule, state, engine, manifest)
         keeps_budget = trainer.checkpointer.has_budget_in(manifest)
         can_measure_here = world.device.type == "cuda" and can_measure(trainer)
         if world.any(not keeps_budget) and not world.any(not can_measure_here):  # devices may differ in memory
             measure_budget(trainer)
         if manifest:
-            trainer.checkpointer.restore_weights(manifest, state)
-            trainer.create_optimizer_state()
-            trainer.checkpointer.restore_optimizer(manifest, state)
-            logger.info("Resuming after step %d.", state.step)
+            restore(trainer, manifest)
         _check_best_metric(trainer)
         self._take_over_folder(trainer, is_resumed=manifest is not None)
         return trainer
@@ -182,18 +181,20 @@ class Run:
         return manifest, finished_at
 
     def _build_trainer(
-        self, task: Task, data: Data, schedule: Schedule, state: TrainState, engine: Engine, manifest: Manifest | None
+        self, evaluator: Evaluator, schedule: Schedule, state: TrainState, engine: Engine, manifest: Manifest | None
     ) -> Trainer:
         """Load the weights, and hand them to the engine."""
-        config, world = task.config, self.world
+        task, data, world = evaluator.task, self.data, self.world
+        config = task.config
         torch.manual_seed(config.optim.seed)
         budget = task.load(engine.setup, data)
+        task.restore_state(manifest.get("task", {}) if manifest else None, max(0, schedule.total_steps - state.step))
         settled = {
             "chat_date": config.data.chat_date,
             "ctx_len": config.data.ctx_len,
             "compile": engine.setup.compiles,
             "deterministic": config.hardware.deterministic,
-            "commits": _commits(task),
+            "commits": {source.name: source.revision for source in _sources(task) if source.revision},
         }
         description: dict[str, Any] = {
             "settings": config.run_shaping_settings() | settled,
@@ -213,7 +214,7 @@ class Run:
         engine.tune_process(budget.is_tight)
 
         timer = PhaseTimer(world.device)
-        batcher = MicroBatcher(config, task, engine, budget, data.train)
+        batcher = MicroBatcher(task, engine, budget, data.train.shortest(), int(data.train.tokens.max()))
         recorder_class = Recorder if task.records_measurements() else RedactingRecorder
         stopping = Stopping(
             config=config,
@@ -225,21 +226,24 @@ class Run:
             stop_file=self.folder.stop_file,
             deadline=self.started + config.run.max_seconds,
         )
+        inference = EngineInference(task, engine, batcher, timer, stopping)
+        batches = TableSource(data.train, schedule, inference)
+        checkpointer = Checkpointer(self.folder, task, engine, batcher, description, self.folder_is_shared)
+        recorder = recorder_class(state.totals, peak_flops(world.device) * world.size)
         return Trainer(
             config=config,
             task=task,
-            data=data,
-            schedule=schedule,
-            state=state,
-            world=world,
-            engine=engine,
+            batches=batches,
             batcher=batcher,
-            lookahead=Lookahead(data.train, schedule, batcher),
-            inference=Inference(task, engine, batcher, timer, stopping),
-            timer=timer,
-            recorder=recorder_class(state.totals, peak_flops(world.device) * world.size),
-            checkpointer=Checkpointer(self.folder, task, engine, batcher, description, self.folder_is_shared),
+            engine=engine,
+            inference=inference,
+            evaluator=evaluator,
+            checkpointer=checkpointer,
+            state=state,
             stopping=stopping,
+            votes=Votes(world, stopping, checkpointer, batcher),
+            timer=timer,
+            log=EventLog(recorder, task, batches, timer),
         )
 
     def _take_over_folder(self, trainer: Trainer, is_resumed: bool) -> None:
@@ -247,14 +251,14 @@ class Run:
         config, state = trainer.config, trainer.state
         self.cleanup.enter_context(handling(trainer.stopping.signal))
         resumed_state = state if is_resumed else None
-        files = partial(_further_files, trainer, is_resumed)
+        files = partial(_further_files, trainer, self.data, is_resumed)
         self.world.on_main(lambda: self.folder.start(config, resumed_state, self.run_id, files()))
         _announce(trainer)
         if self.world.is_main:
-            outputs = Outputs(config, self.folder, state, trainer.schedule.total_steps)
+            outputs = Outputs(config, self.folder, state, trainer.batches.total_steps)
             self.outputs = self.last_cleanup.enter_context(closing(outputs))
-            trainer.recorder.sinks += [outputs, trainer.stopping.callbacks]
-        trainer.recorder.sinks += self.sinks
+            trainer.log.recorder.sinks += [outputs, trainer.stopping.callbacks]
+        trainer.log.recorder.sinks += self.sinks
         self.trainer = trainer
 
     def _report_finished(self) -> dict[str, Any]:
@@ -273,32 +277,45 @@ class Run:
                 self.outputs.finish(summarise(self.trainer, status) | {"error": describe(error)})
 
 
-def _commits(task: Task) -> dict[str, str]:
-    """By name, the version of each model from the hub. A resume loads the same, wherever its branch has moved."""
-    sources = [module.source for module in task.modules() if isinstance(module, PretrainedModel)]
-    return {source.name: source.revision for source in sources if source.revision}
+def _complete(task: Task, grader: Grader | None, schedule: Schedule, is_new: bool) -> Config:
+    """The last step in resolving the settings: two defaults that need the run's length and its test answers."""
+    config = task.config
+    task.config = config.replace(
+        warmup_steps=fitting_warmup(config, schedule.total_steps) if is_new else config.optim.warmup_steps,
+        max_new_tokens=grader.max_new_tokens if grader and grader.max_new_tokens else config.run.max_new_tokens,
+    )
+    if best_metric := config.run.best_metric:
+        task.higher_is_better = prefers_higher(best_metric, task, grader)
+        task.headline = best_metric
+    return task.config
+
+
+def _sources(task: Task) -> list[Source]:
+    """Of all its pretrained models. That of the trained one comes last, so its commit counts if two share a name."""
+    sources = [getattr(module, "source", None) for module in task.modules()]
+    return [source for source in reversed(sources) if isinstance(source, Source)]
 
 
 def _check_best_metric(trainer: Trainer) -> None:
     """Only an evaluation shows all names. A mistyped one must not wait for the first, which may be hours away."""
     task, name = trainer.task, trainer.config.run.best_metric
-    known = [None, type(task).headline, *(metric.name for metric in task.row_metrics)]
+    known = [None, type(task).headline, *(metric.name for metric in trainer.evaluator.row_metrics)]
     if name not in known and not any(name in evaluation for evaluation in trainer.state.evaluations):
-        result = evaluate(task, trainer.data.tests, replace(trainer.inference, stopping=None))
-        check_metric_names(trainer.config, task, result.metrics)
+        result = trainer.evaluator.run(replace(trainer.inference, stopping=None))
+        trainer.stopping.check_metric_names(result.metrics)
 
 
-def _further_files(trainer: Trainer, is_resumed: bool) -> dict[str, bytes]:
+def _further_files(trainer: Trainer, data: Data, is_resumed: bool) -> dict[str, bytes]:
     """What the output folder keeps beside the usual, by name."""
     files: dict[str, bytes] = {}
     for name, content in trainer.engine.files().items():
         files[name] = (to_json(content, indent=2) + "\n").encode()
     if not trainer.task.records_measurements():
         return files
-    if trainer.config.data.test_size and holds_out_whole_rows(trainer.data):
-        files[HELD_OUT] = "".join(held_out_lines(trainer.data)).encode(errors="replace")
+    if trainer.config.data.test_size and holds_out_whole_rows(data):
+        files[HELD_OUT] = "".join(held_out_lines(data)).encode(errors="replace")
     earlier = stored_inputs(trainer.checkpointer.folder.path) if is_resumed else None
-    inputs = training_inputs(trainer.data.train.parts, earlier)
+    inputs = training_inputs(data.train.parts, earlier)
     files[TRAINING_INPUTS] = inputs.astype("<u8").tobytes()
     return files
 
@@ -317,17 +334,17 @@ def _check_ranks_agree(world: World, fingerprints: dict[str, Any]) -> None:
 
 def _announce(trainer: Trainer) -> None:
     config, batcher, budget = trainer.config, trainer.batcher, trainer.batcher.budget
-    work = f"{get_number_of_params(trainer.task):,} parameters for {trainer.schedule.total_steps} updates"
-    hardware = f"{trainer.engine.name} on {trainer.world.size} x {trainer.world.device.type}"
+    work = f"{get_number_of_params(trainer.task):,} parameters for {trainer.batches.total_steps} updates"
+    hardware = f"{trainer.engine.name} on {trainer.engine.world.size} x {trainer.engine.world.device.type}"
     precision = "fp32" if config.hardware.mx == "no" else config.hardware.mx
     memory = f"{budget.tokens} tokens at a time"
     if batcher.may_recompute and budget.share_to_recompute(max(budget.tokens, batcher.longest_row)):
         memory += ", recomputing activations as memory requires"
     if budget.lean_above < batcher.longest_row:
         memory += f", and saving more on rows above {budget.lean_above} tokens"
-    if group := trainer.world.sequence_group:
+    if group := trainer.engine.world.sequence_group:
         memory += f", each micro-batch split over {group.size} ranks"
     rows = config.batch.global_batch_size
-    if rows < trainer.world.num_replicas:
+    if rows < trainer.engine.world.num_replicas:
         logger.warning("An update of %d rows leaves some ranks idle. Raise --global-batch-size to use them all.", rows)
     logger.info("Training %s of %d rows: %s, %s, %s.", work, rows, hardware, precision, memory)

@@ -1,4 +1,4 @@
-"""When a run ends before its last step. Signals, clocks and callbacks differ by rank, so the ranks vote."""
+"""When a run ends before its last step. votes.py brings the ranks to one view of that."""
 
 import json
 import math
@@ -19,16 +19,6 @@ from trainloop.tasks.base import Task
 
 class Interrupted(Exception):
     """All ranks have agreed to save and leave. The run is to be resumed later."""
-
-
-@dataclass
-class Votes:
-    """Each is the highest of any rank's, so one yes carries."""
-
-    leave: int = False  # save, and end the process
-    stop: int = False  # count the run as finished, as a callback asks
-    save: int = False  # by the clock
-    micro_batches: int = 0  # of the next update
 
 
 class Callbacks:
@@ -66,21 +56,21 @@ class Stopping:
     def best_step(self) -> int | None:
         return self.state.best_step(self.task.headline, self.task.higher_is_better)
 
-
-def check_metric_names(config: Config, task: Task, metrics: dict[str, Any]) -> None:
-    """A metric that is never measured never improves, and would end the run as if it had converged."""
-    needed = {metric: "a target" for metric, target in config.targets().items() if target}
-    if asking := config.changed(["patience", "export_best", "num_checkpoints_to_keep"]):
-        needed[task.headline] = f"the task's headline, which {flag(asking[0])} needs"
-    if config.run.best_metric:
-        needed[config.run.best_metric] = "the --best-metric"
-    measured = [name for name, value in metrics.items() if isinstance(value, int | float)]
-    for metric, role in needed.items():
-        if metric not in measured:
-            raise UsageError(
-                f"{metric!r} is {role}, but the evaluation does not measure it.{suggest(metric, measured)} "
-                f"It measures {abridge(measured, 20)}."
-            )
+    def check_metric_names(self, metrics: dict[str, Any]) -> None:
+        """One that is never measured never improves, and would end the run as if it had converged."""
+        config, task = self.config, self.task
+        needed = {metric: "a target" for metric, target in config.targets().items() if target}
+        if asking := config.changed(["patience", "export_best", "num_checkpoints_to_keep"]):
+            needed[task.headline] = f"the task's headline, which {flag(asking[0])} needs"
+        if config.run.best_metric:
+            needed[config.run.best_metric] = "the --best-metric"
+        measured = [name for name, value in metrics.items() if isinstance(value, int | float)]
+        for metric, role in needed.items():
+            if metric not in measured:
+                raise UsageError(
+                    f"{metric!r} is {role}, but the evaluation does not measure it.{suggest(metric, measured)} "
+                    f"It measures {abridge(measured, 20)}."
+                )
 
 
 def evaluation_ends_run(config: Config, task: Task, state: TrainState) -> bool:

@@ -71,6 +71,7 @@ class TokenBatch:
     places: list[np.ndarray]  # for each sequence, where its tokens are in the flattened batch
     label_counts: list[int]  # per sequence
     part: Part | None = None
+    balancing_weights: Tensor | None = None  # (sequences,) what each one's balancing loss counts for in the task's
 
     @property
     def labels(self) -> Tensor:

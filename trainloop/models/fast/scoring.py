@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainloop.data.example import Tokens
+from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.errors import UsageError
 from trainloop.models.fast.attention import PACKED_ATTENTION, use_attention
 from trainloop.models.fast.backbone import Backbone
@@ -65,6 +65,7 @@ class Scorer:
         self._own_attention = model.config._attn_implementation
         self._balancing_loss = _own_balancing_loss(model)
         self.balancing_weight = balancing_weight_of(model, balancing_weight)
+        self.balancing_terms: list[Tensor] | None = None  # while it is a list, each forward adds its weighted sum
 
         options: dict[str, Any] = {}
         if self.balancing_weight:
@@ -101,6 +102,15 @@ class Scorer:
         batch = self.backbone.pack(sequences, trim=not self.balancing_weight)  # the balancing loss needs every token
         return [with_own_part(batch, self.sequence_group) if self.sequence_group else batch]
 
+    def collate_examples(self, examples: Sequence[Example]) -> list[TokenBatch]:
+        """Each example's balancing loss is to count as much as its own loss does."""
+        batches = self.collate(sequences_of(examples))
+        if self.balancing_weight:
+            weights = torch.tensor([weight for example in examples for weight in _units_by_sequence(example)])
+            for batch, of_batch in zip(batches, weights.split([len(each.places) for each in batches]), strict=True):
+                batch.balancing_weights = of_batch
+        return batches
+
     def __call__(self, batches: list[TokenBatch], *, summed: bool = False) -> Scores:
         """`summed` promises nothing; it is a hint that the loss will be built from `Scores.total`."""
         parts = [self._score(batch, summed) for batch in batches]
@@ -131,8 +141,8 @@ class Scorer:
             return states
         return self.transform(self.model.get_output_embeddings()(states))
 
-    def with_head(self, batch: TokenBatch, replacement: HeadReplacement) -> tuple[tuple[Tensor, ...], Tensor | None]:
-        """For a loss that needs more than the labels' log-probabilities. Returns its results, and the balancing loss.
+    def with_head(self, batch: TokenBatch, replacement: HeadReplacement) -> tuple[Tensor, ...]:
+        """For a loss that needs more than the labels' log-probabilities. Returns what `replacement` does.
 
         `replacement` gets the head, with a hidden state for each label. Where the head cannot be replaced, it gets the
         logits instead, and an identity for a head.
@@ -144,7 +154,8 @@ class Scorer:
             result = self.model.get_output_embeddings()(states, replacement, options)
         else:
             result = replacement(nn.Identity(), nn.Identity(), states, replace(options, transform=LogitTransform()))
-        return result, self._balancing(outputs, batch)
+        self._balancing(outputs, batch)
+        return result
 
     @contextmanager
     def own_forward(self) -> Iterator[None]:
@@ -204,6 +215,12 @@ class Scorer:
     def _balancing(self, outputs: Any, batch: TokenBatch) -> Tensor | None:
         if not self.balancing_weight:
             return None
+        losses = self._balancing_by_sequence(outputs, batch)
+        if self.balancing_terms is not None and batch.balancing_weights is not None:
+            self.balancing_terms.append((losses * batch.balancing_weights).sum())
+        return losses
+
+    def _balancing_by_sequence(self, outputs: Any, batch: TokenBatch) -> Tensor:
         layers = [logits.flatten(0, -2) for logits in outputs.router_logits if isinstance(logits, Tensor)]
         if not layers:
             return batch.positions.new_zeros(len(batch.places), dtype=torch.float32)
@@ -211,6 +228,11 @@ class Scorer:
             layers = [whole_pack(logits, self.sequence_group) for logits in layers]
         chosen = self.model.num_experts_per_tok
         return self.balancing_weight * balancing_by_row(self._balancing_loss, layers, batch.places, chosen)
+
+
+def _units_by_sequence(example: Example) -> list[float]:
+    labels = [float(sequence.labels) for sequence in example.sequences]
+    return labels if example.units == sum(labels) else [example.units / len(labels)] * len(labels)
 
 
 def balancing_weight_of(model: Any, requested: float | None) -> float:

@@ -1,5 +1,6 @@
 """Opens a saved LoRA adapter. Every key must fit: peft would only warn, and go on with a no-op."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -44,7 +45,7 @@ class SavedAdapter:
         self.options = read_json_object(self.folder / CONFIG)
         self.tokenizer_folder = self.folder if (self.folder / "tokenizer_config.json").is_file() else None
 
-    def has_other_base(self, fingerprints: dict[str, str | None]) -> bool:
+    def has_other_base(self, fingerprints: Mapping[str, str | None]) -> bool:
         """Another model of the same shape takes the adapter without complaint, and answers badly."""
         trained_on = read_record(self.folder) | {"base_fingerprint": self._base_fingerprint}
         return any(value and trained_on.get(name) not in (None, value) for name, value in fingerprints.items())

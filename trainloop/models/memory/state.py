@@ -1,4 +1,4 @@
-"""What a rank holds besides activations: weights, gradients, AdamW's moments, and each engine's buffers."""
+"""What a rank holds besides activations: weights, gradients, the optimiser's state, and each engine's buffers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -85,10 +85,11 @@ class State:
 def engine_state(weights: Weights, setup: DeviceSetup) -> State:
     sharding, ranks = setup.sharding, setup.world_size
     trained, frozen, width = weights.trained, weights.frozen_bytes, setup.compute_dtype.itemsize
-    if sharding.kind == "none":  # fp32 weights and two moments; DDP's gradients stay in its buckets
+    kept = 4 + setup.optimizer_bytes  # an fp32 weight and its state
+    if sharding.kind == "none":  # DDP's gradients stay in its buckets
         if ranks == 1:
-            return State(frozen + 12 * trained, 4 * trained, 0, 0)
-        return State(frozen + 16 * trained, 0, 0, 0)
+            return State(frozen + kept * trained, 4 * trained, 0, 0)
+        return State(frozen + (kept + 4) * trained, 0, 0, 0)
 
     if sharding.kind == "fsdp":
         root, layer = weights.outside_layers, weights.largest_layer
@@ -96,7 +97,7 @@ def engine_state(weights: Weights, setup: DeviceSetup) -> State:
         layers = 3 * width * layer.total + (width + 4) * layer.trained
         gathered = width * root.total + layers
         return State(
-            (frozen + 12 * trained) / ranks, 4 * trained / ranks, gathered, (width + 4) * root.trained, 4 * trained
+            (frozen + kept * trained) / ranks, 4 * trained / ranks, gathered, (width + 4) * root.trained, 4 * trained
         )
 
     # DeepSpeed keeps fp32 master weights beside those that the model computes with.
@@ -105,10 +106,10 @@ def engine_state(weights: Weights, setup: DeviceSetup) -> State:
     model, largest = frozen + width * trained, weights.largest_tensor
     reducing = max((width + 4) * min(sharding.bucket_size, trained), 4 * largest.trained)  # a bucket, and its fp32 copy
     if sharding.kind == "zero1":  # every rank adds up all gradients
-        return State(model + 12 * share, 4 * trained, reducing, 4 * share, 4 * trained)
+        return State(model + kept * share, 4 * trained, reducing, 4 * share, 4 * trained)
     if sharding.kind == "zero2":
-        return State(model + 12 * share, 4 * share, reducing, 4 * share, 4 * trained)
+        return State(model + kept * share, 4 * share, reducing, 4 * share, 4 * trained)
     shard = 0 if sharding.offloads_weights and setup.device.type != "cpu" else model / ranks
     gathered = width * (largest.total + 2 * weights.largest_layer.total)
     travelling = max(width * largest.total, reducing)
-    return State(shard + 16 * share, 0, gathered + travelling, 0, 4 * trained)
+    return State(shard + (kept + 4) * share, 0, gathered + travelling, 0, 4 * trained)

@@ -31,7 +31,7 @@ class Sample:
 
 
 @dataclass
-class Sampler:
+class DecodeLoop:
     scorer: Scorer
     decoder_class: type[Decoder]
     stop_ids: Collection[int]

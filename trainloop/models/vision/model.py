@@ -37,8 +37,8 @@ THUMBNAIL = (160, 160)
 class VisionLanguageModel(LanguageModel):
     uses_images = False
 
-    def __init__(self, config: Config, source: Source, processor_options: dict[str, Any] | None) -> None:
-        super().__init__(config, source)
+    def __init__(self, config: Config, source: Source, processor_options: dict[str, Any] | None, frozen: bool) -> None:
+        super().__init__(config, source, frozen=frozen)
         self.processor = ImageProcessor(source, processor_options, cache_root(config.data.cache_dir))
         self._prefetcher = Prefetcher(self.processor.pixels)
 
@@ -81,10 +81,12 @@ class VisionLanguageModel(LanguageModel):
 
     # Generating and saving
 
-    def answer_ids(self, prompts: list[list[int]], max_new_tokens: int) -> list[tuple[list[int], bool]]:
+    def answer_ids(
+        self, prompts: list[list[int]], max_new_tokens: int, stop: list[int] | None = None, **search: Any
+    ) -> list[tuple[list[int], bool]]:
         if not self.uses_images:
-            return super().answer_ids(prompts, max_new_tokens)
-        options: dict[str, Any] = {"stop": self.stop_tokens(), "max_new_tokens": max_new_tokens}
+            return super().answer_ids(prompts, max_new_tokens, stop, **search)
+        options = search | {"stop": stop or self.stop_tokens(), "max_new_tokens": max_new_tokens}
         return generate_with_images(self.transformer, self.processor, prompts, self.score.sharded, **options)
 
     def continue_row(self, row: Tokens, max_new_tokens: int) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from trainloop.data.images.pixels import decode
 from trainloop.data.images.sources import ImageSource
 from trainloop.errors import BadRow, UsageError, describe, suggest
 from trainloop.models.loading import Source
-from trainloop.models.towers import copy_processor
+from trainloop.models.saving import copy_processor
 
 Pixels = dict[str, Tensor]  # the model's arguments for some images
 

@@ -16,7 +16,7 @@ from trainloop.config.config import Config
 from trainloop.errors import TrainingError, UsageError, abridge
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.allocator import keep_freed_memory, return_freed_memory
-from trainloop.optim.adamw import adamw, step_unless
+from trainloop.optim.choice import choose_optimizer
 from trainloop.optim.schedule import learning_rate
 from trainloop.parallel.devices import repeatable_kernels
 from trainloop.parallel.world import World
@@ -36,6 +36,7 @@ class Engine:
 
     def __init__(self, config: Config, world: World, total_steps: int, hidden_size: int) -> None:
         self.optim = config.optim
+        self.optimizer_spec = choose_optimizer(config.optim)
         self.hardware = config.hardware
         self.world = world
         self.device = world.device
@@ -48,6 +49,7 @@ class Engine:
             world_size=world.size,
             sequence_group=world.sequence_group,
             deterministic=self.hardware.deterministic,
+            optimizer_bytes=self.optimizer_spec.state_bytes,
         )
 
     @contextmanager
@@ -98,7 +100,7 @@ class Engine:
 
     def prepare(self, module: nn.Module) -> None:
         module.to(self.device)
-        self.model, self.optimizer = self.accelerator.prepare(module, adamw(module, self.optim))
+        self.model, self.optimizer = self.accelerator.prepare(module, self.optimizer_spec.build(module))
 
     def check_prepared(self, module: nn.Module) -> None:
         """Call it after `prepare`, in which the libraries may swap layers and weights."""
@@ -135,9 +137,20 @@ class Engine:
 
     def identity(self) -> dict[str, Any]:
         """What a resume must find unchanged."""
-        return {"adam_constants": [*self.optim.betas, self.optim.adam_eps], "deepspeed_schedule": None}
+        return self.optimizer_spec.identity() | {"deepspeed_schedule": None}
 
     # One update
+
+    def passes_to_run(self, own: int, most_on_any_rank: int | None = None) -> int:
+        """How many forwards a rank must run that has `own` of its own. All ranks call it together."""
+        if not self.lockstep:
+            return own
+        return self.world.max(own) if most_on_any_rank is None else most_on_any_rank
+
+    @property
+    def can_retry(self) -> bool:
+        """Whether one rank can run a forward again by itself."""
+        return not (self.lockstep or self.world.sequence_group)
 
     def to_device(self, batch: Any) -> Any:
         return send_to_device(batch, self.device, non_blocking=self.device.type == "cuda")
@@ -181,16 +194,23 @@ class Engine:
         self._set_learning_rate(lr)
         if self.accelerator.scaler is not None:  # it skips by itself, and must learn of the overflow
             self.optimizer.step()
-        elif self.device.type != "mps":
-            step_unless(self._bare_optimizer(), skip=~self.grad_norm.isfinite())
-        elif self.grad_norm.isfinite():  # Apple's kernel is not known to take such a flag
-            self.optimizer.step()
+        else:
+            self.optimizer_spec.step_unless(self._bare_optimizer(), skip=~self.grad_norm.isfinite())
         self.discard_gradients()
 
     def _bare_optimizer(self) -> Any:
         return getattr(self.optimizer, "optimizer", self.optimizer)  # inside accelerate's wrapper, if there is one
 
-    def overflowed(self) -> bool:
+    def loss_scales(self) -> Iterator[None]:
+        """Take a step in each round. One that overflows in fp16 is no reason to lose its rows, so another follows."""
+        first_scale = self.loss_scale()
+        yield
+        while self._overflowed():
+            yield
+        if first_scale and not math.isfinite(self.grad_norm):  # the scale was not to blame
+            self.set_loss_scale(first_scale)
+
+    def _overflowed(self) -> bool:
         """Whether fp16's loss scale may be why the last step was skipped. If so, it has been lowered."""
         loss_scale = self.loss_scale()
         if loss_scale is None or math.isfinite(self.grad_norm):
@@ -207,7 +227,7 @@ class Engine:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
 
-    # State. `kind` is "weight", or the name of one of AdamW's moments.
+    # State. `kind` is "weight", or one of the optimiser's `state_names`.
 
     def read(self, parameter: nn.Parameter, kind: str = "weight") -> Tensor:
         """The whole tensor. All ranks call it together."""
@@ -247,5 +267,7 @@ class Engine:
             )
 
     def set_step_count(self, applied_updates: int) -> None:
-        for state in self.optimizer.state.values():
-            state["step"].fill_(applied_updates)
+        self.optimizer_spec.set_step_count(self._optimizer_states(), applied_updates)
+
+    def _optimizer_states(self) -> list[dict[str, Any]]:
+        return [state for state in self._bare_optimizer().state.values() if state]

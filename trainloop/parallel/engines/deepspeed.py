@@ -23,7 +23,7 @@ from trainloop.config.config import Config
 from trainloop.config.deepspeed import lookup
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup, full_shape
-from trainloop.optim.adamw import adamw, parameter_groups
+from trainloop.optim.base import parameter_groups
 from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.engines.deepspeed_config import complete_deepspeed_config, sharding_of
 from trainloop.parallel.world import World
@@ -115,7 +115,7 @@ class DeepSpeed(Engine):
             groups = parameter_groups(module, self.optim.weight_decay)
             optimizer = DummyOptim(groups, lr=self.optim.lr, weight_decay=self.optim.weight_decay)
         else:
-            optimizer = adamw(module, self.optim)
+            optimizer = self.optimizer_spec.build(module)
         if "scheduler" in self.ds:
             return [optimizer, DummyScheduler(optimizer)]
         return [optimizer]  # our schedule is a function of the step, and needs no object
@@ -150,9 +150,9 @@ class DeepSpeed(Engine):
 
     def step(self, lr: float) -> None:
         self._set_learning_rate(lr)
-        had_moments = bool(self._adam_states())
+        had_moments = bool(self._optimizer_states())
         self.model.step()
-        if self._adam_states() and not had_moments:
+        if self._optimizer_states() and not had_moments:
             compat.relink_adam_moments(self.optimizer)
         norm = self.model.get_global_grad_norm() if self.model.was_step_applied() else math.nan
         self.grad_norm = torch.as_tensor(norm, dtype=torch.float64)
@@ -164,7 +164,7 @@ class DeepSpeed(Engine):
                 return parameter.detach().clone()
         if kind == "weight":
             return zero.safe_get_full_fp32_param(parameter)
-        if not self._adam_states():
+        if not self._optimizer_states():
             return torch.zeros(full_shape(parameter))
         return zero.safe_get_full_optimizer_state(parameter, kind)
 
@@ -180,7 +180,7 @@ class DeepSpeed(Engine):
     def read_span(self, parameter: Any, kind: str) -> Tensor:
         """Weights come from the fp32 masters."""
         elements = len(self.span(parameter))
-        if kind != "weight" and not self._adam_states():
+        if kind != "weight" and not self._optimizer_states():
             return torch.zeros(elements)
         if not self.setup.sharded:
             return parameter._hp_mapping.get_hp_fragment(None if kind == "weight" else kind).detach()
@@ -214,13 +214,3 @@ class DeepSpeed(Engine):
 
     def _lowest_loss_scale(self) -> float:
         return self.optimizer.loss_scaler.min_scale  # an overflow there would end the run
-
-    def set_step_count(self, applied_updates: int) -> None:
-        for state in self._adam_states():
-            if isinstance(state["step"], Tensor):
-                state["step"].fill_(applied_updates)
-            else:  # DeepSpeed's own Adam
-                state["step"] = applied_updates
-
-    def _adam_states(self) -> list[dict[str, Any]]:
-        return [state for state in self.optimizer.optimizer.state.values() if state]

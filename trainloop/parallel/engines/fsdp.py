@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor
 
 from trainloop.models.device_setup import Sharding
 from trainloop.models.loading import transformer_blocks
-from trainloop.optim.adamw import adamw
 from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.engines.fsdp_loading import FsdpSetup
 
@@ -37,7 +36,7 @@ class FullySharded(Engine):
             self.setup.hand_over(unit)
             fully_shard(unit, mesh=mesh, mp_policy=policy)
         self.model = module
-        self.optimizer = adamw(module, self.optim)
+        self.optimizer = self.optimizer_spec.build(module)
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
         with self.setup.autocast():

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trainloop.grading.row_metrics import Answer, Counts, RowMetric, Table, ratio
 from trainloop.tasks.classification.labels import as_list
-from trainloop.tasks.row_metrics import Answer, Counts, RowMetric, Table, ratio
 
 ROWS_IN_A_TABLE = 15
 SHOWN_CHARACTERS = 600

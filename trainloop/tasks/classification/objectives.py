@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trainloop.grading.row_metrics import RowMetric
 from trainloop.tasks.classification import guesses, metrics
 from trainloop.tasks.classification.labels import Label, as_list
-from trainloop.tasks.row_metrics import RowMetric
 
 
 class Objective(ABC):

@@ -3,17 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.config.setting import flag, setting
-from trainloop.config.task_spec import TaskSpec
+from trainloop.config.task_spec import Settings, TaskSpec
 from trainloop.errors import UsageError
 from trainloop.tasks.lm.settings import ROW_FORMAT_SETTINGS
-from trainloop.tasks.preference.settings import DropoutSettings
-
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
+from trainloop.tasks.shared_settings import DropoutSettings
 
 BALANCED = "balanced"
 USUAL_LR, USUAL_WIDTH = 5e-5, 768  # as for BERT-base
@@ -62,7 +59,7 @@ class ClassificationSpec(TaskSpec):
             defaults |= {"batch_size_per_device": 32, "global_batch_size": 32}
         return defaults
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         settings, weights = config.own(ClassificationSettings), config.own(ClassWeightSettings).class_weights
         if len(settings.text_field or []) > 2:
             raise UsageError("--text-field names more than two columns. Give one, or two for a pair.")
@@ -79,5 +76,5 @@ class ClassificationSpec(TaskSpec):
         if isinstance(weights, dict) and not all(0 <= weight < math.inf for weight in weights.values()):
             raise UsageError("--class-weights needs finite numbers of at least 0.")
 
-    def ignores(self, config: "Config") -> list[str]:
+    def ignores(self, config: Settings) -> list[str]:
         return [*super().ignores(config), "text_rows", "max_new_tokens", "router_aux_loss_coef"]

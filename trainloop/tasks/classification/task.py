@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainloop.config.config import Config
 from trainloop.data.columns import restore_empty_cells
@@ -22,22 +22,18 @@ from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import text_field
 from trainloop.data.text.spans import check_characters
 from trainloop.errors import BadRow, UsageError, abridge, suggest
+from trainloop.grading.row_metrics import Answer, Table
 from trainloop.models.classifier.logits import Inputs, TypedTokens
 from trainloop.models.classifier.model import Classifier
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.dropout import disable_dropout
 from trainloop.models.memory.budget import Budget
-from trainloop.tasks.base import Sums
+from trainloop.tasks.base import Grader, Inference, Sums, Task
 from trainloop.tasks.classification import label_forms, labels, metrics
 from trainloop.tasks.classification.objectives import Number, Objective, OneClass, SeveralClasses
 from trainloop.tasks.classification.settings import USUAL_LR, USUAL_WIDTH, ClassificationSettings, ClassWeightSettings
 from trainloop.tasks.metrics import overall_and_by_set
-from trainloop.tasks.preference.settings import DropoutSettings
-from trainloop.tasks.pretrained import PretrainedTask
-from trainloop.tasks.row_metrics import Answer, Table
-
-if TYPE_CHECKING:
-    from trainloop.training.inference import Inference
+from trainloop.tasks.shared_settings import DropoutSettings
 
 logger = logging.getLogger(__name__)
 
@@ -46,22 +42,20 @@ CHARACTERS_PER_TOKEN = 100  # at most; the rest of a longer text is not even tok
 LARGEST_EASY_NUMBER = 20  # a new head's outputs start near 0, and move slowly
 
 
-class Classification(PretrainedTask):
+class Classification(Task):
     headline = "accuracy"
     trains_on_stored_rows = True
     higher_is_better = True
     sums_in_evaluation = False
-    objective: Objective  # set once the labels are known
+    objective: Objective  # if the settings name the labels
 
     def __init__(self, config: Config) -> None:
         classifier = Classifier(config, DEFAULT_CTX_LEN)
         super().__init__(_with_default_rate(classifier.config, classifier.hidden_size))
         self.classifier = classifier
-        self.hidden_size = classifier.hidden_size
         self.text_columns = [column_name(name) for name in self.settings.text_field or ["text"]]
         self.label_columns = _label_columns(self.settings)
-        self._given_classes = frozenset(self.settings.label_names or [])  # the settings get the rows' own later
-        self._vector_classes: list[str] | None = None  # by position, if the training rows have a 0 or 1 for each
+        self._given_classes = frozenset(self.settings.label_names or [])
         self.columns = (*self.text_columns, *self.label_columns)
         self.class_weights: Tensor | None = None
         if self.settings.regression or self.settings.label_names:
@@ -70,10 +64,6 @@ class Classification(PretrainedTask):
     @property
     def settings(self) -> ClassificationSettings:
         return self.config.own(ClassificationSettings)
-
-    @property
-    def _trained(self) -> Classifier:
-        return self.classifier
 
     # Rows
 
@@ -102,7 +92,8 @@ class Classification(PretrainedTask):
         if self.settings.regression:
             return labels.read_number(row[column], column)
         label = labels.read_classes(row[column], column, as_written)
-        labels.check_is_a_label(label, column, self._given_classes)
+        if not as_written:
+            labels.check_is_a_label(label, column, self._given_classes)
         return label
 
     def encode_text(self, row: Row) -> Example:
@@ -138,8 +129,7 @@ class Classification(PretrainedTask):
         if part.corrections:  # before --test-size split it
             return
         names = self.settings.label_names
-        if by_position := label_forms.read_vectors(part, self.settings.label_columns or names, is_one_class):
-            self._vector_classes = by_position
+        if label_forms.read_vectors(part, self.settings.label_columns or names, is_one_class):
             return
         label_forms.keep_codes_apart(part, names, partial(self._read_label, as_written=True))
         if self.settings.multi_label:
@@ -147,7 +137,8 @@ class Classification(PretrainedTask):
 
     def _classes_of(self, train: Examples) -> list[str]:
         """In the order that the files give them, if they do."""
-        declared = self._vector_classes or [
+        as_encoded = replace(train.parts[-1], positions=np.arange(len(train.parts[-1].table)), corrections={})
+        declared = label_forms.read_vectors(as_encoded, self.settings.label_columns) or [
             name
             for part in train.parts
             for names in part.reader.declared_classes(part.files[0]).values()
@@ -157,39 +148,31 @@ class Classification(PretrainedTask):
             return labels.sorted_classes(train)
         return list(dict.fromkeys([*declared, *sorted(labels.count_classes(train))]))
 
-    def arrange_data(self, data: Data) -> Data:
-        if self.settings.regression:
-            if (largest := np.abs(list(labels.labels_in(data.train))).mean()) > LARGEST_EASY_NUMBER:
-                logger.warning("The labels are about %.3g, which takes long to learn. Scale them to about 1.", largest)
-            return data
-        for part in data.train.parts:
+    def settings_for(self, train: Examples | None, tests: dict[str, Examples]) -> dict[str, Any]:
+        if self.settings.regression or (train is None and self.settings.label_names):
+            return {}
+        if train is None:
+            return self._stored_labels()
+        for part in train.parts:
             self._settle_labels(part)
-        classes = self.settings.label_names or self._classes_of(data.train)
-        has_lists = any(isinstance(label, list) for label in labels.labels_in(data.train))
-        self.config = self.config.replace(label_names=classes, multi_label=self.settings.multi_label or has_lists)
-        labels.refuse_unknown(data.train, classes, self.settings.multi_label)
-        self._set_objective()
-        self.class_weights = self._class_weights(data.train)
-        return data
+        has_lists = any(isinstance(label, list) for label in labels.labels_in(train))
+        classes = self.settings.label_names or self._classes_of(train)
+        return {"label_names": classes, "multi_label": self.settings.multi_label or has_lists}
 
-    def prepare_tests(self, tests: dict[str, Examples]) -> None:
-        self._tests = tests
-        if not hasattr(self, "objective"):
-            self.adopt_stored_labels()
-        if not self.settings.regression:
-            for examples in tests.values():
-                for part in examples.parts:
-                    self._settle_labels(part, is_one_class=not self.settings.multi_label)
-                labels.refuse_unknown(examples, self.objective.outputs, self.settings.multi_label)
-
-    def adopt_stored_labels(self) -> None:
-        """For a classifier that was trained elsewhere."""
+    def _stored_labels(self) -> dict[str, Any]:
+        """Those of a classifier that was trained elsewhere."""
         stored, source = self.classifier.stored_labels, self.classifier.source
-        if stored is None or (len(stored) == 1 and not self.settings.regression):
+        if stored is None or len(stored) == 1:
             raise UsageError(f"{source.name} has no head for classes. Train it, or add --regression for one output.")
-        multi_label = source.config.problem_type == SeveralClasses.problem_type
-        self.config = self.config.replace(label_names=stored, multi_label=multi_label)
-        self._set_objective()
+        return {"label_names": stored, "multi_label": source.config.problem_type == SeveralClasses.problem_type}
+
+    def arrange_data(self, data: Data) -> Data:
+        if not self.settings.regression:
+            labels.refuse_unknown(data.train, self.objective.outputs, self.settings.multi_label)
+            self._class_weights(data.train)  # to refuse wrong ones before any weights are read
+        elif (largest := np.abs(list(labels.labels_in(data.train))).mean()) > LARGEST_EASY_NUMBER:
+            logger.warning("The labels are about %.3g, which takes long to learn. Scale them to about 1.", largest)
+        return data
 
     def _set_objective(self) -> None:
         if self.settings.regression:
@@ -199,8 +182,8 @@ class Classification(PretrainedTask):
         else:
             self.objective = OneClass(self.settings.label_names or [])
         self.classifier.set_labels(self.objective.outputs, self.objective.problem_type)
-        self.row_metrics = [*self.objective.metrics, metrics.LOSS]
-        self.headline, self.higher_is_better = self.row_metrics[0].name, self.row_metrics[0].higher_is_better
+        self.answer_metrics = [*self.objective.metrics, metrics.LOSS]
+        self.headline, self.higher_is_better = self.answer_metrics[0].name, self.answer_metrics[0].higher_is_better
 
     def _class_weights(self, train: Examples) -> Tensor | None:
         requested, classes = self.config.own(ClassWeightSettings).class_weights, self.objective.outputs
@@ -215,10 +198,11 @@ class Classification(PretrainedTask):
     # Training
 
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
-        budget = super().load(placement, data)
+        self.class_weights = self._class_weights(data.train)
+        self.classifier.load(placement, data)
         if self.config.own(DropoutSettings).disable_dropout:
             disable_dropout(self)
-        return budget
+        return self.classifier.choose_budget(self, placement, data)
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         targets = self.objective.targets([example.extra["label"] for example in examples])
@@ -237,8 +221,15 @@ class Classification(PretrainedTask):
 
     # Evaluating
 
-    def answer_test_set(self, name: str, inference: "Inference") -> list[Answer]:
-        examples = self._tests[name]
+    def grader(self, tests: dict[str, Examples]) -> Grader:
+        if not self.settings.regression:
+            for examples in tests.values():
+                for part in examples.parts:
+                    self._settle_labels(part, is_one_class=not self.settings.multi_label)
+                labels.refuse_unknown(examples, self.objective.outputs, self.settings.multi_label)
+        return Grader(self.answer_metrics, lambda name, inference: self._answers(tests[name], inference), self._tables)
+
+    def _answers(self, examples: Examples, inference: Inference) -> list[Answer]:
         outputs = inference.outputs_by_row(examples, self.config.rows_to_evaluate(len(examples)), "logits")
         return [self._answer(example, torch.from_numpy(logits)) for example, logits in outputs]
 
@@ -249,7 +240,7 @@ class Classification(PretrainedTask):
         details = {"expected": expected, "predicted": predicted, "loss": loss}
         return Answer(example.row, example.source, text, _as_text(expected), _as_text(predicted), details=details)
 
-    def corpus_metrics(self, tests: dict[str, Examples], inference: "Inference") -> dict[str, Any]:
+    def corpus_metrics(self, tests: dict[str, Examples], inference: Inference) -> dict[str, Any]:
         by_set = {
             name: list(labels.labels_in(examples))[: self.config.rows_to_evaluate(len(examples))]
             for name, examples in tests.items()
@@ -285,14 +276,14 @@ class Classification(PretrainedTask):
 
     def _guess(self, answer: Answer, label: labels.Label) -> Answer:
         guess = replace(answer, generated=_as_text(label), details=answer.details | {"predicted": label}, counts={})
-        for metric in self.row_metrics:
+        for metric in self.answer_metrics:
             count = metrics.moments_by_chance if metric is metrics.PEARSON else metric.count
             guess.counts[metric.name] = count(guess) or {}
         return guess
 
     # For people to read
 
-    def report_tables(self, answers: list[Answer]) -> list[Table]:
+    def _tables(self, answers: list[Answer]) -> list[Table]:
         tables = [] if self.settings.regression else [metrics.confused_pairs(answers)]
         return [table for table in [*tables, metrics.worst_mistakes(answers)] if table.rows]
 
@@ -301,7 +292,15 @@ class Classification(PretrainedTask):
 
     def describe(self) -> dict[str, str]:
         classes = self.settings.label_names
-        return ({"Labels": f"{len(classes)}: {abridge(classes, 100)}"} if classes else {}) | super().describe()
+        return {"Labels": f"{len(classes)}: {abridge(classes, 100)}"} if classes else {}
+
+    # Saving
+
+    def exported_parameters(self) -> list[nn.Parameter]:
+        return self.classifier.exported_parameters()
+
+    def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
+        self.classifier.export(weights, folder)
 
     def how_to_load(self, folder: Path) -> str:
         return f'Load the result with transformers.pipeline("text-classification", model={str(folder)!r}).'

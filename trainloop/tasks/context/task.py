@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples
-from trainloop.data.example import Example, Tokens
+from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.io.files import Row
 from trainloop.data.schedule import Schedule
 from trainloop.data.text.prompts import Prompt, as_messages, make_conversation
@@ -22,10 +22,9 @@ from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.given import open_source
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.memory.budget import Budget
-from trainloop.models.memory.model import MemoryModel
 from trainloop.models.portable import save_tokenizer
 from trainloop.models.saving import save_generation_config
-from trainloop.tasks.base import Sums, Update
+from trainloop.tasks.base import Inference, Sums, Update
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.context import losses, mixing
 from trainloop.tasks.context.adapters import RowAdapters, baseline_lora_options
@@ -34,9 +33,6 @@ from trainloop.tasks.context.hypernetwork import l1_terms
 from trainloop.tasks.context.rows import encode_row
 from trainloop.tasks.context.saved import SavedHypernetwork
 from trainloop.tasks.context.settings import NOT_IN_BASELINE, ContextSettings
-
-if TYPE_CHECKING:
-    from trainloop.training.inference import Inference
 
 MOST_TOKENS_WITH_LOGITS = 4096  # accuracy and distillation hold a whole row of logits for each label
 
@@ -58,9 +54,8 @@ class ContextToLora(CausalTask):
         super().__init__(config, LanguageModel(config, source, frozen=not is_baseline))
         self.generator = generator
         self.settings = config.own(ContextSettings)
-        self.shares_prefixes = is_baseline
+        self.shares_prefixes = self.language_model.shares_prefixes = is_baseline
         self.is_chat = bool(self.tokenizer.chat_template) or config.data.chat
-        self.l1_weight = 0.0
 
     # Rows
 
@@ -97,11 +92,6 @@ class ContextToLora(CausalTask):
 
     # Training
 
-    def download(self) -> None:
-        super().download()
-        if self.generator:
-            self.generator.encoder.source.download()
-
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
         if self.generator:  # first, so that it counts against the memory budget
             if placement.sharded:
@@ -120,10 +110,12 @@ class ContextToLora(CausalTask):
         budget.tokens_with_prefix = min(budget.tokens_with_prefix, MOST_TOKENS_WITH_LOGITS)
         return budget
 
-    def prepare_step(self, update: Update, inference: "Inference") -> Update:
+    def prepare_step(self, update: Update, inference: Inference) -> Update:
         # The loop divides by the update's targets, but the L1 term is a mean over its contexts.
-        self.l1_weight = self.settings.l1_coef * update.global_num_targets / update.global_num_rows
-        return update
+        weight = {"l1_weight": self.settings.l1_coef * update.global_num_targets / update.global_num_rows}
+        return replace(
+            update, local_examples=[replace(each, extra=each.extra | weight) for each in update.local_examples]
+        )
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         row_of_sequence: list[int] = []
@@ -136,12 +128,13 @@ class ContextToLora(CausalTask):
                 label_weights += [weight] * sequence.labels
             if self.settings.use_kl_loss:
                 teacher_sequences += [Tokens(**sequence) for sequence in example.extra["with_context"]]
-        tokens = self.collate_tokens(examples)
+        tokens = self.score.collate(sequences_of(examples))  # so a mixture of experts adds no balancing loss
         return {
             "tokens": tokens,
             "owners": _row_of_each_position(tokens, row_of_sequence),
             "weights": torch.tensor(label_weights),
             "contexts": [example.extra.get("context", []) for example in examples],
+            "l1_weight": examples[0].extra.get("l1_weight", 0.0),
             "teacher": self.score.collate(teacher_sequences) if teacher_sequences else [],
         }
 
@@ -153,7 +146,7 @@ class ContextToLora(CausalTask):
             stacked = self.generator.network.with_shared(generated)
             sums["l1"] = l1_terms(generated).sum()
             sums["contexts"] = batch["weights"].new_full((), len(batch["contexts"]))
-            sums["aux_loss"] = self.l1_weight * sums["l1"]
+            sums["aux_loss"] = batch["l1_weight"] * sums["l1"]
 
         needs_whole_vocabulary = teacher is not None or not self.training
         parts = []
@@ -218,15 +211,12 @@ class ContextToLora(CausalTask):
     @classmethod
     def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
         if export.adapter or not export.record:
-            return super().settings_to_evaluate(export) | dict.fromkeys(NOT_IN_BASELINE) | {"baseline": True}
+            return dict.fromkeys(NOT_IN_BASELINE) | {"baseline": True}
         base = SavedHypernetwork(str(export.folder)).base_model(export.given_base)
         return {"model_name": base, "revision": export.revision, "init_hypernetwork": str(export.folder)}
 
     def describe(self) -> dict[str, str]:
-        return {"What trains": self.generator.describe()} if self.generator else super().describe()
-
-    def memory_model(self, placement: DeviceSetup, data: Data | None) -> MemoryModel | None:
-        return None if self.generator else super().memory_model(placement, data)
+        return {"What trains": self.generator.describe()} if self.generator else {}
 
     def identity(self) -> dict[str, Any]:
         identity = super().identity()
@@ -242,7 +232,7 @@ class ContextToLora(CausalTask):
 
     def how_to_load(self, folder: Path) -> str:
         if self.generator is None:
-            return super().how_to_load(folder)
+            return self.language_model.how_to_load(folder)
         return f"Turn a document into an adapter with: trainloop adapt {folder} --document FILE --output-dir ADAPTER"
 
 

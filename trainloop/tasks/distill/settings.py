@@ -2,17 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainloop.config.setting import flag, setting
-from trainloop.config.task_spec import TaskSpec
+from trainloop.config.task_spec import Settings, TaskSpec
 from trainloop.errors import UsageError
-from trainloop.tasks.answers.settings import AnswerSettings, implied_metrics
+from trainloop.grading.settings import AnswerSettings, implied_metrics
 from trainloop.tasks.lm.settings import PerplexitySettings
-from trainloop.tasks.sampling.settings import CompletionSettings, SamplingSettings
-
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
+from trainloop.tasks.shared_settings import CompletionSettings, SamplingSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +40,7 @@ class DistillationSpec(TaskSpec):
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return implied_metrics(given) | ({"max_completion_length": 256} if given.get("on_policy") else {})
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         settings = config.own(DistillationSettings)
         if settings.on_policy and settings.label_weight:
             raise UsageError("With --on-policy the rows' own labels are not trained on. Drop --label-weight.")

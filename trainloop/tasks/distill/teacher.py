@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from trainloop.config.groups import ModelSettings
 from trainloop.config.setting import names_in
 from trainloop.config.tasks import SETTINGS
+from trainloop.data.dataset import Data
 from trainloop.errors import UsageError, abridge
 from trainloop.export.exported import Export
+from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.head import HeadOptions, as_matrix
 from trainloop.models.fast.linear import compute_dtype
@@ -43,6 +45,10 @@ class Teacher(LanguageModel):
                 f"{abridge(map(repr, differing), 4) or 'how they split text'}, so their probabilities cannot be "
                 "compared. Choose a teacher of the student's family, and add no tokens."
             )
+
+    def planned_parameters(self, setup: DeviceSetup, data: Data | None) -> list[nn.Parameter]:
+        self.plan_fast_path(setup, data)  # the plan's micro-batches must suit it too
+        return list(self.source.skeleton().to(setup.weight_dtype(frozen=True)).requires_grad_(False).parameters())
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)

@@ -6,13 +6,11 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Collection
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainloop.models.sampling.sampler import Sample
+from trainloop.parallel.world import World
 from trainloop.tasks.grpo.rewards import Group, Values
-
-if TYPE_CHECKING:
-    from trainloop.parallel.world import World
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +29,7 @@ class ScoredGroup:
     advantages: list[float]
 
 
-def measure(groups: list[ScoredGroup], names: list[str], world: "World") -> dict[str, float]:
+def measure(groups: list[ScoredGroup], names: list[str], world: World) -> dict[str, float]:
     """Over all ranks' groups. `names` are the keys of their values."""
     keys = ["groups", "flat", "answers", "tokens", "cut_off", "entropy"]
     sums: Any = Counter(dict.fromkeys([*keys, *(f"{part} {name}" for name in names for part in ("sum", "count"))], 0))
@@ -53,7 +51,7 @@ def measure(groups: list[ScoredGroup], names: list[str], world: "World") -> dict
     }
 
 
-def logged_means(logged: dict[str, list[float]], others: Collection[str], world: "World") -> dict[str, float]:
+def logged_means(logged: dict[str, list[float]], others: Collection[str], world: World) -> dict[str, float]:
     """Of what reward functions have logged on all ranks. A name that the event has already gets `logged_` before it."""
     values: dict[str, list[float]] = defaultdict(list)
     for name, of_one_rank in world.gather_lists(list(logged.items())):
@@ -70,7 +68,7 @@ def _mean(total: float, count: float) -> float:
     return total / count if count else math.nan
 
 
-def best_and_worst(groups: list[ScoredGroup], world: "World") -> list[dict[str, Any]]:
+def best_and_worst(groups: list[ScoredGroup], world: World) -> list[dict[str, Any]]:
     local = [
         {"reward": reward, "source": scored.group.source, "generated": text[:SHOWN_CHARACTERS]}
         | {"prompt": as_text(scored.group.row["prompt"])[-SHOWN_CHARACTERS:]}

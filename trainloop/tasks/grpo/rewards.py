@@ -8,22 +8,23 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import regex
 
 from trainloop.config.config import Config
 from trainloop.config.setting import PATTERN, is_code
+from trainloop.config.user_code import find_function
+from trainloop.data.dataset import Data
 from trainloop.data.io.files import column_name
 from trainloop.data.text.prompts import as_messages
 from trainloop.errors import TrainingError, UsageError, describe
-from trainloop.tasks.answers.metrics import SCORES
-from trainloop.tasks.answers.texts import final_answer
+from trainloop.grading.metrics import SCORES
+from trainloop.grading.texts import final_answer
+from trainloop.models.device_setup import DeviceSetup
 from trainloop.tasks.grpo.rows import references_for
 from trainloop.tasks.grpo.settings import GrpoSettings, is_reward_model
-from trainloop.tasks.reward.judge import Judge
-from trainloop.tasks.user_code import find_by_path
+from trainloop.tasks.reward.scorer import RewardModel
 
 Values = list[float | None]  # one for each answer; None where a reward does not apply
 SECONDS_FOR_A_PATTERN = 2
@@ -39,11 +40,19 @@ class Group:
     ids: list[list[int]]
 
 
+@dataclass(frozen=True)
+class Progress:
+    """A reward function gets it as TRL's `trainer_state`."""
+
+    global_step: int  # updates done
+    max_steps: int
+
+
 @dataclass
 class Reward:
     name: str
     weight: float
-    call: Callable[[Group, int], Any]  # with the number of updates done
+    call: Callable[[Group, Progress], Any]
 
 
 class Rewards:
@@ -52,11 +61,10 @@ class Rewards:
         if not settings.reward:
             raise UsageError("--task grpo needs a --reward, such as number or file.py:function. No export brings code.")
         self.columns: set[str] = set()  # of any row; a row that lacks one has None there
-        self.total_steps = 0
         self.as_messages = settings.reward_format == "messages"
         self.logged: dict[str, list[float]] = defaultdict(list)  # what functions have given to `log_metric`
         self.rewards: list[Reward] = []
-        self.judges: list[Judge] = []
+        self.reward_models: list[RewardModel] = []
         times_named: Counter[str] = Counter()
         for spec, weight in zip(settings.reward, settings.reward_weights or [1.0] * len(settings.reward), strict=True):
             name, call = self._find(spec, config)
@@ -66,13 +74,21 @@ class Rewards:
         # Functions that wait for a server often keep a client, which belongs to one event loop.
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def __call__(self, groups: Sequence[Group], steps_done: int) -> list[dict[str, Values]]:
+    def find_columns(self, data: Data) -> None:
+        self.columns = {name for part in data.parts for row in part.extras() for name in row["columns"]}
+
+    def load(self, setup: DeviceSetup, data: Data) -> None:
+        self.find_columns(data)
+        for model in self.reward_models:
+            model.load(setup.device, setup.precision)
+
+    def __call__(self, groups: Sequence[Group], progress: Progress) -> list[dict[str, Values]]:
         """For each group, the values by the reward's name. Functions that are async wait side by side."""
         calls = [(group, reward) for group in groups for reward in self.rewards]
         results = []
         for group, reward in calls:
             try:
-                results.append(reward.call(group, steps_done))
+                results.append(reward.call(group, progress))
             except Exception as error:
                 raise _failure(reward, group, error) from error
         if any(map(inspect.isawaitable, results)):
@@ -94,37 +110,33 @@ class Rewards:
             totals.append(math.fsum(weighted) if weighted else None)
         return totals
 
-    def _find(self, spec: str, config: Config) -> tuple[str, Callable[[Group, int], Any]]:
+    def _find(self, spec: str, config: Config) -> tuple[str, Callable[[Group, Progress], Any]]:
         """With its name in the metrics."""
         if is_code(spec):
-            return spec.rpartition(":")[2], self._users(spec)
+            return spec.rpartition(":")[2], self._users(find_function(spec, "--reward", "reward", config.objects))
         if not is_reward_model(spec):
             return "pattern" if spec.startswith(PATTERN) else spec, _built_in(spec)
         cuts_prompts = config.own(GrpoSettings).cut_judged_prompts
-        judge = Judge(spec, config.model.trust_remote_code, config.data.cache_dir, cuts_prompts)
-        self.judges.append(judge)
-        return "model", lambda group, _steps_done: judge(group.row["prompt"], group.row.get("context", {}), group.texts)
+        model = RewardModel(spec, config.model.trust_remote_code, config.data.cache_dir, cuts_prompts)
+        self.reward_models.append(model)
+        return "model", lambda group, _progress: model(group.row["prompt"], group.row.get("context", {}), group.texts)
 
-    def _users(self, path: str) -> Callable[[Group, int], Any]:
-        function = find_by_path(path, "--reward", "reward")
-        if not callable(function):
-            location, _, name = path.rpartition(":")
-            raise UsageError(f"{location} has no function called {name}. Check --reward.")
+    def _users(self, function: Callable[..., Any]) -> Callable[[Group, Progress], Any]:
         parameters = inspect.signature(function).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
         if "solution_str" in parameters:
-            return lambda group, _steps_done: _call_as_verl_does(function, group)
+            return lambda group, _progress: _call_as_verl_does(function, group)
 
-        def call(group: Group, steps_done: int) -> Any:
-            arguments = self._arguments(group, steps_done)
+        def call(group: Group, progress: Progress) -> Any:
+            arguments = self._arguments(group, progress)
             # Columns have lost their capitals by now.
             named = {name: arguments[column_name(name)] for name in parameters if column_name(name) in arguments}
             return function(**arguments | named if takes_any else named)
 
         return call
 
-    def _arguments(self, group: Group, steps_done: int) -> dict[str, Any]:
+    def _arguments(self, group: Group, progress: Progress) -> dict[str, Any]:
         """Copies, which the function may change."""
         prompt, columns = group.row["prompt"], dict.fromkeys(self.columns) | group.row["columns"]
         if self.as_messages:
@@ -136,7 +148,7 @@ class Rewards:
         return arguments | {
             "completions": list(group.texts) if isinstance(prompt, str) else messages,
             "completion_ids": copy.deepcopy(group.ids),
-            "trainer_state": SimpleNamespace(global_step=steps_done, max_steps=self.total_steps),
+            "trainer_state": progress,
             "log_metric": lambda name, value: self.logged[name].append(float(value)),
             "log_extra": _ignore,
         }
@@ -164,8 +176,8 @@ def _call_as_verl_does(function: Callable[..., Any], group: Group) -> Any:
     return awaited_scores() if inspect.iscoroutinefunction(function) else scores(results)
 
 
-def _built_in(spec: str) -> Callable[[Group, int], Values]:
-    def values(group: Group, _steps_done: int) -> Values:
+def _built_in(spec: str) -> Callable[[Group, Progress], Values]:
+    def values(group: Group, _progress: Progress) -> Values:
         if spec.startswith(PATTERN):
             return [_matches(spec.removeprefix(PATTERN), text) for text in group.texts]
         return [built_in_score(spec, text, group.row) for text in group.texts]

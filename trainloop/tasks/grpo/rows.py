@@ -9,7 +9,7 @@ from trainloop.data.io.files import Row, column_name
 from trainloop.data.text import prompts
 from trainloop.data.text.messages import SCORED_PARTS, Conversation
 from trainloop.errors import BadRow, abridge
-from trainloop.tasks.answers.texts import final_answer
+from trainloop.grading.texts import final_answer
 
 REFERENCE_COLUMNS = ("answer", "solution", "completion", "output", "response", "target", "reference")
 VERLS_REFERENCE = "reward_model.ground_truth"

@@ -4,18 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import regex
 
 from trainloop.config.setting import PATTERN, is_code, setting
-from trainloop.config.task_spec import TaskSpec
+from trainloop.config.task_spec import Settings, TaskSpec
 from trainloop.errors import UsageError, suggest
-from trainloop.tasks.preference.settings import DropoutSettings, PreferenceSettings
-from trainloop.tasks.sampling.settings import CompletionSettings, SamplingSettings
-
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
+from trainloop.tasks.shared_settings import CompletionSettings, DropoutSettings, ReferenceSettings, SamplingSettings
 
 WITH_A_REFERENCE = ("number", "math", "exact_match", "json")
 BUILT_IN = (*WITH_A_REFERENCE, "json_valid")
@@ -47,13 +43,13 @@ class GrpoSettings:
 
 class GrpoSpec(TaskSpec):
     class_path = "trainloop.tasks.grpo.task:Grpo"
-    groups = (GrpoSettings, SamplingSettings, CompletionSettings, PreferenceSettings, DropoutSettings)
-    refuses = ("train_on", "long_rows", "sequence_parallel", "max_prompt_length", "drop_flat_groups")
+    groups = (GrpoSettings, SamplingSettings, CompletionSettings, ReferenceSettings, DropoutSettings)
+    refuses = ("train_on", "long_rows", "sequence_parallel")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"lr": 5e-5 if given.get("lora") else 1e-6, "max_completion_length": 256}
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         settings = config.own(GrpoSettings)
         for reward in settings.reward or []:
             if reward.startswith(PATTERN):
@@ -67,9 +63,9 @@ class GrpoSpec(TaskSpec):
         if weights and count and (len(weights) != count or not all(map(math.isfinite, weights))):
             raise UsageError(f"--reward-weights needs one finite number for each of the {count} rewards.")
 
-    def ignores(self, config: "Config") -> list[str]:
+    def ignores(self, config: Settings) -> list[str]:
         ignored = [*super().ignores(config), "max_new_tokens"]
-        return ignored if config.own(PreferenceSettings).kl_beta else [*ignored, "reference_model"]
+        return ignored if config.own(ReferenceSettings).kl_beta else [*ignored, "reference_model"]
 
 
 def is_reward_model(reward: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -16,16 +16,17 @@ from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens
 from trainloop.data.inputs import turns_given
 from trainloop.data.io.files import Row
-from trainloop.data.schedule import Schedule
 from trainloop.data.text.marks import drop_if_unwanted
-from trainloop.data.text.prompts import named_columns
+from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
 from trainloop.errors import DropRow
+from trainloop.grading.metrics import SHARE_STOPPED
+from trainloop.grading.row_metrics import Answer, Counts, RowMetric
+from trainloop.grading.texts import as_said
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
 from trainloop.models.sampling.sampler import Sample
-from trainloop.tasks.answers.metrics import SHARE_STOPPED
-from trainloop.tasks.answers.texts import as_said
-from trainloop.tasks.base import Sums, Update
+from trainloop.tasks.base import Grader, Inference, Sums, Update
+from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.grpo.measurements import (
     FlatGroupWatch,
     ScoredGroup,
@@ -35,28 +36,17 @@ from trainloop.tasks.grpo.measurements import (
     logged_means,
     measure,
 )
-from trainloop.tasks.grpo.rewards import Group, Rewards, Values, built_in_score
+from trainloop.tasks.grpo.rewards import Group, Progress, Rewards, built_in_score
 from trainloop.tasks.grpo.rows import REFERENCE_COLUMNS, read_row
 from trainloop.tasks.grpo.settings import WITH_A_REFERENCE, GrpoSettings, is_reward_model
-from trainloop.tasks.preference.base import PreferenceTask
-from trainloop.tasks.row_metrics import Answer, Counts, RowMetric
-from trainloop.tasks.sampling.rollout import request_for, require_sampler, sample_answers
-from trainloop.tasks.sampling.settings import CompletionSettings, SamplingSettings
-
-if TYPE_CHECKING:
-    from trainloop.training.inference import Inference
+from trainloop.tasks.policy_terms import advantages, kl_estimate
+from trainloop.tasks.preference.answers import has_chats
+from trainloop.tasks.preference.pairs import SPLIT_SEED
+from trainloop.tasks.reference import ReferenceModel
+from trainloop.tasks.sampler import Sampler
+from trainloop.tasks.shared_settings import ReferenceSettings
 
 ROWS_TRIED = 3  # by `trainloop check`
-
-
-def advantages(rewards: Values, scaled: bool) -> list[float]:
-    """An answer that no reward applies to gets 0, and does not count in its group."""
-    known = [reward for reward in rewards if reward is not None]
-    if len(known) < 2:
-        return [0.0] * len(rewards)
-    mean = statistics.mean(known)  # exact, so equal rewards give exactly 0
-    spread = statistics.stdev(known) + 1e-4 if scaled else 1.0
-    return [0.0 if reward is None else (reward - mean) / spread for reward in rewards]
 
 
 def _from_anywhere(reward: str) -> str:
@@ -64,21 +54,22 @@ def _from_anywhere(reward: str) -> str:
     return str(folder.absolute()) if folder and folder.is_dir() else reward
 
 
-class Grpo(PreferenceTask):
+class Grpo(CausalTask):
     headline = "reward"
     higher_is_better = True
     sums_in_evaluation = False
-    answer_columns = REFERENCE_COLUMNS
+    split_seed = SPLIT_SEED
 
     def __init__(self, config: Config) -> None:
         if rewards := config.own(GrpoSettings).reward:  # so that config.yaml works from any directory
             config = config.replace(reward=list(map(_from_anywhere, rewards)))
         super().__init__(config)
+        self.columns = (*PROMPT_COLUMNS, *REFERENCE_COLUMNS, *named_columns(config.data))
         self.grpo = config.own(GrpoSettings)
-        self.temperature = config.own(SamplingSettings).temperature
-        self.language_model.sampled_tokens = config.own(CompletionSettings).max_completion_length
+        self.beta = config.own(ReferenceSettings).kl_beta
+        self.reference = ReferenceModel(self.language_model) if self.beta else None
+        self.sampler = Sampler(self.language_model)
         self.watch_flat_groups = FlatGroupWatch()
-        self._tried: list[Example] = []
 
     @cached_property
     def rewards(self) -> Rewards:
@@ -126,39 +117,25 @@ class Grpo(PreferenceTask):
         given = turns_given(prompt, self.config.data.system_prompt)
         return Example([Tokens(ids, [False] * len(ids))], 1, extra, row_format, notes, given=given)
 
-    def arrange_data(self, data: Data) -> Data:
-        self._note_columns(data.train)
-        self._tried = data.train.fetch(range(min(ROWS_TRIED, len(data.train))))
-        return data
-
-    def _note_columns(self, examples: Examples) -> None:
-        self.rewards.columns |= {name for part in examples.parts for row in part.extras() for name in row["columns"]}
-
-    def make_schedule(self, data: Data) -> Schedule:
-        schedule = super().make_schedule(data)
-        self.rewards.total_steps = schedule.total_steps
-        return schedule
+    def uses_chat(self, data: Data) -> bool:
+        return has_chats(data)
 
     # Training
 
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
-        for judge in self.rewards.judges:
-            judge.load(placement.device, placement.precision)
-        budget = super().load(placement, data)
-        require_sampler(self.language_model)
-        return budget
+        self.rewards.load(placement, data)
+        return super().load(placement, data)
 
-    def make_examples(self, update: Update, inference: "Inference") -> Update:
-        model, world, started = self.language_model, inference.world, time.perf_counter()
-        requests = [request_for(model, row.sequences[0].ids, update.step, row.row) for row in update.local_examples]
-        samples = sample_answers(model, requests, self.grpo.num_generations, inference)
+    def make_examples(self, update: Update, inference: Inference) -> Update:
+        world, started = inference.world, time.perf_counter()
+        samples = self.sampler(update.local_examples, self.grpo.num_generations, update.step, inference)
         sampled = time.perf_counter()
         self.rewards.logged.clear()
-        groups = self._scored(update.local_examples, samples, update.step - 1)
+        groups = self._scored(update.local_examples, samples, Progress(update.step - 1, inference.total_steps))
         world.wait_for_everyone(may_idle=True)  # a reward may wait for a server
-        for judge in self.rewards.judges:
-            if world.any(judge.has_warned):  # only the first rank's log is shown
-                judge.warn_of_long_prompts()
+        for model in self.rewards.reward_models:
+            if world.any(model.has_warned):  # only the first rank's log is shown
+                model.warn_of_long_prompts()
         seconds = {"sampling_time": sampled - started, "reward_time": time.perf_counter() - sampled}
 
         examples, num_targets, num_tokens = [], 0, 0
@@ -168,13 +145,13 @@ class Grpo(PreferenceTask):
                 if self.grpo.mask_truncated_completions and not sample.stopped:
                     continue
                 num_targets += len(sample.ids)
-                if advantage or self.settings.kl_beta:  # the others count in the mean, but have no gradient
+                if advantage or self.beta:  # the others count in the mean, but have no gradient
                     sequence = sample.after(scored.prompt_ids)
                     examples.append(Example([sequence], len(sample.ids), {"advantage": advantage}))
 
         totals = world.sum({"targets": num_targets, "tokens": num_tokens})
         measurements = measure(groups, self._reward_names, world)
-        self.watch_flat_groups(measurements["flat_groups"], update.step == self.rewards.total_steps)
+        self.watch_flat_groups(measurements["flat_groups"], update.step == inference.total_steps)
         return replace(
             update,
             local_examples=examples,
@@ -184,15 +161,15 @@ class Grpo(PreferenceTask):
             samples=best_and_worst(groups, world),
         )
 
-    def _scored(self, rows: list[Example], samples: list[list[Sample]], steps_done: int) -> list[ScoredGroup]:
+    def _scored(self, rows: list[Example], samples: list[list[Sample]], progress: Progress) -> list[ScoredGroup]:
         groups = []
         for row, answers in zip(rows, samples, strict=True):
             texts = [self._text(row, answer.ids[:-1] if answer.stopped else answer.ids) for answer in answers]
             groups.append(Group(row.source, row.extra, texts, [answer.ids for answer in answers]))
         scored = []
-        for row, answers, group, values in zip(rows, samples, groups, self.rewards(groups, steps_done), strict=True):
+        for row, answers, group, values in zip(rows, samples, groups, self.rewards(groups, progress), strict=True):
             totals = self.rewards.total(values)
-            of_answers = advantages(totals, self.grpo.scale_rewards)
+            of_answers = advantages(totals, statistics.stdev if self.grpo.scale_rewards else None)
             scored.append(ScoredGroup(row.sequences[0].ids, answers, group, {"": totals} | values, of_answers))
         return scored
 
@@ -203,28 +180,25 @@ class Grpo(PreferenceTask):
         return super().split(examples, budget, max_rows * self.grpo.num_generations)  # -bs counts prompts
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
-        if "advantage" not in examples[0].extra:  # a filler, which has no answer
+        if "advantage" not in examples[0].extra:  # a dummy, which has no answer
             examples = [Example([Tokens([0, 0], [False, True])], 1, {"advantage": 0.0})]
         of_answers = torch.tensor([example.extra["advantage"] for example in examples])
         return {"tokens": self.collate_tokens(examples), "advantages": of_answers}
 
     def forward(self, batch: dict[str, Any]) -> Sums:
-        reference = self.reference_logprobs(batch["tokens"]) if self.settings.kl_beta else None
+        reference = self.reference.logprobs(batch["tokens"]) if self.reference else None
         scores = self.score(batch["tokens"])
         # The answers come from these very weights, so each ratio is 1. Its gradient is that of the log-probability.
         ratios = (scores.logprobs - scores.logprobs.detach()).exp()
         sums = {"loss": -(batch["advantages"][scores.owners] * ratios).sum()}
         if reference is not None:
-            difference = reference - scores.logprobs
-            sums["kl"] = (difference.expm1() - difference).sum()
-            sums["loss"] = sums["loss"] + self.settings.kl_beta * sums["kl"]
-        if scores.balancing is not None:
-            sums["aux_loss"] = scores.balancing[scores.owners].sum()
+            sums["kl"] = kl_estimate(scores.logprobs, reference).sum()
+            sums["loss"] = sums["loss"] + self.beta * sums["kl"]
         return sums
 
     def identity(self) -> dict[str, Any]:
         """A function may be corrected or moved, but not swapped for one of another name. A model may only move."""
-        fingerprints = (judge.task.classifier.fingerprint for judge in self.rewards.judges)
+        fingerprints = (model.classifier.fingerprint for model in self.rewards.reward_models)
         names = []
         for reward in self.grpo.reward or []:
             if is_reward_model(reward):
@@ -235,15 +209,12 @@ class Grpo(PreferenceTask):
 
     # Evaluation: the rewards of the greedy answers
 
-    def prepare_tests(self, tests: dict[str, Examples]) -> None:
-        self._tests = tests
-        for examples in tests.values():
-            self._note_columns(examples)
+    def grader(self, tests: dict[str, Examples]) -> Grader:
         metrics = [RowMetric(event_name(name), partial(self._count, name)) for name in self._reward_names]
-        self.row_metrics = [*metrics, SHARE_STOPPED]
+        return Grader([*metrics, SHARE_STOPPED], lambda name, inference: self._answer(tests[name], inference))
 
-    def answer_test_set(self, name: str, inference: "Inference") -> list[Answer]:
-        rows = self._tests[name].fetch(range(self.config.rows_to_evaluate(len(self._tests[name]))))
+    def _answer(self, examples: Examples, inference: Inference) -> list[Answer]:
+        rows = examples.fetch(range(self.config.rows_to_evaluate(len(examples))))
         answer = partial(self.language_model.answer_ids, max_new_tokens=self.language_model.sampled_tokens)
         results = inference.map_over_ranks(answer, [row.sequences[0].ids for row in rows])
         answers = []
@@ -251,12 +222,13 @@ class Grpo(PreferenceTask):
             texts = as_text(row.extra["prompt"]), row.extra.get("reference", ""), self._text(row, ids)
             with_end = ids + self.language_model.stop_tokens()[:1] if stopped else ids  # as in training
             group = Group(row.source, row.extra, [texts[2]], [with_end])
-            answers.append(Answer(row.row, row.source, *texts, stopped, details={"group": group}))
+            details = {"group": group, "progress": Progress(inference.total_steps, inference.total_steps)}
+            answers.append(Answer(row.row, row.source, *texts, stopped, details=details))
         return answers
 
     def _count(self, name: str, answer: Answer) -> Counts | None:
         if "values" not in answer.details:
-            (values,) = self.rewards([answer.details["group"]], self.rewards.total_steps)
+            (values,) = self.rewards([answer.details["group"]], answer.details["progress"])
             answer.details["values"] = {"": self.rewards.total(values)} | values
         (value,) = answer.details["values"][name]
         return None if value is None else (value, 1)
@@ -267,16 +239,17 @@ class Grpo(PreferenceTask):
         reference = example.extra.get("reference", "")
         return {"prompt": self.tokenizer.decode(prompt), "generated": answer, "reference": reference}
 
-    def describe(self) -> dict[str, str]:
+    def try_rows(self, data: Data, total_steps: int) -> dict[str, str]:
+        self.rewards.find_columns(data)
         lines = []
-        for row in self._tried:
+        for row in data.train.fetch(range(min(ROWS_TRIED, len(data.train)))):
             texts = [text for text in (row.extra.get("reference"), "I do not know.", "") if text is not None]
             ids = [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-            (values,) = self.rewards([Group(row.source, row.extra, texts, ids)], 0)
+            (values,) = self.rewards([Group(row.source, row.extra, texts, ids)], Progress(0, total_steps))
             lines.append(f"-- {row.source}")
             for index, text in enumerate(texts):
                 scores = ", ".join(f"{name} {of_answers[index]}" for name, of_answers in values.items())
                 lines.append(f"{text[-60:]!r}: {scores}")
-        if self.rewards.judges:
+        if self.rewards.reward_models:
             lines.append("A reward model gives None here, because no weights are loaded.")
-        return {"Rewards for trial answers": "\n".join(lines) or "There are no rows to try."} | super().describe()
+        return {"Rewards for trial answers": "\n".join(lines)}

@@ -52,8 +52,6 @@ class Accountant:
 
     def __init__(self, config: Config, edges: int) -> None:
         privacy, expected_rows = config.own(PrivacySettings), config.batch.global_batch_size
-        if expected_rows > edges:
-            raise UsageError(f"--global-batch-size {expected_rows} is above the {edges} edges. Lower it.")
         self.run = config.run
         self.target_epsilon = privacy.epsilon
         self.rate = expected_rows / edges
@@ -134,14 +132,14 @@ def _steps(history: Any) -> int:
 
 
 class PoissonSchedule(Schedule):
-    """Each update takes every edge with the same chance. To draw one is to spend its share of the budget."""
+    """Each update takes every edge with the same chance."""
 
-    def __init__(self, ordinary: Schedule, accountant: Accountant, random: SecureRandom) -> None:
+    def __init__(self, ordinary: Schedule, random: SecureRandom) -> None:
         """It has as many steps and epochs as the `ordinary` schedule."""
         super().__init__(ordinary.sizes, ordinary.global_batch_size, max_steps=ordinary.total_steps)
-        self.accountant = accountant
-        self.random = random
+        self.edges, self.random = sum(self.sizes), random
+        if self.global_batch_size > self.edges:
+            raise UsageError(f"--global-batch-size {self.global_batch_size} is above the {self.edges} edges. Lower it.")
 
     def rows(self, step: int) -> list[int]:
-        self.accountant.spend()
-        return np.flatnonzero(self.random.random(sum(self.sizes)) < self.accountant.rate).tolist()
+        return np.flatnonzero(self.random.random(self.edges) < self.global_batch_size / self.edges).tolist()

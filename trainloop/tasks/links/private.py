@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from trainloop.data.schedule import Schedule
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
-from trainloop.tasks.base import Sums, Update
+from trainloop.tasks.base import Inference, Sums, Update
 from trainloop.tasks.links import ranking
 from trainloop.tasks.links.accounting import Accountant, PoissonSchedule
 from trainloop.tasks.links.corpus import Corpus
@@ -25,9 +25,6 @@ from trainloop.tasks.links.private_gradient import PrivateGradient
 from trainloop.tasks.links.secure_random import SecureRandom
 from trainloop.tasks.links.settings import PrivacySettings
 from trainloop.tasks.links.task import LinkPrediction
-
-if TYPE_CHECKING:
-    from trainloop.training.inference import Inference
 
 
 class PrivateLinkPrediction(LinkPrediction):
@@ -49,17 +46,21 @@ class PrivateLinkPrediction(LinkPrediction):
         return super().arrange_data(data)
 
     def make_schedule(self, data: Data) -> Schedule:
-        self.accountant = Accountant(self.config, len(data.train))
-        return PoissonSchedule(super().make_schedule(data), self.accountant, self.random)
+        return PoissonSchedule(super().make_schedule(data), self.random)
 
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
         if placement.world_size > 1:
             raise UsageError("--private runs on one process, so that sampling and noise have one source. Start one.")
+        self.accountant = Accountant(self.config, len(data.train))
         return super().load(placement, data)
 
     # One update
 
-    def prepare_step(self, update: Update, inference: "Inference") -> Update:
+    def make_examples(self, update: Update, inference: Inference) -> Update:
+        self.accountant.spend()
+        return update
+
+    def prepare_step(self, update: Update, inference: Inference) -> Update:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         self.gradient = PrivateGradient(trained, self.privacy.clip)
         tuples = [self._with_negatives(edge) for edge in update.local_examples]
@@ -89,7 +90,7 @@ class PrivateLinkPrediction(LinkPrediction):
 
     # What has been spent
 
-    def corpus_metrics(self, tests: dict[str, Examples], inference: "Inference") -> dict[str, Any]:
+    def corpus_metrics(self, tests: dict[str, Examples], inference: Inference) -> dict[str, Any]:
         return super().corpus_metrics(tests, inference) | self.accountant.report()
 
     def checkpoint_state(self) -> dict[str, Any]:

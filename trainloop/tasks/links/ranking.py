@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from trainloop.tasks.row_metrics import RowMetric
+from trainloop.grading.row_metrics import RowMetric
 
 COSINE_TEMPERATURE = 0.05
 

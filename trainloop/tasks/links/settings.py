@@ -2,17 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.config.setting import flag, names_in, setting
-from trainloop.config.task_spec import TaskSpec
+from trainloop.config.task_spec import Settings, TaskSpec
 from trainloop.errors import UsageError
 from trainloop.tasks.lm.settings import ROW_FORMAT_SETTINGS
-from trainloop.tasks.preference.settings import DropoutSettings
-
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
+from trainloop.tasks.shared_settings import DropoutSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +84,7 @@ class LinkPredictionSpec(TaskSpec):
             defaults |= {"global_batch_size": 64, "lr": 5e-5, "lr_scheduler": "linear", "max_grad_norm": 0.0}
         return defaults
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         if config.hardware.compile is True:
             raise UsageError("--compile has no effect with --task link-prediction. Drop it, or choose another task.")
         if config.own(PrivacySettings).private:
@@ -95,19 +92,19 @@ class LinkPredictionSpec(TaskSpec):
         elif needless := config.changed(names_in(PrivacySettings)):
             raise UsageError(f"{flag(needless[0])} has no effect without --private. Add that, or drop it.")
 
-    def ignores(self, config: "Config") -> list[str]:
+    def ignores(self, config: Settings) -> list[str]:
         return [*super().ignores(config), "text_rows", "max_new_tokens", "router_aux_loss_coef"]
 
-    def outputs(self, config: "Config") -> list[str]:
+    def outputs(self, config: Settings) -> list[str]:
         return [LEDGER] if config.own(PrivacySettings).private else []
 
-    def choose_class(self, config: "Config") -> str:
+    def choose_class(self, config: Settings) -> str:
         if config.own(PrivacySettings).private:
             return "trainloop.tasks.links.private:PrivateLinkPrediction"
         return self.class_path
 
 
-def _check_private_run(config: "Config") -> None:
+def _check_private_run(config: Settings) -> None:
     privacy, precision = config.own(PrivacySettings), config.hardware.mx
     if refused := config.changed(_NOT_IN_PRIVATE):
         raise UsageError(f"--private excludes {flag(refused[0])}: {_NOT_IN_PRIVATE[refused[0]]}. Drop it.")

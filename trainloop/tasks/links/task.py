@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,29 +19,24 @@ from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import text_field
 from trainloop.errors import UsageError
 from trainloop.export.exported import Export
+from trainloop.grading.row_metrics import Answer
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.dropout import disable_dropout
 from trainloop.models.memory.budget import Budget
-from trainloop.tasks.base import Sums, Update
+from trainloop.tasks.base import Grader, Inference, Sums, Task, Update
 from trainloop.tasks.links import ranking
 from trainloop.tasks.links.corpus import plain_text
 from trainloop.tasks.links.encoder import TextEncoder, own_modules
 from trainloop.tasks.links.modules import write_modules
 from trainloop.tasks.links.settings import LinkSettings
-from trainloop.tasks.preference.settings import DropoutSettings
-from trainloop.tasks.pretrained import PretrainedTask
-from trainloop.tasks.row_metrics import Answer
-
-if TYPE_CHECKING:
-    from trainloop.training.inference import Inference
+from trainloop.tasks.shared_settings import DropoutSettings
 
 
-class LinkPrediction(PretrainedTask):
+class LinkPrediction(Task):
     headline = "mrr"
     higher_is_better = True
     columns = ("q_text", "k_text")
     sums_in_evaluation = False
-    row_metrics = ranking.METRICS
     default_lora_dropout = 0.1  # with --disable-dropout false
 
     def __init__(self, config: Config) -> None:
@@ -49,13 +44,7 @@ class LinkPrediction(PretrainedTask):
         encoder = TextEncoder(config, self.default_lora_dropout if has_dropout else 0.0)
         super().__init__(encoder.config)
         self.encoder = encoder
-        self.hidden_size = encoder.hidden_size
         self.settings = self.config.own(LinkSettings)
-        self._training_sample: list[Example] = []
-
-    @property
-    def _trained(self) -> TextEncoder:
-        return self.encoder
 
     # Rows
 
@@ -74,8 +63,6 @@ class LinkPrediction(PretrainedTask):
         wanted = self.settings.train_pools * self.settings.pool_size
         if wanted > len(data.train):
             raise UsageError(f"--train-pools needs {wanted} training edges, and there are {len(data.train)}. Lower it.")
-        sample = np.random.RandomState(self.config.optim.seed).permutation(len(data.train))[:wanted]
-        self._training_sample = data.train.fetch(sample)
         self._check_pools(data)
         return data
 
@@ -92,12 +79,14 @@ class LinkPrediction(PretrainedTask):
 
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
         self._check_pools(data)
-        budget = super().load(placement, data)
+        order = np.random.RandomState(self.config.optim.seed).permutation(len(data.train))
+        self._training_sample = data.train.fetch(order[: self.settings.train_pools * self.settings.pool_size])
+        self.encoder.load(placement, data)
         if self.config.own(DropoutSettings).disable_dropout:
             disable_dropout(self, in_adapter_too=False)  # the adapter has one only if the user has asked for it
-        return budget
+        return self.encoder.choose_budget(self, placement, data)
 
-    def prepare_step(self, update: Update, inference: "Inference") -> Update:
+    def prepare_step(self, update: Update, inference: Inference) -> Update:
         """The loss couples all edges of the update, on all ranks, yet memory only holds one micro-batch.
 
         So a first pass without gradients gives all embeddings, and from them the loss's slope at each.
@@ -111,7 +100,7 @@ class LinkPrediction(PretrainedTask):
         local_results: list[tuple[Tensor, list[int]]] = []
         for micro_batch in micro_batches:
             embeddings = inference.forward(micro_batch)["embeddings"].cpu()
-            if not micro_batch.is_filler:
+            if not micro_batch.is_dummy:
                 local_edges += micro_batch.examples
                 local_results += zip(embeddings, _nodes(micro_batch.examples).tolist(), strict=True)
         torch.manual_seed(torch.initial_seed())  # the second pass must draw the same dropout masks
@@ -156,11 +145,10 @@ class LinkPrediction(PretrainedTask):
 
     # Evaluating
 
-    def prepare_tests(self, tests: dict[str, Examples]) -> None:
-        self._tests = tests
+    def grader(self, tests: dict[str, Examples]) -> Grader:
+        return Grader(ranking.METRICS, lambda name, inference: self._rank(tests[name], inference))
 
-    def answer_test_set(self, name: str, inference: "Inference") -> list[Answer]:
-        edges = self._tests[name]
+    def _rank(self, edges: Examples, inference: Inference) -> list[Answer]:
         count = self._edges_to_rank(edges)
         order = np.arange(count)
         if self.config.data.test_sample == "random":  # or a sorted file would fill each pool with near neighbours
@@ -170,15 +158,15 @@ class LinkPrediction(PretrainedTask):
     def _edges_to_rank(self, edges: Examples) -> int:
         return max(self.config.rows_to_evaluate(len(edges)), self.settings.pool_size)
 
-    def corpus_metrics(self, tests: dict[str, Examples], inference: "Inference") -> dict[str, Any]:
+    def corpus_metrics(self, tests: dict[str, Examples], inference: Inference) -> dict[str, Any]:
         left_over = sum(self._edges_to_rank(edges) % self.settings.pool_size for edges in tests.values())
         metrics: dict[str, Any] = {"edges_beyond_last_pool": left_over}
         if self._training_sample:
             answers = self._rank_in_pools(self._training_sample, inference)
-            metrics |= {f"training_edges/{metric.name}": metric.over_answers(answers) for metric in self.row_metrics}
+            metrics |= {f"training_edges/{metric.name}": metric.over_answers(answers) for metric in ranking.METRICS}
         return metrics
 
-    def _rank_in_pools(self, edges: list[Example], inference: "Inference") -> list[Answer]:
+    def _rank_in_pools(self, edges: list[Example], inference: Inference) -> list[Answer]:
         """A text is embedded once, however many edges it is in."""
 
         def embed(texts: list[list[int]]) -> list[np.ndarray]:
@@ -206,6 +194,9 @@ class LinkPrediction(PretrainedTask):
 
     # Saving
 
+    def exported_parameters(self) -> list[nn.Parameter]:
+        return self.encoder.exported_parameters()
+
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         # sentence-transformers pads with the tokenizer, and would wrap each text in a chat template.
         tokenizer = self.encoder.tokenizer
@@ -219,10 +210,9 @@ class LinkPrediction(PretrainedTask):
     @classmethod
     def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
         """Also as the base of a comparison, a sentence-transformers model is scored in its own way."""
-        settings = super().settings_to_evaluate(export)
         if not export.record and not export.adapter and (own := own_modules(export.source)) and not own.unsupported:
-            settings |= {"pooling": "auto", "similarity": "auto", "ctx_len": None}
-        return settings
+            return {"pooling": "auto", "similarity": "auto", "ctx_len": None}
+        return {}
 
     def how_to_load(self, folder: Path) -> str:
         return f"Load the result with sentence_transformers.SentenceTransformer({str(folder)!r})."

@@ -14,17 +14,21 @@ from trainloop.models.vision.model import VisionLanguageModel
 from trainloop.tasks.lm.settings import ImageSettings
 
 
-def open_language_model(config: Config) -> LanguageModel:
+def open_language_model(config: Config, frozen: bool = False) -> LanguageModel:
     """Only a task that has the settings for images can be shown any."""
     source = open_source(config)
     if has_tower(source.config) and ImageSettings in config.spec.groups:
         if config.own(ImageSettings).with_images or _starts_from_images(config):
             config = config.replace(with_images=True)
             source.auto_class = transformers.AutoModelForImageTextToText
-        return VisionLanguageModel(config, source, config.own(ImageSettings).processor_kwargs)
+        settings = config.own(ImageSettings)
+        model = VisionLanguageModel(config, source, settings.processor_kwargs, frozen)
+        if settings.with_images:
+            model.use_images(settings.train_tower)
+        return model
     if given := config.changed(names_in(ImageSettings)):
-        raise UsageError(f"{flag(given[0])} needs a model that sees, and {source.name} reads only text. Drop it.")
-    return LanguageModel(config, source)
+        raise UsageError(f"{flag(given[0])} needs a vision-language model, and {source.name} reads only text. Drop it.")
+    return LanguageModel(config, source, frozen=frozen)
 
 
 def _starts_from_images(config: Config) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainloop.config.setting import setting
 from trainloop.config.task_spec import TaskSpec
-from trainloop.tasks.answers.settings import AnswerSettings, implied_metrics
+from trainloop.grading.settings import AnswerSettings, implied_metrics
 
 # Shared settings for the row formats of this task, which not every built-in task reads.
 ANSWER_SETTINGS = ("completion_field", "train_on", "long_rows", "split_prompts")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainloop.config.config import Config
 from trainloop.config.stored import run_settings
@@ -28,17 +28,13 @@ from trainloop.data.text.prompts import as_messages, named_columns
 from trainloop.data.text.tool_use import check_tool_use
 from trainloop.errors import BadRow, DropRow, UsageError
 from trainloop.export.exported import Export
+from trainloop.grading.questions import Question, question_in
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.vision.model import VisionLanguageModel
-from trainloop.tasks.answers.questions import Question, question_in
-from trainloop.tasks.base import Sums, Update
+from trainloop.tasks.base import Grader, Inference, Sums, Update
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.lm.images import open_language_model
-from trainloop.tasks.lm.settings import ImageSettings
 from trainloop.tasks.metrics import cross_entropy_metrics, cross_entropy_sums
-
-if TYPE_CHECKING:
-    from trainloop.training.inference import Inference
 
 
 class LanguageModelling(CausalTask):
@@ -52,7 +48,7 @@ class LanguageModelling(CausalTask):
         folder = config.settings()["image_folder"]
         self.image_folder = ImageFolder(folder) if folder else None
         if self.config.settings()["with_images"]:
-            self._use_images()
+            self.trains_on_stored_rows = False  # `collate` takes images that `make_examples` has asked for
 
     def encoding_key(self) -> dict[str, Any]:
         image_folder = str(self.image_folder.path) if self.image_folder else None
@@ -65,11 +61,8 @@ class LanguageModelling(CausalTask):
 
     @classmethod
     def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
-        settings = super().settings_to_evaluate(export)
         folder = run_settings(export.run_folder).get("image_folder") if export.run_folder else None
-        if folder and Path(folder).is_dir():
-            settings["image_folder"] = folder
-        return settings
+        return {"image_folder": folder} if folder and Path(folder).is_dir() else {}
 
     def encode(self, row: Row) -> Example | list[Example]:
         has_several_answers = self._takes_lists and take_first_reference(row, self.config.data)
@@ -128,29 +121,22 @@ class LanguageModelling(CausalTask):
         check_tool_use(row)
         return self.long_rows.fit_chat(self.chat, row)
 
+    def settings_for(self, train: Examples | None, tests: dict[str, Examples]) -> dict[str, Any]:
+        parts = [part for examples in (train, *tests.values()) if examples for part in examples.parts]
+        return {"with_images": True} if any(part.statistics.images for part in parts) else {}
+
     def arrange_data(self, data: Data) -> Data:
-        if data.has_images:
-            self._use_images()
         if self.config.settings()["train_tower"] and not any(part.statistics.images for part in data.train.parts):
             raise UsageError("--train-tower needs images, and no training row has one. Drop it.")
         return data
 
-    def prepare_tests(self, tests: dict[str, Examples]) -> None:
-        if any(part.statistics.images for examples in tests.values() for part in examples.parts):
-            self._use_images()
+    def grader(self, tests: dict[str, Examples]) -> Grader | None:
         if self.image_folder:
             for examples in tests.values():
                 self.image_folder.apply_to_reader(examples.parts[0].reader)
-        super().prepare_tests(tests)
+        return super().grader(tests)
 
-    def _use_images(self) -> None:
-        assert isinstance(self.language_model, VisionLanguageModel)
-        if not self.language_model.uses_images:
-            self.config = self.config.replace(with_images=True)
-            self.trains_on_stored_rows = False  # `collate` takes images that `make_examples` has asked for
-            self.language_model.use_images(self.config.own(ImageSettings).train_tower)
-
-    def make_examples(self, update: Update, inference: "Inference") -> Update:
+    def make_examples(self, update: Update, inference: Inference) -> Update:
         if isinstance(self.language_model, VisionLanguageModel) and self.language_model.uses_images:
             self.language_model.look_ahead([*update.local_examples, *update.upcoming_examples()])
         return update
@@ -181,6 +167,9 @@ class LanguageModelling(CausalTask):
             return question_in(self.chat.encode_conversation(replace(content, turns=[turn]))[0], self.language_model)
         context = content.excerpt(0, turn)
         shown = [message for message in context.messages if message["role"] != "system"]
-        prompt = "\n".join(f"{message['role']}: " * (len(shown) > 1) + message["content"] for message in shown)
+        if len(shown) == 1:
+            prompt = shown[0]["content"]
+        else:
+            prompt = "\n".join(f"{message['role']}: {message['content']}" for message in shown)
         ids = self.chat.encode_prompt(context).as_prompt()
         return Question(ids, prompt.replace(MARK, "[image] "), content.messages[turn]["content"])

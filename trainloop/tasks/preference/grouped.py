@@ -11,27 +11,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.io.files import Row
 from trainloop.data.packing import pack
 from trainloop.data.prefixes import distinct_tokens
 from trainloop.data.text.messages import json_list
+from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
 from trainloop.errors import BadRow, UsageError, abridge
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Sums
+from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.metrics import sequence_ratio
-from trainloop.tasks.preference.base import PreferenceTask
-from trainloop.tasks.preference.pairs import with_evaluation_names
+from trainloop.tasks.policy_terms import advantages, kl_estimate
+from trainloop.tasks.preference.answers import encode_answers, has_chats
+from trainloop.tasks.preference.pairs import SPLIT_SEED, with_evaluation_names
+from trainloop.tasks.preference.settings import PreferenceSettings
+from trainloop.tasks.reference import ReferenceModel
+from trainloop.tasks.shared_settings import ReferenceSettings
 
 logger = logging.getLogger(__name__)
 
+COLUMNS = ("completions", "rewards")
 _PER_TOKEN = ("mean_prob", "mean_weighted_prob", "kl")
-
-
-def advantages(rewards: list[float]) -> list[float]:
-    mean, spread = statistics.mean(rewards), statistics.pstdev(rewards)  # exact, so equal rewards give exactly 0
-    return [(reward - mean) / (spread + 1e-4) for reward in rewards]
 
 
 def token_terms(logprobs: Tensor, advantages: Tensor, reference: Tensor | None, beta: float) -> tuple[Tensor, Sums]:
@@ -39,7 +42,7 @@ def token_terms(logprobs: Tensor, advantages: Tensor, reference: Tensor | None, 
     probabilities = logprobs.exp()
     terms = {"mean_prob": probabilities, "mean_weighted_prob": advantages * probabilities}
     if reference is not None:
-        terms["kl"] = (reference - logprobs).expm1() - (reference - logprobs)
+        terms["kl"] = kl_estimate(logprobs, reference)
     return beta * terms.get("kl", 0.0) - terms["mean_weighted_prob"], terms
 
 
@@ -50,15 +53,25 @@ def pair_accuracy(scores: Tensor, advantages: Tensor) -> Tensor:
     return torch.where(tied, 0.5, (scores[:, None] > scores).float())[better].sum() / better.sum().clamp(min=1)
 
 
-class GroupedPreference(PreferenceTask):
-    answer_columns = ("completions", "rewards")
+class GroupedPreference(CausalTask):
+    split_seed = SPLIT_SEED
     trains_on_stored_rows = True
     unjudged_metrics = ("kl",)  # it only says how far the model has moved
 
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.columns = (*PROMPT_COLUMNS, *COLUMNS, *named_columns(config.data))
+        self.settings = config.own(PreferenceSettings)
+        self.beta = config.own(ReferenceSettings).kl_beta
+        self.reference = ReferenceModel(self.language_model) if self.beta else None
+
+    def uses_chat(self, data: Data) -> bool:
+        return has_chats(data)
+
     def encode(self, row: Row) -> Example:
-        if missing := [name for name in self.answer_columns if name not in row]:
+        if missing := [name for name in COLUMNS if name not in row]:
             raise BadRow(f"there is no column {missing[0]!r}; found {abridge(row) or 'none'}.")
-        completions, rewards = (json_list(row[name], name) for name in self.answer_columns)
+        completions, rewards = (json_list(row[name], name) for name in COLUMNS)
         if len(completions) != len(rewards):
             raise BadRow(f"it has {len(completions)} completions and {len(rewards)} rewards. Give one for each.")
         if len(completions) < 2:
@@ -66,8 +79,8 @@ class GroupedPreference(PreferenceTask):
         if faulty := [reward for reward in rewards if not (isinstance(reward, int | float) and abs(reward) < 1e150)]:
             raise BadRow(f"a reward is {faulty[0]!r}. Give a finite number.")
         answers = {f"completion {number}": completion for number, completion in enumerate(completions, 1)}
-        example = self.encode_answers(row, answers)
-        example.extra = {"advantages": advantages(list(map(float, rewards))), "size": len(rewards)}
+        example = encode_answers(self.language_model, row, answers)
+        example.extra = {"advantages": advantages(list(map(float, rewards)), statistics.pstdev), "size": len(rewards)}
         return example
 
     def arrange_data(self, data: Data) -> Data:
@@ -77,7 +90,7 @@ class GroupedPreference(PreferenceTask):
         num_flat = sum(int(flat.sum()) for flat in flat_by_part)
         if self.settings.drop_flat_groups:
             fate = "are left out"
-        elif self.settings.kl_beta:
+        elif self.beta:
             fate = "only feel the KL term"
         else:
             fate = "count, but are not run"
@@ -92,7 +105,7 @@ class GroupedPreference(PreferenceTask):
                 for part, flat in zip(data.train.parts, flat_by_part, strict=True)
             ]
             return Data(Examples(parts), data.tests)
-        if not self.settings.kl_beta:
+        if not self.beta:
             data.train.has_no_gradient = np.concatenate(flat_by_part)
         return data
 
@@ -112,17 +125,13 @@ class GroupedPreference(PreferenceTask):
         }
 
     def forward(self, batch: dict[str, Any]) -> Sums:
-        reference = self.reference_logprobs(batch["tokens"]) if self.settings.kl_beta else None
+        reference = self.reference.logprobs(batch["tokens"]) if self.reference else None
         scores = self.score(batch["tokens"])
-        losses, terms = token_terms(
-            scores.logprobs, batch["advantages"][scores.owners], reference, self.settings.kl_beta
-        )
+        losses, terms = token_terms(scores.logprobs, batch["advantages"][scores.owners], reference, self.beta)
         sequence_losses = scores.per_sequence(losses) * batch["weights"]
         lengths = scores.per_sequence(torch.ones_like(losses))
         sums = {"loss": sequence_losses.sum(), "labels": lengths.sum()}
         sums |= {name: term.sum() for name, term in terms.items()}
-        if scores.balancing is not None:
-            sums["aux_loss"] = (scores.balancing * batch["weights"] * lengths).sum()
         if self.training:
             return sums
         groups = batch["advantages"].split(batch["sizes"])
@@ -167,6 +176,7 @@ def _pieces(group: Example, limit: int) -> list[Example]:
     return [
         replace(
             group,
+            units=len(piece) / len(answers),  # type: ignore[arg-type]
             sequences=[answer.sequences[0] for answer in piece],
             extra=group.extra | {"advantages": [answer.extra["advantage"] for answer in piece]},
         )

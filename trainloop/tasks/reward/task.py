@@ -21,22 +21,21 @@ from trainloop.data.text.messages import Conversation
 from trainloop.data.text.prompts import PROMPT_COLUMNS, has_value, named_columns
 from trainloop.data.text.spans import PlainText
 from trainloop.errors import UsageError
+from trainloop.grading.row_metrics import Answer, Counts
 from trainloop.models.classifier.model import Classifier
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.dropout import disable_dropout
 from trainloop.models.memory.budget import Budget
-from trainloop.tasks.base import Sums
+from trainloop.tasks.base import Sums, Task
 from trainloop.tasks.classification.labels import read_number
 from trainloop.tasks.preference import pairs
 from trainloop.tasks.preference.cuts import cut_to_limits
 from trainloop.tasks.preference.rows import prompt_of, read_answers
-from trainloop.tasks.preference.settings import DropoutSettings, PreferenceSettings
-from trainloop.tasks.pretrained import PretrainedTask
-from trainloop.tasks.row_metrics import Answer, Counts
-from trainloop.tasks.sampling.settings import CompletionSettings
+from trainloop.tasks.preference.settings import PreferenceSettings
+from trainloop.tasks.shared_settings import CompletionSettings, DropoutSettings
 
 
-class RewardModelling(PretrainedTask):
+class RewardModelling(Task):
     split_seed = pairs.SPLIT_SEED
     trains_on_stored_rows = True
 
@@ -47,13 +46,8 @@ class RewardModelling(PretrainedTask):
         classifier.set_labels(["reward"], "regression")
         super().__init__(classifier.config)
         self.classifier = classifier
-        self.hidden_size = classifier.hidden_size
         self.text = PlainText(classifier.tokenizer)
         self.columns = (*PROMPT_COLUMNS, *pairs.COLUMNS, "margin", *named_columns(config.data))
-
-    @property
-    def _trained(self) -> Classifier:
-        return self.classifier
 
     @cached_property
     def chat(self) -> Chat:
@@ -88,10 +82,10 @@ class RewardModelling(PretrainedTask):
 
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
         self.is_chat = any("chat" in part.statistics.formats for part in data.train.parts)
-        budget = super().load(placement, data)
+        self.classifier.load(placement, data)
         if self.config.own(DropoutSettings).disable_dropout:
             disable_dropout(self)
-        return budget
+        return self.classifier.choose_budget(self, placement, data)
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         margins = torch.tensor([example.extra["margin"] for example in examples])
@@ -118,11 +112,14 @@ class RewardModelling(PretrainedTask):
             answers.append(Answer(row.row, row.source, "", "", "", counts=counts))
         return {"chance": answers}
 
+    def exported_parameters(self) -> list[nn.Parameter]:
+        return self.classifier.exported_parameters()
+
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         tokenizer = self.classifier.tokenizer
         if self.is_chat and not tokenizer.chat_template:
             tokenizer.chat_template = self.chat.template.default
-        super().export(weights, folder)
+        self.classifier.export(weights, folder)
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"chat": self.is_chat}

@@ -2,16 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.config.setting import setting
-from trainloop.config.task_spec import TaskSpec
+from trainloop.config.task_spec import Settings, TaskSpec
 from trainloop.errors import UsageError
 from trainloop.tasks.lm.settings import ROW_FORMAT_SETTINGS, PerplexitySettings
-
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,10 +43,10 @@ class TranslationSpec(TaskSpec):
             defaults["text_rows"] = "file"
         return defaults
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         settings = config.own(TranslationSettings)
         if settings.loss_on == "target" and settings.prompt_format in ("raw", "rawlines"):
             raise UsageError(f"--prompt-format {settings.prompt_format} has no target. Drop --loss-on target.")
 
-    def ignores(self, config: "Config") -> list[str]:
+    def ignores(self, config: Settings) -> list[str]:
         return [*super().ignores(config), "chat_template"]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples
@@ -13,19 +13,15 @@ from trainloop.data.io.files import Row
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.errors import DropRow
 from trainloop.models.fast.batch import TokenBatch
-from trainloop.models.generation import generate
 from trainloop.models.given import open_source
 from trainloop.models.language_model import LanguageModel
-from trainloop.tasks.base import Sums
+from trainloop.tasks.base import Inference, Sums
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.metrics import cross_entropy_metrics, cross_entropy_sums, overall_and_by_set
 from trainloop.tasks.translation import prompts
 from trainloop.tasks.translation.metrics import Outcome, measure
 from trainloop.tasks.translation.prompts import field
 from trainloop.tasks.translation.settings import TranslationSettings
-
-if TYPE_CHECKING:
-    from trainloop.training.inference import Inference
 
 DEFAULT_CTX_LEN = 2000
 # A new token starts as the mean of its text's pieces, and the markers' own texts differ in just one of theirs.
@@ -101,7 +97,7 @@ class Translation(CausalTask):
     def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
         return cross_entropy_metrics(sums, units)
 
-    def corpus_metrics(self, tests: dict[str, Examples], inference: "Inference") -> dict[str, Any]:
+    def corpus_metrics(self, tests: dict[str, Examples], inference: Inference) -> dict[str, Any]:
         if self.settings.prompt_format not in prompts.MARKER_FORMATS:
             return {}
         outcomes_by_set = {}
@@ -110,7 +106,7 @@ class Translation(CausalTask):
             outcomes_by_set[name] = self._identify_and_translate(rows, inference)
         return overall_and_by_set(measure, outcomes_by_set)
 
-    def _identify_and_translate(self, rows: list[Example], inference: "Inference") -> list[Outcome]:
+    def _identify_and_translate(self, rows: list[Example], inference: Inference) -> list[Outcome]:
         identify = partial(self._answer, limit=prompts.LONGEST_LANGUAGE_NAME)
         languages = inference.map_over_ranks(identify, [self._up_to(prompts.LANGUAGE, row) for row in rows])
         to_translate = [self._up_to(prompts.TARGET, row) for row in rows if "pair" in row.extra]
@@ -139,8 +135,5 @@ class Translation(CausalTask):
     def _answer(self, batch: list[list[int]], limit: int | None = None) -> list[tuple[str, bool]]:
         stops = prompts.marker_stops(self.tokenizer)
         limit = limit or self.config.run.max_new_tokens
-        with self.score.own_forward():
-            answers = generate(
-                self.score.model, batch, stops, limit, beams=self.settings.num_beams, in_step=self.score.sharded
-            )
+        answers = self.language_model.answer_ids(batch, limit, stops, beams=self.settings.num_beams)
         return [(self.tokenizer.decode(ids, skip_special_tokens=True).strip(), stopped) for ids, stopped in answers]

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from trainloop.config.objects import Objects
+from trainloop.config.user_code import find_function
 from trainloop.errors import UsageError, describe
-from trainloop.tasks.answers import scores
-from trainloop.tasks.answers.mathematics import equal_in_math
-from trainloop.tasks.answers.settings import metric_name
-from trainloop.tasks.row_metrics import Answer, Counts, RowMetric
-from trainloop.tasks.user_code import find_by_path
+from trainloop.grading import scores
+from trainloop.grading.mathematics import equal_in_math
+from trainloop.grading.row_metrics import Answer, Counts, RowMetric
+from trainloop.grading.settings import metric_name
 
 Score = Callable[[str, str], float | None]
 
@@ -27,11 +28,11 @@ SCORES: dict[str, Score] = {
 SHARE_STOPPED = RowMetric("share_stopped", lambda answer: (answer.stopped, 1))
 
 
-def find_metrics(names: list[str]) -> list[RowMetric]:
+def find_metrics(names: list[str], objects: Objects) -> list[RowMetric]:
     metrics = []
     for name in names:
         if ":" in name:
-            metrics.append(_against_any_reference(_users_metric(name)))
+            metrics.append(_against_any_reference(_users_metric(name, objects)))
         elif name == "chrf":
             metrics.append(chrf())
         else:
@@ -75,10 +76,8 @@ def chrf() -> RowMetric:
     return RowMetric("chrf", count, of_sums)
 
 
-def _users_metric(path: str) -> RowMetric:
-    name, function = metric_name(path), find_by_path(path, "--metrics", "metric")
-    if not callable(function):
-        raise UsageError(f"{path.rpartition(':')[0]} has no function called {name}. Check --metrics.")
+def _users_metric(path: str, objects: Objects) -> RowMetric:
+    name, function = metric_name(path), find_function(path, "--metrics", "metric", objects)
     parameters = list(inspect.signature(function).parameters)
     # Given a string, a function that was written for lists would quietly score its letters.
     takes_lists = bool(parameters) and parameters[0].endswith("s")

@@ -3,18 +3,13 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING
 
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Tokens
 from trainloop.data.io.files import Row
+from trainloop.grading.row_metrics import Answer, RowMetric
+from trainloop.grading.texts import as_said, final_answer
 from trainloop.models.language_model import LanguageModel
-from trainloop.tasks.answers.texts import as_said, final_answer
-from trainloop.tasks.row_metrics import Answer, RowMetric
-
-if TYPE_CHECKING:
-    from trainloop.training.inference import Inference
 
 logger = logging.getLogger(__name__)
 
@@ -60,8 +55,8 @@ class Questions:
         if too_long:
             logger.warning("%s: %d prompts fill --ctx-len %d, and are not answered.", part.name, too_long, ctx_len)
 
-    def answer(self, model: LanguageModel, max_new_tokens: int, inference: "Inference") -> list[Answer]:
-        results = inference.map_over_ranks(partial(model.answer_ids, max_new_tokens=max_new_tokens), self.ids)
+    def answered(self, model: LanguageModel, results: list[tuple[list[int], bool]]) -> list[Answer]:
+        """`results` are the model's, for `self.ids`."""
         answers = []
         for answer, prompt, (ids, stopped) in zip(self.unanswered, self.ids, results, strict=True):
             reference, generated = final_answer(answer.reference), final_answer(as_said(model, prompt, ids))

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from accelerate.utils import send_to_device
 
-from trainloop.config.earlier import EARLIER_DEFAULTS, is_earlier
 from trainloop.config.flags import config_from_dict
+from trainloop.config.migrations import EARLIER_DEFAULTS, is_earlier
 from trainloop.data.io.files import Row
 from trainloop.data.text.formats import Completion
 from trainloop.data.text.messages import Conversation
@@ -23,7 +23,7 @@ LONGEST_READ = 8192  # tokens, unless it was trained on more or has fewer positi
 _HOW_IT_READS = ("ctx_len", "max_prompt_length", "max_completion_length", "chat_template_kwargs", "chat_date")
 
 
-class Judge:
+class RewardModel:
     """It reads a prompt with its own tokenizer and chat template. Each rank holds all of it."""
 
     def __init__(self, name: str, trust_remote_code: bool, cache_dir: str | None, cuts_prompts: bool = False) -> None:
@@ -31,7 +31,7 @@ class Judge:
         trained = self.export.settings
         settings = {key: trained.get(key) for key in (*_HOW_IT_READS, "system_prompt")}
         settings |= {"task": "reward", "model_name": self.export.base_name, "cache_dir": cache_dir}
-        settings |= {"train_path": "unused", "output_dir": "unused", "trust_remote_code": trust_remote_code}
+        settings |= {"trust_remote_code": trust_remote_code}
         earlier_limit = EARLIER_DEFAULTS["max_prompt_length"]
         if cuts_prompts:
             settings["max_prompt_length"] = settings["max_prompt_length"] or earlier_limit
@@ -39,20 +39,21 @@ class Judge:
             settings["max_prompt_length"] = None
         if self.export.adapter or trained.get("task", "reward") != "reward":
             raise UsageError(f"--reward {name} is no whole reward model. Train one with --task reward.")
-        self.task = RewardModelling(config_from_dict(settings))
-        if len(self.task.classifier.stored_labels or []) != 1:
+        self.task = RewardModelling(config_from_dict(settings, required=()))
+        self.classifier = self.task.classifier
+        if len(self.classifier.stored_labels or []) != 1:
             raise UsageError(f"--reward {name} has no head with one score. Train it with --task reward.")
-        self.reads_chats = self.export.record.get("chat", bool(self.task.classifier.tokenizer.chat_template))
+        self.reads_chats = self.export.record.get("chat", bool(self.classifier.tokenizer.chat_template))
         if not cuts_prompts:  # GRPO's rows may be longer than those that it was trained on
-            classifier = self.task.classifier
+            classifier = self.classifier
             classifier.ctx_len = max(classifier.ctx_len, classifier.source.context_length(None, LONGEST_READ))
         self._setup: DeviceSetup | None = None
         self.has_warned = False
 
     def load(self, device: torch.device, precision: str) -> None:
         self._setup = DeviceSetup(device, precision)
-        self.task.classifier.frozen = True
-        self.task.classifier.load(self._setup, data=None)
+        self.classifier.frozen = True
+        self.classifier.load(self._setup, data=None)
         self.task.to(device).eval()
 
     @torch.no_grad()
@@ -66,7 +67,7 @@ class Judge:
         except DropRow:  # a score for part of the prompt would be a guess
             self.warn_of_long_prompts()
             return [None] * len(texts)
-        logits = self.task.classifier.logits
+        logits = self.classifier.logits
         with self._setup.autocast():
             return logits(send_to_device(logits.collate(sequences), self._setup.device))[:, 0].tolist()
 
@@ -76,7 +77,7 @@ class Judge:
                 "The reward model %s reads %d tokens, and gives no reward where a prompt fills those. "
                 "Shorten such prompts, or use a reward model with a longer context.",
                 self.export.name,
-                self.task.classifier.ctx_len,
+                self.classifier.ctx_len,
             )
         self.has_warned = True
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import regex
 
-from trainloop.tasks.answers.numbers import final_number
+from trainloop.grading.numbers import final_number
 
 # A number keeps its sign, unless that joins two words, and whatever stands between its digits.
 _NUMBER = r"(?:(?<![\w)])-)?(?:(?<![\w.])\.)?\d+(?:[.,:/]\d+)*"

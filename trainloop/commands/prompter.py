@@ -1,4 +1,4 @@
-"""Answers prompts in the format that a model was trained on, for `trainloop generate`."""
+"""Puts prompts to a model in the format that it was trained on, for `trainloop generate`."""
 
 import json
 import sys
@@ -11,54 +11,61 @@ import torch
 import transformers
 
 from trainloop.commands.rows import read_all
-from trainloop.config.groups import DataSettings
-from trainloop.data.cache import cache_root
+from trainloop.config.flags import config_from_dict
+from trainloop.data.example import PromptIds
 from trainloop.data.images.in_rows import IMAGES, MARK
 from trainloop.data.io.files import Row
 from trainloop.data.io.readers import Reader
-from trainloop.data.text.chat import Chat
 from trainloop.data.text.formats import COLUMNS, read_prompt
 from trainloop.data.text.messages import Conversation
 from trainloop.data.text.prompts import as_messages, make_conversation, named_columns, named_prompt
-from trainloop.data.text.spans import PlainText
 from trainloop.errors import BadRow, UsageError
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.generation import generate, stop_tokens
-from trainloop.models.towers import has_tower, tower_names
-from trainloop.models.vision.generation import generate_with_images
-from trainloop.models.vision.processor import ImageProcessor
+from trainloop.models.language_model import LanguageModel
+from trainloop.models.vision.model import VisionLanguageModel
 from trainloop.parallel.devices import choose_device, fastest_precision
 from trainloop.parallel.environment import Position
+from trainloop.tasks.lm.images import open_language_model
 
 T = TypeVar("T")
 
 
-class Speaker:
+class Prompter:
     def __init__(self, export: Export, options: dict[str, Any]) -> None:
         self.export, self.options = export, options
-        device = choose_device(Position())
-        in_bf16 = device.type == "cuda" and fastest_precision(device) == "bf16"
-        in_4bit = options["load_in_4bit"]
-        if in_4bit is None:  # the adapter has learned on the rounded weights, and the others may not fit
-            in_4bit = export.adapter is not None and export.settings.get("load_in_4bit", False)
-        self.eyes = _eyes(export, options)
-        self.model, self.tokenizer = export.load(DeviceSetup(device, "bf16" if in_bf16 else "no"), in_4bit)
+        self.model = _open(export, options)
+        self.tokenizer = self.model.tokenizer
         if options["format"]:
             is_chat = options["format"] == "chat"
         else:
             is_chat = self.export.record.get("chat", bool(self.tokenizer.chat_template))
         if options["system"] and not is_chat:
             raise UsageError("--system needs a chat model, and this one was trained on plain text. Add --format chat.")
-        self.settings = _row_settings(export.settings, options, is_chat)
-        self.chat = None
-        if is_chat:
-            self.chat = Chat(self.tokenizer, self.settings.chat_template_kwargs, self.settings.chat_date, self.eyes)
-        self.text = PlainText(self.tokenizer)
-        ends_of_turn = self.chat.stop_ids if self.chat else []
-        self.stop = stop_tokens(self.model.generation_config, *ends_of_turn, self.tokenizer.eos_token_id)
+        self.model.is_chat = is_chat
+        self.settings = replace(self.model.config.data, chat=is_chat)
+        self.chat = self.model.chat if is_chat else None
+        self.text = self.model.text
+        self.stop: list[int] | None = None  # the model's own
         self._warned: set[str] = set()
-        torch.manual_seed(options["seed"])
+        self._setup: DeviceSetup | None = None
+
+    def _load(self, prompts: list[list[int]]) -> DeviceSetup:
+        """Once the first prompts are known to be in order, and whether they need the vision tower."""
+        if self._setup is None:
+            model = self.model
+            has_images = any(isinstance(prompt, PromptIds) and prompt.images for prompt in prompts)
+            if has_images and isinstance(model, VisionLanguageModel) and not model.uses_images:
+                model.use_images(trains_tower=False)
+            device = choose_device(Position())
+            in_bf16 = device.type == "cuda" and fastest_precision(device) == "bf16"
+            self._setup = DeviceSetup(device, "bf16" if in_bf16 else "no")
+            model.load(self._setup, data=None)
+            model.to(device).eval()
+            if self.export.adapter and (file := self.export.folder / "generation_config.json").is_file():
+                model.transformer.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
+            torch.manual_seed(self.options["seed"])
+        return self._setup
 
     def fill_template(self, text: str) -> str:
         """A prompt that comes without columns takes the place of the template's, if that has only one."""
@@ -96,12 +103,10 @@ class Speaker:
     def answer(self, prompts: list[list[int]], limit: int | None = None) -> list[dict[str, Any]]:
         options = self.options
         beams = options["num_beams"] or self.export.settings.get("num_beams") or 1
-        how: dict[str, Any] = {"stop": self.stop, "max_new_tokens": limit or options["max_new_tokens"]}
-        how |= {"temperature": options["temperature"], "beams": beams}
-        if self.eyes:
-            answers = generate_with_images(self.model, self.eyes, prompts, **how)
-        else:
-            answers = generate(self.model, prompts, **how)
+        with self._load(prompts).autocast():
+            answers = self.model.answer_ids(
+                prompts, limit or options["max_new_tokens"], self.stop, temperature=options["temperature"], beams=beams
+            )
         return [{"answer": self.decode(ids), "stopped": stopped} for ids, stopped in answers]
 
     def decode(self, ids: list[int]) -> str:
@@ -150,7 +155,9 @@ class Speaker:
                 return prompt, self.encode(prompt, [])
             return list(map(_printable, prompt.messages)), self._encode_chat(prompt)
 
-        for batch in self.read_in_batches(spec, [*COLUMNS, *columns], read):
+        batches = self.read_in_batches(spec, [*COLUMNS, *columns], read)
+        self._load([ids for batch in batches for _, ids in batch])
+        for batch in batches:
             for (prompt, _), result in zip(batch, self.answer([ids for _, ids in batch]), strict=True):
                 print(json.dumps({"prompt": prompt} | result, ensure_ascii=False), flush=True)
 
@@ -161,16 +168,29 @@ class Speaker:
         return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def _eyes(export: Export, options: dict[str, Any]) -> ImageProcessor | None:
-    """It has the export load its tower too. An adapter for the text part alone does not fit the whole model."""
-    source, with_images = export.source, export.settings.get("with_images")
-    is_for_text_part = export.adapter and not (with_images or tower_names(source.skeleton()))
-    if not has_tower(source.config) or is_for_text_part:
-        if options["image"]:
-            raise UsageError(f"--image needs a model that sees, and {export.name} reads only text.")
-        return None
-    source.auto_class = transformers.AutoModelForImageTextToText
-    return ImageProcessor(source, export.settings.get("processor_kwargs"), cache_root(None))
+def _open(export: Export, options: dict[str, Any]) -> LanguageModel:
+    """With the settings that built its prompts in training, unless a flag says otherwise. No weights are read."""
+    trained = export.settings
+    columns = options if options["prompt_field"] or options["prompt_template"] else trained
+    in_4bit = options["load_in_4bit"]
+    if in_4bit is None:  # the adapter has learned on the rounded weights, and the others may not fit
+        in_4bit = export.adapter is not None and trained.get("load_in_4bit", False)
+    system_prompt = trained.get("system_prompt") if options["system"] is None else options["system"]
+    settings = {
+        **export.settings_to_load(),
+        **{name: trained.get(name) for name in ("chat_date", "processor_kwargs", "with_images")},
+        "trust_remote_code": export.trust_remote_code,
+        "load_in_4bit": in_4bit,
+        "ctx_len": 0,
+        "prompt_field": columns.get("prompt_field"),
+        "prompt_template": columns.get("prompt_template"),
+        "system_prompt": system_prompt or None,
+        "chat_template_kwargs": (trained.get("chat_template_kwargs") or {}) | (options["chat_template_kwargs"] or {}),
+    }
+    model = open_language_model(config_from_dict(settings, required=()), frozen=export.adapter is None)
+    if options["image"] and not isinstance(model, VisionLanguageModel):
+        raise UsageError(f"--image needs a vision-language model, and {export.name} reads only text.")
+    return model
 
 
 def _printable(message: dict[str, Any]) -> dict[str, Any]:
@@ -178,17 +198,3 @@ def _printable(message: dict[str, Any]) -> dict[str, Any]:
         return message
     names = [str(image) if isinstance(image, Path) else "(in the row)" for image in message[IMAGES]]
     return message | {"content": message["content"].replace(MARK, "<image>"), IMAGES: names}
-
-
-def _row_settings(trained: dict[str, Any], options: dict[str, Any], is_chat: bool) -> DataSettings:
-    """How prompts were built in training, unless a flag says otherwise."""
-    columns = options if options["prompt_field"] or options["prompt_template"] else trained
-    return DataSettings(
-        train_path=[],
-        prompt_field=columns.get("prompt_field"),
-        prompt_template=columns.get("prompt_template"),
-        chat=is_chat,
-        system_prompt=trained.get("system_prompt") if options["system"] is None else options["system"],
-        chat_template_kwargs=(trained.get("chat_template_kwargs") or {}) | (options["chat_template_kwargs"] or {}),
-        chat_date=trained.get("chat_date"),
-    )

@@ -1,27 +1,27 @@
 """Imports a class or a function that a flag names, as `module:name` or `path/to/file.py:name`."""
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
+from trainloop.config.objects import GIVEN_FUNCTION, Objects
 from trainloop.errors import UsageError
-from trainloop.tasks.base import Task
 
 
-def find_task(class_path: str) -> type[Task]:
-    """`class_path` is `module:Class` or `path/to/file.py:Class`."""
-    location, _, class_name = class_path.rpartition(":")
-    found = find_by_path(class_path, "--task", "task")
-    if not (isinstance(found, type) and issubclass(found, Task)):
-        raise UsageError(f"{location} has no subclass of trainloop.Task called {class_name}. Check --task.")
-    if hasattr(found, "accumulate_gradients"):
+def find_function(path: str, flag: str, kind: str, objects: Objects) -> Callable[..., Any]:
+    """One from a file or a module, or one that `trainloop.train` was given."""
+    location, _, name = path.rpartition(":")
+    if location == GIVEN_FUNCTION and name not in (objects.functions or {}):
         raise UsageError(
-            f"{class_name} defines accumulate_gradients, which the loop never calls. "
-            "Move its work into prepare_step, after_backward or after_micro_batches; docs/python.md shows how."
+            f"These settings come from a run that got {name} as a function. Pass it to trainloop.train again."
         )
-    return found
+    function = (objects.functions or {})[name] if location == GIVEN_FUNCTION else find_by_path(path, flag, kind)
+    if not callable(function):
+        raise UsageError(f"{location} has no function called {name}. Check {flag}.")
+    return function
 
 
 def find_by_path(path: str, flag: str, kind: str) -> Any:

@@ -1,11 +1,14 @@
 """The reference model: a frozen copy or, where that is the same thing, the trained model with its adapter off."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from trainloop import compat
+from trainloop.config.stored import run_settings
+from trainloop.data.dataset import Data
 from trainloop.errors import UsageError
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
@@ -17,16 +20,22 @@ from trainloop.models.lora.adapter import Lora, read_lora_options
 from trainloop.models.lora.saved import WEIGHTS, SavedAdapter
 from trainloop.models.quantisation import four_bit_options
 from trainloop.models.tokens import add_token_rows, grow_embeddings
+from trainloop.tasks.shared_settings import ReferenceSettings
 
 LOCAL_FOLDER = "a local folder"  # an export names no local path
 
 
 class ReferenceModel(nn.Module):
-    """It holds weights only if it is a copy."""
+    """Keep it as an attribute of a CausalTask, which then loads it. It holds weights only if it is a copy."""
 
-    def __init__(self, policy: LanguageModel, name: str | None) -> None:
-        """`name` is that of a model or an adapter. Without one, the reference is the policy's base model."""
+    policy: LanguageModel
+
+    def __init__(self, policy: LanguageModel) -> None:
+        """It is --reference-model or, without that, the policy as it starts."""
         super().__init__()
+        vars(self)["policy"] = policy  # not as a submodule, or the task would hold it twice
+        settings = policy.config.own(ReferenceSettings)
+        name = settings.reference_model
         if name == LOCAL_FOLDER:
             raise UsageError(
                 "This model's reference was a local folder: the model or the --init-adapter that its run started "
@@ -44,12 +53,10 @@ class ReferenceModel(nn.Module):
             same_tokens = self.source.tokenizer().get_vocab().items() <= policy.tokenizer.get_vocab().items()
             if not same_tokens or self.source.config.model_type != policy.source.config.model_type:
                 raise UsageError("--reference-model must have the architecture and the tokenizer of --model-name.")
+        elif policy.init_adapter and settings.reference_has_adapter:
+            self.source, self.adapter = policy.source, policy.init_adapter
         elif not can_switch_off:
             self.source = policy.source
-
-    def include_init_adapter(self, policy: LanguageModel) -> None:
-        if policy.init_adapter:
-            self.source, self.adapter = policy.source, policy.init_adapter
 
     @property
     def name(self) -> str | None:
@@ -57,9 +64,17 @@ class ReferenceModel(nn.Module):
             return None
         return LOCAL_FOLDER if self.adapter or self.source.is_local else self.source.name
 
-    def load(self, policy: LanguageModel, setup: DeviceSetup) -> None:
+    def planned_parameters(self, setup: DeviceSetup, data: Data | None) -> list[nn.Parameter]:
+        shares_frozen_weights = self.adapter is not None and self.adapter is self.policy.init_adapter
+        if self.source is None or shares_frozen_weights:
+            return []
+        dtype = setup.weight_dtype(frozen=self.policy.lora is not None)
+        return list(self.source.skeleton().to(dtype).requires_grad_(False).parameters())
+
+    def load(self, setup: DeviceSetup) -> None:
         if self.source is None:
             return
+        policy = self.policy
         lora = _plan_adapter(self.adapter, self.source, policy) if self.adapter else None
         with setup.loading():
             options = four_bit_options(setup) if lora and policy.config.model.load_in_4bit else {}
@@ -73,8 +88,9 @@ class ReferenceModel(nn.Module):
                 self.fingerprint += file_checksum(self.adapter.folder / WEIGHTS)
         self.model: Any = model.requires_grad_(False)
 
-    def follow(self, policy: LanguageModel, setup: DeviceSetup) -> None:
+    def follow_policy(self, setup: DeviceSetup) -> None:
         """Call it once both are loaded. They then take the same batches."""
+        policy = self.policy
         if self.source is None:
             return
         if self.adapter and self.adapter is policy.init_adapter and not setup.sharded:
@@ -92,11 +108,28 @@ class ReferenceModel(nn.Module):
         return super().train(False)
 
     @torch.no_grad()
-    def logprobs(self, policy: LanguageModel, tokens: list[TokenBatch]) -> Tensor:
+    def logprobs(self, tokens: list[TokenBatch]) -> Tensor:
+        """For each label, as the policy's `score(tokens).logprobs`."""
+        tokens = [replace(batch, balancing_weights=None) for batch in tokens]
         if self.source is not None:
             return self.score(tokens).logprobs
-        with compat.adapter_switched_off(policy.model):
-            return policy.score(tokens).logprobs
+        with compat.adapter_switched_off(self.policy.model):
+            return self.policy.score(tokens).logprobs
+
+
+def references_of(task: nn.Module) -> list[ReferenceModel]:
+    return [child for child in task.children() if isinstance(child, ReferenceModel)]
+
+
+def reference_to_evaluate(export: Export) -> dict[str, Any]:
+    """The settings that give an export its run's reference. The export itself is then the --init-adapter."""
+    reference = export.record.get("reference_model")
+    if reference is None and export.record and not export.adapter:  # merged, so there is no adapter to switch off
+        reference = LOCAL_FOLDER if export.record.get("base_model_is_local") else export.record.get("base_model")
+    if reference == LOCAL_FOLDER and export.run_folder:
+        run = run_settings(export.run_folder)
+        reference = run.get("reference_model") or run.get("init_adapter") or run.get("model_name") or reference
+    return {"reference_has_adapter": False} | ({"reference_model": reference} if reference else {})
 
 
 def _plan_adapter(adapter: SavedAdapter, source: Source, policy: LanguageModel) -> Lora:

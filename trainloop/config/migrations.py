@@ -1,0 +1,90 @@
+"""Every migration of stored runs: what earlier versions called things, and what they did unasked."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trainloop.config.files import find_lora_config, read_json_object
+from trainloop.config.groups import ModelSettings
+
+# Their config.yaml holds these for every task, also for one that does not take the setting.
+EARLIER_DEFAULTS = {"max_prompt_length": 512, "similarity": "dot"}
+# A resumed run keeps its checkpoint's value of these, unless the user gives another.
+KEPT_ON_RESUME = (
+    *("max_prompt_length", "split_prompts", "split_by", "keep_seen_test_rows", "test_sample", "warmup_steps"),
+    *("pooling", "similarity", "disable_dropout", "ctx_len", "train_unlearned_tokens", "label_names"),
+    *("cut_judged_prompts", "reference_has_adapter"),
+)
+# Checkpoint format 1. Its tensors are whole, and need no migration.
+_ENTRIES = {
+    "training data": "training_data",
+    "test data": "test_data",
+    "the task": "task",
+    "the base model": "base_model",
+    "the list of added tokens": "added_tokens",
+    "the encoder": "encoder",
+    "the reference model": "reference_model",
+    "the corpus": "corpus",
+    "Adam's betas and eps": "adam_constants",
+    "DeepSpeed's own schedule": "deepspeed_schedule",
+}
+_TASKS_BY_CLASS = {
+    "LanguageModelling": "lm",
+    "Translation": "translation",
+    "GroupedPreference": "grouped-preference",
+    "DirectPreference": "dpo",
+    "LinkPrediction": "link-prediction",
+    "ContextToLora": "context-to-lora",
+}
+
+
+def is_earlier(saved: Mapping[str, Any]) -> bool:
+    return bool(saved) and "split_by" not in saved
+
+
+def ignored_then(saved: Mapping[str, Any]) -> set[str]:
+    """Settings that the run's config.yaml holds, although its version did not follow them."""
+    return {"disable_dropout"} if "pooling" in saved and "disable_dropout" not in saved else set()
+
+
+def with_implied_settings(saved: Mapping[str, Any], long_rows: str | None = None) -> dict[str, Any]:
+    """A checkpoint's settings, with those that name what its version did. It did not store `long_rows`."""
+    if not is_earlier(saved):
+        return dict(saved)
+    implied: dict[str, Any] = {"split_by": "row", "keep_seen_test_rows": True, "test_sample": "first"}
+    implied |= {"train_unlearned_tokens": False, "split_prompts": long_rows == "split", "cut_judged_prompts": True}
+    if "pooling" in saved:  # link prediction
+        implied |= {"disable_dropout": False, "ctx_len": 32}
+    return implied | dict(saved)
+
+
+def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    """With today's entries and names."""
+    implied = {"reference_has_adapter": manifest.get("task", {}).get("reference_has_adapter", False)}
+    has_a_reference = "kl_beta" in manifest["settings"]
+    manifest = {"optimizer": {"name": "adamw", "state": ["exp_avg", "exp_avg_sq"]}} | manifest
+    if has_a_reference:
+        manifest["settings"] = implied | manifest["settings"]
+    return _from_format_1(manifest) if manifest["format_version"] == 1 else manifest
+
+
+def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    data = {_ENTRIES.get(name, name): value for name, value in manifest["data"].items()}
+    identity = {_ENTRIES.get(name, name): value for name, value in manifest["identity"].items()}
+    if isinstance(task := identity.get("task"), str) and task in _TASKS_BY_CLASS:
+        identity |= {"task": _TASKS_BY_CLASS[task], "task_class": task}  # a user's task may have had that name
+    return manifest | {"data": data, "identity": identity}
+
+
+def saved_dropout(model: ModelSettings, saved_settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A run keeps the LoRA dropout that it began with, unless its file names one. Earlier presets had one."""
+    saved, given = saved_settings.get("lora_config") or {}, model.lora_config
+    if "lora_dropout" not in saved or not model.lora or model.init_adapter or isinstance(given, dict):
+        return {}
+    options = read_json_object(find_lora_config(given))
+    if "lora_dropout" in options:
+        return {}
+    if given is not None:
+        return {"lora_config": options | {"lora_dropout": saved["lora_dropout"]}}
+    # A bare --lora is fitted to the model, and a task may have a default of its own.
+    began_alike = saved.keys() - options.keys() <= {"lora_dropout", "exclude_modules"} and saved | options == saved
+    return {"lora_config": saved} if began_alike else {}

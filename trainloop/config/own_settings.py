@@ -1,0 +1,57 @@
+"""The flags that a user's task declares, as the dataclass `own_settings`. They are stored in --task-options."""
+
+from collections.abc import Iterable
+from dataclasses import MISSING, Field, fields, is_dataclass
+from typing import Any, get_type_hints
+
+from trainloop.config.config import Config
+from trainloop.config.groups import SHARED_GROUPS
+from trainloop.config.objects import Objects
+from trainloop.config.setting import flag, names_in
+from trainloop.config.tasks import TASKS, spec_of
+from trainloop.config.user_code import find_by_path
+from trainloop.errors import UsageError
+
+
+def declared_fields(task: str, names: Iterable[str]) -> dict[str, Field[Any]]:
+    """Importing the task takes seconds, so it happens only if one of these `names` may be its own."""
+    if task in TASKS or set(names) <= _our_names(task):
+        return {}
+    declared = _fields_of(getattr(find_by_path(task, "--task", "task"), "own_settings", None))
+    _refuse_taken(declared, task)
+    return declared
+
+
+def _our_names(task: str) -> set[str]:
+    return {"config", *names_in(*SHARED_GROUPS.values(), *spec_of(task).groups, Objects)}
+
+
+def _refuse_taken(names: Iterable[str], task: str) -> None:
+    if taken := sorted(_our_names(task).intersection(names)):
+        raise UsageError(
+            f"The task declares {flag(taken[0])}, which is a flag of trainloop's. Read that, or rename it."
+        )
+
+
+def with_declared_defaults(config: Config, own_settings: type | None) -> Config:
+    """They are stored too, so that a resume notices if one has changed."""
+    if own_settings is None:
+        return config
+    _refuse_taken(_fields_of(own_settings), config.model.task)
+    declared, given = _fields_of(own_settings), config.model.task_options or {}
+    for name, field in declared.items():
+        if name not in given and field.default is MISSING and field.default_factory is MISSING:
+            raise UsageError(f"Missing {flag(name)}, which the task needs.")
+    values = own_settings(**{name: given[name] for name in declared if name in given})
+    return config.replace(task_options=given | vars(values))
+
+
+def _fields_of(own_settings: Any) -> dict[str, Field[Any]]:
+    if own_settings is None:
+        return {}
+    if not is_dataclass(own_settings):
+        raise UsageError("The task's own_settings is no dataclass. Put @dataclass before that class.")
+    types = get_type_hints(own_settings)
+    for field in fields(own_settings):
+        field.type = types[field.name]  # under `from __future__ import annotations` it is a string
+    return {field.name: field for field in fields(own_settings)}

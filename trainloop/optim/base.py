@@ -1,0 +1,52 @@
+"""What the engines, the checkpoint and the memory plan need to know of an optimiser."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainloop.config.groups import OptimizerSettings
+from trainloop.models.device_setup import full_shape
+
+
+class OptimizerSpec(ABC):
+    name: str
+    state_names: tuple[str, ...]  # the tensors that it keeps for each parameter, in that parameter's shape
+    state_bytes: int  # what those take for one trained number
+
+    def __init__(self, settings: OptimizerSettings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def build(self, model: nn.Module) -> torch.optim.Optimizer: ...
+
+    def identity(self) -> dict[str, Any]:
+        """What a resume must find unchanged."""
+        return {}
+
+    def step_unless(self, optimizer: Any, skip: Tensor) -> None:
+        if not skip:
+            optimizer.step()
+
+    def set_step_count(self, states: Iterable[dict[str, Any]], applied_updates: int) -> None:
+        """On a resume, for an optimiser that counts its steps."""
+        for state in states:
+            if isinstance(state.get("step"), Tensor):
+                state["step"].fill_(applied_updates)
+            elif "step" in state:
+                state["step"] = applied_updates
+
+
+def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    """Biases and norms are not decayed, nor are the parameters that a module names in `undecayed`."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    exempt = {parameter for parameter in trained if len(full_shape(parameter)) <= 1}
+    for module in model.modules():
+        exempt.update(getattr(module, name) for name in getattr(module, "undecayed", ()))
+    groups = [
+        {"params": [parameter for parameter in trained if parameter not in exempt], "weight_decay": weight_decay},
+        {"params": [parameter for parameter in trained if parameter in exempt], "weight_decay": 0.0},
+    ]
+    return [group for group in groups if group["params"]]

@@ -1,0 +1,51 @@
+"""What the two preference objectives share: a row is a prompt with several answers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from trainloop.data.dataset import Data
+from trainloop.data.example import Example, Tokens
+from trainloop.data.io.files import Row
+from trainloop.data.text.chat import Chat
+from trainloop.data.text.marks import drop_if_unwanted
+from trainloop.data.text.messages import Conversation
+from trainloop.data.text.prompts import named_columns
+from trainloop.errors import BadRow
+from trainloop.models.language_model import LanguageModel
+from trainloop.tasks.preference.cuts import cut_to_limits
+from trainloop.tasks.preference.rows import prompt_of, read_answers
+from trainloop.tasks.preference.settings import PreferenceSettings
+from trainloop.tasks.shared_settings import CompletionSettings
+
+
+def encode_reply(chat: Chat, conversation: Conversation) -> Tokens:
+    sequence, *others = chat.encode_conversation(conversation)
+    if others:
+        raise BadRow("the chat template rewrites earlier turns of this answer. Keep one assistant turn in it.")
+    return sequence
+
+
+def encode_answers(
+    model: LanguageModel,
+    row: Row,
+    answers: dict[str, Any],
+    encode_chat: Callable[[Chat, Conversation], Tokens] = encode_reply,
+) -> Example:
+    """One sequence for each answer, in order."""
+    config, sequences = model.config, []
+    replies = read_answers(row, answers, config.data)
+    for answer in replies:
+        if isinstance(answer, Conversation):
+            row_format = "chat"
+            sequences.append(encode_chat(model.chat, answer))
+        else:
+            row_format = "text"
+            sequences.append(model.text.encode(answer.prompt, answer.completion))
+    drop_if_unwanted(row, has_answer=False, other_uses=named_columns(config.data))
+    limits = config.own(PreferenceSettings).max_prompt_length, config.own(CompletionSettings).max_completion_length
+    sequences, notes = cut_to_limits(sequences, *limits, model.ctx_len, model.text.opening_ids)
+    return Example(sequences, 1, format=row_format, notes=notes, given=prompt_of(replies[0], config.data))
+
+
+def has_chats(data: Data) -> bool:
+    return any("chat" in part.statistics.formats for part in data.train.parts)

@@ -1,1 +1,0 @@
-"""What the tasks that train on the model's own answers share."""

@@ -1,0 +1,41 @@
+"""Settings that several tasks have."""
+
+from dataclasses import dataclass
+
+from trainloop.config.setting import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionSettings:
+    """Preferences, --task grpo and --task distill"""
+
+    max_completion_length: int = setting(1024, "Longer answers are cut at their end.", minimum=1, encodes=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingSettings:
+    """--task grpo and --task distill"""
+
+    temperature: float = setting(1.0, "At which the model's own answers are sampled.", minimum=0.01, shapes_run=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceSettings:
+    """Tasks with a reference model: preferences, --task grpo, and your own"""
+
+    kl_beta: float = setting(
+        0.0, "The pull towards the reference model; 0.1 for dpo.", minimum=0, shapes_run=True, defines_score=True
+    )
+    reference_model: str | None = setting(
+        None, "A model or an adapter. Default: where the run starts, with any --init-adapter.", names_model=True
+    )
+    reference_has_adapter: bool = setting(
+        True, "Whether the default reference includes --init-adapter.", shapes_run=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DropoutSettings:
+    """Preferences, --task grpo, classification and link-prediction"""
+
+    disable_dropout: bool = setting(True, "Switch off all dropout, LoRA's too.", shapes_run=True)

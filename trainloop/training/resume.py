@@ -1,0 +1,25 @@
+"""Puts a checkpoint's weights and optimiser state into a run that is set up."""
+
+import logging
+
+from trainloop.checkpoint.format import Manifest
+from trainloop.tasks.base import Update
+from trainloop.training.loop import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def restore(trainer: Trainer, manifest: Manifest) -> None:
+    trainer.checkpointer.restore_weights(manifest, trainer.state)
+    _create_optimizer_state(trainer)
+    trainer.checkpointer.restore_optimizer(manifest, trainer.state)
+    logger.info("Resuming after step %d.", trainer.state.step)
+
+
+def _create_optimizer_state(trainer: Trainer) -> None:
+    """To be written into. Optimisers make it at their first step, so take one without rows, at rate 0."""
+    trainer.compute_gradients(Update(step=0, local_examples=[], global_num_rows=1, global_num_targets=1))
+    trainer.engine.reduce_gradients()
+    trainer.engine.clip_gradients()
+    trainer.engine.step(0.0)
+    trainer.timer.collect()
