@@ -27,7 +27,7 @@ PACKAGES = {
     "common": [
         *("datasets", "dill", "multiprocess", "xxhash"),
         *("jsonargparse", "plotly", "narwhals", "peft", "trl", "liger-kernel", "torchao"),
-        *("json-stream", "json-stream-rs-tokenizer", "xopen", "backports.zstd", "isal", "zlib-ng"),
+        *("xopen", "backports.zstd", "isal", "zlib-ng"),
         # DeepSpeed's dependencies
         *("hjson", "einops", "py-cpuinfo", "pydantic", "pydantic-core"),
         *("annotated-types", "typing-inspection", "typing-extensions"),

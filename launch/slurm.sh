@@ -13,6 +13,18 @@
 #SBATCH --signal=USR1@600
 set -uo pipefail
 
+is_stopped() {
+  python -c '
+import sys
+from pathlib import Path
+from trainloop.config.flags import parse_config
+sys.exit(not Path(parse_config(sys.argv[1:]).run.output_dir, "STOP").expanduser().exists())' "$@"
+}
+
+if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ] && is_stopped "$@"; then  # while it waited in the queue
+  exit 75
+fi
+
 # srun starts the ranks itself, so no launcher stands between them and the signal.
 # --resume starts from step 0 the first time, so the same line serves every requeue.
 # Once one rank has ended, the rest get two minutes. Killing them at once would turn their status 75 into 137.
@@ -26,13 +38,7 @@ while kill -0 "$step" 2>/dev/null; do  # a trapped signal ends `wait` early
   status=$?
 done
 
-if [ "$status" -eq 75 ]; then  # saved, and not finished
-  output_dir=$(python -c '
-import os, sys
-from trainloop.config.flags import parse_config
-print(os.path.expanduser(parse_config(sys.argv[1:]).run.output_dir))' "$@")
-  if [ ! -e "$output_dir/STOP" ]; then
-    scontrol requeue "$SLURM_JOB_ID"
-  fi
+if [ "$status" -eq 75 ] && ! is_stopped "$@"; then  # saved, and not finished
+  scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

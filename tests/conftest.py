@@ -93,7 +93,7 @@ def runs(tmp_path, model_folder, data_files, baselines):
 @pytest.fixture(autouse=True)
 def take_shortcuts(request, monkeypatch):
     if not request.node.get_closest_marker("no_shortcuts"):
-        with shortcuts(rehearses=request.node.get_closest_marker("rehearses") is not None):
+        with shortcuts():
             yield
         return
     remembered = Blueprint.remembered

@@ -3,14 +3,10 @@
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from trainloop.models.memory.rehearsal import Cost, Rehearsal
-
 
 @contextmanager
-def shortcuts(rehearses=False):
+def shortcuts():
     with ExitStack() as stack:
-        if not rehearses:  # a tiny model's activations are as good as none
-            stack.enter_context(patch.object(Rehearsal, "cost", lambda *_, **__: Cost(0, 0, 0, 0)))
         stack.enter_context(patch("os.fsync", lambda descriptor: None))
         stack.enter_context(patch("trainloop.training.outputs.render_runs", lambda runs: ""))
         for module in ("training.finish", "models.path_chooser"):

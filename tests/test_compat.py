@@ -155,15 +155,25 @@ def test_import_bitsandbytes_offline(tmp_path):
     assert "True" in output and "kernels was imported" not in output
 
 
-def test_keep_4bit_weights_trainable():
+def test_keep_4bit_weights_trainable(monkeypatch):
     bitsandbytes = pytest.importorskip("bitsandbytes")
-    layer = bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4").to("cpu").eval()
-    assert "support_avx512bf16_for_cpu" in vars(layer)
-    packed = layer.weight.data.clone()
-    compat.keep_4bit_weights_trainable(layer)
+    repacked = []
+
+    def repack(*_):
+        repacked.append(True)
+        raise StopIteration
+
+    monkeypatch.setattr(bitsandbytes.nn.modules, "_convert_weight_packed_for_cpu", repack)
+    plain, kept = (bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4").to("cpu").eval() for _ in range(2))
+    for layer in (plain, kept):
+        assert "support_avx512bf16_for_cpu" in vars(layer)
+        layer.support_avx512bf16_for_cpu = True  # whatever this processor has
+    compat.keep_4bit_weights_trainable(kept)
     with torch.no_grad():
-        layer(torch.ones(1, 64))
-    assert torch.equal(layer.weight.data, packed)
+        kept(torch.ones(1, 64))
+        assert not repacked
+        with pytest.raises(StopIteration):
+            plain(torch.ones(1, 64))
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

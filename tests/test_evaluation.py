@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import reference, tiny
 from tests.runs import LORA
-from trainloop.training import loop
+from trainloop.training.evaluation import Evaluator
 
 
 def test_eval_loss_is_total_loss_over_total_labels_at_any_batch_size(runs):
@@ -49,13 +49,13 @@ class LargestTensor(TorchDispatchMode):
 def test_evaluation_never_holds_whole_logits_or_a_graph(runs, model_folder, monkeypatch):
     vocabulary = 20000
     monkeypatch.setattr("trainloop.models.fast.scoring.LOGITS_PER_CHUNK", {"cpu": 64 * vocabulary})
-    watcher, evaluate = LargestTensor(), loop.evaluate
+    watcher, evaluate = LargestTensor(), Evaluator.run
 
     def watched(*arguments):
         with watcher:
             return evaluate(*arguments)
 
-    monkeypatch.setattr(loop, "evaluate", watched)
+    monkeypatch.setattr(Evaluator, "run", watched)
     runs.train(
         model_name=model_folder(vocab_size=vocabulary), test_path=runs.file("t.jsonl", tiny.rows(200)), max_steps=1
     )

@@ -154,7 +154,8 @@ def test_paths_start_from_the_image_folder_also_when_held_out(prepared, tmp_path
         folder = tmp_path / f"pics{seed}"
         folder.mkdir()
         picture(seed).save(folder / "a.png")
-        _, data = prepared(rows, image_folder=folder, test_size=0.5)
+        task, data = prepared(rows, image_folder=folder, test_size=0.5)
+        task.grader(data.tests)
         assert data.train.shortest().sequences[0].images[0].file == str(folder / "a.png")
         assert str(folder / "a.png") in next(held_out_lines(data))
     with pytest.raises(UsageError, match=r"--image-folder .* is no folder"):

@@ -162,6 +162,11 @@ def verdict(template, kind):
     return "warned" if missing else "right"
 
 
+MUST_TAKE = {
+    "tools": r"(qwen2_5|qwen3|qwen3_5|llama3_[12]|gptoss|glm4moe)(_training)?",
+    "system": r"(qwen|llama|gptoss|glm|deepseek|phi|gemma3).*",
+    "reasoning": r"qwen3",
+}
 QUICK = [template for template in TEMPLATES if not re.search(r"_training|_v\d+$", template.stem)]
 
 
@@ -169,6 +174,14 @@ QUICK = [template for template in TEMPLATES if not re.search(r"_training|_v\d+$"
 def test_each_kind_of_chat_is_right_or_refused(template):
     verdicts = {kind: verdict(template, kind) for kind in CHATS}
     assert verdicts["plain"] == verdicts["long"] == "right"
+    for kind, pattern in MUST_TAKE.items():
+        if re.fullmatch(pattern, template.stem):
+            assert verdicts[kind] == "right", kind
+
+
+def test_the_templates_that_must_take_a_kind_exist():
+    for pattern in MUST_TAKE.values():
+        assert any(re.fullmatch(pattern, template.stem) for template in QUICK)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from tests.data.test_chats import chat
 from tests.export import vocabularies
 from tests.export.test_portable import CASES
 from tests.runs import LORA
-from trainloop.export.serving import conversion, gguf_model, runtimes
+from trainloop.export.serving import gguf_model, runtimes
 from trainloop.export.serving.dropped_keys import dropped_keys
 
 SYSTEM = 'Say "{{ .Prompt }}" {% raw %}, \\n or """\nÜ'
@@ -191,11 +191,9 @@ def test_a_model_of_plain_text_gets_plain_prompts_and_prints_its_added_tokens(ru
 
 @pytest.mark.slow
 @needs("llama-server", "llama-quantize", "ollama")
-@pytest.mark.parametrize(("to", "kind"), [("gguf", "q4_k_m"), ("ollama", "q8_0"), ("ollama alone", "q4_k_m")])
-def test_quantising(runs, base, command, tmp_path, monkeypatch, to, kind):
-    if to == "ollama alone":
-        monkeypatch.setattr(conversion, "QUANTISER", "not-installed")
-    flags = ["--to", to.split()[0], "--quantize", kind, "--output-dir", tmp_path / "out"]
+@pytest.mark.parametrize(("to", "kind"), [("gguf", "q4_k_m"), ("ollama", "q8_0")])
+def test_quantising(runs, base, command, tmp_path, to, kind):
+    flags = ["--to", to, "--quantize", kind, "--output-dir", tmp_path / "out"]
     assert f"After quantising to {kind}: 6 of 6" in command("export", taught(runs, base, "qwen 3").path, *flags)
     kinds = {tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "out" / runtimes.GGUF).tensors}
     assert kind.upper().removesuffix("_M") in kinds and not list(tmp_path.glob(".*"))

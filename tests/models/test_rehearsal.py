@@ -1,7 +1,6 @@
 """The memory model against real tensors, and its plans for models that no test could load."""
 
 import json
-import math
 import shlex
 from dataclasses import replace
 
@@ -23,14 +22,11 @@ from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.self_check import probe_rows
 from trainloop.models.memory.meter import Meter
-from trainloop.models.memory.model import RowShape
 from trainloop.models.memory.phantom import Phantom
 from trainloop.models.miniature import shallow_config
 from trainloop.tasks.lm.task import LanguageModelling
 from trainloop.tasks.preference.dpo import DirectPreference
 from trainloop.training.plan import memory_model_of
-
-pytestmark = pytest.mark.rehearses
 
 H100 = DeviceSetup(torch.device("cuda"), "bf16", memory_limit=80, world_size=8)
 
@@ -82,7 +78,7 @@ def test_a_rehearsal_of_two_layers_finds_the_peak_of_eight_real_ones(model_folde
     cost = memory_model_of(task, setup, None).rehearsal.cost(sequences, recompute)
     model = task.language_model
     model.load(setup, None)
-    model.train().language_model.recompute_activations(float(recompute))
+    model.train().recompute_activations(float(recompute))
 
     def one_pass():
         with setup.autocast():
@@ -190,19 +186,26 @@ def test_70b_recomputes_rather_than_starve_its_gpus(large_task, sharding, ranks,
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_every_micro_batch_within_the_budget_fits(model_folder, tmp_path, family):
+def test_every_micro_batch_within_the_budget_really_fits(model_folder, family):
     """Adapted experts cost each layer the same however few the tokens, so short batches must recompute too."""
-    config = tiny.model(family).config
-    config.update({"hidden_size": 2048, "num_hidden_layers": 48, "max_position_embeddings": 4096})
-    config.update({"intermediate_size": 8192, "moe_intermediate_size": 768, "num_experts": 128})
-    config.save_pretrained(tmp_path)
-    task = task_for(str(tmp_path), lora_config=LORA)
-    memory = memory_model_of(task, replace(H100, memory_limit=72 if family == "qwen3_moe" else 12), None)
-    budget = memory.budget(None, may_recompute=True)
-    assert budget.tokens == 4096 and budget.share_to_recompute(4096) > 0
-    for tokens in (300, 4096):
-        share = math.ceil(48 * budget.share_to_recompute(tokens)) / 48
-        assert memory.peak(memory.cost(RowShape(2048, 2048).micro_batch(tokens), share)) <= 1.01 * memory.limit
+    folder = model_folder(family, num_hidden_layers=8, hidden_size=128, intermediate_size=256)
+    task = task_for(folder, lora_config=LORA, ctx_len=128, without=["onednn", "blocked_attention"])
+    model, setup = task.language_model, DeviceSetup()
+    model.load(setup, None)
+
+    def peak_of(tokens, share):
+        sequences = rows(*[128] * (tokens // 128))
+        model.train().recompute_activations(share)
+        return real_peak(lambda: model.score(model.score.collate(sequences), summed=True).total.backward())
+
+    peak_of(128, 0)  # the gradients now exist
+    room = (peak_of(512, 0) + peak_of(512, 1)) / 2
+    memory = memory_model_of(task, replace(setup, memory_limit=1), None)
+    memory.limit = memory._held + memory.fragmentation * room
+    budget = memory.budget(512, may_recompute=True)
+    assert 0.3 < budget.share_to_recompute(512) < 0.8
+    for tokens in (128, 384, 512):
+        assert peak_of(tokens, budget.share_to_recompute(tokens)) <= 1.02 * room
 
 
 def test_a_model_that_cannot_be_rehearsed_still_trains(runs, command, monkeypatch, tmp_path, capsys):
@@ -219,4 +222,5 @@ def test_other_tasks_have_a_plan_and_a_reference_model_counts_in_it(runs, comman
     if task == "dpo":
         settings = {"model_name": large.save_config(runs.folder / "1b", "llama-1b"), "task": task, "output_dir": "-"}
         model = DirectPreference(config_from_dict(settings | {"train_path": "-", "tokenizer": tiny.tokenizer()}))
-        assert sum(weight.nbytes for weight in model.parameters_beside(H100)) == pytest.approx(4 * 1.236e9, rel=0.01)
+        reference = model.reference.planned_parameters(H100, None)
+        assert sum(weight.nbytes for weight in reference) == pytest.approx(4 * 1.236e9, rel=0.01)

@@ -101,7 +101,8 @@ def test_a_server_that_is_down_costs_a_warning(runs, mlflow, monkeypatch, capsys
 
 def test_a_tracker_that_hangs_holds_up_no_update(runs, monkeypatch, capsys):
     released = threading.Event()
-    monkeypatch.setattr(trackers, "SECONDS_TO_WAIT", 0.1)
+    monkeypatch.setattr(trackers, "SECONDS_TO_FINISH", 0.1)
+    monkeypatch.setattr(trackers, "SECONDS_TO_START", 0.1)
     monkeypatch.setattr(trackers.TensorBoard, "log", lambda *_: released.wait())
     assert runs.train(report_to="tensorboard").summary["status"] == "completed"
     released.set()

@@ -112,7 +112,6 @@ def test_settings_that_cannot_work_are_refused(runs, settings, message):
 
 
 @pytest.mark.slow
-@pytest.mark.rehearses
 def test_the_plan_counts_each_ranks_share(command, model_folder):
     flags = ["--model-name", model_folder(max_position_embeddings=2**16), "--ctx-len", 2**16, "-nd", 4, "--json"]
     flags += ["--plan-for", "gpu", "--mx", "bf16"]

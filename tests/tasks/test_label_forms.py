@@ -39,7 +39,9 @@ def parquet_of(path, labels, feature=MOODS):
 
 
 def prepared(runs, path, **settings):
-    return prepare_task(config_from_dict(runs.settings(**{"train_path": path, "test_path": None} | settings)))
+    task, data = prepare_task(config_from_dict(runs.settings(**{"train_path": path, "test_path": None} | settings)))
+    task.grader(data.tests)
+    return task, data
 
 
 def labels_of(examples):

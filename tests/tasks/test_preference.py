@@ -327,6 +327,7 @@ def test_a_run_that_began_with_the_bare_base_as_its_reference_keeps_it(runs, tun
         folder = runs.train(**bare).path / "checkpoints" / "step-000001"
     manifest = read_manifest(folder)
     manifest["identity"]["reference_model"] = None
+    del manifest["settings"]["reference_has_adapter"]
     write_manifest(folder, manifest | {"task": {}})  # as the first release wrote it
     with injected("stop", [2]):
         runs.train(resume=True)

@@ -34,10 +34,13 @@ def config_from_dict(
     arguments = {str(name).replace("-", "_"): value for name, value in arguments.items()}
     path = arguments.pop("config", None)
     file_settings = _plain(read_settings_file(Path(str(path)))) if path else {}
-    task = str(_plain(arguments).get("task") or file_settings.get("task") or (fallback or {}).get("task") or "lm")
+    named_task = _plain({"task": arguments.get("task")})["task"]
+    task = str(named_task or file_settings.get("task") or (fallback or {}).get("task") or "lm")
     if path and not arguments.get("task"):
         announce_task(Path(path), task)
     declared = declared_fields(task, [*arguments, *file_settings])
+    for name in declared.keys() & (file_settings.get("task_options") or {}):
+        file_settings.pop(name, None)  # in a run's config.yaml, that is another task's flag of the same name
     own = {name: each.pop(name) for each in (file_settings, arguments) for name in declared if name in each}
 
     objects, settings = take_objects(with_our_names(arguments))

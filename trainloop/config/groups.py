@@ -242,7 +242,7 @@ class HardwareSettings:
     sequence_parallel: int = setting(
         1, "Split each micro-batch over this many ranks, for rows that are too long for one.", minimum=1
     )
-    no_grad_ckpt: bool = setting(False, "Never recompute activations. By default they are when memory needs it.")
+    no_grad_ckpt: bool = setting(False, "Never use gradient checkpointing. By default, as many layers do as must.")
     memory_limit: float | None = setting(
         None, "GB that one rank should stay within. Default: its device's memory.", minimum=0.001
     )

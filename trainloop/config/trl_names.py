@@ -48,6 +48,7 @@ def with_our_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     ours = {name: value for name, value in settings.items() if not asks_for_nothing_new(name, value)}
     if settings.get("packing") is True:
         announce("rows are always packed, but a batch counts rows and not TRL's packs. Raise it to get as many tokens")
+    _follow_strategies(settings, ours)
     for alias in SWITCHES.keys() & ours.keys():
         value = ours.pop(alias)
         if value is not None and not isinstance(value, bool):
@@ -96,6 +97,16 @@ def with_batch_in_prompts(given: Mapping[str, Any], answers_per_prompt: int) -> 
             f"{answers_per_prompt}. Give the prompts of an update as --global-batch-size instead."
         )
     return {**given, "batch_size_per_device": prompts, "grad_accum": 1}
+
+
+def _follow_strategies(theirs: Mapping[str, Any], ours: dict[str, Any]) -> None:
+    """TRL reads an interval only under the strategy "steps", where evaluation falls back on that of logging."""
+    evaluation = theirs.get("eval_strategy", theirs.get("evaluation_strategy"))
+    for name, strategy in {"eval_steps": evaluation, "save_steps": theirs.get("save_strategy")}.items():
+        if strategy in ("no", "epoch", False):  # YAML reads a bare `no` as false
+            ours.pop(name, None)
+    if evaluation == "steps" and not ours.get("eval_steps") and theirs.get("logging_steps"):
+        ours["eval_steps"] = theirs["logging_steps"]
 
 
 def _set(settings: dict[str, Any], name: str, value: Any, alias: str) -> None:

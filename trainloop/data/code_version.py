@@ -1,16 +1,15 @@
 """Identifies the code of a task, for the token cache's key and for a resume."""
 
-import ast
 import hashlib
 import inspect
+import pkgutil
 import re
 import sys
 import sysconfig
 import uuid
-from collections.abc import Iterator
 from functools import cache
-from importlib.machinery import PathFinder
 from importlib.metadata import version
+from modulefinder import ModuleFinder
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent.resolve()
@@ -24,15 +23,11 @@ def code_version(task_class: type) -> str:
         kind for kind in task_class.__mro__ if kind.__module__.partition(".")[0] not in ("builtins", "abc", "torch")
     ]
     try:
-        pending = [Path(inspect.getfile(kind)).resolve() for kind in classes]
-        seen = set()
-        while pending:
-            file = pending.pop()
-            if file not in seen and not file.is_relative_to(_PACKAGE):
-                seen.add(file)
-                digest.update(file.read_bytes())
-                pending += [found for found in _imported_files(file) if not _is_installed(found, beside=file)]
-    except (OSError, TypeError, SyntaxError):  # defined in a notebook, where it may change at any time
+        files = {Path(inspect.getfile(kind)).resolve() for kind in classes}
+        for file in sorted(file for file in files if not file.is_relative_to(_PACKAGE)):
+            for imported in _with_imports(file):
+                digest.update(imported.read_bytes())
+    except Exception:  # not all of the code can be found, as in a notebook, so it may have changed
         return uuid.uuid4().hex
     return digest.hexdigest()
 
@@ -58,31 +53,17 @@ def _trainloop_version() -> bytes:
     return digest.digest()
 
 
-def _imported_files(file: Path) -> Iterator[Path]:
-    """Found without importing them, so also those that are imported only while a row is encoded."""
-    for node in ast.walk(ast.parse(file.read_bytes())):
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                yield from _files_of(alias.name, sys.path)
-        elif isinstance(node, ast.ImportFrom):
-            folders = [str(file.parents[node.level - 1])] if node.level else sys.path
-            for alias in node.names:  # each may be a module itself
-                yield from _files_of(".".join(filter(None, [node.module, alias.name])), folders)
+def _with_imports(file: Path) -> list[Path]:
+    """Found without importing them, so also the modules that are imported only while a row is encoded."""
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+    names = file.relative_to(root).with_suffix("").parts
+    libraries = {module.name for module in pkgutil.iter_modules([str(root)])} if _holds_libraries(root) else set()
+    folders = [str(root), *(folder for folder in sys.path if not _holds_libraries(Path(folder).resolve()))]
+    finder = ModuleFinder(folders, excludes=["trainloop", *libraries - {names[0]}])
+    finder.import_hook(".".join(names))
+    return sorted(Path(found) for module in finder.modules.values() if (found := vars(module)["__file__"]))
 
 
-def _files_of(module: str, folders: list[str]) -> Iterator[Path]:
-    for name in module.split("."):
-        spec = PathFinder.find_spec(name, folders)
-        if spec is None:
-            return
-        if spec.origin and spec.origin.endswith(".py"):
-            yield Path(spec.origin).resolve()
-        folders = list(spec.submodule_search_locations or [])
-
-
-def _is_installed(file: Path, beside: Path) -> bool:
-    """A library, as opposed to the user's code. A task that is installed itself brings its own package along."""
-    for index, part in enumerate(file.parts):
-        if part in ("site-packages", "dist-packages"):
-            return file.parts[: index + 2] != beside.parts[: index + 2]
-    return file.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+def _holds_libraries(folder: Path) -> bool:
+    is_standard = folder.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+    return is_standard or folder.name in ("site-packages", "dist-packages")

@@ -20,7 +20,7 @@ from trainloop.monitor.metrics import Event
 logger = logging.getLogger(__name__)
 
 SECTIONS = {"step": "train", "eval": "eval", "epoch": "epoch", "save": "save"}
-SECONDS_TO_WAIT = 120.0  # for a tracker to start, and to finish
+SECONDS_TO_START, SECONDS_TO_FINISH = 20.0, 120.0  # how long a run waits for a tracker
 
 
 def check_trackers(names: list[str]) -> None:
@@ -120,14 +120,14 @@ class Courier:
     def send(self, call: Callable[..., object], *arguments: Any) -> None:
         self._calls.put(partial(call, *arguments))
 
-    def wait(self) -> bool:
+    def wait(self, seconds: float) -> bool:
         """For all calls so far, but not for long. Returns whether they are done."""
         done = threading.Event()
         self.send(done.set)
-        return done.wait(SECONDS_TO_WAIT)
+        return done.wait(seconds)
 
     def close(self) -> None:
-        if not self.wait() or self.failures:
+        if not self.wait(SECONDS_TO_FINISH) or self.failures:
             logger.warning("%s may lack some of this run. metrics.jsonl has all of it.", self.name)
         self._calls.put(None)
 
@@ -159,7 +159,7 @@ class Trackers:
         for name in config.run.report_to or []:
             tracker, courier = KINDS[name](), Courier(name)
             courier.send(start, name, tracker)
-            courier.wait()  # so that the first checkpoint has the run's id
+            courier.wait(SECONDS_TO_START)  # so that the first checkpoint has the run's id
             self.trackers.append((tracker, courier))
 
     def __call__(self, event: Event) -> None:

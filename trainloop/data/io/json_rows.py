@@ -8,17 +8,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from json_stream.iterators import ensure_file
-from json_stream.select_tokenizer import default_tokenizer
-from json_stream.tokenizer import TokenType
-
 from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, read_lines, read_pieces, too_long
 from trainloop.errors import BadRow, UsageError
 
 MAX_NESTING = 64
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
 _NO_OBJECT = "not a JSON object. Write each row as {...}."
-_UP_TO_A_BRACE = re.compile(r"[^{}]*[{}]|[^{}]+")
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # files that were joined keep their marks
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -29,6 +25,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_LENIENT_DECODER = json.JSONDecoder(strict=False, parse_int=str)  # it only has to find a row's end
 
 
 def read_json(path: Path) -> Iterator[Record]:
@@ -83,72 +80,81 @@ def _read_json_lines(path: Path) -> Iterator[Record]:
 
 
 def _read_values(path: Path) -> Iterator[Record]:
-    """The items of an array, or objects that follow each other over several lines each.
-
-    The streaming tokenizer finds where each row starts and ends. Its text is then parsed as a line of JSON Lines is.
-    """
-    feed = _Feed(path)
+    """The items of an array, or objects that follow each other over several lines each."""
+    window = _Window(path)
     in_array = False
-    depth = first_line = 0  # of the present row
-    for kind, token in feed.tokens():
-        bracket = token if kind == TokenType.OPERATOR else None
-        if bracket == "[" and not depth and not in_array:
-            in_array = True
-        elif bracket == "]" and not depth and in_array:
-            in_array = False
-        elif bracket in ("{", "["):
-            if not depth:
-                first_line = feed.line
-                feed.start_with(bracket)
-            depth += 1
-            if depth > 2 * MAX_NESTING:  # a little too deep is only a bad row
-                raise UsageError(f"{path}:{first_line}: {_TOO_DEEP}")
-        elif bracket in ("}", "]") and depth:
-            depth -= 1
-            if not depth:
-                text = feed.take()
-                yield Record(first_line, _as_row(text) if text.startswith("{") else BadRow(_NO_OBJECT))
-        elif not depth and bracket != ",":
-            yield Record(feed.line, BadRow(_NO_OBJECT))
-    if in_array or depth:
-        raise UsageError(f"{path}:{feed.line}: a JSON array or object is never closed. The file may be cut short.")
+    while character := window.next_character():
+        if character == ("]" if in_array else "["):
+            in_array = not in_array
+            window.take(1)
+        else:
+            line = window.line
+            yield Record(line, _as_row(window.take_value()))
+    if in_array:
+        raise window.never_closed()
 
 
-class _Feed:
-    """Hands a file to the tokenizer no further than to the next brace, and keeps the text of the present row."""
+class _Window:
+    """The part of a file that holds the next row."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.pieces = read_pieces(path, 2**16)
+        self.text = ""
+        self.start = 0  # of what has not been taken yet
         self.line = 1
-        self.start_with("")
 
-    def start_with(self, text: str) -> None:
-        self._kept, self._length = [text], len(text)
+    def next_character(self) -> str:
+        """Empty at the file's end."""
+        while True:
+            gap = _BETWEEN_ROWS.match(self.text, self.start)
+            self.take(len(gap[0]) if gap else 0)
+            if self.start < len(self.text) or not self._widen():
+                return self.text[self.start : self.start + 1]
 
-    def take(self) -> str:
-        text = "".join(self._kept)
-        self.start_with("")
-        return text
+    def take(self, length: int) -> str:
+        taken = self.text[self.start : self.start + length]
+        self.start += length
+        self.line += taken.count("\n")
+        return taken
 
-    def tokens(self) -> Iterator[tuple[int, Any]]:
-        self._fault: UsageError | None = None
-        try:
-            yield from default_tokenizer(ensure_file(self._pieces()))
-        except (OSError, ValueError) as error:  # the tokenizer turns ours into one of its own
-            fault = str(error).partition(" at index")[0]
-            raise self._fault or UsageError(f"{self.path}:{self.line}: not valid JSON: {fault}. Correct it.") from None
+    def take_value(self) -> str:
+        while True:
+            try:
+                _, end = _LENIENT_DECODER.raw_decode(self.text, self.start)
+            except RecursionError:
+                raise UsageError(f"{self.path}:{self.line}: {_TOO_DEEP}") from None
+            except json.JSONDecodeError as error:
+                self._widen_or_refuse(error)
+                continue
+            if end - self.start > MAX_ROW_CHARACTERS:
+                raise too_long(self.path, self.line)
+            return self.take(end - self.start)
 
-    def _pieces(self) -> Iterator[str]:
-        try:
-            for line, text in read_pieces(self.path, 2**16):
-                self.line = line
-                for piece in _UP_TO_A_BRACE.findall(text):
-                    self._kept.append(piece)
-                    self._length += len(piece)
-                    if self._length > MAX_ROW_CHARACTERS:
-                        raise too_long(self.path, self.line)
-                    # It would stop at half a character, or at the marks that joined files keep. The row has them.
-                    yield piece.replace("\\u", "\\n").replace("\ufeff", " ").replace("\x1a", " ")
-        except UsageError as error:
-            self._fault = error
-            raise
+    def never_closed(self) -> UsageError:
+        return UsageError(
+            f"{self.path}:{self.line}: a JSON array or object is never closed. The file may be cut short."
+        )
+
+    def _widen_or_refuse(self, error: json.JSONDecodeError) -> None:
+        is_cut_short = error.msg.startswith("Unterminated string") or error.pos + len("-Infinity") >= len(self.text)
+        if is_cut_short and len(self.text) - self.start > MAX_ROW_CHARACTERS:
+            raise too_long(self.path, self.line)
+        if is_cut_short and self._widen():
+            return
+        if error.msg.startswith("Unterminated string") or error.pos == len(self.text):
+            raise self.never_closed()
+        line = self.line + self.text.count("\n", self.start, error.pos)
+        raise UsageError(f"{self.path}:{line}: not valid JSON: {error.msg}. Correct it.")
+
+    def _widen(self) -> bool:
+        """To twice its size, so that a long row is parsed only a few times. False at the file's end."""
+        rest, more, length = self.text[self.start :], [], 0
+        for _, piece in self.pieces:
+            more.append(piece)
+            length += len(piece)
+            if length > max(len(rest), 2**16):
+                break
+        if more:
+            self.text, self.start = rest + "".join(more), 0
+        return bool(more)

@@ -30,7 +30,7 @@ class Conversion:
         self.export, self.runtime, self.quantisation, self.script = export, RUNTIMES[to], quantisation, script
         if script is None:
             _refuse_unsupported(export)
-        if quantisation and not shutil.which(QUANTISER) and not (self.runtime is Ollama and Ollama.is_installed()):
+        if quantisation and not shutil.which(QUANTISER):
             raise UsageError(f"--quantize needs {QUANTISER}. Install llama.cpp, or drop the flag.")
 
     def write(self, folder: Path, name: str, own_prompts: list[Prompt] | None) -> list[str]:
@@ -48,7 +48,7 @@ class Conversion:
             findings.append(self._verify(verifier, folder, prompting))
 
         if self.quantisation:
-            _quantise(folder, self.quantisation, prompting)
+            _quantise(folder, self.quantisation)
         if self.quantisation and verifier:
             with running(runtime, folder, prompting) as server:
                 findings.append(f"After quantising to {self.quantisation}: {verifier.check(server)}")
@@ -109,14 +109,10 @@ def _that_fit(prompts: list[Prompt], prompting: Prompting, context: int) -> list
     return kept
 
 
-def _quantise(folder: Path, kind: str, prompting: Prompting) -> None:
+def _quantise(folder: Path, kind: str) -> None:
     result = folder / "quantised.gguf"
-    if shutil.which(QUANTISER):
-        words = [QUANTISER, str(folder / GGUF), str(result), kind]
-        done = subprocess.run(words, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            raise TrainingError(f"{QUANTISER} has failed, so nothing was written:\n{done.stderr[-500:]}")
-    else:
-        with running(Ollama, folder, prompting) as server:
-            server.quantise(kind, result)
+    words = [QUANTISER, str(folder / GGUF), str(result), kind]
+    done = subprocess.run(words, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise TrainingError(f"{QUANTISER} has failed, so nothing was written:\n{done.stderr[-500:]}")
     result.replace(folder / GGUF)

@@ -139,15 +139,7 @@ class Ollama(Server):
         return self.answers_at("/api/version")
 
     def load(self) -> None:
-        self._create("exported")
-
-    def quantise(self, kind: str, target: Path) -> None:
-        self._create("quantised", "--quantize", kind)
-        described = self.post("/api/show", model="quantised")["modelfile"]
-        shutil.move(re.findall(r"^FROM (.+)$", described, re.MULTILINE)[0], target)
-
-    def _create(self, name: str, *flags: str) -> None:
-        words = [self.program, "create", name, "-f", str(self.folder / MODELFILE), *flags]
+        words = [self.program, "create", "exported", "-f", str(self.folder / MODELFILE)]
         done = subprocess.run(words, env=self.environment(), capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise self.failure(done.stderr.strip().splitlines()[-1])
