@@ -106,11 +106,13 @@ class _Window:
 
     def next_character(self) -> str:
         """Empty at the file's end."""
-        while True:
+        skipped = 0
+        while skipped <= MAX_ROW_CHARACTERS:
             gap = _BETWEEN_ROWS.match(self.text, self.start)
-            self.take(len(gap[0]) if gap else 0)
+            skipped += len(self.take(len(gap[0]) if gap else 0))
             if self.start < len(self.text) or not self._widen():
                 return self.text[self.start : self.start + 1]
+        raise too_long(self.path, self.line)
 
     def take(self, length: int) -> str:
         taken = self.text[self.start : self.start + length]
