@@ -12,6 +12,8 @@ from tests.runs import PYTHON, command
 from trainloop import TrainingError, UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.data import cache, encoding
+from trainloop.data.code_version import code_version
+from trainloop.tasks.classes import find_task
 from trainloop.tasks.find import prepare_task
 from trainloop.tasks.lm.task import LanguageModelling
 
@@ -104,6 +106,18 @@ def test_the_key_covers_the_modules_that_a_task_imports(runs, tmp_path, monkeypa
         results.append(encoded(runs, task=f"{tmp_path}/own_task.py:Own"))
         del sys.modules["own_words"], sys.modules["own_words.endings"]
     assert results[0] != results[1]
+
+
+def test_the_key_holds_beside_a_folder_that_is_named_like_a_library(runs, tmp_path):
+    (tmp_path / "wandb").mkdir()
+    (tmp_path / "my.task.py").write_text(
+        "from trainloop import CausalTask\nclass Own(CausalTask):\n    def log(self):\n        import wandb.run\n"
+    )
+    task_class = find_task(f"{tmp_path}/my.task.py:Own")
+    first = code_version(task_class)
+    assert code_version(task_class) == first
+    (tmp_path / "wandb" / "run.py").write_text("ENDING = 1")
+    assert code_version(task_class) != first
 
 
 def test_a_tokenising_process_that_is_killed_is_explained(runs, tmp_path, monkeypatch):

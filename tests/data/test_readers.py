@@ -184,6 +184,13 @@ def test_arrays_as_people_and_programs_write_them(tmp_path):
     assert [str(row)[:14] for row in rows[1:4]] == ["not a JSON obj", "not a JSON obj", "the key 'a' oc"]
 
 
+def test_a_row_with_broken_syntax_leaves_the_rest_of_an_array(tmp_path):
+    (tmp_path / "a.json").write_text('[{"text": "a"},\n{"text": b, "x": ["]"],},\nnone,\n{"text": "c"}]')
+    first, second, third, last = (record.row for _, record in Reader(str(tmp_path / "a.json"), COLUMNS))
+    assert [first, last] == [{"text": "a"}, {"text": "c"}]
+    assert "not valid JSON" in str(second) and "not valid JSON" in str(third)
+
+
 def test_a_space_after_each_comma_is_dropped_only_if_the_header_has_it_too(tmp_path):
     for header, completion in [("prompt, completion", "b"), ("prompt,completion", " b")]:
         (tmp_path / "a.csv").write_text(f"{header}\na, b\n")
@@ -224,7 +231,7 @@ def test_plain_text_by_line_paragraph_or_file(tmp_path):
             for end in list(PACKERS)[1:]
         ],
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "never closed"),
-        ("a.json", b'[{"text": "a"},\n{"text": b}]', "a.json:2: not valid JSON"),
+        ("a.json", b'[{"text": "a"},\n{"text": b}]', "not valid JSON"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 9999)[:-20], "cut short"),
         ("a.parquet", b"nonsense", "damaged"),
         ("a.bin", b"nonsense", "what kind of file"),

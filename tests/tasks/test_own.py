@@ -1,7 +1,8 @@
 """Tasks that users write."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -215,6 +216,29 @@ def test_a_task_declares_flags(runs, command, tmp_path):
     assert "--clip is '0.5'. Give a whole number" in command("finetune", *flags, "--clip", 0.5, status=2)
     assert "Did you mean --tags" in command("finetune", *flags, "--clip", 1, "--tagss", "a", status=2)
     assert runs.train("keywords", task=WithFlags, clip=2, max_steps=1).summary["steps"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "message"), [("batch", int, "self.config.batch is taken"), ("folder", Path, "cannot hold")]
+)
+def test_a_flag_that_would_not_arrive_is_refused(runs, monkeypatch, name, kind, message):
+    monkeypatch.setattr(WithFlags, "own_settings", make_dataclass("Settings", [(name, kind, None)]))
+    with pytest.raises(UsageError, match=message):
+        runs.train(task=WithFlags)
+
+
+class ScoresTwice(Weighted):
+    def forward(self, batch):
+        with torch.no_grad():
+            super().forward(batch)
+        return super().forward(batch)
+
+
+def test_the_balancing_loss_counts_once_however_often_a_batch_is_scored(runs, model_folder):
+    settings = {"model_name": model_folder("qwen3_moe"), "router_aux_loss_coef": 0.1, "max_steps": 1}
+    once, twice = (runs.train(task.__name__, task=task, **settings) for task in (Weighted, ScoresTwice))
+    assert twice.column("aux_loss") == pytest.approx(once.column("aux_loss"))
+    assert once.column("aux_loss")[0] > 0
 
 
 SAMPLING = {"task": f"{ROOT}/examples/rejection_task.py:Shortest", "test_path": None, "max_completion_length": 6}

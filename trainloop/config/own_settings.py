@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import MISSING, Field, fields, is_dataclass
-from typing import Any, get_type_hints
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from trainloop.config.config import Config
 from trainloop.config.groups import SHARED_GROUPS
@@ -27,6 +28,9 @@ def _our_names(task: str) -> set[str]:
 
 
 def _refuse_taken(names: Iterable[str], task: str) -> None:
+    members = {*dir(Config), *names_in(Config)}
+    if hidden := sorted(members.intersection(names)):
+        raise UsageError(f"The task declares {flag(hidden[0])}, but self.config.{hidden[0]} is taken. Rename it.")
     if taken := sorted(_our_names(task).intersection(names)):
         raise UsageError(
             f"The task declares {flag(taken[0])}, which is a flag of trainloop's. Read that, or rename it."
@@ -54,4 +58,15 @@ def _fields_of(own_settings: Any) -> dict[str, Field[Any]]:
     types = get_type_hints(own_settings)
     for field in fields(own_settings):
         field.type = types[field.name]  # under `from __future__ import annotations` it is a string
+        if not _is_json(field.type):
+            raise UsageError(
+                f"The task declares {flag(field.name)} as {field.type}, which config.yaml cannot hold. "
+                "Use str, int, float or bool, or a list or dict of those."
+            )
     return {field.name: field for field in fields(own_settings)}
+
+
+def _is_json(kind: Any) -> bool:
+    if get_origin(kind) in (list, dict, Union, UnionType):
+        return all(map(_is_json, get_args(kind)))
+    return get_origin(kind) is Literal or kind in (str, int, float, bool, list, dict, NoneType, Any)

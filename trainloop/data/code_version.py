@@ -8,11 +8,14 @@ import sys
 import sysconfig
 import uuid
 from functools import cache
+from importlib.machinery import PathFinder
 from importlib.metadata import version
 from modulefinder import ModuleFinder
 from pathlib import Path
+from typing import Any
 
 _PACKAGE = Path(__file__).parent.parent.resolve()
+_FOLDER = "folder"
 _LIBRARIES = ("transformers", "tokenizers", "jinja2")
 
 
@@ -53,14 +56,33 @@ def _trainloop_version() -> bytes:
     return digest.digest()
 
 
+class _Finder(ModuleFinder):
+    def find_module(self, name: str, path: Any, parent: Any = None) -> Any:
+        """The standard one fails on a folder without an __init__.py, such as a tracker's wandb/."""
+        spec = PathFinder.find_spec(name, path or self.path)
+        if spec and spec.origin is None:
+            return None, next(iter(spec.submodule_search_locations or [])), ("", "", _FOLDER)
+        return super().find_module(name, path, parent)
+
+    def load_module(self, fqname: str, fp: Any, pathname: str, file_info: tuple[str, str, Any]) -> Any:
+        if file_info[2] != _FOLDER:
+            return super().load_module(fqname, fp, pathname, file_info)
+        module = self.add_module(fqname)
+        vars(module)["__path__"] = [pathname]
+        return module
+
+
 def _with_imports(file: Path) -> list[Path]:
     """Found without importing them, so also the modules that are imported only while a row is encoded."""
     root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
     names = file.relative_to(root).with_suffix("").parts
     libraries = {module.name for module in pkgutil.iter_modules([str(root)])} if _holds_libraries(root) else set()
     folders = [str(root), *(folder for folder in sys.path if not _holds_libraries(Path(folder).resolve()))]
-    finder = ModuleFinder(folders, excludes=["trainloop", *libraries - {names[0]}])
-    finder.import_hook(".".join(names))
+    finder = _Finder(folders, excludes=["trainloop", *libraries - {names[0]}])
+    if len(names) > 1:
+        finder.import_hook(".".join(names))
+    else:
+        finder.run_script(str(file))  # whose name may be no module's, such as my.task.py
     return sorted(Path(found) for module in finder.modules.values() if (found := vars(module)["__file__"]))
 
 

@@ -199,9 +199,11 @@ class LanguageModel(PretrainedModel):
         was_training = self.training
         self.eval()
         can_fold = may_fold and self._setup.precision == "no" and not self._setup.sharded
-        with folded(self.transformer, "onednn" in self.fast_path.extras) if can_fold else nullcontext():
-            yield
-        self.train(was_training)
+        try:
+            with folded(self.transformer, "onednn" in self.fast_path.extras) if can_fold else nullcontext():
+                yield
+        finally:
+            self.train(was_training)
 
     def answer(self, prompts: list[list[int]], max_new_tokens: int) -> list[tuple[str, bool]]:
         """The likeliest tokens after each prompt, as text, and whether the model stopped by itself."""

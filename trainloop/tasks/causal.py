@@ -151,7 +151,7 @@ class CausalTask(Task):
 
 
 def _start_balancing_loss(task: Any, _: Any) -> None:
-    task.score.balancing_terms = []
+    task.score.balancing_terms = {}
 
 
 def _add_balancing_loss(task: Any, _: Any, sums: Sums | None) -> Sums | None:
@@ -159,7 +159,7 @@ def _add_balancing_loss(task: Any, _: Any, sums: Sums | None) -> Sums | None:
     terms, task.score.balancing_terms = task.score.balancing_terms, None
     if sums is None or not terms or "aux_loss" in sums:
         return sums
-    return sums | {"aux_loss": torch.stack(terms).sum()}
+    return sums | {"aux_loss": torch.stack(list(terms.values())).sum()}
 
 
 def encoder_of(task: Task) -> Encode:

@@ -10,7 +10,7 @@ import numpy as np
 
 from trainloop.config.config import Config
 from trainloop.config.own_settings import with_declared_defaults
-from trainloop.config.setting import flag
+from trainloop.config.setting import flag, names_in
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.splits import load_data
 from trainloop.errors import UsageError
@@ -20,6 +20,8 @@ from trainloop.tasks.base import Grader, Task
 from trainloop.tasks.causal import encoder_of
 from trainloop.tasks.classes import find_task, refuse_removed_names
 from trainloop.tasks.reference import references_of
+from trainloop.tasks.sampler import Sampler
+from trainloop.tasks.shared_settings import SamplingSettings
 from trainloop.tasks.snapshots import open_model
 
 logger = logging.getLogger(__name__)
@@ -38,6 +40,10 @@ def prepare_task(config: Config, earlier_inputs: np.ndarray | None = None) -> tu
     task = build_task(config)
     if not (config.spec.class_path or references_of(task)) and config.changed(["reference_model"]):
         raise UsageError("--reference-model has no effect, as the task has no trainloop.ReferenceModel. Drop it.")
+    has_sampler = any(isinstance(member, Sampler) for member in vars(task).values())
+    if not (config.spec.class_path or has_sampler):
+        for name in config.changed(names_in(SamplingSettings)):
+            logger.warning("%s has no effect unless the task reads it, as it has no trainloop.Sampler.", flag(name))
     split_seed = config.optim.seed if task.split_seed is None else task.split_seed
     strata = task.strata if isinstance(task, Stratified) else lambda part: None
     data = load_data(config, encoder_of(task), task.encoding_key(), task.columns, split_seed, strata, earlier_inputs)

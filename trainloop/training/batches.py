@@ -13,7 +13,7 @@ from trainloop.training.inference import EngineInference
 
 
 class BatchSource(Protocol):
-    """Update k must depend only on the data, the seed, the global batch size and, if it is sampled, the weights."""
+    """Update k must depend only on the data, the seed and the global batch size."""
 
     total_steps: int
 
@@ -48,7 +48,7 @@ class TableSource:
         if update is None or update.step != step:
             with self.inference.timer("data_time"):
                 update = self._fetch(step)
-        return self.task.make_examples(update, self.inference)  # most tasks train on the rows as they are
+        return update
 
     def prepare(self, step: int) -> None:
         if step <= self.total_steps and self.task.trains_on_stored_rows:

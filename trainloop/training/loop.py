@@ -68,15 +68,19 @@ class Trainer:
     def train_step(self, step: int) -> None:
         started = time.perf_counter()
         batch = self.batches.get(step)
+        batch = self.task.make_examples(batch, self.inference)  # most tasks train on the rows as they are
         lr = self.engine.learning_rate(step)
 
-        for _ in self.engine.loss_scales():  # once, unless fp16 overflows
+        loss_scale = self.engine.loss_scale()  # None, except in fp16
+        while True:
             update, totals = self.batcher.retry_if_out_of_memory(self.compute_gradients, batch)
             with self.timer("bwd_time"):
                 self.engine.reduce_gradients()
             with self.timer("optim_step_time"):
                 self.engine.clip_gradients()
                 self.engine.step(lr)
+            if not self.engine.retry_after_overflow(loss_scale):
+                break
 
         with self.timer("data_time"):
             self.batches.prepare(step + 1)  # while a GPU still works on this update

@@ -15,6 +15,9 @@ MAX_NESTING = 64
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
 _NO_OBJECT = "not a JSON object. Write each row as {...}."
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # files that were joined keep their marks
+_STRING = r'"[^"\\]*(?:\\.[^"\\]*)*"'
+_UP_TO_A_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]+|{_STRING})*', re.DOTALL)
+_PLAIN_VALUE = re.compile(rf'{_STRING}|[^"][^,"\[\]{{}}]*', re.DOTALL)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -25,7 +28,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
-_LENIENT_DECODER = json.JSONDecoder(strict=False, parse_int=str)  # it only has to find a row's end
 
 
 def read_json(path: Path) -> Iterator[Record]:
@@ -121,33 +123,36 @@ class _Window:
         return taken
 
     def take_value(self) -> str:
-        while True:
-            try:
-                _, end = _LENIENT_DECODER.raw_decode(self.text, self.start)
-            except RecursionError:
-                raise UsageError(f"{self.path}:{self.line}: {_TOO_DEEP}") from None
-            except json.JSONDecodeError as error:
-                self._widen_or_refuse(error)
-                continue
-            if end - self.start > MAX_ROW_CHARACTERS:
+        while (end := self._end_of_value()) is None:
+            if len(self.text) - self.start > MAX_ROW_CHARACTERS:
                 raise too_long(self.path, self.line)
-            return self.take(end - self.start)
+            if not self._widen():
+                raise self.never_closed()
+        if end - self.start > MAX_ROW_CHARACTERS:
+            raise too_long(self.path, self.line)
+        return self.take(end - self.start)
+
+    def _end_of_value(self) -> int | None:
+        """By its brackets alone, so that a row with broken syntax ends too. None if the window ends first."""
+        if self.text[self.start] not in "[{":
+            value = _PLAIN_VALUE.match(self.text, self.start)
+            return value.end() if value and value.end() < len(self.text) else None
+        depth, end = 1, self.start + 1
+        while depth:
+            skipped = _UP_TO_A_BRACKET.match(self.text, end)
+            end = skipped.end() if skipped else end
+            if end == len(self.text) or self.text[end] == '"':
+                return None
+            depth += 1 if self.text[end] in "[{" else -1
+            end += 1
+            if depth > 100 * MAX_NESTING:
+                raise UsageError(f"{self.path}:{self.line}: {_TOO_DEEP}")
+        return end
 
     def never_closed(self) -> UsageError:
         return UsageError(
-            f"{self.path}:{self.line}: a JSON array or object is never closed. The file may be cut short."
+            f"{self.path}:{self.line}: a JSON array, object or string is never closed. The file may be cut short."
         )
-
-    def _widen_or_refuse(self, error: json.JSONDecodeError) -> None:
-        is_cut_short = error.msg.startswith("Unterminated string") or error.pos + len("-Infinity") >= len(self.text)
-        if is_cut_short and len(self.text) - self.start > MAX_ROW_CHARACTERS:
-            raise too_long(self.path, self.line)
-        if is_cut_short and self._widen():
-            return
-        if error.msg.startswith("Unterminated string") or error.pos == len(self.text):
-            raise self.never_closed()
-        line = self.line + self.text.count("\n", self.start, error.pos)
-        raise UsageError(f"{self.path}:{line}: not valid JSON: {error.msg}. Correct it.")
 
     def _widen(self) -> bool:
         """To twice its size, so that a long row is parsed only a few times. False at the file's end."""

@@ -65,7 +65,8 @@ class Scorer:
         self._own_attention = model.config._attn_implementation
         self._balancing_loss = _own_balancing_loss(model)
         self.balancing_weight = balancing_weight_of(model, balancing_weight)
-        self.balancing_terms: list[Tensor] | None = None  # while it is a list, each forward adds its weighted sum
+        # While it is a dict, it gets each batch's weighted sum: once, however often the batch is scored.
+        self.balancing_terms: dict[Tensor, Tensor] | None = None
 
         options: dict[str, Any] = {}
         if self.balancing_weight:
@@ -216,8 +217,9 @@ class Scorer:
         if not self.balancing_weight:
             return None
         losses = self._balancing_by_sequence(outputs, batch)
-        if self.balancing_terms is not None and batch.balancing_weights is not None:
-            self.balancing_terms.append((losses * batch.balancing_weights).sum())
+        terms, weights = self.balancing_terms, batch.balancing_weights
+        if terms is not None and weights is not None and (losses.requires_grad or weights not in terms):
+            terms[weights] = (losses * weights).sum()
         return losses
 
     def _balancing_by_sequence(self, outputs: Any, batch: TokenBatch) -> Tensor:

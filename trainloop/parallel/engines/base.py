@@ -201,21 +201,15 @@ class Engine:
     def _bare_optimizer(self) -> Any:
         return getattr(self.optimizer, "optimizer", self.optimizer)  # inside accelerate's wrapper, if there is one
 
-    def loss_scales(self) -> Iterator[None]:
-        """Take a step in each round. One that overflows in fp16 is no reason to lose its rows, so another follows."""
-        first_scale = self.loss_scale()
-        yield
-        while self._overflowed():
-            yield
-        if first_scale and not math.isfinite(self.grad_norm):  # the scale was not to blame
-            self.set_loss_scale(first_scale)
-
-    def _overflowed(self) -> bool:
+    def retry_after_overflow(self, first_scale: dict[str, Any] | None) -> bool:
         """Whether fp16's loss scale may be why the last step was skipped. If so, it has been lowered."""
         loss_scale = self.loss_scale()
-        if loss_scale is None or math.isfinite(self.grad_norm):
+        if first_scale is None or loss_scale is None or math.isfinite(self.grad_norm):
             return False
-        return loss_scale["scale"] > self._lowest_loss_scale()
+        if loss_scale["scale"] > self._lowest_loss_scale():
+            return True
+        self.set_loss_scale(first_scale)  # the scale was not to blame
+        return False
 
     def _lowest_loss_scale(self) -> float:
         return 1.0

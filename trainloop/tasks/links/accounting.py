@@ -50,13 +50,15 @@ def epsilon_of(history: History, delta: float) -> float:
 class Accountant:
     """Counts a step on disk before it is taken, so that steps which a crash undoes stay counted."""
 
+    sigma: float  # set by `resume`, so that no step can be taken before the noise is known
+
     def __init__(self, config: Config, edges: int) -> None:
         privacy, expected_rows = config.own(PrivacySettings), config.batch.global_batch_size
         self.run = config.run
         self.target_epsilon = privacy.epsilon
         self.rate = expected_rows / edges
         self.delta = privacy.delta or 1 / edges
-        self.sigma = privacy.noise_multiplier or 0.0
+        self.given_sigma = privacy.noise_multiplier or 0.0
         self.ledger = Path(config.run.output_dir).expanduser() / LEDGER
         self.history: History = ()
 
@@ -71,7 +73,9 @@ class Accountant:
                 "too low. Restore it or, if there were none, add --allow-changes."
             )
         self.history = tuple(map(tuple, saved))
-        if self.target_epsilon is not None:
+        if self.target_epsilon is None:
+            self.sigma = self.given_sigma
+        else:
             self.sigma = self._solve(self.target_epsilon, steps_left)
             if self.history and self.sigma > (before := self.history[-1][0]):
                 logger.warning(
