@@ -13,6 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from tests import tiny
 from tests.models.test_attention import flash_stand_in
 from tests.runs import LORA, PYTHON, assert_same_run, command
+from tests.tasks.rows import set_up
 from trainloop import compat
 
 
@@ -145,6 +146,11 @@ def test_relink_adam_moments(runs, two_ranks):
 def test_declare_borrowed_weights(runs, two_ranks):
     settings = {"lora_config": LORA | {"use_dora": True}, "max_steps": 2}
     assert_same_run(two_ranks.train(runs, "run", ds_config="zero3", **settings), runs.baseline(**settings))
+
+
+def test_without_zero3_hooks(runs, two_ranks):
+    set_up(runs, "grpo")
+    assert_same_run(two_ranks.train(runs, "run", ds_config="zero3", max_steps=2), runs.baseline(max_steps=2))
 
 
 @pytest.mark.slow

@@ -224,6 +224,22 @@ def declare_borrowed_weights(model: nn.Module) -> None:
                 deepspeed.zero.register_external_parameter(module, parameter)
 
 
+@contextmanager
+def without_zero3_hooks(model: nn.Module) -> Iterator[None]:
+    """They would partition gathered weights again after each module, and they insist that all ranks run alike."""
+    tables = [table for module in model.modules() for table in (module._forward_pre_hooks, module._forward_hooks)]
+    before = [dict(table) for table in tables]
+    for table in tables:
+        for key in [key for key, hook in table.items() if getattr(hook, "__module__", "").startswith("deepspeed.")]:
+            del table[key]
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, before, strict=True):
+            table.clear()
+            table.update(hooks)
+
+
 # bitsandbytes
 
 

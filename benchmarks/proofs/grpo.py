@@ -8,6 +8,7 @@ import trainloop
 from benchmarks.proofs.common import arguments, interval, loaded_task, print_row, write_rows
 from examples.make_task_rows import sums
 from trainloop.grading.scores import number
+from trainloop.models.sampling.choice import Chooser
 from trainloop.models.sampling.sampler import Request
 
 ANSWER_TOKENS, SAMPLES = 12, 4
@@ -25,7 +26,7 @@ def rewards(settings, adapter, rows):
     requests = [Request(task.encode(row).sequences[0].ids, ANSWER_TOKENS, (index,)) for index, row in enumerate(rows)]
     results = []
     for count, temperature in [(SAMPLES, 1.0), (1, 0.0)]:
-        groups = task.language_model.decode_loop(requests, count, temperature)
+        groups = task.language_model.decode_loop(requests, count, Chooser(temperature))
         texts = [[task.tokenizer.decode(sample.ids, skip_special_tokens=True) for sample in group] for group in groups]
         scores = [[number(text, str(row["answer"])) for text in group] for group, row in zip(texts, rows, strict=True)]
         results.append(np.mean(scores, axis=1))

@@ -13,7 +13,7 @@ from trainloop.training.loop import Trainer
 
 # Where a task reads the device during an update, besides the loop's one read at its end.
 FURTHER_READS = {
-    "grpo": ["models/sampling/choice.py:__call__"],  # each sampled token
+    "grpo": ["models/sampling/sampler.py:_read"],  # every few sampled tokens
     "link-prediction": ["tasks/links/encoder.py:_embed"],  # transformers looks at a mask for padding
     "context-to-lora": ["tasks/context/encoder.py:_features"],  # the cache of contexts is on the host
     "images": ["models/fast/backbone.py:__call__"],  # transformers counts the image tokens

@@ -1,30 +1,48 @@
 """The sampler: its logits, and where its randomness comes from."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+import transformers
 from scipy import stats
 
 from tests import tiny
+from tests.models.test_graphs import captures  # noqa: F401
 from tests.runs import LORA, mostly_slow
+from tests.tasks.rows import set_up
 from trainloop import load_model
-from trainloop.models.sampling.choice import Chooser
+from trainloop.models.sampling.choice import Chooser, as_seed, random_bits
 from trainloop.models.sampling.decoders import OwnCacheDecoder, SharedCacheDecoder
 from trainloop.models.sampling.folding import folded
-from trainloop.models.sampling.key_values import KeyValues
-from trainloop.models.sampling.sampler import DecodeLoop, Request
+from trainloop.models.sampling.key_values import LayerStep
+from trainloop.models.sampling.sampler import DecodeLoop, Decoding, Request
+from trainloop.models.sampling.steps import CapturedSteps
 
 PROMPTS = [[5] * 20 + [6, 7], [9], [5] * 20 + [8], [30, 31, 32, 33]]
 STOPS = range(0, tiny.VOCAB, 25)
+REQUESTS = [Request(ids, limit=6 if len(ids) == 4 else 40, key=(1, row)) for row, ids in enumerate(PROMPTS)]
 RECURRENT = ("mamba", "falcon_h1", "qwen3_5_text", "bloom")
 
 
 def plain_sample(model, request, number, temperature):
     """One answer alone, with a whole forward for each token."""
-    choose, ids = Chooser([(*request.key, number)], temperature), []
+    seed, ids, logprobs = torch.tensor([as_seed((*request.key, number))]), [], []
     while len(ids) < request.limit and not (ids and ids[-1] in STOPS):
         logits = model(input_ids=torch.tensor([request.ids + ids]), use_cache=False).logits[:, -1]
-        ids += choose(logits, [0])[0]
-    return ids
+        ids.append(int(Chooser(temperature)(logits, seed, torch.tensor([len(ids)]))[0]))
+        logprobs.append(float((logits[0] / temperature).log_softmax(0)[ids[-1]]))
+    return ids, logprobs
+
+
+def assert_samples_alone(found, requests, family):
+    plain = tiny.model(family)
+    for request, group in zip(requests, found, strict=True):
+        for number, sample in enumerate(group):
+            ids, logprobs = plain_sample(plain, request, number, 0.8)
+            assert sample.ids == ids and sample.logprobs == pytest.approx(logprobs, abs=1e-4)
+    assert len({len(sample.ids) for group in found for sample in group}) > 3
+    assert all(sample.stopped == (sample.ids[-1] in STOPS) for group in found for sample in group)
 
 
 @torch.no_grad()
@@ -33,30 +51,84 @@ def test_a_batch_samples_what_each_answer_would_alone(model_folder, family):
     language_model = load_model(model_folder(family)).language_model.eval()
     decoder = language_model.decode_loop.decoder_class
     assert decoder is (OwnCacheDecoder if family in RECURRENT else SharedCacheDecoder)
-    requests = [Request(ids, limit=6 if len(ids) == 4 else 40, key=(1, row)) for row, ids in enumerate(PROMPTS)]
-    found = DecodeLoop(language_model.score, decoder, STOPS)(requests, count=3, temperature=0.8)
-    plain = tiny.model(family)
-    expected = [[plain_sample(plain, request, number, 0.8) for number in range(3)] for request in requests]
-    assert [[sample.ids for sample in group] for group in found] == expected
-    assert len({len(sample.ids) for group in found for sample in group}) > 3
-    assert all(sample.stopped == (sample.ids[-1] in STOPS) for group in found for sample in group)
+    found = DecodeLoop(language_model.score, decoder, STOPS)(REQUESTS, 3, Chooser(0.8))
+    assert_samples_alone(found, REQUESTS, family)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mamba"])
+def test_a_later_turn_samples_what_it_would_after_the_whole_text(model_folder, family):
+    loop = replace(load_model(model_folder(family)).language_model.eval().decode_loop, stop_ids=STOPS)
+    decoding, plain = Decoding(loop, PROMPTS, 2, Chooser(0.8), has_turns=True), tiny.model(family)
+    texts = {seat: list(PROMPTS[seat // 2]) for seat in range(8)}
+    for turn, seats in enumerate([range(8), [1, 2, 5, 7], [7, 2]]):
+        between = {seat: [40 + seat] * (turn * seat * 3) for seat in seats}
+        samples = decoding.take_turn({seat: Request(between[seat], 20, (turn, seat, 0)) for seat in seats})
+        for seat in seats:
+            texts[seat] += between[seat]
+            assert samples[seat].ids == plain_sample(plain, Request(texts[seat], 20, (turn, seat)), 0, 0.8)[0]
+            texts[seat] += samples[seat].ids
+
+
+def test_a_run_with_a_compiled_step_samples_the_same_from_few_graphs(runs, traced):
+    set_up(runs, "grpo")
+    run = runs.train(compile=True, max_steps=3, test_path=None)
+    assert run.column("answer_length") == runs.baseline(max_steps=3, test_path=None).column("answer_length")
+    decoding = [graph for graph in traced if "distances" in graph.code]
+    assert 1 <= len(decoding) <= 2
+
+
+def test_so_does_one_with_a_captured_step(runs, captures, monkeypatch):  # noqa: F811
+    set_up(runs, "grpo")
+    replays, run_steps = [], CapturedSteps.run
+
+    def noting(self, state, count):
+        drawn = run_steps(self, state, count)
+        replays.append((count, len(self.captured), self.owner.is_off))
+        return drawn
+
+    monkeypatch.setattr(CapturedSteps, "run", noting)
+    settings = {"max_steps": 3, "test_path": None, "max_completion_length": 20}
+    run, plain = runs.train(compile=True, **settings), runs.baseline(**settings)
+    for name in ("entropy", "train_loss_batch"):
+        assert run.column(name) == pytest.approx(plain.column(name), abs=1e-4)
+    counts, shapes, given_up = zip(*replays, strict=True)
+    assert max(counts) == 8 and max(shapes) <= 3 and not any(given_up)
+
+
+def test_the_generator_is_splitmix64():
+    """Its first outputs from the seed 1234567, as its author publishes them."""
+    found = random_bits(torch.tensor(1234567), torch.arange(1, 4)).tolist()
+    assert [bits % 2**64 for bits in found] == [6457827717110365317, 3203168211198807973, 9817491932198370423]
+
+
+def draws(choose, logits, count):
+    seeds = torch.tensor([as_seed([answer]) for answer in range(200)])
+    rows = logits.expand(200, -1)
+    return torch.cat([choose(rows, seeds, torch.full([200], position)) for position in range(count // 200)], dim=1)
 
 
 def test_tokens_are_drawn_with_their_probabilities():
-    logits, draws = torch.linspace(-1, 2, 11).roll(4), 20_000  # 11 is no square, so the last block is short
-    choose = Chooser([(0, answer) for answer in range(200)], temperature=1.5)
-    results = [choose(logits.expand(200, -1), range(200)) for _ in range(draws // 200)]
-    counts = torch.tensor([tokens for tokens, _ in results]).flatten().bincount()
+    logits = torch.linspace(-1, 2, 11).roll(4)  # 11 is no square, so the last block is short
+    tokens, _, entropies = draws(Chooser(1.5), logits, 20_000)
     probabilities = (logits.double() / 1.5).softmax(0)
-    assert stats.chisquare(counts, probabilities * draws).pvalue > 0.01
-    assert results[0][1] == pytest.approx([stats.entropy(probabilities)] * 200, rel=1e-5)
+    assert stats.chisquare(tokens.long().bincount(), probabilities * 20_000).pvalue > 0.01
+    assert entropies[:9].tolist() == pytest.approx([stats.entropy(probabilities)] * 9, rel=1e-5)
+
+
+def test_top_p_keeps_the_tokens_that_transformers_does():
+    logits = torch.linspace(-1, 2, 11).roll(4)
+    kept = transformers.TopPLogitsWarper(0.7)(None, logits[None])[0].double().softmax(0)
+    counts = draws(Chooser(1.0, top_p=0.7), logits, 4000)[0].long().bincount(minlength=11)
+    assert torch.equal(counts > 0, kept > 0) and 1 < (kept > 0).sum() < 11
+    assert stats.chisquare(counts[kept > 0], kept[kept > 0] * 4000).pvalue > 0.01
 
 
 def test_rounding_noise_in_a_large_vocabulary_changes_no_token():
     torch.manual_seed(0)
-    logits, keys = torch.randn(100, 50_000), [(answer,) for answer in range(100)]
+    logits, keys = torch.randn(100, 50_000), (torch.arange(100), torch.zeros(100, dtype=torch.long))
     noisy = logits + 1e-4 * torch.randn_like(logits)
-    assert Chooser(keys, 1.0)(logits, range(100))[0] == Chooser(keys, 1.0)(noisy, range(100))[0]
+    assert torch.equal(Chooser(1.0)(logits, *keys)[0], Chooser(1.0)(noisy, *keys)[0])
 
 
 @torch.no_grad()
@@ -65,7 +137,7 @@ def test_each_prompt_runs_once_and_finished_answers_leave(model_folder):
     sampler = DecodeLoop(language_model.score, language_model.decode_loop.decoder_class, STOPS)
     embedding = language_model.transformer.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].numel()))
-    groups = sampler([Request(ids, 30, (row,)) for row, ids in enumerate(PROMPTS)], count=4, temperature=1)
+    groups = sampler([Request(ids, 30, (row,)) for row, ids in enumerate(PROMPTS)], 4, Chooser(1.0))
     assert lengths[0] == 20 + 2 + 1 + 1 + 4
     assert sum(lengths[1:]) == sum(len(sample.ids) - 1 for group in groups for sample in group)
 
@@ -86,6 +158,6 @@ def test_folding_gives_the_adapters_logits_and_changes_no_weight(model_folder, o
 
 @pytest.mark.no_shortcuts
 def test_a_wrong_decoder_is_left_out(model_folder, monkeypatch):
-    hidden = KeyValues._hidden
-    monkeypatch.setattr(KeyValues, "_hidden", lambda self, window: hidden(self, None))
+    hidden = LayerStep.hidden
+    monkeypatch.setattr(LayerStep, "hidden", lambda self, window: hidden(self, None))
     assert load_model(model_folder("mistral")).language_model.decode_loop.decoder_class is OwnCacheDecoder

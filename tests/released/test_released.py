@@ -12,8 +12,10 @@ import trainloop
 from tests.released import interface
 from tests.runs import ROOT, Output, write_rows
 from trainloop import cli
+from trainloop.checkpoint.parameters import trained_parameters
 from trainloop.config.flags import config_from_dict
 from trainloop.config.resolve import Surroundings, resolve
+from trainloop.training.loop import Trainer
 
 HERE = Path(__file__).parent
 FORMAT_1, FORMAT_2 = RELEASES = ["253f81a", "f0214ef"]
@@ -63,6 +65,10 @@ def assert_goes_on_as_released(name):
     assert resumed.summary.get("privacy") == pytest.approx(released.summary.get("privacy"))
     if name == "private":  # its noise is never the same twice
         return
+    if name == "grpo":  # its later samples differ, so another test looks at what it restores
+        for column in ("step", "epoch", "learning_rate"):
+            assert resumed.column(column) == pytest.approx(released.column(column))
+        return
     for kind in ("step", "eval", "epoch"):
         for found, expected in zip(resumed.events(kind), released.events(kind), strict=True):
             expected = results_in(expected)
@@ -85,6 +91,24 @@ def test_an_interrupted_run_resumes_from_its_stored_config(release, command, nam
 def test_an_interrupted_run_resumes_from_the_settings_that_started_it(release, name):
     trainloop.train(output_dir=f"{name}/interrupted", resume=True, **release[name]["settings"])
     assert_goes_on_as_released(name)
+
+
+@in_releases(FORMAT_2)
+def test_a_run_that_samples_gets_back_its_weights_its_optimiser_and_its_place(release, monkeypatch):
+    run, train, restored = Output("grpo/interrupted"), Trainer.train, {}
+    stored = {kind: run.tensors(2, kind) for kind in ("weight", "exp_avg", "exp_avg_sq")}
+
+    def noting(trainer):
+        parameters = trained_parameters(trainer.task).items()
+        for kind in stored:
+            restored[kind] = {key: trainer.engine.read(each, kind).clone() for key, each in parameters}
+        assert trainer.state.step == 2
+        assert {int(state["step"]) for state in trainer.engine.optimizer.state.values()} == {2}
+        return train(trainer)
+
+    monkeypatch.setattr(Trainer, "train", noting)
+    trainloop.train(output_dir=run.path, resume=True, **release["grpo"]["settings"])
+    torch.testing.assert_close(restored, stored, atol=0, rtol=0)
 
 
 @in_releases(FORMAT_2)

@@ -78,8 +78,8 @@ def sampled(monkeypatch):
     """Each prompt's ids, with its samples."""
     calls, sample = [], DecodeLoop.__call__
 
-    def noting(self, requests, count, temperature):
-        groups = sample(self, requests, count, temperature)
+    def noting(self, requests, count, choose):
+        groups = sample(self, requests, count, choose)
         calls.extend((request.ids, group) for request, group in zip(requests, groups, strict=True))
         return groups
 

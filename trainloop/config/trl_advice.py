@@ -53,8 +53,8 @@ _RULES: list[tuple[str, tuple[Any, ...] | None, str]] = [
     ("precompute_ref_log_probs precompute_ref_batch_size", ANY, ""),
     ("teacher_model_revision teacher_model_init_kwargs", ({},), "download the teacher, and give its folder"),
     # Sampling and GRPO
-    ("top_p repetition_penalty", (1,), "answers are sampled from the whole distribution, at --temperature"),
-    ("top_k min_p generation_kwargs", (0, {}), "answers are sampled from the whole distribution, at --temperature"),
+    ("repetition_penalty", (1,), "sampling has only --temperature and --top-p"),
+    ("top_k min_p generation_kwargs", (0, {}), "sampling has only --temperature and --top-p"),
     ("num_iterations", (1,), "each update samples anew, and takes one step"),
     ("generation_batch_size steps_per_generation", UNSET, "each update samples for its --global-batch-size prompts"),
     ("num_generations_eval", (1,), "an evaluation takes the likeliest answer"),

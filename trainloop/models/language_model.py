@@ -35,6 +35,7 @@ from trainloop.models.memory.model import RowShape
 from trainloop.models.memory.rehearsal import Rehearsal
 from trainloop.models.path_chooser import PathChooser
 from trainloop.models.pretrained import PretrainedModel
+from trainloop.models.sampling.choice import Chooser
 from trainloop.models.sampling.folding import folded
 from trainloop.models.sampling.sampler import DecodeLoop, Request
 from trainloop.models.saving import save_generation_config
@@ -191,7 +192,7 @@ class LanguageModel(PretrainedModel):
     def decode_loop(self) -> DecodeLoop | None:
         """None if no way to decode passes the start-up check."""
         decoder_class = self._choose_decoder(self.fast_path)
-        return DecodeLoop(self.score, decoder_class, self.stop_tokens()) if decoder_class else None
+        return DecodeLoop(self.score, decoder_class, self.stop_tokens(), self.score.sharded) if decoder_class else None
 
     @contextmanager
     def sampling(self, may_fold: bool) -> Iterator[None]:
@@ -199,6 +200,7 @@ class LanguageModel(PretrainedModel):
         was_training = self.training
         self.eval()
         can_fold = may_fold and self._setup.precision == "no" and not self._setup.sharded
+        can_fold = can_fold and "compile" not in self.fast_path.extras
         try:
             with folded(self.transformer, "onednn" in self.fast_path.extras) if can_fold else nullcontext():
                 yield
@@ -219,7 +221,7 @@ class LanguageModel(PretrainedModel):
             with self.score.own_forward():
                 return generate(self.transformer, prompts, stop, max_new_tokens, in_step=self.score.sharded, **search)
         requests = [Request(ids, min(max_new_tokens, room_after(self.transformer, len(ids)))) for ids in prompts]
-        samples = [sample for (sample,) in replace(self.decode_loop, stop_ids=stop)(requests, count=1, temperature=0)]
+        samples = [sample for (sample,) in replace(self.decode_loop, stop_ids=stop)(requests, 1, Chooser())]
         return [(sample.ids[:-1] if sample.stopped else sample.ids, sample.stopped) for sample in samples]
 
     def continue_row(self, row: Tokens, max_new_tokens: int) -> dict[str, str]:

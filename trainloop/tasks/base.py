@@ -1,7 +1,8 @@
 """The interface between the loop and an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Sized
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -68,11 +69,14 @@ class Inference(Protocol):
     def outputs_by_row(self, examples: Examples, count: int, name: str) -> list[tuple[Example, np.ndarray]]:
         """For each of the first `count` rows, its line of the tensor that the task's forward returns under `name`."""
 
-    def map_over_ranks(self, function: BatchFunction, sequences: list[list[int]]) -> list[Any]:
+    def map_over_ranks(self, function: BatchFunction, sequences: Sequence[Sized]) -> list[Any]:
         """Apply `function` to batches of the sequences, shared out over the ranks. Every rank gets all results.
 
         `function` may call the task's submodules directly.
         """
+
+    def whole_weights(self) -> AbstractContextManager[bool]:
+        """Gathers sharded weights once for many forwards, if they fit. It gives whether each rank has them all."""
 
     def map_on_this_rank(self, function: BatchFunction, batches: list[list[Any]], dummy: Any) -> list[Any]:
         """Each rank brings batches of its own. One that must keep in step with the others runs `dummy` meanwhile."""

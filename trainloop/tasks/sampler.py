@@ -2,20 +2,24 @@
 
 import math
 import zlib
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from trainloop.data.example import Example
 from trainloop.errors import UsageError
 from trainloop.models.language_model import LanguageModel
-from trainloop.models.sampling.sampler import Request, Sample
+from trainloop.models.sampling.choice import Chooser
+from trainloop.models.sampling.sampler import DecodeLoop, Request, Sample
 from trainloop.tasks.base import Inference
 from trainloop.tasks.shared_settings import CompletionSettings, SamplingSettings
 
 # A token's keys and values take less than this share of its activations, for which the budget was chosen.
 CACHED_TOKENS_PER_BUDGET_TOKEN = 16
+
+Decode = Callable[[DecodeLoop, list[Any]], Sequence[Any]]
 
 
 class Sampler:
@@ -24,21 +28,19 @@ class Sampler:
     def __init__(self, model: LanguageModel, scores_at_temperature: bool = True) -> None:
         """With `scores_at_temperature`, the model's log-probabilities are those that the answers were drawn from."""
         self.model = model
-        self.temperature = model.config.own(SamplingSettings).temperature
+        settings = model.config.own(SamplingSettings)
+        self.choose = Chooser(settings.temperature, settings.top_p)
         model.sampled_tokens = model.config.own(CompletionSettings).max_completion_length
         if scores_at_temperature:
-            model.temperature = self.temperature
+            model.temperature = settings.temperature
 
     def __call__(self, prompts: Sequence[Example], count: int, step: int, inference: Inference) -> list[list[Sample]]:
         """`count` answers to the first sequence of each of this rank's examples. All ranks call it together."""
-        assert self.model.decode_loop is not None
-        requests = [self._request(prompt, step) for prompt in prompts]
-        batches = _batches(requests, count, CACHED_TOKENS_PER_BUDGET_TOKEN * inference.budget.tokens)
-        sample = partial(self.model.decode_loop, count=count, temperature=self.temperature)
-        with self.model.sampling(may_fold=bool(batches) and not inference.budget.is_tight):
-            return inference.map_on_this_rank(sample, batches, dummy=Request([0], 1, key=(0,)))
+        requests = [self.request(prompt, step) for prompt in prompts]
+        tokens = max((len(request.ids) + count * request.limit for request in requests), default=1)
+        return self.in_batches(lambda loop, batch: loop(batch, count, self.choose), requests, tokens, inference)
 
-    def _request(self, prompt: Example, step: int) -> Request:
+    def request(self, prompt: Example, step: int) -> Request:
         """Rows of different data sets may have one number, so the prompt is in the key too."""
         ids, model = prompt.sequences[0].ids, self.model
         if not 0 < len(ids) < model.ctx_len:
@@ -47,12 +49,23 @@ class Sampler:
         limit = min(model.sampled_tokens, model.ctx_len - len(ids))
         return Request(ids, limit, key=(model.config.optim.seed, step, prompt.row, content))
 
+    def in_batches(self, decode: Decode, items: list[Any], tokens_per_item: int, inference: Inference) -> list[Any]:
+        """`decode`'s result for each item. A batch holds as many as the cache does. All ranks call it together."""
+        assert self.model.decode_loop is not None
+        batches = _batches(items, CACHED_TOKENS_PER_BUDGET_TOKEN * inference.budget.tokens // tokens_per_item)
+        may_fold = bool(batches) and not inference.budget.is_tight
+        with self.model.sampling(may_fold), inference.whole_weights() as are_whole:
+            loop = replace(self.model.decode_loop, in_step=not are_whole)
 
-def _batches(requests: list[Request], count: int, cached_tokens: int) -> list[list[Request]]:
+            def run(batch: list[Any]) -> Sequence[Any]:
+                return loop([Request([0], 1)], 1, Chooser()) if batch[0] is None else decode(loop, batch)
+
+            return inference.map_on_this_rank(run, batches, dummy=None)
+
+
+def _batches(items: list[Any], most: int) -> list[list[Any]]:
     """Of about equal size."""
-    if not requests:
+    if not items:
         return []
-    per_request = max(len(request.ids) + count * request.limit for request in requests)
-    batches = math.ceil(len(requests) / max(1, cached_tokens // per_request))
-    size = math.ceil(len(requests) / batches)
-    return [requests[start : start + size] for start in range(0, len(requests), size)]
+    size = math.ceil(len(items) / math.ceil(len(items) / max(1, most)))
+    return [items[start : start + size] for start in range(0, len(items), size)]

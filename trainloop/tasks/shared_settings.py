@@ -17,6 +17,9 @@ class SamplingSettings:
     """--task grpo and --task distill"""
 
     temperature: float = setting(1.0, "At which the model's own answers are sampled.", minimum=0.01, shapes_run=True)
+    top_p: float = setting(
+        1.0, "Sample only from the likeliest tokens that add up to this.", minimum=0.01, is_share=True, shapes_run=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

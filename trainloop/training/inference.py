@@ -1,6 +1,8 @@
 """Runs a task's model without gradients, under any engine. Evaluation uses it, and so may a task's hooks."""
 
 import math
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,7 @@ from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
 from trainloop.data.packing import MicroBatch
 from trainloop.errors import is_out_of_memory
+from trainloop.models.device_setup import full_shape
 from trainloop.models.memory.allocator import release_memory
 from trainloop.models.memory.budget import Budget
 from trainloop.monitor.timers import PhaseTimer
@@ -19,6 +22,8 @@ from trainloop.parallel.world import World
 from trainloop.tasks.base import BatchFunction, Sums, Task, Update
 from trainloop.training.micro_batches import MicroBatcher
 from trainloop.training.stopping import Interrupted, Stopping
+
+MEMORY_FOR_WHOLE_WEIGHTS = 0.25  # of a rank's; no activations are held meanwhile
 
 
 @dataclass
@@ -73,7 +78,7 @@ class EngineInference:
         return outputs
 
     @torch.no_grad()
-    def map_over_ranks(self, function: BatchFunction, sequences: list[list[int]]) -> list[Any]:
+    def map_over_ranks(self, function: BatchFunction, sequences: Sequence[Sized]) -> list[Any]:
         longest_first = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
         world = self.world
         per_replica = max(1, math.ceil(len(sequences) / world.num_replicas))
@@ -88,6 +93,19 @@ class EngineInference:
             local_results = self.apply(function, batch)
             results |= world.gather_from_replicas(list(zip(local_indices, local_results, strict=False)))
         return [results[index] for index in range(len(sequences))]
+
+    @contextmanager
+    def whole_weights(self) -> Iterator[bool]:
+        setup = self.engine.setup
+        if not setup.sharded:
+            yield True
+            return
+        size = setup.compute_dtype.itemsize * sum(full_shape(weight).numel() for weight in self.task.parameters())
+        if self.world.any(size > MEMORY_FOR_WHOLE_WEIGHTS * setup.memory):
+            yield False
+            return
+        with self.engine.whole_weights():
+            yield True
 
     def map_on_this_rank(self, function: BatchFunction, batches: list[list[Any]], dummy: Any) -> list[Any]:
         count = len(batches)

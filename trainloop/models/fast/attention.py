@@ -1,7 +1,8 @@
 """Attention for packed rows: each attends to itself and its shared prefixes, so no mask over the pack is built."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,14 +18,17 @@ from trainloop.models.fast.ulysses import attend_across_ranks
 from trainloop.models.loading import quiet_transformers
 from trainloop.models.sequence_group import SequenceGroup
 
-if TYPE_CHECKING:
-    from trainloop.models.sampling.key_values import KeyValues
-
 PACKED_ATTENTION = "trainloop_packed"
 SHORT_ROW = 256
 WIDEST_FLASH_HEAD = 256
 
 Options = dict[str, Any]
+
+
+class Cache(Protocol):
+    """Holds the keys and values of earlier tokens, for sampling."""
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor: ...
 
 
 def use_attention(model: Any, name: str) -> None:
@@ -43,14 +47,15 @@ def packed_attention(
     row_bounds: RowBounds | None = None,
     extras: frozenset[str] = frozenset(),
     sequence_group: SequenceGroup | None = None,
-    key_values: "KeyValues | None" = None,
+    key_values: Cache | None = None,
+    keep_keys: Callable[[nn.Module, Tensor, Tensor], None] | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, width) and returns (1, tokens, heads, width), as transformers' kernels do."""
-    if key_values and key_values.length:  # one new token for each answer that is being sampled
+    if key_values is not None:
         return key_values.attend(module, query, key, value, options), None
-    if key_values:
-        key_values.store_prompts(module, key, value)
+    if keep_keys:
+        keep_keys(module, key, value)
     if row_bounds is None or attention_mask is not None:
         raise NotImplementedError("the model does not hand the rows' boundaries to its attention layers")
     if layout is None:  # the pack is tensors alone
@@ -65,7 +70,7 @@ def packed_attention(
             return _attend_in_groups(module, query, key, value, layout, options)
         return attend_row_by_row(module, query, key, value, layout, options, "blocked_attention" in extras)
 
-    if sequence_group is None or key_values:  # a rank that samples has its prompts whole
+    if sequence_group is None or keep_keys:  # a rank that samples has its prompts whole
         return attend(module, query, key, value), None
     return attend_across_ranks(attend, sequence_group, sum(layout.lengths), module, query, key, value), None
 
@@ -103,7 +108,7 @@ def _attend_in_groups(
     attended = []
     for group in groups:
         inputs = pick(query, group.queries), pick(key, group.keys), pick(value, group.keys)
-        attended.append(_attend(module, *inputs, group.positions, options, repeat_keys=True).flatten(0, 1))
+        attended.append(attend_at(module, *inputs, group.positions, options, repeat_keys=True).flatten(0, 1))
     return torch.cat(attended).index_select(0, found_at)[None]
 
 
@@ -122,7 +127,7 @@ def attend_row_by_row(
             attended.append(blocked_attention(query, key, value, scale, options.get("sliding_window") or length))
         else:
             positions = torch.arange(earlier, length, device=query.device)[None] if earlier else None
-            attended.append(_attend(module, query, key, value, positions, options, repeat_keys=query.is_cuda))
+            attended.append(attend_at(module, query, key, value, positions, options))
     return attended[0] if len(attended) == 1 else torch.cat(attended, dim=1)
 
 
@@ -130,14 +135,14 @@ def _joined(parts: tuple[Tensor, ...], chosen: list[int]) -> Tensor:
     return parts[chosen[0]] if len(chosen) == 1 else torch.cat([parts[index] for index in chosen], dim=2)
 
 
-def _attend(
+def attend_at(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     positions: Tensor | None,
     options: Options,
-    repeat_keys: bool,
+    repeat_keys: bool = False,
 ) -> Tensor:
     """`positions` has each query's index among its keys, (segments, queries), unless queries and keys start alike."""
     length = key.shape[2]
@@ -153,7 +158,8 @@ def _attend(
         bias = query.new_zeros(visible.shape).masked_fill(~visible, torch.finfo(query.dtype).min)
         eager = sys.modules[type(module).__module__].eager_attention_forward
         return eager(module, query, key, value, bias, **options)[0]
-    if repeat_keys:  # CUDA's memory-efficient kernel shares no keys between heads, and its fallback holds all scores
+    # CUDA's memory-efficient kernel shares no keys between heads, and its fallback holds all scores.
+    if repeat_keys or query.is_cuda:
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     attended = scaled_dot_product_attention(
         query,

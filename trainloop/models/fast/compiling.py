@@ -35,11 +35,30 @@ class Compiler:
         self.has_failed = False
 
     def run(self, block: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self.has_failed or not (hidden.requires_grad or _trains(block)):
+        """In training."""
+        if not (hidden.requires_grad or _trains(block)):
             return block.replaces.forward(block, hidden, *args, **kwargs)
         if not hidden.requires_grad:  # or the first layer would be compiled apart
             hidden = hidden.detach().requires_grad_()
-        _mark_sizes_as_variable(hidden, kwargs)
+        bounds = [(tensor, 0) for tensor in kwargs["row_bounds"] if tensor is not None]
+        return self.run_compiled(block, hidden, args, kwargs, bounds)
+
+    def run_compiled(
+        self,
+        block: Any,
+        hidden: Tensor,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        variable: list[tuple[Tensor, int]],
+    ) -> Any:
+        """`variable` lists the axes whose size may change, besides that of the tokens."""
+        if self.has_failed:
+            return block.replaces.forward(block, hidden, *args, **kwargs)
+        for tensor in [hidden, *tree_leaves(kwargs.get("position_embeddings")), kwargs.get("position_ids")]:
+            if tensor is not None and tensor.shape[:2] == hidden.shape[:2]:
+                variable.append((tensor, 1))
+        for tensor, axis in variable:
+            torch._dynamo.mark_dynamic(tensor, axis)
         try:
             return _compiled(block.replaces)(block, hidden, *args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
@@ -95,12 +114,3 @@ def _compiled(kind: Any) -> Callable[..., Any]:
 
 def _trains(block: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in block.parameters())
-
-
-def _mark_sizes_as_variable(hidden: Tensor, kwargs: dict[str, Any]) -> None:
-    for tensor in [hidden, *tree_leaves(kwargs.get("position_embeddings")), kwargs.get("position_ids")]:
-        if tensor is not None and tensor.shape[:2] == hidden.shape[:2]:
-            torch._dynamo.mark_dynamic(tensor, 1)
-    for tensor in kwargs["row_bounds"]:
-        if tensor is not None:
-            torch._dynamo.mark_dynamic(tensor, 0)

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,11 +26,17 @@ Inputs = dict[str, Any]
 Forward = Callable[[dict[str, Tensor], Inputs], Tensor]  # it uses these parameters in place of its own
 
 
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """One for all pools, since cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(device)
+
+
 class Pool:
     """A stream, and the memory that all of its graphs share."""
 
     def __init__(self) -> None:
-        self.stream = torch.cuda.Stream()
+        self.stream = _side_stream(torch.cuda.current_device())
         self.handle = torch.cuda.graph_pool_handle()
 
     def warm_up(self, work: Callable[[], None]) -> None:

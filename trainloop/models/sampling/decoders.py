@@ -1,6 +1,11 @@
-"""Two ways to get each running answer's next logits: with the shared cache, or with the model's own."""
+"""Two ways to get each running answer's next logits: with the shared cache, or with the model's own.
+
+An answer is known by its seat, which is its number in the batch. `written` holds, for some seats, all tokens after the
+prompt. The last of those has not been run yet.
+"""
 
 import inspect
+import math
 from typing import Any
 
 import numpy as np
@@ -9,57 +14,131 @@ from torch import Tensor
 
 from trainloop.data.example import Tokens
 from trainloop.models.fast.batch import packed_batch, to_device
+from trainloop.models.fast.compiling import Compiler
 from trainloop.models.fast.scoring import Scorer
-from trainloop.models.sampling.key_values import KeyValues
+from trainloop.models.sampling.key_values import Insertion, KeyValues, LayerStep, Step
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the family and the version of transformers
+FIRST_CAPACITY, GROWTH = 32, 2
+# With fixed shapes, each new one costs a capture. So they are few, and far apart.
+FIRST_FIXED_CAPACITY, FIXED_GROWTH = 256, 4
+
+Written = dict[int, list[int]]
 
 
 class SharedCacheDecoder:
     """For a model that takes packed rows. Each prompt runs once, and a finished answer costs nothing more."""
 
-    def __init__(self, scorer: Scorer, prompts: list[list[int]], answers_per_prompt: int) -> None:
-        self.scorer, self.device = scorer, scorer.model.device
+    def __init__(self, scorer: Scorer, prompts: list[list[int]], answers_per_prompt: int, has_turns: bool) -> None:
+        """With `has_turns`, an answer that has ended keeps its keys and values."""
+        self.scorer, self.device, self.has_turns = scorer, scorer.model.device, has_turns
+        self.has_fixed_shapes = "compile" in scorer.fast_path.extras
         sequences = [Tokens(ids, [False] * len(ids)) for ids in prompts]
         self.batch = packed_batch(sequences, "shared_prefixes" in scorer.fast_path.extras).to(self.device)
         self.cache = KeyValues(self.batch.places, answers_per_prompt, self.device)
-        self.prompt_lengths = to_device(np.repeat(list(map(len, prompts)), answers_per_prompt), self.device)
+        self.prompt_lengths = to_device(np.repeat(self.cache.prompt_lengths, answers_per_prompt), self.device)
+        self.span = 0
 
     def start(self) -> Tensor:
-        logits = self.scorer.logits_at(self.batch.inputs | {"key_values": self.cache}, self.cache.places[:, -1])
+        inputs = self.batch.inputs | {"keep_keys": self.cache.store_prompts}
+        logits = self.scorer.logits_at(inputs, self.cache.places[:, -1])
         return logits.repeat_interleave(self.cache.answers_per_prompt, dim=0)
 
-    def step(self, rows: list[int], tokens: list[int]) -> Tensor:
-        """These rows of the last logits go on, each with its token."""
-        if len(rows) < len(self.cache.seats):
-            self.cache.keep(rows)
-        positions = self.prompt_lengths[self.cache.seats] + self.cache.length
-        self.cache.length += 1
-        inputs = {"input_ids": to_device(np.array([tokens]), self.device), "position_ids": positions[None]}
-        return self.scorer.logits_at(inputs | {"key_values": self.cache})
+    def arrange(self, seats: list[int], longest: int) -> list[int]:
+        """Make room for answers of up to `longest` tokens. Returns the seats of the next steps; some may be idle."""
+        self.cache.bring_forward(set(seats))
+        rows = _fixed_size(len(seats), len(self.prompt_lengths)) if self.has_fixed_shapes else len(seats)
+        self._make_room(longest, rows)
+        self.span = self.cache.capacity if self.has_fixed_shapes else longest
+        return self.cache.seats[:rows]
+
+    def step(self, seats: Tensor, tokens: Tensor, slots: Tensor) -> Tensor:
+        """`slots` says how many tokens of its own each answer has before this one. It reads nothing of the device."""
+        positions = self.prompt_lengths[seats] + slots
+        inputs: dict[str, Any] = {"input_ids": tokens[None], "position_ids": positions[None]}
+        inputs["key_values"] = Step(self.cache, seats, slots, positions, self.span)
+        if self.has_fixed_shapes:
+            inputs["compiler"] = _StepCompiler(self.scorer.backbone.compiler)
+        return self.scorer.logits_at(inputs)
+
+    def insert(self, written: Written, new: Written) -> Tensor:
+        """The logits after the `new` tokens, which follow those that are written."""
+        slots = {seat: range(len(ids) - 1, len(ids) + len(new[seat])) for seat, ids in written.items()}
+        self._make_room(max(each.stop for each in slots.values()), len(self.cache.seats))
+        ids = np.concatenate([ids[-1:] + new[seat] for seat, ids in written.items()])
+        starts = np.repeat(self.cache.prompt_lengths, self.cache.answers_per_prompt)
+        positions = np.concatenate([starts[seat] + np.array(each) for seat, each in slots.items()])
+        ends = np.cumsum(list(map(len, slots.values()))) - 1
+        inputs = {
+            "input_ids": to_device(ids[None], self.device),
+            "position_ids": to_device(positions[None], self.device),
+        }
+        return self.scorer.logits_at(
+            inputs | {"key_values": Insertion(self.cache, slots)}, to_device(ends, self.device)
+        )
+
+    def _make_room(self, tokens: int, rows: int) -> None:
+        capacity, growth = (FIRST_FIXED_CAPACITY, FIXED_GROWTH) if self.has_fixed_shapes else (FIRST_CAPACITY, GROWTH)
+        while capacity < tokens:
+            capacity *= growth
+        if capacity > self.cache.capacity:
+            self.cache.grow(capacity, len(self.cache.seats) if self.has_turns else rows)
+
+
+def _fixed_size(rows: int, most: int) -> int:
+    """The compiler would treat a size of 1 apart."""
+    while (smaller := math.ceil(most / FIXED_GROWTH)) >= max(rows, 2):
+        most = smaller
+    return most
+
+
+class _StepCompiler:
+    """Gives each block its own part of the cache, so that one compiled block serves for all layers and sizes."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self.compiler = compiler
+
+    def run(self, block: Any, hidden: Tensor, *args: Any, key_values: Step, **kwargs: Any) -> Any:
+        layer = next(module for module in block.modules() if module in key_values.cache.of_prompts)
+        step: LayerStep = key_values.of_layer(layer)
+        variable = [(tensor, axis) for tensor in step[:4] for axis in (0, 2)]
+        variable += [(step.seats, 0), (step.slots, 0), (step.distances, 0), (step.distances, 1)]
+        return self.compiler.run_compiled(block, hidden, args, kwargs | {"key_values": step}, variable)
 
 
 class OwnCacheDecoder:
     """For any other, such as one with recurrent layers. All answers run until the last has ended."""
 
-    def __init__(self, scorer: Scorer, prompts: list[list[int]], answers_per_prompt: int) -> None:
+    has_fixed_shapes = False
+    mask: Tensor
+    span = 0
+
+    def __init__(self, scorer: Scorer, prompts: list[list[int]], answers_per_prompt: int, has_turns: bool) -> None:
         self.scorer, self.model = scorer, scorer.model
-        width = max(map(len, prompts))
-        rows = [ids for ids in prompts for _ in range(answers_per_prompt)]
-        self.ids = torch.tensor([ids[:1] * (width - len(ids)) + ids for ids in rows], device=self.model.device)
-        self.mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in rows], device=self.model.device)
-        self.running = list(range(len(rows)))
-        self.state: dict[str, Any] = {}
+        self.prompts = [ids for ids in prompts for _ in range(answers_per_prompt)]
 
     def start(self) -> Tensor:
-        return self._run(self.ids)
+        return self._start(dict(enumerate(self.prompts)))
 
-    def step(self, rows: list[int], tokens: list[int]) -> Tensor:
-        self.running = [self.running[row] for row in rows]
-        new = self.ids[:, -1:].clone()
-        new[self.running, 0] = torch.tensor(tokens, device=new.device)
-        self.mask = torch.cat([self.mask, torch.ones_like(new)], dim=1)
-        return self._run(new)
+    def arrange(self, seats: list[int], longest: int) -> list[int]:
+        return self.seats
+
+    def step(self, seats: Tensor, tokens: Tensor, slots: Tensor) -> Tensor:
+        self.mask = torch.cat([self.mask, torch.ones_like(tokens[:, None])], dim=1)
+        return self._run(tokens[:, None])
+
+    def insert(self, written: Written, new: Written) -> Tensor:
+        """Such a cache cannot be turned back to where an answer ended, so it is built again."""
+        return self._start({seat: self.prompts[seat] + ids + new[seat] for seat, ids in written.items()})
+
+    def _start(self, rows: Written) -> Tensor:
+        width = max(map(len, rows.values()))
+        padded = [ids[:1] * (width - len(ids)) + ids for ids in rows.values()]
+        mask = [[0] * (width - len(ids)) + [1] * len(ids) for ids in rows.values()]
+        self.seats = list(rows)
+        self.mask = torch.tensor(mask, device=self.model.device)
+        self.state: dict[str, Any] = {}
+        return self._run(torch.tensor(padded, device=self.model.device))
 
     def _run(self, ids: Tensor) -> Tensor:
         inputs = {"input_ids": ids, "attention_mask": self.mask, "use_cache": True, **self.state}
@@ -73,7 +152,7 @@ class OwnCacheDecoder:
             outputs = self.model(**inputs)
         name = next(name for name in _CACHE_NAMES if name in outputs)
         self.state = {name: outputs[name]}
-        return outputs.logits[self.running, -1]
+        return outputs.logits[:, -1]
 
 
 Decoder = SharedCacheDecoder | OwnCacheDecoder

@@ -1,93 +1,139 @@
-"""The keys and values of answers in the making. Those of a prompt are kept once, for all of its answers."""
+"""The keys and values of answers in the making. Those of a prompt are kept once, for all of its answers.
 
-from typing import Any
+Each answer has a fixed seat beside its prompt, and a row of the cache. Running answers have the first rows.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainloop.models.fast.attention import attend_at
 from trainloop.models.fast.batch import to_device
-
-FIRST_CAPACITY = 32  # tokens of an answer; it doubles when they are used up
 
 
 class KeyValues:
-    """The attention layers store the prompts' in it, and then let it attend for one new token of each answer.
-
-    Answers that are still running are its first rows. Each also has a fixed seat beside its prompt.
-    """
-
     def __init__(self, places: list[np.ndarray], answers_per_prompt: int, device: torch.device) -> None:
         """`places` says where each prompt's tokens are in the pack."""
         self.device = device
         self.answers_per_prompt = answers_per_prompt
-        lengths = np.array([len(place) for place in places])
+        self.prompt_lengths = lengths = np.array([len(place) for place in places])
         padded = [np.pad(place, (lengths.max() - len(place), 0), mode="edge") for place in places]
         self.places = to_device(np.stack(padded), device)
-        self.is_padding = to_device(np.arange(lengths.max()) < (lengths.max() - lengths)[:, None], device)
-        self.seats = torch.arange(len(places) * answers_per_prompt, device=device)
-        self.length = 0  # of the answers, with the token that is being run
-        self.of_prompts: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # each (prompts, heads, tokens, width)
-        self.of_answers: dict[nn.Module, list[Tensor]] = {}  # each (answers, heads, capacity, width)
+        self.seats = list(range(len(places) * answers_per_prompt))  # of each row
+        self.capacity = 0  # in tokens, for each answer
+        self.of_prompts: dict[nn.Module, list[Tensor]] = {}  # keys and values, each (prompts, heads, tokens, width)
+        self.of_answers: dict[nn.Module, list[Tensor]] = {}  # each (rows, heads, capacity, width)
 
     def store_prompts(self, layer: nn.Module, key: Tensor, value: Tensor) -> None:
-        def by_prompt(tensor: Tensor) -> Tensor:
-            return tensor[0][:, self.places].transpose(0, 1).to(value.dtype).contiguous()
+        stored = [each[0][:, self.places].transpose(0, 1).to(value.dtype).contiguous() for each in (key, value)]
+        self.of_prompts[layer] = stored
+        self.of_answers[layer] = [each.new_zeros(len(self.seats), each.shape[1], 0, each.shape[3]) for each in stored]
 
-        self.of_prompts[layer] = (by_prompt(key), by_prompt(value))
+    def bring_forward(self, seats: Collection[int]) -> None:
+        """To the first rows, by as few swaps as that takes."""
+        leaving = [row for row in range(len(seats)) if self.seats[row] not in seats]
+        coming = [row for row in range(len(seats), len(self.seats)) if self.seats[row] in seats]
+        if not leaving:
+            return
+        for first, second in zip(leaving, coming, strict=True):
+            self.seats[first], self.seats[second] = self.seats[second], self.seats[first]
+        new, old = to_device(np.array([leaving + coming, coming + leaving]), self.device)
+        for tensors in self.of_answers.values():
+            for tensor in tensors:
+                tensor[new] = tensor[old]
 
-    def keep(self, rows: list[int]) -> None:
-        """These rows go on, in this order. Only those that change their place are copied."""
-        self.seats = self.seats[to_device(np.array(rows), self.device)]
-        moves = [(new, old) for new, old in enumerate(rows) if new != old]
-        if moves:
-            new, old = to_device(np.array(moves), self.device).unbind(1)
-            for tensors in self.of_answers.values():
-                for tensor in tensors:
-                    tensor[new, :, : self.length] = tensor[old, :, : self.length]
+    def grow(self, capacity: int, rows: int) -> None:
+        """Only the first `rows` are kept."""
+        for tensors in self.of_answers.values():
+            tensors[:] = [nn.functional.pad(tensor[:rows], (0, 0, 0, capacity - self.capacity)) for tensor in tensors]
+        self.seats, self.capacity = self.seats[:rows], capacity
+
+
+class LayerStep(NamedTuple):
+    """One layer's attention for one new token of each running answer. It is tensors alone, so that it compiles."""
+
+    prompt_keys: Tensor
+    prompt_values: Tensor
+    keys: Tensor  # (rows, heads, span, width)
+    values: Tensor
+    seats: Tensor  # (rows,)
+    slots: Tensor  # (rows,) where the new keys go
+    distances: Tensor  # (rows, the prompts' width + span) how far back each key lies; negative if it is not there
+    answers_per_prompt: int
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        """Takes (1, heads, answers, width) and returns (1, answers, heads, width)."""
-        prompt_keys, prompt_values = self.of_prompts[layer]
-        keys, values = self._extended(layer, key, value)
+        """Takes (1, heads, rows, width) and returns (1, rows, heads, width)."""
+        rows = torch.arange(len(self.seats), device=query.device)
+        self.keys[rows, :, self.slots] = key[0].transpose(0, 1).to(value.dtype)
+        self.values[rows, :, self.slots] = value[0].transpose(0, 1)
         query = query[0].transpose(0, 1) * (options.get("scaling") or query.shape[-1] ** -0.5)
         query = query.to(value.dtype).unflatten(1, (key.shape[1], -1))  # the heads that share a key go together
 
-        on_prompt = self._by_answer(self._by_prompt(query) @ prompt_keys.mT)
-        scores = torch.cat([on_prompt, query @ keys.mT], dim=-1).float()
+        on_prompt = self._by_answer(self._by_prompt(query) @ self.prompt_keys.mT)
+        scores = torch.cat([on_prompt, query @ self.keys.mT], dim=-1).float()
         if cap := options.get("softcap"):
             scores = torch.tanh(scores / cap) * cap
-        scores.masked_fill_(self._hidden(options.get("sliding_window"))[:, None, None], -torch.inf)
+        scores.masked_fill_(self.hidden(options.get("sliding_window"))[:, None, None], -torch.inf)
         weights = scores.softmax(-1).to(value.dtype)
-        to_prompt, to_answer = weights.split([on_prompt.shape[-1], self.length], dim=-1)
-        attended = self._by_answer(self._by_prompt(to_prompt) @ prompt_values) + to_answer @ values
+        to_prompt, to_answer = weights.split([on_prompt.shape[-1], self.keys.shape[2]], dim=-1)
+        attended = self._by_answer(self._by_prompt(to_prompt) @ self.prompt_values) + to_answer @ self.values
         return attended.flatten(1, 2)[None]
 
-    def _extended(self, layer: nn.Module, key: Tensor, value: Tensor) -> list[Tensor]:
-        """The running answers' keys and values, with the new ones."""
-        new = [tensor[0].transpose(0, 1) for tensor in (key, value)]
-        rows = len(self.seats)
-        if layer not in self.of_answers:
-            self.of_answers[layer] = [value.new_empty(*each.shape[:2], FIRST_CAPACITY, each.shape[2]) for each in new]
-        stored = self.of_answers[layer]
-        for index in range(2):
-            if stored[index].shape[2] < self.length:
-                stored[index] = torch.cat([stored[index][:rows], torch.empty_like(stored[index][:rows])], dim=2)
-            stored[index][:rows, :, self.length - 1] = new[index]
-        return [tensor[:rows, :, : self.length] for tensor in stored]
-
-    def _hidden(self, window: int | None) -> Tensor:
-        """(answers, keys): padding, and what lies beyond the window."""
-        hidden = nn.functional.pad(self.is_padding[self.seats // self.answers_per_prompt], (0, self.length))
-        if window:
-            hidden[:, :-window] = True
-        return hidden
+    def hidden(self, window: int | None) -> Tensor:
+        return (self.distances < 0) | (self.distances >= window) if window else self.distances < 0
 
     def _by_prompt(self, tensor: Tensor) -> Tensor:
-        """From (answers, key heads, sharing heads, n) to (prompts, key heads, answers x sharing heads, n)."""
-        seated = tensor.new_zeros(len(self.places) * self.answers_per_prompt, *tensor.shape[1:])
+        """From (rows, key heads, sharing heads, n) to (prompts, key heads, answers x sharing heads, n)."""
+        seated = tensor.new_zeros(len(self.prompt_keys) * self.answers_per_prompt, *tensor.shape[1:])
         seated[self.seats] = tensor
-        return seated.unflatten(0, (len(self.places), -1)).transpose(1, 2).flatten(2, 3)
+        return seated.unflatten(0, (len(self.prompt_keys), -1)).transpose(1, 2).flatten(2, 3)
 
     def _by_answer(self, tensor: Tensor) -> Tensor:
         return tensor.unflatten(2, (self.answers_per_prompt, -1)).transpose(1, 2).flatten(0, 1)[self.seats]
+
+
+class Step:
+    """What all layers share in one step."""
+
+    def __init__(self, cache: KeyValues, seats: Tensor, slots: Tensor, positions: Tensor, span: int) -> None:
+        """Only the first `span` slots are looked at."""
+        self.cache, self.seats, self.slots, self.span = cache, seats, slots, span
+        distances = slots[:, None] - torch.arange(-cache.places.shape[1], span, device=slots.device)
+        self.distances = distances.masked_fill(distances > positions[:, None], -1)  # the prompts' padding
+
+    def of_layer(self, layer: nn.Module) -> LayerStep:
+        own = [tensor[: len(self.seats), :, : self.span] for tensor in self.cache.of_answers[layer]]
+        shared = self.seats, self.slots, self.distances, self.cache.answers_per_prompt
+        return LayerStep._make([*self.cache.of_prompts[layer], *own, *shared])
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        return self.of_layer(layer).attend(layer, query, key, value, options)
+
+
+@dataclass
+class Insertion:
+    """Attention for several new tokens of some answers, end to end, such as their tools' results."""
+
+    cache: KeyValues
+    slots: dict[int, range]  # by seat
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        lengths = list(map(len, self.slots.values()))
+        pieces = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
+        attended = []
+        for (seat, slots), (queries, *new) in zip(self.slots.items(), pieces, strict=True):
+            row, prompt = self.cache.seats.index(seat), seat // self.cache.answers_per_prompt
+            prompt_length = int(self.cache.prompt_lengths[prompt])
+            whole = []
+            for of_prompts, of_answers, added in zip(
+                self.cache.of_prompts[layer], self.cache.of_answers[layer], new, strict=True
+            ):
+                of_answers[row, :, slots.start : slots.stop] = added[0]
+                whole.append(torch.cat([of_prompts[prompt, :, -prompt_length:], of_answers[row, :, : slots.stop]], 1))
+            positions = prompt_length + torch.arange(slots.start, slots.stop, device=query.device)
+            attended.append(attend_at(layer, queries, whole[0][None], whole[1][None], positions[None], options))
+        return torch.cat(attended, dim=1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -161,6 +161,10 @@ class Engine:
     def outside_forward(self) -> AbstractContextManager[Any]:
         """Inside, all ranks may run the wrapped module's submodules directly, without gradients."""
         return self.setup.autocast()
+
+    def whole_weights(self) -> AbstractContextManager[Any]:
+        """Inside, a forward without gradients needs no other rank. All ranks enter and leave it together."""
+        return nullcontext()
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         """We want the sum of `loss` over micro-batches and replicas, but the libraries average over ranks."""

@@ -134,6 +134,13 @@ class DeepSpeed(Engine):
         same_as_ours = kind in ([None, None], ["WarmupLR", "linear"], ["WarmupDecayLR", "linear"])
         return super().identity() | {"deepspeed_schedule": None if same_as_ours else kind}
 
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        self.model.empty_partition_cache()  # a prefetch may still be under way
+        module = self.model.module
+        with deepspeed.zero.GatheredParameters(list(module.parameters())), compat.without_zero3_hooks(module):
+            yield
+
     def backward(self, loss: Tensor, is_last: bool) -> None:
         # Not accelerator.backward, which would also step: the step is timed and checked apart.
         self.model.set_gradient_accumulation_boundary(is_last)

@@ -56,6 +56,18 @@ class FullySharded(Engine):
             yield
         self.model.reshard()
 
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        blocks: list[Any] = list(transformer_blocks(self.model))
+        with self.outside_forward():  # so that the root is known before any block runs
+            for block in blocks:
+                block.set_reshard_after_forward(False, recurse=False)
+                block.unshard()
+        yield
+        for block in blocks:
+            block.reshard()
+            block.set_reshard_after_forward(True, recurse=False)
+
     def _clip(self, parameters: list[nn.Parameter], max_norm: float) -> Tensor:
         return _whole(nn.utils.clip_grad_norm_(parameters, max_norm))
 

@@ -214,7 +214,7 @@ async def _awaited(calls: list[tuple[Group, Reward]], results: list[Any]) -> lis
 
 def _failure(reward: Reward, group: Group, error: Exception) -> TrainingError:
     what = f"fails with {describe(error)}"
-    if isinstance(error, TypeError | AttributeError) and isinstance(group.row["prompt"], str):
+    if isinstance(error, TypeError | AttributeError | IndexError) and isinstance(group.row["prompt"], str):
         what += ". Text prompts give text; if it expects messages, add --reward-format messages"
     return _fault(reward, group, what)
 
