@@ -108,6 +108,22 @@ def test_the_key_covers_the_modules_that_a_task_imports(runs, tmp_path, monkeypa
     assert results[0] != results[1]
 
 
+def test_tokens_of_a_module_that_was_edited_after_its_import_are_not_kept_for_the_new_code(runs, tmp_path):
+    (tmp_path / "task.py").write_text(
+        "from trainloop.tasks.lm.task import LanguageModelling\n"
+        "class Own(LanguageModelling):\n"
+        "    def encode(self, row):\n"
+        "        from beside_it import ENDING\n"
+        "        return super().encode({'text': row['prompt'] + ENDING})\n"
+    )
+    results = []
+    for ending in (" cat", " cat sat"):
+        (tmp_path / "beside_it.py").write_text(f"ENDING = {ending!r}")
+        results.append(encoded(runs, task=f"{tmp_path}/task.py:Own"))
+    del sys.modules["beside_it"]  # as in a new process
+    assert results[0] == results[1] != encoded(runs, task=f"{tmp_path}/task.py:Own")
+
+
 def test_the_key_holds_beside_a_folder_that_is_named_like_a_library(runs, tmp_path):
     (tmp_path / "wandb").mkdir()
     (tmp_path / "my.task.py").write_text(

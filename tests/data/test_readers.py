@@ -191,6 +191,11 @@ def test_a_row_with_broken_syntax_leaves_the_rest_of_an_array(tmp_path):
     assert "not valid JSON" in str(second) and "not valid JSON" in str(third)
 
 
+def test_an_object_that_opens_a_list_in_its_first_line_is_one_row(tmp_path):
+    (tmp_path / "a.json").write_text('{"data": [\n{"text": "a"},\n{"text": "b"}\n]}')
+    assert read(tmp_path / "a.json") == [{"data": [{"text": "a"}, {"text": "b"}]}]
+
+
 def test_a_space_after_each_comma_is_dropped_only_if_the_header_has_it_too(tmp_path):
     for header, completion in [("prompt, completion", "b"), ("prompt,completion", " b")]:
         (tmp_path / "a.csv").write_text(f"{header}\na, b\n")
@@ -232,6 +237,13 @@ def test_plain_text_by_line_paragraph_or_file(tmp_path):
         ],
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "never closed"),
         ("a.json", b'[{"text": "a"},\n{"text": b}]', "not valid JSON"),
+        (
+            "a.json",
+            b'[{"text": "a"},\n{"text": "5" nail"},\n{"text": "b"},\n{"text": "6" nail"}]',
+            "a.json:2: not valid",
+        ),
+        ("a.json", b'[{"text": "a",\n{"text": "b"}]', "a.json:1: .*brackets"),
+        ("a.json", b'[{"text": "a"}]\noops', "not valid JSON"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 9999)[:-20], "cut short"),
         ("a.parquet", b"nonsense", "damaged"),
         ("a.bin", b"nonsense", "what kind of file"),

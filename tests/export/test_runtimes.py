@@ -1,5 +1,6 @@
 """export --to gguf and --to ollama. The slow tests need llama-server, llama-quantize and ollama on the PATH."""
 
+import re
 import shutil
 from functools import partial
 
@@ -8,12 +9,12 @@ import pytest
 import torch
 import transformers
 
-from tests import tiny
+from tests import tiny, tool_chats
 from tests.data.test_chats import chat
 from tests.export import vocabularies
 from tests.export.test_portable import CASES
 from tests.runs import LORA
-from trainloop.export.serving import gguf_model, runtimes
+from trainloop.export.serving import gguf_model, runtimes, verification
 from trainloop.export.serving.dropped_keys import dropped_keys
 
 SYSTEM = 'Say "{{ .Prompt }}" {% raw %}, \\n or """\nÜ'
@@ -215,3 +216,26 @@ def test_a_wrong_conversion_is_an_error_and_writes_nothing(runs, base, command, 
     error = command(*flags, status=1)
     assert "does not run the converted model as it was trained" in error and not (tmp_path / "out").exists()
     assert "Verified" not in command(*flags, "--no-verify")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("to", TARGETS)
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "smollm 3"])
+def test_the_runtime_returns_our_call(runs, base, command, tmp_path, monkeypatch, name, to):
+    monkeypatch.setattr(verification, "ANSWER_TOKENS", 4)  # without tools, this model babbles
+    path = runs.file("chats.jsonl", tool_chats.CLEAR)
+    settings = {"model_name": base(name), "train_path": path, "test_path": None, "num_checkpoints_to_keep": 1}
+    run = runs.baseline(**settings, lr=1e-3, max_steps=100, global_batch_size=3, save_steps=999)
+    printed = command("export", run.path, "--to", to, "--output-dir", tmp_path / "out")
+    assert "Verified" in printed and re.search(
+        r'returns our call, look\(at="\w+"\). That prompt and the one after', printed
+    )
+
+
+@pytest.mark.slow
+@needs("ollama")
+def test_a_model_with_tools_is_not_verified_without_a_call(runs, base, command, tmp_path):
+    path = runs.file("chats.jsonl", tool_chats.CLEAR)
+    run = runs.train(model_name=base("qwen2_5"), train_path=path, test_path=None, max_steps=1, lr=1e-9)
+    printed = command("export", run.path, "--to", "ollama", "--output-dir", tmp_path / "out")
+    assert "not verified, because the model answers none" in printed and "Verified" not in printed

@@ -207,7 +207,7 @@ def test_a_task_declares_flags(runs, command, tmp_path):
     again = ["finetune", "--config", run.path / "config.yaml", "--beta", 2]
     command(*again, "--output-dir", tmp_path / "again")
     assert runs["again"].column("train_loss_batch") == pytest.approx([6 * plain])
-    assert "--task-options was" in command(*again, "--resume", "--max-steps", 2, status=2)
+    assert "--beta was 0.5 and is now 2.0" in command(*again, "--resume", "--max-steps", 2, status=2)
     evaluation = json.loads(command("evaluate", run.path, "--task", own("WithFlags")))
     assert evaluation["eval_loss"] == pytest.approx(run.summary["eval_loss"])
 
@@ -239,6 +239,27 @@ def test_the_balancing_loss_counts_once_however_often_a_batch_is_scored(runs, mo
     once, twice = (runs.train(task.__name__, task=task, **settings) for task in (Weighted, ScoresTwice))
     assert twice.column("aux_loss") == pytest.approx(once.column("aux_loss"))
     assert once.column("aux_loss")[0] > 0
+
+
+class Counting(Weighted):
+    def restore_state(self, saved, steps_left):
+        self.passes = saved["passes"] if saved else 0
+
+    def checkpoint_state(self):
+        return {"passes": self.passes}
+
+    def after_backward(self):
+        self.passes += 1
+
+    def forward(self, batch):
+        return {"loss": (1 + self.passes) * super().forward(batch)["loss"]}
+
+
+def test_a_task_whose_hooks_keep_state_resumes_exactly(runs):
+    with injected("stop", [1]):
+        runs.train(task=Counting)
+    resumed, unbroken = runs.train(task=Counting, resume=True), runs.train("unbroken", task=Counting)
+    assert resumed.column("train_loss_batch") == unbroken.column("train_loss_batch")
 
 
 SAMPLING = {"task": f"{ROOT}/examples/rejection_task.py:Shortest", "test_path": None, "max_completion_length": 6}

@@ -21,7 +21,10 @@ def check_settings(config: Config, manifest: Manifest, total_steps: int, fingerp
     for name, value in json.loads(json.dumps(config.run_shaping_settings())).items():
         # A checkpoint from before a setting existed ran with that setting's default.
         saved = saved_settings.get(name, SETTINGS[name].default)
-        if saved != value:
+        if name == "task_options" and saved and value:  # a task's own flags
+            changed = [key for key in saved | value if saved.get(key) != value.get(key)]
+            changes += [f"{flag(key)} was {saved.get(key)} and is now {value.get(key)}" for key in changed]
+        elif saved != value:
             changes.append(f"{flag(name)} was {saved} and is now {value}")
     for name, fingerprint in fingerprints.items():
         if manifest["data"].get(name) != fingerprint:

@@ -113,7 +113,7 @@ def _task_sections(task: "Task", data: "Data | None", schedule: "Schedule | None
     sections: dict[str, str] = {}
     model = task.trained_model()
     if data and schedule and isinstance(task, TriesRows):
-        sections |= task.try_rows(data, schedule.total_steps)
+        sections |= {title: _harmless(text) for title, text in task.try_rows(data, schedule.total_steps).items()}
     if isinstance(task, Describes):
         sections |= task.describe()
     if isinstance(model, PretrainedModel):
@@ -131,11 +131,15 @@ def _data_sections(task: "Task", data: "Data", schedule: "Schedule") -> dict[str
     }
 
 
+def _harmless(text: str) -> str:
+    return _TERMINAL_COMMANDS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def _samples(task: "Task", data: "Data") -> str:
     def piece(text: str, scored: bool) -> str:
         if len(text) > SHOWN_CHARACTERS:
             text = f"{text[: SHOWN_CHARACTERS // 2]} ... {text[-SHOWN_CHARACTERS // 2 :]}"
-        text = _TERMINAL_COMMANDS.sub(lambda found: ascii(found[0])[1:-1], text)
+        text = _harmless(text)
         if not scored:
             return text
         return f"\x1b[32m[[{text}]]\x1b[0m" if sys.stdout.isatty() else f"[[{text}]]"

@@ -104,7 +104,7 @@ def _configs(exports: dict[str, "Export"], given: dict[str, Any]) -> dict[str, "
         given = own_test_rows(first) | given
 
     runs_metrics = [name for export in exports.values() for name in export.settings.get("metrics") or []]
-    metrics = list(dict.fromkeys(runs_metrics)) or DEFAULT_METRICS
+    metrics = list(dict.fromkeys([*(runs_metrics or DEFAULT_METRICS), "tool_call"]))  # it drops out without tools
 
     def settings(export: Export) -> dict[str, Any]:
         task = given.get("task") or export.settings.get("task") or "lm"

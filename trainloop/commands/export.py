@@ -4,8 +4,6 @@ import re
 import shlex
 import signal
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +17,6 @@ from trainloop.parallel.signals import handling
 if TYPE_CHECKING:
     from trainloop.export.exported import Export
 
-OWN_PROMPTS = 4
 _FOR_THE_HUB, _FOR_A_RUNTIME = ("repo", "public", "merge"), ("output_dir", "quantize", "no_verify", "converter")
 
 
@@ -70,6 +67,7 @@ def _upload(options: dict[str, Any]) -> None:
 
 
 def _convert(target: ResultFolder, options: dict[str, Any]) -> None:
+    from trainloop.commands.own_prompts import own_prompts, tool_requests
     from trainloop.export.serving.conversion import Conversion
     from trainloop.export.serving.runtimes import GGUF, MODELFILE
 
@@ -79,7 +77,8 @@ def _convert(target: ResultFolder, options: dict[str, Any]) -> None:
     script = Path(options["converter"]).expanduser().absolute() if options["converter"] else None
     conversion = Conversion(export, options["to"], options["quantize"], script)
     with target.publishing() as draft:
-        findings = conversion.write(draft, target.path.name, None if options["no_verify"] else _own_prompts(export))
+        prompts = None if options["no_verify"] else own_prompts(export)
+        findings = conversion.write(draft, target.path.name, prompts, [] if prompts is None else tool_requests(export))
 
     print(f"Wrote {target.path}.", *findings, sep="\n")
     if template := export.settings.get("prompt_template"):
@@ -89,39 +88,3 @@ def _convert(target: ResultFolder, options: dict[str, Any]) -> None:
         print(f"To use it: ollama create {name} -f {shlex.quote(str(target.path / MODELFILE))} && ollama run {name}")
     else:
         print(f"To use it: llama-server --jinja -m {shlex.quote(str(target.path / GGUF))}")
-
-
-def _own_prompts(export: "Export") -> list[Any]:
-    """A few of its run's test rows, if those are at hand. On them the model answers briefly, and stops."""
-    from trainloop.commands.scoring import own_test_rows
-    from trainloop.config.files import split_name
-    from trainloop.config.groups import DataSettings
-    from trainloop.data.io.readers import Reader
-    from trainloop.data.text.formats import COLUMNS, read_prompt
-    from trainloop.data.text.prompts import as_messages, named_columns
-
-    is_chat = export.record.get("chat", False)
-    columns = {name: export.settings.get(name) for name in ("prompt_field", "prompt_template")}
-    settings = DataSettings(train_path=[], chat=is_chat, **columns)  # type: ignore[arg-type]
-    prompts: list[Any] = []
-    with suppress(UsageError):
-        found = own_test_rows(export)
-        _, location = split_name(found["test_path"][0])
-        known = [*COLUMNS, *named_columns(settings)]
-        reader = Reader(location, known, split="test", sheet=found.get("sheet"), encoding=found.get("encoding"))
-        for _, (_, row, _) in islice(reader, OWN_PROMPTS):
-            if isinstance(row, Exception):
-                continue
-            prompt = read_prompt(row, settings)
-            if isinstance(prompt, str):
-                prompts.append(as_messages(prompt) if is_chat else prompt.removesuffix(" "))
-            elif is_chat and not (prompt.tools or prompt.variables) and _is_plain(prompt.messages):
-                prompts.append(prompt.messages)
-    return prompts
-
-
-def _is_plain(messages: list[dict[str, Any]]) -> bool:
-    """Questions and answers in turn, perhaps behind a system prompt."""
-    roles = "".join(message["role"][0] for message in messages)
-    has_only_text = all(message.keys() == {"role", "content"} for message in messages)
-    return has_only_text and re.fullmatch("s?(ua)*u", roles) is not None

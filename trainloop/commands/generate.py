@@ -24,6 +24,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--sheet", help="The sheet of an .xlsx file.")
     parser.add_argument("--encoding", help="The encoding of a CSV, TSV or plain text file, such as cp1252.")
     parser.add_argument("--system", help="A system message, for a chat model. Default: training's --system-prompt.")
+    parser.add_argument("--tools", nargs="+", type=str, help="Functions to show and to run, as file.py:function.")
+    parser.add_argument("--max-turns", type=int, default=10, help="The most answers to one prompt, with --tools.")
+    parser.add_argument("--tool-timeout", type=float, default=60.0, help="Seconds after which a call counts as failed.")
     parser.add_argument("--chat-template-kwargs", type=dict[str, Any], help="Default: as in training.")
     parser.add_argument("--format", choices=["chat", "text"], help="Default: what the model was trained on.")
     parser.add_argument("--max-new-tokens", type=int, default=256, help="The longest answer.")
@@ -45,10 +48,13 @@ def main(argv: Sequence[str]) -> int:
         check_encoding(options["encoding"])
     if min(options["max_new_tokens"], options["batch_size"]) < 1 or not options["temperature"] >= 0:
         raise UsageError("--max-new-tokens and --batch-size must be at least 1, and --temperature at least 0.")
+    if options["max_turns"] < 1 or not options["tool_timeout"] > 0:
+        raise UsageError("--max-turns must be at least 1, and --tool-timeout above 0.")
     if 0 < options["temperature"] < 1e-6 or abs(options["seed"]) >= 2**63:
         raise UsageError("--temperature must be 0 or at least 1e-6, and --seed below 2**63.")
     if options["num_beams"] is not None and options["num_beams"] < 1:
         raise UsageError("--num-beams must be at least 1.")
+    from trainloop.commands.agent import Agent
     from trainloop.commands.prompter import Prompter
     from trainloop.commands.translator import Translator
     from trainloop.monitor.progress import configure_logging
@@ -62,7 +68,9 @@ def main(argv: Sequence[str]) -> int:
         if options["prompt_format"] not in ("smugri_mt", "smugri_lid"):
             raise UsageError("--src-lang and --tgt-lang need a model from --task translation, with the marker format.")
         options["prompt_format"] = "smugri_mt"
-    prompter_class = Translator if options["prompt_format"] in TRANSLATION_FORMATS else Prompter
+    prompter_class: type[Prompter] = Translator if options["prompt_format"] in TRANSLATION_FORMATS else Prompter
+    if options["tools"] or (export.record.get("uses_tools") and options["format"] != "text"):
+        prompter_class = Agent
     prompter = prompter_class(export, options)
     if options["file"]:
         prompter.answer_file(options["file"])

@@ -101,13 +101,15 @@ class Prompter:
         return self.text.encode_prompt(prompt)
 
     def answer(self, prompts: list[list[int]], limit: int | None = None) -> list[dict[str, Any]]:
+        return [{"answer": self.decode(ids), "stopped": stopped} for ids, stopped in self.answer_ids(prompts, limit)]
+
+    def answer_ids(self, prompts: list[list[int]], limit: int | None) -> list[tuple[list[int], bool]]:
         options = self.options
         beams = options["num_beams"] or self.export.settings.get("num_beams") or 1
         with self._load(prompts).autocast():
-            answers = self.model.answer_ids(
+            return self.model.answer_ids(
                 prompts, limit or options["max_new_tokens"], self.stop, temperature=options["temperature"], beams=beams
             )
-        return [{"answer": self.decode(ids), "stopped": stopped} for ids, stopped in answers]
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids)
@@ -115,12 +117,13 @@ class Prompter:
     def answer_one(self, prompt: str, history: list[dict[str, Any]]) -> dict[str, Any]:
         return self.answer([self.encode(prompt, history)])[0]
 
-    def answer_aloud(self, prompt: str, history: list[dict[str, Any]]) -> str:
+    def answer_aloud(self, prompt: str, history: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Returns the messages that it adds to the chat."""
         result = self.answer_one(prompt, history)
         print(result["answer"], flush=True)
         if not result["stopped"]:
             print("trainloop: the answer was cut off; --max-new-tokens allows a longer one.", file=sys.stderr)
-        return result["answer"]
+        return as_messages(result["answer"], "assistant")
 
     def converse(self) -> None:
         print("Type a message. /reset forgets the conversation, and Ctrl-D ends it.", file=sys.stderr)
@@ -135,8 +138,7 @@ class Prompter:
             elif line.strip():
                 try:
                     prompt = self.fill_template(line)
-                    answer = self.answer_aloud(prompt, history)
-                    history += as_messages(prompt) + as_messages(answer, "assistant")
+                    history += as_messages(prompt) + self.answer_aloud(prompt, history)
                 except UsageError as error:
                     print(f"trainloop: {error} /reset starts afresh.", file=sys.stderr)
 

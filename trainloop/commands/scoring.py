@@ -12,9 +12,9 @@ from trainloop.config.flags import config_from_dict
 from trainloop.config.groups import ENCODING_SETTINGS, DataSettings, HardwareSettings
 from trainloop.config.migrations import with_implied_settings
 from trainloop.config.resolve import Surroundings, resolve
-from trainloop.config.setting import names_in
+from trainloop.config.setting import flag, names_in
 from trainloop.config.stored import run_settings
-from trainloop.config.tasks import TASKS, spec_of
+from trainloop.config.tasks import TASKS, settings_with, spec_of
 from trainloop.data.dataset import Data, Examples, load_part, name_test_sets
 from trainloop.data.held_out import HELD_OUT
 from trainloop.data.seen import stored_inputs
@@ -114,7 +114,11 @@ def config_to_score(export: Export, given: dict[str, Any], model: Export | None 
     has_one_template = template.is_file() and not (export.folder / "additional_chat_templates").exists()
     if model is not export and export.record.get("chat") and has_one_template:
         fallback["chat_template"] = str(template)
-    return config_from_dict(to_load | given | {"task": task_name}, fallback, required=())
+    config = config_from_dict(to_load | given | {"task": task_name}, fallback, required=())
+    for name, value in config.settings_with("defines_score").items():
+        if name in settings_with("names_code") and export.record.get("settings", {}).get(name) and not value:
+            raise UsageError(f"{export.name} was trained with a {flag(name)}. No export brings code, so name it again.")
+    return config
 
 
 def open_tests(config: Config, world: World) -> tuple[Task, dict[str, Examples]]:

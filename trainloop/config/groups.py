@@ -146,7 +146,9 @@ class DataSettings:
     system_prompt: str | None = setting(
         None, "The system message for rows without one. Implies --chat.", implies="chat"
     )
-    chat_template: str | None = setting(None, "A Jinja file to use instead of the model's template. Implies --chat.")
+    chat_template: str | None = setting(
+        None, "A Jinja file, or default for ours, instead of the model's template. Implies --chat."
+    )
     chat_template_kwargs: dict[str, Any] | None = setting(
         None, 'Variables for the chat template, such as {"enable_thinking": false}. Implies --chat.'
     )

@@ -20,7 +20,7 @@ class Objects:
     train_data: Any = None
     test_data: Any = None
     callbacks: Sequence[Callable[[dict[str, Any]], Any]] | None = None
-    functions: Mapping[str, Callable[..., Any]] | None = None  # rewards and metrics, by name
+    functions: Mapping[str, Callable[..., Any]] | None = None  # rewards, metrics, tools and environments, by name
 
     def given(self) -> list[str]:
         return [declared.name for declared in fields(self) if getattr(self, declared.name) is not None]
@@ -42,6 +42,8 @@ class Objects:
 def take_objects(arguments: Mapping[str, Any]) -> tuple[Objects, dict[str, Any]]:
     """Separate the objects from the settings."""
     settings = dict(arguments)
+    if "environment_factory" in settings:  # TRL's name
+        settings["environment"] = settings.pop("environment_factory")
     given = {name: settings.pop(name, None) for name in (*_REPLACES, "tokenizer", "callbacks")}
     given["functions"] = _take_functions(settings) or None
 
@@ -65,16 +67,19 @@ def _take_functions(settings: dict[str, Any]) -> dict[str, Callable[..., Any]]:
     """Each leaves its name in `settings`."""
     functions: dict[str, Callable[..., Any]] = {}
 
-    def named(value: Any) -> Any:
+    def named(value: Any, own_name: str | None = None) -> Any:
         if not callable(value):
             return value
-        own_name = getattr(getattr(value, "func", value), "__name__", type(value).__name__).strip("<>")
+        own_name = own_name or getattr(getattr(value, "func", value), "__name__", type(value).__name__).strip("<>")
         names = itertools.chain([own_name], (f"{own_name}_{number}" for number in itertools.count(2)))
         name = next(name for name in names if functions.get(name, value) is value)
         functions[name] = value
         return f"{GIVEN_FUNCTION}:{name}"
 
     for setting in settings_with("names_code"):
-        if values := settings.get(setting):
+        values = settings.get(setting)
+        if isinstance(values, Mapping):
+            settings[setting] = [named(value, name) for name, value in values.items()]
+        elif values:
             settings[setting] = [named(value) for value in (values if isinstance(values, list | tuple) else [values])]
     return functions

@@ -28,6 +28,7 @@ ALIASES = {
     "deepspeed": "ds_config",
     "ddp_timeout": "collective_timeout",
     "reward_funcs": "reward",
+    "environment_factory": "environment",
     "teacher_model_name_or_path": "teacher",
 }
 BATCH_NAMES = {"per_device_train_batch_size": "batch_size_per_device", "gradient_accumulation_steps": "grad_accum"}
@@ -39,8 +40,10 @@ SWITCHES: dict[str, dict[bool | None, dict[str, Any]]] = {
     "gradient_checkpointing": {False: {"no_grad_ckpt": True}},
     "activation_checkpointing": {False: {"no_grad_ckpt": True}},
 }
-TRL_NAMES = frozenset([*ALIASES, *BATCH_NAMES, *SWITCHES, *RULES, "adam_beta1", "adam_beta2"])
-LOSS_TYPES = {"lm": ("nll", "chunked_nll"), "dpo": ("sigmoid", ["sigmoid"]), "grpo": ("dapo",)}
+TRL_NAMES = frozenset(
+    [*ALIASES, *BATCH_NAMES, *SWITCHES, *RULES, "adam_beta1", "adam_beta2", "max_tool_calling_iterations"]
+)
+DEFAULT_LOSSES = {"lm": ("nll", "chunked_nll"), "dpo": ("sigmoid",), "grpo": ("dapo",)}
 
 
 def with_our_names(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,8 +79,12 @@ def for_task(settings: Mapping[str, Any], task: str) -> dict[str, Any]:
     ours = dict(settings)
     for alias in BATCH_NAMES.keys() & ours.keys():
         _set(ours, BATCH_NAMES[alias], ours.pop(alias), alias)
-    if ours.get("loss_type") in LOSS_TYPES.get(task, ()):
-        del ours["loss_type"]
+    if isinstance(ours.get("loss_type"), list) and len(ours["loss_type"]) == 1:
+        (ours["loss_type"],) = ours["loss_type"]
+    if ours.get("loss_type") in DEFAULT_LOSSES.get(task, ()):
+        ours["loss_type"] = None
+    if isinstance(rounds := ours.pop("max_tool_calling_iterations", None), int):
+        _set(ours, "max_turns", rounds + 1, "max_tool_calling_iterations")
     if task != "distill" and "beta" in ours:
         _set(ours, "kl_beta", ours.pop("beta"), "beta")
     if task == "distill" and ours.get("beta") in (0, 1):

@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from trainloop.config.objects import GIVEN_FUNCTION, Objects
@@ -28,21 +29,19 @@ def find_by_path(path: str, flag: str, kind: str) -> Any:
     """None if the module has nothing of that name. `kind` is for messages: a task, or a metric."""
     location, _, name = path.rpartition(":")
     try:
-        return getattr(_import(location, flag, kind, name), name, None)
+        return getattr(_import(location, flag, name), name, None)
     except SyntaxError as error:
         raise UsageError(f"{error.filename}:{error.lineno}: {error.msg}. Correct the {kind}'s code.") from None
     except ImportError as error:
         raise UsageError(f"The {kind} in {location} fails to import: {error}. Install what it needs.") from None
 
 
-def _import(location: str, flag: str, kind: str, name: str) -> Any:
+def _import(location: str, flag: str, name: str) -> Any:
     if location.endswith(".py"):
-        spec = spec_from_file_location(f"trainloop_{kind}_{Path(location).stem}", location)
-        if not (Path(location).is_file() and spec and spec.loader):
+        file = Path(location).expanduser().absolute()
+        if not file.is_file():
             raise UsageError(f"There is no file {location}. Check {flag}.")
-        sys.modules[spec.name] = module = module_from_spec(spec)
-        spec.loader.exec_module(module)
-        return module
+        return _import_file(file, file.read_bytes())
     if not location or location.startswith("."):
         raise UsageError(f"{flag} {location} is neither a .py file nor the full name of a module. Check it.")
     if str(Path.cwd()) not in sys.path:  # `python -m` puts it there, but the `trainloop` command does not
@@ -55,3 +54,15 @@ def _import(location: str, flag: str, kind: str, name: str) -> Any:
         raise UsageError(
             f"There is no module {location}. Run from its folder, or give {flag} path/to/file.py:{name}."
         ) from None
+
+
+@cache
+def _import_file(file: Path, content: bytes) -> Any:
+    """Once, unless it changes, so that the tools and rewards of one file share its state."""
+    if str(file.parent) not in sys.path:  # for the modules beside it, as when Python runs a file
+        sys.path.append(str(file.parent))
+    module = ModuleType(f"trainloop_user_{file.stem}")
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module
+    exec(compile(content, file, "exec"), vars(module))
+    return module

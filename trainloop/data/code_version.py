@@ -12,7 +12,10 @@ from importlib.machinery import PathFinder
 from importlib.metadata import version
 from modulefinder import ModuleFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+import psutil
 
 _PACKAGE = Path(__file__).parent.parent.resolve()
 _FOLDER = "folder"
@@ -29,7 +32,7 @@ def code_version(task_class: type) -> str:
         files = {Path(inspect.getfile(kind)).resolve() for kind in classes}
         for file in sorted(file for file in files if not file.is_relative_to(_PACKAGE)):
             for imported in _with_imports(file):
-                digest.update(imported.read_bytes())
+                digest.update(uuid.uuid4().bytes if _may_be_outdated(imported) else imported.read_bytes())
     except Exception:  # not all of the code can be found, as in a notebook, so it may have changed
         return uuid.uuid4().hex
     return digest.hexdigest()
@@ -54,6 +57,14 @@ def _trainloop_version() -> bytes:
     for file in sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.jinja")]):
         digest.update(file.read_bytes())
     return digest.digest()
+
+
+def _may_be_outdated(file: Path) -> bool:
+    """Whether Python has imported it, and it was edited while this process ran, as happens in a notebook."""
+    if file.stat().st_mtime < psutil.Process().create_time() + 1:  # that time is known to a second
+        return False
+    specs = (vars(module).get("__spec__") for module in list(sys.modules.values()) if isinstance(module, ModuleType))
+    return any(spec and spec.origin == str(file) for spec in specs)
 
 
 class _Finder(ModuleFinder):

@@ -37,6 +37,7 @@ ROWS_PER_CHUNK, CHARACTERS_PER_CHUNK = 500, 2**20
 CHUNKS_WORTH_NO_POOL = 4
 MAX_WORKERS = 16  # one process reads the file, and cannot feed more
 SECONDS_BETWEEN_LINES = 5
+TOOL_SETS_KEPT = 3  # enough to tell whether any row has tools, and whether all have the same
 SCHEMA = pa.schema(
     {
         "ids": pa.list_(pa.list_(pa.int32())),
@@ -71,6 +72,7 @@ class Statistics:
     dropped: dict[str, int] = field(default_factory=Counter)  # by reason
     unused: dict[str, int] = field(default_factory=Counter)  # for each column, the rows in which nothing read it
     remarks: list[Any] = field(default_factory=list)  # the reader's: file index and text
+    tool_sets: list[str] = field(default_factory=list)  # the first few different `Tokens.tools`
     bad: int = 0
     bad_rows: list[Any] = field(default_factory=list)  # the first few: file index, line and fault
     fingerprint: str = ""  # of the encoded rows, so it ignores how and where they were saved
@@ -87,6 +89,7 @@ class Statistics:
         for sequence in example.sequences:
             self.labels += sequence.labels
             self.images += len(sequence.images)
+            self._note_tool_sets([sequence.tools])
             self.longest = max(self.longest, len(sequence))
             self.largest_id = max(self.largest_id, max(sequence.ids))
 
@@ -95,12 +98,16 @@ class Statistics:
         self.labels += other.labels
         self.lost_labels += other.lost_labels
         self.images += other.images
+        self._note_tool_sets(other.tool_sets)
         self.bad += other.bad
         self.bad_rows += other.bad_rows
         self.longest = max(self.longest, other.longest)
         self.largest_id = max(self.largest_id, other.largest_id)
         for name in ("formats", "notes", "dropped", "unused", "files_named"):
             getattr(self, name).update(getattr(other, name))
+
+    def _note_tool_sets(self, tool_sets: list[str]) -> None:
+        self.tool_sets = list(dict.fromkeys(self.tool_sets + tool_sets))[:TOOL_SETS_KEPT]
 
 
 def stamp(path: str | Path) -> str:

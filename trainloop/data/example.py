@@ -29,6 +29,8 @@ class Tokens:
     scored: list[bool]
     notes: tuple[str, ...] = field(default=(), compare=False, repr=False)  # passed on to the Example that holds it
     images: tuple[ImageRef, ...] = field(default=(), repr=False)
+    # Those that its chat shows, as JSON: [] if it has only calls. They are counted, and not stored.
+    tools: str = field(default="", compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if len(self.ids) != len(self.scored):

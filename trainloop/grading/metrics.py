@@ -13,6 +13,7 @@ from trainloop.grading import scores
 from trainloop.grading.mathematics import equal_in_math
 from trainloop.grading.row_metrics import Answer, Counts, RowMetric
 from trainloop.grading.settings import metric_name
+from trainloop.grading.tool_calls import TOOL_CALL_METRICS
 
 Score = Callable[[str, str], float | None]
 
@@ -33,6 +34,8 @@ def find_metrics(names: list[str], objects: Objects) -> list[RowMetric]:
     for name in names:
         if ":" in name:
             metrics.append(_against_any_reference(_users_metric(name, objects)))
+        elif name == "tool_call":
+            metrics += TOOL_CALL_METRICS
         elif name == "chrf":
             metrics.append(chrf())
         else:

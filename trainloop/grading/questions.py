@@ -9,9 +9,12 @@ from trainloop.data.example import Tokens
 from trainloop.data.io.files import Row
 from trainloop.grading.row_metrics import Answer, RowMetric
 from trainloop.grading.texts import as_said, final_answer
+from trainloop.grading.tool_calls import CallTurn
 from trainloop.models.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)
+
+Generate = Callable[[list[list[int]]], list[tuple[list[int], bool]]]
 
 
 @dataclass
@@ -20,6 +23,7 @@ class Question:
     prompt: str  # as a person would read it
     reference: str
     other_references: Sequence[str] = ()
+    call_turns: Sequence[CallTurn] = ()  # of the whole row, for --metrics tool_call
 
 
 def question_in(sequence: Tokens, model: LanguageModel) -> Question | None:
@@ -39,7 +43,7 @@ class Questions:
     """Those of one test set."""
 
     def __init__(self, examples: Examples, count: int, read: Callable[[Row], Question | None], ctx_len: int) -> None:
-        self.ids: list[list[int]] = []
+        self.questions: list[Question] = []
         self.unanswered: list[Answer] = []
         (part,) = examples.parts
         too_long = 0
@@ -48,20 +52,32 @@ class Questions:
             if question and len(question.ids) >= ctx_len:
                 too_long += 1
             elif question:
-                self.ids.append(question.ids)
+                question.call_turns = [turn for turn in question.call_turns if len(turn.ids) < ctx_len]
+                self.questions.append(question)
                 answer = Answer(number, source, question.prompt, question.reference, generated="")
                 answer.other_references = list(map(final_answer, question.other_references))
                 self.unanswered.append(answer)
         if too_long:
             logger.warning("%s: %d prompts fill --ctx-len %d, and are not answered.", part.name, too_long, ctx_len)
 
-    def answered(self, model: LanguageModel, results: list[tuple[list[int], bool]]) -> list[Answer]:
-        """`results` are the model's, for `self.ids`."""
+    def answer(self, model: LanguageModel, generate: Generate) -> list[Answer]:
+        prompts = [question.ids for question in self.questions]
+        further = [turn.ids for each in self.questions for turn in each.call_turns if turn.ids != each.ids]
+        results = generate(prompts + further)
+        of_further = iter(results[len(prompts) :])
         answers = []
-        for answer, prompt, (ids, stopped) in zip(self.unanswered, self.ids, results, strict=True):
-            reference, generated = final_answer(answer.reference), final_answer(as_said(model, prompt, ids))
+        for answer, question, (ids, stopped) in zip(self.unanswered, self.questions, results, strict=False):
+            reference, generated = final_answer(answer.reference), final_answer(as_said(model, question.ids, ids))
             answers.append(replace(answer, reference=reference, generated=generated, stopped=stopped, counts={}))
+            turns = []
+            for turn in question.call_turns:
+                said = ids if turn.ids == question.ids else next(of_further)[0]
+                turns.append(replace(turn, ids=[], tools=None, said=model.replies.parse(turn.ids, said, turn.tools)))
+            answers[-1].details = {"call_turns": turns} if turns else {}
         return answers
+
+    def call_turns(self) -> list[CallTurn]:
+        return [turn for question in self.questions for turn in question.call_turns]
 
     def references(self) -> list[str]:
         return [answer.reference for answer in self.unanswered]

@@ -7,7 +7,7 @@ from typing import Any
 from trainloop.config.setting import setting
 from trainloop.errors import UsageError, suggest
 
-BUILT_IN = ("exact_match", "f1", "rouge_l", "chrf", "json", "number", "math")
+BUILT_IN = ("exact_match", "f1", "rouge_l", "chrf", "json", "number", "math", "tool_call")
 _TAKEN = ("event", "step", "epoch", "perplexity", "generations", "share_stopped", "json_valid", "status", "steps")
 
 

@@ -1,6 +1,7 @@
 """A causal language model: it encodes text and chats, scores sequences by the fast path, and generates."""
 
 import copy
+import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -18,6 +19,7 @@ from trainloop.config.config import Config
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.text.chat import Chat
+from trainloop.data.text.replies import Replies
 from trainloop.data.text.spans import PlainText
 from trainloop.errors import UsageError
 from trainloop.models.causality import refuse_by_config
@@ -62,16 +64,24 @@ class LanguageModel(PretrainedModel):
         super().__init__(config, source, **options)
         self.text = PlainText(self.tokenizer)
         self.is_chat = False  # if set, the export gets the chat template and its end token
+        self.uses_tools = False  # if set, it also stops at the token that ends a call
+        self._tool_facts: dict[str, Any] = {}
 
     @cached_property
     def chat(self) -> Chat:
         return Chat(self.tokenizer, self.config.data.chat_template_kwargs, self.config.data.chat_date)
+
+    @cached_property
+    def replies(self) -> Replies:
+        return Replies(self.chat)
 
     # Loading
 
     def load(self, setup: DeviceSetup, data: Data | None) -> None:
         if self.is_chat and self.chat.template.default:
             logger.info("The model has no chat template, so a plain one is used. --chat-template gives another.")
+        if data:
+            self._note_tools(data)
         self._choose_path(setup, data)
         planned = self.blueprint
         super().load(setup, data)
@@ -86,6 +96,15 @@ class LanguageModel(PretrainedModel):
                 f"{self.source.name} gives other probabilities token by token than for a whole row, so it would not "
                 "train on what it samples. Choose another model, or lower --ctx-len."
             )
+
+    def _note_tools(self, data: Data) -> None:
+        self.uses_tools = any(any(part.statistics.tool_sets) for part in data.parts)
+        in_training = {tools for part in data.train.parts for tools in part.statistics.tool_sets}
+        if any(in_training):
+            self._tool_facts = {
+                "uses_tools": True,
+                "tools": json.loads(min(in_training)) if len(in_training) == 1 else [],
+            }
 
     def _choose_path(self, setup: DeviceSetup, data: Data | None) -> None:
         chooser = self._path_chooser(setup, data)
@@ -186,6 +205,8 @@ class LanguageModel(PretrainedModel):
 
     def stop_tokens(self) -> list[int]:
         ends_of_turn = self.chat.stop_ids if self.is_chat else []
+        if self.is_chat and self.uses_tools:
+            ends_of_turn = [*ends_of_turn, self.replies.end_of_call]
         return stop_tokens(self.transformer.generation_config, *ends_of_turn, self.tokenizer.eos_token_id)
 
     @cached_property
@@ -253,7 +274,7 @@ class LanguageModel(PretrainedModel):
         return f"Load the result with peft.PeftModel.from_pretrained({base}, {str(folder)!r})."
 
     def facts(self) -> dict[str, Any]:
-        return super().facts() | {"route": str(self.score.fast_path), "chat": self.is_chat}
+        return super().facts() | {"route": str(self.score.fast_path), "chat": self.is_chat} | self._tool_facts
 
 
 def _rehearsed_loss(scorer: Scorer, batches: list[TokenBatch]) -> Tensor:

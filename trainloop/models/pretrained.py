@@ -76,7 +76,7 @@ class PretrainedModel(nn.Module, TrainedModel):
         self.vocabulary = load_vocabulary(source, tokens, tokenizer_folder)
         self.tokenizer = self.vocabulary.tokenizer
         if config.data.chat_template:
-            self.tokenizer.chat_template = read_template(config.data.chat_template)
+            self.tokenizer.chat_template = read_template(config.data.chat_template, self.tokenizer)
         chat_date = None  # where it would not matter, it would only make the token cache miss each day
         if prints_the_date(self.tokenizer):
             chat_date = config.data.chat_date or datetime.date.today().isoformat()

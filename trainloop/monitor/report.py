@@ -27,6 +27,11 @@ OF_SAMPLING = {
     "answer_length": "Tokens per answer",
     "cut_off": "Share of answers cut off",
     "entropy": "Entropy per token",
+    "turns": "Turns per episode",
+    "tool_calls": "Tool calls per episode",
+    "tool_errors": "Failed calls per episode",
+    "sampler_mismatch": "Gap between sampler and trainer, per token",
+    "tool_time": "Seconds of tools",
     "sampling_time": "Seconds of sampling",
     "reward_time": "Seconds of rewarding",
 }

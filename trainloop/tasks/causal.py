@@ -16,9 +16,11 @@ from trainloop.data.example import Example
 from trainloop.data.inputs import joined
 from trainloop.data.io.files import Row
 from trainloop.data.text.chat import Chat
+from trainloop.data.text.replies import describe_message
 from trainloop.grading.metrics import SHARE_STOPPED, find_metrics
 from trainloop.grading.questions import Question, Questions, applicable, question_in
 from trainloop.grading.row_metrics import Answer
+from trainloop.grading.tool_calls import TOOL_CALL_METRICS, wrong_calls
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.dropout import disable_dropout
 from trainloop.models.fast.batch import TokenBatch
@@ -107,16 +109,18 @@ class CausalTask(Task):
             for name, examples in tests.items()
         }
         references = [text for of_set in questions.values() for text in of_set.references()]
-        limit = self._longest_answer(references)
+        call_turns = [turn for of_set in questions.values() for turn in of_set.call_turns()]
+        limit = self._longest_answer(
+            references + [describe_message(turn.wanted) for turn in call_turns if turn.wants_a_call]
+        )
 
         def answer(name: str, inference: Inference) -> list[Answer]:
             generate = partial(self.language_model.answer_ids, max_new_tokens=limit)
-            return questions[name].answered(
-                self.language_model, inference.map_over_ranks(generate, questions[name].ids)
-            )
+            return questions[name].answer(self.language_model, partial(inference.map_over_ranks, generate))
 
         metrics = applicable([*find_metrics(names, self.config.objects), SHARE_STOPPED], references)
-        return Grader(metrics, answer, max_new_tokens=limit)
+        metrics = [metric for metric in metrics if call_turns or metric not in TOOL_CALL_METRICS]
+        return Grader(metrics, answer, wrong_calls, max_new_tokens=limit)
 
     def _longest_answer(self, references: list[str]) -> int:
         lengths = [len(self.tokenizer.encode(text, verbose=False)) for text in references]

@@ -83,7 +83,7 @@ def find_grader(task: Task, tests: dict[str, Examples], required: list[str] | No
         if name not in measured:
             raise UsageError(
                 f"--metrics {name} has no test row to score. It needs rows with a prompt and an answer, which for "
-                "number holds a number, and for json is JSON."
+                "number holds a number, and for json is JSON. tool_call needs chats with tools."
             )
     return grader
 

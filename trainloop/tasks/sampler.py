@@ -30,15 +30,21 @@ class Sampler:
         self.model = model
         settings = model.config.own(SamplingSettings)
         self.choose = Chooser(settings.temperature, settings.top_p)
-        model.sampled_tokens = model.config.own(CompletionSettings).max_completion_length
+        self.max_length = model.sampled_tokens = model.config.own(CompletionSettings).max_completion_length
         if scores_at_temperature:
             model.temperature = settings.temperature
 
-    def __call__(self, prompts: Sequence[Example], count: int, step: int, inference: Inference) -> list[list[Sample]]:
+    def __call__(
+        self, prompts: Sequence[Example], count: int, step: int, inference: Inference, choose: Chooser | None = None
+    ) -> list[list[Sample]]:
         """`count` answers to the first sequence of each of this rank's examples. All ranks call it together."""
+        if count < 1:
+            raise UsageError(f"The sampler is asked for {count} answers to each prompt. Ask for at least 1.")
         requests = [self.request(prompt, step) for prompt in prompts]
         tokens = max((len(request.ids) + count * request.limit for request in requests), default=1)
-        return self.in_batches(lambda loop, batch: loop(batch, count, self.choose), requests, tokens, inference)
+        return self.in_batches(
+            lambda loop, batch: loop(batch, count, choose or self.choose), requests, tokens, inference
+        )
 
     def request(self, prompt: Example, step: int) -> Request:
         """Rows of different data sets may have one number, so the prompt is in the key too."""
@@ -46,7 +52,7 @@ class Sampler:
         if not 0 < len(ids) < model.ctx_len:
             raise UsageError(f"{prompt.source}: a prompt to sample from needs from 1 to {model.ctx_len - 1} tokens.")
         content = zlib.crc32(np.array(ids, dtype="<i4").tobytes())
-        limit = min(model.sampled_tokens, model.ctx_len - len(ids))
+        limit = min(self.max_length, model.ctx_len - len(ids))
         return Request(ids, limit, key=(model.config.optim.seed, step, prompt.row, content))
 
     def in_batches(self, decode: Decode, items: list[Any], tokens_per_item: int, inference: Inference) -> list[Any]:

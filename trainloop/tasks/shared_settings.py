@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from trainloop.config.setting import setting
+from trainloop.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,18 @@ class ReferenceSettings:
     reference_has_adapter: bool = setting(
         True, "Whether the default reference includes --init-adapter.", shapes_run=True
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSettings:
+    """--task grpo and --task dpo"""
+
+    loss_type: str | None = setting(None, "dapo or dr_grpo for grpo, and sigmoid or ipo for dpo.", shapes_run=True)
+
+    def check(self, *known: str) -> None:
+        """The first is the default."""
+        if self.loss_type not in (None, *known):
+            raise UsageError(f"--loss-type is {self.loss_type}. This task has {' and '.join(known)}; choose one.")
 
 
 @dataclass(frozen=True, kw_only=True)

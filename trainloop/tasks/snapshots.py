@@ -106,6 +106,7 @@ def _loaded_task(folder: Path, manifest: Manifest, given: dict[str, Any], scratc
 
     model, fingerprint = task.language_model, manifest["identity"].get("base_model")
     model.is_chat = manifest["origin"]["record"]["chat"] if manifest.get("origin") else _was_chat(task)
+    model.uses_tools = bool(manifest.get("origin") and manifest["origin"]["record"].get("uses_tools"))
     model.also_train_tokens((manifest.get("origin") or {}).get("unlearned_tokens", []))
     if model.lora and not model.lora.saves_embeddings:
         model.load_shapes(None if manifest["settings"].get("load_in_4bit") else fingerprint)

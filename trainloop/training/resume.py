@@ -1,5 +1,6 @@
 """Puts a checkpoint's weights and optimiser state into a run that is set up."""
 
+import copy
 import logging
 
 from trainloop.checkpoint.format import Manifest
@@ -11,7 +12,10 @@ logger = logging.getLogger(__name__)
 
 def restore(trainer: Trainer, manifest: Manifest) -> None:
     trainer.checkpointer.restore_weights(manifest, trainer.state)
+    task, task_state = trainer.task, copy.deepcopy(trainer.task.checkpoint_state())
     _create_optimizer_state(trainer)
+    if task.checkpoint_state() != task_state:  # its hooks have counted that step
+        task.restore_state(task_state, max(0, trainer.batches.total_steps - trainer.state.step))
     trainer.checkpointer.restore_optimizer(manifest, trainer.state)
     logger.info("Resuming after step %d.", trainer.state.step)
 

@@ -16,7 +16,8 @@ _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. F
 _NO_OBJECT = "not a JSON object. Write each row as {...}."
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # files that were joined keep their marks
 _STRING = r'"[^"\\]*(?:\\.[^"\\]*)*"'
-_UP_TO_A_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]+|{_STRING})*', re.DOTALL)
+_WHOLE_STRING = re.compile(rf"{_STRING}\s*\S", re.DOTALL)
+_UP_TO_A_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]+|{_STRING}(?=\s*[,:\]}}]))*', re.DOTALL)
 _PLAIN_VALUE = re.compile(rf'{_STRING}|[^"][^,"\[\]{{}}]*', re.DOTALL)
 
 
@@ -32,7 +33,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 def read_json(path: Path) -> Iterator[Record]:
     opening = next((text.lstrip() for _, text in islice(read_pieces(path, 2**16), 2**10) if text.strip()), "")
-    spans_lines = re.match(r"\[|\{[ \t]*\n", opening)
+    spans_lines = re.match(r'\[|\{\s*?(?:"[^"]*"\s*:\s*\[[ \t]*)?\n', opening)
     return _read_values(path) if spans_lines else _read_json_lines(path)
 
 
@@ -55,7 +56,7 @@ def _describe(error: ValueError) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return str(error)
     further_down = f", {error.lineno - 1} lines further down" if error.lineno > 1 else ""
-    return f"{error.msg} at column {error.colno}{further_down}"
+    return f"{error.msg.removesuffix(' at')} at column {error.colno}{further_down}"
 
 
 def _check_nesting(value: Any) -> None:
@@ -126,8 +127,11 @@ class _Window:
         while (end := self._end_of_value()) is None:
             if len(self.text) - self.start > MAX_ROW_CHARACTERS:
                 raise too_long(self.path, self.line)
-            if not self._widen():
+            if self._widen():
+                continue
+            if self.text[self.start] in '[{"':
                 raise self.never_closed()
+            return self.take(len(self.text))
         if end - self.start > MAX_ROW_CHARACTERS:
             raise too_long(self.path, self.line)
         return self.take(end - self.start)
@@ -137,17 +141,33 @@ class _Window:
         if self.text[self.start] not in "[{":
             value = _PLAIN_VALUE.match(self.text, self.start)
             return value.end() if value and value.end() < len(self.text) else None
-        depth, end = 1, self.start + 1
-        while depth:
-            skipped = _UP_TO_A_BRACKET.match(self.text, end)
-            end = skipped.end() if skipped else end
-            if end == len(self.text) or self.text[end] == '"':
+        closers, end = [], self.start
+        while end < len(self.text):
+            character = self.text[end]
+            if character == '"' and not _WHOLE_STRING.match(self.text, end):
                 return None
-            depth += 1 if self.text[end] in "[{" else -1
-            end += 1
-            if depth > 100 * MAX_NESTING:
+            if character in "[{":
+                closers.append("]" if character == "[" else "}")
+            elif character != closers.pop():
+                raise self._rows_run_together(end)
+            if len(closers) > 100 * MAX_NESTING:
                 raise UsageError(f"{self.path}:{self.line}: {_TOO_DEEP}")
-        return end
+            if not closers:
+                return end + 1
+            skipped = _UP_TO_A_BRACKET.match(self.text, end + 1)
+            end = skipped.end() if skipped else end + 1
+        return None
+
+    def _rows_run_together(self, position: int) -> UsageError:
+        """No such row can be skipped, since it might take others with it."""
+        if self.text[position] == '"':
+            line = self.line + self.text.count("\n", self.start, position)
+            return UsageError(
+                f'{self.path}:{line}: not valid JSON. Add a missing comma, or write a " in a text as \\".'
+            )
+        return UsageError(
+            f"{self.path}:{self.line}: not valid JSON: the brackets of this row do not match. Correct them."
+        )
 
     def never_closed(self) -> UsageError:
         return UsageError(

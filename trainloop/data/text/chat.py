@@ -56,6 +56,7 @@ class Chat:
         return self.encode_conversation(Conversation(messages, turns, tools))
 
     def encode_conversation(self, conversation: Conversation) -> list[Tokens]:
+        tools = conversation.tools_as_json()
         scored_parts = {turn: conversation.messages[turn].get(SCORED_PARTS) for turn in conversation.turns}
         template, completeness, conversation = self._prepare(conversation)
         sequences = None
@@ -79,14 +80,16 @@ class Chat:
                 parts = _scored_spans(answer, message["content"], scored_parts[turn])
                 spans += [(start + first, start + stop) for first, stop in parts]
             encoded.append(self._showing(self._tokenize(sequence, spans), conversation.messages[:last]))
-        return [replace(tokens, notes=tuple(dict.fromkeys([*tokens.notes, *notes]))) for tokens in encoded]
+        return [replace(each, notes=tuple(dict.fromkeys([*each.notes, *notes])), tools=tools) for each in encoded]
 
     def encode_prompt(self, conversation: Conversation) -> Tokens:
         """All of its messages and the generation prompt, held to the same rules as in training."""
+        tools = conversation.tools_as_json()
         template, completeness, conversation = self._prepare(conversation)
         prompt = template.render(conversation.messages, prompt=True, tools=conversation.tools)
         notes = completeness.check_context(conversation, len(conversation.messages), prompt)
-        return replace(self._showing(self._control.tokenize(prompt, []), conversation.messages), notes=tuple(notes))
+        tokens = self._showing(self._control.tokenize(prompt, []), conversation.messages)
+        return replace(tokens, notes=tuple(notes), tools=tools)
 
     def encode_unscored(self, conversation: Conversation) -> list[int]:
         """All of its messages, without a generation prompt."""
@@ -95,6 +98,15 @@ class Chat:
     def render(self, conversation: Conversation) -> str:
         template, _, conversation = self._prepare(conversation)
         return template.render(conversation.messages, tools=conversation.tools)
+
+    def render_answer(self, conversation: Conversation) -> RenderedTurn:
+        """Its last message, through the end token, and the prompt before that."""
+        template, _, conversation = self._prepare(conversation)
+        return self._render_turn(template, conversation, len(conversation.messages) - 1)
+
+    def template_with(self, variables: dict[str, Any]) -> Template:
+        """With a row's own, beside the run's."""
+        return self._with_variables(json.dumps(self._control.escape(variables)))[0]
 
     def _showing(self, tokens: Tokens, messages: list[Message]) -> Tokens:
         """As a processor would give them. Unlike a tokenizer, it adds a BOS that the template has left out."""

@@ -16,7 +16,7 @@ from trainloop.data.text.template import Template
 from trainloop.data.text.tool_use import function_of
 from trainloop.errors import BadRow
 
-_FIX = "Give a template that shows it with --chat-template"
+_FIX = "Add --chat-template default, which shows it, or give a file of your own there"
 _KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "id", IMAGES, *REASONING_KEYS}
 _MARK = re.compile(r"zq\d+x\d+[a-z]+?qz")
 MAX_REMEMBERED_SHAPES = 1000

@@ -20,8 +20,8 @@ _PRIVATE_USE = 0xF0000  # a plane of characters without a meaning
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Any, scaffolding: str) -> None:
-        """`scaffolding` is what the chat template writes around messages."""
+    def __init__(self, tokenizer: Any, scaffolding: str, with_markup: bool = False) -> None:
+        """`scaffolding` is what the chat template writes around messages. `with_markup` counts all markup tokens."""
         self.tokenizer = tokenizer
         users_own = set(tokenizer.init_kwargs.get(USER_TOKENS, [])) - {tokenizer.bos_token, tokenizer.eos_token}
         self._ids: dict[str, int] = {}
@@ -30,7 +30,7 @@ class ControlTokens:
             if len(text.strip()) < 2:
                 continue
             if _MARKUP.search(text):  # such as <think>; where it is no special token, its makers mean it as text
-                is_control = token.special and text not in users_own
+                is_control = with_markup or (token.special and text not in users_own)
             else:  # DeepSeek's role tokens are not marked as special
                 is_control = (token.special and text not in users_own) or (text in scaffolding and not text.isalnum())
             if is_control:

@@ -1,5 +1,6 @@
 """Brings OpenAI and ShareGPT messages into the one form that chat templates take."""
 
+import json
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -35,6 +36,11 @@ class Conversation:
             index for index, message in enumerate(self.messages) if message["role"] not in ("system", "developer")
         )
         return next(others, len(self.messages))
+
+    def tools_as_json(self) -> str:
+        """Empty if it has neither tools nor calls."""
+        has_calls = any("tool_calls" in message for message in self.messages)
+        return json.dumps(self.tools or [], default=str) if self.tools or has_calls else ""
 
     def exchange_of(self, index: int) -> int:
         """Where the exchange starts that this message belongs to: at the user's words after an answer."""

@@ -4,6 +4,7 @@ import datetime
 import inspect
 import json
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,14 +31,38 @@ _CALL = {
 # What llama.cpp hands every template unasked.
 _SET_BY_SERVERS = {"date_string": PROBE, "datetime": PROBE, "enable_thinking": True}
 _RESULT = {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": "trainloop_result"}
+# A server drops some keys of a tool and reorders others. So those of the run are written as in training.
+_KNOWN_TOOLS = """\
+{%- if tools -%}
+{%- set trainloop = namespace(tools=[], tool=none) -%}
+{%- for tool in tools -%}
+{%- set trainloop.tool = tool -%}
+{%- for known in KNOWN -%}
+{%- set ours = known.function or known -%}
+{%- set theirs = tool.function or tool -%}
+{%- if ours.name == theirs.name and (ours.description or '') == (theirs.description or '') -%}
+{%- set trainloop.tool = known -%}
+{%- endif -%}
+{%- endfor -%}
+{%- set trainloop.tools = trainloop.tools + [trainloop.tool] -%}
+{%- endfor -%}
+{%- set tools = trainloop.tools -%}
+{%- endif -%}"""
 
 
-def read_template(name: str) -> str:
+def plain_template(tokenizer: Any) -> str:
+    opening = "{{- bos_token -}}" if PlainText(tokenizer).opening_ids else ""
+    return opening + Path(__file__).with_name("default_chat.jinja").read_text(encoding="utf-8")
+
+
+def read_template(name: str, tokenizer: Any) -> str:
+    if name == "default":
+        return plain_template(tokenizer)
     try:
         return "".join(read_lines(Path(name).expanduser()))
     except OSError as error:
         raise UsageError(
-            f"Cannot read --chat-template {name}: {error.strerror}. Give the path of a Jinja file."
+            f"Cannot read --chat-template {name}: {error.strerror}. Give default, or the path of a Jinja file."
         ) from None
 
 
@@ -58,10 +83,7 @@ class Template:
         self.variables = variables
         self.date = date
         self.eyes = eyes
-        self.default = None
-        if not tokenizer.chat_template:
-            opening = "{{- bos_token -}}" if PlainText(tokenizer).opening_ids else ""
-            self.default = opening + Path(__file__).with_name("default_chat.jinja").read_text(encoding="utf-8")
+        self.default = None if tokenizer.chat_template else plain_template(tokenizer)
         self.source: str = self.default or str(tokenizer.chat_template)
 
         self._pinned_date = _date_macro(date) if date else ""
@@ -84,7 +106,7 @@ class Template:
         text = self._render(messages, prompt, tools)
         return spell_out(text, images, self.eyes.placeholder) if images and self.eyes else text
 
-    def standalone(self, system_prompt: str | None) -> str:
+    def standalone(self, system_prompt: str | None, tools: Sequence[Any] = ()) -> str:
         """Jinja that renders alike for a server, which knows nothing of the run's variables, date or system prompt."""
         lines = [f"{{%- set {name} = {_literal(value)} -%}}" for name, value in self.variables.items()]
         lines += [f"{{%- set {name} = trainloop_undefined -%}}" for name in self._changed_by_servers()]
@@ -95,6 +117,8 @@ class Template:
                 f"{{%- set messages = {opening} + messages -%}}",
                 "{%- endif -%}",
             ]
+        if tools:
+            lines.append(_KNOWN_TOOLS.replace("KNOWN", _literal(list(tools))))
         return self._pinned_date + "\n".join([*lines, self.tokenizer.get_chat_template(self.default)])
 
     def _changed_by_servers(self) -> list[str]:

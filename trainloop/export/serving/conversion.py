@@ -6,14 +6,17 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from trainloop.data.text.messages import Conversation
 from trainloop.errors import BadRow, TrainingError, UsageError, abridge
 from trainloop.export.exported import Export
 from trainloop.export.merging import Standalone, merge
 from trainloop.export.serving import gguf_model, gguf_vocabulary, their_converter
 from trainloop.export.serving.dropped_keys import dropped_keys
+from trainloop.export.serving.go_tools import tools_in_go
 from trainloop.export.serving.modelfile import modelfile
 from trainloop.export.serving.prompting import Prompt, Prompting
 from trainloop.export.serving.runtimes import CONTEXT, GGUF, MODELFILE, LlamaCpp, Ollama, Server, running
+from trainloop.export.serving.tool_check import ToolCheck
 from trainloop.export.serving.verification import ANSWER_TOKENS, Verifier, standard_prompts
 
 logger = logging.getLogger(__name__)
@@ -33,25 +36,34 @@ class Conversion:
         if quantisation and not shutil.which(QUANTISER):
             raise UsageError(f"--quantize needs {QUANTISER}. Install llama.cpp, or drop the flag.")
 
-    def write(self, folder: Path, name: str, own_prompts: list[Prompt] | None) -> list[str]:
+    def write(
+        self, folder: Path, name: str, own_prompts: list[Prompt] | None, tool_requests: list[Conversation]
+    ) -> list[str]:
         """Returns what the runtime has shown, in sentences. If `own_prompts` is None, nothing is verified."""
         merged, runtime = merge(self.export), self.runtime
         prompting = Prompting(merged)
         context = self._write_files(merged, prompting, folder, name)
 
-        findings, verifier = [], None
+        findings, verifier, tool_check = [], None, None
+        keeps_tools = prompting.uses_tools and (runtime is not Ollama or tools_in_go(prompting) is not None)
+        if prompting.uses_tools and not keeps_tools:
+            findings.append("Ollama cannot read this chat template's calls, so it takes no tools. Use --to gguf.")
         if own_prompts is not None and not runtime.is_installed():
             findings.append(f"It is not verified, because {runtime.program} is not installed.")
         elif own_prompts is not None:
             prompts = _that_fit([*own_prompts, *standard_prompts(prompting)], prompting, min(context, CONTEXT))
             verifier = Verifier(merged.model, prompting, prompts) if prompts else None
-            findings.append(self._verify(verifier, folder, prompting))
+            if keeps_tools:
+                tool_check = ToolCheck(merged.model, prompting, tool_requests, min(context, CONTEXT))
+            findings.append(self._verify(verifier, tool_check, folder, prompting))
 
         if self.quantisation:
             _quantise(folder, self.quantisation)
         if self.quantisation and verifier:
             with running(runtime, folder, prompting) as server:
                 findings.append(f"After quantising to {self.quantisation}: {verifier.check(server)}")
+                if tool_check and tool_check.calls:
+                    findings.append(tool_check.fault(server) or "It still returns our call.")
         if self.export.settings.get("with_images"):
             findings.append("The file holds the language model alone, and reads no images.")
         return findings
@@ -71,18 +83,32 @@ class Conversion:
             (folder / MODELFILE).write_text(modelfile(prompting, GGUF, trained_length), encoding="utf-8")
         return context
 
-    def _verify(self, verifier: Verifier | None, folder: Path, prompting: Prompting) -> str:
+    def _verify(
+        self, verifier: Verifier | None, tool_check: ToolCheck | None, folder: Path, prompting: Prompting
+    ) -> str:
         if verifier is None:
             return "It is not verified, because no prompt fits its context."
         with running(self.runtime, folder, prompting) as server:
-            agreement = verifier.check(server)
+            agreement, of_tools = verifier.check(server), ""
+            if tool_check and tool_check.calls:
+                if fault := tool_check.fault(server):
+                    agreement.faults.insert(0, fault)
+                else:
+                    of_tools = f" {tool_check.describe(server)}"
         if agreement.faults:
             faults = abridge(agreement.faults, 3, "\n  ")
             raise TrainingError(
                 f"{self.runtime.name} does not run the converted model as it was trained, so nothing was written. "
                 f"{agreement}\n  {faults}\nUpdate the runtime, or add --no-verify to keep the files anyway."
             )
-        return f"Verified with {self.runtime.name}: {agreement}"
+        if prompting.uses_tools and not of_tools:
+            reason = (
+                "the model answers none of its run's rows at hand with a clear call"
+                if tool_check
+                else "it has no tools"
+            )
+            return f"It is not verified, because {reason}. Without tools, in {self.runtime.name}: {agreement}"
+        return f"Verified with {self.runtime.name}: {agreement}{of_tools}"
 
 
 def _refuse_unsupported(export: Export) -> None:

@@ -58,7 +58,7 @@ def write_prompting(writer: gguf.GGUFWriter, prompting: Prompting, tokens: list[
     writer.add_token_types(kinds)
     _write_special_tokens(writer, prompting)
     if prompting.chat:
-        writer.add_chat_template(prompting.chat.template.standalone(prompting.system_prompt))
+        writer.add_chat_template(prompting.chat.template.standalone(prompting.system_prompt, prompting.tools))
 
 
 def _write_sentencepiece(

@@ -1,7 +1,11 @@
 """How a model is prompted and where it stops: all that a runtime must be told besides the weights."""
 
+from dataclasses import replace
+from typing import Any
+
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.messages import Conversation, Message
+from trainloop.data.text.replies import Replies
 from trainloop.data.text.spans import USER_TOKENS, PlainText
 from trainloop.export.merging import Standalone
 from trainloop.models.generation import stop_tokens
@@ -19,7 +23,12 @@ class Prompting:
         self.chat = None
         if record.get("chat", bool(self.tokenizer.chat_template)):
             self.chat = Chat(self.tokenizer, settings.get("chat_template_kwargs"), settings.get("chat_date"))
+        self.replies = Replies(self.chat) if self.chat else None
+        self.uses_tools = bool(self.chat and record.get("uses_tools"))
+        self.tools: list[Any] = record.get("tools") or []  # if all rows had the same
         ends_of_turn = self.chat.stop_ids if self.chat else []
+        if self.replies and self.uses_tools:
+            ends_of_turn = [*ends_of_turn, self.replies.end_of_call]
         self.stop_ids = stop_tokens(merged.model.generation_config, *ends_of_turn, self.tokenizer.eos_token_id)
         # A runtime prints no control token. The tokens that the user added are meant to be read.
         added = self.tokenizer.added_tokens_decoder.items()
@@ -30,13 +39,16 @@ class Prompting:
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             return self.text.encode_prompt(prompt + self.suffix)
-        assert self.chat is not None
-        return self.chat.encode_prompt(Conversation(self._with_system_prompt(prompt))).ids
+        return self.encode_chat(Conversation(prompt))
 
-    def render(self, messages: list[Message]) -> str:
+    def encode_chat(self, request: Conversation) -> list[int]:
+        assert self.chat is not None
+        return self.chat.encode_prompt(replace(request, messages=self._with_system_prompt(request.messages))).ids
+
+    def render(self, messages: list[Message], tools: list[Any] | None = None) -> str:
         """Up to where the answer starts, and without a BOS that the runtime adds."""
         assert self.chat is not None
-        text = self.chat.template.render(self._with_system_prompt(messages), prompt=True)
+        text = self.chat.template.render(self._with_system_prompt(messages), prompt=True, tools=tools)
         return text.removeprefix(self.tokenizer.bos_token) if self.adds_bos else text
 
     @property

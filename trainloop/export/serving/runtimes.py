@@ -18,6 +18,10 @@ from typing import Any
 import requests
 
 from trainloop.checkpoint.atomic import ASIDE
+from trainloop.data.text.calls import Call, json_at
+from trainloop.data.text.messages import Conversation
+from trainloop.data.text.replies import calls_of
+from trainloop.data.text.tool_use import function_of
 from trainloop.errors import TrainingError
 from trainloop.export.serving.prompting import Prompt, Prompting
 
@@ -66,6 +70,13 @@ class Server:
 
     def ask(self, prompt: Prompt, max_new_tokens: int) -> Reply:
         """As a user's client would, greedily."""
+        raise NotImplementedError
+
+    def prompt_ids(self, request: Conversation) -> list[int]:
+        raise NotImplementedError
+
+    def calls(self, request: Conversation, max_new_tokens: int) -> list[Call]:
+        """Those that its chat route returns to a request with tools."""
         raise NotImplementedError
 
     def answers_at(self, route: str) -> bool:
@@ -117,10 +128,24 @@ class LlamaCpp(Server):
             text = self.post("/apply-template", messages=prompt)["prompt"]
         ids = self.post("/tokenize", content=text, add_special=True)["tokens"]
         options = {"n_predict": max_new_tokens, "temperature": 0, "cache_prompt": False, "stream": True}
-        lines = self.send("/completion", prompt=text, **options).content.splitlines()
+        try:
+            lines = self.send("/completion", prompt=text, **options).content.splitlines()
+        except TrainingError as error:
+            if "Failed to parse input" not in str(error):  # else the very first token is no UTF-8
+                raise
+            lines = []
         pieces = [json.loads(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: {")]
         ending = pieces[-1].get("stop_type") if pieces else None
         return Reply(ids, "".join(piece.get("content", "") for piece in pieces), ending == "eos", ending is not None)
+
+    def prompt_ids(self, request: Conversation) -> list[int]:
+        text = self.post("/apply-template", **_as_sent(request))["prompt"]
+        return self.post("/tokenize", content=text, add_special=True)["tokens"]
+
+    def calls(self, request: Conversation, max_new_tokens: int) -> list[Call]:
+        reply = self.post("/v1/chat/completions", **_as_sent(request), max_tokens=max_new_tokens, temperature=0)
+        calls = [call["function"] for call in reply["choices"][0]["message"].get("tool_calls") or []]
+        return [{"name": call["name"], "arguments": json_at(call["arguments"], 0)[0]} for call in calls]
 
 
 class Ollama(Server):
@@ -152,6 +177,14 @@ class Ollama(Server):
         result = self._request("/api/generate", max_new_tokens, prompt=text, raw=True)
         return Reply(self._tokenize(text), result["response"], result.get("done_reason") == "stop", result["done"])
 
+    def prompt_ids(self, request: Conversation) -> list[int]:
+        rendered = self._request("/api/chat", 1, **_as_sent(request), _debug_render_only=True)
+        return self._tokenize(rendered["_debug_info"]["rendered_template"])
+
+    def calls(self, request: Conversation, max_new_tokens: int) -> list[Call]:
+        message = self._request("/api/chat", max_new_tokens, **_as_sent(request))["message"]
+        return [{key: call[key] for key in ("name", "arguments")} for call in calls_of(message)]
+
     def _request(self, route: str, max_new_tokens: int, **body: Any) -> dict[str, Any]:
         options = {"num_predict": max_new_tokens, "num_ctx": CONTEXT}
         return self.post(route, model="exported", stream=False, options=options, **body)
@@ -164,6 +197,11 @@ class Ollama(Server):
         result = self._request("/api/generate", 1, **request)
         opening = self.prompting.text.opening_ids if self.prompting.adds_bos else []
         return (opening + result["context"])[: result["prompt_eval_count"] - 1]
+
+
+def _as_sent(request: Conversation) -> dict[str, Any]:
+    tools = [{"type": "function", "function": function_of(tool)} for tool in request.tools or []]
+    return {"messages": request.messages, "tools": tools}
 
 
 @contextmanager

@@ -8,22 +8,23 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from trainloop.models.sampling.sampler import Sample
+from trainloop.data.text.replies import calls_of, describe_message
 from trainloop.parallel.world import World
 from trainloop.tasks.grpo.rewards import Group, Values
+from trainloop.tasks.tools.episodes import Episode
 
 logger = logging.getLogger(__name__)
 
 SHOWN_CHARACTERS = 1200
 _IN_EVERY_EVENT = ["event", "step", "epoch", "loss", "train_loss_batch", "aux_loss", "kl", "grad_norm", "tokens"]
-_IN_EVERY_EVENT += ["learning_rate", "skipped", "rows", "model_flops", "mfu"]
+_IN_EVERY_EVENT += ["learning_rate", "skipped", "rows", "model_flops", "mfu", "sampler_mismatch"]
+_PER_EPISODE = ("turns", "tool_calls", "tool_errors")
 NEARLY_ALL, OVER_UPDATES = 0.9, 5
 
 
 @dataclass
 class ScoredGroup:
-    prompt_ids: list[int]
-    samples: list[Sample]
+    episodes: list[Episode]
     group: Group
     values: dict[str, Values]  # by reward; "" is their weighted sum
     advantages: list[float]
@@ -31,24 +32,32 @@ class ScoredGroup:
 
 def measure(groups: list[ScoredGroup], names: list[str], world: World) -> dict[str, float]:
     """Over all ranks' groups. `names` are the keys of their values."""
-    keys = ["groups", "flat", "answers", "tokens", "cut_off", "entropy"]
+    keys = ["groups", "flat", "answers", "tokens", "cut_off", "entropy", *_PER_EPISODE]
     sums: Any = Counter(dict.fromkeys([*keys, *(f"{part} {name}" for name in names for part in ("sum", "count"))], 0))
     for scored in groups:
-        sums.update(groups=1, flat=not any(scored.advantages), answers=len(scored.samples))
-        for sample in scored.samples:
-            sums.update(tokens=len(sample.ids), cut_off=not sample.stopped, entropy=sample.entropy)
+        sums.update(groups=1, flat=not any(scored.advantages), answers=len(scored.episodes))
+        for episode in scored.episodes:
+            sums.update(tokens=len(episode.logprobs), cut_off=not episode.stopped, entropy=episode.entropy)
+            turns = [message for message in episode.messages if message["role"] == "assistant"]
+            sums.update(turns=len(turns), tool_calls=sum(len(calls_of(turn)) for turn in turns))
+            sums.update(tool_errors=episode.tool_errors)
         for name, values in scored.values.items():
             sums[f"sum {name}"] += sum(value for value in values if value is not None)
             sums[f"count {name}"] += sum(value is not None for value in values)
     sums = world.sum(sums)
 
     rewards = {event_name(name): _mean(sums[f"sum {name}"], sums[f"count {name}"]) for name in names}
-    return rewards | {
-        "flat_groups": sums["flat"] / sums["groups"],
-        "answer_length": sums["tokens"] / sums["answers"],
-        "cut_off": sums["cut_off"] / sums["answers"],
-        "entropy": sums["entropy"] / sums["tokens"],
-    }
+    of_tools = {name: sums[name] / sums["answers"] for name in _PER_EPISODE if sums["turns"]}
+    return (
+        rewards
+        | of_tools
+        | {
+            "flat_groups": sums["flat"] / sums["groups"],
+            "answer_length": sums["tokens"] / sums["answers"],
+            "cut_off": sums["cut_off"] / sums["answers"],
+            "entropy": sums["entropy"] / sums["tokens"],
+        }
+    )
 
 
 def logged_means(logged: dict[str, list[float]], others: Collection[str], world: World) -> dict[str, float]:
@@ -70,10 +79,10 @@ def _mean(total: float, count: float) -> float:
 
 def best_and_worst(groups: list[ScoredGroup], world: World) -> list[dict[str, Any]]:
     local = [
-        {"reward": reward, "source": scored.group.source, "generated": text[:SHOWN_CHARACTERS]}
-        | {"prompt": as_text(scored.group.row["prompt"])[-SHOWN_CHARACTERS:]}
+        {"reward": reward, "source": scored.group.source, "generated": generated[:SHOWN_CHARACTERS]}
+        | {"prompt": prompt[-SHOWN_CHARACTERS:]}
         for scored in groups
-        for reward, text in zip(scored.values[""], scored.group.texts, strict=True)
+        for reward, (prompt, generated) in zip(scored.values[""], transcripts(scored.group), strict=True)
         if reward is not None
     ]
 
@@ -82,6 +91,17 @@ def best_and_worst(groups: list[ScoredGroup], world: World) -> list[dict[str, An
         return ranked if len(ranked) <= 4 else ranked[:2] + ranked[-2:]
 
     return extremes(world.gather_lists(extremes(local)))
+
+
+def transcripts(group: Group) -> list[tuple[str, str]]:
+    """Each answer's prompt, and all that followed it."""
+    if not group.episodes:
+        return [(as_text(group.row["prompt"]), text) for text in group.texts]
+    return [
+        (as_text(episode.prompt.messages), "\n".join(map(describe_message, episode.messages)))
+        for episode in group.episodes
+        if episode.prompt
+    ]
 
 
 def as_text(prompt: str | list[dict[str, Any]]) -> str:

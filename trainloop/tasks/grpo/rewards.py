@@ -8,6 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 import regex
@@ -16,15 +18,19 @@ from trainloop.config.config import Config
 from trainloop.config.setting import PATTERN, is_code
 from trainloop.config.user_code import find_function
 from trainloop.data.dataset import Data
+from trainloop.data.example import Example
 from trainloop.data.io.files import column_name
+from trainloop.data.text.messages import Message
 from trainloop.data.text.prompts import as_messages
 from trainloop.errors import TrainingError, UsageError, describe
 from trainloop.grading.metrics import SCORES
-from trainloop.grading.texts import final_answer
+from trainloop.grading.texts import as_said, final_answer
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.language_model import LanguageModel
 from trainloop.tasks.grpo.rows import references_for
 from trainloop.tasks.grpo.settings import GrpoSettings, is_reward_model
 from trainloop.tasks.reward.scorer import RewardModel
+from trainloop.tasks.tools.episodes import Episode
 
 Values = list[float | None]  # one for each answer; None where a reward does not apply
 SECONDS_FOR_A_PATTERN = 2
@@ -38,6 +44,21 @@ class Group:
     row: dict[str, Any]  # an example's `extra`: its "prompt", other "columns", and any "reference" or "context"
     texts: list[str]
     ids: list[list[int]]
+    episodes: Sequence[Episode] = ()  # if tools were run; `texts` are then the last answers
+    tool_calls: Sequence[list[Any]] = ()  # of each answer, if the prompt shows tools that are not run
+
+
+def group_of(row: Example, episodes: list[Episode], model: LanguageModel) -> Group:
+    texts, tool_calls = [], []
+    for episode in episodes:
+        before = episode.prompt_ids + episode.ids[: episode.last_turn_start]
+        said = episode.ids[episode.last_turn_start : -1 if episode.stopped else None]
+        ends_in_a_call = episode.messages and "tool_calls" in episode.messages[-1]
+        texts.append("" if ends_in_a_call else as_said(model, before, said))
+        if model.uses_tools and model.is_chat and not episode.messages:
+            tool_calls.append(model.replies.parse(before, said, None).get("tool_calls", []))
+    played = [episode for episode in episodes if episode.messages]
+    return Group(row.source, row.extra, texts, [episode.ids for episode in episodes], played, tool_calls)
 
 
 @dataclass(frozen=True)
@@ -56,9 +77,10 @@ class Reward:
 
 
 class Rewards:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, of_environments: Sequence[str] = ()) -> None:
+        """`of_environments` names the classes that have a get_reward."""
         settings = config.own(GrpoSettings)
-        if not settings.reward:
+        if not (settings.reward or of_environments):
             raise UsageError("--task grpo needs a --reward, such as number or file.py:function. No export brings code.")
         self.columns: set[str] = set()  # of any row; a row that lacks one has None there
         self.as_messages = settings.reward_format == "messages"
@@ -66,8 +88,9 @@ class Rewards:
         self.rewards: list[Reward] = []
         self.reward_models: list[RewardModel] = []
         times_named: Counter[str] = Counter()
-        for spec, weight in zip(settings.reward, settings.reward_weights or [1.0] * len(settings.reward), strict=True):
-            name, call = self._find(spec, config)
+        found = [self._find(spec, config) for spec in settings.reward or []]
+        found += [(name, partial(_of_environment, name)) for name in of_environments]
+        for (name, call), weight in zip(found, chain(settings.reward_weights or [], repeat(1.0)), strict=False):
             times_named[name] += 1
             numbered = name if times_named[name] == 1 else f"{name}_{times_named[name]}"
             self.rewards.append(Reward(numbered, weight, call))
@@ -144,14 +167,35 @@ class Rewards:
         arguments: dict[str, Any] = {
             name: [copy.deepcopy(value) for _ in group.texts] for name, value in (columns | {"prompts": prompt}).items()
         }
-        messages = [as_messages(text, "assistant") for text in group.texts]
+        arguments["completions"] = list(group.texts) if isinstance(prompt, str) else _completions(group)
+        if group.episodes:
+            arguments["prompts"] = [
+                copy.deepcopy(episode.prompt and episode.prompt.messages) for episode in group.episodes
+            ]
+            arguments["completions"] = [copy.deepcopy(episode.messages) for episode in group.episodes]
+        if group.episodes and group.row["environment"]:
+            arguments["environments"] = [episode.environment for episode in group.episodes]
         return arguments | {
-            "completions": list(group.texts) if isinstance(prompt, str) else messages,
             "completion_ids": copy.deepcopy(group.ids),
             "trainer_state": progress,
             "log_metric": lambda name, value: self.logged[name].append(float(value)),
             "log_extra": _ignore,
         }
+
+
+def _completions(group: Group) -> list[list[Message]]:
+    completions = [as_messages(text, "assistant") for text in group.texts]
+    for (message,), calls in zip(completions, group.tool_calls, strict=False):
+        if calls:
+            message["tool_calls"] = copy.deepcopy(calls)
+    return completions
+
+
+def _of_environment(name: str, group: Group, _progress: Progress) -> Values:
+    rewards = [
+        episode.environment_reward if type(episode.environment).__name__ == name else None for episode in group.episodes
+    ]
+    return rewards or [None] * len(group.texts)
 
 
 def _ignore(*_: Any, **__: Any) -> None:

@@ -8,18 +8,27 @@ from trainloop.config.groups import DataSettings
 from trainloop.data.io.files import Row, column_name
 from trainloop.data.text import prompts
 from trainloop.data.text.messages import SCORED_PARTS, Conversation
+from trainloop.data.text.tool_use import function_of
 from trainloop.errors import BadRow, abridge
 from trainloop.grading.texts import final_answer
+from trainloop.tasks.tools.toolbox import Toolbox
 
 REFERENCE_COLUMNS = ("answer", "solution", "completion", "output", "response", "target", "reference")
 VERLS_REFERENCE = "reward_model.ground_truth"
 
 
 def read_row(
-    row: Row, settings: DataSettings, needs_reference: bool, needs_columns: bool, needs_context: bool
+    row: Row,
+    settings: DataSettings,
+    needs_reference: bool,
+    needs_columns: bool,
+    needs_context: bool,
+    may_be_empty: bool = False,
 ) -> tuple[str | Conversation, dict[str, Any]]:
     """What to generate from, and what the rewards get. An assistant's turn at the end of a chat is the reference."""
     prompt = prompts.find_prompt(row, settings)
+    if may_be_empty and not prompt:  # an environment's reset gives it
+        prompt = [{"role": "user", "content": ""}]
     if prompt is None and "prompt" not in row:
         raise BadRow(f"there is no column 'prompt'; found {abridge(row) or 'none'}. Name another with --prompt-field.")
     if not prompt or (isinstance(prompt, str) and not prompt.strip()):
@@ -48,6 +57,19 @@ def read_row(
     if needs_context:  # dict.items, so that the other columns still count as unused
         extra["context"] = _as_json({name: value for name, value in dict.items(row) if name in prompts.CONTEXT_COLUMNS})
     return replace(prompts.make_conversation(row, prompts.as_messages(prompt), settings), turns=[]), extra
+
+
+def with_tools(prompt: Conversation, extra: dict[str, Any], row: Row, toolbox: Toolbox) -> Conversation:
+    """Adds to `extra` what a Player needs. A row may describe the tools itself, as it did in supervised training."""
+    environment = toolbox.environment_for(extra["columns"])
+    declared = [function_of(tool)["name"] for tool in toolbox.schemas[environment]]
+    for tool in prompt.tools or []:
+        if (name := function_of(tool).get("name")) not in declared:
+            raise BadRow(f"it shows the tool {name}, and only {abridge(declared)} can be run. Add it to --tools.")
+    prompt = replace(prompt, tools=prompt.tools or toolbox.schemas[environment])
+    chat = {"messages": prompt.messages, "tools": prompt.tools, "variables": prompt.variables}
+    extra |= {"chat": chat, "environment": environment, "has_prompt": prompts.has_value(row, "prompt")}
+    return prompt
 
 
 def _as_json(columns: dict[str, Any]) -> dict[str, Any]:

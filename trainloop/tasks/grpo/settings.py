@@ -11,7 +11,14 @@ import regex
 from trainloop.config.setting import PATTERN, is_code, setting
 from trainloop.config.task_spec import Settings, TaskSpec
 from trainloop.errors import UsageError, suggest
-from trainloop.tasks.shared_settings import CompletionSettings, DropoutSettings, ReferenceSettings, SamplingSettings
+from trainloop.tasks.shared_settings import (
+    CompletionSettings,
+    DropoutSettings,
+    LossSettings,
+    ReferenceSettings,
+    SamplingSettings,
+)
+from trainloop.tasks.tools.settings import ToolSettings
 
 WITH_A_REFERENCE = ("number", "math", "exact_match", "json")
 BUILT_IN = (*WITH_A_REFERENCE, "json_valid")
@@ -43,13 +50,23 @@ class GrpoSettings:
 
 class GrpoSpec(TaskSpec):
     class_path = "trainloop.tasks.grpo.task:Grpo"
-    groups = (GrpoSettings, SamplingSettings, CompletionSettings, ReferenceSettings, DropoutSettings)
+    groups = (
+        GrpoSettings,
+        ToolSettings,
+        LossSettings,
+        SamplingSettings,
+        CompletionSettings,
+        ReferenceSettings,
+        DropoutSettings,
+    )
     refuses = ("train_on", "long_rows", "sequence_parallel")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {"lr": 5e-5 if given.get("lora") else 1e-6, "max_completion_length": 256}
+        has_tools = given.get("tools") or given.get("environment")
+        return {"lr": 5e-5 if given.get("lora") else 1e-6, "max_completion_length": 1024 if has_tools else 256}
 
     def check(self, config: Settings) -> None:
+        config.own(LossSettings).check("dapo", "dr_grpo")
         settings = config.own(GrpoSettings)
         for reward in settings.reward or []:
             if reward.startswith(PATTERN):
@@ -65,6 +82,8 @@ class GrpoSpec(TaskSpec):
 
     def ignores(self, config: Settings) -> list[str]:
         ignored = [*super().ignores(config), "max_new_tokens"]
+        if not config.own(ToolSettings).has_tools:
+            ignored += ["max_turns", "tool_timeout", "parallel_tools"]
         return ignored if config.own(ReferenceSettings).kl_beta else [*ignored, "reference_model"]
 
 

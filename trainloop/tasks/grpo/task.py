@@ -1,10 +1,12 @@
 """GRPO (Shao et al., 2024): sample several answers to a prompt, and make those above their mean reward likelier."""
 
+import json
 import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,39 +16,42 @@ from trainloop.config.config import Config
 from trainloop.config.setting import is_code
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens
-from trainloop.data.inputs import turns_given
+from trainloop.data.inputs import joined, turns_given
 from trainloop.data.io.files import Row
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
 from trainloop.errors import DropRow
 from trainloop.grading.metrics import SHARE_STOPPED
 from trainloop.grading.row_metrics import Answer, Counts, RowMetric
-from trainloop.grading.texts import as_said
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
-from trainloop.models.sampling.sampler import Sample
+from trainloop.models.sampling.choice import Chooser
 from trainloop.tasks.base import Grader, Inference, Sums, Update
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.grpo.measurements import (
     FlatGroupWatch,
     ScoredGroup,
-    as_text,
     best_and_worst,
     event_name,
     logged_means,
     measure,
+    transcripts,
 )
-from trainloop.tasks.grpo.rewards import Group, Progress, Rewards, built_in_score
-from trainloop.tasks.grpo.rows import REFERENCE_COLUMNS, read_row
+from trainloop.tasks.grpo.rewards import Progress, Rewards, built_in_score, group_of
+from trainloop.tasks.grpo.rows import REFERENCE_COLUMNS, read_row, with_tools
 from trainloop.tasks.grpo.settings import WITH_A_REFERENCE, GrpoSettings, is_reward_model
+from trainloop.tasks.grpo.trial import trial_episode, trial_rewards
 from trainloop.tasks.policy_terms import advantages, kl_estimate
 from trainloop.tasks.preference.answers import has_chats
 from trainloop.tasks.preference.pairs import SPLIT_SEED
 from trainloop.tasks.reference import ReferenceModel
 from trainloop.tasks.sampler import Sampler
-from trainloop.tasks.shared_settings import ReferenceSettings
+from trainloop.tasks.shared_settings import LossSettings, ReferenceSettings
+from trainloop.tasks.tools.episodes import Episode, Player, one_turn
+from trainloop.tasks.tools.settings import ToolSettings
+from trainloop.tasks.tools.toolbox import Toolbox
 
-ROWS_TRIED = 3  # by `trainloop check`
+LARGEST_IMPORTANCE_WEIGHT = 3.0
 
 
 def _from_anywhere(reward: str) -> str:
@@ -70,10 +75,17 @@ class Grpo(CausalTask):
         self.reference = ReferenceModel(self.language_model) if self.beta else None
         self.sampler = Sampler(self.language_model)
         self.watch_flat_groups = FlatGroupWatch()
+        self.tools = config.own(ToolSettings)
+        self.player = None
+        if self.tools.has_tools:
+            self.language_model.replies.require_calls("--tools" if self.tools.tools else "--environment")
+            self.player = Player(self.sampler, Toolbox(self.tools, config.objects))
+        if self.tools.environment:  # what it adds to a prompt is not known yet
+            self.language_model.sampled_tokens = self.ctx_len
 
     @cached_property
     def rewards(self) -> Rewards:
-        return Rewards(self.config)
+        return Rewards(self.config, self.player.toolbox.reward_names if self.player else ())
 
     @property
     def _reward_names(self) -> list[str]:
@@ -82,7 +94,8 @@ class Grpo(CausalTask):
     # Rows
 
     def encoding_key(self) -> dict[str, Any]:
-        return super().encoding_key() | self._needs | {"with_a_reference": self._with_a_reference}
+        tools = self.player.toolbox.schemas if self.player else None
+        return super().encoding_key() | self._needs | {"with_a_reference": self._with_a_reference, "tools": tools}
 
     @property
     def _with_a_reference(self) -> list[str]:
@@ -94,28 +107,33 @@ class Grpo(CausalTask):
         rewards = self.grpo.reward or []
         return {
             "needs_reference": bool(self._with_a_reference),
-            "needs_columns": any(map(is_code, rewards)),
+            "needs_columns": any(map(is_code, rewards)) or bool(self.tools.environment),
             "needs_context": any(map(is_reward_model, rewards)),
+            "may_be_empty": bool(self.tools.environment),
         }
 
     def encode(self, row: Row) -> Example:
-        prompt, extra = read_row(row, self.config.data, **self._needs)
-        drop_if_unwanted(row, has_answer=False, other_uses=named_columns(self.config.data))
+        settings = replace(self.config.data, chat=True) if self.player else self.config.data
+        prompt, extra = read_row(row, settings, **self._needs)
+        drop_if_unwanted(row, has_answer=False, other_uses=named_columns(settings))
         if isinstance(prompt, str):
-            ids, notes = self.text.encode_prompt(prompt), []
+            ids = self.text.encode_prompt(prompt)
+            tokens, notes = Tokens(ids, [False] * len(ids)), []
         else:
-            tokens = self.chat.encode_prompt(prompt)
-            ids, notes = tokens.ids, [*prompt.notes, *tokens.notes]
+            prompt = with_tools(prompt, extra, row, self.player.toolbox) if self.player else prompt
+            tokens, notes = self.chat.encode_prompt(prompt), list(prompt.notes)
         for reward in self._with_a_reference:
             if built_in_score(reward, "", extra) is None:
                 notes.append(f"have a reference that --reward {reward} cannot read whole, so it does not score them")
-        if len(ids) >= self.ctx_len:
+        if len(tokens) >= self.ctx_len:
             raise DropRow(f"its prompt fills --ctx-len {self.ctx_len}; raise it to keep such rows")
-        if len(ids) + self.language_model.sampled_tokens > self.ctx_len:
+        if len(tokens) + self.sampler.max_length > self.ctx_len:
             notes.append(f"leave less than --max-completion-length for an answer within --ctx-len {self.ctx_len}")
         row_format = "text" if isinstance(prompt, str) else "chat"
         given = turns_given(prompt, self.config.data.system_prompt)
-        return Example([Tokens(ids, [False] * len(ids))], 1, extra, row_format, notes, given=given)
+        if self.tools.environment:  # any column may set the problem
+            given = [joined(*given, json.dumps(extra["columns"], sort_keys=True))]
+        return Example([tokens], 1, extra, row_format, notes, given=given)
 
     def uses_chat(self, data: Data) -> bool:
         return has_chats(data)
@@ -128,26 +146,30 @@ class Grpo(CausalTask):
 
     def make_examples(self, update: Update, inference: Inference) -> Update:
         world, started = inference.world, time.perf_counter()
-        samples = self.sampler(update.local_examples, self.grpo.num_generations, update.step, inference)
+        episodes = self._play(
+            update.local_examples, self.grpo.num_generations, update.step, self.sampler.choose, inference
+        )
         sampled = time.perf_counter()
         self.rewards.logged.clear()
-        groups = self._scored(update.local_examples, samples, Progress(update.step - 1, inference.total_steps))
+        groups = self._scored(update.local_examples, episodes, Progress(update.step - 1, inference.total_steps))
         world.wait_for_everyone(may_idle=True)  # a reward may wait for a server
         for model in self.rewards.reward_models:
             if world.any(model.has_warned):  # only the first rank's log is shown
                 model.warn_of_long_prompts()
         seconds = {"sampling_time": sampled - started, "reward_time": time.perf_counter() - sampled}
+        if self.player:
+            seconds["tool_time"] = self.player.tool_seconds
+            seconds["sampling_time"] -= self.player.tool_seconds
 
         examples, num_targets, num_tokens = [], 0, 0
         for scored in groups:
-            for sample, advantage in zip(scored.samples, scored.advantages, strict=True):
-                num_tokens += len(scored.prompt_ids) + len(sample.ids)
-                if self.grpo.mask_truncated_completions and not sample.stopped:
-                    continue
-                num_targets += len(sample.ids)
-                if advantage or self.beta:  # the others count in the mean, but have no gradient
-                    sequence = sample.after(scored.prompt_ids)
-                    examples.append(Example([sequence], len(sample.ids), {"advantage": advantage}))
+            for episode, advantage in zip(scored.episodes, scored.advantages, strict=True):
+                is_masked = self.grpo.mask_truncated_completions and not episode.stopped
+                num_tokens += len(episode.prompt_ids) + len(episode.ids)
+                num_targets += self._share_of_the_divisor(episode, is_masked)
+                if not is_masked and (advantage or self.beta):  # the others count in the mean, but have no gradient
+                    extra = {"advantage": advantage, "logprobs": episode.logprobs}
+                    examples.append(Example([episode.tokens], len(episode.logprobs), extra))
 
         totals = world.sum({"targets": num_targets, "tokens": num_tokens})
         measurements = measure(groups, self._reward_names, world)
@@ -161,40 +183,63 @@ class Grpo(CausalTask):
             samples=best_and_worst(groups, world),
         )
 
-    def _scored(self, rows: list[Example], samples: list[list[Sample]], progress: Progress) -> list[ScoredGroup]:
-        groups = []
-        for row, answers in zip(rows, samples, strict=True):
-            texts = [self._text(row, answer.ids[:-1] if answer.stopped else answer.ids) for answer in answers]
-            groups.append(Group(row.source, row.extra, texts, [answer.ids for answer in answers]))
+    def _share_of_the_divisor(self, episode: Episode, is_masked: bool) -> int:
+        if self.config.own(LossSettings).loss_type == "dr_grpo":
+            return self.sampler.max_length
+        return 0 if is_masked else len(episode.logprobs)
+
+    def _play(
+        self, rows: list[Example], count: int, step: int, choose: Chooser, inference: Inference
+    ) -> list[list[Episode]]:
+        if self.player is None:
+            groups = zip(rows, self.sampler(rows, count, step, inference, choose), strict=True)
+            return [[one_turn(row.sequences[0].ids, sample) for sample in samples] for row, samples in groups]
+        self.player.tool_seconds = 0.0
+        longest = max((row.tokens for row in rows), default=0) + self.sampler.max_length
+        play = partial(self.player.play, count=count, step=step, choose=choose)
+        return self.sampler.in_batches(play, rows, count * longest, inference)
+
+    def _scored(self, rows: list[Example], episodes: list[list[Episode]], progress: Progress) -> list[ScoredGroup]:
+        groups = [group_of(row, of_row, self.language_model) for row, of_row in zip(rows, episodes, strict=True)]
         scored = []
-        for row, answers, group, values in zip(rows, samples, groups, self.rewards(groups, progress), strict=True):
+        for of_row, group, values in zip(episodes, groups, self.rewards(groups, progress), strict=True):
             totals = self.rewards.total(values)
             of_answers = advantages(totals, statistics.stdev if self.grpo.scale_rewards else None)
-            scored.append(ScoredGroup(row.sequences[0].ids, answers, group, {"": totals} | values, of_answers))
+            scored.append(ScoredGroup(of_row, group, {"": totals} | values, of_answers))
+        if self.player:
+            self.player.release(episodes)
         return scored
-
-    def _text(self, row: Example, answer: list[int]) -> str:
-        return as_said(self.language_model, row.sequences[0].ids, answer)
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
         return super().split(examples, budget, max_rows * self.grpo.num_generations)  # -bs counts prompts
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         if "advantage" not in examples[0].extra:  # a dummy, which has no answer
-            examples = [Example([Tokens([0, 0], [False, True])], 1, {"advantage": 0.0})]
+            examples = [Example([Tokens([0, 0], [False, True])], 1, {"advantage": 0.0, "logprobs": [0.0]})]
         of_answers = torch.tensor([example.extra["advantage"] for example in examples])
-        return {"tokens": self.collate_tokens(examples), "advantages": of_answers}
+        sampled = torch.tensor([logprob for example in examples for logprob in example.extra["logprobs"]])
+        return {"tokens": self.collate_tokens(examples), "advantages": of_answers, "sampler_logprobs": sampled}
 
     def forward(self, batch: dict[str, Any]) -> Sums:
         reference = self.reference.logprobs(batch["tokens"]) if self.reference else None
         scores = self.score(batch["tokens"])
         # The answers come from these very weights, so each ratio is 1. Its gradient is that of the log-probability.
         ratios = (scores.logprobs - scores.logprobs.detach()).exp()
-        sums = {"loss": -(batch["advantages"][scores.owners] * ratios).sum()}
+        sums = {"scored_tokens": ratios.new_full((), len(ratios))}
+        if self.config.hardware.mx != "no":  # in 16 bits, sampler and trainer round differently
+            gaps = scores.logprobs.detach() - batch["sampler_logprobs"]
+            ratios = ratios * gaps.exp().clamp(max=LARGEST_IMPORTANCE_WEIGHT)
+            sums["sampler_mismatch"] = gaps.abs().sum()
+        sums["loss"] = -(batch["advantages"][scores.owners] * ratios).sum()
         if reference is not None:
             sums["kl"] = kl_estimate(scores.logprobs, reference).sum()
             sums["loss"] = sums["loss"] + self.beta * sums["kl"]
         return sums
+
+    def update_metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
+        tokens = max(sums.pop("scored_tokens"), 1)
+        per_token = {name: sums[name] / tokens for name in ("kl", "sampler_mismatch") if name in sums}
+        return super().update_metrics(sums, units) | per_token
 
     def identity(self) -> dict[str, Any]:
         """A function may be corrected or moved, but not swapped for one of another name. A model may only move."""
@@ -205,7 +250,8 @@ class Grpo(CausalTask):
                 names.append(f"model {next(fingerprints)[:16]}")
             else:
                 names.append(reward.rpartition(":")[2] if is_code(reward) else reward)
-        return super().identity() | {"list_of_rewards": names}
+        tools = [path.rpartition(":")[2] for path in [*(self.tools.tools or []), *(self.tools.environment or [])]]
+        return super().identity() | {"list_of_rewards": names, "list_of_tools": tools}
 
     # Evaluation: the rewards of the greedy answers
 
@@ -215,41 +261,34 @@ class Grpo(CausalTask):
 
     def _answer(self, examples: Examples, inference: Inference) -> list[Answer]:
         rows = examples.fetch(range(self.config.rows_to_evaluate(len(examples))))
-        answer = partial(self.language_model.answer_ids, max_new_tokens=self.language_model.sampled_tokens)
-        results = inference.map_over_ranks(answer, [row.sequences[0].ids for row in rows])
-        answers = []
-        for row, (ids, stopped) in zip(rows, results, strict=True):
-            texts = as_text(row.extra["prompt"]), row.extra.get("reference", ""), self._text(row, ids)
-            with_end = ids + self.language_model.stop_tokens()[:1] if stopped else ids  # as in training
-            group = Group(row.source, row.extra, [texts[2]], [with_end])
-            details = {"group": group, "progress": Progress(inference.total_steps, inference.total_steps)}
-            answers.append(Answer(row.row, row.source, *texts, stopped, details=details))
-        return answers
+        progress, world = Progress(inference.total_steps, inference.total_steps), inference.world
+        rows_per_round, answers = self.config.batch.eval_batch_size_per_device * world.size, []
+        for start in range(0, len(rows), rows_per_round):  # each episode of a round holds an environment
+            local_rows = rows[start : start + rows_per_round][world.rank :: world.size]
+            groups = self._scored(local_rows, self._play(local_rows, 1, 0, Chooser(), inference), progress)
+            for row, scored in zip(local_rows, groups, strict=True):
+                ((prompt, generated),) = transcripts(scored.group)
+                texts, stopped = (prompt, row.extra.get("reference", ""), generated), scored.episodes[0].stopped
+                answers.append(Answer(row.row, row.source, *texts, stopped, details={"values": scored.values}))
+            world.wait_for_everyone(may_idle=True)
+        return sorted(world.gather_lists(answers), key=attrgetter("row"))
 
     def _count(self, name: str, answer: Answer) -> Counts | None:
-        if "values" not in answer.details:
-            (values,) = self.rewards([answer.details["group"]], answer.details["progress"])
-            answer.details["values"] = {"": self.rewards.total(values)} | values
         (value,) = answer.details["values"][name]
         return None if value is None else (value, 1)
 
     def sample(self, example: Example) -> dict[str, str] | None:
         prompt = example.sequences[0].ids
-        ((answer, _),) = self.language_model.answer([prompt], self.language_model.sampled_tokens)
+        ((answer, _),) = self.language_model.answer([prompt], self.sampler.max_length)
         reference = example.extra.get("reference", "")
         return {"prompt": self.tokenizer.decode(prompt), "generated": answer, "reference": reference}
 
     def try_rows(self, data: Data, total_steps: int) -> dict[str, str]:
         self.rewards.find_columns(data)
-        lines = []
-        for row in data.train.fetch(range(min(ROWS_TRIED, len(data.train)))):
-            texts = [text for text in (row.extra.get("reference"), "I do not know.", "") if text is not None]
-            ids = [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-            (values,) = self.rewards([Group(row.source, row.extra, texts, ids)], Progress(0, total_steps))
-            lines.append(f"-- {row.source}")
-            for index, text in enumerate(texts):
-                scores = ", ".join(f"{name} {of_answers[index]}" for name, of_answers in values.items())
-                lines.append(f"{text[-60:]!r}: {scores}")
-        if self.rewards.reward_models:
-            lines.append("A reward model gives None here, because no weights are loaded.")
-        return {"Rewards for trial answers": "\n".join(lines)}
+        if self.player:
+            return {
+                "A trial episode, with the scored tokens between [[ and ]]": trial_episode(
+                    self.player, self.rewards, data, total_steps
+                )
+            }
+        return {"Rewards for trial answers": trial_rewards(self.rewards, self.tokenizer, data, total_steps)}

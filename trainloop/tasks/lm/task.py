@@ -25,10 +25,12 @@ from trainloop.data.text.formats import (
 from trainloop.data.text.long_rows import LongRows
 from trainloop.data.text.messages import Conversation
 from trainloop.data.text.prompts import as_messages, named_columns
+from trainloop.data.text.replies import describe_message
 from trainloop.data.text.tool_use import check_tool_use
 from trainloop.errors import BadRow, DropRow, UsageError
 from trainloop.export.exported import Export
 from trainloop.grading.questions import Question, question_in
+from trainloop.grading.tool_calls import CallTurn
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.vision.model import VisionLanguageModel
 from trainloop.tasks.base import Grader, Inference, Sums, Update
@@ -152,12 +154,23 @@ class LanguageModelling(CausalTask):
 
     def read_question(self, row: Row) -> Question | None:
         others = take_first_reference(row, self.config.data)
-        question = self._read_question(row)
-        return question and replace(question, other_references=others)
-
-    def _read_question(self, row: Row) -> Question | None:
-        """From the row's text: its tokens may have been cut, or have merged the prompt's end with the answer."""
         _, content = self._recognise(row)
+        question = self._read_question(content)
+        return question and replace(question, other_references=others, call_turns=self._call_turns(content))
+
+    def _call_turns(self, chat: Completion | Conversation) -> list[CallTurn]:
+        if "tool_call" not in (self.config.settings()["metrics"] or []) or not isinstance(chat, Conversation):
+            return []
+        if not (chat.tools_as_json() and self.language_model.replies.form):
+            return []
+        turns = []
+        for turn in chat.turns[-1:] if self.config.data.train_on == "last_turn" else chat.turns:
+            ids = self.chat.encode_prompt(chat.excerpt(0, turn)).as_prompt()
+            turns.append(CallTurn(ids, chat.tools, describe_message(chat.messages[turn - 1]), chat.messages[turn]))
+        return turns
+
+    def _read_question(self, content: Completion | Conversation) -> Question | None:
+        """From the row's text: its tokens may have been cut, or have merged the prompt's end with the answer."""
         if not isinstance(content, Conversation):
             if not content.prompt.strip():
                 return None
@@ -170,6 +183,6 @@ class LanguageModelling(CausalTask):
         if len(shown) == 1:
             prompt = shown[0]["content"]
         else:
-            prompt = "\n".join(f"{message['role']}: {message['content']}" for message in shown)
+            prompt = "\n".join(f"{message['role']}: {describe_message(message)}" for message in shown)
         ids = self.chat.encode_prompt(context).as_prompt()
         return Question(ids, prompt.replace(MARK, "[image] "), content.messages[turn]["content"])

@@ -1,0 +1,310 @@
+"""Tools, end to end: grading calls, generating with them, and GRPO over several turns."""
+
+import json
+import random
+import threading
+
+import pytest
+import torch
+import transformers
+
+import trainloop
+from tests import tool_chats
+from tests.faults import injected
+from tests.runs import BACKENDS, MAIN_BACKENDS, assert_same_run, mostly_slow
+from tests.tool_chats import CLEAR, TOOLS, chat, look
+from trainloop import TrainingError, UsageError
+from trainloop.config.objects import Objects
+from trainloop.tasks.grpo.task import Grpo
+from trainloop.tasks.tools.settings import ToolSettings
+from trainloop.tasks.tools.toolbox import NO_ENVIRONMENT, Toolbox
+
+LOOK = "tests.tool_chats:look"
+ROWS = [{"prompt": [{"role": "user", "content": text}]} for text in ("one", "the cat", "one ", "a dog")]
+
+
+def by_length(completions, **_):
+    return [len(messages) + len(messages[-1]["content"]) / 10 for messages in completions]
+
+
+class Farm:
+    def reset(self, seed, Animal=None, **row):
+        self.colour, self.looks = random.Random(seed).choice(["red", "blue"]), 0
+        return Animal
+
+    def look(self, at: str) -> str:
+        """Looks.
+
+        Args:
+            at: What.
+        """
+        self.looks += 1
+        return self.colour
+
+    def get_reward(self):
+        return self.looks * len(self.colour)
+
+
+@pytest.fixture
+def taught(baselines):
+    return tool_chats.taught(baselines)
+
+
+@pytest.fixture
+def agent(runs, taught):
+    runs.common |= {"task": "grpo", "model_name": str(taught.model), "tools": [LOOK], "test_path": None}
+    runs.common |= {"train_path": runs.file("rows.jsonl", ROWS), "reward": [f"{__name__}:by_length"], "lr": 1e-4}
+    runs.common |= {"num_generations": 4, "max_completion_length": 90, "max_steps": 3}
+    return runs
+
+
+@pytest.fixture
+def played(monkeypatch):
+    """The episodes of each group."""
+    groups, scored = [], Grpo._scored
+
+    def noting(self, rows, episodes, progress):
+        groups.extend(episodes)
+        return scored(self, rows, episodes, progress)
+
+    monkeypatch.setattr(Grpo, "_scored", noting)
+    return groups
+
+
+# Grading and generating
+
+
+def test_calls_are_graded_at_every_turn(runs, taught, command, tmp_path):
+    """The model knows CLEAR by heart, so each row below differs from what it does in a known way."""
+    rows = [*CLEAR, chat("the cat", ("dog", "red"), answer="red"), chat("a dog", answer="no")]
+    rows.append(chat("Hello", ("cat", "red"), answer="red"))
+    flags = ["--test-path", runs.file("test.jsonl", rows), "--keep-seen-test-rows"]
+    found = json.loads(command("evaluate", taught.path, *flags, "--metrics", "tool_call"))
+    assert found["tool_call_name"] == 3 / 4 and found["tool_call_arguments"] == 2 / 4
+    assert found["tool_call_unwanted"] == pytest.approx(1 / 6) and found["tool_call"] == pytest.approx(7 / 10)
+
+    printed = command("compare", taught.path, *flags, "--max-new-tokens", 30, "--output", tmp_path / "page.html")
+    assert "tool_call_arguments" in printed and "→ look(at=&#34;dog&#34;)" in (tmp_path / "page.html").read_text()
+    assert "tool_call needs chats with tools" in command("finetune", *runs.flags(metrics=["tool_call"]), status=2)
+
+
+def test_the_export_keeps_shared_tools_and_generate_runs_them(runs, taught, command):
+    assert json.loads((taught.model / "trainloop.json").read_text())["tools"] == TOOLS
+    assert command("generate", taught.path, "--prompt", "a dog") == '→ look(at="dog")\n'
+    assert command("generate", taught.path, "--prompt", "a dog", "--tools", LOOK) == "blue\n"
+    lines = command("generate", taught.path, "--file", runs.file("rows.jsonl", ROWS[1:2]), "--tools", LOOK)
+    assert [message["content"] for message in json.loads(lines)["messages"]] == ["", "red", "red"]
+
+    mixed = runs.file("mixed.jsonl", [*CLEAR, {"messages": CLEAR[2]["messages"]}])
+    run = runs.train(model_name=str(taught.model), train_path=mixed, test_path=None, max_steps=1)
+    assert (run.summary["uses_tools"], run.summary["tools"]) == (True, [])
+
+
+def test_a_template_without_tools_is_refused_and_ours_is_named(runs, model_folder):
+    with pytest.raises(UsageError, match="--chat-template default"):
+        runs.train(task="grpo", tools=[LOOK], reward=["pattern:a"], train_path=runs.file("rows.jsonl", ROWS))
+    settings = {"train_path": runs.file("chats.jsonl", CLEAR[:1]), "test_path": None, "ctx_len": 0}
+    with pytest.raises(UsageError, match="--chat-template default"):
+        runs.train(**settings)
+    roomy = model_folder(max_position_embeddings=1024)
+    assert runs.train(model_name=roomy, chat_template="default", **settings).summary["tools"] == TOOLS
+
+
+# Episodes
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("loss_type", ["dapo", "dr_grpo"])
+def test_loss_and_gradient_are_trls_on_the_same_episodes(agent, taught, played, tmp_path, monkeypatch, loss_type):
+    import datasets
+    import trl
+
+    run = agent.train(max_steps=1, max_grad_norm=0, loss_type=loss_type)
+    assert run.column("turns")[0] > 1.5 and run.column("tool_errors")[0] >= 0
+    options = {"per_device_train_batch_size": 16, "num_generations": 4, "max_completion_length": 90, "use_cpu": True}
+    options |= {"bf16": False, "report_to": "none", "gradient_checkpointing": False, "loss_type": loss_type}
+    trainer = trl.GRPOTrainer(
+        str(taught.model), by_length, trl.GRPOConfig(str(tmp_path / "trl"), **options), datasets.Dataset.from_list(ROWS)
+    )
+    episodes, generate = [episode for group in played for episode in group], trainer._generate
+
+    def replayed(prompts):
+        result = list(generate(prompts))
+        result[:4] = [
+            [getattr(each, name) for each in episodes] for name in ("prompt_ids", "ids", "is_sampled", "messages")
+        ]
+        return tuple(result)
+
+    monkeypatch.setattr(trainer, "_generate", replayed)
+    trainer.model.train()
+    trainer.current_gradient_accumulation_steps = 1
+    loss = trainer.compute_loss(trainer.model, trainer._generate_and_score_completions(ROWS * 4))
+    loss.backward()
+    assert run.column("train_loss_batch") == pytest.approx([loss.item()], abs=1e-5) and abs(loss.item()) > 1e-3
+    found = {name.removeprefix("model."): 10 * moment for name, moment in run.tensors(1, "exp_avg").items()}
+    expected = {name: weight.grad for name, weight in trainer.model.named_parameters()}
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
+
+
+def test_an_episode_is_the_templates_text_and_only_what_was_sampled_is_scored(agent, taught, played):
+    run = agent.train(max_steps=1, num_generations=24)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(taught.model)
+    model = transformers.AutoModelForCausalLM.from_pretrained(taught.model)
+    episodes = [episode for group in played for episode in group]
+    for episode in episodes:
+        ids = torch.tensor(episode.tokens.ids)
+        logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        assert logprobs[episode.tokens.scored[1:]].tolist() == pytest.approx(episode.logprobs, abs=1e-4)
+    for episode in played[[group[0].prompt.messages for group in played].index(ROWS[1]["prompt"])][:1]:
+        whole = tokenizer.apply_chat_template(CLEAR[0]["messages"], tools=TOOLS, tokenize=False)
+        assert tokenizer.decode(episode.tokens.ids) == whole
+        scored = [token for token, is_sampled in zip(episode.ids, episode.is_sampled, strict=True) if is_sampled]
+        assert tokenizer.decode(scored) == '[look]{"at": "cat"}<|im_end|>red<|im_end|>'
+    results = [message["content"] for each in episodes for message in each.messages if message["role"] == "tool"]
+    errors = sum("error" in result for result in results)
+    assert run.column("tool_errors") == [errors / len(episodes)] and errors
+    assert "→ look" in json.dumps(run.events("training_samples"), ensure_ascii=False)
+
+
+@pytest.mark.parametrize(("limit", "turns"), [({"max_turns": 1}, 1), ({"max_completion_length": 25}, 1)])
+def test_an_episode_that_a_limit_ends_counts_as_cut(agent, played, limit, turns):
+    run = agent.train(train_path=agent.file("cat.jsonl", ROWS[1:2]), max_steps=1, temperature=0.1, **limit)
+    assert (run.column("cut_off"), run.column("turns")) == ([1], [turns])
+    assert all(all(episode.is_sampled) for episode in played[0])
+
+
+FARM = {"tools": None, "reward": None, "environment": [f"{__name__}:Farm"]}
+ANIMALS = [{"Animal": text, "n": index} for index, text in enumerate(["one", "one", "the cat", "one", "one"])]
+
+
+def test_an_environment_gives_prompt_tools_and_reward_and_a_resume_is_exact(agent, played):
+    agent.common |= FARM | {
+        "train_path": agent.file("farm.jsonl", ANIMALS),
+        "test_path": agent.file("t.jsonl", [{"Animal": "a dog"}]),
+    }
+    with injected("stop", [1]):
+        agent.train()
+    assert_same_run(agent.train(resume=True), agent.train("unbroken"), tolerance=0)
+    assert agent["run"].column("reward_Farm") == agent["run"].column("reward")
+    assert played[0][0].prompt.messages[0]["content"] in ("one", "the cat")
+    colours = [{m["content"] for each in group for m in each.messages if m["role"] == "tool"} for group in played]
+    colours = [each & {"red", "blue"} for each in colours]
+    assert max(map(len, colours)) == 1 and set.union(*colours) == {"red", "blue"}  # one seed for each group
+
+
+@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "fsdp"))
+def test_two_ranks_play_the_same_episodes(agent, two_ranks, backend):
+    agent.common |= FARM | {
+        "train_path": agent.file("farm.jsonl", ANIMALS),
+        "test_path": agent.file("t.jsonl", [{"Animal": "a dog"}]),
+    }
+    run, plain = two_ranks.train(agent, "run", **BACKENDS[backend]), agent.baseline()
+    assert run.column("turns") == plain.column("turns")
+    assert_same_run(run, plain)
+
+
+def test_from_python_they_are_objects_and_rewards_get_conversations_and_environments(agent, command):
+    seen = []
+
+    def reward(prompts, completions, environments, **_):
+        seen.extend(zip(prompts, completions, [each.looks for each in environments], strict=True))
+        return [0.0] * len(prompts)
+
+    rows = [{"prompt": "the ", "animal": "cat", "environment": name} for name in ("near", "far")]
+    settings = agent.settings(
+        tools=None, reward=[reward], max_steps=1, temperature=0.1, train_path=agent.file("r.jsonl", rows)
+    )
+    trainloop.train(**settings, environment_factory={"near": Farm, "far": lambda: Farm()})
+    prompt, messages, looks = seen[0]
+    assert prompt == ROWS[1]["prompt"] and looks == 1
+    assert messages[0]["tool_calls"] == [{"type": "function", "function": {"name": "look", "arguments": {"at": "cat"}}}]
+    assert [message["role"] for message in messages] == ["assistant", "tool", "assistant"]
+    flags = ["--test-path", settings["train_path"], "--reward", "pattern:a"]
+    assert "--environment. No export brings code" in command("evaluate", agent["run"].path, *flags, status=2)
+
+    trainloop.train(**agent.settings("functions", tools=[look], max_steps=1))
+    assert agent["functions"].column("tool_calls")[0] > 0
+
+
+def test_an_environment_that_fails_stops_the_run_with_its_row(agent, monkeypatch):
+    monkeypatch.setattr(Farm, "reset", lambda self, **row: 1 / 0)
+    with pytest.raises(TrainingError, match=r"reset, for .*rows.jsonl:\d, fails with ZeroDivisionError"):
+        agent.train(**FARM)
+
+
+def test_check_plays_an_episode_and_notices_a_tool_that_does_not_repeat(agent, command, capsys, monkeypatch):
+    flags = agent.flags(train_path=agent.file("cat.jsonl", ROWS[1:2]), temperature=0.1)
+    trainloop.cli.main(["check", *flags])
+    output = capsys.readouterr()
+    assert '[[[look]{"at": "cat"}<|im_end|>]]<|im_start|>tool\nred' in output.out and "differs" not in output.err
+    counter = iter(range(9))
+    monkeypatch.setattr(Farm, "reset", lambda self, **row: vars(self).update(looks=0, colour=str(next(counter))))
+    trainloop.cli.main(["check", *agent.flags(train_path=agent.file("cat.jsonl", ROWS[1:2]), temperature=0.1, **FARM)])
+    assert "A repeat of the episode differs" in capsys.readouterr().err
+
+
+def test_in_16_bits_each_token_is_weighted_by_its_truncated_ratio(agent, played, monkeypatch):
+    assert "sampler_mismatch" not in agent.baseline(max_steps=1).events("step")[0]
+    plain = agent.train("plain", mx="bf16", max_steps=1)
+    assert 0 < plain.column("sampler_mismatch")[0] < 0.1
+    collate = Grpo.collate
+    for shift, weight in [(0.5, 0.6065), (-9, 3)]:
+
+        def shifted(self, examples, shift=shift):
+            batch = collate(self, examples)
+            return batch | {"sampler_logprobs": batch["sampler_logprobs"] + shift}
+
+        monkeypatch.setattr(Grpo, "collate", shifted)
+        run = agent.train(str(shift), mx="bf16", max_steps=1)
+        assert run.column("grad_norm")[0] == pytest.approx(weight * plain.column("grad_norm")[0], rel=0.1)
+
+
+# Running tools
+
+
+def toolbox_of(*functions, **settings):
+    names = [f"<function>:{function.__name__}" for function in functions]
+    return Toolbox(ToolSettings(tools=names, **settings), Objects(functions={f.__name__: f for f in functions}))
+
+
+def run_calls(toolbox, *names_by_episode):
+    calls = [[{"name": name, "arguments": {}} for name in names] for names in names_by_episode]
+    results = toolbox.run(toolbox.open([NO_ENVIRONMENT] * len(calls)), calls)
+    return [[result.content for result in of_episode] for of_episode in results]
+
+
+def test_episodes_run_side_by_side_and_every_fault_becomes_a_message():
+    barrier, never = threading.Barrier(2), threading.Event()
+
+    def meet():
+        """Ends only if another call runs meanwhile."""
+        return barrier.wait(5) * 0
+
+    async def later():
+        """Is async."""
+        return [{"type": "text", "text": "soon"}]
+
+    def hang():
+        """Never ends."""
+        never.wait()
+
+    def leave():
+        """Exits."""
+        raise SystemExit("bye")
+
+    toolbox = toolbox_of(meet, later, hang, leave, tool_timeout=1)
+    first, second = run_calls(toolbox, ["meet", "hang", "later"], ["meet", "leave", "other"])
+    never.set()
+    assert first == ["0", "{'error': 'Tool hang gave no result within 1 seconds.'}", "soon"]
+    assert second == ["0", "{'error': 'bye'}", "{'error': 'Tool other not found.'}"]
+
+
+def test_tools_may_run_in_the_main_thread_and_need_a_docstring():
+    def where():
+        """Names its thread."""
+        return threading.current_thread().name
+
+    assert run_calls(toolbox_of(where, parallel_tools=False), ["where"]) == [[threading.current_thread().name]]
+    where.__doc__ = None
+    with pytest.raises(UsageError, match="The tool where cannot be described"):
+        toolbox_of(where)

@@ -1,0 +1,81 @@
+"""A few prompts of a run's own rows, if those are at hand. On them an exported model behaves as it was trained to."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from trainloop.commands.scoring import own_test_rows
+from trainloop.config.files import split_name
+from trainloop.config.groups import DataSettings
+from trainloop.config.stored import run_settings
+from trainloop.data.io.files import Row
+from trainloop.data.io.readers import Reader
+from trainloop.data.text.formats import COLUMNS, read_prompt
+from trainloop.data.text.messages import Conversation
+from trainloop.data.text.prompts import as_messages, find_prompt, make_conversation, named_columns
+from trainloop.errors import UsageError
+from trainloop.export.exported import Export
+
+OWN_PROMPTS, TOOL_REQUESTS, ROWS_SEARCHED_FOR_CALLS = 4, 8, 200
+
+
+def own_prompts(export: Export) -> list[Any]:
+    """Of test rows, without tools."""
+    settings = _settings(export)
+    prompts: list[Any] = []
+    with suppress(UsageError):
+        for row in islice(_rows(own_test_rows(export), "test", settings), OWN_PROMPTS):
+            prompt = read_prompt(row, settings)
+            if isinstance(prompt, str):
+                prompts.append(as_messages(prompt) if settings.chat else prompt.removesuffix(" "))
+            elif settings.chat and not (prompt.tools or prompt.variables) and _is_plain(prompt.messages):
+                prompts.append(prompt.messages)
+    return prompts
+
+
+def tool_requests(export: Export) -> list[Conversation]:
+    """Chats up to their first call, or prompts that have no answer. Test rows come before training rows."""
+    if not (export.record.get("uses_tools") and export.run_folder):
+        return []
+    requests: list[Conversation] = []
+    with suppress(UsageError):
+        requests += _requests_in(own_test_rows(export), "test", export)
+    with suppress(UsageError):
+        requests += _requests_in(run_settings(export.run_folder), "train", export)
+    return requests
+
+
+def _requests_in(stored: dict[str, Any], split: str, export: Export) -> list[Conversation]:
+    settings, requests = _settings(export), []
+    for row in islice(_rows(stored, split, settings), ROWS_SEARCHED_FOR_CALLS):
+        if not (prompt := find_prompt(row, settings)):
+            continue
+        chat = make_conversation(row, as_messages(prompt), settings)
+        first_call = next((index for index, message in enumerate(chat.messages) if "tool_calls" in message), None)
+        messages, tools = chat.messages[:first_call], chat.tools or export.record.get("tools")
+        if tools and not chat.variables and _is_plain(messages):
+            requests.append(Conversation(messages, tools=tools))
+    return requests[:TOOL_REQUESTS]
+
+
+def _settings(export: Export) -> DataSettings:
+    columns: dict[str, Any] = {name: export.settings.get(name) for name in ("prompt_field", "prompt_template")}
+    return DataSettings(train_path=[], chat=export.record.get("chat", False), **columns)
+
+
+def _rows(stored: dict[str, Any], split: str, settings: DataSettings) -> Iterator[Row]:
+    for path in stored.get(f"{split}_path", [])[:1]:
+        known = [*COLUMNS, *named_columns(settings)]
+        reader = Reader(
+            split_name(path)[1], known, split=split, sheet=stored.get("sheet"), encoding=stored.get("encoding")
+        )
+        yield from (row for _, (_, row, _) in reader if not isinstance(row, Exception))
+
+
+def _is_plain(messages: list[dict[str, Any]]) -> bool:
+    """Questions and answers in turn, perhaps behind a system prompt."""
+    roles = "".join(message["role"][0] for message in messages)
+    has_only_text = all(message.keys() == {"role", "content"} for message in messages)
+    return has_only_text and re.fullmatch("s?(ua)*u", roles) is not None

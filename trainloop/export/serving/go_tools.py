@@ -1,0 +1,127 @@
+"""The parts of Ollama's template that show tools, calls and results. Ollama reads only calls that are JSON."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from trainloop.data.text.calls import JsonForm, json_at
+from trainloop.data.text.replies import with_call_ids, with_calls
+from trainloop.data.text.tool_use import function_of
+from trainloop.errors import BadRow
+from trainloop.export.serving.go_text import MARK, either, printing, quoted
+from trainloop.export.serving.prompting import Prompting
+
+_QUESTION, _CONTENT, _NAME, _RESULT = (MARK.format(part) for part in ("question", "content", "name", "result"))
+_ARGUMENTS = {"a": 1, "b": 2}
+_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+
+
+class Unfit(Exception):
+    """Ollama's template cannot say what ours does."""
+
+
+def tools_in_go(prompting: Prompting) -> "GoTools | None":
+    if prompting.uses_tools and prompting.replies and isinstance(prompting.replies.form, JsonForm):
+        with suppress(Unfit, BadRow):
+            return GoTools(prompting, prompting.replies.form)
+    return None
+
+
+class GoTools:
+    def __init__(self, prompting: Prompting, form: JsonForm) -> None:
+        self.prompting, self.form = prompting, form
+        function = {"name": MARK.format("tool"), "description": "a", "parameters": _PARAMETERS}
+        self.marked = [{"type": "function", "function": function}]
+        self._marked_text, self._listing = self._list_of_tools()
+        self.answer, self.results = self._answer(), self._results()
+
+    def printing(self, text: str) -> str:
+        """With the request's tools in the place of the marked one."""
+        return self._listing.join(map(printing, text.split(self._marked_text)))
+
+    def _list_of_tools(self) -> tuple[str, str]:
+        """Ollama drops some keys of a tool and reorders others. So those of the run are written as in training."""
+        (tool,) = self.marked
+        twice = self._render([], [tool, tool])
+        spans = _spans_of(twice, tool)
+        if len(spans) != 2:
+            raise Unfit
+        (start, end), (second_start, second_end) = spans
+        each = "{{ $tool }}"
+        for known in self.prompting.tools:
+            function = function_of(known)
+            text = self._render([], [known]).removeprefix(twice[:start]).removesuffix(twice[second_end:])
+            is_named = f"eq $tool.Function.Name {quoted(str(function.get('name')))}"
+            is_described = f"eq $tool.Function.Description {quoted(str(function.get('description') or ''))}"
+            each = either(f"and ({is_named}) ({is_described})", printing(text), each)
+        separator = either("$n", printing(twice[end:second_start]), "")
+        return twice[start:end], f"{{{{ range $n, $tool := $.Tools }}}}{separator}{each}{{{{ end }}}}"
+
+    def _answer(self) -> str:
+        """Ollama takes the plain text right after the first `if .ToolCalls` for what opens a call."""
+        form, as_text = self.form, self._between_question_and_result({"role": "assistant", "content": _CONTENT}, None)
+        with_content = self._between_question_and_result(_calling(_CONTENT), _result())
+        without = self._between_question_and_result(_calling(""), _result())
+        start = without.rfind("{", 0, without.find(f'"{form.name_key}"'))
+        members, end = json_at(without, start)
+        header = as_text.partition(_CONTENT)[0]
+        if not (isinstance(members, dict) and without.startswith(header)):
+            raise Unfit
+        opening, call = without[len(header) : start], without[start:end]
+        if re.search(r'\{\{|"""', opening + call):
+            raise Unfit
+
+        ((first, last),) = _spans_of(call, _ARGUMENTS)
+        _, colon, comma = re.split(r'\{"a"|1|"b"', call[first:last])[:3]
+        pair = f"{{{{ $comma }}}}{{{{ json $key }}}}{colon}{{{{ json $value }}}}{{{{ $comma = {quoted(comma)} }}}}"
+        arguments = f"{{{{ $comma := `` }}}}{{{{ range $key, $value := .Function.Arguments }}}}{pair}{{{{ end }}}}"
+        call = call[:first] + printing("{") + arguments + printing("}") + call[last:]
+        call = call.replace(f'"{_NAME}"', "{{ json .Function.Name }}")
+        separator = either("$n", printing(form.separator or ""), "")
+        calls = f"{{{{ range $n, $call := .ToolCalls }}}}{separator}{call}{{{{ end }}}}"
+
+        content = ""
+        if _CONTENT in with_content:
+            after_content = with_content.partition(_CONTENT)[2].removesuffix(without[len(header) :])
+            content = either(".Content", "{{ .Content }}" + printing(after_content), "")
+        content = "{{ $calls := .ToolCalls }}" + either("$calls", content, "{{ .Content }}")
+        return content + either(".ToolCalls", opening + calls + printing(without[end:]), "")
+
+    def _results(self) -> str:
+        """Each is followed by what leads to the next message."""
+        result = _result()
+        once = self._render([_calling(""), result]).partition(_RESULT)[2]
+        answered = self._render([_calling(""), result, {"role": "assistant", "content": _CONTENT}, _asking("a")])
+        between = once
+        if self.form.separator is not None:
+            between = self._render([_calling("", 2), result, result]).split(_RESULT)[1]
+        before_old_answer = answered.partition(_RESULT)[2].partition(_CONTENT)[0]
+        is_quoted = _RESULT + "\\n" in self._render([_calling(""), result | {"content": _RESULT + "\nx"}])
+        content = "{{ slice (json .Content) 1 }}" if is_quoted else "{{ .Content }}"
+        gaps = [printing(gap.removeprefix('"') if is_quoted else gap) for gap in (once, between, before_old_answer)]
+        before_a_result = 'eq (index (slice $.Messages $i) 1).Role "tool"'
+        return '{{- else if eq .Role "tool" }}' + content + either("$last", gaps[0], either(before_a_result, *gaps[1:]))
+
+    def _between_question_and_result(self, answer: dict[str, Any], result: dict[str, Any] | None) -> str:
+        return self._render([answer, result or _asking(_RESULT)]).partition(_QUESTION)[2].partition(_RESULT)[0]
+
+    def _render(self, messages: list[dict[str, Any]], tools: list[Any] | None = None) -> str:
+        return self.prompting.render(with_call_ids([_asking(_QUESTION), *messages]), tools or self.marked)
+
+
+def _asking(text: str) -> dict[str, Any]:
+    return {"role": "user", "content": text}
+
+
+def _calling(content: str, count: int = 1) -> dict[str, Any]:
+    return with_calls({"role": "assistant", "content": content}, [{"name": _NAME, "arguments": _ARGUMENTS}] * count)
+
+
+def _result() -> dict[str, Any]:
+    return {"role": "tool", "name": _NAME, "content": _RESULT}
+
+
+def _spans_of(text: str, value: Any) -> list[tuple[int, int]]:
+    """Where the text holds it as JSON."""
+    found = ((brace.start(), *json_at(text, brace.start())) for brace in re.finditer(r"\{", text))
+    return [(start, end) for start, members, end in found if members == value]

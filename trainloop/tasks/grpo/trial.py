@@ -1,0 +1,63 @@
+"""What `trainloop check` shows of a GRPO run: its rewards on some answers, or a whole episode."""
+
+import logging
+from typing import Any
+
+from trainloop.data.dataset import Data
+from trainloop.data.example import Example
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.parallel.devices import choose_device, fastest_precision
+from trainloop.parallel.environment import Position
+from trainloop.tasks.grpo.rewards import Group, Progress, Rewards, group_of
+from trainloop.tasks.tools.episodes import Player
+
+logger = logging.getLogger(__name__)
+
+ROWS_TRIED = 3
+
+
+def trial_rewards(rewards: Rewards, tokenizer: Any, data: Data, total_steps: int) -> str:
+    lines = []
+    for row in data.train.fetch(range(min(ROWS_TRIED, len(data.train)))):
+        texts = [text for text in (row.extra.get("reference"), "I do not know.", "") if text is not None]
+        ids = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        (values,) = rewards([Group(row.source, row.extra, texts, ids)], Progress(0, total_steps))
+        lines.append(f"-- {row.source}")
+        for index, text in enumerate(texts):
+            scores = ", ".join(f"{name} {of_answers[index]}" for name, of_answers in values.items())
+            lines.append(f"{text[-60:]!r}: {scores}")
+    if rewards.reward_models:
+        lines.append("A reward model gives None here, because no weights are loaded.")
+    return "\n".join(lines)
+
+
+def trial_episode(player: Player, rewards: Rewards, data: Data, total_steps: int) -> str:
+    """It loads the weights, and plays the first row twice."""
+    model, device = player.model, choose_device(Position())
+    setup = DeviceSetup(device, fastest_precision(device) if device.type == "cuda" else "no")
+    if (
+        sum(weight.numel() for weight in model.blueprint.skeleton.parameters()) * setup.compute_dtype.itemsize
+        > setup.memory / 2
+    ):
+        return "None is played, since the model would take over half of this device's memory."
+    model.is_chat = model.uses_tools = True
+    model.load(setup, data=None)
+    model.to(device).eval()
+    assert model.decode_loop is not None
+    (row,), plays = data.train.fetch([0]), []
+    for _ in range(2):
+        with setup.autocast():
+            (episodes,) = player.play(model.decode_loop, [row], 1, 1, player.sampler.choose)
+        (values,) = rewards([group_of(row, episodes, model)], Progress(0, total_steps))
+        player.release([episodes])
+        plays.append((episodes[0].tokens, values))
+    if plays[0] != plays[1]:
+        logger.warning(
+            "A repeat of the episode differs, so a resumed run will not repeat an unbroken one. Have reset take a "
+            "`seed` and use it, and keep the time and other randomness out of the tools' results and the rewards."
+        )
+
+    tokens, values = plays[0]
+    text = "".join(f"[[{piece}]]" if is_scored else piece for piece, is_scored in model.show(Example([tokens], 1)))
+    scores = ", ".join(f"{name} {value}" for name, (value,) in values.items())
+    return f"-- {row.source}\n{text}\nRewards: {scores}"

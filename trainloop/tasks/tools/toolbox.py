@@ -1,0 +1,201 @@
+"""The user's tools and environments, by TRL's conventions."""
+
+import copy
+import inspect
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from trainloop.config.objects import Objects
+from trainloop.config.user_code import find_function
+from trainloop.data.io.files import column_name
+from trainloop.data.text.calls import Call
+from trainloop.data.text.messages import Message
+from trainloop.errors import BadRow, TrainingError, UsageError, abridge, describe
+from trainloop.tasks.tools.settings import ToolSettings
+from trainloop.tasks.tools.workers import Worker
+
+logger = logging.getLogger(__name__)
+
+Tool = Callable[..., Any]
+NO_ENVIRONMENT = ""
+
+
+@dataclass
+class Session:
+    """What one episode at a time works with. Environments are made once, and reset often."""
+
+    name: str  # of its environment
+    environment: Any
+    tools: dict[str, Tool]
+    worker: Worker
+    has_hung: bool = False  # a call may still be running, so no other episode gets this environment
+
+    def reset(self, row: dict[str, Any], seed: int) -> Future[Any]:
+        """The row's own `seed` comes first."""
+        parameters = inspect.signature(self.environment.reset).parameters
+        row = copy.deepcopy(row)
+        if row.get("environment") == self.name:
+            del row["environment"]
+        if "seed" in parameters and row.get("seed") is None:
+            row["seed"] = seed
+        arguments = {name: row.pop(column_name(name)) for name in parameters if column_name(name) in row}
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            arguments |= row
+        return self.worker.submit(partial(self.environment.reset, **arguments))
+
+
+@dataclass
+class Result:
+    name: str
+    content: str
+    failed: bool = False
+
+    @classmethod
+    def error(cls, name: str, message: str) -> "Result":
+        return cls(name, str({"error": message}), failed=True)
+
+    @property
+    def message(self) -> Message:
+        return {"role": "tool", "name": self.name, "content": self.content}
+
+
+class Toolbox:
+    def __init__(self, settings: ToolSettings, objects: Objects) -> None:
+        self.settings = settings
+        self._functions = _by_name(settings.tools, "--tools", objects)
+        self._factories = _by_name(settings.environment, "--environment", objects)
+        self._idle: dict[str, list[Session]] = defaultdict(list)
+        self._have_failed: set[str] = set()
+        sessions = self.open(list(self._factories) or [NO_ENVIRONMENT])
+        self.schemas = {session.name: _schemas(session.tools) for session in sessions}  # by environment
+        rewarding = [session.environment for session in sessions if hasattr(session.environment, "get_reward")]
+        self.reward_names = list(dict.fromkeys(type(environment).__name__ for environment in rewarding))
+        self.close(sessions)
+
+    @property
+    def has_environments(self) -> bool:
+        return bool(self._factories)
+
+    def environment_for(self, columns: dict[str, Any]) -> str:
+        names = list(self.schemas)
+        if len(names) > 1 and columns.get("environment") not in names:
+            raise BadRow(f"its environment is {columns.get('environment')!r}. Name one of {abridge(names)} there.")
+        return columns["environment"] if len(names) > 1 else names[0]
+
+    def open(self, environments: Sequence[str]) -> list[Session]:
+        """One for each name. `close` gives them back."""
+        sessions: list[Session | Future[Session]] = []
+        for name in environments:
+            if self._idle[name]:
+                sessions.append(self._idle[name].pop())
+            else:
+                worker = Worker(self.settings.parallel_tools)
+                sessions.append(worker.submit(partial(self._new_session, name, worker)))
+        return [each if isinstance(each, Session) else outcome(each, "Making the environment") for each in sessions]
+
+    def close(self, sessions: Sequence[Session]) -> None:
+        for session in sessions:
+            if not session.has_hung:
+                self._idle[session.name].append(session)
+
+    def run(self, sessions: Sequence[Session], calls: Sequence[list[Call]]) -> list[list[Result]]:
+        """The calls of each session in their order, and different sessions side by side."""
+        results: list[list[Result]] = [[] for _ in sessions]
+        for index in range(max(map(len, calls), default=0)):
+            due = {place: of_session[index] for place, of_session in enumerate(calls) if index < len(of_session)}
+            started = {
+                place: sessions[place].worker.submit(partial(_call, sessions[place], due[place])) for place in due
+            }
+            wait(started.values(), self.settings.tool_timeout)
+            for place, future in started.items():
+                results[place].append(self._result(sessions[place], due[place]["name"], future))
+        return results
+
+    def _result(self, session: Session, name: str, future: Future[Any]) -> Result:
+        if not future.done():
+            session.has_hung, session.worker = True, Worker(has_thread=True)
+            fault = f"Tool {name} gave no result within {self.settings.tool_timeout:g} seconds."
+        elif (error := future.exception()) is not None:
+            fault = str(error) or type(error).__name__
+        else:
+            return Result(name, future.result())
+        if name in session.tools and name not in self._have_failed:  # the fault may be the tool's, not the model's
+            self._have_failed.add(name)
+            logger.warning("The first failed call of %s tells the model: %.300s", name, fault)
+        return Result.error(name, fault)
+
+    def _new_session(self, name: str, worker: Worker) -> Session:
+        if name == NO_ENVIRONMENT:
+            return Session(name, None, self._functions, worker)
+        environment = self._factories[name]()
+        if not callable(getattr(environment, "reset", None)):
+            raise UsageError(f"The environment {name} has no method reset(**row). Add one.")
+        members = [member for member, _ in inspect.getmembers(type(environment), inspect.isfunction)]
+        public = [member for member in members if member[0] != "_" and member not in ("reset", "get_reward")]
+        if shared := self._functions.keys() & public:
+            raise UsageError(f"{min(shared)} is both among --tools and a method of {name}. Rename one.")
+        return Session(
+            name, environment, self._functions | {each: getattr(environment, each) for each in public}, worker
+        )
+
+
+def outcome(future: Future[Any], what: str) -> Any:
+    """Of the user's code where a failure is not the model's doing."""
+    try:
+        return future.result()
+    except UsageError:
+        raise
+    except Exception as error:
+        raise TrainingError(
+            f"{what} fails with {describe(error)}. Correct it; --resume then goes on from the last checkpoint."
+        ) from error
+
+
+def _call(session: Session, call: Call) -> Any:
+    if call["name"] not in session.tools:
+        raise ValueError(f"Tool {call['name']} not found.")
+    value = session.tools[call["name"]](**copy.deepcopy(call["arguments"]))
+
+    async def later() -> str:
+        return _as_text(await value)
+
+    return later() if inspect.isawaitable(value) else _as_text(value)
+
+
+def _as_text(value: Any) -> str:
+    """A list of content parts gives their text."""
+    if (
+        isinstance(value, list)
+        and value
+        and all(isinstance(part, dict) and part.get("type") == "text" for part in value)
+    ):
+        return "".join(str(part.get("text")) for part in value)
+    return str(value)
+
+
+def _by_name(paths: list[str] | None, flag: str, objects: Objects) -> dict[str, Tool]:
+    found = {path.rpartition(":")[2]: find_function(path, flag, flag.strip("-s"), objects) for path in paths or []}
+    if len(found) < len(paths or []):
+        raise UsageError(f"{flag} has one name twice. Drop one, or rename it.")
+    return found
+
+
+def _schemas(tools: dict[str, Tool]) -> list[dict[str, Any]]:
+    schemas = []
+    for name, tool in tools.items():
+        try:
+            schema = get_json_schema(tool)
+        except Exception as error:  # its docstring parser has many
+            raise UsageError(
+                f"The tool {name} cannot be described to the model: {str(error).rstrip('.')}. Give each argument a "
+                "type, and a line under `Args:` in the docstring. A method that is no tool needs a leading underscore."
+            ) from None
+        schemas.append(schema | {"function": schema["function"] | {"name": name}})
+    return schemas
