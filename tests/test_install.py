@@ -61,6 +61,15 @@ def test_each_tasks_commands_run_as_written(tmp_path, page):
     assert statuses == ["completed"] * first_block.count("trainloop finetune")
 
 
+@pytest.mark.skipif(not shutil.which("ollama"), reason="needs ollama; see docs/architecture.md")
+def test_the_tools_page_goes_from_a_chat_log_to_a_call_from_ollama(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (block,) = re.findall(r"```bash\n(.*?)```", Path(ROOT, "docs", "tools.md").read_text(), re.DOTALL)
+    output = command("bash", "-euc", block, cwd=tmp_path, timeout=1500)
+    assert Output(tmp_path / "runs" / "calls").summary["tool_call_arguments"] > 0.8
+    assert "← 125403" in output and "Verified with Ollama" in output and "returns our call, add(" in output
+
+
 def test_the_python_pages_examples_run_as_written(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     blocks = re.findall(r"```python\n(.*?)```", Path(ROOT, "docs", "python.md").read_text(), re.DOTALL)
