@@ -148,6 +148,13 @@ def test_declare_borrowed_weights(runs, two_ranks):
     assert_same_run(two_ranks.train(runs, "run", ds_config="zero3", **settings), runs.baseline(**settings))
 
 
+def test_after_each_weight(model_folder):
+    seen = []
+    with compat.after_each_weight(lambda module, name: seen.append(getattr(module, name))):
+        model = transformers.AutoModelForCausalLM.from_pretrained(model_folder())
+    assert set(seen) == set(model.parameters())
+
+
 def test_without_zero3_hooks(runs, two_ranks):
     set_up(runs, "grpo")
     assert_same_run(two_ranks.train(runs, "run", ds_config="zero3", max_steps=2), runs.baseline(max_steps=2))

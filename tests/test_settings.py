@@ -89,11 +89,6 @@ def test_one_error_lists_every_mistake_in_plain_words(tmp_path, command):
     assert not re.search("Union|Parser key|class '", error)
 
 
-def test_fsdp_from_the_launcher_refuses_4_bits(runs, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
-    assert main(runs.flags(load_in_4bit=True)) == 2 and "FSDP" in runs["run"].summary["error"]
-
-
 def test_a_warm_up_longer_than_the_run_gets_a_warning(runs, capsys):
     for warmup_steps in (3, 4):
         assert cli.main(["check", *runs.flags(warmup_steps=warmup_steps)]) == 0

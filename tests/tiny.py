@@ -38,6 +38,12 @@ VOCAB = 320
 _ATTENTION = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
 _HEADS = _ATTENTION | {"head_dim": 8}
 _EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+_DELTA_RULE = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+_DELTA_RULE |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 FAMILIES = {
     "llama": _ATTENTION,
     "mistral": _HEADS | {"sliding_window": 8},
@@ -55,9 +61,11 @@ FAMILIES = {
     "mamba": {"hidden_size": 32, "state_size": 4},
     "falcon_h1": _HEADS
     | {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8},
-    "qwen3_5_text": _HEADS
-    | {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
-    | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    "qwen3_5_text": _HEADS | _DELTA_RULE,
+    "qwen3_next": _HEADS
+    | _DELTA_RULE
+    | _EXPERTS
+    | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
 }
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 14}
 _VIT = _VISION | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 28}

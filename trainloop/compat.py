@@ -130,6 +130,21 @@ def placing_matrices(place: Callable[[str, Tensor, torch.dtype], nn.Parameter]) 
         yield
 
 
+def after_each_weight(notify: Callable[[nn.Module, str], None]) -> AbstractContextManager[None]:
+    """While transformers loads, `notify(module, name)` may replace each tensor before the next one takes up memory."""
+    from transformers import core_model_loading as loading
+
+    assign = loading.set_param_for_module
+
+    def assign_and_notify(model: Any, name: str, *arguments: Any) -> None:
+        assign(model, name, *arguments)
+        owner, _, attribute = name.rpartition(".")
+        if isinstance(getattr(model.get_submodule(owner), attribute, None), nn.Parameter):
+            notify(model.get_submodule(owner), attribute)
+
+    return _replaced(loading.__name__, "set_param_for_module", assign_and_notify)
+
+
 def mark_as_edited(generation_config: Any) -> None:
     """Otherwise loading derives the generation config from config.json again, and loses our stop tokens."""
     generation_config._from_model_config = False

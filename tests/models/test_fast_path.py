@@ -45,8 +45,10 @@ def gradients(model, loss):
     [
         *[(name, {}, "packed") for name in ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt2", "phi", "phi3")],
         *[(name, {}, "packed") for name in ("cohere", "granite", "mixtral", "qwen3_moe")],
-        *[(name, {}, "padded") for name in ("bloom", "qwen3_5_text")],
-        *[pytest.param(name, {}, "padded", marks=pytest.mark.slow) for name in ("mamba", "falcon_h1")],
+        ("qwen3_5_text", {}, "packed"),
+        *[pytest.param(name, {}, "packed", marks=pytest.mark.slow) for name in ("qwen3_next", "falcon_h1")],
+        ("bloom", {}, "padded"),
+        pytest.param("mamba", {}, "padded", marks=pytest.mark.slow),
         # Its rotary frequencies depend on the longest row in the batch.
         ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32}, "one row"),
     ],
@@ -61,7 +63,7 @@ def test_every_family_trains_as_its_own_forward_does(runs, model_folder, family,
     assert ("Not exact for this model: packed rows" in capsys.readouterr().err) == (layout != "packed")
 
     adapted = runs.train("lora", model_name=folder, lora=True, lr=0.02)
-    assert adapted.summary["route"].replace(", folded_lora", "") == run.summary["route"]
+    assert adapted.summary["route"].replace(", folded_lora", "").replace(", expert_lora", "") == run.summary["route"]
     assert "folded_lora" in adapted.summary["route"] and "fused_norm" in run.summary["route"]
     assert ("shared_prefixes" in run.summary["route"]) == (layout == "packed")
     for result in (run, adapted):

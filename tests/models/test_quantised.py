@@ -68,8 +68,8 @@ def test_generate_loads_the_base_as_it_was_trained_on(runs, command, monkeypatch
 
 
 def test_4_bits_warn_of_the_experts_that_they_leave_whole(model_folder, capsys):
-    task_for(model_folder("mixtral"), load_in_4bit=True)
-    assert "cannot quantise fused experts" in capsys.readouterr().err
+    task_for(model_folder("mixtral"), load_in_4bit=True, quantize_experts=False)
+    assert "fused experts stay in 16 bits" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])

@@ -22,7 +22,7 @@ from trainloop.models.sampling.steps import CapturedSteps
 PROMPTS = [[5] * 20 + [6, 7], [9], [5] * 20 + [8], [30, 31, 32, 33]]
 STOPS = range(0, tiny.VOCAB, 25)
 REQUESTS = [Request(ids, limit=6 if len(ids) == 4 else 40, key=(1, row)) for row, ids in enumerate(PROMPTS)]
-RECURRENT = ("mamba", "falcon_h1", "qwen3_5_text", "bloom")
+UNPACKED = ("mamba", "bloom")
 
 
 def plain_sample(model, request, number, temperature):
@@ -50,13 +50,13 @@ def assert_samples_alone(found, requests, family):
 def test_a_batch_samples_what_each_answer_would_alone(model_folder, family):
     language_model = load_model(model_folder(family)).language_model.eval()
     decoder = language_model.decode_loop.decoder_class
-    assert decoder is (OwnCacheDecoder if family in RECURRENT else SharedCacheDecoder)
+    assert decoder is (OwnCacheDecoder if family in UNPACKED else SharedCacheDecoder)
     found = DecodeLoop(language_model.score, decoder, STOPS)(REQUESTS, 3, Chooser(0.8))
     assert_samples_alone(found, REQUESTS, family)
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("family", ["llama", "gemma2", "mamba"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mamba", "qwen3_5_text", "falcon_h1"])
 def test_a_later_turn_samples_what_it_would_after_the_whole_text(model_folder, family):
     loop = replace(load_model(model_folder(family)).language_model.eval().decode_loop, stop_ids=STOPS)
     decoding, plain = Decoding(loop, PROMPTS, 2, Chooser(0.8), has_turns=True), tiny.model(family)

@@ -1,8 +1,10 @@
 """Tools, end to end: grading calls, generating with them, and GRPO over several turns."""
 
+import asyncio
 import json
 import random
 import threading
+from functools import wraps
 
 import pytest
 import torch
@@ -297,6 +299,24 @@ def test_episodes_run_side_by_side_and_every_fault_becomes_a_message():
     never.set()
     assert first == ["0", "{'error': 'Tool hang gave no result within 1 seconds.'}", "soon"]
     assert second == ["0", "{'error': 'bye'}", "{'error': 'Tool other not found.'}"]
+
+
+def test_async_tools_share_one_loop():
+    async def loop():
+        """Names its loop."""
+        return id(asyncio.get_running_loop())
+
+    assert len({name for (name,) in run_calls(toolbox_of(loop), *[["loop"]] * 16)}) == 1
+
+
+def test_an_environment_that_hangs_or_says_too_much_does_not_end_the_run(agent, monkeypatch):
+    never = threading.Event()
+    monkeypatch.setattr(Farm, "get_reward", lambda self: never.wait() if self.looks else 1.0)
+    monkeypatch.setattr(Farm, "look", wraps(Farm.look)(lambda self, at: vars(self).update(looks=1) or never.wait()))
+    rows = agent.file("farm.jsonl", [{"Animal": "the cat"}, {"Animal": "cat " * 300}])
+    run = agent.train(**FARM, train_path=rows, tool_timeout=0.05, max_steps=1, temperature=0.1, num_generations=2)
+    never.set()
+    assert run.column("cut_off")[0] >= 0.5 and run.column("tool_errors")[0] >= 0.5 and run.column("reward") == [1]
 
 
 def test_tools_may_run_in_the_main_thread_and_need_a_docstring():

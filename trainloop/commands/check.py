@@ -19,6 +19,7 @@ from trainloop.parallel.launch_settings import read_launch_settings
 if TYPE_CHECKING:
     from trainloop.data.dataset import Data
     from trainloop.data.schedule import Schedule
+    from trainloop.models.device_setup import DeviceSetup
     from trainloop.tasks.base import Task
 
 logger = logging.getLogger(__name__)
@@ -80,6 +81,7 @@ def main(argv: Sequence[str]) -> int:
         print(json.dumps(hardware | {"mx": setup.precision} | found, indent=2))
         return 0
     if plans:
+        sections |= _fast_path_section(task, setup, data)
         sections[plan_title(setup)] = plan_table(plans, command, setup)
     for title, text in sections.items():
         print(f"\n== {title}\n{text}")
@@ -119,6 +121,16 @@ def _task_sections(task: "Task", data: "Data | None", schedule: "Schedule | None
     if isinstance(model, PretrainedModel):
         sections.setdefault("What trains", model.what_trains)
     return sections
+
+
+def _fast_path_section(task: "Task", setup: "DeviceSetup", data: "Data | None") -> dict[str, str]:
+    from trainloop.models.language_model import LanguageModel
+
+    model = task.trained_model()
+    if not isinstance(model, LanguageModel):
+        return {}
+    verdict = model.verdict(setup, data)
+    return {"Fast path, without sharding": "\n".join([f"{verdict.fast_path}.", *verdict.warnings])}
 
 
 def _data_sections(task: "Task", data: "Data", schedule: "Schedule") -> dict[str, str]:

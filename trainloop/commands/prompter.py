@@ -12,6 +12,7 @@ import transformers
 
 from trainloop.commands.rows import read_all
 from trainloop.config.flags import config_from_dict
+from trainloop.config.migrations import with_implied_settings
 from trainloop.data.example import PromptIds
 from trainloop.data.images.in_rows import IMAGES, MARK
 from trainloop.data.io.files import Row
@@ -183,6 +184,7 @@ def _open(export: Export, options: dict[str, Any]) -> LanguageModel:
         **{name: trained.get(name) for name in ("chat_date", "processor_kwargs", "with_images")},
         "trust_remote_code": export.trust_remote_code,
         "load_in_4bit": in_4bit,
+        "quantize_experts": with_implied_settings(trained).get("quantize_experts", True),
         "ctx_len": 0,
         "prompt_field": columns.get("prompt_field"),
         "prompt_template": columns.get("prompt_template"),

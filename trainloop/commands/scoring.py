@@ -110,6 +110,8 @@ def config_to_score(export: Export, given: dict[str, Any], model: Export | None 
         if issubclass(task_class, OpensItsExport):
             to_load |= task_class.settings_to_evaluate(each)
     fallback = {name: export.settings.get(name) for name in inherited if name not in (*spec.refuses, *to_load)}
+    if fallback.get("load_in_4bit"):
+        fallback["quantize_experts"] = with_implied_settings(export.settings)["quantize_experts"]
     template = export.folder / "chat_template.jinja"
     has_one_template = template.is_file() and not (export.folder / "additional_chat_templates").exists()
     if model is not export and export.record.get("chat") and has_one_template:

@@ -19,7 +19,6 @@ _EXCLUDE_EACH_OTHER = [
     ("test_path", "test_size"),
     ("prompt_field", "prompt_template"),
     ("unfreeze", "lora"),
-    ("load_in_4bit", "fsdp"),
     ("load_in_4bit", "ds_config"),
 ]
 

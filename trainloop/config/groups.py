@@ -16,10 +16,12 @@ TECHNIQUES = (
     "chunked_head",
     "shared_prefixes",
     "folded_lora",
+    "expert_lora",
     "fused_norm",
     "onednn",
     "blocked_attention",
     "varlen",
+    "recurrent_kernels",
     "grouped_attention",
     "fused_softmax",
     "liger",
@@ -75,6 +77,7 @@ class ModelSettings:
     load_in_4bit: bool = setting(
         False, "QLoRA: hold the base model in 4 bits. Implies --lora.", shapes_run=True, implies="lora"
     )
+    quantize_experts: bool = setting(True, "Whether --load-in-4bit also packs fused experts.", shapes_run=True)
     unfreeze: list[str] | None = setting(
         None,
         "Train only what these glob patterns name, such as '*.mlp.up_proj'.",

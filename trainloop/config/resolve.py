@@ -73,8 +73,6 @@ def _adopt_launcher_settings(config: Config, surroundings: Surroundings) -> Conf
         config = config.replace(mx=precision)
 
     wants_fsdp = config.hardware.fsdp or surroundings.launcher_wants_fsdp
-    if surroundings.launcher_wants_fsdp and config.model.load_in_4bit:
-        raise UsageError("accelerate's config switches on FSDP, which cannot shard --load-in-4bit weights. Drop one.")
     if wants_fsdp and surroundings.deepspeed_file:
         raise UsageError("Both FSDP and DeepSpeed are switched on, by a flag or by accelerate's config. Choose one.")
     return config.replace(fsdp=wants_fsdp)

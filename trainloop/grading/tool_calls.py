@@ -18,6 +18,7 @@ class CallTurn:
     tools: list[Any] | None
     after: str  # the message before it
     wanted: dict[str, Any]
+    rendered: str  # that message, as the model would have to write it
     said: dict[str, Any] = field(default_factory=dict)
 
     @property

@@ -23,13 +23,27 @@ from trainloop.models.dropout import disable_dropout
 from trainloop.models.given import GivenModel
 from trainloop.models.loading import Source
 from trainloop.models.lora.adapter import Lora
-from trainloop.models.miniature import layer_kinds, narrow_configs, randomise, shallow_config
+from trainloop.models.miniature import layer_kinds, narrow_configs, randomise, shallow_config, text_layers
+from trainloop.models.quantisation import pack_linear_layers
 
 FEW_TOKENS = 256
-_LIBRARIES = ("torch", "peft", "triton", "liger-kernel", "kernels", "flash-linear-attention", "mamba-ssm")
+_LIBRARIES = (
+    "torch",
+    "peft",
+    "triton",
+    "liger-kernel",
+    "kernels",
+    "flash-linear-attention",
+    "mamba-ssm",
+    "causal-conv1d",
+    "bitsandbytes",
+)
 
 
 class Blueprint:
+    in_4bit = False
+    packs_experts = False  # into 4 bits too. A miniature keeps its own whole, as the model's forward needs them so.
+
     def __init__(self, source: Source, skeleton: Any, lora: Lora | None, cache_dir: str | None) -> None:
         """`skeleton` has no adapter. Without `lora`, its parameters that require a gradient are those that train."""
         self.source = source
@@ -60,9 +74,12 @@ class Blueprint:
             model = self.source.weights(torch.float32, self._without_added_tokens(self.shallow_config))
         else:
             model = self._narrowest_that_runs(fewest_heads)
+        if self.in_4bit:
+            pack_linear_layers(model, text_layers(model), torch.float32)
         self._choose_what_trains(model)
         if self.is_frozen:  # gradients still pass through it
-            model.requires_grad_(True)
+            for parameter in model.parameters():
+                parameter.requires_grad_(parameter.is_floating_point())
         for name, parameter in model.named_parameters():
             if "lora_" in name and not parameter.any():
                 torch.nn.init.normal_(parameter, std=0.02)
@@ -114,6 +131,8 @@ class Blueprint:
     def _in_precision(self, config: Any, setup: DeviceSetup) -> Any:
         dtype = setup.compute_dtype if self.lora or self.is_frozen else setup.dtype_in_forward()
         model = self.source.build(config, dtype)
+        if self.in_4bit and model.device.type != "meta":
+            pack_linear_layers(model, text_layers(model), dtype)
         self._choose_what_trains(model)
         for parameter in model.parameters():
             if parameter.requires_grad:
@@ -158,7 +177,16 @@ class Blueprint:
         code = code_version(type(self.skeleton) if self.source.trust_remote_code else Blueprint)
         trained = self.lora.options if self.lora else sorted(self._trained_kinds())
         shapes = {name: tensor.shape for name, tensor in self.trial_inputs.items()}
-        return [self.source.name, self.skeleton.config.to_json_string(), patches, code, _versions(), trained, shapes]
+        return [
+            self.source.name,
+            self.skeleton.config.to_json_string(),
+            patches,
+            code,
+            _versions(),
+            trained,
+            shapes,
+            self.in_4bit,
+        ]
 
 
 def _without_numbers(name: str) -> str:

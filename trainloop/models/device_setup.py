@@ -105,6 +105,9 @@ class DeviceSetup:
         """Wraps the loading of the model that will be trained."""
         return nullcontext()
 
+    def keep_own_part(self, packed: nn.Parameter) -> None:
+        """Called with each 4-bit weight as it is loaded, which happens outside `loading`."""
+
     def injecting(self, model: nn.Module, read: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
         """Inside `loading`, wraps peft's injection of an adapter, which reads the weights in `read`."""
         return nullcontext()

@@ -27,6 +27,7 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
+from trainloop.models.fast.self_check import Verdict
 from trainloop.models.fast.splitting import split_for, tokens_computed
 from trainloop.models.fast.techniques import for_dry_run
 from trainloop.models.flops import FlopCounter
@@ -55,7 +56,6 @@ class LanguageModel(PretrainedModel):
     shares_prefixes = True
     can_split_rows = True
     temperature = 1.0  # of its log-probabilities
-    sampled_tokens = 0  # by how many tokens a stored row may grow before it is trained on
     fast_path: FastPath  # set by `load`
     score: Scorer
 
@@ -175,11 +175,14 @@ class LanguageModel(PretrainedModel):
     def plan_fast_path(self, setup: DeviceSetup, data: Data | None) -> None:
         """As `load` will, but without weights."""
         if not self.is_loaded:
-            self.fast_path = self._path_chooser(setup, data).verdict().fast_path
+            self.fast_path = self.verdict(setup, data).fast_path
+
+    def verdict(self, setup: DeviceSetup, data: Data | None) -> Verdict:
+        return self._path_chooser(setup, data).verdict()
 
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
         self.plan_fast_path(setup, data)
-        fast_path = for_dry_run(self.fast_path, self.config.model.load_in_4bit)
+        fast_path = for_dry_run(self.fast_path)
         balancing_weight = self.config.model.router_aux_loss_coef
 
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:

@@ -104,6 +104,8 @@ def randomise(model: Any) -> None:
     """With activations of about unit size. A fresh model's attention is nearly even, and would hide wrong positions."""
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
+            if not parameter.is_floating_point():  # it is packed into 4 bits
+                continue
             if parameter.dim() < 2:
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
                 continue

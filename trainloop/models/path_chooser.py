@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import patch_environment
 
 from trainloop.config.config import Config
 from trainloop.config.tasks import TASKS
@@ -16,12 +17,14 @@ from trainloop.models.causality import refuse_if_it_sees_ahead
 from trainloop.models.device_setup import DeviceSetup, device_name
 from trainloop.models.fast.compile_check import with_compiling
 from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.recurrent import missing_kernels, recurrent_layers
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.self_check import Verdict, choose_fast_path, probe_lengths, problem_with
 from trainloop.models.fast.techniques import TECHNIQUES, RunFacts
 from trainloop.models.memory import long_rows
 from trainloop.models.memory.allocator import release_memory
 from trainloop.models.memory.model import RowShape
+from trainloop.models.quantisation import is_plain_experts
 from trainloop.models.sampling.check import problem_with_decoder
 from trainloop.models.sampling.decoders import Decoder, OwnCacheDecoder, SharedCacheDecoder
 
@@ -42,12 +45,13 @@ class PathChooser:
         techniques, balancing_weight = self._techniques(), self.config.model.router_aux_loss_coef
         device, assumed = setup.device, frozenset[str]()
         if setup.is_planned:
-            device, assumed = torch.device("cpu"), techniques & {"varlen"}
+            device, assumed = torch.device("cpu"), techniques & {"varlen", "recurrent_kernels"}
 
         @torch.enable_grad()
         def check() -> list[Any]:
             model = self.blueprint.miniature().to(device)
-            found = self._check(model, techniques - assumed)
+            with patch_environment(TRITON_F32_DEFAULT="ieee"):  # or a model's own Triton kernels would round to TF32
+                found = self._check(model, techniques - assumed)
             del model
             release_memory()
             return found.to_json()
@@ -58,6 +62,12 @@ class PathChooser:
             verdict = Verdict.from_json(self.blueprint.remembered(question, check))
         if setup.sequence_group:
             self._refuse_if_rows_cannot_be_split(verdict.fast_path)
+        if self.blueprint.packs_experts and "expert_lora" in techniques - verdict.fast_path.extras:
+            raise UsageError(f"The experts of {source.name} cannot run in 4 bits. Add --quantize-experts false.")
+        if setup.device.type == "cuda" and (missing := missing_kernels(self.blueprint.skeleton)):
+            verdict.warnings.append(
+                f"The recurrent layers run slowly without their kernels: pip install {' '.join(missing)}"
+            )
 
         if verdict.fast_path.layout == "packed":
             verdict.fast_path = verdict.fast_path.adding(*assumed)
@@ -69,13 +79,16 @@ class PathChooser:
 
     def _techniques(self) -> frozenset[str]:
         """Those that the user allows and that can pay here."""
-        text_config = self.blueprint.source.config.get_text_config()
+        skeleton, text_config = self.blueprint.skeleton, self.blueprint.source.config.get_text_config()
         run = RunFacts(
             setup=self.setup,
             has_lora=self.blueprint.lora is not None,
             has_attention_dropout=bool(getattr(text_config, "attention_dropout", 0)),
             shares_prefixes=self.shares_prefixes,
             is_built_in_task=self.config.model.task in TASKS,
+            has_experts=any(map(is_plain_experts, skeleton.modules())),
+            has_recurrent_layers=bool(recurrent_layers(skeleton)),
+            lacks_recurrent_kernels=bool(missing_kernels(skeleton)),
         )
         allowed = self.config.hardware.techniques
         return frozenset(name for name in allowed if TECHNIQUES[name].applies(run))
@@ -92,9 +105,9 @@ class PathChooser:
 
     def _refuse_if_rows_cannot_be_split(self, fast_path: FastPath) -> None:
         source, ranks = self.blueprint.source, self.setup.ranks_per_row
-        if fast_path.layout != "packed":
+        if fast_path.layout != "packed" or recurrent_layers(self.blueprint.skeleton):
             raise UsageError(
-                f"--sequence-parallel needs packed rows, which {source.name} cannot take: it has recurrent layers, "
+                f"--sequence-parallel cannot split the rows of {source.name}: it has recurrent layers, "
                 "attention of its own, or positions that depend on a row's length. Drop the flag."
             )
         heads = source.config.get_text_config().num_attention_heads

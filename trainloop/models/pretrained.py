@@ -2,7 +2,8 @@
 
 import datetime
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -21,6 +22,7 @@ from trainloop.data.text.template import prints_the_date, read_template
 from trainloop.errors import UsageError
 from trainloop.models.blueprint import Blueprint
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.fast.experts import install_expert_lora
 from trainloop.models.loading import Source, weights_fingerprint
 from trainloop.models.lora.adapter import Lora, read_lora_options, without_towers
 from trainloop.models.lora.saved import SavedAdapter
@@ -31,8 +33,9 @@ from trainloop.models.memory.state import Weights
 from trainloop.models.portable import save_tokenizer
 from trainloop.models.quantisation import (
     check_trainable,
-    four_bit_options,
+    loading_in_4bit,
     narrow_frozen_experts,
+    packable_experts,
     stays_quantised,
     warn_of_unquantised_experts,
 )
@@ -101,7 +104,8 @@ class PretrainedModel(nn.Module, TrainedModel):
         self.embedding_rows, self.hidden_size = skeleton.get_input_embeddings().weight.shape
 
         check_trainable(source.name, source.config, has_adapter=settings.lora or frozen, in_4bit=settings.load_in_4bit)
-        if settings.load_in_4bit:
+        packs_experts = bool(settings.load_in_4bit and settings.quantize_experts and packable_experts(skeleton))
+        if settings.load_in_4bit and not packs_experts:
             warn_of_unquantised_experts(skeleton)
 
         self.lora = None
@@ -122,6 +126,7 @@ class PretrainedModel(nn.Module, TrainedModel):
         if frozen:
             skeleton.requires_grad_(False)
         self.blueprint = Blueprint(source, skeleton, self.lora, self.config.data.cache_dir)
+        self.blueprint.in_4bit, self.blueprint.packs_experts = settings.load_in_4bit, packs_experts
 
     def _fit_lora(self, options: dict[str, Any], skeleton: Any) -> dict[str, Any]:
         """A saved adapter says itself what it adapts."""
@@ -151,8 +156,7 @@ class PretrainedModel(nn.Module, TrainedModel):
         settings = self.config.model
         if data:
             self.check_token_ids(data)
-        with setup.loading():
-            options = four_bit_options(setup) if settings.load_in_4bit else {}
+        with self.reading_weights(setup, settings.load_in_4bit) as options:
             dtype = setup.weight_dtype(frozen=self.frozen or self.lora is not None)
             model = self._read_weights(setup, dtype, options)
             self.fingerprint = weights_fingerprint(model, setup, without=self.source.head_modules)
@@ -164,6 +168,8 @@ class PretrainedModel(nn.Module, TrainedModel):
         self.also_train_tokens(unlearned)  # outside, since it builds a model of its own
         with setup.loading():
             self.model = self._with_adapter(model, self.lora, setup) if self.lora else model
+        if self.blueprint.packs_experts:  # no other forward can run them
+            install_expert_lora(model)
 
         if self.frozen:
             model.requires_grad_(False)
@@ -181,6 +187,12 @@ class PretrainedModel(nn.Module, TrainedModel):
             layer_class = transformers.GradientCheckpointingLayer
             layers = model.get_decoder() if has_tower(model.config) and not self.trains_towers else model
             self.recomputable_layers = [module for module in layers.modules() if isinstance(module, layer_class)]
+
+    @contextmanager
+    def reading_weights(self, setup: DeviceSetup, in_4bit: bool) -> Iterator[dict[str, Any]]:
+        """Around loading this model or its like. It gives the options for that."""
+        with loading_in_4bit(setup, self.blueprint.packs_experts) if in_4bit else setup.loading() as options:
+            yield options or {}
 
     def _read_weights(self, setup: DeviceSetup, dtype: torch.dtype, options: dict[str, Any]) -> Any:
         return self.source.weights_to_train(dtype, **options)
@@ -225,7 +237,9 @@ class PretrainedModel(nn.Module, TrainedModel):
         """It needs no weights. `beside` are the parameters of other models on the device."""
         skeleton = self.lora.skeleton if self.lora else self.blueprint.skeleton
         in_4bit = self.config.model.load_in_4bit or stays_quantised(self.source.config)
-        weights = Weights.of(skeleton, setup, in_4bit, self.lora is not None, self.source.config.dtype)
+        weights = Weights.of(
+            skeleton, setup, in_4bit, self.lora is not None, self.source.config.dtype, self.blueprint.packs_experts
+        )
         return MemoryModel(weights.beside(beside), self.rehearsal(setup, data), self.row_shape(data), setup)
 
     def choose_budget(self, owner: nn.Module, setup: DeviceSetup, data: Data) -> Budget:

@@ -1,6 +1,9 @@
 """QLoRA's 4-bit base model, through bitsandbytes, and checkpoints that come quantised."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -8,7 +11,7 @@ import torch
 import transformers
 from torch import nn
 
-from trainloop.compat import import_bitsandbytes_offline
+from trainloop.compat import after_each_weight, import_bitsandbytes_offline, keep_4bit_weights_trainable
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 
@@ -18,17 +21,74 @@ logger = logging.getLogger(__name__)
 _UNPACKED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 
-def four_bit_options(setup: DeviceSetup) -> dict[str, Any]:
-    if find_spec("bitsandbytes") is None:
-        raise UsageError("--load-in-4bit needs bitsandbytes. Install it with: pip install bitsandbytes")
-    import_bitsandbytes_offline()
+@contextmanager
+def loading_in_4bit(setup: DeviceSetup, with_experts: bool) -> Iterator[dict[str, Any]]:
+    """In place of `setup.loading`. It gives the options for `from_pretrained`, and packs each matrix as it arrives."""
+    _bitsandbytes()
     nf4 = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=setup.compute_dtype,
     )
-    return {"quantization_config": nf4, "device_map": {"": setup.device}}
+
+    def on_arrival(module: nn.Module, name: str) -> None:
+        if with_experts and is_plain_experts(module) and name in stack_names(module):
+            _pack_experts(module, name)
+        if getattr(module, name).dtype == torch.uint8:
+            setup.keep_own_part(getattr(module, name))
+
+    with after_each_weight(on_arrival):
+        yield {"quantization_config": nf4, "device_map": {"": setup.device}}
+
+
+def _bitsandbytes() -> Any:
+    if find_spec("bitsandbytes") is None:
+        raise UsageError("--load-in-4bit needs bitsandbytes. Install it with: pip install bitsandbytes")
+    import_bitsandbytes_offline()
+    return import_module("bitsandbytes")
+
+
+def _pack_experts(experts: Any, name: str) -> None:
+    """transformers packs only linear layers."""
+    quantize = _bitsandbytes().functional.quantize_4bit
+    packed, state = quantize(getattr(experts, name).detach(), compress_statistics=True, quant_type="nf4")
+    parameter: Any = nn.Parameter(packed, requires_grad=False)
+    parameter._is_hf_initialized = True
+    setattr(experts, name, parameter)
+    vars(experts).setdefault("quant_states", {})[name] = state
+
+
+@contextmanager
+def with_expert_shapes(model: nn.Module) -> Iterator[None]:
+    """peft sizes an adapter by the stack that it adapts."""
+    packed = [
+        (module, name, getattr(module, name))
+        for module in model.modules()
+        for name in vars(module).get("quant_states", ())
+    ]
+    for module, name, parameter in packed:
+        state = vars(module)["quant_states"][name]
+        shape_alone = torch.zeros((), dtype=state.dtype, device=parameter.device).expand(state.shape)
+        setattr(module, name, nn.Parameter(shape_alone, requires_grad=False))
+    yield
+    for module, name, parameter in packed:
+        setattr(module, name, parameter)
+
+
+def pack_linear_layers(model: Any, blocks: list[nn.Module], compute_dtype: torch.dtype) -> None:
+    """Of a random model for a start-up check, as loading would."""
+    bitsandbytes = _bitsandbytes()
+    for parent in [module for block in blocks for module in block.modules()]:
+        for name, linear in list(parent.named_children()):
+            if type(linear) is nn.Linear:
+                shape = linear.in_features, linear.out_features
+                layer = bitsandbytes.nn.Linear4bit(*shape, False, compute_dtype, quant_type="nf4", device="meta")
+                weight = bitsandbytes.nn.Params4bit(linear.weight.data, False, quant_type="nf4", module=layer)
+                layer.weight, layer.bias = weight.to(linear.weight.device), linear.bias
+                setattr(parent, name, layer)
+    keep_4bit_weights_trainable(model)
+    model.is_loaded_in_4bit = True
 
 
 def stored_method(config: Any) -> str | None:
@@ -66,11 +126,23 @@ def fused_experts(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for name, parameter in model.named_parameters() if parameter.dim() == 3 and "experts" in name]
 
 
+def is_plain_experts(module: nn.Module) -> bool:
+    """Of the kind that transformers describes by a few switches, with nothing between its two products but a gate."""
+    return hasattr(module, "_apply_gate") and not getattr(module, "has_post_expert_norm", False)
+
+
+def stack_names(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def packable_experts(model: nn.Module) -> list[nn.Parameter]:
+    return [getattr(each, name) for each in model.modules() if is_plain_experts(each) for name in stack_names(each)]
+
+
 def warn_of_unquantised_experts(skeleton: nn.Module) -> None:
     if count := sum(parameter.numel() for parameter in fused_experts(skeleton)):
         logger.warning(
-            "--load-in-4bit cannot quantise fused experts, which are %.0f%% of this model and take %.1f GB in 16 bits. "
-            "If that does not fit, drop it and use --lora --fsdp.",
+            "The fused experts stay in 16 bits. They are %.0f%% of this model, and take %.1f GB.",
             100 * count / sum(parameter.numel() for parameter in skeleton.parameters()),
             2 * count / 1e9,
         )

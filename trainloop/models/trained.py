@@ -12,6 +12,7 @@ from trainloop.models.memory.budget import Budget
 class TrainedModel:
     """These defaults serve for modules that a task has built itself. `PretrainedModel` knows better."""
 
+    sampled_tokens = 0  # by how many tokens a stored row may grow before it is trained on
     hidden_size: int = 1024  # its width, from which engines size their buffers
     can_split_rows = False  # whether its forward shares a micro-batch with the ranks of `setup.sequence_group`
 

@@ -75,7 +75,7 @@ class Inference(Protocol):
         `function` may call the task's submodules directly.
         """
 
-    def whole_weights(self) -> AbstractContextManager[bool]:
+    def whole_weights(self, model: nn.Module) -> AbstractContextManager[bool]:
         """Gathers sharded weights once for many forwards, if they fit. It gives whether each rank has them all."""
 
     def map_on_this_rank(self, function: BatchFunction, batches: list[list[Any]], dummy: Any) -> list[Any]:

@@ -16,7 +16,6 @@ from trainloop.data.example import Example
 from trainloop.data.inputs import joined
 from trainloop.data.io.files import Row
 from trainloop.data.text.chat import Chat
-from trainloop.data.text.replies import describe_message
 from trainloop.grading.metrics import SHARE_STOPPED, find_metrics
 from trainloop.grading.questions import Question, Questions, applicable, question_in
 from trainloop.grading.row_metrics import Answer
@@ -110,9 +109,7 @@ class CausalTask(Task):
         }
         references = [text for of_set in questions.values() for text in of_set.references()]
         call_turns = [turn for of_set in questions.values() for turn in of_set.call_turns()]
-        limit = self._longest_answer(
-            references + [describe_message(turn.wanted) for turn in call_turns if turn.wants_a_call]
-        )
+        limit = self._longest_answer(references + [turn.rendered for turn in call_turns if turn.wants_a_call])
 
         def answer(name: str, inference: Inference) -> list[Answer]:
             generate = partial(self.language_model.answer_ids, max_new_tokens=limit)

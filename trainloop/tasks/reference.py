@@ -13,12 +13,12 @@ from trainloop.errors import UsageError
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
+from trainloop.models.fast.experts import install_expert_lora
 from trainloop.models.integrity import file_checksum
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.loading import Source, weights_fingerprint
 from trainloop.models.lora.adapter import Lora, read_lora_options
 from trainloop.models.lora.saved import WEIGHTS, SavedAdapter
-from trainloop.models.quantisation import four_bit_options
 from trainloop.models.tokens import add_token_rows, grow_embeddings
 from trainloop.tasks.shared_settings import ReferenceSettings
 
@@ -76,8 +76,8 @@ class ReferenceModel(nn.Module):
             return
         policy = self.policy
         lora = _plan_adapter(self.adapter, self.source, policy) if self.adapter else None
-        with setup.loading():
-            options = four_bit_options(setup) if lora and policy.config.model.load_in_4bit else {}
+        in_4bit = bool(lora and policy.config.model.load_in_4bit)
+        with policy.reading_weights(setup, in_4bit) as options:
             model = self.source.weights(setup.weight_dtype(frozen=policy.lora is not None), **options)
             self.fingerprint = weights_fingerprint(model, setup)
             add_token_rows(model, policy.vocabulary, setup)
@@ -86,6 +86,8 @@ class ReferenceModel(nn.Module):
                     self.adapter.load_into(lora.inject(model))
                 setup.cast_trained_weights(model)  # as the policy's are, so that the two start out equal
                 self.fingerprint += file_checksum(self.adapter.folder / WEIGHTS)
+        if in_4bit and policy.blueprint.packs_experts:
+            install_expert_lora(model)
         self.model: Any = model.requires_grad_(False)
 
     def follow_policy(self, setup: DeviceSetup) -> None:

@@ -60,7 +60,7 @@ class Sampler:
         assert self.model.decode_loop is not None
         batches = _batches(items, CACHED_TOKENS_PER_BUDGET_TOKEN * inference.budget.tokens // tokens_per_item)
         may_fold = bool(batches) and not inference.budget.is_tight
-        with self.model.sampling(may_fold), inference.whole_weights() as are_whole:
+        with self.model.sampling(may_fold), inference.whole_weights(self.model) as are_whole:
             loop = replace(self.model.decode_loop, in_step=not are_whole)
 
             def run(batch: list[Any]) -> Sequence[Any]:

@@ -10,6 +10,7 @@ from trainloop.config.config import Config
 # Compiling takes up to a minute. It is expected to save 50 ms or more on each micro-batch, or on each so many tokens.
 PASSES_THAT_REPAY_IT = 1000
 TOKENS_PER_PASS = 4096
+DECODE_STEPS_PER_PASS = 8  # each saves less, and most answers end before their limit
 
 
 def should_compile(
@@ -19,6 +20,7 @@ def should_compile(
     total_steps: int,
     row_tokens: float,
     manifest: Manifest | None,
+    sampled_tokens: int = 0,
 ) -> bool:
     """`row_tokens` is the mean length of a row, and `manifest` that of the checkpoint that is resumed."""
     if config.hardware.compile != "auto":
@@ -30,4 +32,5 @@ def should_compile(
     rows_per_rank = config.batch.global_batch_size / num_replicas
     micro_batches = math.ceil(rows_per_rank / config.batch.batch_size_per_device)
     passes_per_update = max(micro_batches, rows_per_rank * row_tokens / TOKENS_PER_PASS)
+    passes_per_update += sampled_tokens / DECODE_STEPS_PER_PASS
     return total_steps * passes_per_update >= PASSES_THAT_REPAY_IT

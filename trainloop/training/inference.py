@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
@@ -95,16 +96,16 @@ class EngineInference:
         return [results[index] for index in range(len(sequences))]
 
     @contextmanager
-    def whole_weights(self) -> Iterator[bool]:
+    def whole_weights(self, model: nn.Module) -> Iterator[bool]:
         setup = self.engine.setup
         if not setup.sharded:
             yield True
             return
-        size = setup.compute_dtype.itemsize * sum(full_shape(weight).numel() for weight in self.task.parameters())
+        size = setup.compute_dtype.itemsize * sum(full_shape(weight).numel() for weight in model.parameters())
         if self.world.any(size > MEMORY_FOR_WHOLE_WEIGHTS * setup.memory):
             yield False
             return
-        with self.engine.whole_weights():
+        with self.engine.whole_weights(model):
             yield True
 
     def map_on_this_rank(self, function: BatchFunction, batches: list[list[Any]], dummy: Any) -> list[Any]:

@@ -148,7 +148,13 @@ class Run:
         engine = engine_class(config, world, schedule.total_steps, task.trained_model().hidden_size)
         row_tokens = float(data.train.tokens.mean())
         engine.setup.compiles = should_compile(
-            config, world.device, world.num_replicas, schedule.total_steps, row_tokens, manifest
+            config,
+            world.device,
+            world.num_replicas,
+            schedule.total_steps,
+            row_tokens,
+            manifest,
+            task.trained_model().sampled_tokens,
         )
         if engine.setup.compiles:
             self.cleanup.enter_context(restoring_the_compiler())

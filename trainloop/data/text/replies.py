@@ -190,7 +190,8 @@ def _message(reasoning: str, content: str, calls: list[Call]) -> Message:
     message = {"role": "assistant", "content": content.strip()}
     if reasoning.strip():
         message["reasoning_content"] = reasoning.strip()
-    return with_calls(message, calls)
+    # A \u escape may give half of a character, which nothing could print or tokenise.
+    return with_calls(message, json.loads(json.dumps(calls, ensure_ascii=False).encode(errors="replace")))
 
 
 def _call_id(index: int) -> str:

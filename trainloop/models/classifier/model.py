@@ -145,7 +145,7 @@ class Classifier(PretrainedModel):
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
         if not self.is_loaded:
             self.fast_path = self._path_chooser(setup, data).verdict().fast_path
-        fast_path = for_dry_run(self._counted_path, self.config.model.load_in_4bit)
+        fast_path = for_dry_run(self._counted_path)
 
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
             logits = logits_by(self._with_padding_token(model), fast_path)

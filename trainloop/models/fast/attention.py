@@ -49,6 +49,7 @@ def packed_attention(
     sequence_group: SequenceGroup | None = None,
     key_values: Cache | None = None,
     keep_keys: Callable[[nn.Module, Tensor, Tensor], None] | None = None,
+    keep_states: Any = None,  # for recurrent layers
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, width) and returns (1, tokens, heads, width), as transformers' kernels do."""

@@ -41,6 +41,15 @@ class Backbone:
         self._hooks_in_blocks = _hooks_of(inner for block in self._blocks for inner in list(block.modules())[1:])
         self._all_hooks = _hooks_of(self._module.modules())
 
+    @property
+    def may_compile(self) -> bool:
+        """Compiled code would pass over a hook that was added later, and a graph over any."""
+        return "compile" in self.fast_path.extras and not any(self._hooks_in_blocks)
+
+    @property
+    def may_capture(self) -> bool:
+        return "cuda_graph" in self.fast_path.extras and not any(self._all_hooks)
+
     def pack(self, sequences: Sequence[Tokens], trim: bool = False) -> TokenBatch:
         shares_prefixes = "shared_prefixes" in self.fast_path.extras
         batch = packed_batch(sequences, shares_prefixes, trim)
@@ -50,10 +59,9 @@ class Backbone:
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         """transformers' outputs, with `last_hidden_state`."""
-        # Compiled code would pass over a hook that was added later, and a graph over any.
-        if not is_padded_to_size(inputs) or not torch.is_grad_enabled() or any(self._hooks_in_blocks):
+        if not (is_padded_to_size(inputs) and torch.is_grad_enabled()) or any(self._hooks_in_blocks):
             return self._module(**inputs, **self.options)
-        if self.graphs and "cuda_graph" in self.fast_path.extras and not (self._recomputes() or any(self._all_hooks)):
+        if self.graphs and self.may_capture and not self._recomputes():
             hidden: Any = self.graphs.replay(self._module, self._compiled_forward, inputs)
             if hidden is not None:
                 return BaseModelOutput(last_hidden_state=hidden)

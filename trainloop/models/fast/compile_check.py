@@ -25,6 +25,7 @@ from trainloop.models.fast.backbone import Backbone
 from trainloop.models.fast.compiling import Compiler, keep_compiled_code_in
 from trainloop.models.fast.graphs import Graphs
 from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.recurrent import recurrent_layers
 from trainloop.models.fast.scoring import balancing_weight_of
 from trainloop.models.fast.self_check import GRADIENT_TOLERANCE, ROW_LENGTH, probe_rows
 from trainloop.models.memory.model import RowShape
@@ -83,8 +84,12 @@ def _why_not_compile(fast_path: FastPath, blueprint: Blueprint, config: Config, 
         return "that needs the variable-length attention kernel: 16 bits, on an Ampere GPU or a later one"
     if setup.gathers_per_module or setup.sequence_group:
         return "its blocks talk to other ranks under ZeRO-3 and --sequence-parallel"
-    if config.model.load_in_4bit or stays_quantised(blueprint.source.config) or setup.precision == "fp8":
-        return "the start-up check cannot try that on quantised layers"
+    if recurrent_layers(skeleton):
+        return "its recurrent layers take the rows' lengths from the host"
+    if blueprint.packs_experts or stays_quantised(blueprint.source.config) or setup.precision == "fp8":
+        return "the start-up check cannot try that on these quantised layers"
+    if blueprint.in_4bit and "folded_lora" not in fast_path.extras:
+        return "4-bit layers need folded_lora for that"
     if balancing_weight_of(skeleton, config.model.router_aux_loss_coef):
         return "the balancing loss of its experts needs hooks in its blocks"
     text_config = blueprint.source.config.get_text_config()

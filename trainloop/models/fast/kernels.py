@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainloop.models.fast.linear import FoldedLoraLinear, OneDnnLinear, TokenRowsLayer
+from trainloop.models.fast.linear import (
+    FoldedLoraLinear,
+    OneDnnLinear,
+    TokenRowsLayer,
+    four_bit_forward,
+    is_in_4bit,
+    is_plain_lora,
+)
 from trainloop.models.fast.swapping import own_class, swap_forward
 from trainloop.models.memory.long_rows import in_tiles
 
@@ -23,6 +30,8 @@ def install_folded_lora(model: Any) -> None:
     for module in _outside_head(model):
         if FoldedLoraLinear.fits(module):
             module.__class__ = FoldedLoraLinear
+        elif is_in_4bit(module) or (is_in_4bit(getattr(module, "base_layer", module)) and is_plain_lora(module)):
+            swap_forward(module, four_bit_forward)
     for module in model.modules():
         if type(module) is TokenRowsLayer.replaces:
             module.__class__ = TokenRowsLayer

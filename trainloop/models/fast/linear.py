@@ -10,11 +10,16 @@ from torch import Tensor, nn
 
 from trainloop.models.fast.batch import to_device
 from trainloop.models.fast.matmul import product, transposed_product
+from trainloop.models.four_bit import product_with_packed
 
 
 def compute_dtype(inputs: Tensor, weight: Tensor) -> torch.dtype:
     device = inputs.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
+def is_plain_lora(module: Any) -> bool:
+    return isinstance(module, lora.LoraLayer) and not module.lora_variant and not module.lora_bias["default"]
 
 
 class OneDnnLinear(nn.Linear):
@@ -23,7 +28,7 @@ class OneDnnLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if compute_dtype(input, self.weight) != torch.float32:
             return super().forward(input)
-        return _Linear.apply(input, self.weight, self.bias, None, None, 1.0, 0.0, True)
+        return _Linear.apply(input, self.weight, self.bias, None, None, 1.0, 0.0, True, None)
 
 
 class FoldedLoraLinear(lora.Linear):
@@ -33,12 +38,8 @@ class FoldedLoraLinear(lora.Linear):
 
     @staticmethod
     def fits(module: Any) -> bool:
-        return (
-            type(module) is lora.Linear
-            and type(module.base_layer) in (nn.Linear, OneDnnLinear)
-            and not module.lora_variant
-            and not module.lora_bias["default"]
-        )
+        is_linear = type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, OneDnnLinear)
+        return is_linear and is_plain_lora(module)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.disable_adapters or self.merged:
@@ -48,7 +49,27 @@ class FoldedLoraLinear(lora.Linear):
         tensors = x, base.weight, base.bias, self.lora_A["default"].weight, self.lora_B["default"].weight
         rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
         cast = [tensor if tensor is None else tensor.to(dtype) for tensor in tensors]
-        return _Linear.apply(*cast, self.scaling["default"], rate, isinstance(base, OneDnnLinear))
+        return _Linear.apply(*cast, self.scaling["default"], rate, isinstance(base, OneDnnLinear), None)
+
+
+def is_in_4bit(module: nn.Module) -> bool:
+    return getattr(module, "quant_state", None) is not None
+
+
+def four_bit_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For bitsandbytes' layer, and for peft's around one. It keeps only the packed weight for the backward pass."""
+    base = getattr(self, "base_layer", self)
+    is_decoding = x.is_cuda and not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    if is_decoding and hasattr(base.weight, "quant_state"):  # bitsandbytes has kernels for few rows
+        return self.replaces.forward(self, x, *args, **kwargs)
+    dtype, a, b, scale, rate = compute_dtype(x, x), None, None, 1.0, 0.0
+    if base is not self and not self.disable_adapters:
+        a, b = self.lora_A["default"].weight.to(dtype), self.lora_B["default"].weight.to(dtype)
+        scale, dropout = self.scaling["default"], self.lora_dropout["default"]
+        rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+    bias = None if base.bias is None else base.bias.to(dtype)
+    packed = base.weight.as_subclass(Tensor) if not torch.compiler.is_compiling() else base.weight
+    return _Linear.apply(x.to(dtype), packed, bias, a, b, scale, rate, False, base.quant_state)
 
 
 class TokenRowsLayer(TrainableTokensLayer):
@@ -80,9 +101,14 @@ class _Linear(torch.autograd.Function):
         scale: float,
         dropout: float,
         onednn: bool,
+        quant_state: Any,
     ) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
-        y = product(rows, weight.T, onednn, bias)
+        if quant_state is None:
+            y = product(rows, weight.T, onednn, bias)
+        else:
+            y = product_with_packed(rows, weight, quant_state, transposed=True)
+            y = y if bias is None else y.add_(bias)
         kept = low_rank = None
         if a is not None and b is not None:
             if dropout:
@@ -92,15 +118,19 @@ class _Linear(torch.autograd.Function):
             y.addmm_(low_rank, b.T)
         needs_rows = ctx.needs_input_grad[1] or a is not None
         ctx.save_for_backward(rows if needs_rows else None, weight, a, b, low_rank, kept)
-        ctx.scale, ctx.onednn = scale, onednn
+        ctx.scale, ctx.onednn, ctx.quant_state = scale, onednn, quant_state
         # Not a view in autograd's eyes, so that the model may go on to change it in place.
-        return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], len(weight)))
+        return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], y.shape[1]))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, a, b, low_rank, kept = ctx.saved_tensors
         by_y, onednn = upstream.reshape(-1, upstream.shape[-1]).contiguous(), ctx.onednn
-        by_x = product(by_y, weight, onednn) if ctx.needs_input_grad[0] else None
+        by_x = None
+        if ctx.needs_input_grad[0] and ctx.quant_state is None:
+            by_x = product(by_y, weight, onednn)
+        elif ctx.needs_input_grad[0]:
+            by_x = product_with_packed(by_y, weight, ctx.quant_state, transposed=False)
         by_weight = transposed_product(by_y, rows, onednn) if ctx.needs_input_grad[1] else None
         by_bias = by_y.sum(0) if ctx.needs_input_grad[2] else None
         by_a = by_b = None
@@ -112,8 +142,8 @@ class _Linear(torch.autograd.Function):
                 by_x.addmm_(by_low_rank, a)
             elif by_x is not None:
                 by_x.addcmul_(product(by_low_rank, a, onednn), kept)
-        by_x = None if by_x is None else by_x.view(*upstream.shape[:-1], weight.shape[1])
-        return by_x, by_weight, by_bias, by_a, by_b, None, None, None
+        by_x = None if by_x is None else by_x.view(*upstream.shape[:-1], by_x.shape[1])
+        return by_x, by_weight, by_bias, by_a, by_b, None, None, None, None
 
 
 def _dropout_mask(like: Tensor, rate: float) -> tuple[Tensor, float]:

@@ -4,6 +4,7 @@ The check runs on a miniature of the model, in fp32. So its tolerance is tight w
 little memory, and it cannot disturb the weights that will be trained.
 """
 
+import copy
 import inspect
 import logging
 import re
@@ -23,6 +24,7 @@ from trainloop.models.fast.attention import SHORT_ROW, attend_in_one_kernel, att
 from trainloop.models.fast.batch import Layout, RowBounds
 from trainloop.models.fast.head import pick_logprobs
 from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.recurrent import in_one_kernel, recurrent_layers, row_by_row
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.swapping import restore_classes
 from trainloop.models.fast.techniques import possible_extras
@@ -115,6 +117,9 @@ def fastest_exact(
     if "varlen" in techniques and (fault := varlen_problem(model.device)):
         warnings.append(f"Self-check: the variable-length attention kernel is left out, as {fault}.")
         techniques -= {"varlen"}
+    if "recurrent_kernels" in techniques and (fault := recurrent_kernels_problem(model)):
+        warnings.append(f"Self-check: recurrent layers run row by row, as with the rows' boundaries {fault}.")
+        techniques -= {"recurrent_kernels"}
 
     @cache
     def problem(fast_path: FastPath) -> str | None:
@@ -197,6 +202,29 @@ def varlen_problem(device: torch.device) -> str | None:
             gap = float((ours - expected).norm() / expected.norm())
             if not gap <= VARLEN_TOLERANCE:
                 return f"it is off by {gap:.1%}"
+    return None
+
+
+def recurrent_kernels_problem(model: Any) -> str | None:
+    """They too run only in 16 bits. Most of these rows are so short that a leak from one to the next outweighs that."""
+    lengths, width = [70, 1, 3, 2, 5, 1, 2, 19], model.get_input_embeddings().weight.shape[1]
+    generator = torch.Generator().manual_seed(0)
+    rows, upstream = torch.randn(2, 1, sum(lengths), width, generator=generator).to(model.device)
+
+    def with_gradient(run: Callable[..., Tensor], layer: nn.Module) -> list[Tensor]:
+        leaf = rows.clone().requires_grad_()
+        with torch.autocast(model.device.type, torch.bfloat16):
+            output = run(layer, leaf, lengths).float()
+        return [output.detach(), *torch.autograd.grad(output, leaf, upstream)]
+
+    for layer in {type(layer): copy.deepcopy(layer).train() for layer in recurrent_layers(model)}.values():
+        try:
+            found = with_gradient(in_one_kernel, layer)
+        except Exception as error:
+            return f"they fail with {describe(error).splitlines()[0]}"
+        for ours, expected in zip(found, with_gradient(row_by_row, layer), strict=True):
+            if not (gap := float((ours - expected).norm() / expected.norm())) <= VARLEN_TOLERANCE:
+                return f"they are off by {gap:.1%}"
     return None
 
 

@@ -11,9 +11,11 @@ from typing import Any
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast import kernels
 from trainloop.models.fast.compiling import compile_blocks
+from trainloop.models.fast.experts import install_expert_lora
 from trainloop.models.fast.head import install_head
 from trainloop.models.fast.matmul import onednn_is_faster
 from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.recurrent import separate_rows
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class RunFacts:
     has_attention_dropout: bool
     shares_prefixes: bool
     is_built_in_task: bool
+    has_experts: bool
+    has_recurrent_layers: bool
+    lacks_recurrent_kernels: bool
 
     @property
     def on_gpu(self) -> bool:
@@ -48,6 +53,15 @@ class Technique:
     for_encoders: bool = False
 
 
+def _packing_applies(run: RunFacts) -> bool:
+    """A recurrent layer may run once for each row, and under ZeRO-3 all ranks must call it equally often."""
+    return not (run.has_recurrent_layers and run.setup.gathers_per_module)
+
+
+def _recurrent_kernels_apply(run: RunFacts) -> bool:
+    return run.has_recurrent_layers and not run.lacks_recurrent_kernels and run.on_gpu and run.setup.precision != "no"
+
+
 def _folding_applies(run: RunFacts) -> bool:
     """A folded layer multiplies by the frozen weight itself. ZeRO-3 would not gather that, and fp8 would not apply."""
     return run.has_lora and not run.setup.gathers_per_module and run.setup.precision != "fp8"
@@ -60,7 +74,7 @@ def _capture_applies(run: RunFacts) -> bool:
 
 # They are installed in this order. A norm that Liger has taken is left to it.
 TECHNIQUES = {
-    "packing": Technique(for_encoders=True),
+    "packing": Technique(_packing_applies, separate_rows, for_encoders=True),
     "chunked_head": Technique(install=install_head),
     "shared_prefixes": Technique(lambda run: run.shares_prefixes, needs="packing"),
     "onednn": Technique(
@@ -70,10 +84,16 @@ TECHNIQUES = {
         for_encoders=True,
     ),
     "folded_lora": Technique(_folding_applies, kernels.install_folded_lora, for_encoders=True),
+    "expert_lora": Technique(lambda run: run.has_experts and _folding_applies(run), install_expert_lora),
     "liger": Technique(lambda run: run.can_run_on_gpu("liger_kernel"), kernels.install_liger, skipped_in_dry_run=True),
     "fused_norm": Technique(install=kernels.install_fused_norm),
     "blocked_attention": Technique(lambda run: run.prefers_onednn, needs="packing", skipped_in_dry_run=True),
     "varlen": Technique(lambda run: run.setup.has_flash_attention and not run.has_attention_dropout, needs="packing"),
+    "recurrent_kernels": Technique(
+        _recurrent_kernels_apply,
+        needs="packing",
+        skipped_in_dry_run=True,
+    ),
     "grouped_attention": Technique(lambda run: run.on_gpu, needs="packing"),
     "fused_softmax": Technique(lambda run: run.can_run_on_gpu("triton"), needs="chunked_head", skipped_in_dry_run=True),
     "compile": Technique(install=compile_blocks, skips_self_check=True, skipped_in_dry_run=True),  # --compile decides
@@ -103,10 +123,8 @@ def possible_extras(fast_path: FastPath, allowed: frozenset[str]) -> frozenset[s
     return frozenset(extras)
 
 
-def for_dry_run(fast_path: FastPath, in_4bit: bool) -> FastPath:
-    """The dry run's weights are never in 4 bits, so its adapters would fold where the real ones do not."""
-    fast_path = fast_path.without(*(name for name, technique in TECHNIQUES.items() if technique.skipped_in_dry_run))
-    return fast_path.without("folded_lora") if in_4bit else fast_path
+def for_dry_run(fast_path: FastPath) -> FastPath:
+    return fast_path.without(*(name for name, technique in TECHNIQUES.items() if technique.skipped_in_dry_run))
 
 
 def _basics(fast_path: FastPath) -> set[str]:

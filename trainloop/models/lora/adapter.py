@@ -20,6 +20,7 @@ from trainloop.models.lora.count import LoraPlan, check_options, plan_lora, tied
 from trainloop.models.lora.guard import check_injection
 from trainloop.models.lora.saved import SavedAdapter
 from trainloop.models.lora.targets import find_targets, has_suffix
+from trainloop.models.quantisation import with_expert_shapes
 from trainloop.models.tokens import Vocabulary
 from trainloop.models.towers import tower_pattern
 
@@ -113,7 +114,8 @@ class Lora:
         return {token for of_layer in ids.values() for token in of_layer} if isinstance(ids, dict) else set(ids)
 
     def inject(self, model: Any) -> Any:
-        adapted = _get_peft_model(model, self.options)
+        with with_expert_shapes(model):
+            adapted = _get_peft_model(model, self.options)
         check_injection(adapted.get_base_model(), self.plan)
         return adapted
 

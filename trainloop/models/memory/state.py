@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from trainloop.models.device_setup import DeviceSetup, full_shape
 from trainloop.models.loading import transformer_blocks
+from trainloop.models.quantisation import packable_experts
 
-BYTES_IN_4BIT = 0.516  # with the scales of NF4, which are quantised too
+SCALE_BYTES = 0.016  # for each 4-bit weight: NF4's scales, which are quantised too
 
 
 @dataclass(frozen=True)
@@ -33,19 +34,32 @@ class Weights:
     outside_layers: Size  # mostly the embeddings
     largest_layer: Size
     largest_tensor: Size
+    unsharded_bytes: float = 0
 
     @classmethod
-    def of(cls, skeleton: Any, setup: DeviceSetup, in_4bit: bool, has_adapter: bool, stored_dtype: Any) -> Self:
+    def of(
+        cls,
+        skeleton: Any,
+        setup: DeviceSetup,
+        in_4bit: bool,
+        has_adapter: bool,
+        stored_dtype: Any,
+        packs_experts: bool = False,
+    ) -> Self:
         """`skeleton` has its adapter in it."""
         layers = transformer_blocks(skeleton)
         in_layers = {parameter for layer in layers for parameter in layer.parameters()}
         whole = Size.of(skeleton.parameters())
         dtype = setup.weight_dtype(frozen=has_adapter or not whole.trained)
         frozen_bytes: float = (whole.total - whole.trained) * dtype.itemsize
+        unsharded_bytes = 0.0
         if in_4bit:
             linear = [module.weight for layer in layers for module in layer.modules() if type(module) is nn.Linear]
-            quantised = Size.of(weight for weight in linear if not weight.requires_grad).total
-            frozen_bytes -= quantised * (dtype.itemsize - BYTES_IN_4BIT)
+            matrices = linear + (packable_experts(skeleton) if packs_experts else [])
+            sizes = [weight.numel() for weight in matrices if not weight.requires_grad]
+            frozen_bytes -= sum(sizes) * (dtype.itemsize - 0.5)
+            # No engine shards the scales, or the buffers that matrices are unpacked into.
+            unsharded_bytes = sum(sizes) * SCALE_BYTES + sum(set(sizes)) * dtype.itemsize
         is_converted = in_4bit or stored_dtype not in (None, dtype)
         return cls(
             trained=whole.trained,
@@ -54,6 +68,7 @@ class Weights:
             outside_layers=Size.of(parameter for parameter in skeleton.parameters() if parameter not in in_layers),
             largest_layer=_largest(Size.of(layer.parameters()) for layer in layers),
             largest_tensor=_largest(Size.of([parameter]) for parameter in skeleton.parameters()),
+            unsharded_bytes=unsharded_bytes,
         )
 
     def beside(self, parameters: Iterable[nn.Parameter]) -> Self:
@@ -83,6 +98,11 @@ class State:
 
 
 def engine_state(weights: Weights, setup: DeviceSetup) -> State:
+    state = _state_by_engine(weights, setup)
+    return replace(state, lasting=state.lasting + weights.unsharded_bytes)
+
+
+def _state_by_engine(weights: Weights, setup: DeviceSetup) -> State:
     sharding, ranks = setup.sharding, setup.world_size
     trained, frozen, width = weights.trained, weights.frozen_bytes, setup.compute_dtype.itemsize
     kept = 4 + setup.optimizer_bytes  # an fp32 weight and its state

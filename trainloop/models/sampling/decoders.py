@@ -32,15 +32,21 @@ class SharedCacheDecoder:
     def __init__(self, scorer: Scorer, prompts: list[list[int]], answers_per_prompt: int, has_turns: bool) -> None:
         """With `has_turns`, an answer that has ended keeps its keys and values."""
         self.scorer, self.device, self.has_turns = scorer, scorer.model.device, has_turns
-        self.has_fixed_shapes = "compile" in scorer.fast_path.extras
+        self.has_fixed_shapes = scorer.backbone.may_compile
         sequences = [Tokens(ids, [False] * len(ids)) for ids in prompts]
         self.batch = packed_batch(sequences, "shared_prefixes" in scorer.fast_path.extras).to(self.device)
-        self.cache = KeyValues(self.batch.places, answers_per_prompt, self.device)
+        self.cache = KeyValues(self.batch.places, answers_per_prompt, self.device, scorer.model.config)
         self.prompt_lengths = to_device(np.repeat(self.cache.prompt_lengths, answers_per_prompt), self.device)
         self.span = 0
+        self.longest_answer = 2**31  # the cache never grows beyond it
+
+    @property
+    def may_run_past_an_end(self) -> bool:
+        """Keys are overwritten in the next turn, but a recurrent state cannot be turned back."""
+        return not (self.has_turns and self.cache.states.tensors)
 
     def start(self) -> Tensor:
-        inputs = self.batch.inputs | {"keep_keys": self.cache.store_prompts}
+        inputs = self.batch.inputs | {"keep_keys": self.cache.store_prompts, "keep_states": self.cache.store_states}
         logits = self.scorer.logits_at(inputs, self.cache.places[:, -1])
         return logits.repeat_interleave(self.cache.answers_per_prompt, dim=0)
 
@@ -81,6 +87,7 @@ class SharedCacheDecoder:
         capacity, growth = (FIRST_FIXED_CAPACITY, FIXED_GROWTH) if self.has_fixed_shapes else (FIRST_CAPACITY, GROWTH)
         while capacity < tokens:
             capacity *= growth
+        capacity = min(capacity, max(tokens, self.longest_answer + 1))
         if capacity > self.cache.capacity:
             self.cache.grow(capacity, len(self.cache.seats) if self.has_turns else rows)
 
@@ -107,9 +114,11 @@ class _StepCompiler:
 
 
 class OwnCacheDecoder:
-    """For any other, such as one with recurrent layers. All answers run until the last has ended."""
+    """For any other, such as one without attention. All answers run until the last has ended."""
 
     has_fixed_shapes = False
+    may_run_past_an_end = True
+    longest_answer = 0
     mask: Tensor
     span = 0
 

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from trainloop.models.fast.attention import attend_at
 from trainloop.models.fast.batch import to_device
+from trainloop.models.sampling.states import Forward, RecurrentStates
 
 
 class KeyValues:
-    def __init__(self, places: list[np.ndarray], answers_per_prompt: int, device: torch.device) -> None:
+    def __init__(self, places: list[np.ndarray], answers_per_prompt: int, device: torch.device, config: Any) -> None:
         """`places` says where each prompt's tokens are in the pack."""
         self.device = device
         self.answers_per_prompt = answers_per_prompt
@@ -24,6 +25,7 @@ class KeyValues:
         padded = [np.pad(place, (lengths.max() - len(place), 0), mode="edge") for place in places]
         self.places = to_device(np.stack(padded), device)
         self.seats = list(range(len(places) * answers_per_prompt))  # of each row
+        self.states = RecurrentStates(config, answers_per_prompt)  # of a hybrid's other layers
         self.capacity = 0  # in tokens, for each answer
         self.of_prompts: dict[nn.Module, list[Tensor]] = {}  # keys and values, each (prompts, heads, tokens, width)
         self.of_answers: dict[nn.Module, list[Tensor]] = {}  # each (rows, heads, capacity, width)
@@ -32,6 +34,11 @@ class KeyValues:
         stored = [each[0][:, self.places].transpose(0, 1).to(value.dtype).contiguous() for each in (key, value)]
         self.of_prompts[layer] = stored
         self.of_answers[layer] = [each.new_zeros(len(self.seats), each.shape[1], 0, each.shape[3]) for each in stored]
+
+    def store_states(self, layer: nn.Module, forward: Forward, hidden: Tensor) -> Tensor:
+        places = [row[-length:] for row, length in zip(self.places, self.prompt_lengths, strict=True)]
+        outputs = torch.cat(self.states.start(layer, forward, [hidden[:, place] for place in places]), dim=1)
+        return outputs.new_empty(hidden.shape).index_copy_(1, torch.cat(places), outputs)
 
     def bring_forward(self, seats: Collection[int]) -> None:
         """To the first rows, by as few swaps as that takes."""
@@ -42,7 +49,7 @@ class KeyValues:
         for first, second in zip(leaving, coming, strict=True):
             self.seats[first], self.seats[second] = self.seats[second], self.seats[first]
         new, old = to_device(np.array([leaving + coming, coming + leaving]), self.device)
-        for tensors in self.of_answers.values():
+        for tensors in [*self.of_answers.values(), *self.states.tensors.values()]:
             for tensor in tensors:
                 tensor[new] = tensor[old]
 
@@ -113,6 +120,9 @@ class Step:
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         return self.of_layer(layer).attend(layer, query, key, value, options)
 
+    def recur(self, layer: nn.Module, forward: Forward, hidden: Tensor) -> Tensor:
+        return self.cache.states.advance(layer, forward, hidden.transpose(0, 1), slice(len(self.seats))).transpose(0, 1)
+
 
 @dataclass
 class Insertion:
@@ -137,3 +147,10 @@ class Insertion:
             positions = prompt_length + torch.arange(slots.start, slots.stop, device=query.device)
             attended.append(attend_at(layer, queries, whole[0][None], whole[1][None], positions[None], options))
         return torch.cat(attended, dim=1)
+
+    def recur(self, layer: nn.Module, forward: Forward, hidden: Tensor) -> Tensor:
+        outputs = []
+        for seat, piece in zip(self.slots, hidden.split(list(map(len, self.slots.values())), dim=1), strict=True):
+            row = self.cache.seats.index(seat)
+            outputs.append(self.cache.states.advance(layer, forward, piece, slice(row, row + 1)))
+        return torch.cat(outputs, dim=1)

@@ -67,7 +67,7 @@ class Decoding:
         reads_are_free = self.device.type == "cpu" and not has_fixed_shapes
         self.tokens_per_read = 1 if reads_are_free or loop.in_step else TOKENS_PER_READ
         self.steps = Steps(self.decoder, choose, self.device)
-        if has_fixed_shapes and backbone.graphs and "cuda_graph" in backbone.fast_path.extras:
+        if has_fixed_shapes and backbone.graphs and backbone.may_capture:
             self.steps = CapturedSteps(self.decoder, choose, self.device, backbone.graphs)
 
     @torch.no_grad()
@@ -85,6 +85,7 @@ class Decoding:
             if not running:
                 return samples
             count = min(self.tokens_per_read, *(room[seat] for seat in running))
+            count = count if self.decoder.may_run_past_an_end else 1
             waiting = self.written if self.decoder.has_fixed_shapes else [self.written[seat] for seat in running]
             seats = self.decoder.arrange(running, longest=max(map(len, waiting)) + count - 1)
             self._any_rank(True)
@@ -98,6 +99,7 @@ class Decoding:
 
     def _first_logits(self, turns: dict[int, Request]) -> Tensor:
         if not self.written[0]:
+            self.decoder.longest_answer = max(turn.limit for turn in turns.values()) + TOKENS_PER_READ
             return self.decoder.start()
         self._any_rank(True)
         new = {seat: turn.ids for seat, turn in turns.items()}

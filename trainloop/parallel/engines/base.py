@@ -162,8 +162,8 @@ class Engine:
         """Inside, all ranks may run the wrapped module's submodules directly, without gradients."""
         return self.setup.autocast()
 
-    def whole_weights(self) -> AbstractContextManager[Any]:
-        """Inside, a forward without gradients needs no other rank. All ranks enter and leave it together."""
+    def whole_weights(self, module: nn.Module) -> AbstractContextManager[Any]:
+        """Inside it and `outside_forward`, the submodule needs no other rank. All ranks enter and leave it together."""
         return nullcontext()
 
     def backward(self, loss: Tensor, is_last: bool) -> None:

@@ -135,9 +135,8 @@ class DeepSpeed(Engine):
         return super().identity() | {"deepspeed_schedule": None if same_as_ours else kind}
 
     @contextmanager
-    def whole_weights(self) -> Iterator[None]:
+    def whole_weights(self, module: nn.Module) -> Iterator[None]:
         self.model.empty_partition_cache()  # a prefetch may still be under way
-        module = self.model.module
         with deepspeed.zero.GatheredParameters(list(module.parameters())), compat.without_zero3_hooks(module):
             yield
 

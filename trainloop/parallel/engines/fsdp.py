@@ -57,8 +57,8 @@ class FullySharded(Engine):
         self.model.reshard()
 
     @contextmanager
-    def whole_weights(self) -> Iterator[None]:
-        blocks: list[Any] = list(transformer_blocks(self.model))
+    def whole_weights(self, module: nn.Module) -> Iterator[None]:
+        blocks: list[Any] = list(transformer_blocks(module))
         with self.outside_forward():  # so that the root is known before any block runs
             for block in blocks:
                 block.set_reshard_after_forward(False, recurse=False)

@@ -41,6 +41,11 @@ class FsdpSetup(DeviceSetup):
         self.shards[parameter] = stored[self.own_rows(stored)].to(self.device, dtype, copy=True)
         return parameter
 
+    def keep_own_part(self, packed: nn.Parameter) -> None:
+        """Every rank packs the whole matrix, as its blocks' scales are not sharded."""
+        self.shards[packed] = packed.data[self.own_rows(packed)].clone()
+        packed.data = _stand_in_for(packed)
+
     def injecting(self, model: nn.Module, read: Iterable[nn.Parameter]) -> AbstractContextManager[None]:
         return self._whole(read, torch.device("cpu"))
 
@@ -56,10 +61,12 @@ class FsdpSetup(DeviceSetup):
             by_rank = shard.new_empty(self.world_size, rows, *shard.shape[1:])
             by_rank[self.rank, : len(shard)] = shard
             dist.all_gather(list(by_rank), by_rank[self.rank])
-            parameter.data = by_rank.flatten(0, 1)[: len(parameter)].to(device)
+            parameter.data = by_rank.flatten(0, 1)[: len(parameter)].to(
+                device if shard.is_floating_point() else shard.device
+            )
         yield
         for parameter in sharded:
-            parameter.data = _stand_in(parameter.shape, parameter.dtype)
+            parameter.data = _stand_in_for(parameter)
 
     def hand_over(self, unit: nn.Module) -> None:
         """Put this rank's rows where FSDP will cut them out. It never reads the other rows."""
@@ -71,3 +78,10 @@ class FsdpSetup(DeviceSetup):
 
 def _stand_in(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return torch.full((), math.nan, dtype=dtype).expand(shape)
+
+
+def _stand_in_for(parameter: nn.Parameter) -> Tensor:
+    """A packed one stays on its device, or transformers would copy it there in full."""
+    if parameter.is_floating_point():
+        return _stand_in(parameter.shape, parameter.dtype)
+    return parameter.data.new_zeros(()).expand(parameter.shape)

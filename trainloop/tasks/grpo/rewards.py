@@ -6,7 +6,6 @@ import inspect
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, repeat
@@ -20,7 +19,7 @@ from trainloop.config.user_code import find_function
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example
 from trainloop.data.io.files import column_name
-from trainloop.data.text.messages import Message
+from trainloop.data.text.messages import Message, json_list
 from trainloop.data.text.prompts import as_messages
 from trainloop.errors import TrainingError, UsageError, describe
 from trainloop.grading.metrics import SCORES
@@ -31,6 +30,7 @@ from trainloop.tasks.grpo.rows import references_for
 from trainloop.tasks.grpo.settings import GrpoSettings, is_reward_model
 from trainloop.tasks.reward.scorer import RewardModel
 from trainloop.tasks.tools.episodes import Episode
+from trainloop.tasks.tools.workers import wait_for
 
 Values = list[float | None]  # one for each answer; None where a reward does not apply
 SECONDS_FOR_A_PATTERN = 2
@@ -56,7 +56,8 @@ def group_of(row: Example, episodes: list[Episode], model: LanguageModel) -> Gro
         ends_in_a_call = episode.messages and "tool_calls" in episode.messages[-1]
         texts.append("" if ends_in_a_call else as_said(model, before, said))
         if model.uses_tools and model.is_chat and not episode.messages:
-            tool_calls.append(model.replies.parse(before, said, None).get("tool_calls", []))
+            tools = json_list(row.extra["columns"].get("tools") or [], "tools")
+            tool_calls.append(model.replies.parse(before, said, tools).get("tool_calls", []))
     played = [episode for episode in episodes if episode.messages]
     return Group(row.source, row.extra, texts, [episode.ids for episode in episodes], played, tool_calls)
 
@@ -94,8 +95,6 @@ class Rewards:
             times_named[name] += 1
             numbered = name if times_named[name] == 1 else f"{name}_{times_named[name]}"
             self.rewards.append(Reward(numbered, weight, call))
-        # Functions that wait for a server often keep a client, which belongs to one event loop.
-        self._loop: asyncio.AbstractEventLoop | None = None
 
     def find_columns(self, data: Data) -> None:
         self.columns = {name for part in data.parts for row in part.extras() for name in row["columns"]}
@@ -115,9 +114,7 @@ class Rewards:
             except Exception as error:
                 raise _failure(reward, group, error) from error
         if any(map(inspect.isawaitable, results)):
-            self._loop = self._loop or asyncio.new_event_loop()
-            with ThreadPoolExecutor(1) as thread:  # a notebook's own thread is running a loop already
-                results = thread.submit(self._loop.run_until_complete, _awaited(calls, results)).result()
+            results = wait_for(_awaited(calls, results))
 
         checked = iter(
             [_checked(reward, group, result) for (group, reward), result in zip(calls, results, strict=True)]

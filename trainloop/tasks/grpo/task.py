@@ -195,7 +195,7 @@ class Grpo(CausalTask):
             groups = zip(rows, self.sampler(rows, count, step, inference, choose), strict=True)
             return [[one_turn(row.sequences[0].ids, sample) for sample in samples] for row, samples in groups]
         self.player.tool_seconds = 0.0
-        longest = max((row.tokens for row in rows), default=0) + self.sampler.max_length
+        longest = max((row.tokens for row in rows), default=0) + self.language_model.sampled_tokens
         play = partial(self.player.play, count=count, step=step, choose=choose)
         return self.sampler.in_batches(play, rows, count * longest, inference)
 

@@ -166,7 +166,10 @@ class LanguageModelling(CausalTask):
         turns = []
         for turn in chat.turns[-1:] if self.config.data.train_on == "last_turn" else chat.turns:
             ids = self.chat.encode_prompt(chat.excerpt(0, turn)).as_prompt()
-            turns.append(CallTurn(ids, chat.tools, describe_message(chat.messages[turn - 1]), chat.messages[turn]))
+            rendered = self.chat.render_answer(chat.excerpt(0, turn + 1)).answer
+            turns.append(
+                CallTurn(ids, chat.tools, describe_message(chat.messages[turn - 1]), chat.messages[turn], rendered)
+            )
         return turns
 
     def _read_question(self, content: Completion | Conversation) -> Question | None:

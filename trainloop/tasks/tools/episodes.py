@@ -3,8 +3,11 @@
 The episodes of a batch take their turns together, so which of them share a forward never depends on timing.
 """
 
+import logging
+import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +19,8 @@ from trainloop.models.sampling.choice import Chooser, as_seed
 from trainloop.models.sampling.sampler import DecodeLoop, Decoding, Request, Sample
 from trainloop.tasks.sampler import Sampler
 from trainloop.tasks.tools.toolbox import Result, Session, Toolbox, outcome
+
+logger = logging.getLogger(__name__)
 
 CHARACTERS_PER_TOKEN = 256  # at the very most
 
@@ -72,6 +77,7 @@ class Player:
     def __init__(self, sampler: Sampler, toolbox: Toolbox) -> None:
         self.sampler, self.toolbox, self.model = sampler, toolbox, sampler.model
         self.tool_seconds = 0.0
+        self._has_warned = False
 
     def play(
         self, loop: DecodeLoop, rows: Sequence[Example], count: int, step: int, choose: Chooser
@@ -122,8 +128,11 @@ class Player:
         *earlier, last = episode.prompt.messages
         episode.prompt = replace(episode.prompt, messages=[*earlier, last | {"content": last["content"] + observation}])
         episode.prompt_ids = self.model.chat.encode_prompt(episode.prompt).ids
-        if self._room(episode) < 1:
-            raise UsageError(f"For {source}, what reset returns fills --ctx-len {self.model.ctx_len}. Raise that.")
+        if len(episode.prompt_ids) >= self.model.ctx_len:  # with room for one token, it ends as cut off
+            episode.prompt_ids = episode.prompt_ids[: self.model.ctx_len - 1]
+            if not self._has_warned:
+                logger.warning("What reset returns for %s fills --ctx-len. Such episodes are cut off.", source)
+            self._has_warned = True
 
     def _room(self, episode: Episode) -> int:
         return min(self.sampler.max_length, self.model.ctx_len - len(episode.prompt_ids)) - len(episode.ids)
@@ -155,17 +164,25 @@ class Player:
         return going_on
 
     def _encoded(self, results: list[Result], episode: Episode) -> tuple[list[Result], list[int]]:
+        """A result that cannot be tokenised becomes an error."""
         prompt = episode.prompt
         assert prompt is not None
         longest = CHARACTERS_PER_TOKEN * self._room(episode)  # more cannot fit, and need not be tokenised
-        messages = [result.message | {"content": result.content[:longest]} for result in results]
-        try:
-            return results, self.model.replies.encode_results(messages, prompt.tools or [], prompt.variables)
-        except BadRow:
-            results = [Result.error("tool", "The result cannot be shown as text.")]
-            return results, self.model.replies.encode_results(
-                [results[0].message], prompt.tools or [], prompt.variables
-            )
+
+        def encode(results: list[Result]) -> list[int]:
+            messages = [result.message | {"content": result.content[:longest]} for result in results]
+            return self.model.replies.encode_results(messages, prompt.tools or [], prompt.variables)
+
+        def shown(result: Result) -> Result:
+            with suppress(BadRow):
+                encode([result])
+                return result
+            return Result.error(re.sub(r"[^\w.-]", "", result.name), "The result cannot be shown as text.")
+
+        with suppress(BadRow):
+            return results, encode(results)
+        results = list(map(shown, results))
+        return results, encode(results)
 
     def _collect_rewards(self, episodes: list[Episode], sources: list[str]) -> None:
         asked = [
@@ -174,4 +191,8 @@ class Player:
             if (session := episode.session) and hasattr(session.environment, "get_reward")
         ]
         for episode, source, future in asked:
+            if episode.session and episode.session.has_hung:  # the call may still hold the environment
+                with suppress(Exception):
+                    episode.environment_reward = future.result(self.toolbox.settings.tool_timeout)
+                continue
             episode.environment_reward = outcome(future, f"The environment's get_reward, for {source},")

@@ -7,10 +7,11 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import cache
 from queue import SimpleQueue
-from threading import Thread
+from threading import Lock, Thread
 from typing import Any
 
 Job = tuple[Callable[[], Any], Future[Any]]
+_ONE_LOOP = Lock()
 
 
 class Worker:
@@ -35,16 +36,24 @@ class Worker:
 def _serve(jobs: SimpleQueue[Job | None]) -> None:
     while job := jobs.get():
         _run(*job)
+        del job  # it holds the worker, which could then never be collected
 
 
 def _run(work: Callable[[], Any], result: Future[Any]) -> None:
     try:
         value = work()
         if inspect.isawaitable(value):
-            value = asyncio.run_coroutine_threadsafe(_awaited(value), _event_loop()).result()
+            value = wait_for(value)
         result.set_result(value)
     except (Exception, SystemExit) as error:  # a tool that runs the model's code may be told to exit
         result.set_exception(error)
+
+
+def wait_for(value: Awaitable[Any]) -> Any:
+    """Tools and rewards often share a client, which belongs to one event loop."""
+    with _ONE_LOOP:
+        loop = _event_loop()
+    return asyncio.run_coroutine_threadsafe(_awaited(value), loop).result()
 
 
 async def _awaited(value: Awaitable[Any]) -> Any:

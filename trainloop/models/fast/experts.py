@@ -1,0 +1,106 @@
+"""A layer's experts with their LoRA factors: (xA)B beside the grouped product, for the routed tokens only.
+
+peft adds the adapter into the whole stack at every forward. That is slow, and in bf16 it rounds a young adapter away.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora.layer import ParamWrapper
+from torch import Tensor, nn
+from torch.nn.functional import grouped_mm, pad
+
+from trainloop.models.fast.linear import compute_dtype
+from trainloop.models.fast.swapping import swap_forward
+from trainloop.models.four_bit import unpack
+from trainloop.models.quantisation import is_plain_experts, stack_names
+
+ALIGNMENT = 8  # the grouped product needs rows of whole 16 bytes
+
+
+def install_expert_lora(model: nn.Module) -> None:
+    """peft puts a wrapper around the experts for each adapted stack. The outermost one runs them all."""
+    wrapped = {module.base_layer for module in model.modules() if isinstance(module, ParamWrapper)}
+    for module in model.modules():
+        experts, adapters = _unwrapped(module)
+        if module not in wrapped and is_plain_experts(experts) and adapters.keys() <= set(stack_names(experts)):
+            swap_forward(module, _forward)
+
+
+def _unwrapped(module: Any) -> tuple[Any, dict[str, ParamWrapper]]:
+    adapters = {}
+    while isinstance(module, ParamWrapper):
+        adapters[module.parameter_name], module = module, module.base_layer
+    return module, adapters
+
+
+def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    experts, adapters = _unwrapped(self)
+    # Each token goes to several experts. Sorted by expert, those pairs form one group of rows for each.
+    chosen, order = top_k_index.flatten().sort(stable=True)
+    ends = torch.searchsorted(chosen, torch.arange(1, experts.num_experts + 1, device=chosen.device), out_int32=True)
+
+    def project(name: str, rows: Tensor) -> Tensor:
+        result = _frozen_product(experts, name, rows, ends)
+        if name in adapters and not (adapters[name].disable_adapters or adapters[name].merged):
+            a, b = _factors(adapters[name], rows.dtype)
+            result = result.add_(grouped_mm(grouped_mm(rows, a, offs=ends), b, offs=ends))
+        return result + getattr(experts, f"{name}_bias")[chosen].to(rows.dtype) if experts.has_bias else result
+
+    first, second = stack_names(experts)
+    stack = getattr(experts, first)
+    dtype = stack.dtype if stack.is_floating_point() else compute_dtype(hidden_states, hidden_states)
+    inner = project(first, hidden_states.to(dtype).index_select(0, order // top_k_index.shape[1]))
+    inner = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
+    outputs = project(second, inner.to(dtype))
+    by_token = _Permuted.apply(outputs, order.argsort(), order).unflatten(0, top_k_index.shape)
+    return (top_k_weights.to(dtype)[:, None] @ by_token)[:, 0].to(hidden_states.dtype)
+
+
+def _factors(adapter: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """As (experts, inputs, rank) and (experts, rank, outputs). Zeros fill the rank up."""
+    a = adapter.lora_A["default"].weight.unflatten(0, (adapter.num_experts, -1))
+    b = adapter.lora_B["default"].weight.unflatten(1, (-1, adapter.num_experts)).permute(2, 1, 0)
+    filling = (0, 0, 0, -a.shape[1] % ALIGNMENT)
+    return pad(a * adapter.scaling["default"], filling).to(dtype).mT, pad(b, filling).to(dtype).contiguous()
+
+
+def _frozen_product(experts: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
+    def as_right_factor(stack: Tensor) -> Tensor:
+        return stack if experts.is_transposed else stack.mT
+
+    stack = getattr(experts, name)
+    if stack.is_floating_point():
+        return grouped_mm(rows, as_right_factor(stack), offs=ends)
+    whole = partial(unpack, state=experts.quant_states[name], dtype=rows.dtype)
+    return _UnpackedProduct.apply(rows, stack, ends, lambda packed: as_right_factor(whole(packed)))
+
+
+class _UnpackedProduct(torch.autograd.Function):
+    """It keeps the stack in 4 bits for the backward pass, and unpacks it again there."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, packed: Tensor, ends: Tensor, unpacked: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.save_for_backward(packed, ends)
+        ctx.unpacked = unpacked
+        return grouped_mm(rows, unpacked(packed), offs=ends)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        packed, ends = ctx.saved_tensors
+        return grouped_mm(upstream.contiguous(), ctx.unpacked(packed).mT, offs=ends), None, None, None
+
+
+class _Permuted(torch.autograd.Function):
+    """Autograd would add the gradient into zeros, not knowing that each row is taken once."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return upstream.index_select(0, *ctx.saved_tensors), None, None
