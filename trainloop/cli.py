@@ -12,6 +12,7 @@ COMMANDS = {
     "check": ("trainloop.commands.check", "Show what a run would train on and need, without training."),
     "prepare": ("trainloop.commands.prepare", "Tokenise the data ahead of a run."),
     "finetune": ("trainloop.finetune", "Fine-tune a model."),
+    "sweep": ("trainloop.commands.sweep", "Train several settings, and find the best."),
     "report": ("trainloop.commands.report", "Rebuild a run's report, or draw several runs' curves together."),
     "evaluate": ("trainloop.commands.evaluate", "Score a model on test rows."),
     "compare": ("trainloop.commands.compare", "Tell whether a run is better than its base model."),

@@ -24,6 +24,10 @@ class TrainingError(RuntimeError):
     """A failure of the run that trainloop can explain, such as a full disk."""
 
 
+class Diverged(TrainingError):
+    """The weights or their gradients are no longer finite."""
+
+
 class BadRow(UsageError):
     """A row that cannot be used. Whoever reads the file adds its name and the line."""
 

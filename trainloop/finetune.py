@@ -55,6 +55,10 @@ def training_function(config: Config | Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(config, Config):
         config = config_from_dict(config)
     count = processes_to_start(config.hardware)
+    if config.optim.find_lr:
+        from trainloop.sweep.learning_rate import with_found_rate
+
+        config = with_found_rate(config)
     if count > 1:
         return _train_on_own_ranks(config, count)
     if "allocator" in config.hardware.techniques:
@@ -105,7 +109,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with handling(signal.default_int_handler):
             config = parse_config(flags)
             count = processes_to_start(config.hardware)
-            if count > 1:
+            if count > 1 and not config.optim.find_lr:
                 status, _ = launch_ranks(count, flags)
                 return status
             return EXIT_INTERRUPTED if training_function(config)["status"] == "interrupted" else 0

@@ -9,7 +9,6 @@ import uuid
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from trainloop.config.parser import settings_parser
 from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, exit_status, report
 from trainloop.parallel.environment import processes_to_start
 from trainloop.parallel.launcher import garbage_collection_paused
+from trainloop.parallel.ray_cluster import start_ray
 from trainloop.parallel.signals import StopSignal, handling
 
 _UNUSED_GPUS = (
@@ -129,21 +129,6 @@ def _fit(settings: dict[str, Any], max_failures: int, storage: Path) -> None:
         status, message = json.loads(verdict.read_text())
         error_class = UsageError if status == EXIT_USAGE else TrainingError
         raise error_class(message)
-
-
-def start_ray(address: str | None = None, min_cpus: int = 1) -> None:
-    """Join the cluster at `address` or $RAY_ADDRESS, or else start a local one on loopback that reports no usage."""
-    if find_spec("ray") is None:
-        raise UsageError("Ray is not installed. Install it with: pip install 'ray[train,tune]'")
-    address = address or os.environ.get("RAY_ADDRESS")
-    if not address:
-        os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    import ray
-
-    if address:
-        ray.init(address=address)
-    else:
-        ray.init(address="local", include_dashboard=False, num_cpus=max(min_cpus, os.cpu_count() or 1))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -46,6 +46,22 @@ def pairs(count, seed=0, chat=True):
     ]
 
 
+def verdicts(count, seed=0):
+    """A third are bad."""
+    rows = enumerate(pairs(count, seed))
+    return [{"prompt": row["prompt"], "completion": row["chosen"], "label": index % 3 > 0} for index, row in rows]
+
+
+def searches(count, seed=0):
+    """With none, one or two hard negatives."""
+    generator = random.Random(seed)
+    rows = [{name: f"{text(generator)} {name[0]}{index}" for name in ("query", "positive")} for index in range(count)]
+    return [
+        row | {"negatives": [f"{text(generator)} {n} {index}" for n in range(index % 3)]}
+        for index, row in enumerate(rows)
+    ]
+
+
 def edges(count, seed=0):
     """Among few nodes, so that keys repeat, and queries come back as keys; no edge occurs twice."""
     generator = random.Random(seed)
@@ -84,6 +100,8 @@ TASKS = {
     "translation": (translations, {"max_new_tokens": 5, "num_beams": 2, "num_epochs": 1}),
     "grouped-preference": (groups, {"num_samples": 0}),
     "dpo": (pairs, {}),
+    "kto": (verdicts, {}),
+    "embedding": (searches, {}),
     "grpo": (prompts, {"reward": [f"{__file__}:letters"], "num_generations": 3, "max_completion_length": 10}),
     "distill": (tiny.rows, {}),
     "reward": (pairs, {}),

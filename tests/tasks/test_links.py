@@ -22,7 +22,7 @@ def linking(runs, model_folder):
 
 def test_the_hand_checked_losses():
     assert ranking.edge_losses(torch.eye(2)).mean() == pytest.approx(0.3133, abs=1e-4)
-    unrelated = ranking.masked_scores(torch.ones(32, 2, 3), torch.arange(64).view(32, 2), "dot")
+    unrelated = ranking.masked_scores(torch.ones(64, 3), torch.arange(64).view(32, 2).tolist(), "dot")
     assert ranking.edge_losses(unrelated).mean() == pytest.approx(3.4657, abs=1e-4)
     assert ranking.tuple_loss(torch.ones(10, 3), "dot") == pytest.approx(2.1972, abs=1e-4)
     assert ranking.tuple_loss(torch.tensor([[1.0], [2.0]] + [[0.0]] * 8), "dot") == pytest.approx(0.7337, abs=1e-4)
@@ -126,7 +126,7 @@ def test_sentence_transformers_loads_the_export_and_gives_the_same_embeddings(
     run = runs.train(model_name=model_folder(family, adds_bos=True), lr=1e-2, **settings)
     (task,), texts = tasks, ["a cat", "the dog ran " * 20]
     with torch.no_grad():
-        ours = task.eval()(task.collate([task.encode(dict(zip(task.columns, texts, strict=True)))]))["embeddings"][0]
+        ours = task.eval()(task.collate([task.encode(dict(zip(task.columns, texts, strict=True)))]))["embeddings"]
     loaded = SentenceTransformer(str(run.model), device="cpu")
     torch.testing.assert_close(loaded.encode(texts, convert_to_tensor=True), ours, atol=1e-5, rtol=1e-5)
     assert loaded.similarity_fn_name == settings.get("similarity", "dot")

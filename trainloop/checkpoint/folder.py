@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from trainloop.monitor.metrics import read_events, to_json, warn_of_missing_step
 
 logger = logging.getLogger(__name__)
 
-MARKER, RAY_STORAGE, STOP = ".trainloop", ".ray", "STOP"
+MARKER, RAY_STORAGE, STOP, LR_SEARCH = ".trainloop", ".ray", "STOP", ".lr-search"
 TASK_FILES = tuple(name for spec in TASKS.values() for name in spec.files)
 ALWAYS_WRITTEN = ("config.yaml", "metrics.jsonl", "summary.json", "report.html", "model", "checkpoints")
 # The marker lists those that are there.
@@ -104,8 +104,15 @@ class OutputFolder:
         self.write_summary(steps | record.get("results", {}))
         return record["step"]
 
-    def start(self, config: Config, state: TrainState | None, run_id: str | None, files: dict[str, bytes]) -> None:
-        """Make the folder match the point that the run starts from: `state`, or the very beginning.
+    def start(
+        self,
+        config: Config,
+        state: TrainState | None,
+        run_id: str | None,
+        files: dict[str, bytes],
+        inherited: Sequence[dict[str, Any]] = (),
+    ) -> None:
+        """Make the folder match the point that the run starts from: `state`, or the beginning, with `inherited` events.
 
         A crash may follow any step of this, so the order is such that what is left still resumes as one run.
         """
@@ -138,9 +145,9 @@ class OutputFolder:
             present = {name for name in ours if os.path.lexists(self.path / name)}
             self._write_marker(run_id, wanted | present, files.get(HELD_OUT))
 
-            events = [event for event in read_events(self.metrics) if state and _happened(event, state)]
+            events = [event for event in read_events(self.metrics) if state and happened(event, state)]
             warn_of_missing_steps(self.metrics, events, state.step if state else 0)
-            write_file(self.metrics, "".join(to_json(event) + "\n" for event in events))
+            write_file(self.metrics, "".join(to_json(event) + "\n" for event in [*inherited, *events]))
             write_file(self.path / "config.yaml", yaml.safe_dump(config.repeatable_settings(), sort_keys=False))
             for name, content in files.items():
                 write_file(self.path / name, content)
@@ -186,7 +193,7 @@ class OutputFolder:
 
     def _names_in_use(self) -> set[str]:
         """What a run that never started leaves behind does not count."""
-        ignored = {LOCK, RAY_STORAGE, STOP, *MADE_BY_THE_DISK}
+        ignored = {LOCK, RAY_STORAGE, LR_SEARCH, STOP, *MADE_BY_THE_DISK}
         if self.summary().get("started") is False:
             ignored.add("summary.json")
         return {path.name for path in self.path.iterdir() if not path.name.startswith(ASIDE)} - ignored
@@ -208,7 +215,7 @@ def _reads(config: Config, file: Path) -> bool:
     return any(Path(location).expanduser().resolve() == file.resolve() for location in locations)
 
 
-def _happened(event: dict[str, Any], state: TrainState) -> bool:
+def happened(event: dict[str, Any], state: TrainState) -> bool:
     """Whether the resumed run will not write this event again."""
     if event["step"] != state.step:
         return event["step"] < state.step

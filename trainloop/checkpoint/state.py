@@ -8,6 +8,7 @@ from typing import Any
 @dataclass
 class TrainState:
     step: int = 0  # updates done; with the seed and the global batch size, this is the position in the data
+    position: dict[str, Any] = field(default_factory=dict)  # but a stream needs more
     settled: bool = True  # whether this step's evaluation, if it has one, is done
     skipped_updates: int = 0
     skipped_in_a_row: int = 0

@@ -48,7 +48,7 @@ def write_pieces(folder: Path, pieces: Iterable[Piece], rank: int) -> dict[str, 
             path,
         )
         sync(path)  # on a shared disk, only the machine that wrote a file can do this
-        spans = {piece.key: [piece.span.start, piece.span.stop] for piece in group}
+        spans = {piece.key: [piece.span.start, piece.span.stop] for piece in group if piece.span}
         files[path.name] = {"bytes": path.stat().st_size, "sha256": file_checksum(path), "rank": rank, "spans": spans}
         group.clear()
     return files

@@ -24,7 +24,9 @@ def planned_hardware(config: Config, plan_for: str | None) -> DeviceSetup:
     """This machine, unless the flags ask for what it cannot be. The precision is left to the caller."""
     hardware, ranks = config.hardware, config.hardware.num_devices or 1
     setup = DeviceSetup(ranks_per_device=ranks, memory_limit=hardware.memory_limit, world_size=ranks)
-    setup.optimizer_bytes = choose_optimizer(config.optim).state_bytes
+    optimizer = choose_optimizer(config)
+    setup.optimizer_bytes = optimizer.state_bytes
+    setup.optimizer_bytes_outside_layers = optimizer.state_bytes_outside_layers
     hardware.check_sequence_parallel(ranks)
     if hardware.sequence_parallel > 1:
         setup.sequence_group = SequenceGroup(hardware.sequence_parallel)
@@ -81,5 +83,7 @@ def plan_table(plans: dict[str, Plan], command: str | None, setup: DeviceSetup) 
     if command:
         lines.append(f"Recommended:\n  {command}")
     else:
-        lines.append("Nothing fits. Use more devices, --lora or --load-in-4bit, or a lower --ctx-len.")
+        lines.append(
+            "Nothing fits. Use more devices, --optimizer adamw_8bit, --lora or --load-in-4bit, or a lower --ctx-len."
+        )
     return "\n".join(lines)

@@ -3,9 +3,10 @@
 import datetime
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from trainloop.config.groups import TECHNIQUES, TRACKERS, DataSettings
+from trainloop.config.groups import OPTIMIZERS, TECHNIQUES, TRACKERS, DataSettings
 from trainloop.config.migrations import EARLIER_DEFAULTS
 from trainloop.config.prompt_template import parse_prompt_template
 from trainloop.config.setting import flag, names_in
@@ -15,11 +16,14 @@ from trainloop.errors import UsageError, suggest
 
 _EXCLUDE_EACH_OTHER = [
     ("resume", "overwrite"),
+    ("private", "start_from"),
+    ("private", "validation_size"),
     ("ds_config", "fsdp"),
     ("test_path", "test_size"),
     ("prompt_field", "prompt_template"),
     ("unfreeze", "lora"),
     ("load_in_4bit", "ds_config"),
+    *(("streaming", name) for name in ("test_size", "validation_size", "train_ratios", "drop_duplicates")),
 ]
 
 
@@ -41,6 +45,11 @@ def check_config(config: Settings) -> None:
     _check_choices("report_to", config.run.report_to, TRACKERS)
     _check_one_number_per_set(config.data)
     _check_text_settings(config.data)
+    _check_optimizer(config)
+    if config.run.start_from and config.run.output_dir:
+        _check_branch(Path(config.run.start_from), Path(config.run.output_dir))
+    if config.data.streaming:
+        _check_streaming(config)
 
     for first, second in _EXCLUDE_EACH_OTHER:
         if settings[first] and settings[second]:
@@ -51,7 +60,7 @@ def check_config(config: Settings) -> None:
         raise UsageError(f"--fsdp does not support --mx {config.hardware.mx}. Use --mx bf16, or --ds-config zero3.")
     if config.hardware.sequence_parallel > 1 and "packing" not in config.hardware.techniques:
         raise UsageError("--sequence-parallel needs packed rows. Drop --no-fast-path and --without packing.")
-    has_test_rows = config.data.test_path or config.data.test_size
+    has_test_rows = config.data.test_path or config.data.test_size or config.data.validation_size
     for name in settings_with("needs_test_rows"):
         if settings[name] and not has_test_rows:
             raise UsageError(f"{flag(name)} needs rows to evaluate. Add --test-path or --test-size.")
@@ -88,6 +97,32 @@ def _check_further_ranges(config: Settings) -> None:
         raise UsageError("--ctx-len is 1. It must be at least 2, or 0 for the model's limit.")
     if not config.run.max_seconds > 0:
         raise UsageError(f"--max-time is {config.run.max_time}. It must be above 0.")
+
+
+def _check_optimizer(config: Settings) -> None:
+    name, hardware = config.optim.optimizer, config.hardware
+    if name != "<optimizer>":
+        _check_choices("optimizer", [name], OPTIMIZERS)
+    if name != "adamw" and hardware.ds_config:
+        raise UsageError(
+            f"DeepSpeed flattens all weights, and runs only AdamW. Drop --ds-config, or the optimiser {name}."
+        )
+    if name not in ("adamw", "muon") and hardware.fsdp:
+        raise UsageError(f"--fsdp cannot shard the state of the optimiser {name}. Drop it, or use adamw or muon.")
+
+
+def _check_branch(checkpoint: Path, output: Path) -> None:
+    checkpoint, output = checkpoint.expanduser().resolve(), output.expanduser().resolve()
+    parent = checkpoint.parent.parent if checkpoint.parent.name == "checkpoints" else checkpoint
+    if output.is_relative_to(parent):
+        raise UsageError(f"A branch never writes into {parent}, which it starts from. Choose another --output-dir.")
+
+
+def _check_streaming(config: Settings) -> None:
+    if not spec_of(config.model.task).streams:
+        raise UsageError(f"--task {config.model.task} needs all rows before it starts. Drop --streaming.")
+    if not (config.optim.max_steps or config.run.as_test):
+        raise UsageError("A stream's length is not known, so --streaming needs --max-steps. Add it.")
 
 
 def _check_text_settings(data: DataSettings) -> None:

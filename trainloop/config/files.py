@@ -28,7 +28,9 @@ def with_absolute_paths(settings: dict[str, Any]) -> dict[str, Any]:
     models = settings_with("names_model")
     result = dict(settings)
     for name, value in settings.items():
-        if name in (*models, *_NAMING_CODE, "chat_template") or name.endswith(("_path", "_config", "_dir", "_folder")):
+        if name in (*models, *_NAMING_CODE, "chat_template", "start_from") or name.endswith(
+            ("_path", "_config", "_dir", "_folder")
+        ):
             result[name] = _absolute(name, value)
     return result
 

@@ -34,6 +34,8 @@ def config_from_dict(
     arguments = {str(name).replace("-", "_"): value for name, value in arguments.items()}
     path = arguments.pop("config", None)
     file_settings = _plain(read_settings_file(Path(str(path)))) if path else {}
+    if not path and (path := _parents_config(arguments.get("start_from"))):
+        file_settings = _plain(read_settings_file(path)) | {"output_dir": None, "run_name": None}
     named_task = _plain({"task": arguments.get("task")})["task"]
     task = str(named_task or file_settings.get("task") or (fallback or {}).get("task") or "lm")
     if path and not arguments.get("task"):
@@ -48,8 +50,8 @@ def config_from_dict(
     if settings.get("lora"):  # so that the file's lora_r and the like apply again
         file_settings.pop("use_peft", None)
     file_settings = with_our_names(file_settings)
-    flags = typed(for_task(settings, task))
-    in_file = _typed_in(path, for_task(file_settings, task))
+    flags = typed(_with_lr_auto(for_task(settings, task)))
+    in_file = _typed_in(path, _with_lr_auto(for_task(file_settings, task)))
 
     from_file = _not_overruled(in_file, by=flags)
     given = _without_none(from_file | flags)
@@ -68,6 +70,15 @@ def config_from_dict(
         announce_overruled(Path(path), [name for name in sorted(overruled) if in_file[name] != SETTINGS[name].default])
         announce_code(Path(path), from_file, config.model.model_name)
     return config
+
+
+def _parents_config(checkpoint: Any) -> Path | None:
+    file = Path(str(checkpoint)).expanduser().absolute().parent.parent / "config.yaml"
+    return file if checkpoint and file.is_file() else None
+
+
+def _with_lr_auto(settings: dict[str, Any]) -> dict[str, Any]:
+    return settings | {"lr": None, "find_lr": True} if settings.get("lr") == "auto" else settings
 
 
 def _has_trls_batch(*strongest_first: dict[str, Any]) -> bool:

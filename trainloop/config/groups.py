@@ -11,6 +11,7 @@ from trainloop.config.setting import setting
 from trainloop.errors import UsageError
 
 # What --without can switch off. None of them changes the result. models/fast/techniques.py has their table.
+OPTIMIZERS = ("adamw", "adamw_8bit", "muon")
 TECHNIQUES = (
     "packing",
     "chunked_head",
@@ -48,7 +49,7 @@ class ModelSettings:
     task: str = setting(
         "lm",
         "The objective: lm, translation, grouped-preference, dpo, grpo, distill, reward, classification, "
-        "link-prediction, context-to-lora, or your own as module:Class or file.py:Class. "
+        "kto, embedding, link-prediction, context-to-lora, or your own as module:Class or file.py:Class. "
         "A task may bring its own defaults.",
     )
     task_options: dict[str, Any] | None = setting(None, "A JSON object for your own task to read.", shapes_run=True)
@@ -132,6 +133,20 @@ class DataSettings:
     test_sample: Literal["random", "first"] = setting(
         "random", "Which rows --max-test-rows and each of link prediction's pools take.", shapes_run=True
     )
+    validation_size: float | None = setting(
+        None,
+        "Evaluate on this share of the training rows, instead of the test rows.",
+        minimum=1e-9,
+        is_share=True,
+        shapes_run=True,
+    )
+    streaming: bool = setting(
+        False, "Read and tokenise the training rows as the run goes. Needs --max-steps.", shapes_run=True
+    )
+    shuffle_buffer: int = setting(10_000, "Rows that a stream shuffles at a time.", minimum=1, shapes_run=True)
+    ignore_labels: bool = setting(
+        False, "Under --task lm, train on all rows whatever their label of 0 or 1.", shapes_run=True
+    )
     drop_duplicates: bool = setting(False, "Remove training rows that repeat an earlier one.", shapes_run=True)
     prompt_field: str | None = setting(None, "The column that holds the prompt, such as question.")
     completion_field: str | None = setting(None, "The column that holds the scored text, such as answer.")
@@ -193,8 +208,10 @@ class OptimizerSettings:
     max_steps: int | None = setting(
         None, "Length of the run and of the schedule, in updates.", minimum=1, instead_of=("num_epochs",)
     )
+    optimizer: str = setting("adamw", f"One of {', '.join(OPTIMIZERS)}.", shapes_run=True)
     lr: float = setting(None, "Peak learning rate. Default: 5e-6, or 2e-4 with LoRA.", shapes_run=True)
-    lr_scheduler: Literal["linear", "cosine", "constant"] = setting(
+    find_lr: bool = setting(False, "The same as --lr auto: find the rate by short trials.", instead_of=("lr",))
+    lr_scheduler: Literal["linear", "cosine", "constant", "wsd"] = setting(
         "linear", "How the rate falls after warm-up.", shapes_run=True
     )
     warmup_steps: int = setting(
@@ -210,6 +227,9 @@ class OptimizerSettings:
         is_share=True,
         shapes_run=True,
         instead_of=("warmup_steps",),
+    )
+    decay_ratio: float = setting(
+        0.2, "The share of the run over which wsd decays.", minimum=0, is_share=True, shapes_run=True
     )
     min_lr: float = setting(0.0, "The rate that warm-up starts from and decay heads for.", minimum=0, shapes_run=True)
     weight_decay: float = setting(0.0, "AdamW's decay; biases and norms get none.", minimum=0, shapes_run=True)
@@ -281,6 +301,7 @@ class RunSettings:
     """Evaluating, saving and stopping"""
 
     output_dir: str = setting(None, "Where everything is written. Required.")
+    start_from: str | None = setting(None, "Begin at another run's checkpoint, with that run's settings by default.")
     run_name: str | None = setting(None, "The run's name in reports and trackers. Default: that of its folder.")
     eval_steps: int | None = setting(None, "Evaluate every N updates, besides each epoch's end.", minimum=1)
     eval_at_start: bool = setting(False, "Also evaluate before the first update.")

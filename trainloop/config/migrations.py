@@ -12,7 +12,7 @@ EARLIER_DEFAULTS = {"max_prompt_length": 512, "similarity": "dot"}
 KEPT_ON_RESUME = (
     *("max_prompt_length", "split_prompts", "split_by", "keep_seen_test_rows", "test_sample", "warmup_steps"),
     *("pooling", "similarity", "disable_dropout", "ctx_len", "train_unlearned_tokens", "label_names"),
-    *("cut_judged_prompts", "reference_has_adapter", "quantize_experts"),
+    *("cut_judged_prompts", "reference_has_adapter", "quantize_experts", "ignore_labels"),
 )
 # Checkpoint format 1. Its tensors are whole, and need no migration.
 _ENTRIES = {
@@ -52,6 +52,7 @@ def with_implied_settings(saved: Mapping[str, Any], long_rows: str | None = None
         return dict(saved)
     implied: dict[str, Any] = {"split_by": "row", "keep_seen_test_rows": True, "test_sample": "first"}
     implied |= {"train_unlearned_tokens": False, "split_prompts": long_rows == "split", "cut_judged_prompts": True}
+    implied["ignore_labels"] = True
     if saved.get("load_in_4bit"):
         implied["quantize_experts"] = False
     if "pooling" in saved:  # link prediction

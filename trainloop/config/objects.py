@@ -9,7 +9,7 @@ from trainloop.config.tasks import settings_with
 from trainloop.errors import UsageError
 
 # The setting that each object replaces. The setting's value is then <model>, <train_data> or <test_data>.
-_REPLACES = {"model": "model_name", "train_data": "train_path", "test_data": "test_path"}
+_REPLACES = {"model": "model_name", "train_data": "train_path", "test_data": "test_path", "optimizer": "optimizer"}
 GIVEN_FUNCTION = "<function>"  # stands where a file would, as in <function>:name
 
 
@@ -19,11 +19,24 @@ class Objects:
     tokenizer: Any = None
     train_data: Any = None
     test_data: Any = None
+    optimizer: Any = None
     callbacks: Sequence[Callable[[dict[str, Any]], Any]] | None = None
     functions: Mapping[str, Callable[..., Any]] | None = None  # rewards, metrics, tools and environments, by name
 
     def given(self) -> list[str]:
         return [declared.name for declared in fields(self) if getattr(self, declared.name) is not None]
+
+    def put_back(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments from which `take_objects` would make these settings again. Callbacks are left out."""
+        arguments = dict(settings) | {"tokenizer": self.tokenizer}
+        for name, setting in _REPLACES.items():
+            if arguments.get(setting) in (f"<{name}>", [f"<{name}>"]):
+                del arguments[setting]
+                arguments[name] = getattr(self, name)
+        functions = {f"{GIVEN_FUNCTION}:{name}": function for name, function in (self.functions or {}).items()}
+        for setting in arguments.keys() & settings_with("names_code"):
+            arguments[setting] = [functions.get(value, value) for value in arguments[setting] or []] or None
+        return arguments
 
     def behind(self, value: str) -> Any:
         """The object that a setting's value stands for, or None if it is a name or a path."""
@@ -45,6 +58,11 @@ def take_objects(arguments: Mapping[str, Any]) -> tuple[Objects, dict[str, Any]]
     if "environment_factory" in settings:  # TRL's name
         settings["environment"] = settings.pop("environment_factory")
     given = {name: settings.pop(name, None) for name in (*_REPLACES, "tokenizer", "callbacks")}
+    if not callable(given["optimizer"]):  # it is a name, like the flag's
+        settings |= {"optimizer": given["optimizer"]} if given["optimizer"] else {}
+        given["optimizer"] = None
+    if is_an_iterable_dataset(given["train_data"]):
+        settings["streaming"] = True
     given["functions"] = _take_functions(settings) or None
 
     for name, setting in _REPLACES.items():
@@ -61,6 +79,11 @@ def take_objects(arguments: Mapping[str, Any]) -> tuple[Objects, dict[str, Any]]
         raise UsageError("callbacks= takes a list of functions, each of one argument: callbacks=[print].")
     given["callbacks"] = callbacks or None
     return Objects(**given), settings
+
+
+def is_an_iterable_dataset(rows: Any) -> bool:
+    """That of `datasets`, or of torch. Neither library is imported here."""
+    return any(kind.__name__ == "IterableDataset" for kind in type(rows).__mro__)
 
 
 def _take_functions(settings: dict[str, Any]) -> dict[str, Callable[..., Any]]:

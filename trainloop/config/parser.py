@@ -29,6 +29,8 @@ _KIND_NAMES = {
 }
 # Where TRL's values are of another kind than ours.
 _WIDER_TYPES: dict[str, Any] = {
+    "lr": float | Literal["auto"],
+    "learning_rate": float | Literal["auto"],
     "num_train_epochs": float,
     "lr_scheduler_type": str,
     "max_length": int | Literal["None"] | None,

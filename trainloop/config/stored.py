@@ -15,6 +15,7 @@ from trainloop.errors import UsageError
 ALLOWED = frozenset([*ENCODING_SETTINGS, *settings_with("shapes_run"), "encoder_model", *settings_with("names_code")])
 _OF_A_RUN = (
     *(*settings_with("names_model"), "revision", "special_token_path", "chat_template", "image_folder"),
+    "test_corpus_path",
     *("train_path", "test_path", "max_test_rows", "max_new_tokens", "sheet", "encoding", "skip_bad_rows"),
 )
 

@@ -40,6 +40,7 @@ class TaskSpec:
     groups: tuple[type, ...] = ()  # the settings that only this task reads
     training_only: tuple[type, ...] = ()  # those groups that `trainloop evaluate` leaves out
     refuses: tuple[str, ...] = ()  # shared settings that ask for something it cannot do
+    streams = False  # whether it can train without seeing all rows first
     files: tuple[str, ...] = ()  # what it may write into the output folder; only --overwrite deletes them
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,10 +12,12 @@ _SPEC_PATHS = {
     "translation": "translation.settings:TranslationSpec",
     "grouped-preference": "preference.settings:GroupedPreferenceSpec",
     "dpo": "preference.settings:DirectPreferenceSpec",
+    "kto": "preference.settings:KtoSpec",
     "grpo": "grpo.settings:GrpoSpec",
     "distill": "distill.settings:DistillationSpec",
     "reward": "reward.settings:RewardSpec",
     "classification": "classification.settings:ClassificationSpec",
+    "embedding": "embedding.settings:EmbeddingSpec",
     "link-prediction": "links.settings:LinkPredictionSpec",
     "context-to-lora": "context.settings:ContextToLoraSpec",
 }

@@ -12,7 +12,6 @@ _RULES: list[tuple[str, tuple[Any, ...] | None, str]] = [
     ("dataset_train_split", ("train",), "write --train-path owner/name@split"),
     ("dataset_test_split", UNSET, "write --test-path owner/name@split"),
     ("dataset_text_field", ("text",), "use --completion-field"),
-    ("dataset_streaming", (False,), "rows are tokenised once, and stay on disk"),
     ("dataset_kwargs", ({},), "rows are always tokenised here"),
     ("truncation_mode", ("keep_start",), "use --long-rows"),
     ("eos_token", UNSET, "the end token comes from the tokenizer and the chat template"),
@@ -39,8 +38,8 @@ _RULES: list[tuple[str, tuple[Any, ...] | None, str]] = [
     ("auto_find_batch_size torch_empty_cache_steps attn_implementation use_cache", ANY, ""),
     ("use_liger_kernel liger_kernel_config torch_compile_backend torch_compile_mode", ANY, ""),
     # The optimiser and the loss
-    ("optim", ("adamw_torch", "adamw_torch_fused"), "the optimiser is AdamW"),
-    ("optim_args optim_target_modules", UNSET, "the optimiser is AdamW"),
+    ("optim", ("adamw_torch", "adamw_torch_fused"), "use --optimizer"),
+    ("optim_args optim_target_modules", UNSET, "give trainloop.train an optimizer= of your own"),
     ("lr_scheduler_kwargs", ({},), "use --min-lr; the schedules have no other options"),
     ("average_tokens_across_devices", (True,), "the loss is always a mean over the whole update's tokens"),
     ("label_smoothing_factor label_smoothing neftune_noise_alpha", (0,), "for this, write a task"),

@@ -27,6 +27,7 @@ ALIASES = {
     "full_determinism": "deterministic",
     "deepspeed": "ds_config",
     "ddp_timeout": "collective_timeout",
+    "dataset_streaming": "streaming",
     "reward_funcs": "reward",
     "environment_factory": "environment",
     "teacher_model_name_or_path": "teacher",
@@ -43,7 +44,7 @@ SWITCHES: dict[str, dict[bool | None, dict[str, Any]]] = {
 TRL_NAMES = frozenset(
     [*ALIASES, *BATCH_NAMES, *SWITCHES, *RULES, "adam_beta1", "adam_beta2", "max_tool_calling_iterations"]
 )
-DEFAULT_LOSSES = {"lm": ("nll", "chunked_nll"), "dpo": ("sigmoid",), "grpo": ("dapo",)}
+DEFAULT_LOSSES = {"lm": ("nll", "chunked_nll"), "dpo": ("sigmoid",), "grpo": ("dapo",), "kto": ("kto",)}
 
 
 def with_our_names(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,6 +63,9 @@ def with_our_names(settings: Mapping[str, Any]) -> dict[str, Any]:
         ours["mx"] = "no"
     for alias in ALIASES.keys() & ours.keys():
         _set(ours, ALIASES[alias], _our_value(alias, ours.pop(alias)), alias)
+    if ours.get("optim") in ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"):
+        del ours["optim"]
+        _set(ours, "optimizer", "adamw_8bit", "optim")
     if ours.keys() & {"adam_beta1", "adam_beta2"}:
         _set(ours, "adam_betas", [ours.pop("adam_beta1", 0.9), ours.pop("adam_beta2", 0.999)], "adam_beta1")
     if ours.get("resume_from_checkpoint") in (True, False):

@@ -142,7 +142,7 @@ def _write(reader: Reader, encode: Encode, target: Path, skip_bad_rows: bool) ->
                 waiting.clear()
         if waiting:
             writer.write_batch(pa.concat_batches(waiting))
-    if fault := _why_unusable(reader, statistics, skip_bad_rows):
+    if fault := why_unusable(reader, statistics, skip_bad_rows):
         # What the reader left out may be the cause, as a hidden column is.
         raise UsageError("\n".join([fault, *reader.describe_remarks()]))
     statistics.remarks = reader.remarks
@@ -152,7 +152,7 @@ def _write(reader: Reader, encode: Encode, target: Path, skip_bad_rows: bool) ->
     return statistics
 
 
-def _why_unusable(reader: Reader, statistics: Statistics, skip_bad_rows: bool) -> str | None:
+def why_unusable(reader: Reader, statistics: Statistics, skip_bad_rows: bool) -> str | None:
     if statistics.bad and not (skip_bad_rows and statistics.rows):
         listing = list_bad_rows(reader, statistics)
         if not statistics.rows and len({fault for *_, fault in statistics.bad_rows}) == 1:

@@ -13,18 +13,26 @@ import numpy as np
 
 from trainloop.config.config import Config
 from trainloop.config.files import split_name
+from trainloop.config.groups import DataSettings
 from trainloop.data.cache import encode_data_set, list_bad_rows
 from trainloop.data.columns import WatchedRow
 from trainloop.data.encoding import Encode, Statistics
 from trainloop.data.example import Example, ImageRef, Tokens
 from trainloop.data.findings import Findings, collect_findings
 from trainloop.data.inputs import without_template
-from trainloop.data.io.files import Row
 from trainloop.data.io.in_memory import InMemoryReader
 from trainloop.data.io.readers import Reader
 from trainloop.errors import BadRow, UsageError
 
 logger = logging.getLogger(__name__)
+
+
+def example_of(record: dict[str, Any], source: str) -> Example:
+    sequences = [Tokens(*pair) for pair in zip(record["ids"], record["scored"], strict=True)]
+    if record["images"]:
+        for sequence, images in zip(sequences, json.loads(record["images"]), strict=True):
+            sequence.images = tuple(ImageRef(*image) for image in images)
+    return Example(sequences, record["units"], json.loads(record["extra"]), source=source, row=record["row"])
 
 
 @dataclass
@@ -38,6 +46,7 @@ class Part:
     positions: np.ndarray  # in the table
     findings: Findings
     corrections: dict[int, dict[str, Any]] = field(default_factory=dict)  # to `extra`, by position in the table
+    is_a_sample: bool = False  # of a stream
     # Of a test set:
     is_held_out: bool = False
     seen_left_out: int = 0  # rows that also occur in training
@@ -62,13 +71,9 @@ class Part:
 
     def fetch(self, row: int) -> Example:
         record = self.table[int(self.positions[row])]
-        sequences = [Tokens(*pair) for pair in zip(record["ids"], record["scored"], strict=True)]
-        if record["images"]:
-            for sequence, images in zip(sequences, json.loads(record["images"]), strict=True):
-                sequence.images = tuple(ImageRef(*image) for image in images)
-        source = f"{self.files[record['file']]}:{record['line']}"
-        extra = json.loads(record["extra"]) | self.corrections.get(int(self.positions[row]), {})
-        return Example(sequences, record["units"], extra, source=source, row=record["row"])
+        example = example_of(record, f"{self.files[record['file']]}:{record['line']}")
+        example.extra |= self.corrections.get(int(self.positions[row]), {})
+        return example
 
     def extras(self) -> Iterator[dict[str, Any]]:
         """Each row's `extra`, without reading its tokens."""
@@ -163,30 +168,37 @@ class Data:
         }
 
 
+def open_reader(spec: str, split: str, config: Config, columns: Collection[str]) -> tuple[str, Reader]:
+    """With the data set's name."""
+    settings, (name, location) = config.data, split_name(spec)
+    if (given_rows := config.objects.behind(spec)) is not None:
+        return name, InMemoryReader(name, given_rows, columns)
+    return name, Reader(location, columns, settings.text_rows, split, settings.sheet, settings.encoding)
+
+
+def with_prompt_template(encode: Encode, settings: DataSettings) -> Encode:
+    return (lambda row: without_template(encode(row), row, settings)) if settings.prompt_template else encode
+
+
+def log_findings(location: str, findings: Findings) -> None:
+    for fact in findings.facts:
+        logger.info("%s: %s.", location, fact)
+    for warning in findings.warnings:
+        logger.warning("%s: %s.", location, warning)
+
+
 def load_part(
     spec: str, split: str, config: Config, encode: Encode, key: dict[str, Any], columns: Collection[str]
 ) -> Part:
     settings = config.data
-    name, location = split_name(spec)
-    given_rows = config.objects.behind(spec)
-    if given_rows is None:
-        reader = Reader(location, columns, settings.text_rows, split, settings.sheet, settings.encoding)
-    else:
-        location = name
-        reader = InMemoryReader(name, given_rows, columns)
-
-    def encode_row(row: Row) -> Example | list[Example]:
-        return without_template(encode(row), row, settings) if settings.prompt_template else encode(row)
-
+    name, reader = open_reader(spec, split, config, columns)
+    location, encode_row = reader.spec, with_prompt_template(encode, settings)
     table, statistics = encode_data_set(reader, encode_row, key, settings.cache_dir, settings.skip_bad_rows)
     findings = collect_findings(reader.listing, statistics)
     part = Part(name, reader, table, statistics, np.arange(len(table), dtype=np.int32), findings)
     formats = statistics.describe_formats() or config.model.task
     logger.info("%s: %d rows (%s), %d tokens.", location, len(table), formats, part.column("tokens").sum())
-    for fact in findings.facts:
-        logger.info("%s: %s.", location, fact)
-    for warning in findings.warnings:
-        logger.warning("%s: %s.", location, warning)
+    log_findings(location, findings)
     if statistics.bad:
         logger.warning("%s: %d bad rows are skipped:\n%s", location, statistics.bad, list_bad_rows(reader, statistics))
     return part

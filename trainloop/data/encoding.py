@@ -156,10 +156,10 @@ def _encode_all(chunks: Iterator[Chunk], encode: Encode) -> Iterator[tuple[pa.Re
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     workers = min(len(os.sched_getaffinity(0)), MAX_WORKERS) if can_fork else 1
     if workers == 1:
-        yield from (_encode_chunk(chunk, encode) for chunk in chunks)
+        yield from (encode_chunk(chunk, encode) for chunk in chunks)
         return
     for chunk in islice(chunks, CHUNKS_WORTH_NO_POOL):
-        yield _encode_chunk(chunk, encode)
+        yield encode_chunk(chunk, encode)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encode,)) as pool:
         pending: deque[Future[tuple[pa.RecordBatch, Statistics]]] = deque()
@@ -183,10 +183,10 @@ def _start_worker(encode: Encode) -> None:
 
 
 def _encode_in_worker(chunk: Chunk) -> tuple[pa.RecordBatch, Statistics]:
-    return _encode_chunk(chunk, _worker_encode[0])
+    return encode_chunk(chunk, _worker_encode[0])
 
 
-def _encode_chunk(chunk: Chunk, encode: Encode) -> tuple[pa.RecordBatch, Statistics]:
+def encode_chunk(chunk: Chunk, encode: Encode) -> tuple[pa.RecordBatch, Statistics]:
     statistics, records = Statistics(), []
     for number, file, folder, (line, row, empty_columns) in chunk:
         watched = WatchedRow({} if isinstance(row, BadRow) else row, empty_columns, folder)

@@ -42,7 +42,7 @@ class Schedule:
     @classmethod
     def from_config(cls, sizes: list[int], config: Config, draws: list[int] | None = None) -> Self:
         """--train-weights overrules `draws`."""
-        if config.data.train_weights:
+        if config.data.train_weights and not config.data.streaming:
             draws = _apportion(sum(sizes), config.data.train_weights)
         schedule = cls(
             sizes,

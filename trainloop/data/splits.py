@@ -37,6 +37,8 @@ def load_data(
         _drop_duplicates(train)
     if settings.test_size:
         tests = _hold_out(train, settings.test_size, settings.split_by, split_seed, strata)
+    if settings.validation_size:
+        tests = _hold_out(train, settings.validation_size, settings.split_by, split_seed, strata)
     for part, ratio in zip(train, settings.train_ratios or [], strict=False):
         _keep_share(part, ratio, config.optim.seed)
 

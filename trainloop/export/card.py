@@ -64,6 +64,8 @@ def _without_path(value: str) -> str:
 
 
 def _describe(part: Part) -> dict[str, Any]:
+    if part.is_a_sample:
+        return {"name": part.name, "rows": "streamed", "formats": dict.fromkeys(part.statistics.formats, "streamed")}
     return {"name": part.name, "rows": len(part.positions), "formats": dict(part.statistics.formats)}
 
 

@@ -52,5 +52,5 @@ def refuse_if_it_sees_ahead(model: Any, name: str) -> None:
 def _sees_ahead(name: str, model_type: str) -> UsageError:
     return UsageError(
         f"{name} ({model_type}) is not causal: each position sees the tokens after it, and so its own target. "
-        f"{_ADVICE} An encoder can be tuned with --task classification or --task link-prediction."
+        f"{_ADVICE} An encoder can be tuned with --task classification or --task embedding."
     )

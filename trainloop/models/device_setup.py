@@ -36,7 +36,8 @@ class DeviceSetup:
     world_size: int = 1
     sequence_group: SequenceGroup | None = None
     deterministic: bool = False
-    optimizer_bytes: int = 0  # of state, for each trained number
+    optimizer_bytes: float = 0  # of state, for each trained number
+    optimizer_bytes_outside_layers: float = 0
     compiles: bool = False  # whether the run is to try
     graphs: Graphs = field(default_factory=Graphs)
 

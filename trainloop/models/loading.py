@@ -21,6 +21,7 @@ from trainloop.data.text.spans import USER_TOKENS
 from trainloop.errors import UsageError, abridge, describe, is_disk_full, is_out_of_memory, refuse_lfs_pointers
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import is_checkpoint, verify_export
+from trainloop.models.kept import kept_or_read
 from trainloop.models.quantisation import unpacking_options
 from trainloop.models.towers import has_tower, language_model_class
 
@@ -47,6 +48,7 @@ class Source:
 
     revision: str | None = None
     head_modules: Collection[str] = ()  # the checkpoint may lack these
+    stays_frozen = False  # whether the matrices of its blocks do, so that several runs may share them
     not_loaded: Collection[str] = ()  # the weights that it did lack
 
     def __init__(
@@ -155,7 +157,17 @@ class Source:
         return model
 
     def weights_to_train(self, dtype: torch.dtype, **options: Any) -> Any:
-        return self.weights(dtype, **options)
+        if not self.stays_frozen:
+            return self.weights(dtype, **options)
+
+        def read() -> tuple[Any, list[nn.Parameter], Collection[str]]:
+            model = self.weights(dtype, **options)
+            matrices = [each for block in transformer_blocks(model) for each in block.parameters() if each.dim() > 1]
+            return model, matrices, self.not_loaded
+
+        key = repr([self.name, self.revision, self.auto_class, self.config, dtype, options, torch.initial_seed()])
+        model, self.not_loaded = kept_or_read(key, read)
+        return model
 
     def keep_weights(self) -> None:
         """Call it before training if `weights` is needed afterwards. Those of a checkpoint can be read again."""

@@ -158,6 +158,7 @@ class PretrainedModel(nn.Module, TrainedModel):
             self.check_token_ids(data)
         with self.reading_weights(setup, settings.load_in_4bit) as options:
             dtype = setup.weight_dtype(frozen=self.frozen or self.lora is not None)
+            self.source.stays_frozen = self.lora is not None
             model = self._read_weights(setup, dtype, options)
             self.fingerprint = weights_fingerprint(model, setup, without=self.source.head_modules)
             self.embedding_fingerprint = weights_fingerprint(model.get_input_embeddings(), setup)

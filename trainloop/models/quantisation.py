@@ -24,7 +24,7 @@ _UNPACKED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 @contextmanager
 def loading_in_4bit(setup: DeviceSetup, with_experts: bool) -> Iterator[dict[str, Any]]:
     """In place of `setup.loading`. It gives the options for `from_pretrained`, and packs each matrix as it arrives."""
-    _bitsandbytes()
+    import_bitsandbytes()
     nf4 = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -42,16 +42,16 @@ def loading_in_4bit(setup: DeviceSetup, with_experts: bool) -> Iterator[dict[str
         yield {"quantization_config": nf4, "device_map": {"": setup.device}}
 
 
-def _bitsandbytes() -> Any:
+def import_bitsandbytes(needed_by: str = "--load-in-4bit") -> Any:
     if find_spec("bitsandbytes") is None:
-        raise UsageError("--load-in-4bit needs bitsandbytes. Install it with: pip install bitsandbytes")
+        raise UsageError(f"{needed_by} needs bitsandbytes. Install it with: pip install bitsandbytes")
     import_bitsandbytes_offline()
     return import_module("bitsandbytes")
 
 
 def _pack_experts(experts: Any, name: str) -> None:
     """transformers packs only linear layers."""
-    quantize = _bitsandbytes().functional.quantize_4bit
+    quantize = import_bitsandbytes().functional.quantize_4bit
     packed, state = quantize(getattr(experts, name).detach(), compress_statistics=True, quant_type="nf4")
     parameter: Any = nn.Parameter(packed, requires_grad=False)
     parameter._is_hf_initialized = True
@@ -78,7 +78,7 @@ def with_expert_shapes(model: nn.Module) -> Iterator[None]:
 
 def pack_linear_layers(model: Any, blocks: list[nn.Module], compute_dtype: torch.dtype) -> None:
     """Of a random model for a start-up check, as loading would."""
-    bitsandbytes = _bitsandbytes()
+    bitsandbytes = import_bitsandbytes()
     for parent in [module for block in blocks for module in block.modules()]:
         for name, linear in list(parent.named_children()):
             if type(linear) is nn.Linear:

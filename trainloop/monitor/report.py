@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jinja2
@@ -21,6 +23,7 @@ from trainloop.monitor.metrics import SAMPLING_LABELS, TIME_LABELS, Event, read_
 
 MAX_POINTS = 1500
 COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777"]
+NAMES = ("output_dir", "run_name", "model_name")  # the top table has them anyway
 NOT_CHARTED_APART = ("eval_loss", "eval_time")
 OF_SAMPLING = {
     "flat_groups": "Share of groups with equal rewards",
@@ -44,6 +47,22 @@ class RunFiles:
     events: list[Event]
     settings: dict[str, Any]
     summary: dict[str, Any]
+    total_steps: int | None = None  # known only to the run itself
+
+    @property
+    def is_live(self) -> bool:
+        return self.total_steps is not None and not self.summary
+
+    def time_left(self) -> str:
+        """At the pace of its last updates."""
+        recent = [event["step_time"] for event in self.of_kind("step")[-50:] if _is_finite(event.get("step_time"))]
+        if not (self.is_live and recent):
+            return ""
+        seconds = fmean(recent) * ((self.total_steps or 0) - self.last("step")["step"])
+        return f"{timedelta(seconds=round(seconds))} left"
+
+    def has_diverged(self) -> bool:
+        return describe_divergence(self.of_kind("step"), self.settings.get("global_batch_size") or 1) is not None
 
     def of_kind(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["event"] == kind]
@@ -86,6 +105,7 @@ class RunFiles:
             "name": html.escape(f"{self.name} {label}".strip(), quote=False),  # plotly reads tags in names
             "mode": "lines+markers" if kind == "eval" or len(points) < 3 else "lines",
             "line": {"color": self.colour, "width": 1.6} | style,
+            "meta": {"has_diverged": self.has_diverged()},
             "opacity": 0.55 if label == "training" else 1,
         }
 
@@ -102,8 +122,15 @@ def render_runs(runs: list[RunFiles]) -> str:
     setting_names = [name for run in runs for name in run.settings]
     settings = {name: [run.settings.get(name) for run in runs] for name in setting_names}
     charts = _charts(runs)
+    differing = [name for name, values in settings.items() if name not in NAMES and values.count(values[0]) < len(runs)]
     return render_page(
-        "report.html.jinja", runs=runs, charts=charts, settings=settings, number=_number, plotly=_plotly()
+        "report.html.jinja",
+        runs=runs,
+        charts=charts,
+        differing=differing,
+        settings=settings,
+        number=_number,
+        plotly=_plotly(),
     )
 
 
@@ -158,13 +185,24 @@ def _charts(runs: list[RunFiles]) -> list[dict[str, Any]]:
     for name in dict.fromkeys(of_sampling):
         title = OF_SAMPLING.get(name) or name.replace("_", " ").capitalize()
         charts[title] = [run.line("step", name, "training") for run in runs] + charts.get(title, [])
-    charts["Learning rate"] = [run.line("step", "learning_rate") for run in runs]
+    charts["Learning rate"] = [run.line("step", "learning_rate") | {"meta": {}} for run in runs]
     charts["Gradient norm, before clipping"] = [run.line("step", "grad_norm") for run in runs]
     charts["Tokens per second"] = [run.line("step", "tokens_per_second") for run in runs]
     charts["Where the time goes, in seconds"] = [seconds(run) for run in runs]
 
     with_points = {title: [trace for trace in traces if trace["x"]] for title, traces in charts.items()}
-    return [{"title": title, "traces": traces} for title, traces in with_points.items() if traces]
+    return [
+        {"title": title, "traces": traces, "range": _range(traces)} for title, traces in with_points.items() if traces
+    ]
+
+
+def _range(traces: list[dict[str, Any]]) -> list[float] | None:
+    """That of the other runs, if one has diverged and would flatten them. None leaves it to plotly."""
+    values = [y for trace in traces if not trace.get("meta", {}).get("has_diverged") for y in trace["y"]]
+    highest = max(y for trace in traces for y in trace["y"])
+    if not values or highest <= max(values) + (span := max(values) - min(values)) or not span:
+        return None
+    return [min(values) - 0.05 * span, max(values) + 0.25 * span]
 
 
 def _is_finite(value: Any) -> bool:

@@ -13,14 +13,19 @@ from trainloop.models.device_setup import full_shape
 
 class OptimizerSpec(ABC):
     name: str
-    state_names: tuple[str, ...]  # the tensors that it keeps for each parameter, in that parameter's shape
-    state_bytes: int  # what those take for one trained number
+    state_names: tuple[str, ...] = ()  # the tensors that it keeps in a parameter's shape, so that ranks can share them
+    saves_state_dict = False  # for state of any other kind, which every rank then holds whole
+    state_bytes: float  # for one trained number in the model's layers
+    state_bytes_outside_layers: float
 
     def __init__(self, settings: OptimizerSettings) -> None:
         self.settings = settings
 
     @abstractmethod
     def build(self, model: nn.Module) -> torch.optim.Optimizer: ...
+
+    def state_names_of(self, parameter: nn.Parameter) -> tuple[str, ...]:
+        return self.state_names
 
     def identity(self) -> dict[str, Any]:
         """What a resume must find unchanged."""

@@ -1,9 +1,16 @@
 """Picks the optimiser that the settings ask for."""
 
-from trainloop.config.groups import OptimizerSettings
+from trainloop.config.config import Config
 from trainloop.optim.adamw import AdamW
+from trainloop.optim.adamw_8bit import AdamW8bit
 from trainloop.optim.base import OptimizerSpec
+from trainloop.optim.given import GivenOptimizer
+from trainloop.optim.muon import Muon
+
+OPTIMIZERS: dict[str, type[OptimizerSpec]] = {"adamw": AdamW, "adamw_8bit": AdamW8bit, "muon": Muon}
 
 
-def choose_optimizer(settings: OptimizerSettings) -> OptimizerSpec:
-    return AdamW(settings)
+def choose_optimizer(config: Config) -> OptimizerSpec:
+    if function := config.objects.behind(config.optim.optimizer):
+        return GivenOptimizer(config.optim, function)
+    return OPTIMIZERS[config.optim.optimizer](config.optim)

@@ -13,6 +13,7 @@ from trainloop.config.own_settings import with_declared_defaults
 from trainloop.config.setting import flag, names_in
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.splits import load_data
+from trainloop.data.streams.streamed import load_streams
 from trainloop.errors import UsageError
 from trainloop.grading.settings import metric_name
 from trainloop.models.integrity import is_checkpoint
@@ -46,7 +47,11 @@ def prepare_task(config: Config, earlier_inputs: np.ndarray | None = None) -> tu
             logger.warning("%s has no effect unless the task reads it, as it has no trainloop.Sampler.", flag(name))
     split_seed = config.optim.seed if task.split_seed is None else task.split_seed
     strata = task.strata if isinstance(task, Stratified) else lambda part: None
-    data = load_data(config, encoder_of(task), task.encoding_key(), task.columns, split_seed, strata, earlier_inputs)
+    encoding = encoder_of(task), task.encoding_key(), task.columns
+    if config.data.streaming:
+        data: Data = load_streams(task.config, *encoding)
+    else:
+        data = load_data(config, *encoding, split_seed, strata, earlier_inputs)
     task = fitted_to_rows(task, data.train, data.tests, build_task)
     return task, task.arrange_data(data)
 

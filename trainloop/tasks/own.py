@@ -9,6 +9,7 @@ from trainloop.tasks.shared_settings import CompletionSettings, ReferenceSetting
 class OwnTaskSpec(TaskSpec):
     """Such a task may read any shared setting, so none is refused."""
 
+    streams = True
     groups = (
         PerplexitySettings,
         AnswerSettings,

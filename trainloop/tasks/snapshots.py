@@ -36,7 +36,19 @@ from trainloop.tasks.classes import build_unloaded
 logger = logging.getLogger(__name__)
 
 # They do not shape the weights, and may ask for a device, a file or rows that are not here.
-_LEFT_OUT = ("load_in_4bit", "best_metric", "metrics", "test_size", "train_weights", "train_ratios", "tf32")
+_LEFT_OUT = (
+    "load_in_4bit",
+    "best_metric",
+    "metrics",
+    "test_size",
+    "train_weights",
+    "train_ratios",
+    "tf32",
+    "streaming",
+    "optimizer",
+    "validation_size",
+    "start_from",
+)
 
 
 def describe_origin(task: Task, data: Data) -> dict[str, Any] | None:

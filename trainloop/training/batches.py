@@ -1,15 +1,20 @@
 """Where the loop gets each update from."""
 
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
 from trainloop.data.schedule import Schedule
+from trainloop.errors import UsageError
 from trainloop.tasks.base import Update
 from trainloop.training.inference import EngineInference
+
+
+class BadData(UsageError):
+    """All ranks raise it together, between two updates. So the run can be saved."""
 
 
 class BatchSource(Protocol):
@@ -22,6 +27,9 @@ class BatchSource(Protocol):
 
     def prepare(self, step: int) -> None:
         """Do now what `get` will need and no weight affects. It talks to no other rank."""
+
+    def position(self) -> dict[str, Any]:
+        """What a resume needs besides the step to go on after the last `get`, as JSON values."""
 
     def epoch(self, step: int) -> int: ...
 
@@ -53,7 +61,10 @@ class TableSource:
     def prepare(self, step: int) -> None:
         if step <= self.total_steps and self.task.trains_on_stored_rows:
             self._prepared = self._fetch(step)
-            self.batcher.prepare(self._prepared)
+            self.batcher.prepare(self._prepared.local_examples)
+
+    def position(self) -> dict[str, Any]:
+        return {}
 
     def epoch(self, step: int) -> int:
         return self.schedule.epoch(step)

@@ -22,18 +22,24 @@ class Interval:
 def paired_interval(
     metric: RowMetric, before: CountTable, after: CountTable, inputs: Sequence[int], differs: np.ndarray
 ) -> Interval:
-    """The middle 95% of the difference, when inputs are drawn with replacement, the same ones for both models.
+    """The middle 95% of the difference, when inputs are drawn with replacement, the same ones for both models."""
+    differences = resampled(metric, after, inputs) - resampled(metric, before, inputs)
+    low, high = map(float, np.percentile(differences, [2.5, 97.5]))
+    enough_differ = len(set(_groups(inputs)[differs])) >= FEWEST_DIFFERING
+    return Interval(low, high, enough_differ and (low > 0 or high < 0))
 
-    Rows with the same input are drawn together, since ten copies of a row say no more than one.
-    """
-    _, group_of_row = np.unique(np.array(inputs, dtype=np.uint64), return_inverse=True)
-    if not group_of_row.any():  # one prompt for all rows
-        group_of_row = np.arange(len(inputs))
-    generator, groups = np.random.default_rng(0), group_of_row.max() + 1
-    differences = []
+
+def resampled(metric: RowMetric, counts: CountTable, inputs: Sequence[int]) -> np.ndarray:
+    """The metric on each draw. The draws depend only on `inputs`."""
+    group_of_row, generator, values = _groups(inputs), np.random.default_rng(0), []
+    groups = group_of_row.max() + 1
     for _ in range(RESAMPLES):
         times_drawn = np.bincount(generator.integers(groups, size=groups), minlength=groups)[group_of_row]
-        differences.append(metric.of_sums(after.sums(times_drawn)) - metric.of_sums(before.sums(times_drawn)))
-    low, high = map(float, np.percentile(differences, [2.5, 97.5]))
-    enough_differ = len(set(group_of_row[differs])) >= FEWEST_DIFFERING
-    return Interval(low, high, enough_differ and (low > 0 or high < 0))
+        values.append(metric.of_sums(counts.sums(times_drawn)))
+    return np.array(values)
+
+
+def _groups(inputs: Sequence[int]) -> np.ndarray:
+    """Rows with the same input are drawn together, since ten copies of a row say no more than one."""
+    _, group_of_row = np.unique(np.array(inputs, dtype=np.uint64), return_inverse=True)
+    return group_of_row if group_of_row.any() else np.arange(len(inputs))  # all rows may have one prompt

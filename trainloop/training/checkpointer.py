@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainloop import __version__
 from trainloop.checkpoint.atomic import aside, explaining_write_errors, let_others_read, publishing
@@ -19,8 +20,9 @@ from trainloop.checkpoint.format import Manifest, read_manifest, write_manifest
 from trainloop.checkpoint.parameters import open_for, trained_parameters
 from trainloop.checkpoint.retention import Retention
 from trainloop.checkpoint.state import TrainState
+from trainloop.checkpoint.state_dicts import as_piece, put_together, take_apart
 from trainloop.checkpoint.tensors import Piece, TensorReader, write_pieces
-from trainloop.errors import TrainingError, UsageError
+from trainloop.errors import Diverged, TrainingError, UsageError
 from trainloop.export.card import model_card
 from trainloop.models.device_setup import full_shape
 from trainloop.models.memory.budget import Budget
@@ -33,8 +35,8 @@ from trainloop.training.stopping import Interrupted
 logger = logging.getLogger(__name__)
 
 
-def _not_finite(key: str) -> TrainingError:
-    return TrainingError(
+def _not_finite(key: str) -> Diverged:
+    return Diverged(
         f"The weight {key} is no longer finite, so nothing more is saved or exported. Earlier checkpoints are "
         "whole. Go on from the last with --resume, --allow-changes and a lower --lr, or another --mx."
     )
@@ -97,7 +99,7 @@ class Checkpointer:
             "timed": timed,
             "state": state.to_json(),
             "task": self.task.checkpoint_state(),
-            "optimizer": {"name": optimizer.name, "state": list(optimizer.state_names)},
+            "optimizer": {"name": optimizer.name, "state": list(optimizer.state_names)} | self._state_dict([]),
             "loss_scale": self.engine.loss_scale(),
             "layout": self._layout(),
             "budgets": self.world.gather_lists([vars(self.batcher.budget)]),
@@ -162,10 +164,10 @@ class Checkpointer:
     def _pieces(self) -> Iterator[Piece]:
         """What this rank saves."""
         engine, parameters = self.engine, trained_parameters(self.task)
-        kinds = ["weight", *engine.optimizer_spec.state_names]
         saves_own_shards = engine.shards_state and self.folder_is_shared
         writers = {} if saves_own_shards else _deal_out(parameters, self.world.size if self.folder_is_shared else 1)
         for key, parameter in parameters.items():
+            kinds = ["weight", *engine.optimizer_spec.state_names_of(parameter)]
             if saves_own_shards:
                 span = engine.span(parameter)
                 tensors = {kind: engine.read_span(parameter, kind) for kind in kinds if span}
@@ -178,30 +180,44 @@ class Checkpointer:
                 raise _not_finite(key)
             yield Piece(key, span, {kind: tensor.cpu() for kind, tensor in tensors.items()})
 
+        whole: list[Tensor] = []
+        self._state_dict(whole)
+        if self.world.is_main:
+            yield from starmap(as_piece, enumerate(whole))
+
+    def _state_dict(self, tensors: list[Tensor]) -> dict[str, Any]:
+        if not self.engine.optimizer_spec.saves_state_dict:
+            return {}
+        return {"state_dict": take_apart(self.engine.optimizer.state_dict(), tensors)}
+
     def has_budget_in(self, manifest: Manifest | None) -> bool:
         """On the same layout a resume makes the same cuts, or the last bits would differ."""
         return manifest is not None and manifest["layout"] == self._layout()
 
-    def restore_weights(self, manifest: Manifest, state: TrainState) -> None:
+    def restore_weights(self, manifest: Manifest, folder: Path) -> None:
         if self.has_budget_in(manifest):
             self.batcher.budget = Budget(**manifest["budgets"][self.world.rank])
-        self._restore(state.step, ["weight"])
+        self._restore(folder, lambda _: ["weight"])
 
-    def restore_optimizer(self, manifest: Manifest, state: TrainState) -> None:
+    def restore_optimizer(self, manifest: Manifest, folder: Path, state: TrainState) -> None:
         if (saved := manifest["optimizer"]["name"]) != self.engine.optimizer_spec.name:
             raise UsageError(f"The checkpoint holds the state of another optimiser, {saved}. Resume with that one.")
-        self._restore(state.step, manifest["optimizer"]["state"])
-        self.engine.set_step_count(state.step - state.skipped_updates)
+        if stored := manifest["optimizer"].get("state_dict"):
+            self.engine.optimizer.load_state_dict(put_together(stored, folder, list(manifest["files"])))
+        else:
+            self._restore(folder, self.engine.optimizer_spec.state_names_of)
+            self.engine.set_step_count(state.step - state.skipped_updates)
         if manifest["loss_scale"]:
             self.engine.set_loss_scale(manifest["loss_scale"])
-        self.saved_step = state.step
+        if folder == self.folder.checkpoints[state.step]:
+            self.saved_step = state.step
 
     @torch.no_grad()
-    def _restore(self, step: int, kinds: Sequence[str]) -> None:
-        saved = self._open(step)
+    def _restore(self, folder: Path, kinds_of: Callable[[nn.Parameter], Sequence[str]]) -> None:
+        saved = open_for(self.task, folder)
         for key, parameter in trained_parameters(self.task).items():
             if span := self.engine.span(parameter):
-                for kind in kinds:
+                for kind in kinds_of(parameter):
                     self.engine.write_span(parameter, kind, saved.read(kind, key, span))
         self.world.wait_for_everyone()  # reading may take one rank longer than a collective waits
 

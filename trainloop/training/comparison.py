@@ -13,8 +13,8 @@ from trainloop.training.evaluation import Evaluation
 
 ROUNDING = 1e-5
 
-_LOSS = RowMetric("eval_loss", lambda answer: None, higher_is_better=False)
-_PERPLEXITY = RowMetric("perplexity", _LOSS.count, lambda sums: perplexity_of(ratio(sums)), higher_is_better=False)
+LOSS = RowMetric("eval_loss", lambda answer: None, higher_is_better=False)
+PERPLEXITY = RowMetric("perplexity", LOSS.count, lambda sums: perplexity_of(ratio(sums)), higher_is_better=False)
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Scored:
         answers = self.evaluation.answers.get(set_name, [])
         if of_answers := {answer.row: answer.counts[metric] for answer in answers if metric in answer.counts}:
             return of_answers
-        is_loss = metric in (_LOSS.name, _PERPLEXITY.name)
+        is_loss = metric in (LOSS.name, PERPLEXITY.name)
         by_row: dict[int, Counts] = {}
         for loss in self.evaluation.losses.get(set_name, []):
             total, units = (loss.total, loss.units) if is_loss else loss.ratios.get(metric, (0, 0))
@@ -47,7 +47,7 @@ class Scored:
         if not by_row:
             return {}
         # A task may weigh its rows in some way of its own.
-        from_rows = (_PERPLEXITY if metric == _PERPLEXITY.name else _LOSS).over(by_row.values())
+        from_rows = (PERPLEXITY if metric == PERPLEXITY.name else LOSS).over(by_row.values())
         return by_row if np.isclose(from_rows, self.numbers(set_name)[metric], rtol=1e-3) else {}
 
     def labels(self, set_name: str, rows: set[int]) -> set[tuple[int, int]]:
@@ -83,10 +83,10 @@ def compare_on(set_name: str, base: Scored, runs: dict[str, Scored], guesses: Se
     `guesses` answer without reading the rows. A run is better only if it also beats each of them.
     """
     models = [base, *runs.values()]
-    known = {metric.name: metric for metric in [*models[-1].row_metrics, _PERPLEXITY, _LOSS]}
+    known = {metric.name: metric for metric in [*models[-1].row_metrics, PERPLEXITY, LOSS]}
     names = [name for name in base.numbers(set_name) if all(name in model.numbers(set_name) for model in models)]
-    if _PERPLEXITY.name in names and _LOSS.name in names:  # the two say the same
-        names.remove(_LOSS.name)
+    if PERPLEXITY.name in names and LOSS.name in names:  # the two say the same
+        names.remove(LOSS.name)
     lines = []
     for name in dict.fromkeys([*(name for name in known if name in names), *names]):
         rows = set.intersection(*(set(model.counts(set_name, name)) for model in models))
@@ -136,7 +136,7 @@ class _Pairing:
         value = self.metric.over(after)
         change = value - self.metric.over(before)
         labels = [model.labels(self.set_name, self.rows) for model in (base, run)]
-        if self.metric in (_LOSS, _PERPLEXITY) and all(labels) and labels[0] != labels[1]:
+        if self.metric in (LOSS, PERPLEXITY) and all(labels) and labels[0] != labels[1]:
             return Difference(value, change, "not comparable, as the two score other tokens")
 
         gains = np.array([self._gain(old, new) for old, new in zip(before, after, strict=True)])
@@ -156,5 +156,5 @@ class _Pairing:
     def _gain(self, old: Counts, new: Counts) -> float:
         if np.array_equal(old, new):  # type: ignore[arg-type]
             return 0.0
-        of_row = ratio if self.metric is _PERPLEXITY else self.metric.of_sums  # by loss, or the hardest rows would lead
+        of_row = ratio if self.metric is PERPLEXITY else self.metric.of_sums  # by loss, or the hardest rows would lead
         return self._sign * (of_row(dense(new)) - of_row(dense(old)))

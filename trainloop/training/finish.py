@@ -45,7 +45,7 @@ def finish(trainer: Trainer, data: Data, status: str, outputs: Outputs | None, l
     if status in FINISHED:
         guide = task if isinstance(task, ExplainsItsExport) else task.trained_model()
         logger.info("%s", guide.how_to_load(trainer.checkpointer.folder.model))
-    else:
+    elif status == "interrupted":
         logger.info("To go on from step %d, run the same command with --resume (and no --overwrite).", summary["steps"])
     return summary
 

@@ -13,11 +13,11 @@ import torch
 
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
-from trainloop.errors import TrainingError
+from trainloop.errors import Diverged
 from trainloop.monitor.timers import PhaseTimer
 from trainloop.parallel.engines.base import Engine
 from trainloop.tasks.base import Task, Update
-from trainloop.training.batches import BatchSource
+from trainloop.training.batches import BadData, BatchSource
 from trainloop.training.checkpointer import Checkpointer
 from trainloop.training.evaluation import Evaluator
 from trainloop.training.event_log import EventLog
@@ -56,6 +56,9 @@ class Trainer:
             while state.step < self.batches.total_steps and not self.should_stop_early():
                 if self.votes.leave:
                     raise Interrupted
+                if state.step >= self.stopping.pause_at:  # a sweep compares its trials here
+                    self.save()
+                    return "paused"
                 self.train_step(state.step + 1)
                 self.raise_if_diverged()
                 self.evaluate_and_save()
@@ -63,6 +66,10 @@ class Trainer:
             if state.step > 0:
                 self.save()
             return "interrupted"
+        except BadData:
+            if state.step > 0:
+                self.save()
+            raise
         return "early_stopped" if self.should_stop_early() else "completed"
 
     def train_step(self, step: int) -> None:
@@ -87,6 +94,7 @@ class Trainer:
         # Only here does the host wait, for the device and for the other ranks.
         sums, grad_norm = self.votes.all_gather(totals.sums | {"model_flops": totals.flops}, self.engine.grad_norm)
         self.state.count_update(was_applied=math.isfinite(grad_norm))
+        self.state.position = self.batches.position()
         self.log.step(update, sums, grad_norm, lr, started)
         if self.stopping.any_rank_has_callbacks:  # they have only now seen the step
             self.votes.all_gather()
@@ -170,7 +178,7 @@ class Trainer:
         """A short run must not pass as finished either, having learned nothing."""
         skipped = self.state.skipped_in_a_row
         if skipped >= min(self.config.optim.max_skipped_updates, self.batches.total_steps):
-            raise TrainingError(
+            raise Diverged(
                 f"{skipped} updates in a row had a gradient that is not finite. Lower --lr, try another "
                 "--mx, or look at the rows that metrics.jsonl lists for them."
             )

@@ -53,7 +53,7 @@ class MicroBatcher:
         self.longest_row = longest_row
         self.dummy = dummy
         self.prepared: list[MicroBatch] = []
-        self._prepared_for: tuple[Update | None, Budget | None] = None, None
+        self._prepared_for: tuple[list[Example] | None, Budget | None] = None, None
         self._running: list[Example] = []
         if self.world.sequence_group:
             self._check_that_rows_can_be_split()
@@ -71,17 +71,17 @@ class MicroBatcher:
         """This rank's part of `rows`."""
         return examples.fetch(divide_among_ranks(rows, examples.tokens, self.world.num_replicas)[self.world.replica])
 
-    def prepare(self, update: Update) -> None:
-        """Cut and collate it ahead of time."""
-        self._prepared_for = update, replace(self.budget)
-        self.prepared = self.cut(update.local_examples, self.max_rows)
+    def prepare(self, examples: list[Example]) -> None:
+        """Cut and collate an update's ahead of time."""
+        self._prepared_for = examples, replace(self.budget)
+        self.prepared = self.cut(examples, self.max_rows)
         for micro_batch in self.prepared:
             micro_batch.collated = self.task.collate(micro_batch.examples)
 
     def split_update(self, update: Update, most_prepared: int | None = None) -> list[MicroBatch]:
         """The prepared ones, if they still hold and the ranks have counted theirs. Otherwise the ranks may talk."""
-        prepared_update, prepared_budget = self._prepared_for
-        if update is prepared_update and self.budget == prepared_budget:
+        prepared_examples, prepared_budget = self._prepared_for
+        if update.local_examples is prepared_examples and self.budget == prepared_budget:
             return self._with_dummies(self.prepared, most_prepared)
         return self.split(update.local_examples, self.max_rows)
 

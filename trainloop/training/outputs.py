@@ -19,6 +19,7 @@ from trainloop.monitor.trackers import Trackers
 logger = logging.getLogger(__name__)
 
 REPORT_SHARE = 0.02  # of the run's time, at most
+SECONDS_BETWEEN_REPORTS = 15  # at least, but for one after an evaluation
 
 
 class Outputs:
@@ -26,13 +27,15 @@ class Outputs:
         first_step = state.step
         self.folder = folder
         self.metrics = MetricsFile(folder.metrics)
-        self._next_report = 0.0
+        self.total_steps = total_steps
+        self._next_report = self._last_report = 0.0
         self.trackers = Trackers(config, folder.path, first_step, state.tracker_runs)
         self.displays: list[Any] = [Progress(first_step, total_steps)]
         self.profiler = None
         if config.run.profile:
             self.profiler = Profiler(folder.path / "profile.json", first_step, total_steps)
             self.displays.append(self.profiler)
+        self._write_report()
 
     def __call__(self, event: Event) -> None:
         with explaining_write_errors(self.folder.metrics):
@@ -42,7 +45,8 @@ class Outputs:
             for display in self.displays:
                 display(event)
         ends_evaluation = event["event"] == "samples"
-        if ends_evaluation and time.monotonic() > self._next_report:
+        is_stale = event["event"] == "step" and time.monotonic() > self._last_report + SECONDS_BETWEEN_REPORTS
+        if (ends_evaluation or is_stale) and time.monotonic() > self._next_report:
             self._write_report()
 
     def finish(self, summary: dict[str, Any]) -> dict[str, Any]:
@@ -70,7 +74,9 @@ class Outputs:
         """It reads all events so far, so it is rewritten more rarely as the run grows."""
         started = time.monotonic()
         try:
-            write_file(self.folder.path / "report.html", render_runs([read_run(self.folder.path)]))
+            run = replace(read_run(self.folder.path), total_steps=self.total_steps)
+            write_file(self.folder.path / "report.html", render_runs([run]))
         except Exception as error:  # `trainloop report` can make it again, so it is not worth a run
             logger.warning("report.html is not up to date: %s", describe(error))
+        self._last_report = started
         self._next_report = started + (time.monotonic() - started) / REPORT_SHARE

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from pathlib import Path
 
 from trainloop.checkpoint.format import Manifest
 from trainloop.tasks.base import Update
@@ -10,13 +11,14 @@ from trainloop.training.loop import Trainer
 logger = logging.getLogger(__name__)
 
 
-def restore(trainer: Trainer, manifest: Manifest) -> None:
-    trainer.checkpointer.restore_weights(manifest, trainer.state)
+def restore(trainer: Trainer, manifest: Manifest, folder: Path) -> None:
+    trainer.checkpointer.restore_weights(manifest, folder)
     task, task_state = trainer.task, copy.deepcopy(trainer.task.checkpoint_state())
-    _create_optimizer_state(trainer)
+    if not trainer.engine.optimizer_spec.saves_state_dict:
+        _create_optimizer_state(trainer)
     if task.checkpoint_state() != task_state:  # its hooks have counted that step
         task.restore_state(task_state, max(0, trainer.batches.total_steps - trainer.state.step))
-    trainer.checkpointer.restore_optimizer(manifest, trainer.state)
+    trainer.checkpointer.restore_optimizer(manifest, folder, trainer.state)
     logger.info("Resuming after step %d.", trainer.state.step)
 
 

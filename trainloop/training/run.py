@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
@@ -9,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainloop.checkpoint.compatibility import check_identity, check_settings
@@ -23,6 +25,7 @@ from trainloop.data.dataset import Data
 from trainloop.data.held_out import HELD_OUT, held_out_lines, holds_out_whole_rows
 from trainloop.data.schedule import Schedule
 from trainloop.data.seen import TRAINING_INPUTS, stored_inputs, training_inputs
+from trainloop.data.streams.streamed import StreamedData
 from trainloop.errors import TrainingError, UsageError, describe
 from trainloop.models.fast.compiling import restoring_the_compiler
 from trainloop.models.flops import peak_flops
@@ -45,7 +48,8 @@ from trainloop.parallel.world import World, join_world
 from trainloop.tasks.base import Grader, Task
 from trainloop.tasks.find import find_grader, prefers_higher, prepare_task
 from trainloop.tasks.snapshots import describe_origin
-from trainloop.training.batches import TableSource
+from trainloop.training.batches import BatchSource, TableSource
+from trainloop.training.branch import Parent
 from trainloop.training.checkpointer import Checkpointer
 from trainloop.training.compile_choice import should_compile
 from trainloop.training.evaluation import Evaluator
@@ -59,6 +63,7 @@ from trainloop.training.outputs import Outputs
 from trainloop.training.resume import restore
 from trainloop.training.shared_folder import is_shared, newest_whole_checkpoint
 from trainloop.training.stopping import Callbacks, Stopping, evaluation_ends_run
+from trainloop.training.stream_source import StreamSource
 from trainloop.training.votes import Votes
 
 logger = logging.getLogger(__name__)
@@ -69,6 +74,8 @@ class Run:
 
     world: World
     data: Data
+    pause_share = 1.0  # of its length, after which it pauses
+    parent: Parent | None = None  # of a branch that has no checkpoint of its own yet
 
     def __init__(self, config: Config, started: float, sinks: Sequence[Sink] = (), run_id: str | None = None) -> None:
         """`sinks` get every event, on every rank. `run_id` comes from a supervisor that restarts failed ranks."""
@@ -85,6 +92,8 @@ class Run:
 
     def execute(self) -> dict[str, Any]:
         """Returns the content of summary.json."""
+        if self.requested.optim.find_lr:
+            raise UsageError("--lr auto starts its own trials. Use `trainloop finetune` or trainloop.train for it.")
         position, hardware = find_position(), self.requested.hardware
         configure_logging(is_main=position is None or position.rank == 0)
         launch = read_launch_settings(hardware)
@@ -102,12 +111,15 @@ class Run:
                 if trainer is None:
                     return self._report_finished()
                 loop_started = time.perf_counter()
-                status = trainer.train()
+                status = self.train(trainer)
                 return finish(trainer, self.data, status, self.outputs, time.perf_counter() - loop_started)
             except BaseException as error:
                 if self.run_id or self.world.size == 1:  # or `failing_together` does, once it knows the first error
                     self._record_failure(error)
                 raise
+
+    def train(self, trainer: Trainer) -> str:
+        return trainer.train()
 
     def _set_up(self, launch: Surroundings) -> Trainer | None:
         """None if the folder holds this very run, finished."""
@@ -115,6 +127,10 @@ class Run:
         manifest, finished_at = self._inspect_folder()
         if manifest is None and finished_at is not None:
             return None
+        if manifest is None and self.requested.run.start_from:
+            self.parent = Parent(self.requested)
+            manifest = self.parent.manifest
+        parent = self.parent
 
         surroundings = replace(
             launch,
@@ -130,7 +146,8 @@ class Run:
 
         earlier_inputs = None
         if manifest:  # --allow-changes may bring other rows
-            (earlier_inputs,) = world.gather_lists([stored_inputs(self.folder.path)] if world.is_main else [])
+            earlier = parent.folder if parent else self.folder.path
+            (earlier_inputs,) = world.gather_lists([stored_inputs(earlier)] if world.is_main else [])
         with world.main_first():
             task, data = prepare_task(config, earlier_inputs)
             grader = find_grader(task, data.tests, config.settings()["metrics"])
@@ -138,7 +155,9 @@ class Run:
         config = _complete(task, grader, schedule, is_new=manifest is None)
         self.data = data
         state = TrainState(settled=not config.run.eval_at_start)
-        if manifest:
+        if parent:
+            state = parent.first_state(config, data, schedule.total_steps)
+        elif manifest:
             check_settings(config, manifest, schedule.total_steps, data.fingerprints())
             state = TrainState(**manifest["state"])
             is_at_end = state.step >= schedule.total_steps or evaluation_ends_run(config, task, state)
@@ -169,9 +188,9 @@ class Run:
         if world.any(not keeps_budget) and not world.any(not can_measure_here):  # devices may differ in memory
             measure_budget(trainer)
         if manifest:
-            restore(trainer, manifest)
+            restore(trainer, manifest, parent.checkpoint if parent else self.folder.checkpoints[state.step])
         _check_best_metric(trainer)
-        self._take_over_folder(trainer, is_resumed=manifest is not None)
+        self._take_over_folder(trainer, manifest is not None and parent is None, earlier_inputs)
         return trainer
 
     def _inspect_folder(self) -> tuple[Manifest | None, int | None]:
@@ -210,7 +229,9 @@ class Run:
             "identity": task.identity() | engine.identity(),
             "origin": describe_origin(task, data),
         }
-        if manifest:
+        if self.parent:
+            self.parent.check_identity(description["identity"])
+        elif manifest:
             check_identity(config, manifest, description["identity"])
         if config.objects.given():
             _check_ranks_agree(world, data.fingerprints() | task.identity())
@@ -231,9 +252,12 @@ class Run:
             signal=StopSignal(),
             stop_file=self.folder.stop_file,
             deadline=self.started + config.run.max_seconds,
+            pause_at=math.ceil(self.pause_share * schedule.total_steps),
         )
         inference = EngineInference(task, engine, batcher, timer, stopping)
-        batches = TableSource(data.train, schedule, inference)
+        batches: BatchSource = TableSource(data.train, schedule, inference)
+        if isinstance(data, StreamedData):
+            batches = StreamSource(data, schedule.total_steps, inference, state.position)
         checkpointer = Checkpointer(self.folder, task, engine, batcher, description, self.folder_is_shared)
         recorder = recorder_class(state.totals, peak_flops(world.device) * world.size)
         return Trainer(
@@ -252,13 +276,14 @@ class Run:
             log=EventLog(recorder, task, batches, timer),
         )
 
-    def _take_over_folder(self, trainer: Trainer, is_resumed: bool) -> None:
+    def _take_over_folder(self, trainer: Trainer, is_resumed: bool, earlier_inputs: np.ndarray | None) -> None:
         """Until now, a failure has left the folder as it was. From now on, a signal means "save and stop"."""
         config, state = trainer.config, trainer.state
         self.cleanup.enter_context(handling(trainer.stopping.signal))
         resumed_state = state if is_resumed else None
-        files = partial(_further_files, trainer, self.data, is_resumed)
-        self.world.on_main(lambda: self.folder.start(config, resumed_state, self.run_id, files()))
+        files = partial(_further_files, trainer, self.data, earlier_inputs)
+        inherited = self.parent.events(state) if self.parent and self.world.is_main else []
+        self.world.on_main(lambda: self.folder.start(config, resumed_state, self.run_id, files(), inherited))
         _announce(trainer)
         if self.world.is_main:
             outputs = Outputs(config, self.folder, state, trainer.batches.total_steps)
@@ -311,17 +336,16 @@ def _check_best_metric(trainer: Trainer) -> None:
         trainer.stopping.check_metric_names(result.metrics)
 
 
-def _further_files(trainer: Trainer, data: Data, is_resumed: bool) -> dict[str, bytes]:
+def _further_files(trainer: Trainer, data: Data, earlier_inputs: np.ndarray | None) -> dict[str, bytes]:
     """What the output folder keeps beside the usual, by name."""
     files: dict[str, bytes] = {}
     for name, content in trainer.engine.files().items():
         files[name] = (to_json(content, indent=2) + "\n").encode()
-    if not trainer.task.records_measurements():
+    if not trainer.task.records_measurements() or isinstance(data, StreamedData):
         return files
     if trainer.config.data.test_size and holds_out_whole_rows(data):
         files[HELD_OUT] = "".join(held_out_lines(data)).encode(errors="replace")
-    earlier = stored_inputs(trainer.checkpointer.folder.path) if is_resumed else None
-    inputs = training_inputs(data.train.parts, earlier)
+    inputs = training_inputs(data.train.parts, earlier_inputs)
     files[TRAINING_INPUTS] = inputs.astype("<u8").tobytes()
     return files
 

@@ -45,6 +45,7 @@ class Stopping:
     signal: StopSignal
     stop_file: Path
     deadline: float  # on the monotonic clock
+    pause_at: int  # the update after which the run only saves
 
     def wants_to_leave(self) -> bool:
         """This rank's own view."""

@@ -20,7 +20,7 @@ def read_parquet(path: Path) -> Iterator[Record]:
             if group.total_byte_size > 4 * MAX_ROW_CHARACTERS * max(group.num_rows, 1):  # before anything is unpacked
                 raise too_long(path, first_row)
             first_row += group.num_rows
-        yield from read_columnar(path, _rows_of(file.iter_batches(ROWS_AT_A_TIME)))
+        yield from read_columnar(path, rows_of(file.iter_batches(ROWS_AT_A_TIME)))
 
 
 def read_arrow(path: Path) -> Iterator[Record]:
@@ -31,7 +31,7 @@ def read_arrow(path: Path) -> Iterator[Record]:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pa.ipc.open_stream(file)
-        yield from read_columnar(path, _rows_of(batches))
+        yield from read_columnar(path, rows_of(batches))
 
 
 def stored_features(path: Path, kind: str) -> datasets.Features:
@@ -55,7 +55,7 @@ def rows_as_stored(rows: datasets.Dataset) -> Iterable[dict[str, Any]]:
     return (row for table in rows.with_format("arrow").iter(ROWS_AT_A_TIME) for row in table.to_pylist())
 
 
-def _rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
+def rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
     for batch in batches:
         batch.validate(full=True)  # or damaged offsets would point outside the file
         for start in range(0, len(batch), ROWS_AT_A_TIME):

@@ -9,6 +9,7 @@ from typing import Any
 import datasets
 import pandas as pd
 
+from trainloop.config.objects import is_an_iterable_dataset
 from trainloop.data.io.columnar import count_characters, read_columnar, rows_as_stored
 from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, too_long
 from trainloop.data.io.folders import Listing
@@ -22,7 +23,8 @@ class InMemoryReader(Reader):
     def __init__(self, name: str, rows: Any, known_columns: Collection[str]) -> None:
         if isinstance(rows, datasets.DatasetDict):
             raise UsageError(f"{name}= holds the splits {', '.join(map(str, rows))}. Choose one, as in data['train'].")
-        if not isinstance(rows, Sequence | datasets.Dataset | pd.DataFrame):
+        self.is_iterable = is_an_iterable_dataset(rows)
+        if not (self.is_iterable or isinstance(rows, Sequence | datasets.Dataset | pd.DataFrame)):
             raise UsageError(
                 f"{name}= is a {type(rows).__name__}. Give a list of dicts, a datasets.Dataset or a pandas DataFrame."
             )
@@ -43,9 +45,9 @@ class InMemoryReader(Reader):
     def _features(self, path: Path) -> datasets.Features:
         return self.rows.features if isinstance(self.rows, datasets.Dataset) else datasets.Features()
 
-    def _read(self, path: Path) -> Iterator[Record]:
+    def read(self, path: Path) -> Iterator[Record]:
         if isinstance(self.rows, datasets.Dataset):
-            return read_columnar(path, map(_plain, rows_as_stored(self.rows)))
+            return read_columnar(path, map(plain, rows_as_stored(self.rows)))
         if isinstance(self.rows, pd.DataFrame):
             return read_columnar(path, self._frame_rows())
         return self._list_rows(path)
@@ -56,7 +58,7 @@ class InMemoryReader(Reader):
             raise UsageError(f"{self.spec}= has two columns named {repeated[0]!r}. Rename one.")
         for cells in self.rows.itertuples(index=False, name=None):
             # pandas writes an empty cell as NaN, NA or NaT.
-            values = [None if pd.isna(cell) is True else _plain(cell) for cell in cells]
+            values = [None if pd.isna(cell) is True else plain(cell) for cell in cells]
             yield dict(zip(columns, values, strict=True))
 
     def _list_rows(self, path: Path) -> Iterator[Record]:
@@ -64,18 +66,18 @@ class InMemoryReader(Reader):
             if not isinstance(item, Mapping):
                 yield Record(number, BadRow(f"it is a {type(item).__name__}. Write each row as a dict."))
                 continue
-            row = _plain(item)
+            row = plain(item)
             if count_characters(row) > MAX_ROW_CHARACTERS:
                 raise too_long(path, number)
             yield Record(number, row)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A copy in the types that a JSON file would give."""
     if isinstance(value, Mapping):
-        return {str(name): _plain(item) for name, item in value.items()}
+        return {str(name): plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if hasattr(value, "tolist"):  # arrays, tensors and their scalars
-        return _plain(value.tolist())
+        return plain(value.tolist())
     return value

@@ -68,7 +68,7 @@ def _check_nesting(value: Any) -> None:
     raise BadRow(_TOO_DEEP)
 
 
-def _as_row(text: str) -> dict[str, Any] | BadRow:
+def as_row(text: str) -> dict[str, Any] | BadRow:
     try:
         row = parse_json(text)
     except BadRow as error:
@@ -79,7 +79,7 @@ def _as_row(text: str) -> dict[str, Any] | BadRow:
 def _read_json_lines(path: Path) -> Iterator[Record]:
     for number, line in enumerate(read_lines(path), 1):
         if line := line.strip():
-            yield Record(number, _as_row(line))
+            yield Record(number, as_row(line))
 
 
 def _read_values(path: Path) -> Iterator[Record]:
@@ -92,7 +92,7 @@ def _read_values(path: Path) -> Iterator[Record]:
             window.take(1)
         else:
             line = window.line
-            yield Record(line, _as_row(window.take_value()))
+            yield Record(line, as_row(window.take_value()))
     if in_array:
         raise window.never_closed()
 

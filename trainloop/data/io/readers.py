@@ -85,8 +85,8 @@ class Reader:
             refuse_lfs_pointers(path)
             try:
                 declared = self.declared_classes(path)
-                for record in self._read(path):
-                    yield index, with_class_names(self._with_plain_names(record), declared)
+                for record in self.read(path):
+                    yield index, with_class_names(self.with_plain_names(record), declared)
             except (OSError, UnicodeError, pa.ArrowException) as error:
                 raise damaged(path, error) from None
 
@@ -102,7 +102,7 @@ class Reader:
         kind = KINDS.get(suffix_of(path))
         return stored_features(path, kind) if kind in ("parquet", "arrow") else datasets.Features()
 
-    def _read(self, path: Path) -> Iterator[Record]:
+    def read(self, path: Path) -> Iterator[Record]:
         if self.on_hub:
             return read_columnar(path, rows_as_stored(self._hub_rows))
         kind, remark = KINDS.get(suffix_of(path)), partial(self._remark, path)
@@ -134,7 +134,7 @@ class Reader:
     def describe_remarks(self) -> list[str]:
         return [f"In {self.files[file].name}, {remark}." for file, remark in self.remarks]
 
-    def _with_plain_names(self, record: Record) -> Record:
+    def with_plain_names(self, record: Record) -> Record:
         if isinstance(record.row, BadRow) or all(name in self.known_columns for name in record.row):
             return record
         names = [name if isinstance(name, RenamedColumn) else column_in_file(name) for name in record.row]
@@ -146,10 +146,13 @@ class Reader:
 
     @cached_property
     def _hub_rows(self) -> datasets.Dataset:
+        return self.load_from_hub(streaming=False)
+
+    def load_from_hub(self, streaming: bool) -> Any:
         location, _, split = self.spec.removeprefix(HUB_PREFIX).partition("@")
         name, _, subset = location.partition(":")
         try:
-            return datasets.load_dataset(name, subset or None, split=split or self.split)
+            return datasets.load_dataset(name, subset or None, split=split or self.split, streaming=streaming)
         except Exception as error:
             raise UsageError(
                 f"{self.spec} is neither a file here nor a data set that can be loaded from the hub: {error}\n"

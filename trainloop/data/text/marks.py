@@ -13,11 +13,11 @@ _MARKS = {"masked": False, "mask": False} | dict.fromkeys(
     ("train", "training", "trainable", "weight", "loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"),
     True,
 )
-_VERDICTS = ("label", "kto_tag")  # marks only if they are true or false; they may also hold a class or a rating
+VERDICTS = ("label", "kto_tag")  # marks only if they are true or false; they may also hold a class or a rating
 _DETAILS = ("train_detail", "training_detail", "train_details")
 
 
-def _as_switch(value: Any) -> bool | None:
+def as_switch(value: Any) -> bool | None:
     """A table has every cell as text."""
     if isinstance(value, str):
         return {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}.get(
@@ -32,13 +32,13 @@ def _is_verdict(value: Any) -> bool:
 
 def drop_if_unwanted(row: Row, has_answer: bool = True, other_uses: Collection[str] = ()) -> None:
     """`other_uses` are the columns that hold the row's text. A value that is no mark leaves its column unused."""
-    for name in (*_MARKS, *_VERDICTS):
+    for name in (*_MARKS, *VERDICTS):
         value = dict.get(row, name)  # without counting as a use
-        if name in other_uses or _as_switch(value) is None:
+        if name in other_uses or as_switch(value) is None:
             continue
-        if name in _VERDICTS and not (has_answer and _is_verdict(value)):
+        if name in VERDICTS and not (has_answer and _is_verdict(value)):
             continue
-        if _as_switch(row[name]) != _MARKS.get(name, True):
+        if as_switch(row[name]) != _MARKS.get(name, True):
             raise DropRow(
                 f"the column {name!r} marks it as not to be learned; rename a column that means something else"
             )
@@ -47,11 +47,11 @@ def drop_if_unwanted(row: Row, has_answer: bool = True, other_uses: Collection[s
 def take_message_marks(item: dict[str, Any]) -> bool:
     """Removes them from the message, and returns whether it is to be learned."""
     wanted = True
-    for name in (*_MARKS, *_VERDICTS):
+    for name in (*_MARKS, *VERDICTS):
         value = item.get(name)
-        if value is None or (name in _VERDICTS and _as_switch(value) is None):
+        if value is None or (name in VERDICTS and as_switch(value) is None):
             continue
-        switch = _as_switch(item.pop(name))
+        switch = as_switch(item.pop(name))
         if switch is None:
             raise BadRow(f"{name} is {value!r}, and a message has no weight. Write true or false, or 1 or 0.")
         wanted = wanted and switch == _MARKS.get(name, True)
@@ -80,7 +80,7 @@ def _from_offsets(details: Any, name: str, length: int) -> list[Span]:
     """As Axolotl writes them, with the last character included."""
 
     def is_valid(detail: Any) -> bool:
-        if not isinstance(detail, dict) or _as_switch(detail.get("train")) is None:
+        if not isinstance(detail, dict) or as_switch(detail.get("train")) is None:
             return False
         first, last = detail.get("begin_offset"), detail.get("end_offset")
         return isinstance(first, int) and isinstance(last, int) and 0 <= first <= last and first < length
@@ -89,5 +89,5 @@ def _from_offsets(details: Any, name: str, length: int) -> list[Span]:
         raise BadRow(
             f'{name} must look like [{{"begin_offset": 0, "end_offset": 4, "train": false}}], within the content.'
         )
-    wanted = [detail for detail in details if _as_switch(detail["train"])]
+    wanted = [detail for detail in details if as_switch(detail["train"])]
     return [(detail["begin_offset"], min(detail["end_offset"] + 1, length)) for detail in wanted]

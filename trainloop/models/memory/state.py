@@ -105,7 +105,9 @@ def engine_state(weights: Weights, setup: DeviceSetup) -> State:
 def _state_by_engine(weights: Weights, setup: DeviceSetup) -> State:
     sharding, ranks = setup.sharding, setup.world_size
     trained, frozen, width = weights.trained, weights.frozen_bytes, setup.compute_dtype.itemsize
-    kept = 4 + setup.optimizer_bytes  # an fp32 weight and its state
+    outside = weights.outside_layers.trained / max(trained, 1)
+    state = (1 - outside) * setup.optimizer_bytes + outside * setup.optimizer_bytes_outside_layers
+    kept = 4 + state  # an fp32 weight and its state
     if sharding.kind == "none":  # DDP's gradients stay in its buckets
         if ranks == 1:
             return State(frozen + kept * trained, 4 * trained, 0, 0)

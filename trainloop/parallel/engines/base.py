@@ -36,7 +36,7 @@ class Engine:
 
     def __init__(self, config: Config, world: World, total_steps: int, hidden_size: int) -> None:
         self.optim = config.optim
-        self.optimizer_spec = choose_optimizer(config.optim)
+        self.optimizer_spec = choose_optimizer(config)
         self.hardware = config.hardware
         self.world = world
         self.device = world.device
@@ -50,6 +50,7 @@ class Engine:
             sequence_group=world.sequence_group,
             deterministic=self.hardware.deterministic,
             optimizer_bytes=self.optimizer_spec.state_bytes,
+            optimizer_bytes_outside_layers=self.optimizer_spec.state_bytes_outside_layers,
         )
 
     @contextmanager
@@ -191,6 +192,7 @@ class Engine:
             warmup_steps=self.optim.warmup_length(self.total_steps),
             lr_scheduler=self.optim.lr_scheduler,
             min_lr=self.optim.min_lr,
+            decay_ratio=self.optim.decay_ratio,
         )
 
     def step(self, lr: float) -> None:
@@ -223,7 +225,7 @@ class Engine:
 
     def _set_learning_rate(self, lr: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get("share_of_lr", 1)
 
     # State. `kind` is "weight", or one of the optimiser's `state_names`.
 

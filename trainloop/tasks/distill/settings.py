@@ -34,6 +34,7 @@ class DistillationSettings:
 
 class DistillationSpec(TaskSpec):
     class_path = "trainloop.tasks.distill.task:Distillation"
+    streams = True
     groups = (DistillationSettings, SamplingSettings, CompletionSettings, PerplexitySettings, AnswerSettings)
     refuses = ("sequence_parallel",)
 

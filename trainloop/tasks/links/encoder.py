@@ -23,35 +23,41 @@ from trainloop.models.memory.rehearsal import Rehearsal
 from trainloop.models.pretrained import PretrainedModel
 from trainloop.tasks.links import ranking
 from trainloop.tasks.links.modules import Modules, read_modules
-from trainloop.tasks.links.settings import LinkSettings
+from trainloop.tasks.links.settings import EncoderSettings
 
-DEFAULT_CTX_LEN = 32
 LONGEST_DEFAULT = 2**20  # a tokenizer without a limit gives 1e30
 
 
 class TextEncoder(PretrainedModel):
-    def __init__(self, config: Config, default_lora_dropout: float) -> None:
+    def __init__(
+        self, config: Config, default_lora_dropout: float, defaults: Modules, uses_prompts: bool = False
+    ) -> None:
+        """`defaults` are for a plain transformers model."""
         source = open_source(config, transformers.AutoModel)
         if source.config.is_encoder_decoder:
             raise UsageError(f"{source.name} has an encoder and a decoder. Use a model that is one or the other.")
-        settings, own = config.own(LinkSettings), own_modules(source, config.model.init_adapter)
+        settings, own = config.own(EncoderSettings), own_modules(source, config.model.init_adapter)
+        if own and own.has_default_prompt and not uses_prompts:
+            own.unsupported = own.unsupported or "a prompt before every text"
         if own and own.unsupported and settings.pooling == "auto":
             raise UsageError(
                 f"{source.name} has {own.unsupported}, which trainloop cannot train. To train its transformer alone, "
                 "whose embeddings will be others, choose a --pooling."
             )
-        pooling = _choose_pooling(settings.pooling, own, source.skeleton())
+        pooling = _choose_pooling(settings.pooling, own, source.skeleton(), defaults.pooling)
         similarity: str = settings.similarity
         if similarity == "auto":
-            similarity = own.similarity if own else "dot"
+            similarity = (own or defaults).similarity
         config = config.replace(pooling=pooling, similarity=similarity)
         if config.model.lora and config.model.lora_config is None and not config.model.init_adapter:
             config = config.replace(lora_config=_default_lora(source.config.model_type, default_lora_dropout))
-        default_ctx_len = (own.max_length or source.tokenizer().model_max_length) if own else DEFAULT_CTX_LEN
-        super().__init__(config, source, default_ctx_len=min(default_ctx_len, LONGEST_DEFAULT))
+        default_ctx_len = (own.max_length or source.tokenizer().model_max_length) if own else defaults.max_length
+        super().__init__(config, source, default_ctx_len=min(default_ctx_len or 1, LONGEST_DEFAULT))
         self.pooling = pooling
         normalises = own is not None and own.normalises and similarity == "cosine"
         self.modules_to_write = Modules(pooling, similarity, self.ctx_len, normalises)
+        if own and uses_prompts:
+            self.modules_to_write.prompts = own.prompts
 
     def tokenise(self, text: str) -> Tokens:
         check_characters(text)
@@ -100,12 +106,12 @@ def _default_lora(model_type: str, dropout: float) -> dict[str, Any]:
     return {"r": 8, "lora_alpha": 16, "lora_dropout": dropout, "target_modules": targets}
 
 
-def _choose_pooling(requested: str, own: Modules | None, skeleton: Any) -> str:
+def _choose_pooling(requested: str, own: Modules | None, skeleton: Any, of_encoders: str) -> str:
     is_causal = is_decoder(skeleton)
     if requested == "auto" and own:
         return own.pooling
     if requested == "auto":
-        return "last" if is_causal else "cls"
+        return "last" if is_causal else of_encoders
     if requested == "cls" and is_causal:
         raise UsageError("In a decoder the first token sees no other, so --pooling cls ignores the text. Use last.")
     return requested

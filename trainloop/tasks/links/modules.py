@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ class Modules:
     max_length: int | None  # None leaves it to the tokenizer
     normalises: bool = False
     unsupported: str = ""  # what else it does to a text or an embedding
+    prompts: dict[str, str] = field(default_factory=dict)  # for a "query" and for a "document"
+    has_default_prompt: bool = False
 
 
 def read_modules(find_file: Callable[[str], Path | None]) -> Modules | None:
@@ -33,7 +35,8 @@ def read_modules(find_file: Callable[[str], Path | None]) -> Modules | None:
 
     with reading(listing, "Copy or download it again."):
         paths = {module["type"].rpartition(".")[2]: module["path"] for module in json.loads(listing.read_bytes())}
-    pooling = _pooling_in(settings_in(f"{paths.get('Pooling', '1_Pooling')}/config.json"))
+    of_pooling = settings_in(f"{paths.get('Pooling', '1_Pooling')}/config.json")
+    pooling = _pooling_in(of_pooling)
     of_text, of_model = settings_in("sentence_bert_config.json"), settings_in("config_sentence_transformers.json")
     normalises = "Normalize" in paths
     similarity = "cosine" if normalises else of_model.get("similarity_fn_name") or "cosine"
@@ -44,13 +47,25 @@ def read_modules(find_file: Callable[[str], Path | None]) -> Modules | None:
     if similarity not in ("cosine", "dot"):
         unsupported.append(f"{similarity} similarity")
         similarity = "cosine"
-    if (of_model.get("prompts") or {}).get(of_model.get("default_prompt_name")):
-        unsupported.append("a prompt before every text")
+    named = of_model.get("prompts") or {}
+    default = named.get(of_model.get("default_prompt_name")) or ""
+    of_documents = next((named[name] for name in ("document", "passage", "corpus") if named.get(name)), default)
+    prompts = {"query": named.get("query") or default, "document": of_documents}
+    if any(prompts.values()) and of_pooling.get("include_prompt") is False:
+        unsupported.append("pooling that leaves out the prompt")
     if "message" in of_text.get("modality_config", {}):
         unsupported.append("a chat template around every text")
     if of_text.get("do_lower_case"):
         unsupported.append("lower-casing outside its tokenizer")
-    return Modules(pooling, similarity, of_text.get("max_seq_length"), normalises, " and ".join(unsupported))
+    return Modules(
+        pooling,
+        similarity,
+        of_text.get("max_seq_length"),
+        normalises,
+        " and ".join(unsupported),
+        prompts,
+        bool(default),
+    )
 
 
 def _pooling_in(settings: dict[str, Any]) -> str:
@@ -72,7 +87,8 @@ def write_modules(folder: Path, width: int, modules: Modules) -> None:
             for index, (path, kind) in enumerate(kinds)
         ],
         "sentence_bert_config.json": {"max_seq_length": modules.max_length, "do_lower_case": False},
-        "config_sentence_transformers.json": {"similarity_fn_name": modules.similarity},
+        "config_sentence_transformers.json": {"similarity_fn_name": modules.similarity}
+        | ({"prompts": modules.prompts} if any(modules.prompts.values()) else {}),
         "1_Pooling/config.json": {"word_embedding_dimension": width}
         | {f"pooling_mode_{mode}": name == modules.pooling for name, mode in _POOLING_MODES.items()},
     }

@@ -80,7 +80,7 @@ class PrivateLinkPrediction(LinkPrediction):
         torch.manual_seed(self.random.integers(2**63, size=1)[0])
         embeddings = self.encoder.embed(batch["ids"], batch["mask"])
         with torch.autocast(embeddings.device.type, enabled=False):
-            return {"loss": ranking.tuple_loss(embeddings, self.settings.similarity)}
+            return {"loss": ranking.tuple_loss(embeddings, self.similarity)}
 
     def after_backward(self) -> None:
         self.gradient.take_row()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -27,13 +28,19 @@ def similarities(queries: Tensor, keys: Tensor, similarity: str) -> Tensor:
     return queries @ keys.mT
 
 
-def masked_scores(embeddings: Tensor, nodes: Tensor, similarity: str) -> Tensor:
-    """Every query against every key, from (edges, 2, width) and the texts' identities, (edges, 2).
+def masked_scores(embeddings: Tensor, nodes: list[list[int]], similarity: str) -> Tensor:
+    """Every query against every key, and then against every hard negative.
 
-    Another row's key is no negative if it is the row's own key or query again; it gets minus infinity.
+    `nodes` identifies each row's query, key and negatives, and `embeddings` has a line for each of those in turn.
+    Any other text that is the row's own key or query again is no negative; it gets minus infinity.
     """
-    scores = similarities(embeddings[:, 0], embeddings[:, 1], similarity)
-    duplicates = (nodes[:, :, None] == nodes[:, 1]).any(1).fill_diagonal_(False)
+    starts = [0, *accumulate(map(len, nodes))]
+    negatives = [place for start, stop in pairwise(starts) for place in range(start + 2, stop)]
+    queries, keys = starts[:-1], [start + 1 for start in starts[:-1]] + negatives
+    flat = torch.tensor([node for of_row in nodes for node in of_row])
+    own = torch.tensor([of_row[:2] for of_row in nodes])
+    duplicates = (own[:, :, None] == flat[keys]).any(1).fill_diagonal_(False)
+    scores = similarities(embeddings[queries], embeddings[keys], similarity)
     return scores.masked_fill(duplicates.to(scores.device), -torch.inf)
 
 
@@ -52,14 +59,15 @@ def ranks(scores: Tensor) -> Tensor:
     return (~(scores < scores.diagonal()[:, None])).sum(1)
 
 
-def _mean_of(name: str, of_rank: Callable[[int], float]) -> RowMetric:
+def mean_of(name: str, of_rank: Callable[[int], float]) -> RowMetric:
     return RowMetric(name, lambda answer: (of_rank(answer.details["rank"]), 1))
 
 
+EVAL_LOSS = RowMetric("eval_loss", lambda answer: (answer.details["loss"], 1), higher_is_better=False)
 METRICS = (
-    _mean_of("mrr", lambda rank: 1 / rank),
-    _mean_of("p_at_1", lambda rank: rank == 1),
-    _mean_of("ndcg_at_10", lambda rank: (rank <= 10) / math.log2(rank + 1)),
-    _mean_of("ndcg_at_100", lambda rank: (rank <= 100) / math.log2(rank + 1)),
-    RowMetric("eval_loss", lambda answer: (answer.details["loss"], 1), higher_is_better=False),
+    mean_of("mrr", lambda rank: 1 / rank),
+    mean_of("p_at_1", lambda rank: rank == 1),
+    mean_of("ndcg_at_10", lambda rank: (rank <= 10) / math.log2(rank + 1)),
+    mean_of("ndcg_at_100", lambda rank: (rank <= 100) / math.log2(rank + 1)),
+    EVAL_LOSS,
 )

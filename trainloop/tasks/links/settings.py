@@ -13,18 +13,25 @@ from trainloop.tasks.shared_settings import DropoutSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class LinkSettings:
-    """--task link-prediction"""
+class EncoderSettings:
+    """--task embedding and --task link-prediction"""
 
     pooling: Literal["auto", "cls", "last", "mean"] = setting(
         "auto",
-        "How tokens become one vector. auto is a sentence-transformers model's own, or else cls for an encoder "
-        "and last for a decoder.",
+        "How tokens become one vector. auto is a sentence-transformers model's own, or else the task's default.",
         shapes_run=True,
     )
     similarity: Literal["auto", "dot", "cosine"] = setting(
-        "auto", "The score of two vectors. auto is a sentence-transformers model's own, or else dot.", shapes_run=True
+        "auto",
+        "The score of two vectors. auto is a sentence-transformers model's own, or else the task's default.",
+        shapes_run=True,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinkSettings:
+    """--task link-prediction"""
+
     pool_size: int = setting(
         256, "Test edges whose keys are ranked against each other.", minimum=2, shapes_run=True, defines_score=True
     )
@@ -65,7 +72,7 @@ _NOT_IN_PRIVATE = {
 
 class LinkPredictionSpec(TaskSpec):
     class_path = "trainloop.tasks.links.task:LinkPrediction"
-    groups = (LinkSettings, PrivacySettings, DropoutSettings)
+    groups = (EncoderSettings, LinkSettings, PrivacySettings, DropoutSettings)
     training_only = (PrivacySettings,)
     refuses = (
         *ROW_FORMAT_SETTINGS,

@@ -36,6 +36,7 @@ class ImageSettings:
 
 class LanguageModellingSpec(TaskSpec):
     class_path = "trainloop.tasks.lm.task:LanguageModelling"
+    streams = True
     groups = (PerplexitySettings, AnswerSettings, ImageSettings)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainloop.config.config import Config
 from trainloop.config.stored import run_settings
-from trainloop.data.dataset import Data, Examples
+from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.example import Example, sequences_of
 from trainloop.data.images.folder import ImageFolder
 from trainloop.data.images.in_chats import with_images
@@ -23,9 +23,11 @@ from trainloop.data.text.formats import (
     take_first_reference,
 )
 from trainloop.data.text.long_rows import LongRows
+from trainloop.data.text.marks import VERDICTS, as_switch
 from trainloop.data.text.messages import Conversation
-from trainloop.data.text.prompts import as_messages, named_columns
+from trainloop.data.text.prompts import as_messages, has_value, named_columns
 from trainloop.data.text.replies import describe_message
+from trainloop.data.text.token_ids import has_token_ids, read_token_ids
 from trainloop.data.text.tool_use import check_tool_use
 from trainloop.errors import BadRow, DropRow, UsageError
 from trainloop.export.exported import Export
@@ -45,7 +47,8 @@ class LanguageModelling(CausalTask):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config, open_language_model(config))
-        self.columns = (*COLUMNS, *named_columns(config.data))
+        self.columns = (*COLUMNS, "input_ids", *named_columns(config.data))
+        self.columns_of_text = (*COLUMNS, *named_columns(config.data))
         self.long_rows = LongRows(config.data.long_rows, self.ctx_len, config.data.split_prompts)
         folder = config.settings()["image_folder"]
         self.image_folder = ImageFolder(folder) if folder else None
@@ -67,6 +70,8 @@ class LanguageModelling(CausalTask):
         return {"image_folder": folder} if folder and Path(folder).is_dir() else {}
 
     def encode(self, row: Row) -> Example | list[Example]:
+        if has_token_ids(row, self.columns_of_text):
+            return self._encode_token_ids(row)
         has_several_answers = self._takes_lists and take_first_reference(row, self.config.data)
         row_format, content = self._recognise(row)
         if isinstance(content, Conversation):
@@ -82,6 +87,13 @@ class LanguageModelling(CausalTask):
         for example in examples:
             example.format = row_format
         return examples if len(examples) > 1 else examples[0]
+
+    def _encode_token_ids(self, row: Row) -> list[Example]:
+        tokens = read_token_ids(row, self.language_model.embedding_rows)
+        examples = self.long_rows.fit_text(tokens, [], has_prompt=tokens.last_answer_start() is not None)
+        for example in examples:
+            example.format = "token ids"
+        return examples
 
     def _recognise(self, row: Row) -> tuple[str, Completion | Conversation]:
         """Only for a model that sees can text name an image, or a place for one."""
@@ -130,6 +142,8 @@ class LanguageModelling(CausalTask):
     def arrange_data(self, data: Data) -> Data:
         if self.config.settings()["train_tower"] and not any(part.statistics.images for part in data.train.parts):
             raise UsageError("--train-tower needs images, and no training row has one. Drop it.")
+        for part in [] if self.config.data.ignore_labels else data.train.parts:
+            _refuse_labels_of_0_and_1(part)
         return data
 
     def grader(self, tests: dict[str, Examples]) -> Grader | None:
@@ -153,6 +167,8 @@ class LanguageModelling(CausalTask):
         return cross_entropy_metrics(sums, units)
 
     def read_question(self, row: Row) -> Question | None:
+        if has_token_ids(row, self.columns_of_text):
+            return super().read_question(row)
         others = take_first_reference(row, self.config.data)
         _, content = self._recognise(row)
         question = self._read_question(content)
@@ -189,3 +205,15 @@ class LanguageModelling(CausalTask):
             prompt = "\n".join(f"{message['role']}: {describe_message(message)}" for message in shown)
         ids = self.chat.encode_prompt(context).as_prompt()
         return Question(ids, prompt.replace(MARK, "[image] "), content.messages[turn]["content"])
+
+
+def _refuse_labels_of_0_and_1(part: Part) -> None:
+    """They may mark bad answers, or be classes. True and false are never classes, and are followed."""
+    has_answers = any(name not in ("text", "token ids") for name in part.statistics.formats)
+    for name in part.statistics.unused.keys() & VERDICTS if has_answers else ():
+        values = {as_switch(row[name]) for *_, row in part.read_again() if has_value(row, name)}
+        if False in values and None not in values:
+            raise UsageError(
+                f"{part.name} has a column {name!r} of 0 and 1. If 0 marks a bad answer, learn from both kinds with "
+                f"--task kto, or rename the column to 'train' to drop those rows. To keep all, add --ignore-labels."
+            )

@@ -1,6 +1,7 @@
 """What the two preference objectives share: a row is a prompt with several answers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from trainloop.data.dataset import Data
@@ -23,6 +24,14 @@ def encode_reply(chat: Chat, conversation: Conversation) -> Tokens:
     if others:
         raise BadRow("the chat template rewrites earlier turns of this answer. Keep one assistant turn in it.")
     return sequence
+
+
+def with_its_tail(chat: Chat, conversation: Conversation) -> Tokens:
+    """What the template writes after the last end token, mostly a newline, is scored too, as TRL scores it."""
+    tokens = encode_reply(chat, conversation)
+    _, found, tail = chat.render(conversation).rpartition(chat.end_of_turn)
+    ids = chat.tokenizer.encode(tail, add_special_tokens=False) if found and not tail.strip() else []
+    return replace(tokens, ids=tokens.ids + ids, scored=tokens.scored + [True] * len(ids))
 
 
 def encode_answers(

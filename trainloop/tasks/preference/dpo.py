@@ -1,24 +1,23 @@
-"""Direct preference optimisation, with the sigmoid loss (Rafailov et al., 2023)."""
+"""Direct preference optimisation, with the sigmoid loss (Rafailov et al., 2023) or IPO's (Azar et al., 2023)."""
 
 from dataclasses import replace
 
+import torch
 from torch.nn.functional import logsigmoid
 
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data
-from trainloop.data.example import Example, Tokens
+from trainloop.data.example import Example
 from trainloop.data.io.files import Row
-from trainloop.data.text.chat import Chat
-from trainloop.data.text.messages import Conversation
 from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.tasks.base import Sums
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.preference import pairs
-from trainloop.tasks.preference.answers import encode_answers, encode_reply, has_chats
+from trainloop.tasks.preference.answers import encode_answers, has_chats, with_its_tail
 from trainloop.tasks.preference.pairs import SPLIT_SEED
 from trainloop.tasks.reference import ReferenceModel
-from trainloop.tasks.shared_settings import ReferenceSettings
+from trainloop.tasks.shared_settings import LossSettings, ReferenceSettings
 
 
 class DirectPreference(CausalTask):
@@ -32,7 +31,7 @@ class DirectPreference(CausalTask):
         self.reference = ReferenceModel(self.language_model)
 
     def encode(self, row: Row) -> Example:
-        return pairs.noting_if_alike(encode_answers(self.language_model, row, pairs.answers_in(row), _with_its_tail))
+        return pairs.noting_if_alike(encode_answers(self.language_model, row, pairs.answers_in(row), with_its_tail))
 
     def uses_chat(self, data: Data) -> bool:
         return has_chats(data)
@@ -42,18 +41,14 @@ class DirectPreference(CausalTask):
         scores = self.score(batch)
         rewards = self.beta * scores.per_sequence(scores.logprobs - reference_logprobs)
         chosen, rejected = rewards.view(-1, 2).T
-        return pairs.sums(-logsigmoid(chosen - rejected), chosen, rejected, self.training)
+        losses = -logsigmoid(chosen - rejected)
+        if self.config.own(LossSettings).loss_type == "ipo":
+            per_token = rewards / self.beta / scores.per_sequence(torch.ones_like(reference_logprobs))
+            losses = (per_token[::2] - per_token[1::2] - 0.5 / self.beta) ** 2
+        return pairs.sums(losses, chosen, rejected, self.training)
 
     def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
         return pairs.with_evaluation_names({name: total / units for name, total in sums.items()})
 
     def sample(self, example: Example) -> dict[str, str] | None:
         return super().sample(replace(example, sequences=example.sequences[:1]))
-
-
-def _with_its_tail(chat: Chat, conversation: Conversation) -> Tokens:
-    """What the template writes after the last end token, mostly a newline, is scored too, as TRL scores it."""
-    tokens = encode_reply(chat, conversation)
-    _, found, tail = chat.render(conversation).rpartition(chat.end_of_turn)
-    ids = chat.tokenizer.encode(tail, add_special_tokens=False) if found and not tail.strip() else []
-    return replace(tokens, ids=tokens.ids + ids, scored=tokens.scored + [True] * len(ids))

@@ -9,7 +9,7 @@ from trainloop.config.task_spec import Settings, TaskSpec
 from trainloop.errors import UsageError
 from trainloop.grading.settings import AnswerSettings, implied_metrics
 from trainloop.tasks.lm.settings import ANSWER_SETTINGS
-from trainloop.tasks.shared_settings import CompletionSettings, DropoutSettings, ReferenceSettings
+from trainloop.tasks.shared_settings import CompletionSettings, DropoutSettings, LossSettings, ReferenceSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,15 +42,49 @@ class GroupedPreferenceSpec(TaskSpec):
 
 class DirectPreferenceSpec(TaskSpec):
     class_path = "trainloop.tasks.preference.dpo:DirectPreference"
-    groups = (ReferenceSettings, PreferenceSettings, DropoutSettings, CompletionSettings, AnswerSettings)
+    streams = True
+    groups = (ReferenceSettings, PreferenceSettings, DropoutSettings, CompletionSettings, AnswerSettings, LossSettings)
     refuses = (*ANSWER_SETTINGS, "drop_flat_groups")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"kl_beta": 0.1} | implied_metrics(given)
 
     def check(self, config: Settings) -> None:
+        config.own(LossSettings).check("sigmoid", "ipo")
         if not config.own(ReferenceSettings).kl_beta:
             raise UsageError("With --kl-beta 0, DPO's loss is a constant. Give a number above 0, such as 0.1.")
+
+    def ignores(self, config: Settings) -> list[str]:
+        return [*super().ignores(config), "text_rows"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KtoSettings:
+    """--task kto"""
+
+    desirable_weight: float | None = setting(
+        None,
+        "Of a good answer. Default: so that both classes weigh the same.",
+        minimum=1e-9,
+        shapes_run=True,
+        defines_score=True,
+    )
+    undesirable_weight: float | None = setting(
+        None, "Of a bad answer.", minimum=1e-9, shapes_run=True, defines_score=True
+    )
+
+
+class KtoSpec(TaskSpec):
+    class_path = "trainloop.tasks.preference.kto:Kto"
+    groups = (ReferenceSettings, PreferenceSettings, KtoSettings, DropoutSettings, CompletionSettings)
+    refuses = (*(name for name in ANSWER_SETTINGS if name != "completion_field"), "drop_flat_groups")
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"kl_beta": 0.1}
+
+    def check(self, config: Settings) -> None:
+        if not config.own(ReferenceSettings).kl_beta:
+            raise UsageError("With --kl-beta 0, KTO's loss is a constant. Give a number above 0, such as 0.1.")
 
     def ignores(self, config: Settings) -> list[str]:
         return [*super().ignores(config), "text_rows"]

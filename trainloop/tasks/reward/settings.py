@@ -11,6 +11,7 @@ from trainloop.tasks.shared_settings import CompletionSettings, DropoutSettings
 
 class RewardSpec(TaskSpec):
     class_path = "trainloop.tasks.reward.task:RewardModelling"
+    streams = True
     groups = (PreferenceSettings, DropoutSettings, CompletionSettings)
     refuses = (*ANSWER_SETTINGS, "drop_flat_groups", "sequence_parallel", "num_samples")
 

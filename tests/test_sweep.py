@@ -1,0 +1,180 @@
+"""--start-from, `trainloop sweep` and --lr auto."""
+
+import json
+import re
+
+import pytest
+import torch
+import yaml
+
+import trainloop
+from tests import tiny
+from tests.faults import injected
+from tests.runs import LORA, Output, assert_same_run
+from tests.tasks.rows import set_up
+from trainloop import UsageError
+from trainloop.models.loading import Source
+from trainloop.monitor.report import read_run, render_report, render_runs
+from trainloop.training.loop import Trainer
+
+LONG = {"max_steps": 8, "save_steps": 2, "lora_config": LORA, "lr_scheduler": "wsd", "decay_ratio": 0.25}
+
+
+def files_in(folder):
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+
+def test_a_branch_goes_on_bit_for_bit_or_with_other_settings_and_leaves_its_parent_alone(runs, command, tmp_path):
+    parent = runs.train("parent", **LONG)
+    before, start = files_in(parent.path), ["finetune", "--start-from", parent.path / "checkpoints" / "step-000004"]
+    command(*start, "--output-dir", tmp_path / "same")
+    assert_same_run(runs["same"], parent, tolerance=0)
+    assert runs["same"].checkpoints == [6, 8]
+
+    with injected("stop", [5]):
+        command(*start, "--output-dir", tmp_path / "short", "--max-steps", 6, status=75)
+    command("finetune", "--config", tmp_path / "short" / "config.yaml", "--resume")
+    assert_same_run(runs["short"], runs.baseline(**LONG | {"max_steps": 6}), tolerance=0)  # wsd was flat until there
+
+    other = ["--output-dir", tmp_path / "other"]
+    for flags, message in [
+        (["--lora-alpha", 3, *other], "keeps what trains"),
+        (["--optimizer", "muon", *other], "keeps what trains"),
+        (["--max-steps", 4, *other], "Raise --max-steps"),
+        (["--output-dir", parent.path, "--overwrite"], "never writes"),
+        ([], "Missing --output-dir"),
+    ]:
+        assert message in command(*start, *flags, status=2)
+    assert "step-000008" in command("finetune", *runs.flags(start_from=parent.path), status=2)
+    assert files_in(parent.path) == before
+
+
+@pytest.fixture
+def learnable(runs):
+    """Each answer is the same, so a higher rate is better, up to one that diverges."""
+    rows = [
+        {"prompt": f"{row['prompt']} {index}", "completion": " the cat sat"} for index, row in enumerate(tiny.rows(60))
+    ]
+    runs.common |= {"train_path": runs.file("train.jsonl", rows[:40]), "test_path": runs.file("test.jsonl", rows[40:])}
+    runs.common |= {"lora_config": LORA, "max_steps": 8, "lr": None}
+    return runs
+
+
+def sweep_flags(runs, *more):
+    return ["sweep", *runs.flags("sweep"), "--vary", "lr=1e-5,0.02,0.02001,1e30", *more]
+
+
+def assert_found_the_plain_run(runs, result):
+    statuses = [(trial["status"], trial["steps"]) for trial in result["trials"]]
+    assert statuses[0] == ("stopped", 2) and statuses[3][0] == "diverged" and ("completed", 8) in statuses
+    best = Output(runs.folder / "sweep" / "best")
+    rate = yaml.safe_load((best.path / "config.yaml").read_text())["lr"]
+    assert_same_run(best, runs.baseline(lr=rate), tolerance=0)
+    assert str(best.path.resolve()) == result["best"]
+    assert min(trial["score"] or 1e9 for trial in result["trials"]) == best.summary["perplexity"]
+
+
+def test_a_sweep_stops_losers_repeats_no_update_and_loads_the_base_once(learnable, command, monkeypatch):
+    steps, loads, train_step, weights = [], [], Trainer.train_step, Source.weights
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Trainer,
+            "train_step",
+            lambda self, step: steps.append((self.config.optim.lr, step)) or train_step(self, step),
+        )
+        patch.setattr(Source, "weights", lambda *given, **options: loads.append(1) or weights(*given, **options))
+        result = json.loads(command(*sweep_flags(learnable, "--json")))
+    assert len(set(steps)) == len(steps) == sum(trial["steps"] for trial in result["trials"]) and len(loads) == 1
+    assert_found_the_plain_run(learnable, result)
+
+    table = command(*sweep_flags(learnable, "--resume"))
+    assert re.search(r"lr=1e-05 +stopped +2 +\S+ +\+\S+ \(\+\S+ to \+", table) and "optimistic" in table
+    assert json.loads(
+        command("evaluate", learnable.folder / "sweep" / "best", "--test-path", learnable.common["test_path"])
+    )
+    assert "Add --resume" in command(*sweep_flags(learnable), status=2)
+    assert "max_steps changed" in command(*sweep_flags(learnable, "--resume", "--max-steps", 9), status=2)
+
+
+@pytest.mark.parametrize("fault", ["stop", "crash"])
+def test_an_interrupted_sweep_goes_on(learnable, command, fault, monkeypatch):
+    with monkeypatch.context() as patch, injected("stop", [3] if fault == "stop" else []):
+        if fault == "crash":  # between a trial's last score and its export
+            patch.setattr("trainloop.training.finish._export", lambda *_: 1 / 0)
+        assert trainloop.cli.main(list(map(str, sweep_flags(learnable)))) != 0
+    assert_found_the_plain_run(learnable, json.loads(command(*sweep_flags(learnable, "--json", "--resume"))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--num-devices", 2], ["--ray-address", "local"]], ids=["processes", "ray"])
+def test_trials_run_side_by_side(learnable, flags):
+    from tests.runs import command
+
+    output = command("trainloop", *sweep_flags(learnable, *flags))
+    assert "The best is lr=0.02" in output
+    result = command("trainloop", *sweep_flags(learnable, "--json", "--resume"))
+    assert_found_the_plain_run(learnable, json.JSONDecoder().raw_decode(result)[0])
+
+
+def test_ties_and_edges_are_said_and_mistakes_are_refused(runs, command):
+    set_up(runs, "classification", max_steps=2, lr=None)
+    table = command("sweep", *runs.flags(), "--vary", "learning_rate=1e-9,2e-9")
+    assert "cannot tell it apart" in table and "edge of the grid" in table
+    for vary, message in [
+        ("ctx_len=8,16", "cannot vary"),
+        ("lr=a", "--lr"),
+        ("lr", "needs a name"),
+        ("lr=1,1", "twice"),
+    ]:
+        assert message in command("sweep", *runs.flags("other"), "--vary", vary, status=2)
+    private = {"task": "link-prediction", "private": True, "epsilon": 1, "corpus_path": "a", "batch_size_per_device": 4}
+    for settings in ({"lr": "auto"}, {"start_from": "/a/b/c"}):
+        with pytest.raises(UsageError, match="--private"):
+            runs.train("private", **private | settings)
+
+
+def test_lr_auto_widens_its_grid_never_sees_the_test_rows_and_is_then_a_plain_run(learnable, monkeypatch, capsys):
+    tested, evaluate = [], Trainer.evaluate
+
+    def noting(trainer):
+        tested.append({path.name for each in trainer.evaluator.tests.values() for path in each.parts[0].files})
+        evaluate(trainer)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "evaluate", noting)
+        run = learnable.train(lr="auto")
+    rate = yaml.safe_load((run.path / "config.yaml").read_text())["lr"]
+    assert rate > 3 * 2e-4 and tested == [{"train.jsonl"}] * 6 + [{"test.jsonl"}]
+    assert "at the edge" in capsys.readouterr().err
+    torch.testing.assert_close(run.weights, learnable.baseline(lr=rate).weights, atol=0, rtol=0)
+    assert learnable.train(lr="auto", resume=True, max_steps=9).summary["steps"] == 9
+
+
+def test_lr_auto_takes_rows_as_objects(learnable):
+    rows = [json.loads(line) for line in open(learnable.common["train_path"])]  # noqa: PTH123, SIM115
+    settings = learnable.settings(train_path=None, test_path=None, lr="auto", max_steps=2, test_size=0.2)
+    assert trainloop.train(train_data=rows, **settings)["status"] == "completed"
+
+
+@pytest.mark.no_shortcuts
+def test_the_report_is_there_from_the_start_and_refreshes_until_the_end(runs, monkeypatch):
+    monkeypatch.setattr("trainloop.training.outputs.SECONDS_BETWEEN_REPORTS", 0)
+    monkeypatch.setattr("trainloop.training.outputs.REPORT_SHARE", 1e9)
+    pages, page = [], runs.folder / "run" / "report.html"
+    trainloop.train(**runs.settings(), callbacks=[lambda event: pages.append(page.read_text()[:9000])])
+    assert (
+        'http-equiv="refresh"' in pages[0] and re.search(r"running, 0:00:\d\d left", pages[0]) and "1 of 3" in pages[0]
+    )
+    assert 'http-equiv="refresh"' not in page.read_text()[:9000]
+
+
+def test_several_runs_show_what_differs_and_one_that_diverged_flattens_no_other(runs):
+    good, bad = runs.baseline(max_steps=8), runs.baseline(max_steps=8, lr=30.0)
+    page = render_report([good.path, bad.path])
+    assert '<td class="differs">30.0</td>' in page.partition("</table>")[0]
+    loss = json.JSONDecoder().raw_decode(page.rpartition("const charts = ")[2])[0][0]
+    assert loss["range"][1] < 8 < max(bad.column("train_loss_batch"))
+
+    run = read_run(good.path)
+    run.events.append({"event": "samples", "step": 8, "generations": [{"prompt": "<b>" + "a" * 400}]})
+    assert "<details><summary>…</summary>&lt;b&gt;aaa" in render_runs([run])

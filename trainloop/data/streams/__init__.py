@@ -1,0 +1,1 @@
+"""Training rows that are read and tokenised as the run goes."""

@@ -1,0 +1,110 @@
+"""The data of a run with --streaming. The first rows of each stream stand for it in the checks and the memory plan."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from trainloop.config.config import Config
+from trainloop.data.cache import why_unusable
+from trainloop.data.dataset import (
+    Data,
+    Examples,
+    Part,
+    example_of,
+    load_part,
+    log_findings,
+    name_test_sets,
+    open_reader,
+    with_prompt_template,
+)
+from trainloop.data.encoding import Encode, Statistics, encode_chunk
+from trainloop.data.example import Example
+from trainloop.data.findings import collect_findings
+from trainloop.data.seen import choose_test_rows, training_inputs
+from trainloop.data.streams.shards import fingerprint
+from trainloop.data.streams.stream import Stream, StreamRow
+from trainloop.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+ROWS_SAMPLED = 200
+
+
+@dataclass
+class Encoded:
+    examples: list[Example] = field(default_factory=list)
+    faults: list[tuple[Stream, StreamRow, str]] = field(default_factory=list)
+    statistics: Statistics = field(default_factory=Statistics)
+    test_rows: int = 0  # left out
+
+
+@dataclass
+class StreamedData(Data):
+    streams: list[Stream]
+    encode: Encode
+    test_inputs: set[int]
+
+    def encode_rows(self, rows: list[tuple[int, Stream, StreamRow]]) -> Encoded:
+        """Each comes with its number in the run."""
+        encoded = Encoded()
+        for number, stream, row in rows:
+            batch, statistics = _encode(stream, [(number, row)], self.encode)
+            encoded.statistics.add(statistics)
+            encoded.faults += [(stream, row, fault) for *_, fault in statistics.bad_rows]
+            records = batch.to_pylist()
+            if any(map(self._is_a_test_row, records)):
+                encoded.test_rows += 1
+            else:
+                encoded.examples += [example_of(record, stream.source(row)) for record in records]
+        return encoded
+
+    def _is_a_test_row(self, record: dict[str, Any]) -> bool:
+        whole_input_inverted = record["inputs"][-1] ^ (2**64 - 1)
+        return not self.test_inputs.isdisjoint([record["hash"], *record["inputs"], whole_input_inverted])
+
+
+def load_streams(config: Config, encode: Encode, key: dict[str, Any], columns: Collection[str]) -> StreamedData:
+    settings = config.data
+    tests = [load_part(spec, "test", config, encode, key, columns) for spec in settings.test_path or []]
+    for part in tests:  # a streamed row that is also a test row is left out of training instead
+        choose_test_rows(part, np.zeros(len(part.positions), dtype=bool), settings)
+    test_inputs = set(training_inputs(tests).tolist()) if tests and not settings.keep_seen_test_rows else set()
+
+    encode, streams, samples = with_prompt_template(encode, settings), [], []
+    for index, spec in enumerate(settings.train_path):
+        name, reader = open_reader(spec, "train", config, columns)
+        streams.append(Stream(reader, [config.optim.seed, index], settings.shuffle_buffer))
+        samples.append(_sample(name, streams[-1], encode, config))
+    train = Examples(samples)
+    train.tokens[train.tokens.argmax()] = max(train.tokens.max(), settings.ctx_len or 0)  # as a later row may be
+    return StreamedData(train, name_test_sets(tests), streams, encode, test_inputs)
+
+
+def _sample(name: str, stream: Stream, encode: Encode, config: Config) -> Part:
+    rows, reader = stream.first_rows(ROWS_SAMPLED), stream.reader
+    batch, statistics = _encode(stream, list(enumerate(rows)), encode)
+    if statistics.bad and not (statistics.rows and config.data.skip_bad_rows):
+        file, place, fault = statistics.bad_rows[0]
+        row = next(row for row in rows if (row.shard.file, row.record.line) == (file, place))
+        raise UsageError(f"{stream.source(row, with_line=True)}: {fault}\nCorrect such rows, or add --skip-bad-rows.")
+    if fault := why_unusable(reader, statistics, skip_bad_rows=True):
+        raise UsageError(fault)
+    statistics.fingerprint, statistics.remarks = fingerprint(reader), reader.remarks
+    statistics.longest = max(statistics.longest, config.data.ctx_len or 0)
+    table = datasets.Dataset(pa.Table.from_batches([batch]), fingerprint=statistics.fingerprint[:16])
+    findings = collect_findings(reader.listing, statistics)
+    logger.info(
+        "%s is streamed (%s). Notes on it are from %d rows.", reader.spec, statistics.describe_formats(), len(rows)
+    )
+    log_findings(reader.spec, findings)
+    return Part(name, reader, table, statistics, np.arange(len(table)), findings, is_a_sample=True)
+
+
+def _encode(stream: Stream, rows: list[tuple[int, StreamRow]], encode: Encode) -> tuple[pa.RecordBatch, Statistics]:
+    chunk = [(number, row.shard.file, stream.reader.folder_of(row.shard.file), row.record) for number, row in rows]
+    return encode_chunk(chunk, encode)

@@ -1,0 +1,1 @@
+"""Trains several settings on the same rows, and finds the best."""

@@ -1,0 +1,102 @@
+"""--lr auto: short runs at rates around the default, scored on rows that are held out of them."""
+
+import logging
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+from trainloop.checkpoint.folder import LR_SEARCH, OutputFolder
+from trainloop.checkpoint.lock import locked
+from trainloop.config.config import Config
+from trainloop.config.stored import run_settings
+from trainloop.config.tasks import SETTINGS
+from trainloop.errors import TrainingError, UsageError
+from trainloop.monitor.progress import configure_logging
+from trainloop.sweep.outline import Outline, outline
+from trainloop.sweep.sweep import Sweep, check_can_be_repeated, own_folder, plan_of
+from trainloop.sweep.workers import workers
+
+logger = logging.getLogger(__name__)
+
+FACTOR, MOST_TRIALS = 3, 6
+SHARE_OF_THE_RUN, FEWEST_STEPS = 0.25, 8
+SHARE_HELD_OUT, MOST_HELD_OUT = 0.1, 500
+_NOT_IN_TRIALS = ["test_path", "max_test_rows", "eval_steps", "save_steps", "eval_at_start", "num_samples", "patience"]
+_NOT_IN_TRIALS += ["export_best", "report_to", "profile", "num_devices", "find_lr", "num_epochs", "grad_accum"]
+
+
+def with_found_rate(config: Config) -> Config:
+    configure_logging(is_main=True)
+    check_can_be_repeated(config, "--lr auto")
+    if config.data.streaming or config.run.start_from:
+        raise UsageError(
+            "--lr auto holds rows out of new runs, so it excludes --streaming and --start-from. Use a sweep."
+        )
+    folder = OutputFolder(config.run.output_dir)
+    with locked(folder.path):
+        folder.check_usable(config)
+        rate = run_settings(folder.path).get("lr") if config.run.resume else None
+        rate = rate or _search(config, folder.path / LR_SEARCH)
+    return config.build(
+        config.settings() | {"lr": rate, "find_lr": False}, config.explicit - {"find_lr"} | {"lr"}, config.objects
+    )
+
+
+def _search(config: Config, folder: Path) -> float:
+    run = outline(config, config.hardware.num_devices or 1)
+    devices = 1 if config.objects.given() else config.hardware.num_devices or 1
+    anew = config.replace(overwrite=not config.run.resume)
+    with own_folder(folder, plan_of(config, run.fingerprints), anew), workers(devices) as run_legs:
+        sweep = Sweep(folder, _trial_settings(config, run), run_legs, prefers_loss=True)
+        rates = [_rounded(run.config.optim.lr * FACTOR**power) for power in (-1, 0, 1)]
+        sweep.run([{"lr": rate} for rate in rates], rounds=[1.0])
+        while len(rates) < MOST_TRIALS and (further := _beyond_the_edge(sweep, rates)):
+            rates.append(further)
+            sweep.run([{"lr": further}], rounds=[1.0])
+        rate = sweep.best.settings["lr"]
+        scores = [(trial.settings["lr"], trial.score and trial.score.value) for trial in sweep.trials]
+        listing = ", ".join(
+            f"{lr:g}: {'diverged' if value is None else f'{value:.4g}'}" for lr, value in sorted(scores)
+        )
+        logger.info(
+            "--lr auto chooses %g, by %s on held-out rows (%s).",
+            rate,
+            sweep.best.score and sweep.best.score.metric,
+            listing,
+        )
+        if _beyond_the_edge(sweep, rates):
+            logger.warning("That rate is at the edge of those tried, so one beyond it may be better still.")
+        shutil.rmtree(folder / "trials", ignore_errors=True)  # their scores stay
+    return rate
+
+
+def _beyond_the_edge(sweep: Sweep, rates: list[float]) -> float | None:
+    try:
+        best = sweep.best.settings["lr"]
+    except TrainingError:  # all have diverged
+        best = min(rates)
+    if best == min(rates):
+        return _rounded(best / FACTOR)
+    return _rounded(best * FACTOR) if best == max(rates) else None
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")
+
+
+def _trial_settings(config: Config, run: Outline) -> dict[str, Any]:
+    """Each trial is a whole run, with its own warm-up and decay."""
+    steps = min(run.total_steps, max(FEWEST_STEPS, math.ceil(SHARE_OF_THE_RUN * run.total_steps)))
+    settings: dict[str, Any] = config.explicit_settings()
+    settings |= {name: SETTINGS[name].default for name in _NOT_IN_TRIALS}
+    del settings["num_epochs"], settings["grad_accum"]
+    settings |= {"max_steps": steps, "global_batch_size": run.config.batch.global_batch_size, "min_lr": 0.0}
+    settings["validation_size"] = min(SHARE_HELD_OUT, MOST_HELD_OUT / run.training_rows)
+    if "warmup_steps" in settings:
+        settings["warmup_steps"] = math.ceil(settings["warmup_steps"] * steps / run.total_steps)
+    if not config.run.best_metric:
+        settings.pop("metrics", None)
+    elif "/" in config.run.best_metric:  # it names a test set
+        settings["best_metric"] = config.run.best_metric.rpartition("/")[2]
+    return config.objects.put_back(settings)

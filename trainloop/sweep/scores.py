@@ -1,0 +1,72 @@
+"""A trial's score, with all that is needed to set it against another's, in a form that a file can hold."""
+
+import math
+import zlib
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trainloop.errors import UsageError
+from trainloop.grading.row_metrics import CountTable, RowMetric
+from trainloop.tasks.find import prefers_higher
+from trainloop.training.bootstrap import FEWEST_DIFFERING, Interval, resampled
+from trainloop.training.comparison import LOSS, PERPLEXITY, Scored
+from trainloop.training.evaluation import Evaluation
+from trainloop.training.loop import Trainer
+
+
+@dataclass
+class Score:
+    steps: int
+    is_finished: bool = False
+    has_diverged: bool = False
+    metric: str = ""
+    value: float | None = None
+    higher_is_better: bool = False
+    # Empty for a metric that has no score for each row:
+    rows: int = 0  # a checksum of the rows that were scored
+    by_row: list[int] = field(default_factory=list)  # a checksum of each one's result
+    resampled: list[float] = field(default_factory=list)  # its values on draws of rows that are the same for all trials
+
+    @property
+    def badness(self) -> float:
+        if self.has_diverged or self.value is None:
+            return math.inf
+        return -self.value if self.higher_is_better else self.value
+
+    def minus(self, other: "Score") -> Interval | None:
+        """The paired 95% interval of the difference."""
+        if not (self.resampled and other.resampled and self.rows == other.rows):
+            return None
+        low, high = map(float, np.percentile(np.subtract(self.resampled, other.resampled), [2.5, 97.5]))
+        differing = sum(own != theirs for own, theirs in zip(self.by_row, other.by_row, strict=True))
+        return Interval(low, high, differing >= FEWEST_DIFFERING and (low > 0 or high < 0))
+
+
+def score_of(trainer: Trainer, evaluation: Evaluation, prefers_loss: bool) -> Score:
+    task, evaluator = trainer.task, trainer.evaluator
+    takes_loss = prefers_loss and not trainer.config.run.best_metric and LOSS.name in evaluation.metrics
+    name = LOSS.name if takes_loss else task.headline
+    if not isinstance(value := evaluation.metrics.get(name), int | float):
+        raise UsageError(f"The evaluation does not measure {name}. Name what ranks the trials with --best-metric.")
+    if not math.isfinite(value):
+        return Score(trainer.state.step, has_diverged=True, metric=name)
+    score = Score(trainer.state.step, metric=name, value=value)
+    score.higher_is_better = prefers_higher(name, task, evaluator.grader)
+
+    set_name, _, own_name = name.rpartition("/")
+    scored, counts, inputs = Scored(evaluation, evaluator.row_metrics, evaluator.tests), [], []
+    for each in [set_name] if set_name else evaluator.tests:
+        by_row, inputs_by_row = scored.counts(each, own_name), scored.inputs(each)
+        counts += [by_row[row] for row in sorted(by_row)]
+        inputs += [inputs_by_row[row] for row in sorted(by_row)]
+    if counts:
+        known = {metric.name: metric for metric in (*evaluator.row_metrics, PERPLEXITY)}
+        metric = known.get(own_name, RowMetric(own_name, LOSS.count))
+        score.rows, score.by_row = _checksum(inputs), list(map(_checksum, counts))
+        score.resampled = resampled(metric, CountTable(counts), inputs).tolist()
+    return score
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(repr(value).encode())

@@ -1,0 +1,134 @@
+"""Trains all trials in rounds. What it decides follows from the stored scores alone, so a resume decides alike."""
+
+import json
+import logging
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainloop.checkpoint.atomic import write_file
+from trainloop.checkpoint.folder import OutputFolder
+from trainloop.checkpoint.lock import LOCK, MADE_BY_THE_DISK, locked
+from trainloop.config.config import Config
+from trainloop.errors import TrainingError, UsageError
+from trainloop.sweep.scores import Score
+from trainloop.sweep.trial import Leg
+from trainloop.sweep.workers import RunLegs
+from trainloop.training.bootstrap import Interval
+
+logger = logging.getLogger(__name__)
+
+ROUNDS = (0.25, 0.5, 1.0)
+PLAN = "sweep.json"
+
+
+@dataclass
+class Trial:
+    settings: dict[str, Any]  # those that vary
+    folder: Path
+    status: str = "running"  # then completed, stopped or diverged
+    score: Score | None = None
+    behind: Interval | None = None  # its score less the leader's, when it last took part
+    leader: Score | None = None
+
+    @property
+    def name(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self.settings.items())
+
+
+class Sweep:
+    def __init__(self, folder: Path, shared: dict[str, Any], run_legs: RunLegs, prefers_loss: bool = False) -> None:
+        self.folder, self.shared, self.run_legs, self.prefers_loss = folder, shared, run_legs, prefers_loss
+        self.trials: list[Trial] = []
+
+    def run(self, variants: Sequence[dict[str, Any]], rounds: Sequence[float] = ROUNDS) -> None:
+        """Raises KeyboardInterrupt once an interrupted trial has saved."""
+        for settings in variants:
+            name = re.sub(r"[^\w.=+-]+", "_", "_".join(f"{key}={value}" for key, value in settings.items()))[:100]
+            self.trials.append(Trial(settings, self.folder / "trials" / f"{len(self.trials) + 1}-{name}"))
+        (self.folder / "scores").mkdir(exist_ok=True)
+        for share in rounds:
+            running = [trial for trial in self.trials if trial.status == "running"]
+            legs = [self._leg(trial, share) for trial in running]
+            if to_run := [leg for leg in legs if leg.score() is None]:
+                logger.info("Sweep: training %d trials up to %.0f%% of their length.", len(to_run), 100 * share)
+                if not self.run_legs(to_run):
+                    logger.info("To go on, run the same command with --resume.")
+                    raise KeyboardInterrupt
+            for trial, leg in zip(running, legs, strict=True):
+                trial.score = leg.score()
+            self._judge()
+
+    @property
+    def best(self) -> Trial:
+        candidates = [trial for trial in self.trials if trial.score and trial.status in ("running", "completed")]
+        if not candidates:
+            raise TrainingError("Every trial has diverged. Try lower rates.")
+        return min(candidates, key=lambda trial: trial.score.badness if trial.score else 0)
+
+    def _leg(self, trial: Trial, share: float) -> Leg:
+        own = {"output_dir": str(trial.folder), "run_name": trial.name, "resume": True, "overwrite": False}
+        score_file = self.folder / "scores" / f"{trial.folder.name}-{share:.0%}.json"
+        return Leg(self.shared | trial.settings | own, share, score_file, self.prefers_loss)
+
+    def _judge(self) -> None:
+        for trial in self.trials:
+            if trial.score and trial.score.has_diverged:
+                trial.status = "diverged"
+            elif trial.score and trial.score.is_finished:
+                trial.status = "completed"
+        taking_part = [trial for trial in self.trials if trial.status in ("running", "completed")]
+        for trial in taking_part:
+            trial.leader = self.best.score
+            assert trial.score and trial.leader
+            trial.behind = trial.score.minus(trial.leader)
+            # One that has finished early is no fair rival for those that have not.
+            is_fair = trial.status == "running" and not trial.leader.is_finished
+            if is_fair and trial.behind and trial.behind.is_beyond_noise:
+                trial.status = "stopped"
+
+
+@contextmanager
+def own_folder(folder: Path, plan: dict[str, Any], config: Config) -> Iterator[None]:
+    """It holds the lock. `plan` is what a resume must find unchanged."""
+    with locked(folder):
+        OutputFolder(folder).refuse_links([PLAN, "trials", "scores", "report.html"])
+        names = {path.name for path in folder.iterdir()} - {LOCK, *MADE_BY_THE_DISK}
+        plan = json.loads(json.dumps(plan, default=str))
+        if PLAN not in names and any(not name.startswith(".") for name in names):
+            raise UsageError(f"{folder} is not empty, and holds no sweep. Choose another --output-dir.")
+        if PLAN in names and config.run.overwrite:
+            (folder / "best").unlink(missing_ok=True)
+            for name in ("scores", "trials"):  # in this order, so that no score outlasts its trial
+                if name in names:
+                    shutil.rmtree(folder / name)
+        elif PLAN in names and not config.run.resume:
+            raise UsageError(f"{folder} holds a sweep. Add --resume to go on with it, or --overwrite to replace it.")
+        elif PLAN in names and (saved := json.loads((folder / PLAN).read_bytes())) != plan:
+            changed = ", ".join(name for name in saved | plan if saved.get(name) != plan.get(name))
+            raise UsageError(f"This is not the sweep that was begun: {changed} changed. Undo that, or use --overwrite.")
+        write_file(folder / PLAN, json.dumps(plan, indent=2))
+        yield
+
+
+def plan_of(config: Config, data: dict[str, Any]) -> dict[str, Any]:
+    length = {"max_steps": config.optim.max_steps, "num_epochs": config.optim.num_epochs}
+    return (
+        config.run_shaping_settings()
+        | length
+        | {"model_name": config.model.model_name, "task": config.model.task}
+        | data
+    )
+
+
+def check_can_be_repeated(config: Config, what: str) -> None:
+    if config.settings()["private"]:
+        raise UsageError(f"{what} would spend the budget of --private without recording it. Drop one of them.")
+    if config.objects.model is not None:
+        raise UsageError(f"{what} trains several times, and model= is trained in place. Give model_name= instead.")
+    if config.hardware.sequence_parallel > 1 or config.hardware.fsdp or config.hardware.ds_config:
+        raise UsageError(f"{what} gives each trial one device. Drop --fsdp, --ds-config and --sequence-parallel.")

@@ -1,0 +1,99 @@
+"""Runs the legs of one round: in this process, side by side on its devices, or with Ray Tune."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from trainloop.errors import TrainingError, UsageError
+from trainloop.models.kept import keeping_models, start_keeping_models
+from trainloop.parallel.ray_cluster import start_ray
+from trainloop.sweep.trial import Leg, run_leg
+
+RunLegs = Callable[[list[Leg]], bool]  # False if one was interrupted
+
+
+@contextmanager
+def workers(devices: int | None, ray_address: str | None = None) -> Iterator[RunLegs]:
+    """Each trial has one device. By default all GPUs are used."""
+    count = devices or torch.cuda.device_count() or 1
+    if 0 < torch.cuda.device_count() < count and not ray_address:
+        raise UsageError(f"--num-devices is {count}, and there are {torch.cuda.device_count()} GPUs. Lower it.")
+    if ray_address:
+        with _on_ray(ray_address) as run_legs:
+            yield run_legs
+    elif count > 1:
+        with _on_devices(count) as run_legs:
+            yield run_legs
+    else:
+        with keeping_models():
+            yield lambda legs: all(map(run_leg, legs))
+
+
+@contextmanager
+def _on_devices(count: int) -> Iterator[RunLegs]:
+    context = multiprocessing.get_context("spawn")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    devices: Any = context.SimpleQueue()
+    for index in range(count):
+        devices.put(visible[index % len(visible)])
+    threads = max(1, torch.get_num_threads() // count)
+    pool = ProcessPoolExecutor(count, context, _start_worker, (devices, threads))
+
+    def run_legs(legs: list[Leg]) -> bool:
+        try:
+            return all(future.result() for future in as_completed([pool.submit(run_leg, leg) for leg in legs]))
+        except BrokenProcessPool:
+            raise TrainingError("A trial was killed, perhaps for lack of memory. Run again with --resume.") from None
+
+    try:
+        yield run_legs
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(devices: Any, threads: int) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OMP_NUM_THREADS"] = devices.get(), str(threads)
+    torch.set_num_threads(threads)
+    start_keeping_models()
+    if sys.platform == "linux":  # an orphan would keep its trial's lock
+        parent_death_signal = 1
+        ctypes.CDLL(None).prctl(parent_death_signal, signal.SIGKILL)
+
+
+@contextmanager
+def _on_ray(address: str) -> Iterator[RunLegs]:
+    start_ray(None if address == "local" else address)
+    import ray
+    from ray import tune
+
+    def run_legs(legs: list[Leg]) -> bool:
+        def trial(config: dict[str, int]) -> dict[str, bool]:
+            start_keeping_models()
+            return {"is_done": run_leg(legs[config["leg"]])}
+
+        resources = {"gpu": 1} if ray.cluster_resources().get("GPU") else {"cpu": 1}
+        with TemporaryDirectory(dir=legs[0].score_file.parent) as storage:  # all nodes share that folder
+            results = tune.Tuner(
+                tune.with_resources(trial, resources),
+                param_space={"leg": tune.grid_search(list(range(len(legs))))},
+                tune_config=tune.TuneConfig(reuse_actors=True),
+                run_config=tune.RunConfig(storage_path=storage, verbose=0),
+            ).fit()
+            if results.errors:
+                raise TrainingError(f"A trial has failed: {results.errors[0]}")
+            return all((result.metrics or {}).get("is_done") for result in results)
+
+    try:
+        yield run_legs
+    finally:
+        ray.shutdown()

@@ -1,0 +1,111 @@
+"""KTO (Ethayarajh et al., 2024): learns from single answers that are each marked as good or bad."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from trainloop.config.config import Config
+from trainloop.data.dataset import Data, Examples
+from trainloop.data.example import Example, Tokens
+from trainloop.data.io.files import Row, column_name
+from trainloop.data.text.marks import VERDICTS, as_switch
+from trainloop.data.text.prompts import PROMPT_COLUMNS, messages_column, named_columns
+from trainloop.data.text.spans import truncate
+from trainloop.errors import BadRow, abridge
+from trainloop.tasks.base import Inference, Sums, Update
+from trainloop.tasks.causal import CausalTask
+from trainloop.tasks.metrics import sequence_ratio
+from trainloop.tasks.preference.answers import encode_answers, has_chats, with_its_tail
+from trainloop.tasks.preference.pairs import SPLIT_SEED, with_evaluation_names
+from trainloop.tasks.preference.settings import KtoSettings
+from trainloop.tasks.reference import ReferenceModel
+from trainloop.tasks.shared_settings import ReferenceSettings
+
+_ANSWERS = ("completion", "answer", "response", "output")
+
+
+class Kto(CausalTask):
+    split_seed = SPLIT_SEED
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.columns = (*PROMPT_COLUMNS, *_ANSWERS, *VERDICTS, *named_columns(config.data))
+        self.beta = config.own(ReferenceSettings).kl_beta
+        self.settings = config.own(KtoSettings)
+        self.reference = ReferenceModel(self.language_model)
+
+    def encode(self, row: Row) -> Example:
+        named = self.config.data.completion_field
+        answer = column_name(named) if named else next((name for name in _ANSWERS if name in row), messages_column(row))
+        verdict = next((name for name in VERDICTS if name in row), None)
+        if not (verdict and answer and answer in row):
+            raise BadRow(f"a row needs the columns prompt, completion and label; found {abridge(row) or 'none'}.")
+        if (is_good := as_switch(row[verdict])) is None:
+            raise BadRow(f"its {verdict} is {row[verdict]!r}. Write true or false, or 1 or 0.")
+        example = encode_answers(
+            self.language_model, row, {"chosen" if is_good else answer: row[answer]}, with_its_tail
+        )
+        example.extra = {"is_good": is_good}
+        return example
+
+    def uses_chat(self, data: Data) -> bool:
+        return has_chats(data)
+
+    def settings_for(self, train: Examples | None, tests: dict[str, Examples]) -> dict[str, Any]:
+        """Unless the user gives a weight, each class gets half of the total."""
+        if train is None or self.settings.desirable_weight or self.settings.undesirable_weight:
+            return {}
+        good = sum(extra["is_good"] for part in train.parts for extra in part.extras()) / len(train)
+        return {"desirable_weight": 0.5 / good, "undesirable_weight": 0.5 / (1 - good)} if 0 < good < 1 else {}
+
+    def make_examples(self, update: Update, inference: Inference) -> Update:
+        """Finds the baseline: the mean log-ratio of each prompt with the answer of the row before it in the update."""
+        world, own = inference.world, update.local_examples
+        rows = sorted(world.gather_from_replicas(own), key=lambda example: (example.row, example.source))
+        earlier = {(row.row, row.source): rows[index - 1] for index, row in enumerate(rows)}
+        mismatched = [self._with_answer_of(earlier[row.row, row.source], row) for row in own]
+        micro_batches = inference.micro_batches(replace(update, local_examples=mismatched))
+        total = sum(inference.forward(micro_batch)["log_ratios"] for micro_batch in micro_batches)
+        kl = max(0.0, world.sum({"total": total})["total"] / len(rows)) if len(rows) > 1 else 0.0
+        examples = [replace(example, extra=example.extra | {"baseline": kl}) for example in own]
+        return replace(update, local_examples=examples, measurements=update.measurements | {"kl": kl})
+
+    def _with_answer_of(self, other: Example, example: Example) -> Example:
+        (own,), (theirs,) = example.sequences, other.sequences
+        end, start = own.scored.index(True), theirs.scored.index(True)
+        tokens = Tokens(own.ids[:end] + theirs.ids[start:], own.scored[:end] + theirs.scored[start:])
+        return replace(example, sequences=[truncate(tokens, self.ctx_len)])
+
+    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+        return {
+            "tokens": self.collate_tokens(examples),
+            "is_good": torch.tensor([example.extra["is_good"] for example in examples]),
+            "baseline": examples[0].extra.get("baseline", 0.0),  # an evaluation has none
+        }
+
+    def forward(self, batch: dict[str, Any]) -> Sums:
+        reference_logprobs = self.reference.logprobs(batch["tokens"])
+        scores, is_good = self.score(batch["tokens"]), batch["is_good"]
+        log_ratios = scores.per_sequence(scores.logprobs - reference_logprobs)
+        signs = torch.where(is_good, 1.0, -1.0)
+        weights = torch.where(is_good, self.settings.desirable_weight or 1.0, self.settings.undesirable_weight or 1.0)
+        losses = weights * (1 - torch.sigmoid(self.beta * signs * (log_ratios - batch["baseline"])))
+
+        rewards = self.beta * log_ratios.detach()
+        is_right = 0.5 + 0.5 * (signs * rewards).sign()
+        sums = {"loss": losses.sum(), "log_ratios": log_ratios.detach().sum(), "label_accuracy": is_right.sum()}
+        sums |= {"good_reward": (rewards * is_good).sum(), "bad_reward": (rewards * ~is_good).sum()}
+        sums["good_rows"] = is_good.float().sum()
+        if not self.training:
+            sums |= {"sequence_losses": losses} | sequence_ratio("label_accuracy", is_right, torch.ones_like(is_right))
+        return sums
+
+    def update_metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
+        means = {name: sums[name] / units for name in ("loss", "aux_loss", "label_accuracy") if name in sums}
+        counts = {"good_reward": sums["good_rows"], "bad_reward": units - sums["good_rows"]}
+        return means | {name: sums[name] / count for name, count in counts.items() if count}
+
+    def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
+        return with_evaluation_names(self.update_metrics(sums, units))

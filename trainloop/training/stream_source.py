@@ -1,0 +1,116 @@
+"""The batch source of --streaming: each update is the next rows of the streams, and each rank tokenises its share."""
+
+import logging
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trainloop.data.example import Example
+from trainloop.data.streams.stream import Place
+from trainloop.data.streams.streamed import Encoded, StreamedData
+from trainloop.errors import UsageError
+from trainloop.tasks.base import Update
+from trainloop.training.batches import BadData
+from trainloop.training.inference import EngineInference
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Prepared:
+    step: int
+    encoded: Encoded = field(default_factory=Encoded)
+    sources: list[str] = field(default_factory=list)  # of all ranks' rows
+    faults: list[str] = field(default_factory=list)  # that stop the run
+
+
+class StreamSource:
+    """A row that is left out makes its update shorter, since the other ranks have not seen its tokens."""
+
+    def __init__(self, data: StreamedData, total_steps: int, inference: EngineInference, saved: dict[str, Any]) -> None:
+        """`saved` is an earlier `position`."""
+        self.data, self.total_steps, self.inference = data, total_steps, inference
+        self.config, self.world = inference.task.config, inference.world
+        weights = np.array(self.config.data.train_weights or [1.0] * len(data.streams))
+        self._shares = weights / weights.sum()
+        self._prepared: _Prepared | None = None
+        self._said: set[str] = set()
+        self._counts = {"bad_rows": 0, "dropped_rows": 0, "test_rows_left_out": 0} | saved.get("counts", {})
+        for stream, place in zip(data.streams, saved.get("places", []), strict=False):
+            if not stream.go_to(Place(**place)) and not self.config.run.allow_changes:
+                raise UsageError(
+                    f"{stream.reader.spec} has changed since the checkpoint. To go on, add --allow-changes."
+                )
+        self._places = [stream.place for stream in data.streams]
+
+    def get(self, step: int) -> Update:
+        if self._prepared is None or self._prepared.step != step:
+            with self.inference.timer("data_time"):
+                self.prepare(step)
+        assert self._prepared is not None
+        prepared, encoded = self._prepared, self._prepared.encoded
+        counts = {"bad_rows": len(encoded.faults), "dropped_rows": sum(encoded.statistics.dropped.values())}
+        counts |= {"test_rows_left_out": encoded.test_rows, "faults": len(prepared.faults)}
+        counts |= {name: sum(getattr(each, name) for each in encoded.examples) for name in ("units", "tokens")}
+        totals = {name: int(total) for name, total in self.world.sum(counts).items()}
+        if totals["faults"]:
+            raise BadData(self.world.gather_lists(prepared.faults)[0])
+        self._counts = {name: count + totals[name] for name, count in self._counts.items()}
+        self._places = [stream.place for stream in self.data.streams]
+        if step == self.total_steps and any(self._counts.values()):
+            summary = "%d bad rows were skipped, %d rows dropped, and %d left out as test rows."
+            logger.warning(f"In the streams, {summary}", *self._counts.values())
+        return Update(
+            step=step,
+            local_examples=encoded.examples,
+            global_num_rows=len(prepared.sources),
+            global_num_targets=totals["units"],
+            global_num_tokens=totals["tokens"],
+            row_sources=prepared.sources.copy,
+            measurements={name: count for name, count in self._counts.items() if count},
+        )
+
+    def prepare(self, step: int) -> None:
+        if step > self.total_steps:
+            return
+        self._prepared = prepared = _Prepared(step)
+        size, streams = self.config.batch.global_batch_size, self.data.streams
+        drawn = np.random.RandomState([self.config.optim.seed, step]).choice(len(streams), size, p=self._shares)
+        try:
+            rows = [
+                (number, streams[index], streams[index].take()) for number, index in enumerate(drawn, (step - 1) * size)
+            ]
+        except UsageError as error:  # the update before this one is still under way
+            prepared.faults.append(str(error))
+            return
+        prepared.sources = [stream.source(row) for _, stream, row in rows]
+        prepared.encoded = self.data.encode_rows(rows[self.world.replica :: self.world.num_replicas])
+        for stream, row, fault in prepared.encoded.faults:
+            if not self.config.data.skip_bad_rows:
+                advice = "Resume with --skip-bad-rows or, once the row is corrected, with --allow-changes."
+                prepared.faults.append(f"{stream.source(row, with_line=True)}: {fault}\n{advice}")
+        self._mention_once(prepared.encoded)
+        if self.inference.task.trains_on_stored_rows:
+            self.inference.batcher.prepare(prepared.encoded.examples)
+
+    def _mention_once(self, encoded: Encoded) -> None:
+        sentences = [f"Some streamed rows {note}." for note in encoded.statistics.notes]
+        sentences += [f"A streamed row is dropped because {reason}." for reason in encoded.statistics.dropped]
+        for sentence in sentences:
+            if sentence not in self._said and len(self._said) < 100:
+                self._said.add(sentence)
+                logger.warning("%s", sentence)
+
+    def position(self) -> dict[str, Any]:
+        return {"places": list(map(asdict, self._places)), "counts": self._counts}
+
+    def epoch(self, step: int) -> int:
+        return 1
+
+    def ends_epoch(self, step: int) -> bool:
+        return False
+
+    def longest_examples(self, count: int) -> list[Example]:
+        sample = self.data.train
+        return sample.fetch(np.argsort(-sample.tokens, kind="stable")[:count].tolist())
