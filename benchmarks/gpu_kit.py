@@ -49,6 +49,8 @@ RACES = {
     "qwen3-0.6b": ("qwen3-0.6b", {"lora_config": LORA}),
     "llama-1b": ("llama-1b", {"lora_config": LORA}),
     "llama-8b": ("llama-8b", {"lora_config": LORA}),
+    "hybrid": ("qwen3.5-0.8b", {"lora_config": LORA}),
+    "experts": ("qwen3-moe", {"lora_config": LORA}),
     "qlora": ("llama-8b", {"lora_config": LORA, "load_in_4bit": True}),
     "full": ("llama-1b", {"lora_config": None, "lr": 5e-6}),
 }

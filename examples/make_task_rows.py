@@ -53,6 +53,24 @@ def pairs(generator):
     ]
 
 
+def verdicts(generator, count=200):
+    """One answer of each group, with a thumb up or down."""
+    return [
+        {"prompt": row["prompt"], "completion": row["completions"][0], "label": bool(row["rewards"][0])}
+        for row in groups(generator, count)
+    ]
+
+
+def searches(generator):
+    """Each animal has its own thing. The passage to find has that, in the colour that is asked for."""
+    rows = []
+    for (animal, thing), colour in itertools.product(zip(ANIMALS, THINGS, strict=False), COLOURS):
+        other = generator.choice([each for each in THINGS if each != thing])
+        passages = {"positive": f"For sale: a {colour} {thing}.", "negative": f"For sale: a {colour} {other}."}
+        rows.append({"query": f"A present for my {animal}, in {colour}"} | passages)
+    return generator.sample(rows, len(rows))
+
+
 def edges(generator):
     """Each animal is linked to one thing, in any colours."""
     ends = itertools.product(zip(ANIMALS, THINGS, strict=False), COLOURS, COLOURS)
@@ -88,7 +106,7 @@ def labels(generator):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
-    for make in (translations, groups, pairs, edges, facts, sums, labels):
+    for make in (translations, groups, pairs, verdicts, searches, edges, facts, sums, labels):
         lines = [json.dumps(row, ensure_ascii=False) + "\n" for row in make(random.Random(0))]
         (folder / f"{make.__name__}.jsonl").write_text("".join(lines), encoding="utf-8")
     nodes = [f"A {colour} {noun}" for colour in COLOURS for noun in ANIMALS[: len(THINGS)] + THINGS]

@@ -76,3 +76,12 @@ def test_the_python_pages_examples_run_as_written(tmp_path):
     command(PYTHON, "-c", "\n".join(blocks[:2]), cwd=tmp_path, timeout=580)
     statuses = [Output(tmp_path / "runs" / name).summary["status"] for name in ("python", "objects")]
     assert statuses == ["completed", "early_stopped"]
+
+
+@pytest.mark.parametrize("page", ["optimizers", "streaming", "sweeps"])
+def test_a_pages_commands_run_as_written(tmp_path, page):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    script = "\n".join(re.findall(r"```bash\n(.*?)```", Path(ROOT, "docs", f"{page}.md").read_text(), re.DOTALL))
+    command("bash", "-euc", script, cwd=tmp_path, timeout=1500)
+    statuses = [Output(file.parent).summary["status"] for file in tmp_path.glob("runs/*/summary.json")]
+    assert statuses == ["completed"] * script.count("trainloop finetune")

@@ -184,7 +184,8 @@ def test_help_imports_no_torch():
 
 
 def test_every_setting_is_documented():
-    reference = "".join(page.read_text() for page in [ROOT / "docs" / "settings.md", *ROOT.glob("docs/tasks/*.md")])
+    pages = ["docs/settings.md", "docs/tools.md"]
+    reference = "".join(page.read_text() for page in [*map(ROOT.joinpath, pages), *ROOT.glob("docs/tasks/*.md")])
     assert [name for name in SETTINGS if f"`{flag(name)}`" not in reference] == []
 
 
