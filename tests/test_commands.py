@@ -136,6 +136,8 @@ def test_every_command_explains_a_mistake(command, name):
     words["predict"] = ["./nowhere", "--file", ROOT / "LICENSE"]
     words["export"] = ["./nowhere", "--to", "gguf", "--output-dir", "none"]
     words["adapt"] = ["./nowhere", "--document", ROOT / "LICENSE", "--output-dir", "none"]
+    words["sweep"] = as_flags({"model_name": "./nowhere", "train_path": "a", "test_size": 0.1, "output_dir": "none"})
+    words["sweep"] += ["--vary", "lr=1,2"]
     if name != "finetune":
         assert "nowhere" in command(
             name, *words.get(name, as_flags({"model_name": "./nowhere", "train_path": "a"})), status=2

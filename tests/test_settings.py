@@ -85,7 +85,7 @@ def test_one_error_lists_every_mistake_in_plain_words(tmp_path, command):
     error += command("finetune", "--epochs", 1, "--lora-rank", 2, status=2)
     assert "flag --epochs" in error and "flag --lora-rank" in error
     error += command("finetune", "--lr", "fast", status=2) + command("generate", "m", "--num-beams", "a", status=2)
-    assert "--lr is 'fast'. Give a number." in error and "--num-beams is 'a'" in error
+    assert "--lr is 'fast'. Give a number or auto." in error and "--num-beams is 'a'" in error
     assert not re.search("Union|Parser key|class '", error)
 
 
@@ -283,8 +283,6 @@ def test_names_that_ask_for_what_happens_anyway_change_nothing_and_the_others_ar
         found, expected = (parse_config([*REQUIRED, *flags.split()]).settings() for flags in (theirs, ours))
         assert found == expected
     for flags in (
-        "--top_p 0.9",
-        "--task dpo --loss_type ipo",
         "--optim adafactor",
         "--overwrite_output_dir",
         "--task distill --beta 0.5",

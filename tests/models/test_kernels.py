@@ -135,7 +135,7 @@ def test_folded_dropout_drops_at_its_rate_and_uses_one_mask_both_ways():
 
 @needs_onednn
 def test_each_technique_is_on_until_it_is_switched_off(runs, monkeypatch):
-    """test_cuda.py does the same for those that need a GPU, and test_lean.py for those of long rows."""
+    """test_cuda.py does the same for those that need a GPU. Long rows, experts and hybrids have files of their own."""
     expected, *_ = reference.train(runs.common["model_name"], runs.common["train_path"], 3, lora=LORA)
     allocator_calls = []
     monkeypatch.setattr("trainloop.models.fast.techniques.onednn_is_faster", lambda: True)
@@ -146,6 +146,8 @@ def test_each_technique_is_on_until_it_is_switched_off(runs, monkeypatch):
         "fused_softmax",
         "liger",
         "cuda_graph",
+        "expert_lora",
+        "recurrent_kernels",
         *long_rows.MEASURES,
     }
 

@@ -62,7 +62,7 @@ def test_the_report_draws_offline_and_users_text_stays_text(runs, tmp_path):
     with (tmp_path / "both.html").open("a") as file:
         file.write(COUNT_LEGENDS_OVER_CURVES)
     page = in_browser(tmp_path / "both.html", tmp_path / "profile")
-    assert page.count("scatter") == 12 and f"{name} training" in page.texts and page.count("differs") == 5
+    assert page.count("scatter") == 12 and f"{name} training" in page.texts and page.count("differs") == 13
     assert page.attribute("data-covered") == "0 of 6"
 
 

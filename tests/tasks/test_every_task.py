@@ -101,7 +101,7 @@ def test_a_resume_is_bit_identical_and_evaluate_repeats_its_metrics(runs, comman
 
     flags = ["evaluate", run.path, "--test-path", runs.common["test_path"], "--max-new-tokens", 5]
     if task == "grpo":  # no export brings code along
-        assert "needs a --reward" in command(*flags, status=2)
+        assert "name it again" in command(*flags, status=2)
         flags += ["--reward", *runs.common["reward"]]
     assert_same_metrics(json.loads(command(*flags)), run.events("eval")[-1], 1e-4)
 
@@ -116,6 +116,7 @@ def test_check_the_smoke_run_the_saved_config_and_the_report(runs, command, tmp_
     assert_same_run(runs["again"], run, tolerance=0)
     title = {"translation": "Chrf", "link-prediction": "Mrr", "context-to-lora": "Prefix matching"}
     title |= {"grpo": "Reward", "distill": "Kl", "classification": "Macro f1"}
+    title |= {"kto": "Label accuracy", "embedding": "Mrr"}
     assert f"<h3>{title.get(task, 'Pair accuracy')}</h3>" in (run.path / "report.html").read_text()
     published = (run.model / "README.md").read_text() + (run.model / "trainloop.json").read_text()
     assert str(tmp_path.parent) not in published

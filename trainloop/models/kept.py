@@ -29,18 +29,21 @@ def keeping_models() -> Iterator[None]:
 def kept_or_read(key: str, read: Callable[[], tuple[Any, list[nn.Parameter], Any]]) -> tuple[Any, Any]:
     """`read` gives a model, those of its weights that no run changes, and any facts. Its copies share those weights."""
     if not _kept:
-        model, shared, facts = read()
-        _align_as_a_copy(model, shared)
+        model, _, facts = read()
         return model, facts
     if key not in _kept[0]:
         _kept[0].clear()  # first, or two would be in memory
         _kept[0][key] = read()
     model, shared, facts = _kept[0][key]
-    return copy.deepcopy(model, {id(weight): weight for weight in shared}), facts
+    copies = {id(weight): weight for weight in shared}
+    for weight in model.parameters():
+        if id(weight) not in copies and weight.data_ptr() % _ALIGNMENT:
+            copies[id(weight)] = _copy_as_misaligned(weight)
+    return copy.deepcopy(model, copies), facts
 
 
-def _align_as_a_copy(model: nn.Module, shared: list[nn.Parameter]) -> None:
+def _copy_as_misaligned(weight: nn.Parameter) -> nn.Parameter:
     """A weight that is mapped from its file may start at any address, and a CPU's products round by the address."""
-    for weight in set(model.parameters()) - set(shared):
-        if weight.is_cpu and weight.data_ptr() % _ALIGNMENT:
-            weight.data = weight.data.clone()
+    offset = weight.data_ptr() % _ALIGNMENT // weight.itemsize
+    room = weight.new_empty(offset + weight.numel())[offset:]
+    return nn.Parameter(room.view_as(weight).copy_(weight.detach()), weight.requires_grad)

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 from importlib.resources import files
@@ -132,6 +132,11 @@ def render_runs(runs: list[RunFiles]) -> str:
         number=_number,
         plotly=_plotly(),
     )
+
+
+def render_run(folder: Path, total_steps: int) -> str:
+    """Of a run that may still go on."""
+    return render_runs([replace(read_run(folder), total_steps=total_steps)])
 
 
 def read_run(folder: Path, colour: str = COLOURS[0]) -> RunFiles:

@@ -13,7 +13,7 @@ from trainloop.errors import describe
 from trainloop.monitor.metrics import Event, MetricsFile
 from trainloop.monitor.profiler import Profiler
 from trainloop.monitor.progress import Progress
-from trainloop.monitor.report import read_run, render_runs
+from trainloop.monitor.report import read_run, render_run
 from trainloop.monitor.trackers import Trackers
 
 logger = logging.getLogger(__name__)
@@ -74,8 +74,7 @@ class Outputs:
         """It reads all events so far, so it is rewritten more rarely as the run grows."""
         started = time.monotonic()
         try:
-            run = replace(read_run(self.folder.path), total_steps=self.total_steps)
-            write_file(self.folder.path / "report.html", render_runs([run]))
+            write_file(self.folder.path / "report.html", render_run(self.folder.path, self.total_steps))
         except Exception as error:  # `trainloop report` can make it again, so it is not worth a run
             logger.warning("report.html is not up to date: %s", describe(error))
         self._last_report = started
