@@ -30,6 +30,14 @@ def mostly_slow(values, *quick):
     return [value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
+def first_are_quick(count, cases):
+    """Parameters, or tuples of them, of which `make test` takes only the first ones."""
+    later = [
+        pytest.param(*case if type(case) is tuple else [case], marks=pytest.mark.slow) for case in list(cases)[count:]
+    ]
+    return [*list(cases)[:count], *later]
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return str(path)

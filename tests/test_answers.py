@@ -197,6 +197,7 @@ def test_the_best_metric_drives_patience_retention_and_the_export(runs, tmp_path
     assert str(tmp_path) not in (run.model / "trainloop.json").read_text()
 
 
+@pytest.mark.slow
 def test_the_best_metric_implies_its_metric_and_answers_get_room(runs, command):
     path = runs.file("facts.jsonl", FACTS)
     settings = LEARNS_FACTS | {"train_path": path, "test_path": path, "eval_steps": 5, "export_best": True}

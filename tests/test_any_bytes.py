@@ -146,6 +146,7 @@ def settle(make_config, surroundings=None):
     return bool(yaml.safe_dump(config.repeatable_settings()))
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=150)
 @given(st.dictionaries(st.sampled_from(list(SETTINGS)), values, max_size=2), st.sampled_from(list(TASKS)))
 def test_settings_as_values_and_as_flags(chosen, task):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from tests import reference, tiny
 from tests.data.test_chats import chat
-from tests.runs import LORA, ROOT, as_flags
+from tests.runs import LORA, ROOT, as_flags, first_are_quick
 from trainloop import cli
 from trainloop.models.language_model import LanguageModel
 
@@ -56,7 +56,9 @@ def test_evaluate_repeats_the_runs_figure_with_the_runs_columns(runs, command, l
 
 
 @pytest.mark.parametrize(
-    ("template", "lora"), [(None, None), (tiny.CHATML, None), (tiny.CHATML, LORA)], ids=["default", "given", "lora"]
+    ("template", "lora"),
+    first_are_quick(1, [(None, None), (tiny.CHATML, None), (tiny.CHATML, LORA)]),
+    ids=["default", "given", "lora"],
 )
 def test_a_base_model_taught_to_chat_stops_by_itself(
     runs, command, model_folder, tmp_path, monkeypatch, template, lora
@@ -95,13 +97,16 @@ def test_a_model_trained_on_plain_text_gets_plain_prompts_although_it_has_a_temp
 
 @pytest.mark.parametrize(
     ("family", "lora"),
-    [
-        ("llama", LORA | {"use_dora": True}),
-        ("qwen3", LORA),
-        ("qwen3", LORA | {"target_modules": ["embed_tokens", "q_proj"]}),
-        ("qwen3", "qv_embeddings"),
-        ("mixtral", LORA),
-    ],
+    first_are_quick(
+        2,
+        [
+            ("llama", LORA | {"use_dora": True}),
+            ("qwen3", LORA),
+            ("qwen3", LORA | {"target_modules": ["embed_tokens", "q_proj"]}),
+            ("qwen3", "qv_embeddings"),
+            ("mixtral", LORA),
+        ],
+    ),
     ids=["dora", "tied", "tied and adapted", "saved embeddings", "experts"],
 )
 def test_merging_keeps_the_logits_and_casts_once(runs, command, model_folder, tmp_path, family, lora):
@@ -176,6 +181,7 @@ def test_evaluate_and_generate_repeat_how_prompts_were_built(runs, command, tmp_
     assert list(map(tiny.tokenizer().decode, prompts)) == [expected] * 3 + [other]
 
 
+@pytest.mark.slow
 def test_an_adapter_that_only_answers_on_another_base_gets_a_warning(runs, model_folder, capsys):
     run, other = runs.baseline(lora_config=LORA), model_folder(pad_token_id=5)
     for base in (runs.common["model_name"], other):

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from tests import reference, tiny
-from tests.runs import LORA, PYTHON, mostly_slow
+from tests.runs import LORA, PYTHON, first_are_quick
 from tests.runs import command as in_a_process
 from tests.tasks.rows import TASKS, set_up
 from trainloop.grading.row_metrics import CountTable, RowMetric
@@ -113,7 +113,8 @@ def test_losses_on_other_tokens_are_not_compared(runs, command, tmp_path):
     assert "held_out, 6 rows" in table and verdicts(table, "perplexity")[0].startswith("not comparable")
 
 
-@pytest.mark.parametrize("task", mostly_slow(sorted(TASKS.keys() - {"grpo"}), "dpo", "link-prediction", "distill"))
+@pytest.mark.slow
+@pytest.mark.parametrize("task", sorted(TASKS.keys() - {"grpo"}))
 def test_every_task_can_be_compared(runs, command, task):
     run = set_up(runs, task).baseline(max_steps=2)
     found = json.loads(command("compare", run.path, "--json", "--max-new-tokens", 2))
@@ -181,6 +182,7 @@ def test_a_classifier_that_learned_only_the_shares_is_no_better_than_the_majorit
     assert base["eval_loss"] == pytest.approx(stats.entropy([0.8, 0.2]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "metric"), [({}, "macro_f1"), ({"regression": True}, "mae")])
 def test_a_blind_answer_that_beats_the_usual_baseline_is_within_chance(runs, command, monkeypatch, settings, metric):
     """Random labels have a higher macro F1 than the majority's, and the median a lower error than the mean."""
@@ -198,13 +200,16 @@ def test_a_blind_answer_that_beats_the_usual_baseline_is_within_chance(runs, com
 
 @pytest.mark.parametrize(
     ("task", "metric", "baseline"),
-    [
-        ("reward", "pair_accuracy", "chance +0.5\n"),
-        ("dpo", "pair_accuracy", "base +0.5\n"),
-        ("grouped-preference", "pair_accuracy", "base "),
-        ("distill", "kl", "base "),
-        ("link-prediction", "mrr", "base "),
-    ],
+    first_are_quick(
+        1,
+        [
+            ("reward", "pair_accuracy", "chance +0.5\n"),
+            ("dpo", "pair_accuracy", "base +0.5\n"),
+            ("grouped-preference", "pair_accuracy", "base "),
+            ("distill", "kl", "base "),
+            ("link-prediction", "mrr", "base "),
+        ],
+    ),
 )
 def test_each_tasks_own_metric_has_an_interval(runs, command, task, metric, baseline):
     run = set_up(runs, task).baseline(max_steps=2)
@@ -213,6 +218,7 @@ def test_each_tasks_own_metric_has_an_interval(runs, command, task, metric, base
     assert re.search(rf"\n{metric} +{baseline}.*\n? +\S+ +{value:.4g} +\S+ +\S+ to \S+ ", table)
 
 
+@pytest.mark.slow
 def test_runs_are_scored_with_the_baselines_beta(runs, command):
     weak, strong = (set_up(runs, "dpo", kl_beta=beta).baseline().path for beta in (0.1, 0.5))
     flags = ["compare", strong, "--baseline", weak, "--json"]

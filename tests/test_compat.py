@@ -155,6 +155,7 @@ def test_after_each_weight(model_folder):
     assert set(seen) == set(model.parameters())
 
 
+@pytest.mark.slow
 def test_without_zero3_hooks(runs, two_ranks):
     set_up(runs, "grpo")
     assert_same_run(two_ranks.train(runs, "run", ds_config="zero3", max_steps=2), runs.baseline(max_steps=2))

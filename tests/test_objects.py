@@ -13,7 +13,7 @@ import transformers
 
 import trainloop
 from tests import reference, tiny
-from tests.runs import LORA, assert_same_run
+from tests.runs import LORA, assert_same_run, first_are_quick
 from tests.tasks.rows import TASKS, letters, said, set_up
 from trainloop import UsageError
 
@@ -57,7 +57,7 @@ def test_added_tokens_leave_the_users_tokenizer_alone(runs, tmp_path):
     assert (len(tokenizer), len(reference.load(run.model)[1])) == (tiny.VOCAB, tiny.VOCAB + 1)
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", first_are_quick(2, TASKS))
 def test_every_task_takes_objects(runs, task):
     set_up(runs, task, as_test=True)
     rows = TASKS[task][0]
@@ -174,7 +174,9 @@ def test_a_model_that_has_an_adapter_is_refused(runs):
         runs.train(model=peft.get_peft_model(load(runs), peft.LoraConfig(**LORA)), model_name=None)
 
 
-@pytest.mark.parametrize("backend", [{}, {"fsdp": True}, {"ds_config": "zero3"}], ids=["ddp", "fsdp", "zero3"])
+@pytest.mark.parametrize(
+    "backend", first_are_quick(1, [{}, {"fsdp": True}, {"ds_config": "zero3"}]), ids=["ddp", "fsdp", "zero3"]
+)
 def test_under_a_launcher_each_rank_brings_its_own_objects_and_rank_0_can_stop_all(runs, two_ranks, backend):
     settings = {"lora_config": LORA, "max_steps": 9, "eval_steps": 2}
     run = two_ranks.train(runs, "run", objects="same", **settings, **backend)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.faults import injected
-from tests.runs import BACKENDS, Runs, assert_same_run
+from tests.runs import BACKENDS, Runs, assert_same_run, first_are_quick
 from trainloop import TrainingError
 from trainloop.finetune import main
 from trainloop.tasks.lm.task import LanguageModelling
@@ -19,7 +19,7 @@ def skipping_alone(tmp_path_factory, model_folder, data_files):
 
 
 @pytest.mark.parametrize(
-    ("backend", "mx"), [*((name, "no") for name in BACKENDS), ("zero2", "bf16"), ("zero3", "bf16")]
+    ("backend", "mx"), first_are_quick(3, [*((name, "no") for name in BACKENDS), ("zero2", "bf16"), ("zero3", "bf16")])
 )
 def test_all_ranks_skip_a_nan_together(runs, two_ranks, skipping_alone, backend, mx):
     settings = {"save_steps": 1, "max_steps": 4, "mx": mx} | BACKENDS[backend]

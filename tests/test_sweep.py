@@ -10,7 +10,7 @@ import yaml
 import trainloop
 from tests import tiny
 from tests.faults import injected
-from tests.runs import LORA, Output, assert_same_run
+from tests.runs import LORA, Output, assert_same_run, first_are_quick
 from tests.tasks.rows import set_up
 from trainloop import UsageError
 from trainloop.models.loading import Source
@@ -96,7 +96,7 @@ def test_a_sweep_stops_losers_repeats_no_update_and_loads_the_base_once(learnabl
     assert "max_steps changed" in command(*sweep_flags(learnable, "--resume", "--max-steps", 9), status=2)
 
 
-@pytest.mark.parametrize("fault", ["stop", "crash"])
+@pytest.mark.parametrize("fault", first_are_quick(1, ["stop", "crash"]))
 def test_an_interrupted_sweep_goes_on(learnable, command, fault, monkeypatch):
     with monkeypatch.context() as patch, injected("stop", [3] if fault == "stop" else []):
         if fault == "crash":  # between a trial's last score and its export

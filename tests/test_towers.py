@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tests import tiny
 from tests.data.test_chats import chat
 from tests.faults import injected
-from tests.runs import BACKENDS, LORA, mostly_slow
+from tests.runs import BACKENDS, LORA, first_are_quick, mostly_slow
 
 IDS = torch.tensor([[5, 9, 7, 300, 9]])
 PROCESSOR = '{"processor_class": "Mine", "size": 28}'
@@ -60,7 +60,7 @@ def assert_whole(folder, base, run, runs):
     assert Path(folder, "preprocessor_config.json").read_text() == PROCESSOR
 
 
-@pytest.mark.parametrize("family", tiny.TOWERS)
+@pytest.mark.parametrize("family", first_are_quick(1, tiny.TOWERS))
 def test_lora_adapts_the_text_part_and_merging_gives_the_whole(runs, with_tower, command, tmp_path, family):
     base = with_tower(family)
     targets = ["q_proj", "v_proj"] if family == "mistral3" else "all-linear"  # the tower has those too
@@ -102,6 +102,7 @@ def test_added_tokens_and_the_processors_template_reach_the_whole(runs, with_tow
     assert (tmp_path / "merged" / "chat_template.jinja").read_text() == tiny.CHATML
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 def test_a_run_that_counted_the_tower_as_trained_still_resumes_and_opens(runs, with_tower, command, lora):
     settings = {"model_name": with_tower("gemma3"), "lora_config": lora}

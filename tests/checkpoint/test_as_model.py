@@ -12,7 +12,7 @@ from tests import reference, tiny
 from tests.data.test_chats import chat
 from tests.faults import injected
 from tests.released.test_released import RUNS, release  # noqa: F401 (a fixture)
-from tests.runs import BACKENDS, LORA, Output, assert_same_run, mostly_slow
+from tests.runs import BACKENDS, LORA, Output, assert_same_run, first_are_quick, mostly_slow
 from tests.tasks.rows import set_up
 
 
@@ -26,7 +26,15 @@ def loss(command, *words):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"lora_config": LORA}, {"unfreeze": ["*.up_proj"]}, {"lora_config": LORA | {"target_modules": ["lm_head"]}}],
+    first_are_quick(
+        2,
+        [
+            {},
+            {"lora_config": LORA},
+            {"unfreeze": ["*.up_proj"]},
+            {"lora_config": LORA | {"target_modules": ["lm_head"]}},
+        ],
+    ),
     ids=["full", "lora", "unfreeze", "adapted head"],
 )
 def test_far_from_its_run_it_equals_the_export_of_its_step(runs, command, tmp_path, settings):
@@ -53,6 +61,7 @@ def test_far_from_its_run_it_equals_the_export_of_its_step(runs, command, tmp_pa
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_that_of_a_run_in_progress_gives_that_steps_figures(runs, command, tmp_path):
     found = {}
 
@@ -111,6 +120,7 @@ def test_a_damaged_one_is_refused(runs, command, tmp_path):
     assert "does not match its checksum" in command("generate", copy, "--prompt", "a", status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "task",
     mostly_slow(

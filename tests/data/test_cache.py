@@ -63,6 +63,7 @@ print("backends:", {"deepspeed", "ray"} & set(sys.modules))
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_with_other_settings_tokenises_nothing_imports_no_backend_and_opens_no_connection(runs):
     encoded(runs, train_path=[runs.common["train_path"], runs.common["test_path"]])
     output = command(PYTHON, "-c", NEW_PROCESS, *runs.flags(as_test=True, lora=True, lr=0.1, seed=1))

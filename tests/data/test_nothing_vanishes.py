@@ -10,7 +10,7 @@ import pytest
 from tests import tiny
 from tests.data.test_cache import encoded
 from tests.faults import injected
-from tests.runs import assert_same_run
+from tests.runs import assert_same_run, first_are_quick
 from tests.tasks.rows import TASKS, set_up
 from trainloop import UsageError
 
@@ -265,7 +265,7 @@ def test_an_image_that_the_text_refers_to_is_a_bad_row(shown):
         shown({"images": ["a.png"], "messages": [said("user", "<image> what?"), said("assistant", "a cat")]})
 
 
-@pytest.mark.parametrize("task", ["lm", *TASKS])
+@pytest.mark.parametrize("task", first_are_quick(2, ["lm", *TASKS]))
 def test_the_log_and_check_name_every_unused_column_and_marked_row(runs, command, capsys, task):
     rows = tiny.rows(9) if task == "lm" else TASKS[task][0](9)
     if task != "lm":

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.data.test_cache import encoded
+from tests.runs import first_are_quick
 from trainloop import BadRow, UsageError, cli
 from trainloop.data import encoding
 from trainloop.data.io.readers import Reader
@@ -260,13 +261,16 @@ def test_what_is_ambiguous_or_broken_gets_a_message_with_the_cause(tmp_path, nam
 
 @pytest.mark.parametrize(
     ("name", "opening", "dummy"),
-    [
-        ("a.jsonl", '{"text": "', "a"),
-        ("a.json", '[{"text": "', "a"),
-        ("a.json", "[", " "),
-        ("a.csv", 'text\n"', "a" * 999 + "\n"),
-        ("a.txt", "a", "\n"),
-    ],
+    first_are_quick(
+        1,
+        [
+            ("a.jsonl", '{"text": "', "a"),
+            ("a.json", '[{"text": "', "a"),
+            ("a.json", "[", " "),
+            ("a.csv", 'text\n"', "a" * 999 + "\n"),
+            ("a.txt", "a", "\n"),
+        ],
+    ),
     ids=["line", "array", "blanks", "cell", "blank lines"],
 )
 def test_ten_compressed_gigabytes_in_one_row_are_refused_without_being_read(tmp_path, name, opening, dummy):

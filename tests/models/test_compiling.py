@@ -13,7 +13,7 @@ from tests import reference, tiny
 from tests.faults import injected
 from tests.models.test_fast_path import gradients, own_logprobs, rows
 from tests.models.test_kernels import SYSTEM, nested_prefixes
-from tests.runs import BACKENDS, LORA, PYTHON, assert_same_run, command, mostly_slow
+from tests.runs import BACKENDS, LORA, PYTHON, assert_same_run, command, first_are_quick, mostly_slow
 from tests.tasks.rows import set_up
 from trainloop.config import groups
 from trainloop.config.flags import config_from_dict, parse_config
@@ -52,7 +52,7 @@ def test_packs_come_in_few_sizes_with_little_padding(shortest, longest, count):
 
 @pytest.mark.parametrize(
     ("family", "overrides", "kinds"),
-    [("llama", {"num_hidden_layers": 3}, 1), ("qwen3", {}, 1), ("gemma3_text", GEMMA_3, 2)],
+    first_are_quick(1, [("llama", {"num_hidden_layers": 3}, 1), ("qwen3", {}, 1), ("gemma3_text", GEMMA_3, 2)]),
 )
 def test_each_kind_of_block_is_one_graph_for_all_packs_and_gives_the_models_own_gradients(
     traced, family, overrides, kinds
@@ -106,7 +106,8 @@ def test_a_compiled_run_is_the_plain_loops_and_compiles_once_also_where_it_recom
     assert "compile" in run.summary["route"] and "shared_prefixes" in run.summary["route"] and len(traced) == 1
 
 
-@pytest.mark.parametrize("task", mostly_slow(["dpo", "grpo", "distill", "reward", "classification"], "reward"))
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["dpo", "grpo", "distill", "reward", "classification"])
 def test_other_tasks_compile_and_give_the_same_run(runs, traced, task):
     run = set_up(runs, task, lora_config=LORA).train(compile=True)
     assert_same_run(run, runs.baseline())
@@ -213,6 +214,7 @@ def test_real_kernels_give_the_same_run_on_two_ranks(runs, two_ranks, backend):
     assert ("compile" in run.summary["route"]) == (backend != "zero3")
 
 
+@pytest.mark.slow
 def test_an_adapter_with_dropout_compiles_and_the_compiler_is_left_as_it_was(runs, traced, tmp_path):
     torch._dynamo.config.optimize_ddp = True
     settings = {"lora_config": LORA | {"lora_dropout": 0.1}, "cache_dir": tmp_path / "cache"}

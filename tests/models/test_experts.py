@@ -11,7 +11,7 @@ from tests import tiny
 from tests.faults import injected
 from tests.models.test_fast_path import FAST, gradients, own_logprobs, rows, score
 from tests.models.test_quantised import task_for
-from tests.runs import BACKENDS, LORA, assert_same_run, mostly_slow
+from tests.runs import BACKENDS, LORA, assert_same_run, first_are_quick, mostly_slow
 from trainloop.compat import adapter_switched_off
 from trainloop.models.device_setup import DeviceSetup
 
@@ -62,7 +62,7 @@ def rounded_to_4_bits(family, **shape):
 
 
 @pytest.mark.no_shortcuts
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+@pytest.mark.parametrize("family", first_are_quick(1, ["qwen2", "qwen3_moe"]))
 def test_qlora_is_lora_on_the_rounded_weights(runs, model_folder, tmp_path, family):
     rounded_to_4_bits(family, **WIDE).save_pretrained(tmp_path / "rounded")
     tiny.tokenizer().save_pretrained(tmp_path / "rounded")
@@ -86,6 +86,7 @@ def test_no_unpacked_matrix_is_kept_for_the_backward_pass(model_folder, family):
     assert not {(64, 128), (4, 32, 64), (4, 16, 64)} & set(map(tuple, shapes))
 
 
+@pytest.mark.slow
 def test_qlora_compiles(runs, model_folder, traced):
     settings = {"model_name": model_folder(**WIDE), "lora_config": LORA, "load_in_4bit": True}
     run = runs.train(compile=True, **settings)

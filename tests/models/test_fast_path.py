@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.runs import LORA
+from tests.runs import LORA, first_are_quick
 from trainloop.data.example import Tokens
 from trainloop.models.fast import attention, head, scoring
 from trainloop.models.fast.batch import Layout
@@ -42,16 +42,21 @@ def gradients(model, loss):
 
 @pytest.mark.parametrize(
     ("family", "overrides", "layout"),
-    [
-        *[(name, {}, "packed") for name in ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt2", "phi", "phi3")],
-        *[(name, {}, "packed") for name in ("cohere", "granite", "mixtral", "qwen3_moe")],
-        ("qwen3_5_text", {}, "packed"),
-        *[pytest.param(name, {}, "packed", marks=pytest.mark.slow) for name in ("qwen3_next", "falcon_h1")],
-        ("bloom", {}, "padded"),
-        pytest.param("mamba", {}, "padded", marks=pytest.mark.slow),
-        # Its rotary frequencies depend on the longest row in the batch.
-        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32}, "one row"),
-    ],
+    first_are_quick(
+        4,
+        [
+            ("bloom", {}, "padded"),
+            *[
+                (name, {}, "packed")
+                for name in ("llama", "gemma2", "qwen3_moe", "mistral", "qwen2", "qwen3", "gpt2", "phi")
+            ],
+            *[(name, {}, "packed") for name in ("phi3", "cohere", "granite", "mixtral")],
+            *[(name, {}, "packed") for name in ("qwen3_5_text", "qwen3_next", "falcon_h1")],
+            ("mamba", {}, "padded"),
+            # Its rotary frequencies depend on the longest row in the batch.
+            ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32}, "one row"),
+        ],
+    ),
 )
 def test_every_family_trains_as_its_own_forward_does(runs, model_folder, family, overrides, layout, capsys):
     folder = model_folder(family, **overrides)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.models.test_compiling import COMPILED, adapted
 from tests.models.test_fast_path import gradients, own_logprobs, rows
-from tests.runs import LORA, assert_same_run
+from tests.runs import LORA, assert_same_run, first_are_quick
 from tests.tasks.rows import set_up
 from trainloop.models.fast import compiling, graphs, techniques
 from trainloop.models.fast.scoring import Scorer
@@ -75,7 +75,7 @@ def captures(monkeypatch):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"lora_config": LORA}, {"token_budget": 40}, {"lora_config": LORA, "task": "dpo"}],
+    first_are_quick(1, [{"lora_config": LORA}, {"token_budget": 40}, {"lora_config": LORA, "task": "dpo"}]),
     ids=["lora", "full in micro-batches", "dpo"],
 )
 def test_a_captured_run_is_the_same_run_with_few_captures(runs, captures, settings):

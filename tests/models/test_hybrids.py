@@ -65,6 +65,7 @@ def test_two_ranks_train_a_hybrid_as_one_does(runs, two_ranks, model_folder, bac
     assert_same_run(run, runs.baseline(**settings, no_fast_path=True))
 
 
+@pytest.mark.slow
 def test_a_plan_for_a_gpu_names_the_path_and_the_missing_kernels(runs, model_folder, command):
     flags = runs.flags(model_name=model_folder("qwen3_5_text"), mx="bf16")
     plan = command("check", *flags, "--plan-for", "gpu", "--memory-limit", 24)

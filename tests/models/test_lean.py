@@ -29,8 +29,9 @@ def test_a_lean_run_is_the_same_run_and_says_what_it_would_need(runs, model_fold
     assert_same_run(run, plain)
 
 
-@pytest.mark.parametrize("ranks_per_row", mostly_slow([1, 2], 2))
-@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "zero3"))
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks_per_row", [1, 2])
+@pytest.mark.parametrize("backend", MAIN_BACKENDS)
 def test_every_backend_runs_lean_as_one_process_runs_plainly(runs, two_ranks, backend, ranks_per_row):
     settings = {"lora_config": LORA, "max_steps": 1}
     run = two_ranks.train(runs, "run", sequence_parallel=ranks_per_row, **TOO_LITTLE, **settings, **BACKENDS[backend])
@@ -76,6 +77,7 @@ def test_a_full_disk_is_named(monkeypatch):
         long_rows._OnDisk(torch.zeros(1, 2, 3))
 
 
+@pytest.mark.slow
 def test_a_limit_makes_a_cpu_hand_its_memory_back(runs, monkeypatch):
     calls = []
     monkeypatch.setattr("trainloop.parallel.engines.base.return_freed_memory", lambda: calls.append(1))

@@ -24,6 +24,7 @@ def quantised_as(folder, method):
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": method}}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 def test_an_mxfp4_checkpoint_trains_as_the_values_that_it_encodes(runs, tmp_path, lora):
     sizes = {"intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2}
@@ -54,6 +55,7 @@ def test_full_tuning_of_other_quantised_checkpoints_is_refused(runs, tmp_path):
         runs.train(model_name=tmp_path / "gptq")
 
 
+@pytest.mark.slow
 def test_generate_loads_the_base_as_it_was_trained_on(runs, command, monkeypatch):
     run, kinds, generate = runs.train(load_in_4bit=True, as_test=True), [], LanguageModel.answer_ids
 
@@ -72,6 +74,7 @@ def test_4_bits_warn_of_the_experts_that_they_leave_whole(model_folder, capsys):
     assert "fused experts stay in 16 bits" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
 def test_frozen_experts_have_no_fp32_copy_unless_that_would_round_them(runs, model_folder, stored):
     settings = {"model_name": model_folder("mixtral", dtype=stored), "unfreeze": ["*.q_proj"], "mx": "bf16"}

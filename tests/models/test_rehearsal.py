@@ -113,6 +113,7 @@ def test_the_checked_layers_include_every_kind():
     assert shallow_config(tiny.model("qwen3_5_text", num_hidden_layers=8, layer_types=kinds * 2)).layer_types == kinds
 
 
+@pytest.mark.slow
 def test_the_verdict_is_remembered_until_something_changes(runs, model_folder, monkeypatch, tmp_path, capsys):
     checks, choose = [], path_chooser.choose_fast_path
     monkeypatch.setattr(path_chooser, "choose_fast_path", lambda *given: checks.append(1) or choose(*given))
@@ -166,6 +167,7 @@ def test_a_mixture_of_experts_launches_nothing_more_for_more_rows(model_folder):
     assert (few.launches, few.host_syncs) == (many.launches, 0)
 
 
+@pytest.mark.slow
 def test_the_plan_for_8b_on_eight_gpus_needs_only_a_config(command, tmp_path):
     flags = ["--model-name", large.save_config(tmp_path / "a model", "llama-8b"), "-nd", 8, "--memory-limit", 80]
     found = json.loads(command("check", *flags, "--mx", "bf16", "--json"))
@@ -215,6 +217,7 @@ def test_a_model_that_cannot_be_rehearsed_still_trains(runs, command, monkeypatc
     assert "needs real values" in command("check", *runs.flags(cache_dir=tmp_path / "cache"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["dpo", "link-prediction"])
 def test_other_tasks_have_a_plan_and_a_reference_model_counts_in_it(runs, command, task):
     plan = json.loads(command("check", "--json", *set_up(runs, task).flags()))["plan"]

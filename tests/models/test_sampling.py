@@ -70,6 +70,7 @@ def test_a_later_turn_samples_what_it_would_after_the_whole_text(model_folder, f
             texts[seat] += samples[seat].ids
 
 
+@pytest.mark.slow
 def test_a_run_with_a_compiled_step_samples_the_same_from_few_graphs(runs, traced):
     set_up(runs, "grpo")
     run = runs.train(compile=True, max_steps=3, test_path=None)
@@ -78,6 +79,7 @@ def test_a_run_with_a_compiled_step_samples_the_same_from_few_graphs(runs, trace
     assert 1 <= len(decoding) <= 2
 
 
+@pytest.mark.slow
 def test_so_does_one_with_a_captured_step(runs, captures, monkeypatch):  # noqa: F811
     set_up(runs, "grpo")
     replays, run_steps = [], CapturedSteps.run

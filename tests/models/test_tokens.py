@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests import reference, tiny
-from tests.runs import LORA
+from tests.runs import LORA, first_are_quick
 from trainloop import UsageError
 from trainloop.models.loading import Source
 from trainloop.models.tokens import load_vocabulary
@@ -22,15 +22,18 @@ def tokens_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "overrides", "lora"),
-    [
-        ("llama", {}, None),
-        ("llama", {}, LORA),
-        ("qwen3", {}, LORA),
-        ("phi", {}, LORA),
-        ("llama", {"vocab_size": 384}, LORA),
-        ("llama", {}, LORA | {"target_modules": ["embed_tokens", "down_proj"]}),
-        ("qwen3", {}, "qv_embeddings"),
-    ],
+    first_are_quick(
+        2,
+        [
+            ("llama", {}, None),
+            ("llama", {}, LORA),
+            ("qwen3", {}, LORA),
+            ("phi", {}, LORA),
+            ("llama", {"vocab_size": 384}, LORA),
+            ("llama", {}, LORA | {"target_modules": ["embed_tokens", "down_proj"]}),
+            ("qwen3", {}, "qv_embeddings"),
+        ],
+    ),
     ids=["full", "lora", "tied", "head-bias", "spare-rows", "adapted-embedding", "saved-embeddings"],
 )
 def test_added_tokens_are_trained_exported_and_generated(runs, model_folder, tokens_file, family, overrides, lora):
@@ -52,7 +55,7 @@ def test_added_tokens_are_trained_exported_and_generated(runs, model_folder, tok
         assert (trained - untrained).abs().amax(1).min() > 1e-3
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", first_are_quick(1, [False, True]))
 def test_an_end_of_turn_that_the_base_never_learned_trains_under_lora_and_the_loaded_model_stops(
     runs, tmp_path, capsys, command, tied
 ):

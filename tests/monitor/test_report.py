@@ -78,6 +78,7 @@ def test_the_report_is_there_during_the_run_and_can_be_rebuilt(runs):
     assert cli.main(["report", str(runs["run"].path)]) == 0 and report.read_text() == written
 
 
+@pytest.mark.slow
 def test_a_test_loss_that_turns_up_is_pointed_out_and_the_run_has_its_name(runs, capsys):
     settings = {"lr": 0.02, "max_steps": 30, "eval_steps": 3, "num_checkpoints_to_keep": 1, "run_name": "Tenth try"}
     settings |= {"global_batch_size": 11, "lr_scheduler": "constant"}

@@ -118,6 +118,7 @@ def test_a_revision_holds_from_training_to_every_use_of_the_adapter(runs, hub, c
         runs.train("local", revision="v1")
 
 
+@pytest.mark.slow
 def test_a_run_keeps_to_its_commit_when_the_branch_moves(runs, hub, command, tmp_path):
     settings = {"model_name": "owner/model", "lora_config": LORA}
     with injected("stop", [1]):

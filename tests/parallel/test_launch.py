@@ -75,6 +75,7 @@ def test_launchers_give_the_one_process_run(runs, launcher, backend):
     assert_same_run(runs["run"], runs.baseline())
 
 
+@pytest.mark.slow
 def test_a_launcher_that_starts_too_few_processes_is_caught(runs):
     output = command(
         "accelerate", "launch", "--cpu", "--num_processes", 2, "-m", "trainloop.finetune", *runs.flags(), status=1
@@ -92,6 +93,7 @@ def test_the_one_thread_that_accelerate_sets_unasked_does_not_idle_the_other_cor
     assert runs["run"].summary["threads"] == min(psutil.cpu_count(logical=False), len(psutil.Process().cpu_affinity()))
 
 
+@pytest.mark.slow
 def test_own_launcher_saves_on_ctrl_c_exits_75_and_resumes(runs):
     settings = {"max_steps": 40, "lora_config": LORA, "resume": True}
     process = start(*FINETUNE, *runs.flags(num_devices=2, **settings))
@@ -146,6 +148,7 @@ def test_own_launcher_passes_on_exit_2(runs):
     assert f"{path}:1" in output and "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_all_with_its_message(runs):
     for status, output in faulty_ranks(runs, {"kind": "error", "steps": [2], "rank": 1}):
         assert status == 1 and "a fault on purpose" in output.splitlines()[-1]

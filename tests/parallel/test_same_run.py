@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, first_are_quick, mostly_slow
 
 # 11 unequal rows in updates of 5, 5 and 1: the last leaves a rank without any. Small micro-batches make several each.
 UNEVEN = {"global_batch_size": 5, "max_steps": 4, "token_budget": 40, "weight_decay": 0.1}
@@ -47,7 +47,7 @@ def test_bf16_follows_fp32_with_fp32_master_weights(runs, model_folder, two_rank
         assert weight.dtype == torch.float32 and not torch.equal(weight, weight.bfloat16().float())
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", first_are_quick(3, BACKENDS))
 def test_the_clipping_limit_reaches_every_backend(runs, two_ranks, backend):
     run = two_ranks.train(runs, backend, max_grad_norm=0.01, max_steps=1, **BACKENDS[backend])
     clipped = 10 * torch.cat([moment.flatten() for moment in run.tensors(1, "exp_avg").values()])
@@ -77,7 +77,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", mostly_slow(VARIANTS, "added tokens, tied", "experts"))
+@pytest.mark.parametrize("variant", mostly_slow(VARIANTS, "added tokens, tied"))
 @pytest.mark.parametrize("backend", ["zero3", "fsdp", pytest.param("ddp", marks=pytest.mark.slow)])
 def test_sharding_keeps_added_tokens_adapters_and_other_families_right(runs, model_folder, two_ranks, backend, variant):
     family, lora = VARIANTS[variant]
@@ -121,6 +121,7 @@ def test_zero_adds_up_many_small_gradients_in_fp32(runs, two_ranks, backend):
     assert error < 0.015 * torch.nn.utils.get_total_norm(norms[0].values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lora",
     [LORA | {"use_dora": True}, {"target_modules": ["q_proj"], "modules_to_save": ["mlp"]}],
@@ -130,7 +131,8 @@ def test_fsdp_gives_peft_the_whole_of_each_weight_that_it_reads(runs, two_ranks,
     assert_same_run(two_ranks.train(runs, "run", fsdp=True, lora_config=lora), runs.baseline(lora_config=lora))
 
 
-@pytest.mark.parametrize("backend", mostly_slow(["zero1", "zero2", "zero3", "zero2_offload"], "zero1"))
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["zero1", "zero2", "zero3", "zero2_offload"])
 def test_zero_in_bf16_skips_and_resumes_bit_for_bit(runs, two_ranks, backend):
     """With fp32 gradients, stage 1 has an optimiser class of its own."""
     settings = {"mx": "bf16", "ds_config": backend, "weight_decay": 0.1, "max_steps": 4}

@@ -41,7 +41,8 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("case", mostly_slow(MODELS, "heads that do not divide", "experts"))
+@pytest.mark.slow
+@pytest.mark.parametrize("case", MODELS)
 def test_other_models_behind_a_shared_prefix(runs, model_folder, two_ranks, case):
     family, sizes = MODELS[case]
     rows = [row | {"prompt": SYSTEM + row["prompt"]} for row in tiny.rows(7)]

@@ -230,6 +230,7 @@ def test_a_head_is_kept_only_for_the_same_labels(runs):
     assert wider.weights["score.weight"].shape == (4, 32)
 
 
+@pytest.mark.slow
 @pytest.mark.no_shortcuts
 def test_the_report_compare_and_a_checkpoint(runs, model_folder, command, tmp_path):
     rows = [{"text": f"{name} {name} {index}", "label": name} for index, name in enumerate(CLASSES * 8)]

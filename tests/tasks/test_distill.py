@@ -73,6 +73,7 @@ def test_loss_and_gradient_are_trls(distill, model_folder, reverse, temperature)
     assert_first_update(run, student, temperature**2 * loss)  # TRL leaves that factor out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("student", "teacher", "settings"),
     [

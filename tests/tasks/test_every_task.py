@@ -17,6 +17,8 @@ CASES = {
     "groups": ("grouped-preference", {}),
     "groups-kl-lora": ("grouped-preference", {"kl_beta": 0.5, "lora_config": LORA}),
     "dpo": ("dpo", {}),
+    "kto": ("kto", {"lora_config": LORA}),
+    "embedding": ("embedding", {}),
     "grpo": ("grpo", {}),
     "grpo-kl-lora": ("grpo", {"kl_beta": 0.5, "lora_config": LORA, "temperature": 0.7}),
     "distill": ("distill", {"label_weight": 0.3}),
@@ -42,7 +44,7 @@ def assert_same_metrics(found, expected, tolerance):
 
 
 @pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "ddp"))
-@pytest.mark.parametrize("case", mostly_slow(CASES, *CASES.keys() - {"reward", "classes", "classes-encoder"}))
+@pytest.mark.parametrize("case", mostly_slow(CASES, "dpo", "kto", "grpo", "embedding", "reward-lora"))
 def test_two_ranks_give_the_run_of_one(runs, two_ranks, case, backend):
     set_up(runs, CASES[case][0], **CASES[case][1], lr=1e-4)
     if case == "context" and backend in ("zero3", "fsdp"):
@@ -89,7 +91,7 @@ def test_other_families_give_the_plain_paths_run(runs, model_folder, case, famil
     assert_same_run(runs.train(), runs.train("plain", no_fast_path=True, batch_size_per_device=1))
 
 
-@pytest.mark.parametrize("case", mostly_slow(CASES, *CASES.keys() - {"grpo", "distill", "reward-lora", "classes"}))
+@pytest.mark.parametrize("case", mostly_slow(CASES, "kto", "grpo-kl-lora", "classes-encoder", "links"))
 def test_a_resume_is_bit_identical_and_evaluate_repeats_its_metrics(runs, command, case):
     task, settings = CASES[case]
     dropout = {"lora_config": LORA | {"lora_dropout": 0.2}} if case in ("translation", "links") else {}
@@ -106,7 +108,7 @@ def test_a_resume_is_bit_identical_and_evaluate_repeats_its_metrics(runs, comman
     assert_same_metrics(json.loads(command(*flags)), run.events("eval")[-1], 1e-4)
 
 
-@pytest.mark.parametrize("task", mostly_slow(TASKS, *TASKS.keys() - {"grouped-preference"}))
+@pytest.mark.parametrize("task", mostly_slow(TASKS, "classification", "embedding"))
 @pytest.mark.no_shortcuts
 def test_check_the_smoke_run_the_saved_config_and_the_report(runs, command, tmp_path, task):
     set_up(runs, task)

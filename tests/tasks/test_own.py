@@ -280,7 +280,8 @@ def test_a_task_samples_near_a_reference_and_resumes_exactly(runs, lora):
     assert first == pytest.approx(0, abs=1e-9) and min(later) > 1e-6  # the reference is the start, and stays there
 
 
-@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "fsdp"))
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", MAIN_BACKENDS)
 def test_it_does_so_on_every_backend(runs, two_ranks, backend):
     settings = SAMPLING | {"lr": 1e-3, "global_batch_size": 5}  # the last update leaves a rank without a prompt
     run = two_ranks.train(runs, "run", **settings, **BACKENDS[backend])

@@ -9,7 +9,7 @@ import torch
 
 from tests import reference, tiny
 from tests.faults import injected
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, first_are_quick
 from tests.tasks.rows import groups, pairs, said, set_up
 from trainloop import UsageError
 from trainloop.checkpoint.format import read_manifest, write_manifest
@@ -103,7 +103,9 @@ def plain_loss(model, frozen, tokenizer, rows, beta):
     return total
 
 
-@pytest.mark.parametrize(("beta", "lora"), [(0, None), (0.5, None), (0.5, LORA), (0.5, LORA | {"bias": "all"})])
+@pytest.mark.parametrize(
+    ("beta", "lora"), first_are_quick(1, [(0, None), (0.5, None), (0.5, LORA), (0.5, LORA | {"bias": "all"})])
+)
 def test_the_run_equals_a_plain_loop(runs, model_folder, beta, lora):
     folder = model_folder(attention_dropout=0.5, attention_bias=True)  # the task switches dropout off
     settings = {"global_batch_size": 11, "max_steps": 3, "lr_scheduler": "constant", "warmup_steps": 0, "lr": 3e-3}
@@ -304,8 +306,9 @@ def test_the_reference_includes_the_init_adapter(runs, tuned_adapter, command, t
     assert loss == pytest.approx(run.summary["eval_loss"], abs=1e-5)
 
 
-@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "zero3"))
-@pytest.mark.parametrize("mx", mostly_slow(["no", "bf16"], "no"))
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", MAIN_BACKENDS)
+@pytest.mark.parametrize("mx", ["no", "bf16"])
 def test_that_reference_is_the_same_on_every_backend(runs, tuned_adapter, two_ranks, backend, mx):
     set_up(runs, "dpo", num_samples=None, init_adapter=str(tuned_adapter))
     run = two_ranks.train(runs, "run", mx=mx, **BACKENDS[backend])

@@ -99,6 +99,7 @@ def test_a_judge_sees_the_system_prompt_and_the_history_of_its_row(runs):
     assert scores == [{"model": [pytest.approx(expected, abs=1e-5)]}]
 
 
+@pytest.mark.slow
 def test_grpo_raises_a_reward_models_score(runs, command, tmp_path):
     rewarder = set_up(runs, "reward").baseline()
     set_up(runs, "grpo", reward=[str(rewarder.path)], max_steps=12, lr=1e-2, global_batch_size=11, num_generations=8)

@@ -13,7 +13,7 @@ import transformers
 import trainloop
 from tests import tool_chats
 from tests.faults import injected
-from tests.runs import BACKENDS, MAIN_BACKENDS, assert_same_run, mostly_slow
+from tests.runs import BACKENDS, MAIN_BACKENDS, assert_same_run
 from tests.tool_chats import CLEAR, TOOLS, chat, look
 from trainloop import TrainingError, UsageError
 from trainloop.config.objects import Objects
@@ -194,7 +194,8 @@ def test_an_environment_gives_prompt_tools_and_reward_and_a_resume_is_exact(agen
     assert max(map(len, colours)) == 1 and set.union(*colours) == {"red", "blue"}  # one seed for each group
 
 
-@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "fsdp"))
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", MAIN_BACKENDS)
 def test_two_ranks_play_the_same_episodes(agent, two_ranks, backend):
     agent.common |= FARM | {
         "train_path": agent.file("farm.jsonl", ANIMALS),
@@ -234,6 +235,7 @@ def test_an_environment_that_fails_stops_the_run_with_its_row(agent, monkeypatch
         agent.train(**FARM)
 
 
+@pytest.mark.slow
 def test_check_plays_an_episode_and_notices_a_tool_that_does_not_repeat(agent, command, capsys, monkeypatch):
     flags = agent.flags(train_path=agent.file("cat.jsonl", ROWS[1:2]), temperature=0.1)
     trainloop.cli.main(["check", *flags])
@@ -245,6 +247,7 @@ def test_check_plays_an_episode_and_notices_a_tool_that_does_not_repeat(agent, c
     assert "A repeat of the episode differs" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_in_16_bits_each_token_is_weighted_by_its_truncated_ratio(agent, played, monkeypatch):
     assert "sampler_mismatch" not in agent.baseline(max_steps=1).events("step")[0]
     plain = agent.train("plain", mx="bf16", max_steps=1)

@@ -118,6 +118,7 @@ def test_under_lora_the_markers_train_and_are_saved(runs):
     assert len(transformers.AutoTokenizer.from_pretrained(run.model).encode(A + B + C + D)) == 4
 
 
+@pytest.mark.slow
 def test_it_learns_keeps_the_best_chrf_and_answers_from_the_command_line(runs, command, monkeypatch):
     rows = translations(6)
     path = runs.file("six.jsonl", rows)

@@ -142,7 +142,7 @@ def render_run(folder: Path, total_steps: int) -> str:
 def read_run(folder: Path, colour: str = COLOURS[0]) -> RunFiles:
     if not (folder / "metrics.jsonl").is_file():
         raise UsageError(f"{folder} is not a run's output folder: it has no metrics.jsonl.")
-    settings = _read_mapping(folder / "config.yaml", yaml.safe_load)
+    settings = _read_mapping(folder / "config.yaml", lambda text: yaml.load(text, yaml.CSafeLoader))
     summary = _read_mapping(folder / "summary.json", json.loads)
     events = read_events(folder / "metrics.jsonl")
     for event in events:
