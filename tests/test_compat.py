@@ -148,6 +148,15 @@ def test_declare_borrowed_weights(runs, two_ranks):
     assert_same_run(two_ranks.train(runs, "run", ds_config="zero3", **settings), runs.baseline(**settings))
 
 
+def test_without_reserving_memory(model_folder, monkeypatch):
+    calls = []
+    monkeypatch.setattr(transformers.modeling_utils, "caching_allocator_warmup", lambda *_: calls.append(1))
+    with compat.without_reserving_memory():
+        transformers.AutoModelForCausalLM.from_pretrained(model_folder(), device_map="cpu")
+    transformers.AutoModelForCausalLM.from_pretrained(model_folder(), device_map="cpu")
+    assert calls == [1]
+
+
 def test_after_each_weight(model_folder):
     seen = []
     with compat.after_each_weight(lambda module, name: seen.append(getattr(module, name))):

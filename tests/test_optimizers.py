@@ -105,6 +105,9 @@ def test_what_cannot_work_is_refused(runs):
         ({"optimizer": "adamw_8bit", "fsdp": True}, "cannot shard"),
         ({"optimizer": "moun"}, "Did you mean muon"),
         ({"optimizer": lambda groups: torch.optim.SGD(groups, lr=0.5)}, "Give it to train"),
+        ({"optimizer": lambda groups: torch.optim.SGD(groups[0]["params"]), "lr": 0.5}, "Keep the groups"),
+        ({"optimizer": lambda groups: torch.optim.AdamW(groups, lr=1e-3), "lr": None}, "an lr= too"),
+        ({"optimizer": torch.optim.AdamW, "adam_eps": 0.1}, "does not reach"),
     ]:
         with pytest.raises(UsageError, match=message):
             trainloop.train(**runs.settings(lora_config=LORA, **settings))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from tests.tasks.rows import set_up
 from trainloop import UsageError
 from trainloop.models.loading import Source
 from trainloop.monitor.report import read_run, render_report, render_runs
+from trainloop.sweep.scores import Score
+from trainloop.sweep.sweep import Sweep
 from trainloop.training.loop import Trainer
 
 LONG = {"max_steps": 8, "save_steps": 2, "lora_config": LORA, "lr_scheduler": "wsd", "decay_ratio": 0.25}
@@ -125,10 +128,12 @@ def test_ties_and_edges_are_said_and_mistakes_are_refused(runs, command):
         ("lr=a", "--lr"),
         ("lr", "needs a name"),
         ("lr=1,1", "twice"),
+        ("save_steps=1,2", "no part of"),
     ]:
         assert message in command("sweep", *runs.flags("other"), "--vary", vary, status=2)
     private = {"task": "link-prediction", "private": True, "epsilon": 1, "corpus_path": "a", "batch_size_per_device": 4}
-    for settings in ({"lr": "auto"}, {"start_from": "/a/b/c"}):
+    checkpoint = runs.folder / "run" / "best" / "checkpoints" / "step-000002"
+    for settings in ({"lr": "auto"}, {"start_from": checkpoint}):
         with pytest.raises(UsageError, match="--private"):
             runs.train("private", **private | settings)
 
@@ -178,3 +183,56 @@ def test_several_runs_show_what_differs_and_one_that_diverged_flattens_no_other(
     run = read_run(good.path)
     run.events.append({"event": "samples", "step": 8, "generations": [{"prompt": "<b>" + "a" * 400}]})
     assert "<details><summary>…</summary>&lt;b&gt;aaa" in render_runs([run])
+
+
+def test_overwriting_a_sweep_loses_neither_its_input_nor_a_users_files(learnable, command):
+    flags, folder = (
+        ["sweep", *learnable.flags("sweep", max_steps=2), "--vary", "lr=0.01,0.02"],
+        learnable.folder / "sweep",
+    )
+    command(*flags)
+    (folder / "best" / "model" / "notes.txt").write_text("mine")
+    assert "would replace --init-adapter" in command(
+        "sweep",
+        *learnable.flags("sweep", lora_config=None, init_adapter=folder / "best"),
+        *flags[-2:],
+        "--overwrite",
+        status=2,
+    )
+    command(*flags, "--overwrite")
+    assert [path.name for path in folder.glob("earlier-trials/**/*") if path.is_file()] == ["notes.txt"]
+    assert "perplexty" in command(*flags, "--overwrite", "--best-metric", "perplexty", status=2)
+    assert len(list(folder.glob("earlier-trials*/*/model/*.safetensors"))) == 2
+
+
+def test_stopped_trials_go_on_if_their_leader_diverges(tmp_path):
+    def run_legs(legs):
+        for leg in legs:
+            is_high = leg.settings["lr"] == 1
+            value, steps = 1.0 if is_high else 2.0, int(8 * leg.share)
+            score = Score(steps, steps == 8, is_high and steps > 2, "loss", value, False, 1, [is_high] * 9, [value] * 9)
+            leg.score_file.write_text(json.dumps(asdict(score)))
+        return True
+
+    sweep = Sweep(tmp_path, {}, run_legs)
+    sweep.run([{"lr": 0.1}, {"lr": 1}])
+    assert [trial.status for trial in sweep.trials] == ["completed", "diverged"]
+
+
+@pytest.mark.slow
+def test_a_search_that_overwrites_a_run_is_resumed_and_not_that_run(learnable):
+    learnable.train(lr=1e-6, max_steps=2)
+    with injected("stop", [1]), pytest.raises(KeyboardInterrupt):
+        learnable.train(lr="auto", max_steps=2, overwrite=True)
+    run = learnable.train(lr="auto", max_steps=2, resume=True)
+    assert max(run.column("learning_rate")) > 1e-4
+
+
+def test_a_branch_follows_a_new_batch_size_and_new_settings_of_its_optimiser(runs, command):
+    settings = {"lora_config": LORA, "optimizer": "adamw_8bit", "max_steps": 3, "save_steps": 2, "test_path": None}
+    start = ["finetune", "--start-from", runs.train("parent", **settings).path / "checkpoints" / "step-000002"]
+    command(*start, "-bs", 2, "--output-dir", runs["smaller"].path)
+    assert yaml.safe_load((runs["smaller"].path / "config.yaml").read_text())["global_batch_size"] == 2
+    command(*start, "--weight-decay", 100, "--output-dir", runs["decayed"].path)
+    sizes = [sum(weight.norm() for weight in runs[name].weights.values()) for name in ("decayed", "parent")]
+    assert sizes[0] < 0.97 * sizes[1]

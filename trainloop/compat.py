@@ -130,6 +130,11 @@ def placing_matrices(place: Callable[[str, Tensor, torch.dtype], nn.Parameter]) 
         yield
 
 
+def without_reserving_memory() -> AbstractContextManager[None]:
+    """transformers reserves a GPU's memory before it loads, for the whole model and with its experts in 16 bits."""
+    return _replaced("transformers.modeling_utils", "caching_allocator_warmup", lambda *_: None)
+
+
 def after_each_weight(notify: Callable[[nn.Module, str], None]) -> AbstractContextManager[None]:
     """While transformers loads, `notify(module, name)` may replace each tensor before the next one takes up memory."""
     from transformers import core_model_loading as loading

@@ -3,6 +3,7 @@
 import gzip
 import json
 from collections import Counter
+from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -149,3 +150,23 @@ def test_token_ids_train_as_they_are(runs):
     ]:
         with pytest.raises(UsageError, match=message):
             runs.train("bad", train_path=runs.file("bad.jsonl", [row]))
+
+
+def test_an_iterable_dataset_that_skips_rows_streams_just_the_others():
+    rows = datasets.Dataset.from_list([{"text": str(number)} for number in range(40)]).to_iterable_dataset(4)
+    for given, expected, count in [(rows, range(40), 4), (rows.skip(8), range(8, 40), 1), (rows.take(8), range(8), 1)]:
+        found = shards._of_an_iterable(given, Path("rows"))
+        assert [int(record.row["text"]) for shard in found for record in shard.read()] == list(expected)
+        assert len(found) == count
+
+
+def test_what_would_train_on_nothing_or_on_bad_answers_is_refused(runs):
+    file, settings = runs.file("rows.jsonl", ROWS), {"streaming": True, "max_steps": 20, "shuffle_buffer": 4}
+    with pytest.raises(UsageError, match="--keep-seen-test-rows"):
+        runs.train(train_path=file, test_path=file, **settings)
+    rows = [row | {"label": int(index < 8)} for index, row in enumerate(ROWS)]
+    with pytest.raises(UsageError, match=r"sorted.jsonl:\d+: its label is 0"):
+        runs.train("sorted", train_path=runs.file("sorted.jsonl", rows), test_path=None, **settings)
+    (runs.folder / "cut.parquet").write_bytes(b"PAR1" + bytes(40))
+    with pytest.raises(UsageError, match=r"cut.parquet"):
+        runs.train("cut", train_path=runs.folder / "cut.parquet", **settings)

@@ -12,6 +12,7 @@ from tests.faults import injected
 from tests.models.test_fast_path import FAST, gradients, own_logprobs, rows, score
 from tests.models.test_quantised import task_for
 from tests.runs import BACKENDS, LORA, assert_same_run, first_are_quick, mostly_slow
+from trainloop import UsageError
 from trainloop.compat import adapter_switched_off
 from trainloop.models.device_setup import DeviceSetup
 
@@ -98,6 +99,7 @@ def test_qlora_compiles(runs, model_folder, traced):
     ("family", "settings"),
     [
         ("qwen3_moe", {}),
+        pytest.param("qwen3_moe", {"quantize_experts": False}, marks=pytest.mark.slow),
         pytest.param("llama", {}, marks=pytest.mark.slow),
         pytest.param("llama", {"no_fast_path": True}, marks=pytest.mark.slow),
     ],
@@ -126,3 +128,24 @@ def test_large_models_plan_in_4_bits(command, tmp_path, shape, rank, cards, gb, 
     flags = ["--model-name", tmp_path, "--load-in-4bit", "--lora-r", rank, "--num-devices", cards, "--memory-limit", gb]
     plan = json.loads(command("check", *flags, "--plan-for", "gpu", "--json"))["plan"][backend]
     assert plan["fits"] and plan["peak_gb"] > 0.6 * gb
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"exclude_modules": ["experts"]}, "do not apply to fused experts"),
+        ({"exclude_modules": ["gate"]}, "do not apply to fused experts"),
+        ({"target_modules": ["q_proj", "w2"], "layers_to_transform": [1]}, r"would adapt model.layers.0"),
+        ({"rank_pattern": {"w1": 1}}, "'w1' matches no target"),
+        ({"target_modules": ["gate_up_proj"]}, "Name it in target_parameters"),
+    ],
+)
+def test_what_peft_would_pass_over_is_refused(runs, model_folder, options, message):
+    with pytest.raises(UsageError, match=message):
+        runs.train(model_name=model_folder("mixtral"), lora_config=LORA | options)
+
+
+def test_the_experts_of_one_layer_can_be_named(runs, model_folder):
+    options = {"r": 2, "target_modules": ["q_proj"], "target_parameters": ["layers.1.mlp.experts.down_proj"]}
+    run = runs.train(model_name=model_folder("mixtral"), lora_config=options, max_steps=1)
+    assert {name.split(".")[4] for name in run.weights if "experts" in name} == {"1"}

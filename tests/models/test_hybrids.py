@@ -70,3 +70,17 @@ def test_a_plan_for_a_gpu_names_the_path_and_the_missing_kernels(runs, model_fol
     flags = runs.flags(model_name=model_folder("qwen3_5_text"), mx="bf16")
     plan = command("check", *flags, "--plan-for", "gpu", "--memory-limit", 24)
     assert "packed rows" in plan and "pip install causal-conv1d flash-linear-attention" in plan
+
+
+@pytest.mark.slow
+def test_mambas_training_kernel_does_not_pass_over_a_packed_projection(runs, model_folder, monkeypatch):
+    """It needs a GPU, and would multiply by the projection's weight itself."""
+    given = []
+
+    def kernel(*_, outproj_weight, **options):
+        given.append(outproj_weight.dtype)
+
+    monkeypatch.setattr("transformers.models.falcon_h1.modeling_falcon_h1.mamba2_split_conv1d_scan_combined", kernel)
+    runs.train("full", model_name=model_folder("falcon_h1"), max_steps=1)
+    runs.train("packed", model_name=model_folder("falcon_h1"), max_steps=1, load_in_4bit=True)
+    assert set(given) == {torch.float32}

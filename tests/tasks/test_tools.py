@@ -16,7 +16,7 @@ from tests.faults import injected
 from tests.runs import BACKENDS, MAIN_BACKENDS, assert_same_run
 from tests.tool_chats import CLEAR, TOOLS, chat, look
 from trainloop import TrainingError, UsageError
-from trainloop.config.objects import Objects
+from trainloop.config.objects import Objects, take_objects
 from trainloop.tasks.grpo.task import Grpo
 from trainloop.tasks.tools.settings import ToolSettings
 from trainloop.tasks.tools.toolbox import NO_ENVIRONMENT, Toolbox
@@ -302,6 +302,14 @@ def test_episodes_run_side_by_side_and_every_fault_becomes_a_message():
     never.set()
     assert first == ["0", "{'error': 'Tool hang gave no result within 1 seconds.'}", "soon"]
     assert second == ["0", "{'error': 'bye'}", "{'error': 'Tool other not found.'}"]
+
+
+def test_episodes_may_not_share_an_environment():
+    farm = Farm()
+    objects, settings = take_objects({"environment_factory": lambda: farm})
+    toolbox = Toolbox(ToolSettings(**settings), objects)
+    with pytest.raises(UsageError, match="share one environment"):
+        toolbox.open(2 * list(toolbox.schemas))
 
 
 def test_async_tools_share_one_loop():

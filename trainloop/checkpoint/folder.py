@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import shutil
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -46,7 +47,7 @@ class OutputFolder:
 
     def check_usable(self, config: Config) -> None:
         """It only undoes what a crash has interrupted: a run that fails to start must leave the folder as it was."""
-        self.refuse_links([*ALWAYS_WRITTEN, MARKER, STOP, *config.spec.files])
+        self.refuse_links([*ALWAYS_WRITTEN, MARKER, STOP, LR_SEARCH, *config.spec.files])
         names = self._names_in_use()
         if names and not (config.run.resume or config.run.overwrite):
             raise UsageError(
@@ -151,6 +152,28 @@ class OutputFolder:
             write_file(self.path / "config.yaml", yaml.safe_dump(config.repeatable_settings(), sort_keys=False))
             for name, content in files.items():
                 write_file(self.path / name, content)
+            shutil.rmtree(self.lr_trials, ignore_errors=True)
+
+    @property
+    def lr_trials(self) -> Path:
+        """Those of --lr auto. They last until a run has taken the folder over."""
+        return self.path / LR_SEARCH / "trials"
+
+    def clear(self) -> None:
+        """Remove the run, and the folder too unless it holds something of the user's."""
+        ours = self._optional_outputs(is_resumed=False)
+        if HELD_OUT in ours:
+            self._keep_edited_rows(None)
+        remove_export(self.model)
+        for step in self.checkpoints.steps():
+            self.checkpoints.remove(step)
+        self._remove_tensorboard_events()
+        for path in [*(self.path / name for name in (*ALWAYS_WRITTEN, *ours, STOP, MARKER, LOCK)), self.path]:
+            with suppress(OSError):
+                if path.is_dir():
+                    path.rmdir()
+                else:
+                    path.unlink()
 
     def _optional_outputs(self, is_resumed: bool) -> set[str]:
         """Those that earlier runs here have written. An early version kept no list of those that it knew."""

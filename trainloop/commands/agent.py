@@ -25,7 +25,7 @@ class Agent(Prompter):
     def __init__(self, export: Export, options: dict[str, Any]) -> None:
         super().__init__(export, options)
         if not self.chat:
-            raise UsageError("--tools needs a chat model, and this one was trained on plain text. Add --format chat.")
+            raise UsageError("--tools needs a chat, and this model is being given plain text. Add --format chat.")
         self.model.uses_tools = True
         self.tools = export.record.get("tools")
         self.toolbox = None

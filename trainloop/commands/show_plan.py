@@ -26,7 +26,7 @@ def planned_hardware(config: Config, plan_for: str | None) -> DeviceSetup:
     setup = DeviceSetup(ranks_per_device=ranks, memory_limit=hardware.memory_limit, world_size=ranks)
     optimizer = choose_optimizer(config)
     setup.optimizer_bytes = optimizer.state_bytes
-    setup.optimizer_bytes_outside_layers = optimizer.state_bytes_outside_layers
+    setup.optimizer_bytes_elsewhere = optimizer.state_bytes_elsewhere
     hardware.check_sequence_parallel(ranks)
     if hardware.sequence_parallel > 1:
         setup.sequence_group = SequenceGroup(hardware.sequence_parallel)

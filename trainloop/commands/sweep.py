@@ -13,12 +13,15 @@ from trainloop.config.groups import DataSettings, RunSettings
 from trainloop.config.parser import Parser, settings_parser
 from trainloop.config.setting import flag, names_in
 from trainloop.config.tasks import SETTINGS, settings_with
+from trainloop.config.trl_names import for_task, with_our_names
 from trainloop.errors import UsageError
 
 if TYPE_CHECKING:
     from trainloop.sweep.sweep import Sweep
 
 MOST_TRIALS = 1000
+# Trials that differ in one of these cannot be compared before their ends.
+_SCHEDULE = {"max_steps", "num_epochs", "lr_scheduler", "warmup_steps", "warmup_ratio", "decay_ratio"}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -32,14 +35,14 @@ def main(argv: Sequence[str]) -> int:
     grid = _read_grid(varied or [], config)
     variants = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     shared = with_absolute_paths(config.explicit_settings()) | {"num_devices": None}
-    shared = _without_rivals(shared, grid)
-    trial_configs = [config_from_dict(shared | variant) for variant in variants]  # so that a mistake shows now
+    trial_configs = [config_from_dict(variant, shared) for variant in variants]  # so that a mistake shows now
 
     from trainloop.checkpoint.atomic import write_file
     from trainloop.monitor.progress import configure_logging
     from trainloop.monitor.report import render_report
+    from trainloop.sweep.folder import own_folder, plan_of
     from trainloop.sweep.outline import outline
-    from trainloop.sweep.sweep import Sweep, check_can_be_repeated, own_folder, plan_of
+    from trainloop.sweep.sweep import ROUNDS, Sweep, check_can_be_repeated
     from trainloop.sweep.workers import workers
 
     configure_logging(is_main=True)
@@ -47,10 +50,11 @@ def main(argv: Sequence[str]) -> int:
         _check_trial(each)
         check_can_be_repeated(each, "A sweep")
     folder = Path(config.run.output_dir).expanduser().absolute()
-    plan = plan_of(config, outline(trial_configs[0]).fingerprints) | {"vary": list(grid.items())}
+    outlines = [outline(each) for each in {repr(each.model): each for each in trial_configs}.values()]
+    plan = plan_of(config, outlines[0].fingerprints) | {"vary": list(grid.items())}
     with own_folder(folder, plan, config), workers(config.hardware.num_devices, address) as run_legs:
         sweep = Sweep(folder, shared, run_legs)
-        sweep.run(variants)
+        sweep.run(variants, [1.0] if grid.keys() & _SCHEDULE else ROUNDS)
         write_file(folder / "report.html", render_report([trial.folder for trial in sweep.trials]))
         (folder / "best").unlink(missing_ok=True)
         (folder / "best").symlink_to(sweep.best.folder.relative_to(folder))
@@ -73,9 +77,11 @@ def _read_grid(varied: list[str], config: Config) -> dict[str, list[Any]]:
         if name in grid or len({repr(value) for _, value in parsed}) < len(parsed):
             raise UsageError(f"--vary has {name}, or one of its values, twice. Drop one.")
         changes_rows = name in (*names_in(DataSettings), "task", "model_name", "special_token_path", "seed")
-        if (changes_rows and name != "train_weights") or name in (*names_in(RunSettings), "num_devices"):
+        if name in (*names_in(RunSettings), "num_devices"):
+            raise UsageError(f"{flag(name)} is no part of what a trial learns, so it cannot vary. Give it as a flag.")
+        if changes_rows and name != "train_weights":
             raise UsageError(f"All trials train and are scored on the same rows, so {flag(name)} cannot vary.")
-        if name in settings_with("defines_score") and not config.run.best_metric:
+        if name in settings_with("defines_score") and (config.run.best_metric or "eval_loss").endswith("eval_loss"):
             raise UsageError(f"{flag(name)} changes what the score means. Name a --best-metric that it leaves alone.")
         grid[name] = [value for _, value in parsed]
     if len(list(itertools.islice(itertools.product(*grid.values()), MOST_TRIALS + 1))) > MOST_TRIALS:
@@ -85,19 +91,14 @@ def _read_grid(varied: list[str], config: Config) -> dict[str, list[Any]]:
 
 def _parse_one(name: str, value: str, config: Config) -> tuple[str, Any]:
     parser: Parser = settings_parser()
-    parsed = parser.parse([f"--task={config.model.task}", f"{flag(name.strip().lstrip('-'))}={value.strip()}"])
-    if name.strip("- ") != "task":
+    name = name.strip().lstrip("-")
+    given = parser.parse([f"--task={config.model.task}", "-bs" if name == "bs" else flag(name), *value.split()])
+    parsed = for_task(with_our_names(given), config.model.task)
+    if name != "task":
         del parsed["task"]
-    if len(parsed) != 1:
+    if len(parsed) != 1 or not parsed.keys() <= SETTINGS.keys():
         raise UsageError(f"--vary {name} is no single setting of trainloop's. See `trainloop finetune --help`.")
     return next(iter(parsed.items()))
-
-
-def _without_rivals(shared: dict[str, Any], grid: dict[str, list[Any]]) -> dict[str, Any]:
-    """As a flag would, --vary warmup_steps overrules a warmup_ratio."""
-    rivals = {other for other, each in SETTINGS.items() if set(each.metadata["instead_of"]) & grid.keys()}
-    rivals |= {other for name in grid.keys() & SETTINGS.keys() for other in SETTINGS[name].metadata["instead_of"]}
-    return {name: value for name, value in shared.items() if name not in rivals}
 
 
 def _check_trial(config: Config) -> None:

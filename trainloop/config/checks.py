@@ -103,6 +103,10 @@ def _check_optimizer(config: Settings) -> None:
     name, hardware = config.optim.optimizer, config.hardware
     if name != "<optimizer>":
         _check_choices("optimizer", [name], OPTIMIZERS)
+    elif not ("lr" in config.explicit or config.optim.find_lr):
+        raise UsageError("The default rates are AdamW's. With optimizer=, give train() an lr= too.")
+    elif constants := config.changed(["adam_betas", "adam_eps"]):
+        raise UsageError(f"{flag(constants[0])} does not reach optimizer=. Set it in that function instead.")
     if name != "adamw" and hardware.ds_config:
         raise UsageError(
             f"DeepSpeed flattens all weights, and runs only AdamW. Drop --ds-config, or the optimiser {name}."

@@ -85,3 +85,9 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold one JSON object, {{...}}.")
     return content
+
+
+def refuse_if_no_checkpoint(folder: Path) -> None:
+    if not (folder / "manifest.json").is_file():
+        newest = max(folder.glob("checkpoints/step-*"), default="OUT/checkpoints/step-000100")
+        raise UsageError(f"--start-from {folder} is no checkpoint. Give one, such as {newest}.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.config.config import Config
+from trainloop.config.files import refuse_if_no_checkpoint
 from trainloop.config.objects import take_objects
 from trainloop.config.own_settings import declared_fields
 from trainloop.config.parser import settings_parser, typed
@@ -53,9 +54,9 @@ def config_from_dict(
     flags = typed(_with_lr_auto(for_task(settings, task)))
     in_file = _typed_in(path, _with_lr_auto(for_task(file_settings, task)))
 
-    from_file = _not_overruled(in_file, by=flags)
+    from_file = not_overruled(in_file, by=flags)
     given = _without_none(from_file | flags)
-    given = _not_overruled(typed(_without_none(fallback or {})), by=given) | given
+    given = not_overruled(typed(_without_none(fallback or {})), by=given) | given
     if task == "grpo" and "global_batch_size" not in given and _has_trls_batch(settings, file_settings):
         given = with_batch_in_prompts(given, given.get("num_generations", SETTINGS["num_generations"].default))
     if own:
@@ -73,12 +74,19 @@ def config_from_dict(
 
 
 def _parents_config(checkpoint: Any) -> Path | None:
-    file = Path(str(checkpoint)).expanduser().absolute().parent.parent / "config.yaml"
-    return file if checkpoint and file.is_file() else None
+    if not checkpoint:
+        return None
+    folder = Path(str(checkpoint)).expanduser().absolute()
+    if (file := folder.parent.parent / "config.yaml").is_file():
+        return file
+    refuse_if_no_checkpoint(folder)
+    return None
 
 
 def _with_lr_auto(settings: dict[str, Any]) -> dict[str, Any]:
-    return settings | {"lr": None, "find_lr": True} if settings.get("lr") == "auto" else settings
+    if settings.get("lr") == "auto":
+        return settings | {"lr": None, "find_lr": True}
+    return {"lr": None} | settings if settings.get("find_lr") else settings
 
 
 def _has_trls_batch(*strongest_first: dict[str, Any]) -> bool:
@@ -98,7 +106,7 @@ def _typed_in(path: Any, settings: dict[str, Any]) -> dict[str, Any]:
         raise UsageError(f"In --config {path}:\n{error}") from None
 
 
-def _not_overruled(weaker: dict[str, Any], by: dict[str, Any]) -> dict[str, Any]:
+def not_overruled(weaker: dict[str, Any], by: dict[str, Any]) -> dict[str, Any]:
     """A setting beats a weaker one of its name, and also the other ways of saying the same thing."""
     overruled = set(by)
     for name, value in _without_none(by).items():

@@ -10,8 +10,8 @@ from typing import Any, Literal
 from trainloop.config.setting import setting
 from trainloop.errors import UsageError
 
-# What --without can switch off. None of them changes the result. models/fast/techniques.py has their table.
 OPTIMIZERS = ("adamw", "adamw_8bit", "muon")
+# What --without can switch off. None of them changes the result. models/fast/techniques.py has their table.
 TECHNIQUES = (
     "packing",
     "chunked_head",

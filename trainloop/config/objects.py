@@ -58,6 +58,8 @@ def take_objects(arguments: Mapping[str, Any]) -> tuple[Objects, dict[str, Any]]
     if "environment_factory" in settings:  # TRL's name
         settings["environment"] = settings.pop("environment_factory")
     given = {name: settings.pop(name, None) for name in (*_REPLACES, "tokenizer", "callbacks")}
+    if hasattr(given["optimizer"], "param_groups"):
+        raise UsageError("optimizer= takes a function from parameter groups to an optimiser, and not the optimiser.")
     if not callable(given["optimizer"]):  # it is a name, like the flag's
         settings |= {"optimizer": given["optimizer"]} if given["optimizer"] else {}
         given["optimizer"] = None
@@ -96,6 +98,8 @@ def _take_functions(settings: dict[str, Any]) -> dict[str, Callable[..., Any]]:
         own_name = own_name or getattr(getattr(value, "func", value), "__name__", type(value).__name__).strip("<>")
         names = itertools.chain([own_name], (f"{own_name}_{number}" for number in itertools.count(2)))
         name = next(name for name in names if functions.get(name, value) is value)
+        if name != own_name and setting == "tools":  # the model would see another name than it was taught
+            raise UsageError(f"tools= has {own_name}, and another function has that name too. Rename one.")
         functions[name] = value
         return f"{GIVEN_FUNCTION}:{name}"
 

@@ -37,7 +37,7 @@ class DeviceSetup:
     sequence_group: SequenceGroup | None = None
     deterministic: bool = False
     optimizer_bytes: float = 0  # of state, for each trained number
-    optimizer_bytes_outside_layers: float = 0
+    optimizer_bytes_elsewhere: float = 0
     compiles: bool = False  # whether the run is to try
     graphs: Graphs = field(default_factory=Graphs)
 
@@ -106,8 +106,8 @@ class DeviceSetup:
         """Wraps the loading of the model that will be trained."""
         return nullcontext()
 
-    def keep_own_part(self, packed: nn.Parameter) -> None:
-        """Called with each 4-bit weight as it is loaded, which happens outside `loading`."""
+    def keep_own_part(self, weight: nn.Parameter) -> None:
+        """Called with each large weight of a 4-bit model as it is loaded, which happens outside `loading`."""
 
     def injecting(self, model: nn.Module, read: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
         """Inside `loading`, wraps peft's injection of an adapter, which reads the weights in `read`."""

@@ -31,13 +31,13 @@ def _unpack(
     as_matrix = [torch.Size(shape[:-1]).numel(), shape[-1]]
     if not packed.is_cuda:
         return operators.dequantize_4bit(packed, absmax, block, kind, as_matrix, dtype).view(shape)
-    buffer = _buffer(torch.Size(shape).numel(), dtype, packed.device).view(as_matrix)
+    buffer = unpacking_buffer(torch.Size(shape).numel(), dtype, packed.device).view(as_matrix)
     operators.dequantize_4bit.out(packed, absmax, block, kind, as_matrix, dtype, out=buffer)
     return buffer.view(shape)
 
 
 @cache
-def _buffer(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def unpacking_buffer(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """All layers share it. It never moves, since a CUDA graph holds its address."""
     return torch.empty(size, dtype=dtype, device=device)
 

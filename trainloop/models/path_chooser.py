@@ -1,7 +1,8 @@
 """Decides which techniques a language model uses on this hardware, and puts each through the start-up check."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from trainloop.models.fast.recurrent import missing_kernels, recurrent_layers
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.self_check import Verdict, choose_fast_path, probe_lengths, problem_with
 from trainloop.models.fast.techniques import TECHNIQUES, RunFacts
+from trainloop.models.four_bit import unpacking_buffer
 from trainloop.models.memory import long_rows
 from trainloop.models.memory.allocator import release_memory
 from trainloop.models.memory.model import RowShape
@@ -50,15 +52,14 @@ class PathChooser:
         @torch.enable_grad()
         def check() -> list[Any]:
             model = self.blueprint.miniature().to(device)
-            with patch_environment(TRITON_F32_DEFAULT="ieee"):  # or a model's own Triton kernels would round to TF32
-                found = self._check(model, techniques - assumed)
+            found = self._check(model, techniques - assumed)
             del model
             release_memory()
             return found.to_json()
 
         lengths = probe_lengths(source.config, self.longest)
         question = ["self-check", device_name(device), sorted(techniques - assumed), lengths, balancing_weight]
-        with torch.random.fork_rng(devices=[]):  # so that what follows draws alike, whether it ran or was remembered
+        with _checking():
             verdict = Verdict.from_json(self.blueprint.remembered(question, check))
         if setup.sequence_group:
             self._refuse_if_rows_cannot_be_split(verdict.fast_path)
@@ -100,6 +101,7 @@ class PathChooser:
             may_capture = "cuda_graph" in self._techniques()
             with torch.enable_grad():
                 fast_path = with_compiling(fast_path, self.blueprint, self.config, self.setup, rows(), may_capture)
+            unpacking_buffer.cache_clear()  # of those in fp32, which only the check needs
             release_memory()
         return fast_path
 
@@ -129,7 +131,7 @@ class PathChooser:
         """The fastest way to sample that is exact for this model, if one is."""
 
         def problem(kind: type[Decoder]) -> str | None:
-            with torch.random.fork_rng(devices=[]), torch.autocast(self.setup.device.type, enabled=False):
+            with _checking(), torch.autocast(self.setup.device.type, enabled=False):
                 model = self.blueprint.miniature(built_anew=True).to(self.setup.device)
                 return problem_with_decoder(kind, model, fast_path, self.longest)
 
@@ -167,5 +169,12 @@ class PathChooser:
         return frozenset(exact)
 
     def _problem(self, miniature: Callable[[], Any], make_scorer: Callable[[Any], Scorer]) -> str | None:
-        with torch.random.fork_rng(devices=[]):
+        with _checking():
             return problem_with(make_scorer, miniature().to(self.setup.device), self.longest)
+
+
+@contextmanager
+def _checking() -> Iterator[None]:
+    """What follows draws alike, whether a check ran or was remembered. Triton's kernels do not round to TF32."""
+    with torch.random.fork_rng(devices=[]), patch_environment(TRITON_F32_DEFAULT="ieee"):
+        yield

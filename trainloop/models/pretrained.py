@@ -23,9 +23,11 @@ from trainloop.errors import UsageError
 from trainloop.models.blueprint import Blueprint
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.experts import install_expert_lora
+from trainloop.models.fast.recurrent import call_output_projections
 from trainloop.models.loading import Source, weights_fingerprint
 from trainloop.models.lora.adapter import Lora, read_lora_options, without_towers
 from trainloop.models.lora.saved import SavedAdapter
+from trainloop.models.lora.targets import passed_over_by_peft
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.model import MemoryModel, RowShape
 from trainloop.models.memory.rehearsal import Rehearsal
@@ -36,6 +38,7 @@ from trainloop.models.quantisation import (
     loading_in_4bit,
     narrow_frozen_experts,
     packable_experts,
+    refuse_if_it_cannot_be_packed,
     stays_quantised,
     warn_of_unquantised_experts,
 )
@@ -104,6 +107,8 @@ class PretrainedModel(nn.Module, TrainedModel):
         self.embedding_rows, self.hidden_size = skeleton.get_input_embeddings().weight.shape
 
         check_trainable(source.name, source.config, has_adapter=settings.lora or frozen, in_4bit=settings.load_in_4bit)
+        if settings.load_in_4bit:
+            refuse_if_it_cannot_be_packed(source.name, skeleton)
         packs_experts = bool(settings.load_in_4bit and settings.quantize_experts and packable_experts(skeleton))
         if settings.load_in_4bit and not packs_experts:
             warn_of_unquantised_experts(skeleton)
@@ -112,6 +117,10 @@ class PretrainedModel(nn.Module, TrainedModel):
         if settings.lora and not frozen:
             lora_options: Any = settings.lora_config
             self.lora = Lora(self._fit_lora(lora_options, skeleton), skeleton, self.vocabulary, self.peft_task_type)
+            if fault := passed_over_by_peft(skeleton, self.lora.options, self.lora.plan.targets):
+                if not (self.init_adapter or self.config.run.resume or self.config.run.start_from):
+                    raise UsageError(fault)
+                logger.warning("%s", fault)  # an adapter that exists must stay as it is
         elif settings.unfreeze:
             unfreeze(skeleton, settings.unfreeze)
             if self.vocabulary.pieces and not skeleton.get_input_embeddings().weight.requires_grad:
@@ -164,6 +173,12 @@ class PretrainedModel(nn.Module, TrainedModel):
             self.embedding_fingerprint = weights_fingerprint(model.get_input_embeddings(), setup)
             if self.init_adapter and self.init_adapter.has_other_base(self._base_facts()):
                 logger.warning("%s Check --model-name.", self.init_adapter.describe_other_base(self.source.name))
+            if (
+                self.init_adapter
+                and self.init_adapter.was_trained_in_4bit
+                and "load_in_4bit" not in self.config.explicit
+            ):
+                logger.warning("The adapter was trained on a 4-bit base. To go on with that, add --load-in-4bit.")
             add_token_rows(model, self.vocabulary, setup)
             unlearned = self._unlearned_tokens(model, setup, data) if data else []
         self.also_train_tokens(unlearned)  # outside, since it builds a model of its own
@@ -171,6 +186,7 @@ class PretrainedModel(nn.Module, TrainedModel):
             self.model = self._with_adapter(model, self.lora, setup) if self.lora else model
         if self.blueprint.packs_experts:  # no other forward can run them
             install_expert_lora(model)
+        call_output_projections(model)
 
         if self.frozen:
             model.requires_grad_(False)

@@ -11,7 +11,12 @@ import torch
 import transformers
 from torch import nn
 
-from trainloop.compat import after_each_weight, import_bitsandbytes_offline, keep_4bit_weights_trainable
+from trainloop.compat import (
+    after_each_weight,
+    import_bitsandbytes_offline,
+    keep_4bit_weights_trainable,
+    without_reserving_memory,
+)
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 
@@ -33,12 +38,13 @@ def loading_in_4bit(setup: DeviceSetup, with_experts: bool) -> Iterator[dict[str
     )
 
     def on_arrival(module: nn.Module, name: str) -> None:
-        if with_experts and is_plain_experts(module) and name in stack_names(module):
+        is_a_stack = is_plain_experts(module) and name in stack_names(module)
+        if is_a_stack and with_experts:
             _pack_experts(module, name)
-        if getattr(module, name).dtype == torch.uint8:
+        if is_a_stack or getattr(module, name).dtype == torch.uint8:
             setup.keep_own_part(getattr(module, name))
 
-    with after_each_weight(on_arrival):
+    with after_each_weight(on_arrival), without_reserving_memory():
         yield {"quantization_config": nf4, "device_map": {"": setup.device}}
 
 
@@ -124,6 +130,12 @@ def check_trainable(name: str, config: Any, *, has_adapter: bool, in_4bit: bool)
 def fused_experts(model: nn.Module) -> list[nn.Parameter]:
     """The weights that hold a matrix for each expert."""
     return [parameter for name, parameter in model.named_parameters() if parameter.dim() == 3 and "experts" in name]
+
+
+def refuse_if_it_cannot_be_packed(name: str, skeleton: Any) -> None:
+    """Falcon-Mamba is the only one with such layers that knows of packed weights."""
+    if skeleton.config.model_type != "falcon_mamba" and any(hasattr(each, "dt_proj") for each in skeleton.modules()):
+        raise UsageError(f"The Mamba layers of {name} read their weights unpacked. Use --lora, not --load-in-4bit.")
 
 
 def is_plain_experts(module: nn.Module) -> bool:

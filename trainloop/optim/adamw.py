@@ -11,15 +11,12 @@ from trainloop.optim.base import OptimizerSpec, parameter_groups
 class AdamW(OptimizerSpec):
     name = "adamw"
     state_names = ("exp_avg", "exp_avg_sq")
-    state_bytes = state_bytes_outside_layers = 8
+    state_bytes = state_bytes_elsewhere = 8
 
     def build(self, model: nn.Module) -> torch.optim.AdamW:
         settings = self.settings
         groups = parameter_groups(model, settings.weight_decay)
         return torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.adam_eps, fused=True)
-
-    def identity(self: OptimizerSpec) -> dict[str, Any]:
-        return {"adam_constants": [*self.settings.betas, self.settings.adam_eps]}
 
     def step_unless(self, optimizer: Any, skip: Tensor) -> None:
         """The fused kernel reads the flag on the device, as it does for a GradScaler. So the host need not wait."""

@@ -4,15 +4,13 @@ import torch
 from torch import nn
 
 from trainloop.models.quantisation import import_bitsandbytes
-from trainloop.optim.adamw import AdamW
 from trainloop.optim.base import OptimizerSpec, parameter_groups
 
 
 class AdamW8bit(OptimizerSpec):
     name = "adamw_8bit"
-    state_bytes = state_bytes_outside_layers = 2 + 8 / 256
+    state_bytes = state_bytes_elsewhere = 2 + 8 / 256
     saves_state_dict = True
-    identity = AdamW.identity
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
         settings, groups = self.settings, parameter_groups(model, self.settings.weight_decay)

@@ -15,8 +15,8 @@ class OptimizerSpec(ABC):
     name: str
     state_names: tuple[str, ...] = ()  # the tensors that it keeps in a parameter's shape, so that ranks can share them
     saves_state_dict = False  # for state of any other kind, which every rank then holds whole
-    state_bytes: float  # for one trained number in the model's layers
-    state_bytes_outside_layers: float
+    state_bytes: float  # for one trained number in a matrix of the model's layers
+    state_bytes_elsewhere: float  # for any other
 
     def __init__(self, settings: OptimizerSettings) -> None:
         self.settings = settings
@@ -29,7 +29,7 @@ class OptimizerSpec(ABC):
 
     def identity(self) -> dict[str, Any]:
         """What a resume must find unchanged."""
-        return {}
+        return {"adam_constants": [*self.settings.betas, self.settings.adam_eps]}
 
     def step_unless(self, optimizer: Any, skip: Tensor) -> None:
         if not skip:
@@ -42,6 +42,17 @@ class OptimizerSpec(ABC):
                 state["step"].fill_(applied_updates)
             elif "step" in state:
                 state["step"] = applied_updates
+
+
+def load_state(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+    """This run's settings stay, although torch stores them with the state."""
+    settings: list[dict[str, Any]] = [
+        {name: group[name] for name in ("weight_decay", "betas", "eps", "momentum", "share_of_lr") if name in group}
+        for group in optimizer.param_groups
+    ]
+    optimizer.load_state_dict(state_dict)
+    for group, own in zip(optimizer.param_groups, settings, strict=True):
+        group.update(own)
 
 
 def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from trainloop.optim.base import OptimizerSpec, parameter_groups
 
 class GivenOptimizer(OptimizerSpec):
     name = "given"
-    state_bytes = state_bytes_outside_layers = 8  # a guess
+    state_bytes = state_bytes_elsewhere = 8  # a guess
     saves_state_dict = True
 
     def __init__(self, settings: OptimizerSettings, make: Callable[[list[dict[str, Any]]], Any]) -> None:
@@ -23,9 +23,17 @@ class GivenOptimizer(OptimizerSpec):
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
         settings = self.settings
-        optimizer = self.make([group | {"lr": settings.lr} for group in parameter_groups(model, settings.weight_decay)])
+        groups = [group | {"lr": settings.lr} for group in parameter_groups(model, settings.weight_decay)]
+        trained = {parameter for group in groups for parameter in group["params"]}
+        optimizer = self.make(groups)
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise UsageError(f"optimizer= returns a {type(optimizer).__name__}. Return a torch.optim.Optimizer.")
+        if {parameter for group in optimizer.param_groups for parameter in group["params"]} != trained:
+            raise UsageError("optimizer= holds other parameters than it was given. Hand it all of the groups.")
+        if not any(group["lr"] == settings.lr for group in optimizer.param_groups):
+            raise UsageError(f"No group of optimizer= has the run's rate, {settings.lr}. Keep the groups' `lr`.")
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise UsageError("LBFGS would run each update several times, which the loop does not. Choose another.")
         declared = inspect.signature(type(optimizer)).parameters
         for name in declared.keys() & optimizer.defaults.keys() & {"lr", "weight_decay"}:
             value = optimizer.defaults[name]

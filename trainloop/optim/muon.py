@@ -13,8 +13,7 @@ from trainloop.optim.base import OptimizerSpec, parameter_groups
 class Muon(OptimizerSpec):
     name = "muon"
     state_names = ("momentum_buffer", *AdamW.state_names)
-    state_bytes, state_bytes_outside_layers = 4, AdamW.state_bytes
-    identity = AdamW.identity
+    state_bytes, state_bytes_elsewhere = 4, AdamW.state_bytes
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
         settings = self.settings

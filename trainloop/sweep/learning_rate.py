@@ -2,7 +2,6 @@
 
 import logging
 import math
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,9 @@ from trainloop.config.stored import run_settings
 from trainloop.config.tasks import SETTINGS
 from trainloop.errors import TrainingError, UsageError
 from trainloop.monitor.progress import configure_logging
+from trainloop.sweep.folder import own_folder, plan_of
 from trainloop.sweep.outline import Outline, outline
-from trainloop.sweep.sweep import Sweep, check_can_be_repeated, own_folder, plan_of
+from trainloop.sweep.sweep import Sweep, check_can_be_repeated
 from trainloop.sweep.workers import workers
 
 logger = logging.getLogger(__name__)
@@ -36,11 +36,13 @@ def with_found_rate(config: Config) -> Config:
     folder = OutputFolder(config.run.output_dir)
     with locked(folder.path):
         folder.check_usable(config)
-        rate = run_settings(folder.path).get("lr") if config.run.resume else None
-        rate = rate or _search(config, folder.path / LR_SEARCH)
-    return config.build(
-        config.settings() | {"lr": rate, "find_lr": False}, config.explicit - {"find_lr"} | {"lr"}, config.objects
-    )
+        has_begun = config.run.resume and not folder.lr_trials.exists()
+        chosen = {"lr": run_settings(folder.path).get("lr") if has_begun else None, "find_lr": False}
+        if not chosen["lr"]:
+            chosen["lr"] = _search(config, folder.path / LR_SEARCH)
+            if config.run.resume and (folder.path / "config.yaml").exists():  # the search began with --overwrite
+                chosen |= {"resume": False, "overwrite": True}
+    return config.build(config.settings() | chosen, (config.explicit | chosen.keys()) - {"find_lr"}, config.objects)
 
 
 def _search(config: Config, folder: Path) -> float:
@@ -48,7 +50,8 @@ def _search(config: Config, folder: Path) -> float:
     devices = 1 if config.objects.given() else config.hardware.num_devices or 1
     anew = config.replace(overwrite=not config.run.resume)
     with own_folder(folder, plan_of(config, run.fingerprints), anew), workers(devices) as run_legs:
-        sweep = Sweep(folder, _trial_settings(config, run), run_legs, prefers_loss=True)
+        sweep = Sweep(folder, _trial_settings(config, run), run_legs, is_a_search=True)
+        sweep.stop_file.unlink(missing_ok=True)
         rates = [_rounded(run.config.optim.lr * FACTOR**power) for power in (-1, 0, 1)]
         sweep.run([{"lr": rate} for rate in rates], rounds=[1.0])
         while len(rates) < MOST_TRIALS and (further := _beyond_the_edge(sweep, rates)):
@@ -67,7 +70,6 @@ def _search(config: Config, folder: Path) -> float:
         )
         if _beyond_the_edge(sweep, rates):
             logger.warning("That rate is at the edge of those tried, so one beyond it may be better still.")
-        shutil.rmtree(folder / "trials", ignore_errors=True)  # their scores stay
     return rate
 
 

@@ -23,6 +23,7 @@ class Outline:
 def outline(config: Config, world_size: int = 1) -> Outline:
     if find_position() is not None:
         raise UsageError("Trials start their own processes. Use the `trainloop` command, without a launcher.")
+    # The precision changes nothing of this, and asking a GPU for it would take up memory there.
     task, data = prepare_task(resolve(config, Surroundings(world_size, "bf16" if torch.cuda.is_available() else "no")))
     find_grader(task, data.tests, config.settings()["metrics"])
     return Outline(task.config, task.make_schedule(data).total_steps, len(data.train), data.fingerprints())

@@ -9,7 +9,7 @@ import numpy as np
 from trainloop.errors import UsageError
 from trainloop.grading.row_metrics import CountTable, RowMetric
 from trainloop.tasks.find import prefers_higher
-from trainloop.training.bootstrap import FEWEST_DIFFERING, Interval, resampled
+from trainloop.training.bootstrap import Interval, groups_of, resampled
 from trainloop.training.comparison import LOSS, PERPLEXITY, Scored
 from trainloop.training.evaluation import Evaluation
 from trainloop.training.loop import Trainer
@@ -25,7 +25,7 @@ class Score:
     higher_is_better: bool = False
     # Empty for a metric that has no score for each row:
     rows: int = 0  # a checksum of the rows that were scored
-    by_row: list[int] = field(default_factory=list)  # a checksum of each one's result
+    by_input: list[int] = field(default_factory=list)  # a checksum of the results of the rows that share each input
     resampled: list[float] = field(default_factory=list)  # its values on draws of rows that are the same for all trials
 
     @property
@@ -38,9 +38,8 @@ class Score:
         """The paired 95% interval of the difference."""
         if not (self.resampled and other.resampled and self.rows == other.rows):
             return None
-        low, high = map(float, np.percentile(np.subtract(self.resampled, other.resampled), [2.5, 97.5]))
-        differing = sum(own != theirs for own, theirs in zip(self.by_row, other.by_row, strict=True))
-        return Interval(low, high, differing >= FEWEST_DIFFERING and (low > 0 or high < 0))
+        differing = sum(own != theirs for own, theirs in zip(self.by_input, other.by_input, strict=True))
+        return Interval.of(np.subtract(self.resampled, other.resampled), differing)
 
 
 def score_of(trainer: Trainer, evaluation: Evaluation, prefers_loss: bool) -> Score:
@@ -63,7 +62,10 @@ def score_of(trainer: Trainer, evaluation: Evaluation, prefers_loss: bool) -> Sc
     if counts:
         known = {metric.name: metric for metric in (*evaluator.row_metrics, PERPLEXITY)}
         metric = known.get(own_name, RowMetric(own_name, LOSS.count))
-        score.rows, score.by_row = _checksum(inputs), list(map(_checksum, counts))
+        by_input: dict[int, list[object]] = {}
+        for group, count in zip(groups_of(inputs), counts, strict=True):
+            by_input.setdefault(group, []).append(count)
+        score.rows, score.by_input = _checksum(inputs), list(map(_checksum, by_input.values()))
         score.resampled = resampled(metric, CountTable(counts), inputs).tolist()
     return score
 

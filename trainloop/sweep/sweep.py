@@ -1,19 +1,16 @@
 """Trains all trials in rounds. What it decides follows from the stored scores alone, so a resume decides alike."""
 
-import json
 import logging
 import re
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainloop.checkpoint.atomic import write_file
-from trainloop.checkpoint.folder import OutputFolder
-from trainloop.checkpoint.lock import LOCK, MADE_BY_THE_DISK, locked
+from trainloop.checkpoint.folder import STOP
 from trainloop.config.config import Config
+from trainloop.config.flags import not_overruled
 from trainloop.errors import TrainingError, UsageError
 from trainloop.sweep.scores import Score
 from trainloop.sweep.trial import Leg
@@ -23,7 +20,6 @@ from trainloop.training.bootstrap import Interval
 logger = logging.getLogger(__name__)
 
 ROUNDS = (0.25, 0.5, 1.0)
-PLAN = "sweep.json"
 
 
 @dataclass
@@ -41,9 +37,12 @@ class Trial:
 
 
 class Sweep:
-    def __init__(self, folder: Path, shared: dict[str, Any], run_legs: RunLegs, prefers_loss: bool = False) -> None:
-        self.folder, self.shared, self.run_legs, self.prefers_loss = folder, shared, run_legs, prefers_loss
+    def __init__(self, folder: Path, shared: dict[str, Any], run_legs: RunLegs, is_a_search: bool = False) -> None:
+        """A search, that of --lr auto, lies inside a run's folder."""
+        self.folder, self.shared, self.run_legs, self.is_a_search = folder, shared, run_legs, is_a_search
+        self.stop_file = (folder.parent if is_a_search else folder) / STOP
         self.trials: list[Trial] = []
+        self.started = time.time()
 
     def run(self, variants: Sequence[dict[str, Any]], rounds: Sequence[float] = ROUNDS) -> None:
         """Raises KeyboardInterrupt once an interrupted trial has saved."""
@@ -51,6 +50,21 @@ class Sweep:
             name = re.sub(r"[^\w.=+-]+", "_", "_".join(f"{key}={value}" for key, value in settings.items()))[:100]
             self.trials.append(Trial(settings, self.folder / "trials" / f"{len(self.trials) + 1}-{name}"))
         (self.folder / "scores").mkdir(exist_ok=True)
+        self._run_rounds(rounds)
+        while self._revive():
+            self._run_rounds(rounds)
+
+    def _revive(self) -> bool:
+        """The leader, for whose sake trials were stopped, may have diverged since."""
+        statuses = {trial.status for trial in self.trials}
+        if "completed" in statuses or "stopped" not in statuses:
+            return False
+        for trial in self.trials:
+            if trial.status == "stopped":
+                trial.status = "running"
+        return True
+
+    def _run_rounds(self, rounds: Sequence[float]) -> None:
         for share in rounds:
             running = [trial for trial in self.trials if trial.status == "running"]
             legs = [self._leg(trial, share) for trial in running]
@@ -73,7 +87,8 @@ class Sweep:
     def _leg(self, trial: Trial, share: float) -> Leg:
         own = {"output_dir": str(trial.folder), "run_name": trial.name, "resume": True, "overwrite": False}
         score_file = self.folder / "scores" / f"{trial.folder.name}-{share:.0%}.json"
-        return Leg(self.shared | trial.settings | own, share, score_file, self.prefers_loss)
+        settings = not_overruled(self.shared, by=trial.settings) | trial.settings | own
+        return Leg(settings, share, score_file, self.is_a_search, self.started, self.stop_file)
 
     def _judge(self) -> None:
         for trial in self.trials:
@@ -90,39 +105,6 @@ class Sweep:
             is_fair = trial.status == "running" and not trial.leader.is_finished
             if is_fair and trial.behind and trial.behind.is_beyond_noise:
                 trial.status = "stopped"
-
-
-@contextmanager
-def own_folder(folder: Path, plan: dict[str, Any], config: Config) -> Iterator[None]:
-    """It holds the lock. `plan` is what a resume must find unchanged."""
-    with locked(folder):
-        OutputFolder(folder).refuse_links([PLAN, "trials", "scores", "report.html"])
-        names = {path.name for path in folder.iterdir()} - {LOCK, *MADE_BY_THE_DISK}
-        plan = json.loads(json.dumps(plan, default=str))
-        if PLAN not in names and any(not name.startswith(".") for name in names):
-            raise UsageError(f"{folder} is not empty, and holds no sweep. Choose another --output-dir.")
-        if PLAN in names and config.run.overwrite:
-            (folder / "best").unlink(missing_ok=True)
-            for name in ("scores", "trials"):  # in this order, so that no score outlasts its trial
-                if name in names:
-                    shutil.rmtree(folder / name)
-        elif PLAN in names and not config.run.resume:
-            raise UsageError(f"{folder} holds a sweep. Add --resume to go on with it, or --overwrite to replace it.")
-        elif PLAN in names and (saved := json.loads((folder / PLAN).read_bytes())) != plan:
-            changed = ", ".join(name for name in saved | plan if saved.get(name) != plan.get(name))
-            raise UsageError(f"This is not the sweep that was begun: {changed} changed. Undo that, or use --overwrite.")
-        write_file(folder / PLAN, json.dumps(plan, indent=2))
-        yield
-
-
-def plan_of(config: Config, data: dict[str, Any]) -> dict[str, Any]:
-    length = {"max_steps": config.optim.max_steps, "num_epochs": config.optim.num_epochs}
-    return (
-        config.run_shaping_settings()
-        | length
-        | {"model_name": config.model.model_name, "task": config.model.task}
-        | data
-    )
 
 
 def check_can_be_repeated(config: Config, what: str) -> None:

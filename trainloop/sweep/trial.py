@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -25,7 +26,9 @@ class Leg:
     settings: dict[str, Any]
     share: float
     score_file: Path
-    prefers_loss: bool
+    is_a_search: bool  # it is scored by its loss, and exports nothing
+    sweep_started: float  # on the wall clock, which all nodes share; --max-time counts from there
+    stop_file: Path
 
     def score(self) -> Score | None:
         """None until it has been run."""
@@ -34,9 +37,7 @@ class Leg:
 
 def run_leg(leg: Leg) -> bool:
     """False if a signal or a time limit has interrupted it. Run again, it goes on from there."""
-    config = config_from_dict(leg.settings)
-    run = _ScoredRun(config, time.monotonic())
-    run.leg, run.pause_share = leg, leg.share
+    run = _ScoredRun(leg)
     try:
         summary = run.execute()
     except Diverged:
@@ -46,7 +47,7 @@ def run_leg(leg: Leg) -> bool:
     if run.score is None and summary["status"] == "interrupted":
         return False
     _draft(leg).replace(leg.score_file)  # only now, since a finished trial must have its export
-    return True
+    return not (run.trainer and run.trainer.stopping.signal.received)
 
 
 def _draft(leg: Leg) -> Path:
@@ -54,11 +55,19 @@ def _draft(leg: Leg) -> Path:
 
 
 class _ScoredRun(Run):
-    leg: Leg
-    score: Score | None = None
+    def __init__(self, leg: Leg) -> None:
+        super().__init__(config_from_dict(leg.settings), time.monotonic() - (time.time() - leg.sweep_started))
+        self.leg = leg
+        self.score: Score | None = None
+
+    def pause_at(self, total_steps: int) -> int:
+        parent = self.requested.run.start_from
+        first = read_manifest(Path(parent).expanduser())["state"]["step"] if parent else 0
+        return first + math.ceil(self.leg.share * (total_steps - first))
 
     def train(self, trainer: Trainer) -> str:
         trainer.evaluator.keeps_rows = True
+        trainer.stopping.stop_file = self.leg.stop_file
         status, state = trainer.train(), trainer.state
         if status == "interrupted":
             return status
@@ -70,9 +79,9 @@ class _ScoredRun(Run):
             evaluation = None
         evaluation = evaluation or trainer.evaluator.run(replace(trainer.inference, stopping=None))
 
-        self.score = score_of(trainer, evaluation, self.leg.prefers_loss)
+        self.score = score_of(trainer, evaluation, prefers_loss=self.leg.is_a_search)
         self.score.is_finished = status != "paused"
         steps = [event for event in read_events(self.folder.metrics) if event["event"] == "step"]
         self.score.has_diverged |= describe_divergence(steps, trainer.config.batch.global_batch_size) is not None
         write_file(_draft(self.leg), json.dumps(asdict(self.score)))
-        return status
+        return "paused" if self.leg.is_a_search else status

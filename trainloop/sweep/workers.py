@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
@@ -47,18 +47,30 @@ def _on_devices(count: int) -> Iterator[RunLegs]:
     for index in range(count):
         devices.put(visible[index % len(visible)])
     threads = max(1, torch.get_num_threads() // count)
+    others = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(count, context, _start_worker, (devices, threads))
 
     def run_legs(legs: list[Leg]) -> bool:
+        waiting, running = list(legs), set[Future[bool]]()
         try:
-            return all(future.result() for future in as_completed([pool.submit(run_leg, leg) for leg in legs]))
+            while waiting or running:
+                while waiting and len(running) < count:  # the pool would start any further ones even after a stop
+                    running.add(pool.submit(run_leg, waiting.pop(0)))
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                if not all(future.result() for future in done):
+                    return False
         except BrokenProcessPool:
             raise TrainingError("A trial was killed, perhaps for lack of memory. Run again with --resume.") from None
+        return True
 
     try:
         yield run_legs
+    except BaseException:
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.terminate()  # one that is training saves first
+        raise
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown()
 
 
 def _start_worker(devices: Any, threads: int) -> None:

@@ -42,7 +42,9 @@ class ReferenceSettings:
 class LossSettings:
     """--task grpo and --task dpo"""
 
-    loss_type: str | None = setting(None, "dapo or dr_grpo for grpo, and sigmoid or ipo for dpo.", shapes_run=True)
+    loss_type: str | None = setting(
+        None, "dapo or dr_grpo for grpo, and sigmoid or ipo for dpo.", shapes_run=True, defines_score=True
+    )
 
     def check(self, *known: str) -> None:
         """The first is the default."""

@@ -167,7 +167,7 @@ def _config(folder: Path, manifest: Manifest, given: dict[str, Any], scratch: Pa
 
     left_out = [*_LEFT_OUT, *names_in(*spec_of(settings["task"]).training_only)]
     settings = {name: value for name, value in settings.items() if name not in left_out}
-    settings |= {"trust_remote_code": given["trust_remote_code"], "no_fast_path": True}
+    settings |= {"trust_remote_code": given["trust_remote_code"], "no_fast_path": True, "resume": True}
     return config_from_dict(settings, required=())
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -18,20 +19,23 @@ class Interval:
     high: float
     is_beyond_noise: bool
 
+    @classmethod
+    def of(cls, differences: np.ndarray, differing_inputs: int) -> Self:
+        low, high = map(float, np.percentile(differences, [2.5, 97.5]))
+        return cls(low, high, differing_inputs >= FEWEST_DIFFERING and (low > 0 or high < 0))
+
 
 def paired_interval(
     metric: RowMetric, before: CountTable, after: CountTable, inputs: Sequence[int], differs: np.ndarray
 ) -> Interval:
     """The middle 95% of the difference, when inputs are drawn with replacement, the same ones for both models."""
     differences = resampled(metric, after, inputs) - resampled(metric, before, inputs)
-    low, high = map(float, np.percentile(differences, [2.5, 97.5]))
-    enough_differ = len(set(_groups(inputs)[differs])) >= FEWEST_DIFFERING
-    return Interval(low, high, enough_differ and (low > 0 or high < 0))
+    return Interval.of(differences, len(set(groups_of(inputs)[differs])))
 
 
 def resampled(metric: RowMetric, counts: CountTable, inputs: Sequence[int]) -> np.ndarray:
     """The metric on each draw. The draws depend only on `inputs`."""
-    group_of_row, generator, values = _groups(inputs), np.random.default_rng(0), []
+    group_of_row, generator, values = groups_of(inputs), np.random.default_rng(0), []
     groups = group_of_row.max() + 1
     for _ in range(RESAMPLES):
         times_drawn = np.bincount(generator.integers(groups, size=groups), minlength=groups)[group_of_row]
@@ -39,7 +43,7 @@ def resampled(metric: RowMetric, counts: CountTable, inputs: Sequence[int]) -> n
     return np.array(values)
 
 
-def _groups(inputs: Sequence[int]) -> np.ndarray:
+def groups_of(inputs: Sequence[int]) -> np.ndarray:
     """Rows with the same input are drawn together, since ten copies of a row say no more than one."""
     _, group_of_row = np.unique(np.array(inputs, dtype=np.uint64), return_inverse=True)
     return group_of_row if group_of_row.any() else np.arange(len(inputs))  # all rows may have one prompt

@@ -27,6 +27,7 @@ from trainloop.export.card import model_card
 from trainloop.models.device_setup import full_shape
 from trainloop.models.memory.budget import Budget
 from trainloop.monitor.metrics import MetricsFile
+from trainloop.optim.base import load_state
 from trainloop.parallel.engines.base import Engine
 from trainloop.tasks.base import Task
 from trainloop.training.micro_batches import MicroBatcher
@@ -203,7 +204,7 @@ class Checkpointer:
         if (saved := manifest["optimizer"]["name"]) != self.engine.optimizer_spec.name:
             raise UsageError(f"The checkpoint holds the state of another optimiser, {saved}. Resume with that one.")
         if stored := manifest["optimizer"].get("state_dict"):
-            self.engine.optimizer.load_state_dict(put_together(stored, folder, list(manifest["files"])))
+            load_state(self.engine.optimizer, put_together(stored, folder, list(manifest["files"])))
         else:
             self._restore(folder, self.engine.optimizer_spec.state_names_of)
             self.engine.set_step_count(state.step - state.skipped_updates)

@@ -2,7 +2,6 @@
 
 import datetime
 import logging
-import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
@@ -74,7 +73,6 @@ class Run:
 
     world: World
     data: Data
-    pause_share = 1.0  # of its length, after which it pauses
     parent: Parent | None = None  # of a branch that has no checkpoint of its own yet
 
     def __init__(self, config: Config, started: float, sinks: Sequence[Sink] = (), run_id: str | None = None) -> None:
@@ -121,6 +119,10 @@ class Run:
     def train(self, trainer: Trainer) -> str:
         return trainer.train()
 
+    def pause_at(self, total_steps: int) -> int:
+        """A sweep's trial overrides this, and `train`."""
+        return total_steps
+
     def _set_up(self, launch: Surroundings) -> Trainer | None:
         """None if the folder holds this very run, finished."""
         world = self.world
@@ -131,13 +133,14 @@ class Run:
             self.parent = Parent(self.requested)
             manifest = self.parent.manifest
         parent = self.parent
+        saved_settings = manifest["settings"] if manifest else {}
 
         surroundings = replace(
             launch,
             world_size=world.size,
             fastest_precision=fastest_precision(world.device),
             today=world.on_main(lambda: datetime.date.today().isoformat()),
-            checkpoint_settings=manifest["settings"] if manifest else {},
+            checkpoint_settings=parent.settings_to_keep if parent else saved_settings,
         )
         config = resolve(self.requested, surroundings)
         check_precision(config.hardware.mx, world.device)
@@ -252,7 +255,7 @@ class Run:
             signal=StopSignal(),
             stop_file=self.folder.stop_file,
             deadline=self.started + config.run.max_seconds,
-            pause_at=math.ceil(self.pause_share * schedule.total_steps),
+            pause_at=self.pause_at(schedule.total_steps),
         )
         inference = EngineInference(task, engine, batcher, timer, stopping)
         batches: BatchSource = TableSource(data.train, schedule, inference)

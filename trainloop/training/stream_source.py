@@ -97,6 +97,8 @@ class StreamSource:
     def _mention_once(self, encoded: Encoded) -> None:
         sentences = [f"Some streamed rows {note}." for note in encoded.statistics.notes]
         sentences += [f"A streamed row is dropped because {reason}." for reason in encoded.statistics.dropped]
+        if encoded.test_rows:
+            sentences.append("Some streamed rows are also test rows, and are left out of training.")
         for sentence in sentences:
             if sentence not in self._said and len(self._said) < 100:
                 self._said.add(sentence)

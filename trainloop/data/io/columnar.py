@@ -13,14 +13,16 @@ from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, column_in_file, 
 ROWS_AT_A_TIME = 64
 
 
-def read_parquet(path: Path) -> Iterator[Record]:
+def read_parquet(path: Path, only_group: int | None = None) -> Iterator[Record]:
     with pyarrow.parquet.ParquetFile(path) as file:
         first_row = 1
-        for group in map(file.metadata.row_group, range(file.num_row_groups)):
+        for index in range(file.num_row_groups):
+            group = file.metadata.row_group(index)
             if group.total_byte_size > 4 * MAX_ROW_CHARACTERS * max(group.num_rows, 1):  # before anything is unpacked
                 raise too_long(path, first_row)
+            if only_group in (None, index):
+                yield from read_columnar(path, rows_of(file.iter_batches(ROWS_AT_A_TIME, [index])), first_row)
             first_row += group.num_rows
-        yield from read_columnar(path, rows_of(file.iter_batches(ROWS_AT_A_TIME)))
 
 
 def read_arrow(path: Path) -> Iterator[Record]:
@@ -62,8 +64,8 @@ def rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
             yield from batch.slice(start, ROWS_AT_A_TIME).to_pylist()
 
 
-def read_columnar(path: Path, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
-    for number, row in enumerate(rows, 1):
+def read_columnar(path: Path, rows: Iterable[dict[str, Any]], first_row: int = 1) -> Iterator[Record]:
+    for number, row in enumerate(rows, first_row):
         if count_characters(row) > MAX_ROW_CHARACTERS:
             raise too_long(path, number)
         if filled := _without_nulls(row):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,16 +13,17 @@ from typing import Any
 import datasets
 import pyarrow.parquet
 
-from trainloop.data.io.columnar import read_columnar, rows_of
-from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record
+from trainloop.data.io.columnar import read_columnar, read_parquet
+from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, damaged
 from trainloop.data.io.folders import KINDS, suffix_of
 from trainloop.data.io.in_memory import InMemoryReader, plain
 from trainloop.data.io.json_rows import as_row
 from trainloop.data.io.readers import Reader
-from trainloop.errors import BadRow
+from trainloop.errors import BadRow, refuse_lfs_pointers
 
 BYTES_PER_SHARD = 2**20
 BYTES_HASHED = 2**26  # of all files together
+_STEPS_ROW_BY_ROW = {"", "Arrow", "RebatchedArrow", "Mapped", "Filtered", "Formatted"}
 
 
 @dataclass(frozen=True)
@@ -47,16 +49,22 @@ def _of_an_iterable(rows: Any, name: Path) -> list[Shard]:
     def read(part: Iterable[Any]) -> Iterator[Record]:
         return read_columnar(name, map(plain, part))
 
-    count = rows.num_shards if isinstance(rows, datasets.IterableDataset) else 1
+    count = rows.num_shards if isinstance(rows, datasets.IterableDataset) and _can_be_sharded(rows) else 1
     if count == 1:
         return [Shard(0, partial(read, rows))]
     return [Shard(0, partial(lambda index: read(rows.shard(count, index)), index)) for index in range(count)]
 
 
+def _can_be_sharded(rows: datasets.IterableDataset) -> bool:
+    """After `skip`, `take` and their like, its shards together would hold other rows than it does."""
+    return set(re.findall(r"'type': '(\w*)ExamplesIterable'", repr(rows.state_dict()))) <= _STEPS_ROW_BY_ROW
+
+
 def _of_a_file(reader: Reader, index: int) -> list[Shard]:
     path = reader.files[index]
+    refuse_lfs_pointers(path)
     if KINDS.get(suffix_of(path)) == "parquet":
-        return [Shard(index, partial(_read_row_group, path, group)) for group in range(_count_row_groups(path))]
+        return [Shard(index, partial(read_parquet, path, group)) for group in range(_count_row_groups(path))]
     parse = _parser_of_lines(path, reader)
     if parse is None:
         return [Shard(index, partial(reader.read, path))]
@@ -65,14 +73,10 @@ def _of_a_file(reader: Reader, index: int) -> list[Shard]:
 
 
 def _count_row_groups(path: Path) -> int:
-    return pyarrow.parquet.read_metadata(path).num_row_groups
-
-
-def _read_row_group(path: Path, group: int) -> Iterator[Record]:
-    with pyarrow.parquet.ParquetFile(path) as file:
-        before = sum(file.metadata.row_group(earlier).num_rows for earlier in range(group))
-        for record in read_columnar(path, rows_of(file.iter_batches(64, row_groups=[group]))):
-            yield record._replace(line=before + record.line)
+    try:
+        return pyarrow.parquet.read_metadata(path).num_row_groups
+    except (OSError, pyarrow.ArrowException) as error:
+        raise damaged(path, error) from None
 
 
 def _parser_of_lines(path: Path, reader: Reader) -> Callable[[str], Any] | None:

@@ -15,7 +15,7 @@ from trainloop.data.io.columnar import count_characters
 from trainloop.data.io.files import Record, damaged
 from trainloop.data.io.readers import Reader
 from trainloop.data.streams.shards import Shard, find_shards, line_at
-from trainloop.errors import UsageError
+from trainloop.errors import UsageError, describe
 
 logger = logging.getLogger(__name__)
 
@@ -113,4 +113,7 @@ class Stream:
                 for count, record in enumerate(islice(shard.read(), skipped, None), skipped + 1):
                     yield index, count, StreamRow(shard, self.reader.with_plain_names(record))
             except (OSError, UnicodeError, pa.ArrowException) as error:
-                raise damaged(self.reader.files[shard.file], error) from None
+                path = self.reader.files[shard.file]
+                if path.is_file():
+                    raise damaged(path, error) from None
+                raise UsageError(f"Reading {self.reader.spec} fails with {describe(error)}. Try --resume.") from error

@@ -25,7 +25,7 @@ from trainloop.data.dataset import (
 from trainloop.data.encoding import Encode, Statistics, encode_chunk
 from trainloop.data.example import Example
 from trainloop.data.findings import collect_findings
-from trainloop.data.seen import choose_test_rows, training_inputs
+from trainloop.data.seen import choose_test_rows, telling_inputs, training_inputs
 from trainloop.data.streams.shards import fingerprint
 from trainloop.data.streams.stream import Stream, StreamRow
 from trainloop.errors import UsageError
@@ -57,15 +57,16 @@ class StreamedData(Data):
             encoded.statistics.add(statistics)
             encoded.faults += [(stream, row, fault) for *_, fault in statistics.bad_rows]
             records = batch.to_pylist()
-            if any(map(self._is_a_test_row, records)):
+            if any(_is_a_test_row(record, self.test_inputs) for record in records):
                 encoded.test_rows += 1
             else:
                 encoded.examples += [example_of(record, stream.source(row)) for record in records]
         return encoded
 
-    def _is_a_test_row(self, record: dict[str, Any]) -> bool:
-        whole_input_inverted = record["inputs"][-1] ^ (2**64 - 1)
-        return not self.test_inputs.isdisjoint([record["hash"], *record["inputs"], whole_input_inverted])
+
+def _is_a_test_row(record: dict[str, Any], test_inputs: set[int]) -> bool:
+    whole_input_inverted = record["inputs"][-1] ^ (2**64 - 1)
+    return not test_inputs.isdisjoint([record["hash"], *record["inputs"], whole_input_inverted])
 
 
 def load_streams(config: Config, encode: Encode, key: dict[str, Any], columns: Collection[str]) -> StreamedData:
@@ -73,16 +74,31 @@ def load_streams(config: Config, encode: Encode, key: dict[str, Any], columns: C
     tests = [load_part(spec, "test", config, encode, key, columns) for spec in settings.test_path or []]
     for part in tests:  # a streamed row that is also a test row is left out of training instead
         choose_test_rows(part, np.zeros(len(part.positions), dtype=bool), settings)
-    test_inputs = set(training_inputs(tests).tolist()) if tests and not settings.keep_seen_test_rows else set()
 
     encode, streams, samples = with_prompt_template(encode, settings), [], []
     for index, spec in enumerate(settings.train_path):
         name, reader = open_reader(spec, "train", config, columns)
         streams.append(Stream(reader, [config.optim.seed, index], settings.shuffle_buffer))
         samples.append(_sample(name, streams[-1], encode, config))
+    test_inputs = _inputs_to_keep_out(tests, samples) if tests and not settings.keep_seen_test_rows else set()
     train = Examples(samples)
-    train.tokens[train.tokens.argmax()] = max(train.tokens.max(), settings.ctx_len or 0)  # as a later row may be
+    # The memory plan must allow for a later row that is as long as --ctx-len.
+    train.tokens[train.tokens.argmax()] = max(train.tokens.max(), settings.ctx_len or 0)
     return StreamedData(train, name_test_sets(tests), streams, encode, test_inputs)
+
+
+def _inputs_to_keep_out(tests: list[Part], samples: list[Part]) -> set[int]:
+    """Those of the test rows, less the openings that a stream's chats share by habit."""
+    inputs = set(training_inputs(tests).tolist())
+    for sample in samples:
+        inputs -= set(sample.hashes("inputs")[0].tolist()) - set(telling_inputs(sample)[0].tolist())
+        matching = sum(_is_a_test_row(record, inputs) for record in sample.table.data.to_pylist())
+        if matching > len(sample.table) / 2:
+            raise UsageError(
+                f"Most rows of {sample.reader.spec} have the input of a test row, and would be left out of training. "
+                "Give other test rows, or add --keep-seen-test-rows."
+            )
+    return inputs
 
 
 def _sample(name: str, stream: Stream, encode: Encode, config: Config) -> Part:

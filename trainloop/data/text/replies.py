@@ -74,7 +74,7 @@ class Replies:
         if self.form is None:
             raise UsageError(
                 f"{needed_by} needs a chat template that shows tools and their calls, and this model's does not. "
-                "Add --chat-template default, and first teach the model that form on some chats with calls."
+                "Train it with --chat-template default, first on some chats with calls."
             )
 
     @cached_property

@@ -2,12 +2,13 @@
 
 from trainloop.data.example import Tokens
 from trainloop.data.io.files import Row
+from trainloop.data.text.marks import as_switch
 from trainloop.data.text.messages import json_list
 from trainloop.data.text.prompts import has_value
 from trainloop.errors import BadRow, DropRow
 
 IGNORED = -100
-_MASKS = ("completion_mask", "assistant_masks")
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 COLUMNS = ("input_ids", "labels", "attention_mask", *_MASKS)
 
 
@@ -23,7 +24,8 @@ def read_token_ids(row: Row, vocabulary: int) -> Tokens:
         raise BadRow(f"input_ids must be whole numbers from 0 to {vocabulary - 1}. Use this model's tokenizer.")
 
     def column(name: str, default: list[int]) -> list[int]:
-        values = json_list(row[name], name) if has_value(row, name) else default
+        is_given = has_value(row, name) and as_switch(row[name]) is None  # a single mark is for the whole row
+        values = json_list(row[name], name) if is_given else default
         if len(values) != len(ids):
             raise BadRow(f"it has {len(ids)} input_ids and {len(values)} {name}. Give one for each token.")
         return values

@@ -12,6 +12,8 @@ from trainloop.models.fast.batch import to_device
 from trainloop.models.fast.matmul import product, transposed_product
 from trainloop.models.four_bit import product_with_packed
 
+FEW_ROWS = 64  # for which bitsandbytes has kernels that unpack no whole matrix
+
 
 def compute_dtype(inputs: Tensor, weight: Tensor) -> torch.dtype:
     device = inputs.device.type
@@ -44,12 +46,20 @@ class FoldedLoraLinear(lora.Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.disable_adapters or self.merged:
             return super().forward(x, *args, **kwargs)
-        base, dropout = self.base_layer, self.lora_dropout["default"]
+        base = self.base_layer
         dtype = compute_dtype(x, base.weight)
-        tensors = x, base.weight, base.bias, self.lora_A["default"].weight, self.lora_B["default"].weight
-        rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
-        cast = [tensor if tensor is None else tensor.to(dtype) for tensor in tensors]
-        return _Linear.apply(*cast, self.scaling["default"], rate, isinstance(base, OneDnnLinear), None)
+        bias = None if base.bias is None else base.bias.to(dtype)
+        onednn = isinstance(base, OneDnnLinear)
+        return _Linear.apply(x.to(dtype), base.weight.to(dtype), bias, *_adapter_of(self, dtype), onednn, None)
+
+
+def _adapter_of(layer: Any, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None, float, float]:
+    """A, B, the scale and the rate of dropout."""
+    if not isinstance(layer, lora.LoraLayer) or layer.disable_adapters or layer.merged:
+        return None, None, 1.0, 0.0
+    a, b, dropout = layer.lora_A["default"], layer.lora_B["default"], layer.lora_dropout["default"]
+    rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+    return a.weight.to(dtype), b.weight.to(dtype), layer.scaling["default"], rate
 
 
 def is_in_4bit(module: nn.Module) -> bool:
@@ -59,17 +69,15 @@ def is_in_4bit(module: nn.Module) -> bool:
 def four_bit_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """For bitsandbytes' layer, and for peft's around one. It keeps only the packed weight for the backward pass."""
     base = getattr(self, "base_layer", self)
-    is_decoding = x.is_cuda and not torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    if is_decoding and hasattr(base.weight, "quant_state"):  # bitsandbytes has kernels for few rows
-        return self.replaces.forward(self, x, *args, **kwargs)
-    dtype, a, b, scale, rate = compute_dtype(x, x), None, None, 1.0, 0.0
-    if base is not self and not self.disable_adapters:
-        a, b = self.lora_A["default"].weight.to(dtype), self.lora_B["default"].weight.to(dtype)
-        scale, dropout = self.scaling["default"], self.lora_dropout["default"]
-        rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+    packed = base.weight
+    if not torch.compiler.is_compiling():
+        is_decoding = x.is_cuda and not torch.is_grad_enabled() and x.shape[:-1].numel() <= FEW_ROWS
+        if is_decoding and hasattr(packed, "quant_state"):
+            return self.replaces.forward(self, x, *args, **kwargs)
+        packed = packed.as_subclass(Tensor)  # or bitsandbytes' class would intercept each operation
+    dtype = compute_dtype(x, x)
     bias = None if base.bias is None else base.bias.to(dtype)
-    packed = base.weight.as_subclass(Tensor) if not torch.compiler.is_compiling() else base.weight
-    return _Linear.apply(x.to(dtype), packed, bias, a, b, scale, rate, False, base.quant_state)
+    return _Linear.apply(x.to(dtype), packed, bias, *_adapter_of(self, dtype), False, base.quant_state)
 
 
 class TokenRowsLayer(TrainableTokensLayer):

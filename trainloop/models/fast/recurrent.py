@@ -43,6 +43,17 @@ def missing_kernels(model: Any) -> list[str]:
     return [package for module, package in needed.items() if find_spec(module) is None]
 
 
+def call_output_projections(model: Any) -> None:
+    """In training, Mamba's kernel multiplies by `out_proj.weight` itself, past any adapter or 4-bit packing."""
+    for layer in recurrent_layers(model):
+        if hasattr(layer, "D") and type(getattr(layer, "out_proj", None)) is not nn.Linear:
+            layer.register_forward_pre_hook(_leave_training_mode)
+
+
+def _leave_training_mode(layer: nn.Module, inputs: Any) -> None:
+    layer.training = False  # its children stay as they are
+
+
 def separate_rows(model: Any) -> None:
     for layer in recurrent_layers(model):
         swap_forward(layer, _packed_forward)

@@ -118,7 +118,7 @@ def fastest_exact(
         warnings.append(f"Self-check: the variable-length attention kernel is left out, as {fault}.")
         techniques -= {"varlen"}
     if "recurrent_kernels" in techniques and (fault := recurrent_kernels_problem(model)):
-        warnings.append(f"Self-check: recurrent layers run row by row, as with the rows' boundaries {fault}.")
+        warnings.append(f"Self-check: the recurrent layers' variable-length kernel is left out, as {fault}.")
         techniques -= {"recurrent_kernels"}
 
     @cache
@@ -194,14 +194,9 @@ def varlen_problem(device: torch.device) -> str | None:
     in_one_kernel = partial(attend_in_one_kernel, bounds=send_to_device(RowBounds.of(layout), device))
     row_by_row = partial(attend_row_by_row, nn.Identity(), layout=layout, blocked=False)
     for options in ({"scaling": 0.2}, {"sliding_window": 4}):
-        try:
-            found = with_gradients(in_one_kernel, torch.bfloat16, options)
-        except Exception as error:
-            return f"it fails with {describe(error).splitlines()[0]}"
-        for ours, expected in zip(found, with_gradients(row_by_row, torch.float32, options), strict=True):
-            gap = float((ours - expected).norm() / expected.norm())
-            if not gap <= VARLEN_TOLERANCE:
-                return f"it is off by {gap:.1%}"
+        expected = with_gradients(row_by_row, torch.float32, options)
+        if fault := _problem_in_16_bits(partial(with_gradients, in_one_kernel, torch.bfloat16, options), expected):
+            return fault
     return None
 
 
@@ -217,14 +212,25 @@ def recurrent_kernels_problem(model: Any) -> str | None:
             output = run(layer, leaf, lengths).float()
         return [output.detach(), *torch.autograd.grad(output, leaf, upstream)]
 
-    for layer in {type(layer): copy.deepcopy(layer).train() for layer in recurrent_layers(model)}.values():
-        try:
-            found = with_gradient(in_one_kernel, layer)
-        except Exception as error:
-            return f"they fail with {describe(error).splitlines()[0]}"
-        for ours, expected in zip(found, with_gradient(row_by_row, layer), strict=True):
-            if not (gap := float((ours - expected).norm() / expected.norm())) <= VARLEN_TOLERANCE:
-                return f"they are off by {gap:.1%}"
+    for layer in {type(layer): copy.deepcopy(layer) for layer in recurrent_layers(model)}.values():
+        expected = with_gradient(row_by_row, layer.eval())
+        for is_training in (False, True):  # Mamba has other kernels for training
+            if fault := _problem_in_16_bits(partial(with_gradient, in_one_kernel, layer.train(is_training)), expected):
+                return fault
+    return None
+
+
+def _problem_in_16_bits(run: Callable[[], list[Tensor]], expected: list[Tensor]) -> str | None:
+    try:
+        found = run()
+    except torch.OutOfMemoryError:  # the machine's fault, and no verdict on the kernel
+        raise
+    except Exception as error:
+        return f"it fails with {describe(error).splitlines()[0]}"
+    for ours, theirs in zip(found, expected, strict=True):
+        gap = float((ours - theirs).norm() / theirs.norm())
+        if not gap <= VARLEN_TOLERANCE:
+            return f"it is off by {gap:.1%}"
     return None
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 import logging
 import re
 import warnings
@@ -20,7 +21,7 @@ from trainloop.models.lora.count import LoraPlan, check_options, plan_lora, tied
 from trainloop.models.lora.guard import check_injection
 from trainloop.models.lora.saved import SavedAdapter
 from trainloop.models.lora.targets import find_targets, has_suffix
-from trainloop.models.quantisation import with_expert_shapes
+from trainloop.models.quantisation import packable_experts, with_expert_shapes
 from trainloop.models.tokens import Vocabulary
 from trainloop.models.towers import tower_pattern
 
@@ -71,7 +72,18 @@ def _without_refused_parts(options: Options, skeleton: Any) -> Options:
     if skeleton.config.model_type in _MAMBA_FAMILIES and any(has_suffix(n, ["out_proj"]) for n in targets.modules):
         logger.info("LoRA leaves out out_proj: peft does not support it in Mamba layers.")
         options["exclude_modules"] = [*(options.get("exclude_modules") or []), "out_proj"]
+    # Llama 4's is a linear layer that returns a pair.
+    if routers := {name.rpartition(".")[2] for name in targets.modules if "Router" in _class_of(skeleton, name)}:
+        logger.info("LoRA leaves out the routers: peft does not support this model's.")
+        options["exclude_modules"] = [*(options.get("exclude_modules") or []), *sorted(routers)]
+    if not targets.parameters and (stacks := packable_experts(skeleton)):
+        names = sorted({name.rpartition(".")[2] for name, each in skeleton.named_parameters() if each in set(stacks)})
+        logger.info("LoRA leaves out the fused experts. To adapt them, set target_parameters to %s.", json.dumps(names))
     return options
+
+
+def _class_of(model: Any, name: str) -> str:
+    return type(model.get_submodule(name)).__name__
 
 
 def without_towers(options: Options, skeleton: Any) -> Options:

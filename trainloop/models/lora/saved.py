@@ -45,6 +45,10 @@ class SavedAdapter:
         self.options = read_json_object(self.folder / CONFIG)
         self.tokenizer_folder = self.folder if (self.folder / "tokenizer_config.json").is_file() else None
 
+    @property
+    def was_trained_in_4bit(self) -> bool:
+        return bool(read_record(self.folder).get("settings", {}).get("load_in_4bit"))
+
     def has_other_base(self, fingerprints: Mapping[str, str | None]) -> bool:
         """Another model of the same shape takes the adapter without complaint, and answers badly."""
         trained_on = read_record(self.folder) | {"base_fingerprint": self._base_fingerprint}

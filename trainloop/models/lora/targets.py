@@ -75,6 +75,8 @@ def find_targets(model: nn.Module, options: dict[str, Any]) -> Targets:
             named_fused = [name for name, aliases in fused.items() if any(matches(alias, rule) for alias in aliases)]
             named = [name for name in modules if matches(name, rule) and f"{name}.weight" not in fused]
         if not named and not named_fused:
+            if any(has_suffix(name, [pattern]) for name in parameter_names):
+                raise UsageError(f"{pattern!r} is a fused parameter, and no module. Name it in target_parameters.")
             weighted = [name for name, module in modules.items() if getattr(module, "weight", None) is not None]
             raise no_match("target_modules", pattern, [name for name in weighted if "norm" not in name.lower()])
         # peft takes a module's full name as meant, whatever its layer.
@@ -95,6 +97,26 @@ def find_targets(model: nn.Module, options: dict[str, Any]) -> Targets:
             "target. Loosen them."
         )
     return targets
+
+
+def passed_over_by_peft(model: nn.Module, options: dict[str, Any], targets: Targets) -> str | None:
+    """What the config asks for and would not get, with the cure."""
+    fused = _fused_experts(model, dict(model.named_modules()))
+    for name in targets.parameters:
+        names = [name, name.rpartition(".")[0], *fused.get(name, [])]
+        if not _in_chosen_layers(name, options) or any(_is_excluded(each, options) for each in names):
+            return (
+                f"peft would adapt {name}, since exclude_modules and layers_to_transform do not apply to fused experts "
+                "and routers. List only the other layers in target_modules, and give the full names of the experts "
+                "to adapt in target_parameters."
+            )
+    adapted = [*targets.modules, *targets.parameters]
+    for option in ("rank_pattern", "alpha_pattern"):
+        for pattern in options.get(option) or {}:
+            if not any(matches(name, rf"(.*\.)?({pattern})") for name in adapted):
+                leaves = sorted({name.rpartition(".")[2] for name in adapted})
+                return f"{option} in the LoRA config: {pattern!r} matches no target. They are: {abridge(leaves, 30)}."
+    return None
 
 
 def _fused_experts(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, list[str]]:

@@ -35,6 +35,7 @@ class Weights:
     largest_layer: Size
     largest_tensor: Size
     unsharded_bytes: float = 0
+    trained_in_matrices: int = 0  # of the layers
 
     @classmethod
     def of(
@@ -63,6 +64,7 @@ class Weights:
         is_converted = in_4bit or stored_dtype not in (None, dtype)
         return cls(
             trained=whole.trained,
+            trained_in_matrices=Size.of(parameter for parameter in in_layers if parameter.dim() == 2).trained,
             frozen_bytes=frozen_bytes,
             stored_bytes=whole.total * getattr(stored_dtype, "itemsize", 2) if is_converted else 0,
             outside_layers=Size.of(parameter for parameter in skeleton.parameters() if parameter not in in_layers),
@@ -105,8 +107,8 @@ def engine_state(weights: Weights, setup: DeviceSetup) -> State:
 def _state_by_engine(weights: Weights, setup: DeviceSetup) -> State:
     sharding, ranks = setup.sharding, setup.world_size
     trained, frozen, width = weights.trained, weights.frozen_bytes, setup.compute_dtype.itemsize
-    outside = weights.outside_layers.trained / max(trained, 1)
-    state = (1 - outside) * setup.optimizer_bytes + outside * setup.optimizer_bytes_outside_layers
+    in_matrices = weights.trained_in_matrices / max(trained, 1)
+    state = in_matrices * setup.optimizer_bytes + (1 - in_matrices) * setup.optimizer_bytes_elsewhere
     kept = 4 + state  # an fp32 weight and its state
     if sharding.kind == "none":  # DDP's gradients stay in its buckets
         if ranks == 1:

@@ -50,7 +50,7 @@ class Engine:
             sequence_group=world.sequence_group,
             deterministic=self.hardware.deterministic,
             optimizer_bytes=self.optimizer_spec.state_bytes,
-            optimizer_bytes_outside_layers=self.optimizer_spec.state_bytes_outside_layers,
+            optimizer_bytes_elsewhere=self.optimizer_spec.state_bytes_elsewhere,
         )
 
     @contextmanager

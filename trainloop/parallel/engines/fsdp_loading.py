@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainloop import compat
+from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 
 
@@ -41,10 +42,14 @@ class FsdpSetup(DeviceSetup):
         self.shards[parameter] = stored[self.own_rows(stored)].to(self.device, dtype, copy=True)
         return parameter
 
-    def keep_own_part(self, packed: nn.Parameter) -> None:
+    def keep_own_part(self, weight: nn.Parameter) -> None:
         """Every rank packs the whole matrix, as its blocks' scales are not sharded."""
-        self.shards[packed] = packed.data[self.own_rows(packed)].clone()
-        packed.data = _stand_in_for(packed)
+        if torch.__version__ < "2.13":  # its FSDP takes no integers
+            raise UsageError("--load-in-4bit with --fsdp needs torch 2.13 or newer. Upgrade it, or drop one of them.")
+        self.shards[weight] = weight.data[self.own_rows(weight)].clone()
+        weight.data = _stand_in(
+            weight.shape, weight.dtype, weight.device
+        )  # or transformers would copy it there in full
 
     def injecting(self, model: nn.Module, read: Iterable[nn.Parameter]) -> AbstractContextManager[None]:
         return self._whole(read, torch.device("cpu"))
@@ -66,7 +71,7 @@ class FsdpSetup(DeviceSetup):
             )
         yield
         for parameter in sharded:
-            parameter.data = _stand_in_for(parameter)
+            parameter.data = _stand_in(parameter.shape, parameter.dtype, parameter.device)
 
     def hand_over(self, unit: nn.Module) -> None:
         """Put this rank's rows where FSDP will cut them out. It never reads the other rows."""
@@ -76,12 +81,5 @@ class FsdpSetup(DeviceSetup):
                 parameter.data[self.own_rows(parameter)] = self.shards.pop(parameter)
 
 
-def _stand_in(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    return torch.full((), math.nan, dtype=dtype).expand(shape)
-
-
-def _stand_in_for(parameter: nn.Parameter) -> Tensor:
-    """A packed one stays on its device, or transformers would copy it there in full."""
-    if parameter.is_floating_point():
-        return _stand_in(parameter.shape, parameter.dtype)
-    return parameter.data.new_zeros(()).expand(parameter.shape)
+def _stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
+    return torch.full((), math.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(shape)

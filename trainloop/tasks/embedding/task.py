@@ -10,11 +10,11 @@ import torch
 
 from trainloop.config.config import Config
 from trainloop.config.stored import run_settings
-from trainloop.data.dataset import Examples
+from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.io.files import Row
 from trainloop.data.io.readers import Reader
-from trainloop.data.text.marks import drop_if_unwanted
+from trainloop.data.text.marks import as_switch, drop_if_unwanted
 from trainloop.data.text.messages import json_list
 from trainloop.data.text.prompts import has_value, optional_text, text_field
 from trainloop.errors import BadRow, UsageError, abridge
@@ -47,8 +47,8 @@ class Embedding(Contrastive):
         super().__init__(TextEncoder(config, 0.0, Modules("mean", "cosine", 256), uses_prompts=True))
         self.settings = config.own(EmbeddingSettings)
         prompts = self.encoder.modules_to_write.prompts
-        prompts["query"] = self.settings.query_prompt or prompts.get("query", "")
-        prompts["document"] = self.settings.document_prompt or prompts.get("document", "")
+        for name, given in {"query": self.settings.query_prompt, "document": self.settings.document_prompt}.items():
+            prompts[name] = prompts.get(name, "") if given is None else given
         self.prompts = prompts
 
     def encoding_key(self) -> dict[str, Any]:
@@ -59,6 +59,8 @@ class Embedding(Contrastive):
         if query is None or "positive" not in row:
             raise BadRow(f"a row needs the columns query (or anchor) and positive; found {abridge(row) or 'none'}.")
         drop_if_unwanted(row)
+        if as_switch(row.get("label")) is False:
+            raise BadRow("its label is 0, so its passage may be no positive. Remove the row, or the column.")
         passages = [text_field(row, "positive")]
         for name in [name for name in row if _NEGATIVE.fullmatch(name) and has_value(row, name)]:
             is_a_list = isinstance(row[name], list) or (name.endswith("s") and str(row[name]).startswith("["))
@@ -72,6 +74,11 @@ class Embedding(Contrastive):
         example = self.example_of([text.strip() for text in texts], "queries and passages")
         example.given = [row[query]]
         return example
+
+    def arrange_data(self, data: Data) -> Data:
+        if self.config.batch.global_batch_size == 1 and len(data.train.fetch([0])[0].sequences) == 2:
+            raise UsageError("One row without negatives has nothing to learn from. Raise --global-batch-size.")
+        return data
 
     # Evaluation
 
@@ -99,24 +106,24 @@ class Embedding(Contrastive):
 
     def _search(self, examples: Examples, corpus: list[tuple[int, ...]], inference: Inference) -> list[Answer]:
         """Against the passages of all test rows, less the query's other positives."""
-        rows = [[tuple(text.ids) for text in example.sequences] for example in examples.fetch(range(len(examples)))]
+        fetched = examples.fetch(range(len(examples)))
+        rows = [[tuple(text.ids) for text in example.sequences] for example in fetched]
         passages = list(dict.fromkeys([*(passage for _, *own in rows for passage in own), *corpus]))
         places, positives = {passage: place for place, passage in enumerate(passages)}, dict[Any, list[int]]()
         for query, positive, *_ in rows:
             positives.setdefault(query, []).append(places[positive])
 
-        asked = examples.fetch(range(self.config.rows_to_evaluate(len(examples))))
+        asked = fetched[: self.config.rows_to_evaluate(len(examples))]
         queries = self.embed_texts([query for query, *_ in rows[: len(asked)]], inference)
-        keys, answers = self.embed_texts(passages, inference), []
+        queries, keys = ranking.scaled(queries, self.embed_texts(passages, inference), self.similarity)
+        decode, answers = partial(self.encoder.tokenizer.decode, skip_special_tokens=True), []
         at_a_time = max(1, SCORES_AT_A_TIME // len(passages))
         for start in range(0, len(asked), at_a_time):
-            all_scores = ranking.similarities(queries[start : start + at_a_time], keys, self.similarity)
-            for index, scores in enumerate(all_scores, start):
+            for index, scores in enumerate(queries[start : start + at_a_time] @ keys.T, start):
                 query, positive, *_ = rows[index]
                 own = scores[places[positive]].clone()
                 scores[positives[query]] = -torch.inf
                 rank, loss = 1 + int((~(scores < own)).sum()), float(scores.logsumexp(0).logaddexp(own) - own)
-                decode = partial(self.encoder.tokenizer.decode, skip_special_tokens=True)
                 generated = f"rank {rank}, behind: {decode(passages[int(scores.argmax())])}" if rank > 1 else "rank 1"
                 answer = Answer(asked[index].row, asked[index].source, decode(query), decode(positive), generated)
                 answers.append(replace(answer, details={"rank": rank, "loss": loss}))

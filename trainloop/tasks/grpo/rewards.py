@@ -275,5 +275,5 @@ def _checked(reward: Reward, group: Group, result: Any) -> Values:
         raise _fault(reward, group, f"returns {len(values)} values for {len(group.texts)} answers")
     for value in values:
         if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
-            raise _fault(reward, group, f"returns {str(value)[:80]}, which is neither a finite number nor None")
+            raise _fault(reward, group, f"returns {repr(value)[:80]}, which is neither a finite number nor None")
     return [None if value is None else float(value) for value in values]

@@ -28,6 +28,13 @@ def similarities(queries: Tensor, keys: Tensor, similarity: str) -> Tensor:
     return queries @ keys.mT
 
 
+def scaled(queries: Tensor, keys: Tensor, similarity: str) -> tuple[Tensor, Tensor]:
+    """So that plain products give the similarities, for keys that serve many times."""
+    if similarity == "cosine":
+        return normalize(queries, dim=-1) / COSINE_TEMPERATURE, normalize(keys, dim=-1)
+    return queries, keys
+
+
 def masked_scores(embeddings: Tensor, nodes: list[list[int]], similarity: str) -> Tensor:
     """Every query against every key, and then against every hard negative.
 

@@ -23,7 +23,7 @@ from trainloop.data.text.formats import (
     take_first_reference,
 )
 from trainloop.data.text.long_rows import LongRows
-from trainloop.data.text.marks import VERDICTS, as_switch
+from trainloop.data.text.marks import VERDICTS, as_switch, drop_if_unwanted
 from trainloop.data.text.messages import Conversation
 from trainloop.data.text.prompts import as_messages, has_value, named_columns
 from trainloop.data.text.replies import describe_message
@@ -39,6 +39,11 @@ from trainloop.tasks.base import Grader, Inference, Sums, Update
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.lm.images import open_language_model
 from trainloop.tasks.metrics import cross_entropy_metrics, cross_entropy_sums
+
+_ADVICE_ON_LABELS = (
+    "If 0 marks a bad answer, learn from both kinds with --task kto, or rename the column to 'train' to drop those "
+    "rows. To keep all, add --ignore-labels."
+)
 
 
 class LanguageModelling(CausalTask):
@@ -57,7 +62,8 @@ class LanguageModelling(CausalTask):
 
     def encoding_key(self) -> dict[str, Any]:
         image_folder = str(self.image_folder.path) if self.image_folder else None
-        return super().encoding_key() | {"image_folder": image_folder, "takes_lists": self._takes_lists}
+        own = {"takes_lists": self._takes_lists, "refuses_each_label_of_0": self._refuses_each_label_of_0}
+        return super().encoding_key() | own | {"image_folder": image_folder}
 
     @property
     def _takes_lists(self) -> bool:
@@ -74,6 +80,8 @@ class LanguageModelling(CausalTask):
             return self._encode_token_ids(row)
         has_several_answers = self._takes_lists and take_first_reference(row, self.config.data)
         row_format, content = self._recognise(row)
+        if self._refuses_each_label_of_0 and row_format != "text":
+            self._refuse_a_label_of_0(row)
         if isinstance(content, Conversation):
             examples = self._encode_conversation(content)
             examples[0].given = turns_given(content, self.config.data.system_prompt)
@@ -88,7 +96,20 @@ class LanguageModelling(CausalTask):
             example.format = row_format
         return examples if len(examples) > 1 else examples[0]
 
+    @property
+    def _refuses_each_label_of_0(self) -> bool:
+        """A stream cannot wait to see whether a whole column is of 0 and 1."""
+        return self.config.data.streaming and not self.config.data.ignore_labels
+
+    def _refuse_a_label_of_0(self, row: Row) -> None:
+        for name in VERDICTS:
+            if name not in self.columns_of_text and as_switch(dict.get(row, name)) is False:
+                raise BadRow(f"its {name} is 0. {_ADVICE_ON_LABELS}")
+
     def _encode_token_ids(self, row: Row) -> list[Example]:
+        drop_if_unwanted(row)
+        if self._refuses_each_label_of_0:
+            self._refuse_a_label_of_0(row)
         tokens = read_token_ids(row, self.language_model.embedding_rows)
         examples = self.long_rows.fit_text(tokens, [], has_prompt=tokens.last_answer_start() is not None)
         for example in examples:
@@ -142,8 +163,9 @@ class LanguageModelling(CausalTask):
     def arrange_data(self, data: Data) -> Data:
         if self.config.settings()["train_tower"] and not any(part.statistics.images for part in data.train.parts):
             raise UsageError("--train-tower needs images, and no training row has one. Drop it.")
-        for part in [] if self.config.data.ignore_labels else data.train.parts:
-            _refuse_labels_of_0_and_1(part)
+        if not (self.config.data.ignore_labels or self.config.data.streaming):
+            for part in data.train.parts:
+                _refuse_labels_of_0_and_1(part)
         return data
 
     def grader(self, tests: dict[str, Examples]) -> Grader | None:
@@ -209,11 +231,8 @@ class LanguageModelling(CausalTask):
 
 def _refuse_labels_of_0_and_1(part: Part) -> None:
     """They may mark bad answers, or be classes. True and false are never classes, and are followed."""
-    has_answers = any(name not in ("text", "token ids") for name in part.statistics.formats)
+    has_answers = any(name != "text" for name in part.statistics.formats)
     for name in part.statistics.unused.keys() & VERDICTS if has_answers else ():
         values = {as_switch(row[name]) for *_, row in part.read_again() if has_value(row, name)}
         if False in values and None not in values:
-            raise UsageError(
-                f"{part.name} has a column {name!r} of 0 and 1. If 0 marks a bad answer, learn from both kinds with "
-                f"--task kto, or rename the column to 'train' to drop those rows. To keep all, add --ignore-labels."
-            )
+            raise UsageError(f"{part.name} has a column {name!r} of 0 and 1. {_ADVICE_ON_LABELS}")

@@ -1,9 +1,11 @@
 """KTO (Ethayarajh et al., 2024): learns from single answers that are each marked as good or bad."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainloop.config.config import Config
@@ -22,6 +24,8 @@ from trainloop.tasks.preference.pairs import SPLIT_SEED, with_evaluation_names
 from trainloop.tasks.preference.settings import KtoSettings
 from trainloop.tasks.reference import ReferenceModel
 from trainloop.tasks.shared_settings import ReferenceSettings
+
+logger = logging.getLogger(__name__)
 
 _ANSWERS = ("completion", "answer", "response", "output")
 
@@ -44,9 +48,11 @@ class Kto(CausalTask):
             raise BadRow(f"a row needs the columns prompt, completion and label; found {abridge(row) or 'none'}.")
         if (is_good := as_switch(row[verdict])) is None:
             raise BadRow(f"its {verdict} is {row[verdict]!r}. Write true or false, or 1 or 0.")
-        example = encode_answers(
-            self.language_model, row, {"chosen" if is_good else answer: row[answer]}, with_its_tail
-        )
+        name = "chosen" if is_good else answer  # only an answer of that name must use its tools correctly
+        try:
+            example = encode_answers(self.language_model, row, {name: row[answer]}, with_its_tail)
+        except BadRow as fault:
+            raise BadRow(str(fault).replace(repr(name), repr(answer))) from None
         example.extra = {"is_good": is_good}
         return example
 
@@ -57,8 +63,13 @@ class Kto(CausalTask):
         """Unless the user gives a weight, each class gets half of the total."""
         if train is None or self.settings.desirable_weight or self.settings.undesirable_weight:
             return {}
-        good = sum(extra["is_good"] for part in train.parts for extra in part.extras()) / len(train)
-        return {"desirable_weight": 0.5 / good, "undesirable_weight": 0.5 / (1 - good)} if 0 < good < 1 else {}
+        shares = [np.mean([extra["is_good"] for extra in part.extras()]) for part in train.parts]
+        sizes = self.config.data.train_weights or [len(part.positions) for part in train.parts]
+        good = float(np.average(shares, weights=sizes))
+        if good in (0, 1):
+            logger.warning("All training rows have the same label, so KTO has nothing to tell apart.")
+            return {}
+        return {"desirable_weight": 0.5 / good, "undesirable_weight": 0.5 / (1 - good)}
 
     def make_examples(self, update: Update, inference: Inference) -> Update:
         """Finds the baseline: the mean log-ratio of each prompt with the answer of the row before it in the update."""
@@ -66,6 +77,7 @@ class Kto(CausalTask):
         rows = sorted(world.gather_from_replicas(own), key=lambda example: (example.row, example.source))
         earlier = {(row.row, row.source): rows[index - 1] for index, row in enumerate(rows)}
         mismatched = [self._with_answer_of(earlier[row.row, row.source], row) for row in own]
+        self.eval()  # dropout is seeded only later
         micro_batches = inference.micro_batches(replace(update, local_examples=mismatched))
         total = sum(inference.forward(micro_batch)["log_ratios"] for micro_batch in micro_batches)
         kl = max(0.0, world.sum({"total": total})["total"] / len(rows)) if len(rows) > 1 else 0.0

@@ -77,7 +77,7 @@ class Player:
     def __init__(self, sampler: Sampler, toolbox: Toolbox) -> None:
         self.sampler, self.toolbox, self.model = sampler, toolbox, sampler.model
         self.tool_seconds = 0.0
-        self._has_warned = False
+        self._warnings: set[str] = set()
 
     def play(
         self, loop: DecodeLoop, rows: Sequence[Example], count: int, step: int, choose: Chooser
@@ -119,6 +119,8 @@ class Player:
         for episode, (source, reset) in zip(episodes, resets, strict=False):
             if (observation := outcome(reset, f"The environment's reset, for {source},")) is not None:
                 self._observe(episode, observation, source)
+            elif episode.prompt and not any(message.get("content") for message in episode.prompt.messages):
+                raise UsageError(f"{source} has no prompt, and reset returns none. Give the model its task in either.")
         return episodes
 
     def _observe(self, episode: Episode, observation: Any, source: str) -> None:
@@ -130,9 +132,12 @@ class Player:
         episode.prompt_ids = self.model.chat.encode_prompt(episode.prompt).ids
         if len(episode.prompt_ids) >= self.model.ctx_len:  # with room for one token, it ends as cut off
             episode.prompt_ids = episode.prompt_ids[: self.model.ctx_len - 1]
-            if not self._has_warned:
-                logger.warning("What reset returns for %s fills --ctx-len. Such episodes are cut off.", source)
-            self._has_warned = True
+            self._warn_once("What reset returns fills --ctx-len in some rows. Their episodes are cut off.")
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            logger.warning("%s", warning)
 
     def _room(self, episode: Episode) -> int:
         return min(self.sampler.max_length, self.model.ctx_len - len(episode.prompt_ids)) - len(episode.ids)
@@ -161,6 +166,8 @@ class Player:
                 episode.messages += [result.message for result in results]
                 episode.add_results(ids)
                 going_on[seat] = ids
+            else:
+                self._warn_once("Some tools' results exceed --max-completion-length. Their episodes end without them.")
         return going_on
 
     def _encoded(self, results: list[Result], episode: Episode) -> tuple[list[Result], list[int]]:

@@ -98,7 +98,10 @@ class Toolbox:
             else:
                 worker = Worker(self.settings.parallel_tools)
                 sessions.append(worker.submit(partial(self._new_session, name, worker)))
-        return [each if isinstance(each, Session) else outcome(each, "Making the environment") for each in sessions]
+        opened = [each if isinstance(each, Session) else outcome(each, "Making the environment") for each in sessions]
+        if self.has_environments and len({id(session.environment) for session in opened}) < len(opened):
+            raise UsageError("Two episodes would share one environment. Make a new instance at each call.")
+        return opened
 
     def close(self, sessions: Sequence[Session]) -> None:
         for session in sessions:

@@ -45,7 +45,11 @@ def _run(work: Callable[[], Any], result: Future[Any]) -> None:
         if inspect.isawaitable(value):
             value = wait_for(value)
         result.set_result(value)
-    except (Exception, SystemExit) as error:  # a tool that runs the model's code may be told to exit
+    except (
+        Exception,
+        SystemExit,
+        asyncio.CancelledError,
+    ) as error:  # a tool that runs the model's code may be told to exit
         result.set_exception(error)
 
 

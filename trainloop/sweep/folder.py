@@ -1,0 +1,86 @@
+"""A sweep's output folder: who may use it, and what --overwrite and --resume do with it."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from trainloop.checkpoint.atomic import free_name, write_file
+from trainloop.checkpoint.folder import STOP, OutputFolder
+from trainloop.checkpoint.lock import MADE_BY_THE_DISK, locked
+from trainloop.config.config import Config
+from trainloop.config.files import read_json_object
+from trainloop.config.setting import flag
+from trainloop.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+PLAN = "sweep.json"
+
+
+def plan_of(config: Config, data: dict[str, Any]) -> dict[str, Any]:
+    """What a resume must find unchanged."""
+    settings = config.settings()
+    further = ("model_name", "task", "max_steps", "num_epochs", "adam_betas", "adam_eps", "best_metric", "start_from")
+    return config.run_shaping_settings() | {name: settings[name] for name in further} | data
+
+
+@contextmanager
+def own_folder(folder: Path, plan: dict[str, Any], config: Config) -> Iterator[None]:
+    """It holds the lock. An earlier sweep's trials are removed only once this one has ended well."""
+    plan = json.loads(json.dumps(plan, default=str))
+    with locked(folder):
+        earlier = None
+        if _holds_a_sweep(folder, plan, config) and config.run.overwrite:
+            earlier = _set_trials_aside(folder)
+        (folder / STOP).unlink(missing_ok=True)
+        write_file(folder / PLAN, json.dumps(plan, indent=2))
+        yield
+        if earlier:
+            _remove_trials(*earlier)
+
+
+def _holds_a_sweep(folder: Path, plan: dict[str, Any], config: Config) -> bool:
+    """It raises if the folder is not this command's to use."""
+    OutputFolder(folder).refuse_links([PLAN, "trials", "scores", "report.html"])
+    for name, start in (config.settings_with("names_model") | {"start_from": config.run.start_from}).items():
+        if start and Path(start).expanduser().resolve().is_relative_to(folder.resolve()):
+            raise UsageError(f"The sweep would replace {flag(name)} {start}. Choose another --output-dir.")
+    saved = read_json_object(folder / PLAN) if (folder / PLAN).is_file() else {}
+    if "training_data" not in saved:
+        if any(not path.name.startswith(".") and path.name not in MADE_BY_THE_DISK for path in folder.iterdir()):
+            raise UsageError(f"{folder} is not empty, and holds no sweep. Choose another --output-dir.")
+        return False
+    if not (config.run.resume or config.run.overwrite):
+        raise UsageError(f"{folder} holds a sweep. Add --resume to go on with it, or --overwrite to replace it.")
+    if config.run.resume and saved != plan:
+        changed = ", ".join(name for name in saved | plan if saved.get(name) != plan.get(name))
+        raise UsageError(f"This is not the sweep that was begun: {changed} changed. Undo that, or use --overwrite.")
+    return True
+
+
+def _set_trials_aside(folder: Path) -> tuple[Path, set[str]] | None:
+    """Their new folder, and the names of those that the sweep has scored."""
+    if (folder / "best").is_symlink():
+        (folder / "best").unlink()
+    names = set()
+    for score in folder.glob("scores/*-*%.*"):  # first, so that none outlasts its trial
+        names.add(score.name.rpartition("-")[0])
+        score.unlink()
+    if not (folder / "trials").is_dir():
+        return None
+    aside = (folder / "trials").rename(free_name(folder / "earlier-trials"))
+    logger.info("The earlier trials stay in %s until this sweep has ended.", aside)
+    return aside, names
+
+
+def _remove_trials(folder: Path, names: set[str]) -> None:
+    for name in names:
+        if (folder / name).is_dir() and not (folder / name).is_symlink():
+            OutputFolder(folder / name).clear()
+    with suppress(OSError):
+        folder.rmdir()
+    if folder.exists():
+        logger.warning("%s holds files that may be yours, so it is kept.", folder)
