@@ -159,6 +159,7 @@ def test_the_base_model_gets_the_runs_template_and_so_its_tools(runs, command, t
     assert "held_out, 12 rows" in table and verdicts(table, "perplexity")[0] == "better"
 
 
+@pytest.mark.slow
 def test_a_run_as_the_baseline_and_rows_that_either_has_seen(runs, taught, command):
     others = [row | {"q": f"a {row['q']}"} for row in PAIRS]
     settings = {"lr": 1e-9, "max_steps": 1, "test_path": None, **COLUMNS}

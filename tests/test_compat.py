@@ -113,6 +113,7 @@ def test_without_importing_deepspeed(monkeypatch):
     assert "deepspeed" not in sys.modules and accelerate.utils.other.is_deepspeed_available()
 
 
+@pytest.mark.slow
 def test_peft_ignoring_zero3(runs, two_ranks, tmp_path):
     (tmp_path / "tokens.json").write_text('{"tokens": ["<A>"]}')
     settings = {"lora_config": LORA, "special_token_path": tmp_path / "tokens.json", "max_steps": 1}
@@ -143,6 +144,7 @@ def test_relink_adam_moments(runs, two_ranks):
     torch.testing.assert_close(moments, runs.baseline(weight_decay=0.1, max_steps=1).tensors(1, "exp_avg"))
 
 
+@pytest.mark.slow
 def test_declare_borrowed_weights(runs, two_ranks):
     settings = {"lora_config": LORA | {"use_dora": True}, "max_steps": 2}
     assert_same_run(two_ranks.train(runs, "run", ds_config="zero3", **settings), runs.baseline(**settings))

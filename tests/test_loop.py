@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, first_are_quick, mostly_slow
 from trainloop import UsageError
 from trainloop.tasks.lm.task import LanguageModelling
 
@@ -19,7 +19,7 @@ SPLITS = [
 ]
 
 
-@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", first_are_quick(1, [None, LORA]), ids=["full", "lora"])
 def test_ten_updates_equal_a_plain_loop_under_every_split(runs, lora):
     """11 rows in updates of 4: each epoch's short last update is applied with its own label count."""
     losses, norms, _ = reference.train(

@@ -72,6 +72,7 @@ def test_a_budget_that_is_too_small_or_too_large_ends_near_the_limit(measured, p
     assert 0.5 < peak <= 0.92
 
 
+@pytest.mark.slow
 def test_what_a_tasks_own_loss_takes_counts(measured, monkeypatch):
     forward = LanguageModelling.forward
 

@@ -84,9 +84,10 @@ def test_each_equals_a_plain_loop_and_resumes_bit_for_bit(plain_rows, name):
     torch.testing.assert_close(plain_rows["run"].weights, plain_rows["unbroken"].weights, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "backend"),
-    [("muon", "fsdp"), pytest.param("muon", "ddp", marks=pytest.mark.slow), ("adamw_8bit", "ddp")],
+    [("muon", "fsdp"), ("muon", "ddp"), ("adamw_8bit", "ddp")],
 )
 def test_a_run_goes_on_alike_on_two_ranks(plain_rows, two_ranks, optimizer, backend):
     plain = plain_rows.baseline(optimizer=optimizer, max_steps=8)

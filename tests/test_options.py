@@ -69,7 +69,8 @@ def test_a_pattern_that_matches_nothing_is_an_error(runs):
         runs.train(unfreeze="up_proj")
 
 
-@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "fsdp"))
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", MAIN_BACKENDS)
 def test_samples_and_worst_rows_are_the_same_on_every_backend_and_leave_training_alone(runs, two_ranks, backend):
     settings = {"num_samples": 2, "max_new_tokens": 4, "eval_steps": 2, "lora_config": LORA}
     run, alone = two_ranks.train(runs, "run", **settings, **BACKENDS[backend]), runs.baseline(**settings)
@@ -86,7 +87,8 @@ def test_samples_and_worst_rows_are_the_same_on_every_backend_and_leave_training
     assert worst[0]["source"].endswith(f":{losses.index(max(losses)) + 1}")
 
 
-@pytest.mark.parametrize("family", mostly_slow(["qwen3", "mixtral"], "qwen3"))
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
 def test_training_starts_from_an_adapter_with_its_tokens(runs, model_folder, two_ranks, tmp_path, family):
     (tmp_path / "tokens.json").write_text('{"tokens": ["<A>"]}')
     common = {"model_name": model_folder(family), "test_path": runs.file("t.jsonl", [{"text": "a <A> cat <A>"}])}

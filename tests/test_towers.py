@@ -78,13 +78,14 @@ def test_lora_adapts_the_text_part_and_merging_gives_the_whole(runs, with_tower,
         assert found["eval_loss"] == pytest.approx(run.summary["eval_loss"], abs=1e-5)
 
 
-@pytest.mark.parametrize("family", tiny.TOWERS)
+@pytest.mark.parametrize("family", first_are_quick(1, tiny.TOWERS))
 def test_full_tuning_leaves_the_tower_as_it_is(runs, with_tower, family):
     run = runs.train(model_name=with_tower(family), weight_decay=0.5)
     assert_whole(run.model, with_tower(family), run, runs)
 
 
-@pytest.mark.parametrize("backend", mostly_slow(["fsdp", "zero3", "ddp"], "fsdp"))
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["fsdp", "zero3", "ddp"])
 @pytest.mark.parametrize("family", mostly_slow(tiny.TOWERS, "qwen3_5"))
 def test_sharded_ranks_export_the_whole(runs, with_tower, two_ranks, family, backend):
     run = two_ranks.train(runs, "run", model_name=with_tower(family), **BACKENDS[backend])

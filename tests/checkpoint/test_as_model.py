@@ -81,6 +81,7 @@ def test_that_of_a_run_in_progress_gives_that_steps_figures(runs, command, tmp_p
     )
 
 
+@pytest.mark.slow
 def test_it_starts_another_run_as_its_export_would(runs, command):
     first = runs.baseline(lora_config=LORA)
     with injected("SIGTERM", [1]):

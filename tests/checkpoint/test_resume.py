@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from tests import tiny
 from tests.faults import injected
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, Runs, assert_same_run, mostly_slow
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, Runs, assert_same_run, first_are_quick, mostly_slow
 from trainloop import TrainingError, UsageError
 from trainloop.checkpoint.format import read_manifest, write_manifest
 
@@ -21,7 +21,7 @@ def interrupted(runs, step, during="training", name="run", **settings):
     return run
 
 
-@pytest.mark.parametrize("lora", [None, DROPOUT], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", first_are_quick(1, [None, DROPOUT]), ids=["full", "lora"])
 def test_any_number_of_resumes_is_bit_identical(runs, model_folder, lora):
     settings = {"train_path": runs.file("twelve.jsonl", tiny.rows(12)), "global_batch_size": 2, "num_epochs": 3}
     settings |= {"model_name": model_folder(attention_dropout=0.2), "lora_config": lora, "lr_scheduler": "cosine"}

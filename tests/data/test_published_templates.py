@@ -170,7 +170,7 @@ MUST_TAKE = {
 QUICK = [template for template in TEMPLATES if not re.search(r"_training|_v\d+$", template.stem)]
 
 
-@pytest.mark.parametrize("template", mostly_slow(TEMPLATES, *QUICK), ids=lambda path: path.stem)
+@pytest.mark.parametrize("template", mostly_slow(TEMPLATES, *QUICK[::3]), ids=lambda path: path.stem)
 def test_each_kind_of_chat_is_right_or_refused(template):
     verdicts = {kind: verdict(template, kind) for kind in CHATS}
     assert verdicts["plain"] == verdicts["long"] == "right"

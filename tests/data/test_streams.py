@@ -164,7 +164,7 @@ def test_what_would_train_on_nothing_or_on_bad_answers_is_refused(runs):
     file, settings = runs.file("rows.jsonl", ROWS), {"streaming": True, "max_steps": 20, "shuffle_buffer": 4}
     with pytest.raises(UsageError, match="--keep-seen-test-rows"):
         runs.train(train_path=file, test_path=file, **settings)
-    rows = [row | {"label": int(index < 8)} for index, row in enumerate(ROWS)]
+    rows = [{"prompt": "a", "completion": row["text"], "label": int(index < 8)} for index, row in enumerate(ROWS)]
     with pytest.raises(UsageError, match=r"sorted.jsonl:\d+: its label is 0"):
         runs.train("sorted", train_path=runs.file("sorted.jsonl", rows), test_path=None, **settings)
     (runs.folder / "cut.parquet").write_bytes(b"PAR1" + bytes(40))

@@ -9,7 +9,7 @@ import pytest
 
 from tests.export.test_runtimes import base, needs, taught  # noqa: F401 (a fixture)
 from tests.parallel.test_launch import finish, start
-from tests.runs import LORA
+from tests.runs import LORA, first_are_quick
 from trainloop.checkpoint.lock import locked
 from trainloop.export.merging import Standalone
 from trainloop.parallel.world import wait_until
@@ -63,6 +63,7 @@ def test_two_commands_cannot_share_a_folder(adapter, command, tmp_path, words):
         assert (tmp_path / "out" / ".lock").exists()
 
 
+@pytest.mark.slow
 def test_a_page_replaces_only_a_page(runs, adapter, command, tmp_path):
     rows = runs.file("rows.jsonl", [{"prompt": "a", "completion": " cat"}])
     for words in (["compare", adapter, "--test-path", rows], ["report", adapter]):
@@ -72,7 +73,7 @@ def test_a_page_replaces_only_a_page(runs, adapter, command, tmp_path):
     assert json.loads((tmp_path / "rows.jsonl").read_text())["prompt"] == "a"
 
 
-@pytest.mark.parametrize("words", [["merge"], ["export", "--to", "gguf", "--no-verify"]])
+@pytest.mark.parametrize("words", first_are_quick(2, [["merge"], ["export", "--to", "gguf", "--no-verify"]]))
 @pytest.mark.parametrize("source", [".", "checkpoints/step-000001"])
 def test_other_base_weights_are_refused(runs, base, command, tmp_path, words, source):  # noqa: F811
     run = taught(runs, base, "qwen 3", max_steps=1)

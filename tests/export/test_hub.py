@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests import tiny
-from tests.runs import LORA
+from tests.runs import LORA, first_are_quick
 from tests.tasks.rows import set_up
 from trainloop import cli
 
@@ -150,7 +150,7 @@ def test_our_own_card_is_replaced_until_someone_edits_it(runs, command, repos):
     assert "own README.md stays" in command(*flags) and repos["me/a"]["files"]["README.md"].endswith(b"kindly.\n")
 
 
-@pytest.mark.parametrize("task", ["classification", "reward"])
+@pytest.mark.parametrize("task", first_are_quick(1, ["classification", "reward"]))
 def test_no_local_path_goes_up(runs, command, repos, task):
     run = set_up(runs, task, lora_config=LORA).baseline()
     command("export", run.path, "--to", "hub", "--repo", "me/a")

@@ -30,6 +30,7 @@ print(json.dumps([returned, kept, released]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="they are glibc's settings")
 def test_freed_memory_is_kept_until_it_is_released():
     returned, kept, released = json.loads(subprocess.check_output([sys.executable, "-c", PROGRAM]))

@@ -87,6 +87,7 @@ def test_two_packs_of_one_size_run_the_same_operators_on_the_same_shapes():
     assert torch.ops.aten._local_scalar_dense.default not in dict(by_pack[0])
 
 
+@pytest.mark.slow
 def test_a_hook_that_comes_after_compiling_is_still_called(traced):
     model, calls = adapted(), []
     scorer = Scorer(model, COMPILED)

@@ -128,11 +128,14 @@ def attention_with_a_wrong_backward(module, query, key, *arguments, **options):
 
 @pytest.mark.parametrize(
     ("wrong", "symptom"),
-    [
-        (leaky_attention, "loss is off"),
-        (windowless_attention, "loss is off"),
-        (attention_with_a_wrong_backward, "gradient"),
-    ],
+    first_are_quick(
+        1,
+        [
+            (leaky_attention, "loss is off"),
+            (windowless_attention, "loss is off"),
+            (attention_with_a_wrong_backward, "gradient"),
+        ],
+    ),
 )
 def test_the_check_catches_wrong_attention_and_the_run_stays_right(
     runs, model_folder, monkeypatch, capsys, wrong, symptom

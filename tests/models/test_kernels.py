@@ -133,6 +133,7 @@ def test_folded_dropout_drops_at_its_rate_and_uses_one_mask_both_ways():
     torch.testing.assert_close(found, torch.autograd.grad(expected, [x, a, b], upstream), atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.slow
 @needs_onednn
 def test_each_technique_is_on_until_it_is_switched_off(runs, monkeypatch):
     """test_cuda.py does the same for those that need a GPU. Long rows, experts and hybrids have files of their own."""

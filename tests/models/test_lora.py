@@ -58,7 +58,7 @@ def random_options(family, generator):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("family", mostly_slow(NAMES, "llama", "gpt2", "mixtral", "qwen3"))
+@pytest.mark.parametrize("family", mostly_slow(NAMES, "llama", "mixtral"))
 def test_generated_configs_agree_with_peft_module_by_module(family):
     generator, model, compared = random.Random(family), tiny.model(family, num_hidden_layers=3), 0
     pickled = pickle.dumps(model)  # the quickest way to a fresh copy
@@ -118,6 +118,7 @@ def test_a_sabotaged_injection_stops_the_run_although_the_total_is_right(runs, m
     assert "model.layers.0.self_attn.k_proj: expected 0, found 192" in str(caught.value)
 
 
+@pytest.mark.slow
 def test_bare_lora_says_which_file_it_read_and_what_it_left_out(runs, model_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run = runs.train("default", lora=True, as_test=True)

@@ -10,7 +10,7 @@ from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests import large, tiny
-from tests.runs import LORA, mostly_slow
+from tests.runs import LORA, first_are_quick, mostly_slow
 from tests.tasks.rows import set_up
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve
@@ -63,12 +63,15 @@ def real_peak(run):
 
 @pytest.mark.parametrize(
     ("family", "lora", "mx", "recompute"),
-    [
-        ("llama", None, "bf16", False),  # autocast's copies of the weights
-        ("llama", LORA, "no", True),
-        ("gemma2", LORA, "no", False),  # capped scores are kept whole
-        ("qwen3_moe", LORA, "no", False),  # two kinds of layer, and experts with their adapter added in
-    ],
+    first_are_quick(
+        1,
+        [
+            ("llama", None, "bf16", False),  # autocast's copies of the weights
+            ("llama", LORA, "no", True),
+            ("gemma2", LORA, "no", False),  # capped scores are kept whole
+            ("qwen3_moe", LORA, "no", False),  # two kinds of layer, and experts with their adapter added in
+        ],
+    ),
 )
 def test_a_rehearsal_of_two_layers_finds_the_peak_of_eight_real_ones(model_folder, family, lora, mx, recompute):
     folder = model_folder(family, num_hidden_layers=8, hidden_size=128, intermediate_size=256)
@@ -138,6 +141,7 @@ def test_the_verdict_is_remembered_until_something_changes(runs, model_folder, m
     assert checks_in() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", mostly_slow(large.MODELS, "gemma3-27b"))
 def test_the_check_needs_less_than_the_leanest_training(large_task, name):
     """In full tuning, with two sets of gradients, against the frozen weights alone in 4 bits."""
@@ -187,7 +191,7 @@ def test_70b_recomputes_rather_than_starve_its_gpus(large_task, sharding, ranks,
     assert budget.tokens >= 4096 and 0.5 < budget.share_to_recompute(budget.tokens) <= 1
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", first_are_quick(1, ["llama", "qwen3_moe"]))
 def test_every_micro_batch_within_the_budget_really_fits(model_folder, family):
     """Adapted experts cost each layer the same however few the tokens, so short batches must recompute too."""
     folder = model_folder(family, num_hidden_layers=8, hidden_size=128, intermediate_size=256)

@@ -9,7 +9,7 @@ from scipy import stats
 
 from tests import tiny
 from tests.models.test_graphs import captures  # noqa: F401
-from tests.runs import LORA, mostly_slow
+from tests.runs import LORA, first_are_quick, mostly_slow
 from tests.tasks.rows import set_up
 from trainloop import load_model
 from trainloop.models.sampling.choice import Chooser, as_seed, random_bits
@@ -46,7 +46,7 @@ def assert_samples_alone(found, requests, family):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("family", mostly_slow(tiny.FAMILIES, "llama", "gemma2", "gpt2", "mamba"))
+@pytest.mark.parametrize("family", mostly_slow(tiny.FAMILIES, "gemma2", "mamba"))
 def test_a_batch_samples_what_each_answer_would_alone(model_folder, family):
     language_model = load_model(model_folder(family)).language_model.eval()
     decoder = language_model.decode_loop.decoder_class
@@ -56,7 +56,7 @@ def test_a_batch_samples_what_each_answer_would_alone(model_folder, family):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("family", ["llama", "gemma2", "mamba", "qwen3_5_text", "falcon_h1"])
+@pytest.mark.parametrize("family", first_are_quick(1, ["llama", "gemma2", "mamba", "qwen3_5_text", "falcon_h1"]))
 def test_a_later_turn_samples_what_it_would_after_the_whole_text(model_folder, family):
     loop = replace(load_model(model_folder(family)).language_model.eval().decode_loop, stop_ids=STOPS)
     decoding, plain = Decoding(loop, PROMPTS, 2, Chooser(0.8), has_turns=True), tiny.model(family)

@@ -103,6 +103,7 @@ def hub(tmp_path, monkeypatch):
     return snapshots
 
 
+@pytest.mark.slow
 def test_a_revision_holds_from_training_to_every_use_of_the_adapter(runs, hub, command, tmp_path):
     run = runs.train(model_name="owner/model", revision="v1", lora_config=LORA)
     assert_same_run(run, runs.train("folder", model_name=hub["v1"], lora_config=LORA), tolerance=0)

@@ -45,17 +45,18 @@ def faulty_ranks(runs, fault, **settings):
     return [finish(process) for process in [start(*words, **variables) for variables in positions()]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "backend"),
     [
         ("torchrun", "ddp"),
-        pytest.param("single_device.sh", "single", marks=slow),
-        pytest.param("multi_gpu.sh", "ddp", marks=slow),
-        pytest.param("deepspeed.sh", "deepspeed-zero3", marks=slow),
-        pytest.param("fsdp.sh", "fsdp", marks=slow),
-        pytest.param("deepspeed file", "deepspeed-zero1", marks=slow),
-        pytest.param("one deepspeed rank", "deepspeed-zero3", marks=slow),
-        pytest.param("one fsdp rank", "fsdp", marks=slow),
+        ("single_device.sh", "single"),
+        ("multi_gpu.sh", "ddp"),
+        ("deepspeed.sh", "deepspeed-zero3"),
+        ("fsdp.sh", "fsdp"),
+        ("deepspeed file", "deepspeed-zero1"),
+        ("one deepspeed rank", "deepspeed-zero3"),
+        ("one fsdp rank", "fsdp"),
     ],
 )
 def test_launchers_give_the_one_process_run(runs, launcher, backend):

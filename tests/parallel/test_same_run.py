@@ -16,9 +16,12 @@ UNEVEN = {"global_batch_size": 5, "max_steps": 4, "token_budget": 40, "weight_de
 @pytest.mark.parametrize(
     ("backend", "lora"),
     [
-        *(pytest.param(name, None, id=f"{name}-full") for name in BACKENDS),
-        *(pytest.param(name, LORA, id=f"{name}-lora") for name in MAIN_BACKENDS),
-        *(pytest.param(name, LORA, marks=pytest.mark.slow) for name in BACKENDS if name not in MAIN_BACKENDS),
+        *((name, None) for name in MAIN_BACKENDS),
+        *(pytest.param(name, None, marks=pytest.mark.slow) for name in BACKENDS if name not in MAIN_BACKENDS),
+        *(
+            (name, LORA) if name in ("fsdp", "zero3") else pytest.param(name, LORA, marks=pytest.mark.slow)
+            for name in BACKENDS
+        ),
     ],
 )
 def test_every_backend_gives_the_one_process_run(runs, two_ranks, backend, lora):
@@ -34,7 +37,7 @@ def test_every_backend_gives_the_one_process_run(runs, two_ranks, backend, lora)
 
 
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
-@pytest.mark.parametrize("backend", mostly_slow(["zero1", *MAIN_BACKENDS], "zero2", "fsdp"))
+@pytest.mark.parametrize("backend", mostly_slow(["zero1", *MAIN_BACKENDS], "zero2"))
 def test_bf16_follows_fp32_with_fp32_master_weights(runs, model_folder, two_ranks, backend, lora):
     settings = UNEVEN | {"model_name": model_folder(dtype=torch.bfloat16), "lora_config": lora, "lr": 1e-4}
     alone = runs.baseline(**settings)
@@ -77,8 +80,9 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", mostly_slow(VARIANTS, "added tokens, tied"))
-@pytest.mark.parametrize("backend", ["zero3", "fsdp", pytest.param("ddp", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("backend", ["zero3", "fsdp", "ddp"])
 def test_sharding_keeps_added_tokens_adapters_and_other_families_right(runs, model_folder, two_ranks, backend, variant):
     family, lora = VARIANTS[variant]
     lora = json.loads(json.dumps(lora)) if lora != "qv_embeddings" else LORA | {"modules_to_save": ["lm_head"]}

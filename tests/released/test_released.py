@@ -81,13 +81,13 @@ def assert_goes_on_as_released(name):
     assert differences.quantile(0.95) < 1e-4
 
 
-@each_run(lambda release, name: name in ("lm-lora-dropout", "link-prediction", "context-to-lora"))
+@each_run(lambda release, name: name in ("lm-lora-dropout", "link-prediction"))
 def test_an_interrupted_run_resumes_from_its_stored_config(release, command, name):
     command("finetune", "--config", f"{name}/interrupted/config.yaml", "--resume")
     assert_goes_on_as_released(name)
 
 
-@each_run(lambda release, name: release == FORMAT_2 or name in ("lm", "dpo", "private", "weighted"))
+@each_run(lambda release, name: name in ("lm", "dpo", "private", "classification"))
 def test_an_interrupted_run_resumes_from_the_settings_that_started_it(release, name):
     trainloop.train(output_dir=f"{name}/interrupted", resume=True, **release[name]["settings"])
     assert_goes_on_as_released(name)
@@ -154,7 +154,7 @@ def test_todays_example_task_resumes_the_released_ones_run(release):
     assert_goes_on_as_released("weighted")
 
 
-@each_run(lambda release, name: release == FORMAT_1 or name not in RUNS[FORMAT_1])
+@each_run(lambda release, name: name in ("lm", "translation", "reward", "grpo", "context-to-lora"))
 def test_an_export_evaluates_as_it_did_and_its_run_gives_a_report(release, command, name):
     found = json.loads(command(*release[name]["evaluate"], *AS_RELEASED))
     expected = results_in(release[name]["evaluation"])

@@ -97,6 +97,7 @@ def test_the_mix_with_labels_between_other_families_and_padded_vocabularies(
     assert run.column("kl") == pytest.approx([kl.item()], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_on_policy_scores_the_students_own_samples(distill, sampled):  # noqa: F811
     run = distill.train(on_policy=True, reverse_kl=True, max_completion_length=9)
     pairs = [(prompt, sample.ids) for prompt, (sample,) in sampled]

@@ -44,7 +44,7 @@ def assert_same_metrics(found, expected, tolerance):
 
 
 @pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "ddp"))
-@pytest.mark.parametrize("case", mostly_slow(CASES, "dpo", "kto", "grpo", "embedding", "reward-lora"))
+@pytest.mark.parametrize("case", mostly_slow(CASES, "kto", "grpo", "embedding"))
 def test_two_ranks_give_the_run_of_one(runs, two_ranks, case, backend):
     set_up(runs, CASES[case][0], **CASES[case][1], lr=1e-4)
     if case == "context" and backend in ("zero3", "fsdp"):
@@ -91,7 +91,7 @@ def test_other_families_give_the_plain_paths_run(runs, model_folder, case, famil
     assert_same_run(runs.train(), runs.train("plain", no_fast_path=True, batch_size_per_device=1))
 
 
-@pytest.mark.parametrize("case", mostly_slow(CASES, "kto", "grpo-kl-lora", "classes-encoder", "links"))
+@pytest.mark.parametrize("case", mostly_slow(CASES, "kto", "grpo-kl-lora", "classes-encoder"))
 def test_a_resume_is_bit_identical_and_evaluate_repeats_its_metrics(runs, command, case):
     task, settings = CASES[case]
     dropout = {"lora_config": LORA | {"lora_dropout": 0.2}} if case in ("translation", "links") else {}

@@ -10,7 +10,7 @@ import transformers
 
 from tests import tiny
 from tests.faults import injected
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, first_are_quick
 from tests.tasks.rows import said, set_up
 from trainloop import TrainingError, UsageError
 from trainloop.config.groups import DataSettings
@@ -90,14 +90,17 @@ def sampled(monkeypatch):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("ours", "theirs"),
-    [
-        ({}, {}),
-        ({"temperature": 0.7, "kl_beta": 0.3}, {"temperature": 0.7, "beta": 0.3, "use_bias_correction_kl": False}),
-        (
-            {"scale_rewards": False, "mask_truncated_completions": True},
-            {"scale_rewards": "none", "mask_truncated_completions": True},
-        ),
-    ],
+    first_are_quick(
+        1,
+        [
+            ({}, {}),
+            ({"temperature": 0.7, "kl_beta": 0.3}, {"temperature": 0.7, "beta": 0.3, "use_bias_correction_kl": False}),
+            (
+                {"scale_rewards": False, "mask_truncated_completions": True},
+                {"scale_rewards": "none", "mask_truncated_completions": True},
+            ),
+        ],
+    ),
     ids=["defaults", "kl", "unscaled and masked"],
 )
 def test_loss_and_gradient_are_trls_on_the_same_samples(
@@ -156,6 +159,7 @@ def test_loss_and_gradient_are_trls_on_the_same_samples(
         assert run.column("entropy") == pytest.approx(logged["entropy"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_it_learns_and_reports(grpo, reward, command):
     settings = {"reward": [reward("ends_in_a")], "num_generations": 8, "max_completion_length": 2, "lr": 0.02}
     run = grpo.train(max_steps=30, num_checkpoints_to_keep=1, **settings)
@@ -240,7 +244,8 @@ def test_a_faulty_reward_on_one_rank_ends_all(grpo, reward, backend):
     assert grpo["run"].checkpoints == [1]
 
 
-@pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "fsdp"))
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", MAIN_BACKENDS)
 def test_ranks_with_one_prompt_or_none_sample_what_one_process_does_across_a_resume(grpo, two_ranks, backend):
     grpo.common |= {
         "train_path": grpo.file("three.jsonl", [row | {"prompt": said("user", row["prompt"])} for row in ROWS[1:]])
@@ -276,6 +281,7 @@ def test_references_are_read_whole_and_any_of_a_list_is_right(grpo, command):
     assert "tried.jsonl:1" in error and "column.key" in error
 
 
+@pytest.mark.slow
 def test_a_function_in_verls_form_gets_a_nested_reference(grpo, command, reward):
     row = {"prompt": "a", "data_source": "s", "Reward Model": {"ground_truth": "13"}, "extra_info": {"index": 2}}
     for field in (None, "reward_model.ground_truth"):

@@ -94,7 +94,8 @@ def test_loss_and_gradient_are_the_models_own_row_by_row(runs, vision_folder, fa
     torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-3)
 
 
-@pytest.mark.parametrize("family", mostly_slow(FAMILIES, "idefics3"))
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.no_shortcuts
 def test_an_adapter_from_training_to_plain_transformers(runs, vision_folder, command, tmp_path, family):
     options = {"do_image_splitting": False} if family == "idefics3" else None

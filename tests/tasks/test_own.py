@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from examples.weighted_task import Weighted
 from tests import reference, tiny
 from tests.faults import injected
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, ROOT, assert_same_run, mostly_slow
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, ROOT, assert_same_run, first_are_quick, mostly_slow
 from trainloop import Budget, Example, Task, Tokens, UsageError
 from trainloop.tasks.lm.task import LanguageModelling
 
@@ -113,6 +113,7 @@ class Aliased(Weighted):
         return budget
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Scaled", "Aliased"])
 def test_a_causal_task_that_sets_self_model_trains_resumes_and_exports(runs, name):
     settings = {"task": own(name), "lora_config": LORA}
@@ -270,7 +271,7 @@ def curve(run):
     return [step[name] for step in run.events("step") for name in ("train_loss_batch", "drift", "grad_norm")]
 
 
-@pytest.mark.parametrize("lora", [None, LORA], ids=["a copy", "the adapter off"])
+@pytest.mark.parametrize("lora", first_are_quick(1, [None, LORA]), ids=["a copy", "the adapter off"])
 def test_a_task_samples_near_a_reference_and_resumes_exactly(runs, lora):
     with injected("stop", [1]):
         runs.train(lora_config=lora, **SAMPLING)

@@ -292,6 +292,7 @@ def tuned_adapter(runs, data_files):
     return runs.baseline(task="lm", num_samples=None, lora_config=LORA, lr=0.05, **data_files).model
 
 
+@pytest.mark.slow
 def test_the_reference_includes_the_init_adapter(runs, tuned_adapter, command, tmp_path):
     set_up(runs, "dpo", num_samples=None)
     command("merge", tuned_adapter, "--output-dir", tmp_path / "start")

@@ -126,6 +126,7 @@ def crash(runs, monkeypatch, step, **settings):
         runs.train(resume=True, **settings)
 
 
+@pytest.mark.slow
 def test_steps_lost_to_crashes_stay_counted(runs, monkeypatch):
     crash(runs, monkeypatch, 2, max_steps=6)  # before any checkpoint
     crash(runs, monkeypatch, 5, max_steps=6)  # two after the checkpoint of step 3

@@ -13,7 +13,7 @@ import transformers
 import trainloop
 from tests import tool_chats
 from tests.faults import injected
-from tests.runs import BACKENDS, MAIN_BACKENDS, assert_same_run
+from tests.runs import BACKENDS, MAIN_BACKENDS, assert_same_run, first_are_quick
 from tests.tool_chats import CLEAR, TOOLS, chat, look
 from trainloop import TrainingError, UsageError
 from trainloop.config.objects import Objects, take_objects
@@ -116,7 +116,7 @@ def test_a_template_without_tools_is_refused_and_ours_is_named(runs, model_folde
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("loss_type", ["dapo", "dr_grpo"])
+@pytest.mark.parametrize("loss_type", first_are_quick(1, ["dapo", "dr_grpo"]))
 def test_loss_and_gradient_are_trls_on_the_same_episodes(agent, taught, played, tmp_path, monkeypatch, loss_type):
     import datasets
     import trl
@@ -168,7 +168,9 @@ def test_an_episode_is_the_templates_text_and_only_what_was_sampled_is_scored(ag
     assert "→ look" in json.dumps(run.events("training_samples"), ensure_ascii=False)
 
 
-@pytest.mark.parametrize(("limit", "turns"), [({"max_turns": 1}, 1), ({"max_completion_length": 25}, 1)])
+@pytest.mark.parametrize(
+    ("limit", "turns"), first_are_quick(1, [({"max_turns": 1}, 1), ({"max_completion_length": 25}, 1)])
+)
 def test_an_episode_that_a_limit_ends_counts_as_cut(agent, played, limit, turns):
     run = agent.train(train_path=agent.file("cat.jsonl", ROWS[1:2]), max_steps=1, temperature=0.1, **limit)
     assert (run.column("cut_off"), run.column("turns")) == ([1], [turns])

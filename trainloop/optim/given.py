@@ -23,9 +23,9 @@ class GivenOptimizer(OptimizerSpec):
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
         settings = self.settings
-        groups = [group | {"lr": settings.lr} for group in parameter_groups(model, settings.weight_decay)]
+        groups = parameter_groups(model, settings.weight_decay)
         trained = {parameter for group in groups for parameter in group["params"]}
-        optimizer = self.make(groups)
+        optimizer = self.make([group | {"lr": settings.lr} for group in groups])
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise UsageError(f"optimizer= returns a {type(optimizer).__name__}. Return a torch.optim.Optimizer.")
         if {parameter for group in optimizer.param_groups for parameter in group["params"]} != trained:
