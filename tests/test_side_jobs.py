@@ -55,6 +55,6 @@ def test_one_ranks_failure_in_an_evaluation_loses_no_update(runs, two_ranks, bac
 
 @pytest.mark.no_shortcuts
 def test_a_report_that_cannot_be_made_costs_a_warning(runs, monkeypatch, capsys):
-    monkeypatch.setattr(outputs, "render_run", lambda runs: 1 / 0)
+    monkeypatch.setattr(outputs, "render_run", lambda *_: 1 / 0)
     assert runs.train().summary["status"] == "completed"
     assert "report.html is not up to date" in capsys.readouterr().err
