@@ -25,7 +25,7 @@ REQUIRED = ["--model_name", "m", "--train-path", "t", "--output_dir", "o"]
 def test_defaults_follow_the_contract():
     config = parse_config(REQUIRED)
     assert (config.batch_size_per_device, config.grad_accum, config.eval_batch_size_per_device) == (16, 1, 64)
-    assert (config.lr, config.warmup_steps, config.seed, config.mx, config.num_epochs) == (5e-6, 10, 42, "auto", 1)
+    assert (config.lr, config.warmup_steps, config.seed, config.mx, config.num_epochs) == (1.5e-5, 10, 42, "auto", 1)
     assert parse_config([*REQUIRED, "--lora"]).lr == 2e-4
 
 
@@ -45,7 +45,7 @@ def test_flags_take_both_spellings_and_win_over_the_file(tmp_path):
         (
             {"lora_config": {"r": 2}, "load_in_4bit": True},
             "--lora false",
-            {"lora": False, "lr": 5e-6, "lora_config": None},
+            {"lora": False, "lr": 1.5e-5, "lora_config": None},
         ),
         ({"lora_config": {"r": 2}}, "--lora", {"lora_config": {"r": 2}}),
         ({"lora_config": {"r": 2}}, "--unfreeze a", {"lora": False}),

@@ -214,3 +214,9 @@ def test_the_committed_format_1_checkpoint_resumes_to_its_recorded_losses(tmp_pa
         run = Runs(fixture, files).train(name, resume=True, **settings)
         assert run.column("train_loss_batch") == pytest.approx(recorded["losses"][name], abs=1e-5)
         assert run.column("step_time")[:2] == recorded["step_times"][name]  # resumed, not run again
+
+
+def test_a_resume_keeps_the_rate_that_was_the_default_when_its_run_began(runs):
+    with injected("stop", [1]):
+        runs.train(lr=5e-6)
+    assert max(runs.train(lr=None, resume=True).column("learning_rate")) == pytest.approx(5e-6)

@@ -209,7 +209,9 @@ class OptimizerSettings:
         None, "Length of the run and of the schedule, in updates.", minimum=1, instead_of=("num_epochs",)
     )
     optimizer: str = setting("adamw", f"One of {', '.join(OPTIMIZERS)}.", shapes_run=True)
-    lr: float = setting(None, "Peak learning rate. Default: 5e-6, or 2e-4 with LoRA.", shapes_run=True)
+    lr: float = setting(
+        None, "Peak learning rate. Default: 2e-4 with LoRA; else 1.5e-5 for lm, or 5e-6.", shapes_run=True
+    )
     find_lr: bool = setting(False, "The same as --lr auto: find the rate by short trials.", instead_of=("lr",))
     lr_scheduler: Literal["linear", "cosine", "constant", "wsd"] = setting(
         "linear", "How the rate falls after warm-up.", shapes_run=True

@@ -12,7 +12,7 @@ EARLIER_DEFAULTS = {"max_prompt_length": 512, "similarity": "dot"}
 KEPT_ON_RESUME = (
     *("max_prompt_length", "split_prompts", "split_by", "keep_seen_test_rows", "test_sample", "warmup_steps"),
     *("pooling", "similarity", "disable_dropout", "ctx_len", "train_unlearned_tokens", "label_names"),
-    *("cut_judged_prompts", "reference_has_adapter", "quantize_experts", "ignore_labels"),
+    *("cut_judged_prompts", "reference_has_adapter", "quantize_experts", "ignore_labels", "lr"),
 )
 # Checkpoint format 1. Its tensors are whole, and need no migration.
 _ENTRIES = {

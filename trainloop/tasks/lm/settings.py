@@ -40,4 +40,4 @@ class LanguageModellingSpec(TaskSpec):
     groups = (PerplexitySettings, AnswerSettings, ImageSettings)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return implied_metrics(given)
+        return implied_metrics(given) | ({} if given.get("lora") else {"lr": 1.5e-5})
