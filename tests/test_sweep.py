@@ -1,7 +1,10 @@
 """--start-from, `trainloop sweep` and --lr auto."""
 
+import gc
 import json
 import re
+import time
+import weakref
 from dataclasses import asdict
 
 import pytest
@@ -18,6 +21,7 @@ from trainloop.models.loading import Source
 from trainloop.monitor.report import read_run, render_report, render_runs
 from trainloop.sweep.scores import Score
 from trainloop.sweep.sweep import Sweep
+from trainloop.sweep.trial import Leg, run_leg
 from trainloop.training.loop import Trainer
 
 LONG = {"max_steps": 8, "save_steps": 2, "lora_config": LORA, "lr_scheduler": "wsd", "decay_ratio": 0.25}
@@ -237,3 +241,19 @@ def test_a_branch_follows_a_new_batch_size_and_new_settings_of_its_optimiser(run
     command(*start, "--weight-decay", 100, "--output-dir", runs["decayed"].path)
     sizes = [sum(weight.norm() for weight in runs[name].weights.values()) for name in ("decayed", "parent")]
     assert sizes[0] < 0.97 * sizes[1]
+
+
+@pytest.mark.no_shortcuts
+def test_a_trial_leaves_no_model_in_memory(runs, monkeypatch, request):
+    weights, train = [], Trainer.train
+
+    def watched(self):
+        weights.extend(map(weakref.ref, self.task.parameters()))
+        return train(self)
+
+    monkeypatch.setattr(Trainer, "train", watched)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    settings = json.loads(json.dumps(runs.common | {"output_dir": runs.folder / "trial"}, default=str))
+    assert run_leg(Leg(settings, 0.5, runs.folder / "score.json", True, time.time(), runs.folder / "STOP"))
+    assert weights and not any(weight() is not None for weight in weights)

@@ -15,6 +15,7 @@ from trainloop.training.loop import Trainer
 FURTHER_READS = {
     "grpo": ["models/sampling/sampler.py:_read"],  # every few sampled tokens
     "link-prediction": ["tasks/links/encoder.py:_embed"],  # transformers looks at a mask for padding
+    "embedding": ["tasks/links/encoder.py:_embed"],
     "context-to-lora": ["tasks/context/encoder.py:_features"],  # the cache of contexts is on the host
     "images": ["models/fast/backbone.py:__call__"],  # transformers counts the image tokens
 }
@@ -63,8 +64,9 @@ def test_a_task_gives_the_cpus_run_and_reads_the_device_once_for_each_update(run
     run = runs.train()
     assert run.summary.get("route") == on_cpu.summary.get("route") and len(by_update) == 2
     assert run.column("train_loss_batch") == pytest.approx(on_cpu.column("train_loss_batch"), abs=1e-4)
+    sums = ["parallel/world.py:_read"] * (2 if case == "kto" else 1)  # KTO first sums its baseline
     for reads in by_update:
-        assert [read for read in reads if read not in FURTHER_READS.get(case, [])] == ["parallel/world.py:_read"]
+        assert [read for read in reads if read not in FURTHER_READS.get(case, [])] == sums
 
 
 def test_a_gradient_that_is_not_finite_changes_nothing_and_a_resume_goes_on(runs, on_device):

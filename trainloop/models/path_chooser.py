@@ -130,10 +130,12 @@ class PathChooser:
     def decoder_class(self, fast_path: FastPath) -> type[Decoder] | None:
         """The fastest way to sample that is exact for this model, if one is."""
 
+        def miniature() -> Any:
+            return self.blueprint.miniature(built_anew=True).to(self.setup.device)
+
         def problem(kind: type[Decoder]) -> str | None:
             with _checking(), torch.autocast(self.setup.device.type, enabled=False):
-                model = self.blueprint.miniature(built_anew=True).to(self.setup.device)
-                return problem_with_decoder(kind, model, fast_path, self.longest)
+                return problem_with_decoder(kind, miniature, fast_path, self.longest)
 
         candidates: list[type[Decoder]] = [SharedCacheDecoder] if fast_path.layout == "packed" else []
         lengths = probe_lengths(self.blueprint.source.config, self.longest)

@@ -12,6 +12,7 @@ from trainloop.checkpoint.atomic import write_file
 from trainloop.checkpoint.format import read_manifest
 from trainloop.config.flags import config_from_dict
 from trainloop.errors import Diverged
+from trainloop.models.memory.allocator import release_memory
 from trainloop.monitor.curves import describe_divergence
 from trainloop.monitor.metrics import read_events
 from trainloop.sweep.scores import Score, score_of
@@ -37,6 +38,12 @@ class Leg:
 
 def run_leg(leg: Leg) -> bool:
     """False if a signal or a time limit has interrupted it. Run again, it goes on from there."""
+    is_done = _execute(leg)
+    release_memory()  # a run is held by cycles, and Python's collector does not know how large its model is
+    return is_done
+
+
+def _execute(leg: Leg) -> bool:
     run = _ScoredRun(leg)
     try:
         summary = run.execute()

@@ -1,7 +1,6 @@
 """Holds a decoder's logits against those of the model's own forward."""
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,11 +17,14 @@ TOLERANCE = 1e-3
 
 
 @torch.no_grad()
-def problem_with_decoder(decoder_class: type[Decoder], model: Any, fast_path: FastPath, longest: int) -> str | None:
-    """`model` is a miniature."""
+def problem_with_decoder(
+    decoder_class: type[Decoder], miniature: Callable[[], Any], fast_path: FastPath, longest: int
+) -> str | None:
+    """`miniature` builds the same model at each call. The reference needs its own, since a scorer rewires a model."""
+    model = miniature()
     prompts = [row.ids[: max(1, longest - STEPS - 4)] for row in probe_rows(model.eval(), longest)]
     try:
-        scorer = Scorer(copy.deepcopy(model), fast_path.without("compile", "cuda_graph"))
+        scorer = Scorer(miniature().eval(), fast_path.without("compile", "cuda_graph"))
         found = list(_logits_on_a_tour(decoder_class(scorer, prompts, 2, has_turns=True), prompts, model.device))
     except Exception as error:
         if is_out_of_memory(error):

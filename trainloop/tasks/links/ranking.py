@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from trainloop.grading.row_metrics import RowMetric
+from trainloop.models.fast.batch import to_device
 
 COSINE_TEMPERATURE = 0.05
 
@@ -47,8 +49,9 @@ def masked_scores(embeddings: Tensor, nodes: list[list[int]], similarity: str) -
     flat = torch.tensor([node for of_row in nodes for node in of_row])
     own = torch.tensor([of_row[:2] for of_row in nodes])
     duplicates = (own[:, :, None] == flat[keys]).any(1).fill_diagonal_(False)
-    scores = similarities(embeddings[queries], embeddings[keys], similarity)
-    return scores.masked_fill(duplicates.to(scores.device), -torch.inf)
+    of_queries, of_keys = (embeddings[to_device(np.array(places), embeddings.device)] for places in (queries, keys))
+    scores = similarities(of_queries, of_keys, similarity)
+    return scores.masked_fill(to_device(duplicates.numpy(), scores.device), -torch.inf)
 
 
 def edge_losses(scores: Tensor) -> Tensor:
