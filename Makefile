@@ -3,6 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 # Libraries for GPUs stay out of the environment, where others would import them at every start.
 GPU_LIBRARIES := .venv/emulated
+EMULATED := PYTHONPATH=$(GPU_LIBRARIES) TRITON_INTERPRET=1 $(BIN)/pytest -n 2 tests/emulated
 
 .PHONY: demo test test-all test-emulated test-gpu lint bench bench-gpu gpu-kit
 
@@ -22,14 +23,15 @@ $(GPU_LIBRARIES): $(READY)
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps -c constraints.txt --target $@ torchao 'triton==3.7.1; sys_platform == "linux"'
 
-test: $(READY) test-emulated
+test: $(GPU_LIBRARIES)
+	$(EMULATED) -m "not slow"
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow and not cuda"
 
 test-all: $(READY) test-emulated
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not cuda"
 
 test-emulated: $(GPU_LIBRARIES)
-	PYTHONPATH=$(GPU_LIBRARIES) TRITON_INTERPRET=1 $(BIN)/pytest -n 2 tests/emulated
+	$(EMULATED)
 
 test-gpu: $(READY)
 	TRAINLOOP_TEST_CUDA=1 $(BIN)/pytest tests/test_cuda.py tests/emulated/test_softmax_kernel.py

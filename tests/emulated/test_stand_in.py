@@ -7,7 +7,7 @@ import pytest
 
 from tests import tiny_vision
 from tests.faults import injected
-from tests.runs import LORA, assert_same_run
+from tests.runs import LORA, assert_same_run, mostly_slow
 from tests.tasks import rows, test_images
 from trainloop.training.loop import Trainer
 
@@ -56,7 +56,9 @@ def set_up(runs, case):
     runs.common |= {"max_steps": 2, "num_epochs": None}
 
 
-@pytest.mark.parametrize("case", ["lm", *rows.TASKS, "encoder", "images"])
+@pytest.mark.parametrize(
+    "case", mostly_slow(["lm", *rows.TASKS, "encoder", "images"], "lm", "dpo", "embedding", "encoder")
+)
 def test_a_task_gives_the_cpus_run_and_reads_the_device_once_for_each_update(runs, on_device, case):
     set_up(runs, case)
     on_cpu = runs.train("cpu")
@@ -87,6 +89,7 @@ def test_a_private_run(runs, on_device):
     assert runs.train(lora=True, max_steps=2).summary["privacy"]["noisy_steps"] == 2
 
 
+@pytest.mark.slow
 def test_the_commands_give_what_they_give_on_the_cpu(runs, on_device, command):
     folder, test_path = runs.folder, runs.common["test_path"]
     model = runs.train(lora_config=LORA, num_samples=1, max_new_tokens=4).path

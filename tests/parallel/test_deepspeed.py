@@ -20,7 +20,7 @@ def resolved(runs, ds, **settings):
     return config, complete_deepspeed_config(config, world_size=2, total_steps=7, hidden_size=32, on_gpu=False)
 
 
-@pytest.mark.parametrize("blocks", first_are_quick(2, [(), ("optimizer",), ("scheduler",), ("optimizer", "scheduler")]))
+@pytest.mark.parametrize("blocks", first_are_quick(2, [[], ["optimizer"], ["scheduler"], ["optimizer", "scheduler"]]))
 def test_all_four_hand_offs_give_the_same_run(runs, two_ranks, blocks):
     run = two_ranks.train(
         runs, "ds", ds_config=ZERO2 | {block: BOTH[block] for block in blocks}, max_steps=10, min_lr=1e-4
