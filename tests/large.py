@@ -19,6 +19,7 @@ _GEMMA = {"vocab_size": 262208, "num_key_value_heads": 16, "head_dim": 128, "sli
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "router_aux_loss_coef": 0.001}
 MODELS = {
     "llama-1b": ("llama", _LLAMA | _sizes(2048, 8192, 16, 32) | {"tie_word_embeddings": True}),
+    "llama-7b": ("llama", _sizes(4096, 11008, 32, 32) | {"max_position_embeddings": 4096, "dtype": "bfloat16"}),
     "llama-8b": ("llama", _LLAMA | _sizes(4096, 14336, 32, 32)),
     "llama-70b": ("llama", _LLAMA | _sizes(8192, 28672, 80, 64)),
     "gemma3-27b": ("gemma3", {"text_config": _GEMMA | _sizes(5376, 21504, 62, 32), "vision_config": _SIGLIP}),

@@ -43,6 +43,11 @@ def test_check_warns_once_of_a_long_warm_up(runs, capsys):
     assert capsys.readouterr().err.count("The warm-up of 99 updates") == 1
 
 
+def test_of_two_warm_ups_the_one_that_counts_is_named(runs, capsys):
+    run = runs.train(max_steps=4, warmup_steps=3, warmup_ratio=0.5, lr=0.01)
+    assert "--warmup-ratio overrules" in capsys.readouterr().err and run.column("learning_rate")[:2] == [0.005, 0.01]
+
+
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 def test_evaluate_repeats_the_runs_figure_with_the_runs_columns(runs, command, lora):
     path = runs.file("qa.jsonl", [{"q": row["prompt"], "a": row["completion"]} for row in tiny.rows(5)])

@@ -1,10 +1,12 @@
 """--optimizer, an optimiser of the user's own, and the schedule wsd."""
 
+import json
+
 import pytest
 import torch
 
 import trainloop
-from tests import tiny
+from tests import large, tiny
 from tests.faults import injected
 from tests.runs import BACKENDS, LORA
 from trainloop import UsageError
@@ -120,3 +122,14 @@ def test_what_cannot_work_is_refused(runs):
 def test_wsd_is_flat_until_a_late_decay():
     rates = [learning_rate(step, 20, 1.0, warmup_steps=2, lr_scheduler="wsd") for step in range(1, 21)]
     assert rates == pytest.approx([0.5, *[1] * 15, 0.8, 0.6, 0.4, 0.2])
+
+
+@pytest.mark.slow
+def test_full_tuning_of_7b_plans_on_80_gb_only_with_8_bit_state(command, tmp_path):
+    flags = ["--model-name", large.save_config(tmp_path, "llama-7b"), "--plan-for", "gpu", "--memory-limit", 80]
+    plans = [
+        json.loads(command("check", *flags, "--num-devices", 1, "--optimizer", name, "--json"))["plan"]["single"]
+        for name in ("adamw", "adamw_8bit")
+    ]
+    assert [plan["fits"] for plan in plans] == [False, True]
+    assert plans[0]["peak_gb"] - plans[1]["peak_gb"] == pytest.approx(6.74 * (8 - 2), abs=1)

@@ -2,9 +2,13 @@
 
 import re
 import shutil
+import subprocess
+import time
+from contextlib import suppress
 from functools import partial
 
 import gguf
+import psutil
 import pytest
 import torch
 import transformers
@@ -13,7 +17,7 @@ from tests import tiny, tool_chats
 from tests.data.test_chats import chat
 from tests.export import vocabularies
 from tests.export.test_portable import CASES
-from tests.runs import LORA
+from tests.runs import LORA, PYTHON, environment
 from trainloop.export.serving import gguf_model, runtimes, verification
 from trainloop.export.serving.dropped_keys import dropped_keys
 
@@ -239,3 +243,27 @@ def test_a_model_with_tools_is_not_verified_without_a_call(runs, base, command, 
     run = runs.train(model_name=base("qwen2_5"), train_path=path, test_path=None, max_steps=1, lr=1e-9)
     printed = command("export", run.path, "--to", "ollama", "--output-dir", tmp_path / "out")
     assert "not verified, because the model answers none" in printed and "Verified" not in printed
+
+
+KILLED_WHILE_SERVING = """
+import os, pathlib, psutil, sys
+from trainloop.export.serving import runtimes
+runtimes.Ollama.load = lambda self: None
+with runtimes.running(runtimes.Ollama, pathlib.Path(sys.argv[1]), None):
+    print(psutil.Process().children()[-1].pid, flush=True)
+    os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("ollama"), reason="needs Ollama")
+def test_a_killed_export_leaves_no_server_behind(tmp_path):
+    words = [PYTHON, "-c", KILLED_WHILE_SERVING, tmp_path / "export"]
+    server = int(subprocess.run(words, env=environment(), capture_output=True, text=True).stdout)
+    with suppress(psutil.NoSuchProcess):
+        process, deadline = psutil.Process(server), time.monotonic() + 30
+        while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            time.sleep(0.1)
+        status = process.status()
+        process.kill()
+        assert status == psutil.STATUS_ZOMBIE

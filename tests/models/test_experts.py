@@ -149,3 +149,14 @@ def test_the_experts_of_one_layer_can_be_named(runs, model_folder):
     options = {"r": 2, "target_modules": ["q_proj"], "target_parameters": ["layers.1.mlp.experts.down_proj"]}
     run = runs.train(model_name=model_folder("mixtral"), lora_config=options, max_steps=1)
     assert {name.split(".")[4] for name in run.weights if "experts" in name} == {"1"}
+
+
+def test_a_router_that_peft_cannot_adapt_is_left_out(runs, model_folder):
+    sizes = {"num_local_experts": 2, "intermediate_size_mlp": 32, "head_dim": 8}
+    run = runs.train(model_name=model_folder("llama4_text", **sizes), lora=True, max_steps=1)
+    assert any("q_proj" in name for name in run.weights) and not any("router" in name for name in run.weights)
+
+
+def test_layers_that_read_their_weights_unpacked_refuse_4_bits(runs, model_folder):
+    with pytest.raises(UsageError, match="read their weights unpacked"):
+        runs.train(model_name=model_folder("mamba"), load_in_4bit=True, lora=True)

@@ -1,6 +1,5 @@
 """Turns a stream of rows into batches of examples, on all cores, holding only a few chunks at a time."""
 
-import ctypes
 import hashlib
 import json
 import logging
@@ -27,6 +26,7 @@ from trainloop.data.io.columnar import count_characters
 from trainloop.data.io.files import Record, Row
 from trainloop.data.io.readers import Reader
 from trainloop.errors import BadRow, DropRow, TrainingError
+from trainloop.processes import end_with_parent
 
 logger = logging.getLogger(__name__)
 
@@ -178,8 +178,7 @@ def _start_worker(encode: Encode) -> None:
     _worker_encode.append(encode)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    parent_death_signal = 1  # an orphan would keep the locks that it inherited
-    ctypes.CDLL(None).prctl(parent_death_signal, signal.SIGKILL)
+    end_with_parent(signal.SIGKILL)  # an orphan would keep the locks that it inherited
 
 
 def _encode_in_worker(chunk: Chunk) -> tuple[pa.RecordBatch, Statistics]:

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from trainloop.config.config import Config
+from trainloop.config.groups import OptimizerSettings
 from trainloop.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,15 @@ class Schedule:
             draws=draws,
         )
         warmup = config.optim.warmup_length(schedule.total_steps)
+        has_both = config.optim.warmup_ratio is not None and "warmup_steps" in config.explicit
+        if has_both and config.optim.warmup_steps not in (
+            0,
+            warmup,
+            OptimizerSettings.warmup_steps,
+        ):  # as in config.yaml
+            logger.warning(
+                "The warm-up takes %d updates, as --warmup-ratio overrules --warmup-steps. Give one.", warmup
+            )
         if warmup > schedule.total_steps and "warmup_steps" in config.explicit and not config.run.as_test:
             logger.warning(
                 "The warm-up of %d updates is longer than the run of %d, so the rate never reaches --lr. "

@@ -1,10 +1,8 @@
 """Runs the legs of one round: in this process, side by side on its devices, or with Ray Tune."""
 
-import ctypes
 import multiprocessing
 import os
 import signal
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
@@ -17,6 +15,7 @@ import torch
 from trainloop.errors import TrainingError, UsageError
 from trainloop.models.kept import keeping_models, start_keeping_models
 from trainloop.parallel.ray_cluster import start_ray
+from trainloop.processes import end_with_parent
 from trainloop.sweep.trial import Leg, run_leg
 
 RunLegs = Callable[[list[Leg]], bool]  # False if one was interrupted
@@ -77,9 +76,7 @@ def _start_worker(devices: Any, threads: int) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OMP_NUM_THREADS"] = devices.get(), str(threads)
     torch.set_num_threads(threads)
     start_keeping_models()
-    if sys.platform == "linux":  # an orphan would keep its trial's lock
-        parent_death_signal = 1
-        ctypes.CDLL(None).prctl(parent_death_signal, signal.SIGKILL)
+    end_with_parent(signal.SIGKILL)  # an orphan would keep its trial's lock
 
 
 @contextmanager

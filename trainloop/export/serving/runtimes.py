@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from trainloop.data.text.replies import calls_of
 from trainloop.data.text.tool_use import function_of
 from trainloop.errors import TrainingError
 from trainloop.export.serving.prompting import Prompt, Prompting
+from trainloop.processes import end_with_parent
 
 GGUF, MODELFILE = "model.gguf", "Modelfile"
 CONTEXT = 2048
@@ -211,7 +214,8 @@ def running(kind: type[Server], folder: Path, prompting: Prompting) -> Iterator[
         server = kind(folder, prompting, Path(scratch))
         with Path(scratch, "log").open("wb") as log:
             streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            process = subprocess.Popen(server.command(), env=server.environment(), **streams)
+            end_with_us = partial(end_with_parent, signal.SIGTERM)
+            process = subprocess.Popen(server.command(), env=server.environment(), preexec_fn=end_with_us, **streams)
         try:
             deadline = time.monotonic() + SECONDS_TO_WAIT
             while not server.is_ready():
