@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tests import reference, tiny
 from tests.data.test_chats import chat
 from tests.faults import injected
-from tests.released.test_released import RUNS, release  # noqa: F401 (a fixture)
+from tests.released.test_released import FORMAT_1, RUNS, in_releases, release  # noqa: F401 (a fixture)
 from tests.runs import BACKENDS, LORA, Output, assert_same_run, first_are_quick, mostly_slow
 from tests.tasks.rows import set_up
 
@@ -134,9 +134,10 @@ def test_every_tasks_checkpoint_evaluates_as_its_export(runs, command, task):
     assert command("evaluate", checkpoint(run, 2), *flags) == command("evaluate", run.path, *flags)
 
 
-@pytest.mark.parametrize("name", mostly_slow(RUNS, "lm", "lm-lora-dropout"))
+@in_releases(FORMAT_1)
+@pytest.mark.parametrize("name", mostly_slow(RUNS[FORMAT_1], "lm-lora-dropout"))
 def test_format_1_evaluates_as_its_resumed_run_does(release, command, name):  # noqa: F811
-    flags = RUNS[name]["evaluate"][2:]
+    flags = release[name]["evaluate"][2:]
     run = Output(f"{name}/interrupted")
     found = json.loads(command("evaluate", checkpoint(run, 2), *flags))
     command("finetune", "--config", run.path / "config.yaml", "--resume", "--max-steps", 2, "--allow-changes")

@@ -158,7 +158,7 @@ def test_a_compiler_that_fails_costs_one_line(runs, monkeypatch, capsys):
     [
         ("llama", {"no_fast_path": True}, "packed rows"),
         ("mixtral", {}, "balancing loss"),
-        pytest.param("gemma2", {}, "cannot compute this model's attention", marks=pytest.mark.slow),
+        pytest.param("gemma2", {}, "has no capped scores", marks=pytest.mark.slow),
     ],
 )
 def test_what_cannot_be_compiled_says_why(runs, model_folder, capsys, family, settings, reason):

@@ -20,9 +20,10 @@ from trainloop.data.io.readers import Reader
 from trainloop.data.text.formats import COLUMNS, read_prompt
 from trainloop.data.text.messages import Conversation
 from trainloop.data.text.prompts import as_messages, make_conversation, named_columns, named_prompt
-from trainloop.errors import BadRow, UsageError
+from trainloop.errors import BadRow, UsageError, reading
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.integrity import RESTORE
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.vision.model import VisionLanguageModel
 from trainloop.parallel.devices import choose_device, fastest_precision
@@ -64,7 +65,8 @@ class Prompter:
             model.load(self._setup, data=None)
             model.to(device).eval()
             if self.export.adapter and (file := self.export.folder / "generation_config.json").is_file():
-                model.transformer.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
+                with reading(file, RESTORE):
+                    model.transformer.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
             torch.manual_seed(self.options["seed"])
         return self._setup
 

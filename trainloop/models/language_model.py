@@ -21,7 +21,7 @@ from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.replies import Replies
 from trainloop.data.text.spans import PlainText
-from trainloop.errors import UsageError
+from trainloop.errors import UsageError, reading
 from trainloop.models.causality import refuse_by_config
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
@@ -146,7 +146,7 @@ class LanguageModel(PretrainedModel):
         adapter_config = self.model.peft_config["default"]
         adapter_config.base_model_name_or_path, adapter_config.revision = self.source.name, self.source.revision
         if file := self.source.find_file("generation_config.json"):
-            with quiet_transformers():
+            with quiet_transformers(), reading(file, "Copy it again, or delete it."):
                 self.transformer.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
         self.fingerprint = fingerprint
         self.score = Scorer(self.transformer, FastPath("single", chunked_head=False))

@@ -37,7 +37,7 @@ def onednn_works() -> bool:
 def product(left: Tensor, right: Tensor, onednn: bool, bias: Tensor | None = None) -> Tensor:
     """left @ right + bias, for two matrices. It has no gradient."""
     if onednn and left.dtype == torch.float32 and left.is_cpu and left.numel():
-        return _onednn(left, right, bias)
+        return (_opaque_onednn if torch.compiler.is_compiling() else _onednn)(left, right, bias)
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
 
@@ -68,3 +68,8 @@ def laid_out_for_onednn(weight: Tensor) -> Callable[..., Tensor]:
 
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+
+
+# Inductor lowers oneDNN's own operator only for weights that are constants.
+_opaque_onednn = torch.library.custom_op("trainloop::onednn_product", _onednn, mutates_args=())
+_opaque_onednn.register_fake(lambda left, right, bias=None: left.new_empty(left.shape[0], right.shape[1]))
