@@ -110,7 +110,8 @@ def test_a_compiled_run_is_the_plain_loops_and_compiles_once_also_where_it_recom
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["dpo", "grpo", "distill", "reward", "classification"])
 def test_other_tasks_compile_and_give_the_same_run(runs, traced, task):
-    run = set_up(runs, task, lora_config=LORA).train(compile=True)
+    # With the default epsilon, Adam turns the rounding error of a gradient near 1e-9 into a step of 1e-3.
+    run = set_up(runs, task, lora_config=LORA, adam_eps=1e-5).train(compile=True)
     assert_same_run(run, runs.baseline())
     assert "compile" in run.summary["route"] and traced
 
