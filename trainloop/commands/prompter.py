@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import transformers
 
 from trainloop.commands.rows import read_all
 from trainloop.config.flags import config_from_dict
@@ -20,11 +19,12 @@ from trainloop.data.io.readers import Reader
 from trainloop.data.text.formats import COLUMNS, read_prompt
 from trainloop.data.text.messages import Conversation
 from trainloop.data.text.prompts import as_messages, make_conversation, named_columns, named_prompt
-from trainloop.errors import BadRow, UsageError, reading
+from trainloop.errors import BadRow, UsageError
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import RESTORE
 from trainloop.models.language_model import LanguageModel
+from trainloop.models.loading import load_generation_config
 from trainloop.models.vision.model import VisionLanguageModel
 from trainloop.parallel.devices import choose_device, fastest_precision
 from trainloop.parallel.environment import Position
@@ -64,9 +64,8 @@ class Prompter:
             self._setup = DeviceSetup(device, "bf16" if in_bf16 else "no")
             model.load(self._setup, data=None)
             model.to(device).eval()
-            if self.export.adapter and (file := self.export.folder / "generation_config.json").is_file():
-                with reading(file, RESTORE):
-                    model.transformer.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
+            if self.export.adapter:
+                load_generation_config(model.transformer, self.export.folder, RESTORE)
             torch.manual_seed(self.options["seed"])
         return self._setup
 

@@ -21,7 +21,7 @@ from trainloop.export.card import model_card
 from trainloop.models.causality import refuse_by_config
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import EXPORT_RECORD, RESTORE, read_record, verify_export
-from trainloop.models.loading import Source, quiet_transformers, weights_fingerprint
+from trainloop.models.loading import Source, load_generation_config, quiet_transformers, weights_fingerprint
 from trainloop.models.lora.saved import CONFIG, SavedAdapter, model_folder
 
 logger = logging.getLogger(__name__)
@@ -164,8 +164,7 @@ class Export:
         with quiet_transformers(), reading(adapter.folder, RESTORE):
             if len(tokenizer) > max(len(self.source.tokenizer()), len(model.get_input_embeddings().weight)):
                 model.resize_token_embeddings(len(tokenizer))
-            if (adapter.folder / "generation_config.json").is_file():
-                model.generation_config = transformers.GenerationConfig.from_pretrained(adapter.folder)
+            load_generation_config(model, adapter.folder, RESTORE)
             options = peft.LoraConfig.from_pretrained(str(adapter.folder))
             options.base_model_name_or_path = options.revision = None
             try:

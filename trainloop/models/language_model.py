@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
@@ -21,7 +20,7 @@ from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.replies import Replies
 from trainloop.data.text.spans import PlainText
-from trainloop.errors import UsageError, reading
+from trainloop.errors import UsageError
 from trainloop.models.causality import refuse_by_config
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
@@ -32,7 +31,7 @@ from trainloop.models.fast.splitting import split_for, tokens_computed
 from trainloop.models.fast.techniques import for_dry_run
 from trainloop.models.flops import FlopCounter
 from trainloop.models.generation import generate, room_after, stop_tokens
-from trainloop.models.loading import Source, quiet_transformers
+from trainloop.models.loading import Source, load_generation_config, quiet_transformers
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.model import RowShape
 from trainloop.models.memory.rehearsal import Rehearsal
@@ -146,8 +145,8 @@ class LanguageModel(PretrainedModel):
         adapter_config = self.model.peft_config["default"]
         adapter_config.base_model_name_or_path, adapter_config.revision = self.source.name, self.source.revision
         if file := self.source.find_file("generation_config.json"):
-            with quiet_transformers(), reading(file, "Copy it again, or delete it."):
-                self.transformer.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
+            with quiet_transformers():
+                load_generation_config(self.transformer, file.parent, "Copy it again, or delete it.")
         self.fingerprint = fingerprint
         self.score = Scorer(self.transformer, FastPath("single", chunked_head=False))
 

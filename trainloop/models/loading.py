@@ -18,7 +18,7 @@ from torch import nn
 from trainloop import compat
 from trainloop.config.files import read_json_object
 from trainloop.data.text.spans import USER_TOKENS
-from trainloop.errors import UsageError, abridge, describe, is_disk_full, is_out_of_memory, refuse_lfs_pointers
+from trainloop.errors import UsageError, abridge, describe, is_disk_full, is_out_of_memory, reading, refuse_lfs_pointers
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import is_checkpoint, verify_export
 from trainloop.models.kept import kept_or_read
@@ -214,6 +214,14 @@ class Source:
                         f"The config of {self.name} asks to run the kernel {value} from the hub. Remove that entry "
                         "or, if you trust the code, add --trust-remote-code."
                     )
+
+
+def load_generation_config(model: Any, folder: Path, fix: str) -> None:
+    """If `folder` has none, the model keeps its own. `fix` is the advice for a damaged file."""
+    file = folder / "generation_config.json"
+    if file.is_file():
+        with reading(file, fix):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
 
 
 def is_inside(name: str, modules: Collection[str]) -> bool:
