@@ -53,23 +53,7 @@ class Schedule:
             max_steps=1 if config.run.as_test else config.optim.max_steps,
             draws=draws,
         )
-        warmup = config.optim.warmup_length(schedule.total_steps)
-        has_both = config.optim.warmup_ratio is not None and "warmup_steps" in config.explicit
-        if has_both and config.optim.warmup_steps not in (
-            0,
-            warmup,
-            OptimizerSettings.warmup_steps,
-        ):  # as in config.yaml
-            logger.warning(
-                "The warm-up takes %d updates, as --warmup-ratio overrules --warmup-steps. Give one.", warmup
-            )
-        if warmup > schedule.total_steps and "warmup_steps" in config.explicit and not config.run.as_test:
-            logger.warning(
-                "The warm-up of %d updates is longer than the run of %d, so the rate never reaches --lr. "
-                "Lower --warmup-steps, or give --warmup-ratio.",
-                warmup,
-                schedule.total_steps,
-            )
+        _warn_of_warmup(config, schedule.total_steps)
         return schedule
 
     def epoch(self, step: int) -> int:
@@ -109,3 +93,20 @@ def _apportion(rows: int, weights: list[float]) -> list[int]:
             f"--train-weights gives data set {draws.index(0) + 1} none of an epoch's {rows} rows. Raise it."
         )
     return draws
+
+
+def _warn_of_warmup(config: Config, total_steps: int) -> None:
+    if "warmup_steps" not in config.explicit:
+        return
+    warmup = config.optim.warmup_length(total_steps)
+    # A run's config.yaml holds one of these beside the ratio, without the user having asked for both.
+    stored_steps = (0, warmup, OptimizerSettings.warmup_steps)
+    if config.optim.warmup_ratio is not None and config.optim.warmup_steps not in stored_steps:
+        logger.warning("The warm-up takes %d updates, as --warmup-ratio overrules --warmup-steps. Give one.", warmup)
+    if warmup > total_steps and not config.run.as_test:
+        logger.warning(
+            "The warm-up of %d updates is longer than the run of %d, so the rate never reaches --lr. "
+            "Lower --warmup-steps, or give --warmup-ratio.",
+            warmup,
+            total_steps,
+        )

@@ -37,7 +37,9 @@ def onednn_works() -> bool:
 def product(left: Tensor, right: Tensor, onednn: bool, bias: Tensor | None = None) -> Tensor:
     """left @ right + bias, for two matrices. It has no gradient."""
     if onednn and left.dtype == torch.float32 and left.is_cpu and left.numel():
-        return (_opaque_onednn if torch.compiler.is_compiling() else _onednn)(left, right, bias)
+        if torch.compiler.is_compiling():
+            return _opaque_onednn(left, right, bias)
+        return _onednn(left, right, bias)
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
 

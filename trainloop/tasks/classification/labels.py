@@ -174,7 +174,9 @@ def _refuse_doubtful(train: Examples, classes: Collection[str]) -> None:
         doubts[missing] = "may stand for no label. If it does, remove such rows"
     if missing == "-1":
         doubts[missing] += ", or leave -1 out of --label-names"
-    for index, label in enumerate(labels_in(train) if doubts else []):
+    if not doubts:
+        return
+    for index, label in enumerate(labels_in(train)):
         if isinstance(label, str) and label in doubts:
             raise UsageError(
                 f"{train.fetch([index])[0].source}: the label {label!r} {doubts[label]}. "

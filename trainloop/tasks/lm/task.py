@@ -232,7 +232,9 @@ class LanguageModelling(CausalTask):
 def _refuse_labels_of_0_and_1(part: Part) -> None:
     """They may mark bad answers, or be classes. True and false are never classes, and are followed."""
     has_answers = any(name != "text" for name in part.statistics.formats)
-    for name in part.statistics.unused.keys() & VERDICTS if has_answers else ():
+    if not has_answers:
+        return
+    for name in part.statistics.unused.keys() & VERDICTS:
         values = {as_switch(row[name]) for *_, row in part.read_again() if has_value(row, name)}
         if False in values and None not in values:
             raise UsageError(f"{part.name} has a column {name!r} of 0 and 1. {_ADVICE_ON_LABELS}")
