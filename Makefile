@@ -4,8 +4,10 @@ READY := .venv/.ready
 # Libraries for GPUs stay out of the environment, where others would import them at every start.
 GPU_LIBRARIES := .venv/emulated
 EMULATED := PYTHONPATH=$(GPU_LIBRARIES) TRITON_INTERPRET=1 $(BIN)/pytest -n 2 tests/emulated
+NULL_CUDA := .venv/null-cuda
+NULL_DEVICE := $(NULL_CUDA)/lib/libcuda.so.1
 
-.PHONY: demo test test-all test-emulated test-gpu lint bench bench-gpu gpu-kit
+.PHONY: demo test test-all test-emulated test-null test-gpu null-cuda null-cuda-setup lint bench bench-gpu gpu-kit
 
 $(READY): setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -32,6 +34,24 @@ test-all: $(READY) test-emulated
 
 test-emulated: $(GPU_LIBRARIES)
 	$(EMULATED)
+
+# torch's CUDA build, about 5 GB. With `==`, pip could choose 2.13.0+cpu.
+$(NULL_CUDA)/site/.ready: | $(READY)
+	$(BIN)/pip install --quiet --no-compile --upgrade -c constraints.txt --target $(@D) 'torch===2.13.0' >&2
+	touch $@
+
+$(NULL_DEVICE): $(NULL_CUDA)/site/.ready null_cuda/device.cpp null_cuda/build.sh
+	null_cuda/build.sh $(NULL_CUDA) $(BIN)/python
+
+null-cuda-setup: $(READY) $(NULL_DEVICE)
+
+# NULL_GB=24 NULL_SM=89 make null-cuda ARGS="--model-name ... --lora". Only the JSON lines go to standard output.
+null-cuda:
+	@$(MAKE) --silent --no-print-directory null-cuda-setup >&2
+	@null_cuda/run python -m null_cuda.finetune $(ARGS)
+
+test-null: null-cuda-setup
+	$(BIN)/pytest -n 2 tests/null_cuda -m "not slow"
 
 test-gpu: $(READY)
 	TRAINLOOP_TEST_CUDA=1 $(BIN)/pytest tests/test_cuda.py tests/emulated/test_softmax_kernel.py

@@ -1,0 +1,118 @@
+"""Runs `trainloop finetune FLAGS...` on the null device, and prints one JSON line for each update.
+
+The line of update 0 is the start-up: loading, the start-up check, compiling, and measuring the token budget.
+NULL_RANKS=8 makes this process the first of eight ranks, on torch's fake process group.
+"""
+
+import ctypes
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainloop import finetune
+from trainloop.models import path_chooser
+from trainloop.models.fast import compile_check, self_check
+from trainloop.parallel.environment import Position
+from trainloop.parallel.world import World
+from trainloop.training import run
+from trainloop.training.loop import Trainer
+
+COUNTERS = ("launches", "graph_nodes", "waits", "captures", "stale_replays")
+
+
+def counter(name: str) -> int:
+    return ctypes.c_long.in_dll(ctypes.CDLL(None), f"null_{name}").value
+
+
+def totals() -> dict[str, int]:
+    counts = {"host_cpu_ms": round(1000 * time.process_time())}
+    counts |= {name: counter(name) for name in COUNTERS}
+    return counts | {"compilations": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
+
+
+def print_line(update: int, since: Mapping[str, int]) -> None:
+    line: dict[str, float] = {"update": update}
+    line |= {name: total - since.get(name, 0) for name, total in totals().items()}
+    line["peak_allocated_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
+    line["peak_reserved_gb"] = round(torch.cuda.max_memory_reserved() / 1e9, 2)
+    line["pinned_host_gb"] = round(counter("pinned_bytes") / 1e9, 2)
+    print(json.dumps(line), flush=True)
+
+
+def count_each_update() -> None:
+    train, train_step = Trainer.train, Trainer.train_step
+
+    def counted_train(trainer: Trainer) -> str:
+        print_line(0, since={})
+        return train(trainer)
+
+    def counted_step(trainer: Trainer, step: int) -> None:
+        torch.cuda.reset_peak_memory_stats()
+        before = totals()
+        train_step(trainer, step)
+        print_line(step, since=before)
+
+    Trainer.train = counted_train
+    Trainer.train_step = counted_step
+
+
+def compare_nothing() -> None:
+    """Every read gives zeros. So the start-up checks run their passes, and fail only by an exception."""
+
+    def no_problem_in_16_bits(run: Any, expected: Any) -> None:
+        run()
+
+    def no_errors(trial: Any, fast_path: Any) -> dict[str, float]:
+        trial.run(trial.backbone(fast_path), trial.setup)
+        return dict.fromkeys(trial.exact, 0.0)
+
+    self_check._difference = lambda outcome, reference: None
+    self_check._problem_in_16_bits = no_problem_in_16_bits
+    compile_check._Trial.errors = no_errors
+    path_chooser.refuse_if_it_sees_ahead = lambda *_: None
+
+
+def save_nothing() -> None:
+    """No weight reads as finite."""
+    Trainer.save = lambda trainer, timed=False: None
+    run.finish = lambda trainer, data, status, *_: {"status": status}
+
+
+def be_first_of(ranks: int) -> None:
+    """The others are imagined. They are never late, and they say what this one says."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # noqa: F401, as importing registers the backend
+
+    os.environ |= Position(world_size=ranks).variables()
+    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
+    gather = World.gather
+
+    def gather_own(world: World, values: Mapping[str, Any]) -> dict[str, list[float]]:
+        zeros = gather(world, values)
+        on_host = {name: value for name, value in values.items() if not isinstance(value, torch.Tensor)}
+        return zeros | {name: [float(value)] * ranks for name, value in on_host.items()}
+
+    World.gather = gather_own
+    World.gather_lists = lambda world, items: items
+    World.wait_for_everyone = lambda world, may_idle=False: None
+    World.limit_collectives = lambda world: None
+
+
+def main() -> int:
+    if not hasattr(ctypes.CDLL(None), "null_launches"):
+        sys.exit('The null device is not loaded. Start this with: make null-cuda ARGS="FLAGS"')
+    count_each_update()
+    compare_nothing()
+    save_nothing()
+    if (ranks := int(os.environ.get("NULL_RANKS", 1))) > 1:
+        be_first_of(ranks)
+    return finetune.main()
+
+
+if __name__ == "__main__":
+    finetune.exit_with(main())
