@@ -13,7 +13,7 @@ from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_sl
 from trainloop.config.groups import TECHNIQUES
 from trainloop.data.example import Tokens
 from trainloop.data.prefixes import find_segments
-from trainloop.models.fast import blocked_attention, kernels, matmul
+from trainloop.models.fast import blocked_attention, kernels, matmul, rotary
 from trainloop.models.fast.batch import packed_batch
 from trainloop.models.fast.path import FastPath
 from trainloop.models.memory import long_rows
@@ -37,8 +37,10 @@ def nested_prefixes():
     "extras",
     [
         {"shared_prefixes"},
-        {"folded_lora", "fused_norm"},
-        pytest.param({"onednn", "folded_lora", "blocked_attention", "shared_prefixes"}, marks=needs_onednn),
+        {"folded_lora", "fused_gate", "fused_rotary", "fused_norm"},
+        pytest.param(
+            {"onednn", "folded_lora", "fused_gate", "blocked_attention", "shared_prefixes"}, marks=needs_onednn
+        ),
     ],
     ids=lambda extras: "+".join(sorted(extras)),
 )
@@ -133,6 +135,54 @@ def test_folded_dropout_drops_at_its_rate_and_uses_one_mask_both_ways():
     torch.testing.assert_close(found, torch.autograd.grad(expected, [x, a, b], upstream), atol=1e-3, rtol=1e-4)
 
 
+def mlp_with_a_fused_gate(**options):
+    model = peft.get_peft_model(tiny.model(), peft.LoraConfig(**LORA, init_lora_weights=False, **options))
+    kernels.install_folded_lora(model.train())
+    kernels.install_fused_gate(model)
+    return model.get_base_model().model.layers[0].mlp
+
+
+def test_a_fused_gate_keeps_two_wide_tensors_and_draws_the_same_dropout():
+    mlp, x = mlp_with_a_fused_gate(lora_dropout=0.25), torch.randn(1, 50, 32, requires_grad=True)
+    trained = [x, *(parameter for parameter in mlp.parameters() if parameter.requires_grad)]
+
+    def run(forward):
+        wide = set()
+
+        def note(tensor):
+            if tensor.is_floating_point() and tensor.numel() == 50 * 48:
+                wide.add(tensor.data_ptr())
+            return tensor
+
+        torch.manual_seed(0)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            y = forward(mlp, x)
+        return len(wide), [y, *torch.autograd.grad(y.sin().sum(), trained)]
+
+    (kept, found), (kept_by_llama, expected) = run(type(mlp).forward), run(mlp.replaces.forward)
+    assert (kept, kept_by_llama) == (2, 4)
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_fused_gate_passes_over_no_hook():
+    mlp = mlp_with_a_fused_gate()
+    mlp.down_proj.register_forward_hook(lambda _module, _inputs, output: 0 * output)
+    assert not mlp(torch.randn(1, 5, 32)).any()
+
+
+@pytest.mark.parametrize(("family", "is_fused"), [("llama", True), ("qwen3", True), ("cohere", False), ("gpt2", False)])
+def test_only_attention_that_rotates_as_llamas_does_gets_our_rotation(family, is_fused, monkeypatch):
+    model, calls, backward = tiny.model(family), [], rotary._Rotation.backward
+    monkeypatch.setattr(rotary._Rotation, "backward", lambda *given: calls.append(1) or backward(*given))
+    score(model, FastPath("packed", True, frozenset({"fused_rotary"})), rows(9, 20)).total.backward()
+    assert len(calls) == (4 if is_fused else 0)
+
+
+def test_the_rotations_gradient_holds_for_any_table():
+    x, cos, sin = torch.randn(3, 1, 2, 3, 8, dtype=torch.float64)
+    assert torch.autograd.gradcheck(rotary._Rotation.apply, (x.requires_grad_(), cos, sin))
+
+
 @pytest.mark.slow
 @needs_onednn
 def test_each_technique_is_on_until_it_is_switched_off(runs, monkeypatch):
@@ -147,6 +197,7 @@ def test_each_technique_is_on_until_it_is_switched_off(runs, monkeypatch):
         "fused_softmax",
         "liger",
         "cuda_graph",
+        "compiled_decoding",
         "expert_lora",
         "recurrent_kernels",
         *long_rows.MEASURES,
@@ -161,7 +212,7 @@ def test_each_technique_is_on_until_it_is_switched_off(runs, monkeypatch):
 
     assert in_use(without=None) == on_cpu
     for technique in on_cpu:
-        need_it = {"shared_prefixes", "blocked_attention"} if technique == "packing" else set()
+        need_it = {"shared_prefixes", "blocked_attention", "fused_rotary"} if technique == "packing" else set()
         assert in_use(without=technique) == on_cpu - {technique} - need_it
 
 

@@ -14,6 +14,7 @@ from trainloop.models.fast import varlen_cpu
 from trainloop.models.fast.batch import Layout, RowBounds
 from trainloop.models.fast.blocked_attention import blocked_attention
 from trainloop.models.fast.pack_indices import padded_groups
+from trainloop.models.fast.swapping import own_class
 from trainloop.models.fast.ulysses import attend_across_ranks
 from trainloop.models.loading import quiet_transformers
 from trainloop.models.sequence_group import SequenceGroup
@@ -78,7 +79,8 @@ def packed_attention(
 
 def attend_in_one_kernel(query: Tensor, key: Tensor, value: Tensor, bounds: RowBounds, options: Options) -> Tensor:
     """The variable-length flash kernel. It aligns each segment's queries with the end of its keys."""
-    query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    # Not `tensor[0]`, whose backward pass fills a new tensor in another layout.
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     if bounds.key_places is not None:
         # The kernel leaves the gradient of spare keys undefined. They point to one more place, which takes that.
         key, value = (pad(tensor, (0, 0, 0, 0, 0, 1)).index_select(0, bounds.key_places) for tensor in (key, value))
@@ -157,7 +159,7 @@ def attend_at(
     if own_kernel:
         assert visible is not None
         bias = query.new_zeros(visible.shape).masked_fill(~visible, torch.finfo(query.dtype).min)
-        eager = sys.modules[type(module).__module__].eager_attention_forward
+        eager = sys.modules[own_class(module).__module__].eager_attention_forward
         return eager(module, query, key, value, bias, **options)[0]
     # CUDA's memory-efficient kernel shares no keys between heads, and its fallback holds all scores.
     if repeat_keys or query.is_cuda:

@@ -12,11 +12,13 @@ from trainloop.models.fast.linear import (
     FoldedLoraLinear,
     OneDnnLinear,
     TokenRowsLayer,
+    folded_product,
     four_bit_forward,
+    is_folded,
     is_in_4bit,
     is_plain_lora,
 )
-from trainloop.models.fast.swapping import own_class, swap_forward
+from trainloop.models.fast.swapping import hooks_of, own_class, swap_forward
 from trainloop.models.memory.long_rows import in_tiles
 
 
@@ -37,6 +39,12 @@ def install_folded_lora(model: Any) -> None:
             module.__class__ = TokenRowsLayer
 
 
+def install_fused_gate(model: Any) -> None:
+    for module in model.modules():
+        if _is_swiglu(module) and is_folded(module.down_proj):
+            swap_forward(module, _mlp_with_fused_gate)
+
+
 def install_fused_norm(model: Any) -> None:
     for module in model.modules():
         if _repeats_llama(module, "RMSNorm"):
@@ -47,7 +55,7 @@ def install_liger(model: Any) -> None:
     for module in model.modules():
         if _repeats_llama(module, "RMSNorm"):
             swap_forward(module, _liger_norm)
-        elif _repeats_llama(module, "MLP") and "SiLU" in type(module.act_fn).__name__:
+        elif _is_swiglu(module):
             swap_forward(module, _liger_mlp)
 
 
@@ -95,7 +103,19 @@ def _repeats_llama(module: Any, part: str) -> bool:
     return (ours.co_code, ours.co_names, ours.co_consts) == (llamas.co_code, llamas.co_names, llamas.co_consts)
 
 
+def _is_swiglu(module: Any) -> bool:
+    return _repeats_llama(module, "MLP") and "SiLU" in type(module.act_fn).__name__
+
+
 # The compiler fuses a plain layer with its neighbours, which it cannot do with these.
+
+
+def _mlp_with_fused_gate(self: Any, x: Tensor) -> Tensor:
+    """It keeps two wide tensors for the backward pass, not four. But it calls neither `act_fn` nor `down_proj`."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or any(hooks_of([self.act_fn, self.down_proj])):
+        return self.replaces.forward(self, x)
+    gate = self.gate_proj(x)
+    return folded_product(self.down_proj, self.up_proj(x), gate)
 
 
 def _liger_norm(self: Any, hidden_states: Tensor) -> Tensor:

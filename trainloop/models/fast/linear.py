@@ -7,9 +7,10 @@ import torch
 from peft.tuners import lora
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 from trainloop.models.fast.batch import to_device
-from trainloop.models.fast.matmul import product, transposed_product
+from trainloop.models.fast.matmul import product, scaled_product, transposed_product
 from trainloop.models.four_bit import product_with_packed
 
 FEW_ROWS = 64  # for which bitsandbytes has kernels that unpack no whole matrix
@@ -30,7 +31,7 @@ class OneDnnLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if compute_dtype(input, self.weight) != torch.float32:
             return super().forward(input)
-        return _Linear.apply(input, self.weight, self.bias, None, None, 1.0, 0.0, True, None)
+        return _Linear.apply(input, None, self.weight, self.bias, None, None, 1.0, 0.0, True, None)
 
 
 class FoldedLoraLinear(lora.Linear):
@@ -46,20 +47,7 @@ class FoldedLoraLinear(lora.Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.disable_adapters or self.merged:
             return super().forward(x, *args, **kwargs)
-        base = self.base_layer
-        dtype = compute_dtype(x, base.weight)
-        bias = None if base.bias is None else base.bias.to(dtype)
-        onednn = isinstance(base, OneDnnLinear)
-        return _Linear.apply(x.to(dtype), base.weight.to(dtype), bias, *_adapter_of(self, dtype), onednn, None)
-
-
-def _adapter_of(layer: Any, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None, float, float]:
-    """A, B, the scale and the rate of dropout."""
-    if not isinstance(layer, lora.LoraLayer) or layer.disable_adapters or layer.merged:
-        return None, None, 1.0, 0.0
-    a, b, dropout = layer.lora_A["default"], layer.lora_B["default"], layer.lora_dropout["default"]
-    rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
-    return a.weight.to(dtype), b.weight.to(dtype), layer.scaling["default"], rate
+        return folded_product(self, x)
 
 
 def is_in_4bit(module: nn.Module) -> bool:
@@ -68,16 +56,41 @@ def is_in_4bit(module: nn.Module) -> bool:
 
 def four_bit_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """For bitsandbytes' layer, and for peft's around one. It keeps only the packed weight for the backward pass."""
-    base = getattr(self, "base_layer", self)
-    packed = base.weight
     if not torch.compiler.is_compiling():
         is_decoding = x.is_cuda and not torch.is_grad_enabled() and x.shape[:-1].numel() <= FEW_ROWS
-        if is_decoding and hasattr(packed, "quant_state"):
+        if is_decoding and hasattr(getattr(self, "base_layer", self).weight, "quant_state"):
             return self.replaces.forward(self, x, *args, **kwargs)
-        packed = packed.as_subclass(Tensor)  # or bitsandbytes' class would intercept each operation
-    dtype = compute_dtype(x, x)
+    return folded_product(self, x)
+
+
+def is_folded(module: nn.Module) -> bool:
+    return isinstance(module, FoldedLoraLinear) or type(module).forward is four_bit_forward
+
+
+def folded_product(layer: Any, x: Tensor, gate: Tensor | None = None) -> Tensor:
+    """A folded layer's output for `x` or, with a gate, for silu(gate) * x."""
+    base = getattr(layer, "base_layer", layer)
+    weight, quant_state = base.weight, getattr(base, "quant_state", None)
+    if quant_state is None:
+        dtype = compute_dtype(x, weight)
+        weight = weight.to(dtype)
+    else:
+        dtype = compute_dtype(x, x)
+        if not torch.compiler.is_compiling():
+            weight = weight.as_subclass(Tensor)  # or bitsandbytes' class would intercept each operation
     bias = None if base.bias is None else base.bias.to(dtype)
-    return _Linear.apply(x.to(dtype), packed, bias, *_adapter_of(self, dtype), False, base.quant_state)
+    gate = None if gate is None else gate.to(dtype)
+    onednn = isinstance(base, OneDnnLinear)
+    return _Linear.apply(x.to(dtype), gate, weight, bias, *_adapter_of(layer), onednn, quant_state)
+
+
+def _adapter_of(layer: Any) -> tuple[Tensor | None, Tensor | None, float, float]:
+    """A, B, the scale and the rate of dropout."""
+    if not isinstance(layer, lora.LoraLayer) or layer.disable_adapters or layer.merged:
+        return None, None, 1.0, 0.0
+    a, b, dropout = layer.lora_A["default"], layer.lora_B["default"], layer.lora_dropout["default"]
+    rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+    return a.weight, b.weight, layer.scaling["default"], rate
 
 
 class TokenRowsLayer(TrainableTokensLayer):
@@ -96,12 +109,16 @@ class TokenRowsLayer(TrainableTokensLayer):
 
 
 class _Linear(torch.autograd.Function):
-    """y = x W^T + bias + scale (dropout(x) A^T) B^T. The low-rank term is added in place, in both directions."""
+    """y = x W^T + bias + scale (dropout(x) A^T) B^T. The low-rank term is added in place, in both directions.
+
+    With a gate, silu(gate) * x stands for x. The backward pass computes that again, as it is an MLP's widest tensor.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
+        gate: Tensor | None,
         weight: Tensor,
         bias: Tensor | None,
         a: Tensor | None,
@@ -111,7 +128,7 @@ class _Linear(torch.autograd.Function):
         onednn: bool,
         quant_state: Any,
     ) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
+        rows = _as_rows(x if gate is None else silu(gate).mul_(x))
         if quant_state is None:
             y = product(rows, weight.T, onednn, bias)
         else:
@@ -119,39 +136,67 @@ class _Linear(torch.autograd.Function):
             y = y if bias is None else y.add_(bias)
         kept = low_rank = None
         if a is not None and b is not None:
+            ctx.adapter_dtype = a.dtype
+            a, b = _cast_together(a, b, rows.dtype)
             if dropout:
                 kept, share_kept = _dropout_mask(rows, dropout)
                 scale /= share_kept
-            low_rank = product(rows if kept is None else rows * kept, a.T, onednn).mul_(scale)
+            low_rank = scaled_product(rows if kept is None else rows * kept, a.T, scale, onednn)
             y.addmm_(low_rank, b.T)
-        needs_rows = ctx.needs_input_grad[1] or a is not None
-        ctx.save_for_backward(rows if needs_rows else None, weight, a, b, low_rank, kept)
+        needs_x = ctx.needs_input_grad[2] or a is not None or gate is not None
+        ctx.save_for_backward(x if needs_x else None, gate, weight, a, b, low_rank, kept)
         ctx.scale, ctx.onednn, ctx.quant_state = scale, onednn, quant_state
         # Not a view in autograd's eyes, so that the model may go on to change it in place.
         return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], y.shape[1]))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight, a, b, low_rank, kept = ctx.saved_tensors
-        by_y, onednn = upstream.reshape(-1, upstream.shape[-1]).contiguous(), ctx.onednn
-        by_x = None
-        if ctx.needs_input_grad[0] and ctx.quant_state is None:
-            by_x = product(by_y, weight, onednn)
-        elif ctx.needs_input_grad[0]:
-            by_x = product_with_packed(by_y, weight, ctx.quant_state, transposed=False)
-        by_weight = transposed_product(by_y, rows, onednn) if ctx.needs_input_grad[1] else None
-        by_bias = by_y.sum(0) if ctx.needs_input_grad[2] else None
-        by_a = by_b = None
-        if a is not None:
-            by_low_rank = product(by_y, b, onednn).mul_(ctx.scale)
-            by_a = transposed_product(by_low_rank, rows if kept is None else rows * kept, onednn)
-            by_b = transposed_product(by_y, low_rank, onednn)
-            if by_x is not None and kept is None:
-                by_x.addmm_(by_low_rank, a)
-            elif by_x is not None:
+        x, gate, weight, a, b, low_rank, kept = ctx.saved_tensors
+        for_x, for_gate, for_weight, for_bias = ctx.needs_input_grad[:4]
+        by_y, onednn = _as_rows(upstream).contiguous(), ctx.onednn
+        rows = None if x is None else _as_rows(x)
+        if gate is not None:
+            opened = silu(gate)
+            rows = _as_rows(opened * x)
+
+        by_weight = by_a = by_b = None
+        if rows is not None and for_weight:
+            by_weight = transposed_product(by_y, rows, onednn)
+        if rows is not None and a is not None:
+            by_low_rank = scaled_product(by_y, b, ctx.scale, onednn)
+            by_a = transposed_product(by_low_rank, rows if kept is None else rows * kept, onednn, ctx.adapter_dtype)
+            by_b = transposed_product(by_y, low_rank, onednn, ctx.adapter_dtype)
+        by_bias = by_y.sum(0) if for_bias else None
+        del rows
+
+        by_x = by_gate = None
+        if for_x or for_gate:
+            if ctx.quant_state is None:
+                by_x = product(by_y, weight, onednn)
+            else:
+                by_x = product_with_packed(by_y, weight, ctx.quant_state, transposed=False)
+            if kept is not None:
                 by_x.addcmul_(product(by_low_rank, a, onednn), kept)
-        by_x = None if by_x is None else by_x.view(*upstream.shape[:-1], by_x.shape[1])
-        return by_x, by_weight, by_bias, by_a, by_b, None, None, None, None
+            elif a is not None:
+                by_x.addmm_(by_low_rank, a)
+            by_x = by_x.view(*upstream.shape[:-1], by_x.shape[1])
+            if gate is not None:
+                by_x, by_opened = opened.mul_(by_x), by_x.mul_(x)
+                by_gate = torch.ops.aten.silu_backward(by_opened, gate)
+        return by_x, by_gate, by_weight, by_bias, by_a, by_b, None, None, None, None
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def _cast_together(a: Tensor, b: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """In one launch. Copies that were kept from pass to pass could go stale."""
+    if a.dtype == dtype or torch.compiler.is_compiling():
+        return a.to(dtype), b.to(dtype)
+    copies = torch.empty_like(a, dtype=dtype), torch.empty_like(b, dtype=dtype)
+    torch._foreach_copy_(copies, (a, b))
+    return copies
 
 
 def _dropout_mask(like: Tensor, rate: float) -> tuple[Tensor, float]:

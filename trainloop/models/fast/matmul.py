@@ -1,4 +1,4 @@
-"""The fastest fp32 matrix product for this CPU.
+"""The fastest matrix product for this device.
 
 Kernels differ in their last bits, so the choice follows from the hardware and never from a timing.
 """
@@ -43,15 +43,34 @@ def product(left: Tensor, right: Tensor, onednn: bool, bias: Tensor | None = Non
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
 
-def transposed_product(left: Tensor, right: Tensor, onednn: bool) -> Tensor:
-    """left.T @ right, the form of a weight's gradient. The narrower goes first where that is faster.
+def scaled_product(left: Tensor, right: Tensor, scale: float, onednn: bool) -> Tensor:
+    """scale * left @ right. BLAS scales as it multiplies, which spares a GPU one launch."""
+    if onednn or torch.compiler.is_compiling():
+        return product(left, right, onednn).mul_(scale)
+    return left.new_empty(left.shape[0], right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
 
-    oneDNN copies its first operand, and MKL takes three times as long over a result with few columns.
+
+def transposed_product(left: Tensor, right: Tensor, onednn: bool, wanted: torch.dtype | None = None) -> Tensor:
+    """left.T @ right, the form of a weight's gradient. It has the `wanted` type where that costs no cast.
+
+    The narrower goes first where that is faster: oneDNN copies its first operand, and MKL takes three times as long
+    over a result with few columns.
     """
+    if wanted == torch.float32 and _can_widen(left):
+        return torch.mm(left.T, right, out_dtype=wanted)
     is_thin = left.is_cpu and right.shape[1] <= THIN
     if (onednn or is_thin) and left.shape[1] > right.shape[1]:
         return product(right.T, left, onednn).T
     return product(left.T, right, onednn)
+
+
+def _can_widen(factor: Tensor) -> bool:
+    """Whether cuBLAS can hand over the fp32 sums of a 16-bit product. For bf16, that takes an Ampere GPU."""
+    if not factor.is_cuda or torch.compiler.is_compiling() or torch.version.hip:
+        return False
+    if factor.dtype == torch.bfloat16:
+        return torch.cuda.get_device_capability(factor.device) >= (8, 0)
+    return factor.dtype == torch.float16
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast import kernels
 from trainloop.models.fast.compiling import compile_blocks
@@ -16,6 +18,7 @@ from trainloop.models.fast.head import install_head
 from trainloop.models.fast.matmul import onednn_is_faster
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.recurrent import separate_rows
+from trainloop.models.fast.rotary import install_fused_rotary
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,12 @@ def _folding_applies(run: RunFacts) -> bool:
 
 def _capture_applies(run: RunFacts) -> bool:
     """A replay runs no Python: no engine's hooks, and nothing that a user's task may do to the model's layers."""
+    if torch.__version__ < "2.13":  # a capture that fails leaves the random generator unusable
+        return False
     return run.on_gpu and run.setup.sharding.kind == "none" and run.is_built_in_task and not run.setup.deterministic
 
 
-# They are installed in this order. A norm that Liger has taken is left to it.
+# They are installed in this order. A module that one has taken is left to it.
 TECHNIQUES = {
     "packing": Technique(_packing_applies, separate_rows, for_encoders=True),
     "chunked_head": Technique(install=install_head),
@@ -84,6 +89,8 @@ TECHNIQUES = {
         for_encoders=True,
     ),
     "folded_lora": Technique(_folding_applies, kernels.install_folded_lora, for_encoders=True),
+    "fused_gate": Technique(_folding_applies, kernels.install_fused_gate),
+    "fused_rotary": Technique(install=install_fused_rotary, needs="packing"),
     "expert_lora": Technique(lambda run: run.has_experts and _folding_applies(run), install_expert_lora),
     "liger": Technique(lambda run: run.can_run_on_gpu("liger_kernel"), kernels.install_liger, skipped_in_dry_run=True),
     "fused_norm": Technique(install=kernels.install_fused_norm),
@@ -98,6 +105,7 @@ TECHNIQUES = {
     "fused_softmax": Technique(lambda run: run.can_run_on_gpu("triton"), needs="chunked_head", skipped_in_dry_run=True),
     "compile": Technique(install=compile_blocks, skips_self_check=True, skipped_in_dry_run=True),  # --compile decides
     "cuda_graph": Technique(_capture_applies, skips_self_check=True, skipped_in_dry_run=True),
+    "compiled_decoding": Technique(skips_self_check=True, skipped_in_dry_run=True),
     "allocator": Technique(skips_self_check=True),
     "tiled_mlp": Technique(skips_self_check=True),
     "offloading": Technique(skips_self_check=True),
