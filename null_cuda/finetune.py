@@ -15,9 +15,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainloop import finetune
+from trainloop import compat, finetune
 from trainloop.models import path_chooser
 from trainloop.models.fast import compile_check, self_check
+from trainloop.parallel.engines.ddp import DataParallel
 from trainloop.parallel.environment import Position
 from trainloop.parallel.world import World
 from trainloop.training import run
@@ -68,13 +69,9 @@ def compare_nothing() -> None:
     def no_problem_in_16_bits(run: Any, expected: Any) -> None:
         run()
 
-    def no_errors(trial: Any, fast_path: Any) -> dict[str, float]:
-        trial.run(trial.backbone(fast_path), trial.setup)
-        return dict.fromkeys(trial.exact, 0.0)
-
     self_check._difference = lambda outcome, reference: None
     self_check._problem_in_16_bits = no_problem_in_16_bits
-    compile_check._Trial.errors = no_errors
+    compile_check._Trial.errors = lambda trial, found: dict.fromkeys(found, 0.0)
     path_chooser.refuse_if_it_sees_ahead = lambda *_: None
 
 
@@ -90,17 +87,30 @@ def be_first_of(ranks: int) -> None:
 
     os.environ |= Position(world_size=ranks).variables()
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
-    gather = World.gather
+    gather, prepare = World.gather, DataParallel.prepare
 
     def gather_own(world: World, values: Mapping[str, Any]) -> dict[str, list[float]]:
         zeros = gather(world, values)
         on_host = {name: value for name, value in values.items() if not isinstance(value, torch.Tensor)}
         return zeros | {name: [float(value)] * ranks for name, value in on_host.items()}
 
+    def leave_as_it_is(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        """The fake group's futures hold no result, which DDP needs."""
+        future = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    def prepare_with_hook(engine: DataParallel, module: torch.nn.Module) -> None:
+        prepare(engine, module)
+        engine.model.register_comm_hook(None, leave_as_it_is)
+
+    DataParallel.prepare = prepare_with_hook
     World.gather = gather_own
     World.gather_lists = lambda world, items: items
     World.wait_for_everyone = lambda world, may_idle=False: None
-    World.limit_collectives = lambda world: None
+    compat.set_collective_timeout = lambda seconds: None
+    compat.count_collectives = dict
+    torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *_: None
 
 
 def main() -> int:

@@ -56,14 +56,21 @@ def captures(monkeypatch):
     recordings = []
 
     class Pool:
-        def warm_up(self, work):
-            work()
-
-        def capture(self, work):
-            with Recording() as recording:
+        def warm_up(self, works):
+            for work in works:
                 work()
-            recordings.append(recording)
-            return recording.replay
+
+        def capture(self, works):
+            self.warm_up(works)
+            torch.clear_autocast_cache()
+            for work in works:
+                with Recording() as recording:
+                    work()
+                recordings.append(recording)
+            return [recording.replay for recording in recordings[-len(works) :]]
+
+        def close(self):
+            pass
 
     monkeypatch.setattr(graphs, "Pool", Pool)
     monkeypatch.setattr(graphs, "release_memory", lambda: None)

@@ -1,5 +1,6 @@
 """The sampler: its logits, and where its randomness comes from."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -9,9 +10,10 @@ from scipy import stats
 
 from tests import tiny
 from tests.models.test_graphs import captures  # noqa: F401
-from tests.runs import LORA, first_are_quick, mostly_slow
+from tests.runs import LORA, assert_same_run, first_are_quick, mostly_slow
 from tests.tasks.rows import set_up
 from trainloop import load_model
+from trainloop.models.fast.graphs import Graphs
 from trainloop.models.sampling.choice import Chooser, as_seed, random_bits
 from trainloop.models.sampling.decoders import OwnCacheDecoder, SharedCacheDecoder
 from trainloop.models.sampling.folding import folded
@@ -79,23 +81,31 @@ def test_a_run_with_a_compiled_step_samples_the_same_from_few_graphs(runs, trace
     assert 1 <= len(decoding) <= 2
 
 
-@pytest.mark.slow
-def test_so_does_one_with_a_captured_step(runs, captures, monkeypatch):  # noqa: F811
-    set_up(runs, "grpo")
-    replays, run_steps = [], CapturedSteps.run
+@pytest.mark.parametrize("lora", first_are_quick(1, [LORA, None]), ids=["lora", "full"])
+def test_so_does_one_whose_captured_steps_serve_later_batches(runs, captures, monkeypatch, lora):  # noqa: F811
+    set_up(runs, "grpo", lora_config=lora, max_steps=6, max_completion_length=20)
+    used, captured_for = [], CapturedSteps._captured_for
 
-    def noting(self, state, count):
-        drawn = run_steps(self, state, count)
-        replays.append((count, len(self.captured), self.owner.is_off))
-        return drawn
+    def noting(self, state):
+        used.append((self.decoder, captured_for(self, state)))
+        return used[-1][1]
 
-    monkeypatch.setattr(CapturedSteps, "run", noting)
-    settings = {"max_steps": 3, "test_path": None, "max_completion_length": 20}
-    run, plain = runs.train(compile=True, **settings), runs.baseline(**settings)
-    for name in ("entropy", "train_loss_batch"):
-        assert run.column(name) == pytest.approx(plain.column(name), abs=1e-4)
-    counts, shapes, given_up = zip(*replays, strict=True)
-    assert max(counts) == 8 and max(shapes) <= 3 and not any(given_up)
+    monkeypatch.setattr(CapturedSteps, "_captured_for", noting)
+    run, plain = runs.train(compile=True), runs.baseline()
+    assert "compiled_decoding" in run.summary["route"] and "cuda_graph" in run.summary["route"]
+    assert run.column("entropy") == pytest.approx(plain.column("entropy"), abs=1e-4)
+    assert_same_run(run, plain)
+    batches_by_graph = Counter(graph for _, graph in {(id(decoder), id(graph)) for decoder, graph in used})
+    assert all(graph for _, graph in used) and max(batches_by_graph.values()) > 2
+
+
+def test_the_check_catches_a_captured_step_that_reads_an_earlier_batchs_cache(runs, captures, monkeypatch, capsys):  # noqa: F811
+    monkeypatch.setattr(Graphs, "keep", lambda self, name, tensor: tensor)
+    monkeypatch.setattr(SharedCacheDecoder, "tensors", lambda self: [])
+    run = set_up(runs, "grpo", max_steps=2, test_path=None).train(compile=True)
+    assert "without compiled decoding. Mismatch: decoded batch 1" in capsys.readouterr().err
+    assert "cuda_graph" in run.summary["route"] and "compiled_decoding" not in run.summary["route"]
+    assert_same_run(run, runs.baseline())
 
 
 def test_the_generator_is_splitmix64():

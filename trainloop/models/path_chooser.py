@@ -94,13 +94,16 @@ class PathChooser:
         allowed = self.config.hardware.techniques
         return frozenset(name for name in allowed if TECHNIQUES[name].applies(run))
 
-    def path_to_train_on(self, rows: Callable[[], RowShape]) -> FastPath:
-        """The verdict's and, where the run is to try them, compiling and CUDA graphs."""
+    def path_to_train_on(self, rows: Callable[[], RowShape], generates: bool = False) -> FastPath:
+        """The verdict's and, where the run is to try them, compiling and CUDA graphs.
+
+        Only a run that `generates` many answers repays compiling the decode step too.
+        """
         fast_path = self.verdict().announce()
         if self.setup.compiles:
-            may_capture = "cuda_graph" in self._techniques()
+            wanted = self._techniques() if generates else self._techniques() - {"compiled_decoding"}
             with torch.enable_grad():
-                fast_path = with_compiling(fast_path, self.blueprint, self.config, self.setup, rows(), may_capture)
+                fast_path = with_compiling(fast_path, self.blueprint, self.config, self.setup, rows(), wanted)
             unpacking_buffer.cache_clear()  # of those in fp32, which only the check needs
             release_memory()
         return fast_path

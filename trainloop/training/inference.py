@@ -129,10 +129,10 @@ class EngineInference:
             with self.engine.outside_forward():
                 return list(function(batch))
         except Exception as error:
-            can_use_less = graphs.passes or len(batch) > 1
+            can_use_less = graphs.hold_memory or len(batch) > 1
             if not (is_out_of_memory(error) and self.engine.can_retry and can_use_less):
                 raise
-        if graphs.passes:
+        if graphs.hold_memory:
             graphs.give_up("memory has run out")
             return self.apply(function, batch)
         release_memory()  # outside the handler, whose traceback holds on to the activations

@@ -1,6 +1,6 @@
 """Runs a model up to its head: as it is, with compiled blocks, or as a replay of a CUDA graph."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +15,9 @@ from trainloop.models.fast.attention import PACKED_ATTENTION, use_attention
 from trainloop.models.fast.batch import TokenBatch, packed_batch
 from trainloop.models.fast.compiling import Compiler
 from trainloop.models.fast.graphs import Graphs
-from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.path import COMPILED, FastPath
 from trainloop.models.fast.sizes import is_padded_to_size, padded_to_size
+from trainloop.models.fast.swapping import hooks_of
 from trainloop.models.miniature import text_layers
 
 
@@ -37,18 +38,21 @@ class Backbone:
 
         self._module = _without_head(model)
         self._blocks = text_layers(model) if "compile" in fast_path.extras else []
-        # The modules' own dicts, which show later hooks too.
-        self._hooks_in_blocks = _hooks_of(inner for block in self._blocks for inner in list(block.modules())[1:])
-        self._all_hooks = _hooks_of(self._module.modules())
+        self._hooks_in_blocks = hooks_of(inner for block in self._blocks for inner in list(block.modules())[1:])
+        self._all_hooks = hooks_of(self._module.modules())
 
     @property
-    def may_compile(self) -> bool:
+    def compiles_decoding(self) -> bool:
         """Compiled code would pass over a hook that was added later, and a graph over any."""
-        return "compile" in self.fast_path.extras and not any(self._hooks_in_blocks)
+        return "compiled_decoding" in self.fast_path.extras and not any(self._hooks_in_blocks)
 
-    @property
-    def may_capture(self) -> bool:
-        return "cuda_graph" in self.fast_path.extras and not any(self._all_hooks)
+    def usable_graphs(self) -> Graphs | None:
+        """Without those that hold a weight's old address."""
+        graphs = self.graphs
+        if graphs is None or graphs.is_off or "cuda_graph" not in self.fast_path.extras or any(self._all_hooks):
+            return None
+        graphs.follow_weights(self._module)
+        return graphs
 
     def pack(self, sequences: Sequence[Tokens], trim: bool = False) -> TokenBatch:
         shares_prefixes = "shared_prefixes" in self.fast_path.extras
@@ -61,13 +65,16 @@ class Backbone:
         """transformers' outputs, with `last_hidden_state`."""
         if not (is_padded_to_size(inputs) and torch.is_grad_enabled()) or any(self._hooks_in_blocks):
             return self._module(**inputs, **self.options)
-        if self.graphs and self.may_capture and not self._recomputes():
-            hidden: Any = self.graphs.replay(self._module, self._compiled_forward, inputs)
+        if self._recomputes():
+            if self.graphs and not self.graphs.passes:
+                self.graphs.clear()  # the activations need the room of the sampler's cache
+        elif graphs := self.usable_graphs():
+            hidden: Any = graphs.replay(self._compiled_forward, inputs)
             if hidden is not None:
                 return BaseModelOutput(last_hidden_state=hidden)
         outputs = self._module(**inputs, **self.options, compiler=self.compiler)
         if self.compiler.has_failed:
-            self.fast_path = self.fast_path.without("compile", "cuda_graph")
+            self.fast_path = self.fast_path.without(*COMPILED)
         return outputs
 
     def _compiled_forward(self, parameters: dict[str, Tensor], inputs: dict[str, Any]) -> Tensor:
@@ -84,8 +91,3 @@ def _without_head(model: Any) -> nn.Module:
         return model.base_model
     # Some families name their backbone wrongly.
     return next((child for child in model.children() if isinstance(child, PreTrainedModel)), model)
-
-
-def _hooks_of(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
-    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    return [getattr(module, kind) for module in modules for kind in kinds]

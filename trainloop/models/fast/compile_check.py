@@ -6,9 +6,9 @@ It uses the model's first layers with random weights. What it compiles is what t
 import copy
 import logging
 import statistics
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,10 +26,12 @@ from trainloop.models.fast.compiling import Compiler, keep_compiled_code_in
 from trainloop.models.fast.graphs import Graphs
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.recurrent import recurrent_layers
-from trainloop.models.fast.scoring import balancing_weight_of
+from trainloop.models.fast.scoring import Scorer, balancing_weight_of
 from trainloop.models.fast.self_check import GRADIENT_TOLERANCE, ROW_LENGTH, probe_rows
 from trainloop.models.memory.model import RowShape
 from trainloop.models.quantisation import stays_quantised
+from trainloop.models.sampling.decoders import SharedCacheDecoder
+from trainloop.models.sampling.sampler import DecodeLoop, Request
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +43,18 @@ ROUNDING_ALLOWANCE = 3
 TOKENS = {"cpu": 256, "cuda": 4096}
 
 Results = dict[str, Tensor]
+Exercise = Callable[[Any, FastPath, DeviceSetup, Graphs], Results]  # it gets the model first
 
 
 def with_compiling(
-    fast_path: FastPath, blueprint: Blueprint, config: Config, setup: DeviceSetup, rows: RowShape, may_capture: bool
+    fast_path: FastPath,
+    blueprint: Blueprint,
+    config: Config,
+    setup: DeviceSetup,
+    rows: RowShape,
+    wanted: frozenset[str],
 ) -> FastPath:
-    """`fast_path` with as much of the two as gives its results. Nothing is remembered: the run must compile anyway."""
+    """`fast_path` with as much of the `wanted` as gives its results. Nothing is remembered: it must compile anyway."""
     if reason := _why_not_compile(fast_path, blueprint, config, setup):
         logger.info("%s is not compiled, as %s.", blueprint.source.name, reason)
         return fast_path
@@ -55,20 +63,24 @@ def with_compiling(
     keep_compiled_code_in(cache_root(config.data.cache_dir) / "compiled")
     # Compiled blocks gather the keys of shared prefixes in every pack or in none.
     uncompiled = fast_path if rows.shared_prefix else fast_path.without("shared_prefixes")
-    compiled = uncompiled.adding("compile")
+    trying = "compiling"
     try:
         with torch.random.fork_rng(devices=[setup.device] if setup.device.type == "cuda" else []):
-            trial = _Trial(blueprint.shallow_model(setup), uncompiled, setup, rows.longest_sequence)
-        trial.check(compiled)
-        fast_path = compiled
-        if may_capture:
-            with _refusing_host_reads(setup.device):  # one would break a capture halfway
-                trial.run(trial.backbone(compiled), setup)
-            trial.check(compiled.adding("cuda_graph"))
-            fast_path = compiled.adding("cuda_graph")
+            model = blueprint.shallow_model(setup)
+            packs = _two_packs(model, setup, rows.longest_sequence)
+        training = _Trial(partial(_train, packs), model, uncompiled, setup)
+        fast_path = training.checked(uncompiled.adding("compile"))
+        if "cuda_graph" in wanted:
+            trying = "CUDA graphs"
+            fast_path = training.checked(fast_path.adding("cuda_graph"))
     except Exception as error:  # the compiler has many ways to fail, and the run needs none of it
-        left_out = "CUDA graphs" if fast_path == compiled else "compiling"
-        logger.warning("Self-check: going on without %s. %s", left_out, describe(error).splitlines()[0])
+        logger.warning("Self-check: going on without %s. %s", trying, describe(error).splitlines()[0])
+
+    if "compile" in fast_path.extras and "compiled_decoding" in wanted:
+        try:
+            fast_path = _Trial(_decode, model, uncompiled, setup).checked(fast_path.adding("compiled_decoding"))
+        except Exception as error:
+            logger.warning("Self-check: going on without compiled decoding. %s", describe(error).splitlines()[0])
     return fast_path
 
 
@@ -106,50 +118,58 @@ class Mismatch(Exception):
 
 
 class _Trial:
-    def __init__(self, model: Any, fast_path: FastPath, setup: DeviceSetup, longest: int) -> None:
-        self.model = model.train()
-        self.setup = setup
-        rows = probe_rows(model, longest)
-        while sum(map(len, rows)) < TOKENS.get(setup.device.type, TOKENS["cpu"]):
-            ids = torch.randint(FEW_TOKENS, (ROW_LENGTH,)).tolist()
-            rows.append(Tokens(ids, [True] * ROW_LENGTH))
-        # The second pack has the size of the first, so it shows whatever was kept of the first one's bounds.
-        self.packs = [rows, rows[::-1]]
-        in_fp32 = Backbone(copy.deepcopy(model).float(), fast_path)
-        self.exact = self.run(in_fp32, replace(setup, precision="no"))
-        rounding = self.errors(fast_path)
+    """Holds an exercise's results on a further path against those in fp32."""
+
+    def __init__(self, exercise: Exercise, model: Any, fast_path: FastPath, setup: DeviceSetup) -> None:
+        self.exercise, self.model, self.setup = exercise, model, setup
+        self.exact = exercise(copy.deepcopy(model).float(), fast_path, replace(setup, precision="no"), Graphs())
+        rounding = self.errors(self.run(fast_path))
         usual = statistics.median(rounding.values())
         self.tolerances = {
             name: GRADIENT_TOLERANCE + ROUNDING_ALLOWANCE * max(error, usual) for name, error in rounding.items()
         }
 
-    def backbone(self, fast_path: FastPath) -> Backbone:
-        backbone = Backbone(self.model, fast_path, Graphs(falls_back=False))
-        backbone.compiler = Compiler(falls_back=False)
-        return backbone
-
-    def check(self, fast_path: FastPath) -> None:
-        for name, error in self.errors(fast_path).items():
+    def checked(self, fast_path: FastPath) -> FastPath:
+        for name, error in self.errors(self.run(fast_path)).items():
             if not error <= self.tolerances[name]:
                 raise Mismatch(f"{name} is off by {error:.1%}.")
+        return fast_path
 
-    def errors(self, fast_path: FastPath) -> dict[str, float]:
+    def run(self, fast_path: FastPath) -> Results:
+        graphs = Graphs(falls_back=False)
+        try:
+            return self.exercise(self.model, fast_path, self.setup, graphs)
+        finally:
+            graphs.clear()
+
+    def errors(self, found: Results) -> dict[str, float]:
         """Relative to each tensor's norm. Some gradients are zero but for rounding, such as that of a key's bias."""
-        found = self.run(self.backbone(fast_path), self.setup)
         floor = 1e-3 * max(float(exact.norm()) for exact in self.exact.values())
         return {
             name: float((found[name] - exact).norm()) / max(float(exact.norm()), floor)
             for name, exact in self.exact.items()
         }
 
-    def run(self, backbone: Backbone, setup: DeviceSetup) -> Results:
-        """The gradients add up over the packs, as over an update's micro-batches."""
-        backbone.model.zero_grad()
-        results = {f"output {index}": _one_pass(backbone, rows, setup) for index, rows in enumerate(self.packs)}
-        for name, parameter in backbone.model.named_parameters():
-            if parameter.grad is not None:
-                results[f"the gradient of {name}"] = parameter.grad
-        return results
+
+def _two_packs(model: Any, setup: DeviceSetup, longest: int) -> list[list[Tokens]]:
+    """The second has the size of the first, so it shows whatever was kept of the first one's bounds."""
+    rows = probe_rows(model, longest)
+    while sum(map(len, rows)) < TOKENS.get(setup.device.type, TOKENS["cpu"]):
+        ids = torch.randint(FEW_TOKENS, (ROW_LENGTH,)).tolist()
+        rows.append(Tokens(ids, [True] * ROW_LENGTH))
+    return [rows, rows[::-1]]
+
+
+def _train(packs: list[list[Tokens]], model: Any, fast_path: FastPath, setup: DeviceSetup, graphs: Graphs) -> Results:
+    """The gradients add up over the packs, as over an update's micro-batches."""
+    backbone = Backbone(model.train(), fast_path, graphs)
+    backbone.compiler = Compiler(falls_back=False)
+    model.zero_grad()
+    results = {f"output {index}": _one_pass(backbone, rows, setup) for index, rows in enumerate(packs)}
+    for name, parameter in model.named_parameters():
+        if parameter.grad is not None:
+            results[f"the gradient of {name}"] = parameter.grad
+    return results
 
 
 def _one_pass(backbone: Backbone, rows: list[Tokens], setup: DeviceSetup) -> Tensor:
@@ -162,14 +182,23 @@ def _one_pass(backbone: Backbone, rows: list[Tokens], setup: DeviceSetup) -> Ten
     return hidden.detach()
 
 
-@contextmanager
-def _refusing_host_reads(device: torch.device) -> Iterator[None]:
-    if device.type != "cuda":
-        yield
-        return
-    before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+def _decode(model: Any, fast_path: FastPath, setup: DeviceSetup, graphs: Graphs) -> Results:
+    """The second batch has other prompts, and replays the graphs of the first. In each, most answers end early."""
+    scorer = Scorer(model.eval(), fast_path, graphs=graphs)
+    scorer.backbone.compiler = Compiler(falls_back=False)
+    loop, results = DecodeLoop(scorer, SharedCacheDecoder, stop_ids=()), {}
+    for batch, lengths in enumerate([(5, 19, 2, 11, 7), (13, 3, 8, 23, 4)]):
+        requests = [Request(list(range(length, 2 * length)), limit=6, key=(length,)) for length in lengths]
+        requests[batch] = replace(requests[batch], limit=12)
+        with setup.autocast():
+            answers = loop(requests, 2, _fixed_tokens)
+        found = [number for group in answers for answer in group for number in answer.logprobs]
+        results[f"decoded batch {batch}"] = torch.tensor(found)
+    return results
+
+
+def _fixed_tokens(logits: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """A chooser that no rounding can sway. In place of a log-probability it gives a weighted sum of all logits."""
+    tokens = (seeds + positions) % FEW_TOKENS
+    summary = (logits.float() * torch.arange(logits.shape[1], device=logits.device).sin()).sum(1)
+    return torch.stack([tokens.float(), summary, summary])

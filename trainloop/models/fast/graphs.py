@@ -1,14 +1,15 @@
-"""Captures a backbone's forward and backward pass as CUDA graphs, a pair for each size of pack, and replays them.
+"""Captures CUDA graphs and replays them: a backbone's two passes for each size of pack, and the sampler's steps.
 
-The head and the task's loss run between the two, as ordinary code. So they may use any number of labels.
+The head and the task's loss run between the two passes, as ordinary code. So they may use any number of labels.
 """
 
 import logging
+import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,40 +21,82 @@ from trainloop.models.memory.allocator import release_memory
 
 logger = logging.getLogger(__name__)
 
-MOST_SIZES = 32  # further ones run without a graph
+MOST_SIZES = 32  # of packs, and of decode steps. Further ones run without a graph.
 
 Inputs = dict[str, Any]
 Forward = Callable[[dict[str, Tensor], Inputs], Tensor]  # it uses these parameters in place of its own
-
-
-@cache
-def _side_stream(device: int) -> torch.cuda.Stream:
-    """One for all pools, since cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)
+Work = Callable[[], None]
 
 
 class Pool:
-    """A stream, and the memory that all of its graphs share."""
+    """A stream, the graphs that were captured on it, and the memory that they share.
+
+    They must die together. Destroying any one frees the stream's cuBLAS workspace, whose address the others still use.
+    https://github.com/pytorch/pytorch/issues/193402
+    """
 
     def __init__(self) -> None:
-        self.stream = _side_stream(torch.cuda.current_device())
-        self.handle = torch.cuda.graph_pool_handle()
+        self.stream = torch.cuda.Stream()
+        self.memory = torch.cuda.MemPool()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
-    def warm_up(self, work: Callable[[], None]) -> None:
-        """Compiling, tuning and cuBLAS's first call on a stream cannot be captured."""
+    def warm_up(self, works: Sequence[Work]) -> None:
+        """Compiling, tuning and cuBLAS's first call cannot be captured, and what they keep must not be in the pool."""
+        with self._on_own_stream(), torch.random.fork_rng(devices=[self.stream.device]):
+            for work in works:
+                work()
+
+    def capture(self, works: Sequence[Work]) -> list[Work]:
+        """Runs them once more, and returns a replay of each.
+
+        A read by the host would invalidate a capture, which leaks the pool. In that run it only raises an error.
+        """
+        torch.cuda.empty_cache()
+        with (
+            torch.cuda.use_mem_pool(self.memory),
+            torch.compiler.set_stance("fail_on_recompile"),
+            _refusing_host_reads(),
+        ):
+            self.warm_up(works)
+        replays: list[Work] = []
+        with self._on_own_stream():
+            for work in works:
+                replays.append(partial(self._replay, len(self._graphs)))
+                self._graphs.append(torch.cuda.CUDAGraph())
+                # Other threads, such as NCCL's, go on using CUDA meanwhile.
+                with torch.cuda.graph(self._graphs[-1], self.memory.id, self.stream, "thread_local"):
+                    work()
+        return replays
+
+    def close(self) -> None:
+        while self._graphs:
+            self._graphs.pop().reset()
+
+    def _replay(self, index: int) -> None:
+        self._graphs[index].replay()
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        """The backward pass stays on this thread, as only this one allocates from the pool."""
+        torch.clear_autocast_cache()  # or a graph would read a weight's cached copy, and not the weight
         self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream), torch.random.fork_rng(devices=[torch.cuda.current_device()]):
-            work()
-        torch.cuda.current_stream().wait_stream(self.stream)
+        try:
+            with torch.cuda.stream(self.stream), torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            torch.cuda.current_stream().wait_stream(self.stream)
+            torch.clear_autocast_cache()
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Nothing is computed until the result is called."""
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as NCCL's, go on using CUDA meanwhile.
-        capturing = torch.cuda.graph(graph, pool=self.handle, stream=self.stream, capture_error_mode="thread_local")
-        with torch.cuda.stream(self.stream), capturing:  # the first puts the stream back if the capture fails
-            work()
-        return graph.replay
+
+@contextmanager
+def _refusing_host_reads() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that this is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 class CapturedPass:
@@ -61,26 +104,19 @@ class CapturedPass:
 
     hidden: Tensor
     grad_hidden: Tensor
+    replay_forward: Work
+    replay_backward: Work
 
     def __init__(self, forward: Forward, parameters: dict[str, nn.Parameter], inputs: Inputs) -> None:
         self.forward = forward
         self.parameters = parameters
         self.inputs = tree_map_only(Tensor, torch.clone, inputs)
 
-    def warm_up(self) -> None:
-        self._run_forward()
-        self.grad_hidden.zero_()  # so that the gradients stay as they are
-        self._run_backward()
-
-    def capture(self, pool: Pool) -> None:
-        self.replay_forward = pool.capture(self._run_forward)
-        self.replay_backward = pool.capture(self._run_backward)
-
-    def _run_forward(self) -> None:
+    def run_forward(self) -> None:
         self.hidden = self.forward({name: _alias(weight) for name, weight in self.parameters.items()}, self.inputs)
-        self.grad_hidden = torch.empty_like(self.hidden)
+        self.grad_hidden = torch.zeros_like(self.hidden)  # so that a warm-up leaves the gradients as they are
 
-    def _run_backward(self) -> None:
+    def run_backward(self) -> None:
         with torch.autocast(self.hidden.device.type, enabled=False):
             self.hidden.backward(self.grad_hidden)
         self.hidden = self.hidden.detach()
@@ -98,23 +134,27 @@ class PendingBackward:
 
 
 class Graphs:
-    """A device's graphs, all of one backbone."""
+    """A device's graphs, all of one backbone and in one pool."""
 
     def __init__(self, falls_back: bool = True) -> None:
         self.falls_back = falls_back
         self.is_off = False
         self.passes: dict[tuple[torch.Size, ...], CapturedPass] = {}
+        self.decode_steps: dict[Hashable, Any] = {}
         self._pool: Pool | None = None
-        self._most_tokens = 0
+        self._kept: dict[Hashable, Tensor] = {}
         self._parameters: dict[str, nn.Parameter] = {}
         self._addresses: list[int] = []
         self._pending: Callable[[], PendingBackward | None] = lambda: None
 
-    def replay(self, backbone: nn.Module, forward: Forward, inputs: Inputs) -> Tensor | None:
+    @property
+    def hold_memory(self) -> bool:
+        return self._pool is not None or bool(self._kept)
+
+    def replay(self, forward: Forward, inputs: Inputs) -> Tensor | None:
         """The hidden states, which hold until the next replay. None if this pass must run without a graph."""
-        if self.is_off or self._pending() is not None:
+        if self._pending() is not None:
             return None
-        self._clear_if_gradients_moved(backbone)
         captured = self._pass_for(forward, inputs)
         if captured is None:
             return None
@@ -123,12 +163,47 @@ class Graphs:
         self._pending = weakref.ref(pending)
         return _Replay.apply(torch.empty(0, requires_grad=True), pending)
 
+    def capture(self, works: Sequence[Work], is_warm: bool = False) -> list[Work] | None:
+        """A replay of each, or None if the run goes on without graphs. They must bear being run several times."""
+        try:
+            self._pool = self._pool or Pool()
+            if not is_warm:
+                self._pool.warm_up(works)
+            return self._pool.capture(works)
+        except Exception as error:
+            if not self.falls_back:
+                raise
+            reason = f"a capture fails with {describe(error).splitlines()[0]}"
+        self.give_up(reason)  # outside the handler, whose traceback holds on to the activations
+        return None
+
+    def keep(self, name: Hashable, tensor: Tensor) -> Tensor:
+        """A copy at the address that the last one of this name had, so that the graphs which read it serve again."""
+        if self.is_off:
+            return tensor
+        if name not in self._kept or len(self._kept[name]) < tensor.numel():
+            if name in self._kept:
+                self._destroy_graphs()
+            self._kept[name] = tensor.new_empty(tensor.numel())
+        return self._kept[name][: tensor.numel()].view(tensor.shape).detach().copy_(tensor)
+
+    def follow_weights(self, backbone: nn.Module) -> None:
+        """A graph reads and writes fixed addresses. DDP moves the gradients once, into its buckets."""
+        if not self._parameters:
+            self._parameters = {name: weight for name, weight in backbone.named_parameters() if weight.requires_grad}
+        addresses = []
+        for parameter in self._parameters.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            addresses += [parameter.data_ptr(), parameter.grad.data_ptr()]
+        if addresses != self._addresses:
+            self._destroy_graphs()
+            self._addresses = addresses
+
     def clear(self) -> None:
-        """Hands the pool's memory back. Later passes are captured anew."""
-        if self._pool is not None:
-            self.passes.clear()
-            self._pool = None
-            release_memory()
+        """Hands all their memory back. Later passes are captured anew."""
+        self._kept.clear()
+        self._destroy_graphs()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -143,43 +218,29 @@ class Graphs:
         self.is_off = True
         self.clear()
 
-    def _clear_if_gradients_moved(self, backbone: nn.Module) -> None:
-        """A graph writes to fixed addresses. DDP moves the gradients once, into its buckets."""
-        if not self._parameters:
-            self._parameters = {name: weight for name, weight in backbone.named_parameters() if weight.requires_grad}
-        addresses = []
-        for parameter in self._parameters.values():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            addresses += [parameter.data_ptr(), parameter.grad.data_ptr()]
-        if addresses != self._addresses:
-            self.clear()
-            self._addresses = addresses
+    def _destroy_graphs(self) -> None:
+        if self._pool is not None:
+            self.passes.clear()
+            self.decode_steps.clear()
+            self._pool.close()
+            self._pool = None
+            release_memory()
 
     def _pass_for(self, forward: Forward, inputs: Inputs) -> CapturedPass | None:
+        # Smaller passes fit into a larger one's memory, but not the other way round.
         tokens = inputs["input_ids"].numel()
-        if tokens > self._most_tokens:  # smaller passes fit into a larger one's memory, but not the other way round
-            self.clear()
-            self._most_tokens = tokens
+        if self.passes and all(tokens > each.inputs["input_ids"].numel() for each in self.passes.values()):
+            self._destroy_graphs()
         size = tuple(tensor.shape for tensor in _tensors(inputs))
         if size in self.passes or len(self.passes) == MOST_SIZES:
             return self.passes.get(size)
-        try:
-            self.passes[size] = self._captured(forward, inputs)
-            return self.passes[size]
-        except Exception as error:
-            if not self.falls_back:
-                raise
-            reason = f"a capture fails with {describe(error).splitlines()[0]}"
-        self.give_up(reason)  # outside the handler, whose traceback holds on to the activations
-        return None
-
-    def _captured(self, forward: Forward, inputs: Inputs) -> CapturedPass:
         captured = CapturedPass(forward, self._parameters, inputs)
-        if self._pool is None:  # a warm-up beside a full pool would need the activations' memory twice
-            self._pool = Pool()
-            self._pool.warm_up(captured.warm_up)
-        captured.capture(self._pool)
+        # A warm-up beside a full pool would need the activations' memory twice.
+        replays = self.capture([captured.run_forward, captured.run_backward], is_warm=bool(self.passes))
+        if replays is None:
+            return None
+        captured.replay_forward, captured.replay_backward = replays
+        self.passes[size] = captured
         return captured
 
 

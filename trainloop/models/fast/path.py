@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+COMPILED = ("compile", "cuda_graph", "compiled_decoding")  # the later ones build on the first
+
 
 @dataclass(frozen=True)
 class FastPath:

@@ -21,7 +21,7 @@ from trainloop.models.fast.batch import TokenBatch, padded_batch
 from trainloop.models.fast.graphs import Graphs
 from trainloop.models.fast.head import HeadOptions, HeadReplacement, LogitTransform, head_logprobs, pick_logprobs
 from trainloop.models.fast.kernels import tile_mlps
-from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.path import COMPILED, FastPath
 from trainloop.models.fast.ulysses import whole_logprobs, whole_pack, with_own_part
 from trainloop.models.memory.long_rows import offloading
 from trainloop.models.sequence_group import SequenceGroup
@@ -88,7 +88,7 @@ class Scorer:
 
     def make_lean(self, measures: frozenset[str], above: int) -> None:
         """Use these measures for long rows in micro-batches of more than so many tokens. They do not compile."""
-        self.backbone.fast_path = self.fast_path.adding(*measures).without("compile", "cuda_graph")
+        self.backbone.fast_path = self.fast_path.adding(*measures).without(*COMPILED)
         above_on_this_rank = above / (self.sequence_group.size if self.sequence_group else 1)
         if "tiled_mlp" in measures:
             tile_mlps(self.model, above_on_this_rank)

@@ -19,7 +19,7 @@ def padded_to_size(inputs: dict[str, Any], shares_prefixes: bool) -> dict[str, A
     """The same pack as tensors alone. Padding comes last, as rows of its own, so every token keeps its place."""
     layout: Layout = inputs["layout"]
     tokens = sum(layout.lengths)
-    size = _round_up(tokens, TOKEN_SIZES_PER_DOUBLING)
+    size = round_up(tokens, TOKEN_SIZES_PER_DOUBLING)
 
     padding = [min(SHORTEST_LIMIT, size - start) for start in range(tokens, size, SHORTEST_LIMIT)]
     lengths = layout.lengths + padding
@@ -30,7 +30,7 @@ def padded_to_size(inputs: dict[str, Any], shares_prefixes: bool) -> dict[str, A
     key_places = None
     if shares_prefixes:  # also where this pack shares none, so that one compiled block serves all packs
         key_places = torch.arange(size) if bounds.key_places is None else bounds.key_places
-        spare = _round_up(len(key_places), KEY_SIZES_PER_DOUBLING) - len(key_places)
+        spare = round_up(len(key_places), KEY_SIZES_PER_DOUBLING) - len(key_places)
         key_places = nn.functional.pad(key_places, (0, spare), value=size)
     longest = torch.empty(_power_of_two(len(bounds.longest), at_least=SHORTEST_LIMIT), 0)
     return {
@@ -45,7 +45,7 @@ def is_padded_to_size(inputs: dict[str, Any]) -> bool:
     return "row_bounds" in inputs and "layout" not in inputs
 
 
-def _round_up(count: int, sizes_per_doubling: int) -> int:
+def round_up(count: int, sizes_per_doubling: int) -> int:
     step = max(SMALLEST_STEP, _power_of_two(count) // (2 * sizes_per_doubling))
     return step * math.ceil(count / step)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainloop.errors import describe, is_out_of_memory
-from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.path import COMPILED, FastPath
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.self_check import probe_rows
 from trainloop.models.sampling.decoders import Decoder
@@ -24,7 +24,7 @@ def problem_with_decoder(
     model = miniature()
     prompts = [row.ids[: max(1, longest - STEPS - 4)] for row in probe_rows(model.eval(), longest)]
     try:
-        scorer = Scorer(miniature().eval(), fast_path.without("compile", "cuda_graph"))
+        scorer = Scorer(miniature().eval(), fast_path.without(*COMPILED))
         found = list(_logits_on_a_tour(decoder_class(scorer, prompts, 2, has_turns=True), prompts, model.device))
     except Exception as error:
         if is_out_of_memory(error):

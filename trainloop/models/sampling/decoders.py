@@ -6,6 +6,7 @@ prompt. The last of those has not been run yet.
 
 import inspect
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from trainloop.data.example import Tokens
 from trainloop.models.fast.batch import packed_batch, to_device
 from trainloop.models.fast.compiling import Compiler
 from trainloop.models.fast.scoring import Scorer
+from trainloop.models.fast.sizes import KEY_SIZES_PER_DOUBLING, round_up
 from trainloop.models.sampling.key_values import Insertion, KeyValues, LayerStep, Step
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the family and the version of transformers
@@ -32,18 +34,29 @@ class SharedCacheDecoder:
     def __init__(self, scorer: Scorer, prompts: list[list[int]], answers_per_prompt: int, has_turns: bool) -> None:
         """With `has_turns`, an answer that has ended keeps its keys and values."""
         self.scorer, self.device, self.has_turns = scorer, scorer.model.device, has_turns
-        self.has_fixed_shapes = scorer.backbone.may_compile
+        self.has_fixed_shapes = scorer.backbone.compiles_decoding
+        self.graphs = scorer.backbone.usable_graphs() if self.has_fixed_shapes else None
         sequences = [Tokens(ids, [False] * len(ids)) for ids in prompts]
         self.batch = packed_batch(sequences, "shared_prefixes" in scorer.fast_path.extras).to(self.device)
-        self.cache = KeyValues(self.batch.places, answers_per_prompt, self.device, scorer.model.config)
-        self.prompt_lengths = to_device(np.repeat(self.cache.prompt_lengths, answers_per_prompt), self.device)
+        width = max(map(len, prompts))
+        if self.has_fixed_shapes:
+            width = round_up(width, KEY_SIZES_PER_DOUBLING)
+        keep = self.graphs.keep if self.graphs else _as_it_is
+        self.cache = KeyValues(self.batch.places, width, answers_per_prompt, self.device, scorer.model.config, keep)
+        lengths = np.repeat(self.cache.prompt_lengths, answers_per_prompt)
+        self.prompt_lengths = keep("prompt lengths", to_device(lengths, self.device))
         self.span = 0
-        self.longest_answer = 2**31  # the cache never grows beyond it
+        self.longest_answer = 2**31  # as far as is known; the cache does not grow ahead of it
 
     @property
     def may_run_past_an_end(self) -> bool:
         """Keys are overwritten in the next turn, but a recurrent state cannot be turned back."""
         return not (self.has_turns and self.cache.states.tensors)
+
+    def tensors(self) -> list[Tensor]:
+        """All that a step reads, besides its arguments and the weights."""
+        by_layer = [*self.cache.of_prompts.values(), *self.cache.of_answers.values()]
+        return [self.prompt_lengths, *(tensor for tensors in by_layer for tensor in tensors)]
 
     def start(self) -> Tensor:
         inputs = self.batch.inputs | {"keep_keys": self.cache.store_prompts, "keep_states": self.cache.store_states}
@@ -87,9 +100,14 @@ class SharedCacheDecoder:
         capacity, growth = (FIRST_FIXED_CAPACITY, FIXED_GROWTH) if self.has_fixed_shapes else (FIRST_CAPACITY, GROWTH)
         while capacity < tokens:
             capacity *= growth
-        capacity = min(capacity, max(tokens, self.longest_answer + 1))
+        if tokens <= self.longest_answer + 1:
+            capacity = min(capacity, self.longest_answer + 1)
         if capacity > self.cache.capacity:
             self.cache.grow(capacity, len(self.cache.seats) if self.has_turns else rows)
+
+
+def _as_it_is(name: Hashable, tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def _fixed_size(rows: int, most: int) -> int:
@@ -109,7 +127,7 @@ class _StepCompiler:
         layer = next(module for module in block.modules() if module in key_values.cache.of_prompts)
         step: LayerStep = key_values.of_layer(layer)
         variable = [(tensor, axis) for tensor in step[:4] for axis in (0, 2)]
-        variable += [(step.seats, 0), (step.slots, 0), (step.distances, 0), (step.distances, 1)]
+        variable += [(step.seats, 0), (step.slots, 0), (step.distances, 0), (step.distances, 1), (step.answers, 0)]
         return self.compiler.run_compiled(block, hidden, args, kwargs | {"key_values": step}, variable)
 
 

@@ -3,7 +3,7 @@
 Each answer has a fixed seat beside its prompt, and a row of the cache. Running answers have the first rows.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,12 +17,21 @@ from trainloop.models.sampling.states import Forward, RecurrentStates
 
 
 class KeyValues:
-    def __init__(self, places: list[np.ndarray], answers_per_prompt: int, device: torch.device, config: Any) -> None:
-        """`places` says where each prompt's tokens are in the pack."""
+    def __init__(
+        self,
+        places: list[np.ndarray],
+        width: int,
+        answers_per_prompt: int,
+        device: torch.device,
+        config: Any,
+        keep: Callable[[Hashable, Tensor], Tensor],
+    ) -> None:
+        """`places` says where each prompt's tokens are in the pack. `keep` may move a tensor to where it is to stay."""
+        self.keep = keep
         self.device = device
         self.answers_per_prompt = answers_per_prompt
-        self.prompt_lengths = lengths = np.array([len(place) for place in places])
-        padded = [np.pad(place, (lengths.max() - len(place), 0), mode="edge") for place in places]
+        self.prompt_lengths = np.array([len(place) for place in places])
+        padded = [np.pad(place, (width - len(place), 0), mode="edge") for place in places]
         self.places = to_device(np.stack(padded), device)
         self.seats = list(range(len(places) * answers_per_prompt))  # of each row
         self.states = RecurrentStates(config, answers_per_prompt)  # of a hybrid's other layers
@@ -32,7 +41,7 @@ class KeyValues:
 
     def store_prompts(self, layer: nn.Module, key: Tensor, value: Tensor) -> None:
         stored = [each[0][:, self.places].transpose(0, 1).to(value.dtype).contiguous() for each in (key, value)]
-        self.of_prompts[layer] = stored
+        self.of_prompts[layer] = [self.keep((layer, "prompts", index), each) for index, each in enumerate(stored)]
         self.of_answers[layer] = [each.new_zeros(len(self.seats), each.shape[1], 0, each.shape[3]) for each in stored]
 
     def store_states(self, layer: nn.Module, forward: Forward, hidden: Tensor) -> Tensor:
@@ -55,8 +64,10 @@ class KeyValues:
 
     def grow(self, capacity: int, rows: int) -> None:
         """Only the first `rows` are kept."""
-        for tensors in self.of_answers.values():
-            tensors[:] = [nn.functional.pad(tensor[:rows], (0, 0, 0, capacity - self.capacity)) for tensor in tensors]
+        for layer, tensors in self.of_answers.items():
+            for index, tensor in enumerate(tensors):
+                grown = nn.functional.pad(tensor[:rows], (0, 0, 0, capacity - self.capacity))
+                tensors[index] = self.keep((layer, "answers", index), grown)
         self.seats, self.capacity = self.seats[:rows], capacity
 
 
@@ -70,7 +81,7 @@ class LayerStep(NamedTuple):
     seats: Tensor  # (rows,)
     slots: Tensor  # (rows,) where the new keys go
     distances: Tensor  # (rows, the prompts' width + span) how far back each key lies; negative if it is not there
-    answers_per_prompt: int
+    answers: Tensor  # (answers for each prompt, 0). As a shape, the number can vary under the compiler.
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         """Takes (1, heads, rows, width) and returns (1, rows, heads, width)."""
@@ -95,12 +106,12 @@ class LayerStep(NamedTuple):
 
     def _by_prompt(self, tensor: Tensor) -> Tensor:
         """From (rows, key heads, sharing heads, n) to (prompts, key heads, answers x sharing heads, n)."""
-        seated = tensor.new_zeros(len(self.prompt_keys) * self.answers_per_prompt, *tensor.shape[1:])
+        seated = tensor.new_zeros(len(self.prompt_keys) * len(self.answers), *tensor.shape[1:])
         seated[self.seats] = tensor
         return seated.unflatten(0, (len(self.prompt_keys), -1)).transpose(1, 2).flatten(2, 3)
 
     def _by_answer(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(2, (self.answers_per_prompt, -1)).transpose(1, 2).flatten(0, 1)[self.seats]
+        return tensor.unflatten(2, (len(self.answers), -1)).transpose(1, 2).flatten(0, 1)[self.seats]
 
 
 class Step:
@@ -114,7 +125,7 @@ class Step:
 
     def of_layer(self, layer: nn.Module) -> LayerStep:
         own = [tensor[: len(self.seats), :, : self.span] for tensor in self.cache.of_answers[layer]]
-        shared = self.seats, self.slots, self.distances, self.cache.answers_per_prompt
+        shared = self.seats, self.slots, self.distances, self.seats.new_empty(self.cache.answers_per_prompt, 0)
         return LayerStep._make([*self.cache.of_prompts[layer], *own, *shared])
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:

@@ -11,8 +11,8 @@ from torch import Tensor
 from trainloop.data.example import Tokens
 from trainloop.models.fast.batch import to_device
 from trainloop.models.fast.scoring import Scorer
-from trainloop.models.sampling.choice import Chooser, as_seed
-from trainloop.models.sampling.decoders import Decoder
+from trainloop.models.sampling.choice import Choose, as_seed
+from trainloop.models.sampling.decoders import Decoder, SharedCacheDecoder
 from trainloop.models.sampling.steps import CapturedSteps, State, Steps
 
 TOKENS_PER_READ = 8  # each read waits for the device; an answer that ends in between wastes the rest
@@ -44,7 +44,7 @@ class DecodeLoop:
     stop_ids: Collection[int]
     in_step: bool = False  # whether each forward gathers weights, so that all ranks must decode together
 
-    def __call__(self, requests: Sequence[Request], count: int, choose: Chooser) -> list[list[Sample]]:
+    def __call__(self, requests: Sequence[Request], count: int, choose: Choose) -> list[list[Sample]]:
         """`count` answers to each request."""
         decoding = Decoding(self, [request.ids for request in requests], count, choose, has_turns=False)
         turns = [Request([], each.limit, (*each.key, number)) for each in requests for number in range(count)]
@@ -56,19 +56,16 @@ class DecodeLoop:
 class Decoding:
     """A batch of answers, which may go on for several turns. Each is known by its seat: prompt by prompt, from 0."""
 
-    def __init__(
-        self, loop: DecodeLoop, prompts: list[list[int]], count: int, choose: Chooser, has_turns: bool
-    ) -> None:
+    def __init__(self, loop: DecodeLoop, prompts: list[list[int]], count: int, choose: Choose, has_turns: bool) -> None:
         self.loop, self.choose, self.device = loop, choose, loop.scorer.model.device
         self.decoder = loop.decoder_class(loop.scorer, prompts, count, has_turns)
         self.written: list[list[int]] = [[] for _ in range(len(prompts) * count)]  # all that follows the prompt
 
-        backbone, has_fixed_shapes = loop.scorer.backbone, self.decoder.has_fixed_shapes
-        reads_are_free = self.device.type == "cpu" and not has_fixed_shapes
+        reads_are_free = self.device.type == "cpu" and not self.decoder.has_fixed_shapes
         self.tokens_per_read = 1 if reads_are_free or loop.in_step else TOKENS_PER_READ
         self.steps = Steps(self.decoder, choose, self.device)
-        if has_fixed_shapes and backbone.graphs and backbone.may_capture:
-            self.steps = CapturedSteps(self.decoder, choose, self.device, backbone.graphs)
+        if isinstance(self.decoder, SharedCacheDecoder) and self.decoder.graphs:
+            self.steps = CapturedSteps(self.decoder, choose, self.device, self.decoder.graphs)
 
     @torch.no_grad()
     def take_turn(self, turns: dict[int, Request]) -> dict[int, Sample]:

@@ -1,16 +1,15 @@
 """Runs a few decode steps on the device alone: as they are, or as replays of a CUDA graph."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trainloop.errors import describe, is_out_of_memory
-from trainloop.models.fast import graphs
 from trainloop.models.fast.batch import to_device
-from trainloop.models.sampling.choice import Chooser
-from trainloop.models.sampling.decoders import Decoder
+from trainloop.models.fast.graphs import MOST_SIZES, Graphs, Work
+from trainloop.models.sampling.choice import Choose
+from trainloop.models.sampling.decoders import Decoder, SharedCacheDecoder
 
 # For each row: its seat, its last token, that token's slot in the cache, its seed, how many tokens its turn has so far,
 # and 1 if it runs or 0 if it is idle.
@@ -18,62 +17,76 @@ State = list[tuple[int, int, int, int, int, int]]
 
 
 class Steps:
-    def __init__(self, decoder: Decoder, choose: Chooser, device: torch.device) -> None:
+    def __init__(self, decoder: Decoder, choose: Choose, device: torch.device) -> None:
         self.decoder, self.choose, self.device = decoder, choose, device
 
     def run(self, state: State, count: int) -> Tensor:
         """What the chooser gives in each of `count` steps, as (count, 3, rows)."""
-        on_device = to_device(np.array(state, dtype=np.int64).T.copy(), self.device)
-        return torch.stack([self._step(on_device) for _ in range(count)])
+        on_device = self._to_device(state)
+        return torch.stack([_move_on(on_device, self._draw(on_device)) for _ in range(count)])
 
-    def _step(self, state: Tensor) -> Tensor:
-        """It moves `state` on, in place."""
-        seats, tokens, slots, seeds, counts, is_running = state.unbind()
-        drawn = self.choose(self.decoder.step(seats, tokens, slots), seeds, counts)
-        tokens.copy_(drawn[0].long())
-        slots.add_(is_running)
-        counts.add_(1)
-        return drawn
+    def _to_device(self, state: State) -> Tensor:
+        return to_device(np.array(state, dtype=np.int64).T.copy(), self.device)
+
+    def _draw(self, state: Tensor) -> Tensor:
+        seats, tokens, slots, seeds, counts, _ = state.unbind()
+        return self.choose(self.decoder.step(seats, tokens, slots), seeds, counts)
+
+
+def _move_on(state: Tensor, drawn: Tensor) -> Tensor:
+    """Changes `state` in place, and returns `drawn`."""
+    _, tokens, slots, _, counts, is_running = state.unbind()
+    tokens.copy_(drawn[0])
+    slots.add_(is_running)
+    counts.add_(1)
+    return drawn
+
+
+@dataclass
+class _CapturedStep:
+    state: Tensor
+    drawn: Tensor
+    replay: Work
+    cache: list[Tensor]  # so that these addresses stay valid
 
 
 class CapturedSteps(Steps):
-    """A graph for each number of rows and size of the cache. It lasts for one batch, as the cache's addresses do."""
+    """A graph for each shape of a step. It serves later batches too, as their cache takes this one's place."""
 
-    def __init__(self, decoder: Decoder, choose: Chooser, device: torch.device, owner: graphs.Graphs) -> None:
+    decoder: SharedCacheDecoder
+
+    def __init__(self, decoder: SharedCacheDecoder, choose: Choose, device: torch.device, graphs: Graphs) -> None:
         super().__init__(decoder, choose, device)
-        self.owner = owner
-        self.pool = graphs.Pool()
-        self.captured: dict[tuple[int, int], tuple[Tensor, Tensor, Callable[[], None]]] = {}
+        self.graphs = graphs
 
     def run(self, state: State, count: int) -> Tensor:
-        if self.owner.is_off:
+        on_device = self._to_device(state)
+        captured = self._captured_for(on_device)
+        if captured is None:
             return super().run(state, count)
-        shape, results = (len(state), self.decoder.span), []
-        on_device = to_device(np.array(state, dtype=np.int64).T.copy(), self.device)
-        if shape in self.captured:
-            self.captured[shape][0].copy_(on_device)
-        else:
-            results.append(self._step_and_capture(shape, on_device))
-        _, drawn, replay = self.captured[shape]
-        while len(results) < count:
-            replay()
-            results.append(drawn.clone())
+        captured.state.copy_(on_device)
+        results = []
+        for _ in range(count):
+            captured.replay()
+            results.append(_move_on(captured.state, captured.drawn.clone()))
         return torch.stack(results)
 
-    def _step_and_capture(self, shape: tuple[int, int], state: Tensor) -> Tensor:
-        """The first step of a shape is its warm-up, in which anything may compile."""
-        drawn = torch.empty(3, shape[0], device=self.device)
+    def _captured_for(self, first_state: Tensor) -> _CapturedStep | None:
+        cache, known = self.decoder.tensors(), self.graphs.decode_steps
+        places = tuple((tensor.data_ptr(), tensor.shape) for tensor in cache)
+        key = self.choose, first_state.shape, self.decoder.cache.answers_per_prompt, places
+        if key in known or len(known) == MOST_SIZES or self.graphs.is_off:
+            return known.get(key)
+
+        state = first_state.clone()
+        drawn = state.new_empty(3, state.shape[1], dtype=torch.float32)
 
         def step() -> None:
-            drawn.copy_(self._step(state))
+            """It leaves `state` as it is, so a warm-up writes only what the first real step writes again."""
+            drawn.copy_(self._draw(state))
 
-        self.pool.warm_up(step)
-        try:
-            replay = self.pool.capture(step)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            self.owner.give_up(f"capturing a decode step fails with {describe(error).splitlines()[0]}")
-            replay = step
-        self.captured[shape] = state, drawn, replay
-        return drawn.clone()
+        replays = self.graphs.capture([step])
+        if replays is None:
+            return None
+        known[key] = _CapturedStep(state, drawn, replays[0], cache)
+        return known[key]
