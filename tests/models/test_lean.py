@@ -15,6 +15,7 @@ from trainloop.errors import TrainingError
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.memory import long_rows
+from trainloop.tasks.lm.task import LanguageModelling
 
 TOO_LITTLE = {"memory_limit": 0.001}
 
@@ -26,6 +27,21 @@ def test_a_lean_run_is_the_same_run_and_says_what_it_would_need(runs, model_fold
     assert "and --memory-limit is 0.001 GB" in capsys.readouterr().err
     plain = runs.baseline(model_name=model_folder(family))
     assert not any(measure in plain.summary["route"] for measure in long_rows.MEASURES)
+    assert_same_run(run, plain)
+
+
+def test_a_row_that_does_not_fit_although_it_is_recomputed_turns_them_on(runs, monkeypatch):
+    plain, forward = runs.baseline(), LanguageModelling.forward
+
+    def needs_tiles_for_long_rows(self, batch):
+        tokens = batch[0].inputs["input_ids"].numel()
+        if 50 < tokens <= getattr(self.model.model.layers[0].mlp, "tiled_above", tokens):
+            raise torch.OutOfMemoryError
+        return forward(self, batch)
+
+    monkeypatch.setattr(LanguageModelling, "forward", needs_tiles_for_long_rows)
+    run = runs.train()
+    assert "tiled_mlp" in run.summary["route"]
     assert_same_run(run, plain)
 
 
@@ -66,7 +82,8 @@ def test_only_long_micro_batches_are_tiled_and_keep_no_layers_input(length, is_l
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("place", [long_rows._OnDisk, long_rows._OnHost])
-def test_an_offloaded_tensor_comes_back_bit_for_bit(place, dtype):
+def test_an_offloaded_tensor_comes_back_bit_for_bit(place, dtype, monkeypatch):
+    monkeypatch.setattr(long_rows, "PIECE_BYTES", 16)
     tensor = torch.randn(1, 7, 5, dtype=dtype).transpose(1, 2)
     assert torch.equal(place(tensor).load(), tensor)
 

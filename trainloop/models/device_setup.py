@@ -61,6 +61,12 @@ class DeviceSetup:
         return self.device.type == "cuda" and not torch.cuda.is_available()
 
     @property
+    def can_try_and_see(self) -> bool:
+        """Whether too large a micro-batch only raises an error, after which this rank can try again by itself."""
+        is_alone = self.sharding.kind == "none" and self.sequence_group is None
+        return self.device.type == "cuda" and self.memory_limit is None and is_alone
+
+    @property
     def has_flash_attention(self) -> bool:
         """It came with the same GPUs as bf16, so a plan for fp16 is taken to be for older ones."""
         if self.device.type != "cuda" or self.precision == "no":

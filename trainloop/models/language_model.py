@@ -65,6 +65,7 @@ class LanguageModel(PretrainedModel):
         self.is_chat = False  # if set, the export gets the chat template and its end token
         self.uses_tools = False  # if set, it also stops at the token that ends a call
         self._tool_facts: dict[str, Any] = {}
+        self._saves_memory_above = NEVER
 
     @cached_property
     def chat(self) -> Chat:
@@ -106,11 +107,11 @@ class LanguageModel(PretrainedModel):
             }
 
     def _choose_path(self, setup: DeviceSetup, data: Data | None) -> None:
-        chooser = self._path_chooser(setup, data)
-        self._choose_decoder = replace(chooser, longest=self.ctx_len).decoder_class
-        self.fast_path = chooser.path_to_train_on(partial(self.row_shape, data))
+        self._chooser = self._path_chooser(setup, data)
+        generates = bool(self.sampled_tokens or self.config.settings()["metrics"])
+        self.fast_path = self._chooser.path_to_train_on(partial(self.row_shape, data), generates)
         if setup.sequence_group:
-            chooser.check_across_ranks(self.fast_path)
+            self._chooser.check_across_ranks(self.fast_path)
 
     def _unlearned_tokens(self, model: Any, setup: DeviceSetup, data: Data) -> list[int]:
         """A frozen token that looks like any other unused one cannot be written, so the model would never stop."""
@@ -152,9 +153,17 @@ class LanguageModel(PretrainedModel):
 
     def choose_budget(self, owner: nn.Module, setup: DeviceSetup, data: Data) -> Budget:
         budget = super().choose_budget(owner, setup, data)
-        if budget.lean_above < NEVER:
-            self.score.make_lean(self._path_chooser(setup, data).lean_measures(self.fast_path), budget.lean_above)
+        if budget.lean_above < NEVER and not setup.can_try_and_see:
+            self.save_memory_above(budget.lean_above)
         return budget
+
+    def save_memory_above(self, tokens: int) -> bool:
+        if tokens >= self._saves_memory_above:
+            return False
+        self._saves_memory_above = tokens
+        measures = self._chooser.lean_measures(self.fast_path)
+        self.score.make_lean(measures, tokens)
+        return bool(measures)
 
     def _path_chooser(self, setup: DeviceSetup, data: Data | None) -> PathChooser:
         longest = self._grown(data.longest) if data else self.ctx_len
@@ -214,7 +223,7 @@ class LanguageModel(PretrainedModel):
     @cached_property
     def decode_loop(self) -> DecodeLoop | None:
         """None if no way to decode passes the start-up check."""
-        decoder_class = self._choose_decoder(self.fast_path)
+        decoder_class = replace(self._chooser, longest=self.ctx_len).decoder_class(self.fast_path)
         return DecodeLoop(self.score, decoder_class, self.stop_tokens(), self.score.sharded) if decoder_class else None
 
     @contextmanager
@@ -223,7 +232,7 @@ class LanguageModel(PretrainedModel):
         was_training = self.training
         self.eval()
         can_fold = may_fold and self._setup.precision == "no" and not self._setup.sharded
-        can_fold = can_fold and "compile" not in self.fast_path.extras
+        can_fold = can_fold and "compiled_decoding" not in self.fast_path.extras
         try:
             with folded(self.transformer, "onednn" in self.fast_path.extras) if can_fold else nullcontext():
                 yield

@@ -32,6 +32,10 @@ class TrainedModel:
     def recompute_activations(self, share: float) -> None:
         """From now on, use gradient checkpointing in this share of the layers."""
 
+    def save_memory_above(self, tokens: int) -> bool:
+        """From now on, use tiles and offloading in micro-batches of more tokens. Returns whether that is new."""
+        return False
+
     # What a task's methods of these names start from.
 
     def encoding_key(self) -> dict[str, Any]:

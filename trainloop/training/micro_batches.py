@@ -129,9 +129,9 @@ class MicroBatcher:
                     raise
             if not self.engine.can_retry or self.world.num_exchanges != exchanges_before:
                 raise self._cannot_retry()  # the other ranks have taken part, and will not start again
+            release_memory()
             self._use_less_memory()
             self.engine.discard_gradients()
-            release_memory()
 
     def _cannot_retry(self) -> TrainingError:
         tokens = self._running_tokens()
@@ -144,15 +144,18 @@ class MicroBatcher:
 
     def _use_less_memory(self) -> None:
         budget, tokens = self.budget, self._running_tokens()
-        if self.engine.setup.graphs.passes:
+        if self.engine.setup.graphs.hold_memory:
             self.engine.setup.graphs.give_up("memory has run out")
         elif len(self._running) > 1:
             budget.tokens = max(1, min(tokens, budget.tokens_with_prefix) // 2)
             budget.tokens_with_prefix = budget.tokens
             logger.warning("Out of memory. Going on with micro-batches of at most %d tokens.", budget.tokens)
-        elif budget.tokens_kept > 0 and self.may_recompute and self.task.training:
+        elif self.may_recompute and self.task.training and self.share_to_recompute(self._running) < 1:
             budget.tokens_kept = 0
             logger.warning("Out of memory on a single row. Going on with activations recomputed.")
+        elif self.may_recompute and self.model.save_memory_above(nearly_as_many := tokens * 3 // 4):
+            budget.lean_above = min(budget.lean_above, nearly_as_many)
+            logger.warning("Out of memory. Going on with tiles and offloading above %d tokens.", nearly_as_many)
         else:
             advice = "Lower --ctx-len, use --lora or --mx bf16, or shard the model over more devices."
             if not self.may_recompute:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 
 import torch
@@ -32,3 +33,16 @@ def return_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.malloc_trim(0)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**18)
+
+
+def use_expandable_segments(device: torch.device) -> None:
+    """Packs differ in size, and CUDA's allocator would otherwise keep a set of blocks for each."""
+    if "PYTORCH_ALLOC_CONF" in os.environ or "PYTORCH_CUDA_ALLOC_CONF" in os.environ:  # the user has chosen
+        return
+    if "microsoft" in platform.release().lower():  # WSL's driver fails on them, and not always at once
+        return
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        torch.empty(2**25, dtype=torch.uint8, device=device)
+    except RuntimeError:  # a virtual GPU may lack the driver calls
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")

@@ -13,6 +13,7 @@ from trainloop.errors import TrainingError
 
 MEASURES = frozenset({"tiled_mlp", "offloading"})
 TILES = 8  # the same for every length, since ZeRO-3 needs all ranks to call a module equally often
+PIECE_BYTES = 2**24  # torch rounds each pinned tensor up to a power of two, and keeps it for another of that size
 
 
 def in_tiles(mlp: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
@@ -36,14 +37,21 @@ def offloading(batch_shape: torch.Size) -> AbstractContextManager[Any]:
 
 
 class _OnHost:
-    """Both copies are queued with the GPU's work, so the host waits for neither."""
+    """In pinned pieces. The copies are queued with the GPU's work, so the host waits for none."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.device = tensor.device
-        self.copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+        self.pieces = [piece.to("cpu", non_blocking=tensor.is_cuda) for piece in _in_pieces(tensor.contiguous())]
 
     def load(self) -> Tensor:
-        return self.copy.to(self.device, non_blocking=self.device.type == "cuda")
+        tensor = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        for place, piece in zip(_in_pieces(tensor), self.pieces, strict=True):
+            place.copy_(piece, non_blocking=tensor.is_cuda)
+        return tensor
+
+
+def _in_pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    return tensor.view(-1).split(PIECE_BYTES // tensor.element_size())
 
 
 class _OnDisk:

@@ -15,7 +15,7 @@ from trainloop import compat
 from trainloop.config.config import Config
 from trainloop.errors import TrainingError, UsageError, abridge
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.memory.allocator import keep_freed_memory, return_freed_memory
+from trainloop.models.memory.allocator import keep_freed_memory, return_freed_memory, use_expandable_segments
 from trainloop.optim.choice import choose_optimizer
 from trainloop.optim.schedule import learning_rate
 from trainloop.parallel.devices import repeatable_kernels
@@ -58,6 +58,8 @@ class Engine:
         """accelerate keeps its state in globals and reads the environment; leave both as they were found."""
         fp32_precision = torch.backends.cuda.matmul.fp32_precision
         compat.reset_accelerate_state()
+        if self.device.type == "cuda" and "allocator" in self.hardware.techniques:  # before any weight is loaded
+            use_expandable_segments(self.device)
         try:
             with patch_environment(**self._environment()), repeatable_kernels(self.hardware.deterministic):
                 self.accelerator = Accelerator(step_scheduler_with_optimizer=False, **self._accelerator_options())
@@ -175,7 +177,8 @@ class Engine:
         """Called once, after the last backward."""
 
     def discard_gradients(self) -> None:
-        self.optimizer.zero_grad(set_to_none=not self.setup.graphs.passes)  # a CUDA graph adds to them where they are
+        # A CUDA graph adds to them where they are.
+        self.optimizer.zero_grad(set_to_none=not self.setup.graphs.hold_memory)
 
     def clip_gradients(self) -> None:
         parameters = self._optimized_parameters()
