@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
@@ -66,6 +67,8 @@ from trainloop.training.stream_source import StreamSource
 from trainloop.training.votes import Votes
 
 logger = logging.getLogger(__name__)
+
+TOKENS_THAT_KEEP_A_GPU_BUSY = 2000  # in an update. With fewer, it waits for the host to launch its kernels.
 
 
 class Run:
@@ -288,6 +291,7 @@ class Run:
         inherited = self.parent.events(state) if self.parent and self.world.is_main else []
         self.world.on_main(lambda: self.folder.start(config, resumed_state, self.run_id, files(), inherited))
         _announce(trainer)
+        _warn_of_idle_ranks(trainer, float(self.data.train.tokens.mean()))
         if self.world.is_main:
             outputs = Outputs(config, self.folder, state, trainer.batches.total_steps)
             self.outputs = self.last_cleanup.enter_context(closing(outputs))
@@ -373,11 +377,25 @@ def _announce(trainer: Trainer) -> None:
     memory = f"{budget.tokens} tokens at a time"
     if batcher.may_recompute and budget.share_to_recompute(max(budget.tokens, batcher.longest_row)):
         memory += ", recomputing activations as memory requires"
-    if budget.lean_above < batcher.longest_row:
+    if budget.lean_above < batcher.longest_row and not trainer.engine.setup.can_try_and_see:
         memory += f", and saving more on rows above {budget.lean_above} tokens"
     if group := trainer.engine.world.sequence_group:
         memory += f", each micro-batch split over {group.size} ranks"
     rows = config.batch.global_batch_size
-    if rows < trainer.engine.world.num_replicas:
-        logger.warning("An update of %d rows leaves some ranks idle. Raise --global-batch-size to use them all.", rows)
     logger.info("Training %s of %d rows: %s, %s, %s.", work, rows, hardware, precision, memory)
+
+
+def _warn_of_idle_ranks(trainer: Trainer, row_tokens: float) -> None:
+    world, rows = trainer.engine.world, trainer.config.batch.global_batch_size
+    tokens_per_rank = rows * row_tokens / world.size
+    has_several_gpus = world.device.type == "cuda" and world.size > 1
+    if rows < world.num_replicas:
+        logger.warning("An update of %d rows leaves some ranks idle. Raise --global-batch-size to use them all.", rows)
+    elif has_several_gpus and trainer.task.trains_on_stored_rows and tokens_per_rank < TOKENS_THAT_KEEP_A_GPU_BUSY:
+        logger.warning(
+            "Each GPU gets about %d tokens of an update. Under about %d, more GPUs add memory but no speed. Use fewer, "
+            "or raise --global-batch-size to %d.",
+            tokens_per_rank,
+            TOKENS_THAT_KEEP_A_GPU_BUSY,
+            math.ceil(TOKENS_THAT_KEEP_A_GPU_BUSY * world.size / row_tokens),
+        )
