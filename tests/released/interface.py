@@ -1,10 +1,14 @@
-"""Describes each command's flags, which scripts are written against."""
+"""Describes what programs are written against: each command's flags, and the public names with their arguments."""
 
+import dataclasses
+import inspect
 from unittest.mock import patch
 
 import jsonargparse
+from torch import nn
 
-from trainloop import cli, ray_train
+import trainloop
+from trainloop import cli, finetune, ray_train
 
 
 class Captured(BaseException):
@@ -31,3 +35,36 @@ def flags_of(main):
 def describe_flags():
     commands = {name: flags_of(lambda flags, name=name: cli.main([name, *flags])) for name in cli.COMMANDS}
     return commands | {"ray_train": flags_of(ray_train.main)}
+
+
+def parameters_of(value):
+    """`name=` has a default. None for what takes no arguments of trainloop's."""
+    if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
+        return None
+    marks = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    return [
+        marks.get(parameter.kind, "") + name + ("" if parameter.default is parameter.empty else "=")
+        for name, parameter in inspect.signature(value).parameters.items()
+    ]
+
+
+def members_of(value):
+    if not inspect.isclass(value) or issubclass(value, Exception):
+        return []
+    members = set(dir(value)) - (set(dir(nn.Module)) - {"forward"})
+    if dataclasses.is_dataclass(value):
+        members |= {field.name for field in dataclasses.fields(value)}
+    return sorted(member for member in members if not member.startswith("_"))
+
+
+def describe_names(is_promised=lambda member: True):
+    public = {name: getattr(trainloop, name) for name in trainloop.__all__}
+    public["finetune.training_function"] = finetune.training_function
+    for name in ("train_loop_per_worker", "scaling_config", "start_ray"):
+        public[f"ray_train.{name}"] = getattr(ray_train, name)
+    names = {}
+    for name, value in public.items():
+        names[name] = parameters_of(value)
+        for member in filter(is_promised, members_of(value)):
+            names[f"{name}.{member}"] = parameters_of(getattr(value, member, None))
+    return names

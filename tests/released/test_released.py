@@ -18,20 +18,21 @@ from trainloop.config.resolve import Surroundings, resolve
 from trainloop.training.loop import Trainer
 
 HERE = Path(__file__).parent
-FORMAT_1, FORMAT_2 = RELEASES = ["253f81a", "f0214ef"]
+FORMAT_1, FORMAT_2, WITH_SWEEPS = RELEASES = ["253f81a", "f0214ef", "8bd1146"]
 RUNS = {release: json.loads((HERE / release / "runs.json").read_text()) for release in RELEASES}
 INTERFACES = {release: json.loads((HERE / release / "interface.json").read_text()) for release in RELEASES}
-# CHANGELOG.md has each of these changes.
+# CHANGELOG.md has each of these changes, which only the EARLY releases precede.
+EARLY = (FORMAT_1, FORMAT_2)
 NEW_DEFAULTS = {"--compile": "auto", "--max-prompt-length": None, "--similarity": "auto"}
 NEW_MEANINGS = {("compare", "--baseline")}
 AS_RELEASED = ["--test-sample", "first"]
 
 
-def each_run(is_quick):
-    """The runs of all releases. `is_quick(release, name)` picks those that `make test` takes."""
+def each_run(quick, releases=RELEASES):
+    """The runs of these releases. `quick` names, for each release, those that `make test` takes."""
     cases = [
-        pytest.param(release, name, marks=[] if is_quick(release, name) else [pytest.mark.slow])
-        for release in RELEASES
+        pytest.param(release, name, marks=[] if name in quick.get(release, []) else [pytest.mark.slow])
+        for release in releases
         for name in RUNS[release]
     ]
     return pytest.mark.parametrize(("release", "name"), cases, indirect=["release"])
@@ -44,7 +45,7 @@ def in_releases(*releases):
 @pytest.fixture
 def release(request, tmp_path, monkeypatch):
     """Makes a copy the working directory, with its stored paths pointing into it. Returns its runs, by name."""
-    folder = Path(shutil.copytree(HERE / request.param, tmp_path / "release"))
+    folder = Path(shutil.copytree(HERE / request.param, tmp_path / request.param, symlinks=True))
     for name in ("config.yaml", "adapter_config.json", "hypernetwork.json"):
         for path in folder.rglob(name):
             path.write_text(path.read_text().replace("/RELEASE", str(folder)))
@@ -52,9 +53,34 @@ def release(request, tmp_path, monkeypatch):
     return RUNS[request.param]
 
 
+def is_early():
+    """Of the release that is the working directory."""
+    return Path.cwd().name in EARLY
+
+
 def results_in(event):
     """Its numbers, but for the timings."""
     return {name: value for name, value in event.items() if type(value) in (int, float) and "_time" not in name}
+
+
+def assert_same_results(found, released):
+    expected = results_in(released)
+    assert expected
+    assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-4, rel=1e-4)
+
+
+def assert_same_events(run, released):
+    for kind in ("step", "eval", "epoch"):
+        for found, expected in zip(run.events(kind), released.events(kind), strict=True):
+            assert_same_results(found, expected)
+
+
+def assert_same_weights(run, released):
+    found, expected = run.weights, released.weights
+    assert found.keys() == expected.keys()
+    # Adam turns the rounding noise of a gradient that is zero, such as that of a key's bias, into whole steps.
+    differences = torch.cat([(found[key] - weight).abs().flatten() for key, weight in expected.items()])
+    assert differences.quantile(0.95) < 1e-4
 
 
 def assert_goes_on_as_released(name):
@@ -65,29 +91,24 @@ def assert_goes_on_as_released(name):
     assert resumed.summary.get("privacy") == pytest.approx(released.summary.get("privacy"))
     if name == "private":  # its noise is never the same twice
         return
-    if name == "grpo":  # its later samples differ, so another test looks at what it restores
+    if name == "grpo" and is_early():  # its later samples differ, so another test looks at what it restores
         for column in ("step", "epoch", "learning_rate"):
             assert resumed.column(column) == pytest.approx(released.column(column))
         return
-    for kind in ("step", "eval", "epoch"):
-        for found, expected in zip(resumed.events(kind), released.events(kind), strict=True):
-            expected = results_in(expected)
-            assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-4, rel=1e-4)
-    assert resumed.weights.keys() == released.weights.keys()
-    # Adam turns the rounding noise of a gradient that is zero, such as that of a key's bias, into whole steps.
-    differences = torch.cat(
-        [(resumed.weights[key] - weight).abs().flatten() for key, weight in released.weights.items()]
-    )
-    assert differences.quantile(0.95) < 1e-4
+    assert_same_events(resumed, released)
+    assert_same_weights(resumed, released)
 
 
-@each_run(lambda release, name: name in ("lm-lora-dropout", "link-prediction"))
+@each_run(
+    dict.fromkeys(EARLY, ("lm-lora-dropout", "link-prediction"))
+    | {WITH_SWEEPS: ("kto", "grpo-tools", "muon", "stream", "branch")}
+)
 def test_an_interrupted_run_resumes_from_its_stored_config(release, command, name):
     command("finetune", "--config", f"{name}/interrupted/config.yaml", "--resume")
     assert_goes_on_as_released(name)
 
 
-@each_run(lambda release, name: name in ("lm", "dpo", "private", "classification"))
+@each_run(dict.fromkeys(EARLY, ("lm", "dpo", "private", "classification")) | {WITH_SWEEPS: ("embedding", "adamw-8bit")})
 def test_an_interrupted_run_resumes_from_the_settings_that_started_it(release, name):
     trainloop.train(output_dir=f"{name}/interrupted", resume=True, **release[name]["settings"])
     assert_goes_on_as_released(name)
@@ -154,14 +175,94 @@ def test_todays_example_task_resumes_the_released_ones_run(release):
     assert_goes_on_as_released("weighted")
 
 
-@each_run(lambda release, name: name in ("lm", "translation", "reward", "grpo", "context-to-lora"))
+@each_run(dict.fromkeys(EARLY, ("lm", "translation", "reward", "grpo", "context-to-lora")) | {WITH_SWEEPS: ("kto",)})
 def test_an_export_evaluates_as_it_did_and_its_run_gives_a_report(release, command, name):
-    found = json.loads(command(*release[name]["evaluate"], *AS_RELEASED))
-    expected = results_in(release[name]["evaluation"])
+    found = json.loads(command(*release[name]["evaluate"], *(AS_RELEASED if is_early() else [])))
     assert found.get("generations") == release[name]["evaluation"].get("generations")
-    assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-4, rel=1e-4)
+    assert_same_results(found, release[name]["evaluation"])
     command("report", f"{name}/finished")
     assert "<h3>Learning rate</h3>" in Path(name, "finished", "report.html").read_text()
+
+
+@each_run({WITH_SWEEPS: ("lm",)}, releases=[WITH_SWEEPS])
+def test_a_checkpoint_evaluates_as_it_did(release, command, name):
+    base = ["--model-name", release[name]["settings"]["model_name"]]  # the manifest has the path where it was frozen
+    found = json.loads(command(*release[name]["evaluate_checkpoint"], *base))
+    assert_same_results(found, release[name]["checkpoint_evaluation"])
+
+
+@in_releases(WITH_SWEEPS)
+def test_a_new_branch_of_a_released_checkpoint_equals_the_released_branch(release):
+    trainloop.train(output_dir="again", **release["branch"]["settings"])
+    assert_same_events(Output("again"), Output("branch/finished"))
+    assert_same_weights(Output("again"), Output("branch/finished"))
+
+
+@pytest.fixture
+def sweep(release):
+    """Its command, but for the folder, and what that and `generate` printed."""
+    return json.loads(Path("sweep/printed.json").read_text())
+
+
+@pytest.fixture
+def updates(monkeypatch):
+    """The number of each update that is run."""
+    steps, train_step = [], Trainer.train_step
+
+    def noting(trainer, step):
+        steps.append(step)
+        return train_step(trainer, step)
+
+    monkeypatch.setattr(Trainer, "train_step", noting)
+    return steps
+
+
+def assert_same_ranking(found, released):
+    assert Path(found["best"]).name == Path(released["best"]).name
+    for trial, expected in zip(found["trials"], released["trials"], strict=True):
+        assert (trial["settings"], trial["status"]) == (expected["settings"], expected["status"])
+        assert_same_results(trial, expected)
+
+
+@in_releases(WITH_SWEEPS)
+def test_an_interrupted_sweep_ends_as_it_did_and_repeats_no_update(sweep, command, updates):
+    found = json.loads(command(*sweep["command"], "sweep/interrupted"))
+    assert updates == [4, 5, 6, 7, 8]
+    assert_same_ranking(found, sweep["result"])
+    best, released = Output("sweep/interrupted/best"), Output("sweep/finished/best")
+    assert_same_events(best, released)
+    assert_same_weights(best, released)
+
+    # A stored score is paired with a new one, so both must come from the same draws of the same rows.
+    name = f"{Path(found['best']).name}-100%.json"
+    score, expected = (json.loads((run.path.parent / "scores" / name).read_text()) for run in (best, released))
+    assert score["rows"] == expected["rows"]
+    assert score["resampled"] == pytest.approx(expected["resampled"], rel=1e-4)
+
+
+@in_releases(WITH_SWEEPS)
+def test_a_finished_sweep_gives_its_ranking_and_its_report_without_training(sweep, command, updates):
+    found = json.loads(command(*sweep["command"], "sweep/finished"))
+    assert updates == []
+    assert_same_ranking(found, sweep["result"])
+    page = Path("sweep/finished/report.html").read_text()
+    for trial in found["trials"]:
+        assert f"lr={trial['settings']['lr']}" in page
+
+
+@pytest.mark.slow
+@in_releases(WITH_SWEEPS)
+def test_a_sweeps_winner_opens_wherever_a_run_does(sweep, command):
+    best, rows = "sweep/finished/best", ["--test-path", "sweep/test.jsonl"]
+    (winner,) = (trial for trial in sweep["result"]["trials"] if trial["status"] == "completed")
+    score = pytest.approx(winner["score"], rel=1e-4)
+    assert json.loads(command("evaluate", best, *rows))["perplexity"] == score
+    assert json.loads(command("compare", best, "--json", "--max-new-tokens", 5))[best]["perplexity"] == score
+    assert command("generate", best, "--prompt", "a dog", "--max-new-tokens", 5) == sweep["answer"]
+    command("merge", best, "--output-dir", "merged")
+    assert json.loads(command("evaluate", "merged", *rows))["perplexity"] == score
+    command("report", best)
+    assert "<h3>Learning rate</h3>" in Path(best, "report.html").read_text()
 
 
 @in_releases(*RELEASES)
@@ -173,14 +274,30 @@ def test_a_hypernetwork_writes_the_adapter_that_it_did(release, command):
 @pytest.mark.parametrize("commit", RELEASES)
 def test_every_released_flag_is_still_there_with_its_default(commit):
     commands = json.loads(json.dumps(interface.describe_flags()))
+    new_defaults = NEW_DEFAULTS if commit in EARLY else {}
     for name, flags in INTERFACES[commit]["flags"].items():
         for flag, released in flags.items():
-            if (name, flag) in NEW_MEANINGS:
+            if commit in EARLY and (name, flag) in NEW_MEANINGS:
                 continue
             today = commands[name][flag]
-            default = NEW_DEFAULTS.get(flag, released["default"])
+            default = new_defaults.get(flag, released["default"])
             assert (today["default"], today["nargs"]) == (default, released["nargs"]), flag
             assert set(released["choices"] or []) <= set(today["choices"] or released["choices"] or []), flag
+
+
+@pytest.mark.parametrize("commit", [WITH_SWEEPS])
+def test_every_released_name_still_takes_its_arguments(commit):
+    today = interface.describe_names()
+    for name, released in INTERFACES[commit]["names"].items():
+        assert name in today
+        if released is None:
+            continue
+        named = [parameter.rstrip("=") for parameter in released if not parameter.startswith("*")]
+        assert [parameter.rstrip("=") for parameter in today[name][: len(named)]] == named, name
+        optional = {parameter for parameter in released if not parameter.isidentifier()}
+        assert optional <= set(today[name]), name
+        added = today[name][len(named) :]
+        assert not any(parameter.isidentifier() for parameter in added), name  # they must be optional
 
 
 @in_releases(FORMAT_1)
