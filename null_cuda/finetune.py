@@ -22,6 +22,7 @@ from trainloop.parallel.engines.ddp import DataParallel
 from trainloop.parallel.environment import Position
 from trainloop.parallel.world import World
 from trainloop.training import run
+from trainloop.training.checkpointer import Checkpointer
 from trainloop.training.loop import Trainer
 
 COUNTERS = ("launches", "graph_nodes", "waits", "captures", "stale_replays")
@@ -77,7 +78,7 @@ def compare_nothing() -> None:
 
 def save_nothing() -> None:
     """No weight reads as finite."""
-    Trainer.save = lambda trainer, timed=False: None
+    Trainer.save = Checkpointer.save = lambda *_, **__: None
     run.finish = lambda trainer, data, status, *_: {"status": status}
 
 
@@ -116,6 +117,7 @@ def be_first_of(ranks: int) -> None:
 def main() -> int:
     if not hasattr(ctypes.CDLL(None), "null_launches"):
         sys.exit('The null device is not loaded. Start this with: make null-cuda ARGS="FLAGS"')
+    torch.backends.cudnn.enabled = False  # the device has none, so convolutions take torch's own kernels
     count_each_update()
     compare_nothing()
     save_nothing()

@@ -57,6 +57,8 @@ class Engine:
     def session(self) -> Iterator[None]:
         """accelerate keeps its state in globals and reads the environment; leave both as they were found."""
         fp32_precision = torch.backends.cuda.matmul.fp32_precision
+        has_cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and few batches repeat one
         compat.reset_accelerate_state()
         if self.device.type == "cuda" and "allocator" in self.hardware.techniques:  # before any weight is loaded
             use_expandable_segments(self.device)
@@ -67,6 +69,7 @@ class Engine:
         finally:
             self.setup.graphs.clear()
             torch.backends.cuda.matmul.fp32_precision = fp32_precision
+            torch.backends.cuda.enable_cudnn_sdp(has_cudnn_attention)
             compat.reset_accelerate_state()
 
     def _environment(self) -> dict[str, str]:
