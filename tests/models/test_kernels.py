@@ -199,6 +199,7 @@ def test_each_technique_is_on_until_it_is_switched_off(runs, monkeypatch):
         "cuda_graph",
         "compiled_decoding",
         "expert_lora",
+        "masked_lora",
         "recurrent_kernels",
         *long_rows.MEASURES,
     }

@@ -18,6 +18,7 @@ TECHNIQUES = (
     "shared_prefixes",
     "folded_lora",
     "expert_lora",
+    "masked_lora",
     "fused_gate",
     "fused_rotary",
     "fused_norm",

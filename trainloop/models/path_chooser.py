@@ -17,6 +17,7 @@ from trainloop.models.blueprint import Blueprint
 from trainloop.models.causality import refuse_if_it_sees_ahead
 from trainloop.models.device_setup import DeviceSetup, device_name
 from trainloop.models.fast.compile_check import with_compiling
+from trainloop.models.fast.grouped_product import has_grouped_kernel
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.recurrent import missing_kernels, recurrent_layers
 from trainloop.models.fast.scoring import Scorer
@@ -88,6 +89,7 @@ class PathChooser:
             shares_prefixes=self.shares_prefixes,
             is_built_in_task=self.config.model.task in TASKS,
             has_experts=any(map(is_plain_experts, skeleton.modules())),
+            has_grouped_kernel=has_grouped_kernel(self.setup.device, self.setup.compute_dtype),
             has_recurrent_layers=bool(recurrent_layers(skeleton)),
             lacks_recurrent_kernels=bool(missing_kernels(skeleton)),
         )

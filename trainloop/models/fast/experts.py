@@ -12,6 +12,7 @@ from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from torch.nn.functional import grouped_mm, pad
 
+from trainloop.models.fast.grouped_product import as_offsets
 from trainloop.models.fast.linear import compute_dtype
 from trainloop.models.fast.swapping import swap_forward
 from trainloop.models.four_bit import unpack
@@ -29,6 +30,13 @@ def install_expert_lora(model: nn.Module) -> None:
             swap_forward(module, _forward)
 
 
+def mask_expert_lora(model: nn.Module) -> None:
+    """After `install_expert_lora`, for a GPU on which `grouped_mm` launches a product for each group."""
+    for module in model.modules():
+        if type(module).forward is _forward:
+            swap_forward(module, _masked_forward)
+
+
 def _unwrapped(module: Any) -> tuple[Any, dict[str, ParamWrapper]]:
     adapters = {}
     while isinstance(module, ParamWrapper):
@@ -36,17 +44,27 @@ def _unwrapped(module: Any) -> tuple[Any, dict[str, ParamWrapper]]:
     return module, adapters
 
 
-def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _masked_forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    return _forward(self, *args, **kwargs, masked=True)
+
+
+def _forward(
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, masked: bool = False
+) -> Tensor:
     experts, adapters = _unwrapped(self)
     # Each token goes to several experts. Sorted by expert, those pairs form one group of rows for each.
     chosen, order = top_k_index.flatten().sort(stable=True)
     ends = torch.searchsorted(chosen, torch.arange(1, experts.num_experts + 1, device=chosen.device), out_int32=True)
+    ends = as_offsets(ends)
 
     def project(name: str, rows: Tensor) -> Tensor:
         result = _frozen_product(experts, name, rows, ends)
         if name in adapters and not (adapters[name].disable_adapters or adapters[name].merged):
             a, b = _factors(adapters[name], rows.dtype)
-            result = result.add_(grouped_mm(grouped_mm(rows, a, offs=ends), b, offs=ends))
+            if masked:
+                result.add_(_masked_products(rows, a, b, chosen, ends))
+            else:
+                result.add_(grouped_mm(grouped_mm(rows, a, offs=ends), b, offs=ends))
         return result + getattr(experts, f"{name}_bias")[chosen].to(rows.dtype) if experts.has_bias else result
 
     first, second = stack_names(experts)
@@ -65,6 +83,30 @@ def _factors(adapter: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     b = adapter.lora_B["default"].weight.unflatten(1, (-1, adapter.num_experts)).permute(2, 1, 0)
     filling = (0, 0, 0, -a.shape[1] % ALIGNMENT)
     return pad(a * adapter.scaling["default"], filling).to(dtype).mT, pad(b, filling).to(dtype).contiguous()
+
+
+def _masked_products(rows: Tensor, a: Tensor, b: Tensor, chosen: Tensor, ends: Tensor) -> Tensor:
+    """Neighbouring experts form one group, with their factors side by side. A mask keeps each row's own expert."""
+    experts, inputs, rank = a.shape
+    outputs = b.shape[2]
+    size = _experts_per_group(experts, rank, inputs, outputs)
+    group_ends = ends[size - 1 :: size].contiguous()
+    a = a.mT.reshape(-1, size * rank, inputs).mT
+    b = b.reshape(-1, size * rank, outputs)
+
+    is_other_expert = (chosen % size)[:, None] != torch.arange(size, device=chosen.device)
+    hidden = grouped_mm(rows, a, offs=group_ends).unflatten(1, (size, rank))
+    hidden = hidden.masked_fill(is_other_expert[:, :, None], 0)
+    return grouped_mm(hidden.flatten(1), b, offs=group_ends)
+
+
+def _experts_per_group(experts: int, rank: int, inputs: int, outputs: int) -> int:
+    """The most for which the adapter takes no more arithmetic than the frozen product.
+
+    What lies between its two products is then narrower than their input and their output, whatever the rank.
+    """
+    most = inputs * outputs // (rank * (inputs + outputs))
+    return max([size for size in range(1, max(most, 1) + 1) if experts % size == 0])
 
 
 def _frozen_product(experts: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:

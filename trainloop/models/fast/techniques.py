@@ -13,7 +13,7 @@ import torch
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast import kernels
 from trainloop.models.fast.compiling import compile_blocks
-from trainloop.models.fast.experts import install_expert_lora
+from trainloop.models.fast.experts import install_expert_lora, mask_expert_lora
 from trainloop.models.fast.head import install_head
 from trainloop.models.fast.matmul import onednn_is_faster
 from trainloop.models.fast.path import FastPath
@@ -31,6 +31,7 @@ class RunFacts:
     shares_prefixes: bool
     is_built_in_task: bool
     has_experts: bool
+    has_grouped_kernel: bool
     has_recurrent_layers: bool
     lacks_recurrent_kernels: bool
 
@@ -50,7 +51,7 @@ class RunFacts:
 class Technique:
     applies: Callable[[RunFacts], bool] = lambda run: True
     install: Callable[[Any], None] = lambda model: None  # it swaps classes, so weights and their names stay as they are
-    needs: str | None = None  # "packing" or "chunked_head"
+    needs: str | None = None  # another technique
     skips_self_check: bool = False  # it is decided, and checked, at a later point
     skipped_in_dry_run: bool = False  # it needs real values. It must keep no more memory than the plain layer.
     for_encoders: bool = False
@@ -68,6 +69,11 @@ def _recurrent_kernels_apply(run: RunFacts) -> bool:
 def _folding_applies(run: RunFacts) -> bool:
     """A folded layer multiplies by the frozen weight itself. ZeRO-3 would not gather that, and fp8 would not apply."""
     return run.has_lora and not run.setup.gathers_per_module and run.setup.precision != "fp8"
+
+
+def _masking_applies(run: RunFacts) -> bool:
+    """It spends arithmetic to save launches, which a CPU does not have."""
+    return run.has_experts and run.on_gpu and not run.has_grouped_kernel
 
 
 def _capture_applies(run: RunFacts) -> bool:
@@ -92,6 +98,7 @@ TECHNIQUES = {
     "fused_gate": Technique(_folding_applies, kernels.install_fused_gate),
     "fused_rotary": Technique(install=install_fused_rotary, needs="packing"),
     "expert_lora": Technique(lambda run: run.has_experts and _folding_applies(run), install_expert_lora),
+    "masked_lora": Technique(_masking_applies, mask_expert_lora, needs="expert_lora"),
     "liger": Technique(lambda run: run.can_run_on_gpu("liger_kernel"), kernels.install_liger, skipped_in_dry_run=True),
     "fused_norm": Technique(install=kernels.install_fused_norm),
     "blocked_attention": Technique(lambda run: run.prefers_onednn, needs="packing", skipped_in_dry_run=True),
@@ -123,9 +130,10 @@ def install(model: Any, fast_path: FastPath) -> None:
 def possible_extras(fast_path: FastPath, allowed: frozenset[str]) -> frozenset[str]:
     """Those that the check on the miniature may add to this layout and head."""
     extras = set()
-    for name in allowed - {"packing", "chunked_head"}:
+    others = allowed - {"packing", "chunked_head"}
+    for name in others:
         technique = TECHNIQUES[name]
-        has_what_it_needs = technique.needs is None or technique.needs in _basics(fast_path)
+        has_what_it_needs = technique.needs is None or technique.needs in _basics(fast_path) | others
         if has_what_it_needs and not technique.skips_self_check:
             extras.add(name)
     return frozenset(extras)
