@@ -1,5 +1,6 @@
 """The kinds of attention that GPUs run, as far as a CPU can run them."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -9,9 +10,10 @@ from tests import tiny
 from tests.models.test_fast_path import gradients, own_logprobs, rows, score
 from trainloop import compat
 from trainloop.data.example import Tokens
-from trainloop.models.fast import kernels
+from trainloop.models.fast import kernel_choice, kernels
 from trainloop.models.fast.path import FastPath
-from trainloop.models.fast.self_check import choose_fast_path, varlen_problem
+from trainloop.models.fast.self_check import head_widths, varlen_problem
+from trainloop.models.fast.techniques import TECHNIQUES
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])  # plain, with a window, and with capped scores
@@ -47,18 +49,44 @@ def flash_stand_in(window_error=0, aligns_with_the_end=True):
 def test_the_check_of_the_variable_length_kernel_tells_rounding_from_faults(monkeypatch):
     def problem(tolerance=None, **faults):
         monkeypatch.setattr(compat, "varlen_attention", flash_stand_in(**faults))
-        monkeypatch.setattr("trainloop.models.fast.self_check.VARLEN_TOLERANCE", tolerance)
-        return varlen_problem(torch.device("cpu"))
+        monkeypatch.setattr("trainloop.models.fast.self_check.KERNEL_TOLERANCE", tolerance)
+        return varlen_problem([64, 256], torch.device("cpu"), torch.bfloat16)
 
     assert problem(tolerance=0.01) is None
     assert "off by" in problem(tolerance=0.15, window_error=1)
     assert "off by" in problem(tolerance=0.15, aligns_with_the_end=False)
 
 
-def test_a_kernel_that_cannot_run_is_dropped_alone(monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "shape", "widths"),
+    [
+        ("qwen2", {"hidden_size": 384}, [96]),
+        ("gpt_neox", {"hidden_size": 320}, [80]),
+        ("falcon_h1", {"head_dim": 128}, [128]),  # not its Mamba heads'
+        ("llama", {"head_dim": 512}, []),  # the kernel does not get these
+    ],
+)
+def test_the_widths_to_check_are_those_of_the_models_attention(family, shape, widths):
+    assert head_widths(tiny.model(family, **shape)) == widths
+
+
+def test_the_check_notices_a_kernel_that_fails_at_one_width(monkeypatch):
+    def attend(query, *args, **options):
+        return flash_stand_in(window_error=query.shape[-1] == 256)(query, *args, **options)
+
+    monkeypatch.setattr(compat, "varlen_attention", attend)
+    assert "width 256" in varlen_problem([64, 256], torch.device("cpu"), torch.float16)
+
+
+def test_a_kernel_that_cannot_run_is_dropped_alone(runs, monkeypatch, capsys, tmp_path):
+    """The CPU plays a GPU's part in the choice of kernels."""
     monkeypatch.setattr(compat, "varlen_attention", None)
-    verdict = choose_fast_path(tiny.model(), 60, frozenset({"packing", "varlen", "grouped_attention"}))
-    assert verdict.fast_path.extras == {"grouped_attention"} and "variable-length" in verdict.warnings[0]
+    monkeypatch.setattr(kernel_choice, "_is_on_gpu", lambda setup: True)
+    for name in ("varlen", "grouped_attention"):
+        monkeypatch.setitem(TECHNIQUES, name, replace(TECHNIQUES[name], applies=lambda run: True))
+    route = runs.train(max_steps=1, cache_dir=tmp_path / "cache").summary["route"]
+    assert "grouped_attention" in route and "varlen" not in route
+    assert capsys.readouterr().err.count("variable-length attention kernel is left out") == 1
 
 
 @pytest.mark.parametrize("gain", [torch.bfloat16, torch.float32])

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.nn.functional import grouped_mm
 
 from tests import tiny
 from tests.faults import injected
@@ -15,6 +16,7 @@ from tests.runs import BACKENDS, LORA, assert_same_run, first_are_quick, mostly_
 from trainloop import UsageError
 from trainloop.compat import adapter_switched_off
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.fast import experts, self_check
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
 GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8}  # transposed, and with biases
@@ -41,6 +43,36 @@ def test_loss_and_gradients_are_pefts_and_nothing_is_merged(family, stacks, monk
     torch.testing.assert_close(gradients(model, found.mean()), expected_gradients, atol=1e-5, rtol=1e-3)
     with adapter_switched_off(model):
         torch.testing.assert_close(score(model, FAST.adding("expert_lora"), sequences).logprobs, without)
+
+
+@pytest.mark.parametrize(("rank", "groups"), [(1, [1, 1]), (8, [2, 3]), (40, [12, 12])])
+def test_masked_products_give_pefts_loss_and_gradients(rank, groups, monkeypatch):
+    model = tiny.model("qwen3_moe", hidden_size=192, moe_intermediate_size=192 if rank == 1 else 48, num_experts=12)
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    options = {"r": rank, "init_lora_weights": False, "target_modules": ["q_proj"], "target_parameters": stacks}
+    peft.get_peft_model(model, peft.LoraConfig(**options))
+    sequences = rows(4, 3)  # so few that some experts get no token
+    expected = own_logprobs(model, sequences)
+    expected_gradients = gradients(model, expected.mean())
+    looped = []
+    monkeypatch.setattr(
+        experts, "grouped_mm", lambda *given, offs: looped.append(len(offs)) or grouped_mm(*given, offs=offs)
+    )
+    found = score(model, FAST.adding("expert_lora", "masked_lora"), sequences).logprobs
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(gradients(model, found.mean()), expected_gradients, atol=1e-4, rtol=1e-3)
+    assert looped[:6] == [12, groups[0], groups[0], 12, groups[1], groups[1]]
+
+
+def test_the_check_of_the_grouped_kernel_notices_a_gradient_for_an_expert_without_tokens(monkeypatch):
+    def faulty(rows, stack, offs):
+        is_empty = offs.diff(prepend=offs.new_zeros(1)) == 0
+        stack.register_hook(lambda gradient: gradient.masked_fill(is_empty[:, None, None], 1))
+        return grouped_mm(rows, stack, offs=offs)
+
+    assert self_check.grouped_kernel_problem(torch.device("cpu")) is None
+    monkeypatch.setattr(self_check, "grouped_mm", faulty)
+    assert "off by" in self_check.grouped_kernel_problem(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("backend", mostly_slow(["ddp", "fsdp", "zero2"], "fsdp"))

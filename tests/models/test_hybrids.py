@@ -1,15 +1,21 @@
-"""Packed rows for models with recurrent layers."""
+"""Packed rows for models with recurrent layers. tests/emulated/test_delta_rule.py runs the real kernels."""
+
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from tests import tiny
 from tests.models.test_fast_path import FAST, gradients, own_logprobs, rows, score
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
+from trainloop import UsageError
 from trainloop.data.example import Tokens
 from trainloop.models.fast import recurrent
-from trainloop.models.fast.self_check import choose_fast_path
+from trainloop.models.fast.recurrent_packages import refuse_faulty_fla
+from trainloop.models.fast.self_check import choose_fast_path, recurrent_problems
+from trainloop.models.miniature import randomise
 
 PACKING = frozenset({"packing", "chunked_head"})
 
@@ -27,34 +33,39 @@ def test_a_pack_gives_each_row_what_it_gets_alone(family, shared):
 
 
 def test_the_check_notices_a_state_that_leaks(monkeypatch):
-    monkeypatch.setattr(recurrent, "row_by_row", lambda forward, pack, lengths: forward(pack))
+    monkeypatch.setattr(recurrent, "row_by_row", lambda forward, pack, whole: forward(pack))
     assert choose_fast_path(tiny.model("qwen3_5_text"), 64, PACKING).fast_path.layout == "padded"
 
 
-@pytest.mark.parametrize("convolution_leaks", [False, True])
-def test_kernels_get_the_rows_boundaries_and_are_left_out_if_they_ignore_them(monkeypatch, convolution_leaks):
-    """The real ones need a GPU. These take the same arguments."""
-    convolve, scan, packs = modeling_qwen3_5.causal_conv1d_fn, modeling_qwen3_5.torch_chunk_gated_delta_rule, []
+@pytest.mark.parametrize(
+    ("family", "fla", "triton", "capability", "message"),
+    [
+        ("qwen3_5_text", "0.6.0", "3.7.0", (9, 0), "wrong gradients"),
+        ("qwen3_5_text", "0.5.1", "3.7.1", (8, 9), "0.6 or later"),
+        ("qwen3_5_text", "0.10.0", "3.7.1", (9, 0), None),
+        ("qwen3_5_text", "0.6.0", "3.6.0", (8, 9), None),
+        ("falcon_h1", "0.5.1", "3.6.0", (9, 0), None),
+    ],
+)
+def test_faulty_versions_are_refused_where_they_would_run(monkeypatch, family, fla, triton, capability, message):
+    model = tiny.model(family)
+    monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(__version__=fla))
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    with pytest.raises(UsageError, match=message) if message else nullcontext():
+        refuse_faulty_fla(model, torch.device("cuda"))
 
-    def convolution(x, *arguments, seq_idx=None, activation=None, **_):
-        lengths = x.shape[2] if seq_idx is None or convolution_leaks else seq_idx[0].bincount().tolist()
-        return torch.cat([convolve(row, *arguments, activation=activation) for row in x.split(lengths, 2)], 2)
 
-    def delta_rule(query, key, value, g, beta, cu_seqlens=None, **_):
-        lengths = [query.shape[1]] if cu_seqlens is None else cu_seqlens.diff().tolist()
-        packs.append(len(lengths))
-        by_row = zip(*(tensor.split(lengths, 1) for tensor in (query, key, value, g, beta)), strict=True)
-        return torch.cat([scan(*row, use_qk_l2norm_in_kernel=True)[0] for row in by_row], 1), None
-
-    monkeypatch.setattr(modeling_qwen3_5, "causal_conv1d_fn", convolution)
-    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", delta_rule)
+def test_layers_that_cannot_run_on_a_cpu_get_no_unchecked_pack(monkeypatch):
     model = tiny.model("qwen3_5_text")
-    fast_path = choose_fast_path(model, 64, PACKING | {"recurrent_kernels"}).fast_path
-    assert fast_path == (FAST if convolution_leaks else FAST.adding("recurrent_kernels"))
-    packs.clear()
-    with torch.autocast("cpu", torch.bfloat16):
-        score(model, fast_path, rows(30, 2, 9))
-    assert packs == ([1, 1, 1] if convolution_leaks else [3])
+    monkeypatch.setattr(type(recurrent.recurrent_layers(model)[0]), "forward", None)
+    assert list(recurrent_problems(model, torch.device("cpu"), torch.bfloat16, packed=True)) == ["recurrent_kernels"]
+
+
+def test_rounding_to_bf16_passes_the_check_at_a_real_head_width():
+    model = tiny.model("qwen3_5_text", linear_key_head_dim=128, linear_value_head_dim=128)
+    randomise(model)
+    assert recurrent_problems(model, torch.device("cpu"), torch.bfloat16, packed=False) == {}
 
 
 @pytest.mark.parametrize("backend", mostly_slow(MAIN_BACKENDS, "fsdp"))

@@ -18,8 +18,10 @@ from trainloop.models.causality import refuse_if_it_sees_ahead
 from trainloop.models.device_setup import DeviceSetup, device_name
 from trainloop.models.fast.compile_check import with_compiling
 from trainloop.models.fast.grouped_product import has_grouped_kernel
+from trainloop.models.fast.kernel_choice import choose_kernels
 from trainloop.models.fast.path import FastPath
-from trainloop.models.fast.recurrent import missing_kernels, recurrent_layers
+from trainloop.models.fast.recurrent import recurrent_layers
+from trainloop.models.fast.recurrent_packages import missing_kernels
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.self_check import Verdict, choose_fast_path, probe_lengths, problem_with
 from trainloop.models.fast.techniques import TECHNIQUES, RunFacts
@@ -46,6 +48,11 @@ class PathChooser:
         """For a GPU that is only planned, the check runs on the CPU."""
         setup, source = self.setup, self.blueprint.source
         techniques, balancing_weight = self._techniques(), self.config.model.router_aux_loss_coef
+        with _checking():
+            failed, warnings = choose_kernels(self.blueprint, setup, techniques)
+        techniques -= failed
+        if "grouped_kernel" in failed:
+            techniques |= self.config.hardware.techniques & {"masked_lora"}
         device, assumed = setup.device, frozenset[str]()
         if setup.is_planned:
             device, assumed = torch.device("cpu"), techniques & {"varlen", "recurrent_kernels"}
@@ -62,6 +69,7 @@ class PathChooser:
         question = ["self-check", device_name(device), sorted(techniques - assumed), lengths, balancing_weight]
         with _checking():
             verdict = Verdict.from_json(self.blueprint.remembered(question, check))
+        verdict.warnings = warnings + verdict.warnings
         if setup.sequence_group:
             self._refuse_if_rows_cannot_be_split(verdict.fast_path)
         if self.blueprint.packs_experts and "expert_lora" in techniques - verdict.fast_path.extras:

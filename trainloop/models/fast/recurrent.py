@@ -4,8 +4,8 @@ A recurrent layer cannot share a prefix, so it gets each row whole.
 """
 
 from collections.abc import Callable
-from functools import partial
-from importlib.util import find_spec
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,27 @@ Forward = Callable[..., Tensor]
 _OF_ATTENTION = ("row_bounds", "keep_keys", "sequence_group")
 
 
+@dataclass
+class WholeRows:
+    """A pack's rows, each with its own copy of a prefix that it shares."""
+
+    lengths: list[int]
+    device: torch.device
+    gather: Tensor | None = None  # their tokens' places in the pack, if some share a prefix
+    scatter: Tensor | None = None  # each place's first copy
+
+    @cached_property
+    def boundaries(self) -> dict[str, Tensor]:
+        """The delta rule's kernel takes the rows' boundaries. The convolution's and Mamba's take each token's row."""
+        cu_seqlens = np.cumsum([0, *self.lengths], dtype=np.int32)
+        row_numbers = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)
+        return {
+            "cu_seq_lens_q": to_device(cu_seqlens, self.device),
+            "cu_seqlens_cpu": torch.from_numpy(cu_seqlens),  # or flash-linear-attention would wait to read them
+            "seq_idx": to_device(row_numbers[None], self.device),
+        }
+
+
 def recurrent_layers(model: Any) -> list[nn.Module]:
     """They are known by the convolution along the sequence that each begins with."""
 
@@ -29,18 +50,6 @@ def recurrent_layers(model: Any) -> list[nn.Module]:
 
     modules = [module for block in text_layers(model) for module in block.modules()]
     return [each for each in modules if not hasattr(each, "base_layer") and any(map(is_depthwise, each.children()))]
-
-
-def missing_kernels(model: Any) -> list[str]:
-    """The packages that its recurrent layers would use on a GPU, less those that are installed."""
-    needed = {}
-    for layer in recurrent_layers(model):
-        needed["causal_conv1d"] = "causal-conv1d"
-        if hasattr(layer, "D"):  # Mamba's skip connection
-            needed["mamba_ssm"] = "mamba-ssm"
-        elif hasattr(layer, "A_log"):
-            needed["fla"] = "flash-linear-attention"
-    return [package for module, package in needed.items() if find_spec(module) is None]
 
 
 def call_output_projections(model: Any) -> None:
@@ -80,36 +89,34 @@ def _packed_forward(
     if layout is None:  # the model's own forward
         return self.replaces.forward(self, hidden_states, *args, **options)
 
-    lengths, gather, scatter = _whole_rows(layout, hidden_states.device)
-    rows = hidden_states if gather is None else hidden_states.index_select(1, gather)
+    whole = _whole_rows(layout, hidden_states.device)
+    rows = hidden_states if whole.gather is None else hidden_states.index_select(1, whole.gather)
     if "recurrent_kernels" in extras and _is_in_16_bits(rows):
-        outputs = in_one_kernel(forward, rows, lengths)
+        outputs = in_one_kernel(forward, rows, whole)
     else:
-        outputs = row_by_row(forward, rows, lengths)
-    return outputs if scatter is None else outputs.index_select(1, scatter)
+        outputs = row_by_row(forward, rows, whole)
+    return outputs if whole.scatter is None else outputs.index_select(1, whole.scatter)
 
 
-def row_by_row(forward: Forward, rows: Tensor, lengths: list[int]) -> Tensor:
-    return torch.cat([forward(row) for row in rows.split(lengths, dim=1)], dim=1)
+def row_by_row(forward: Forward, rows: Tensor, whole: WholeRows) -> Tensor:
+    return torch.cat([forward(row) for row in rows.split(whole.lengths, dim=1)], dim=1)
 
 
-def in_one_kernel(forward: Forward, rows: Tensor, lengths: list[int]) -> Tensor:
-    """The delta rule's kernel takes the rows' boundaries. The convolution's and Mamba's take each token's row."""
-    boundaries = to_device(np.cumsum([0, *lengths], dtype=np.int32), rows.device)
-    row_numbers = to_device(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)[None], rows.device)
-    return forward(rows, cu_seq_lens_q=boundaries, seq_idx=row_numbers)
+def in_one_kernel(forward: Forward, rows: Tensor, whole: WholeRows) -> Tensor:
+    return forward(rows, **whole.boundaries)
 
 
 def _is_in_16_bits(rows: Tensor) -> bool:
     return rows.dtype != torch.float32 or torch.is_autocast_enabled(rows.device.type)
 
 
-def _whole_rows(layout: Layout, device: torch.device) -> tuple[list[int], Tensor | None, Tensor | None]:
-    """Their lengths and, if some share a prefix, their tokens' places in the pack and each place's first copy."""
+@lru_cache(maxsize=2)
+def _whole_rows(layout: Layout, device: torch.device) -> WholeRows:
+    """Once for all layers: flash-linear-attention keeps what it derives from the boundaries by their identity."""
     prefixes = {segment for context in layout.contexts for segment in context[:-1]}
     if not prefixes:
-        return layout.lengths, None, None
+        return WholeRows(layout.lengths, device)
     rows = [places for segment, places in enumerate(layout.key_places()) if segment not in prefixes]
     gather = np.concatenate(rows)
     _, scatter = np.unique(gather, return_index=True)
-    return list(map(len, rows)), to_device(gather, device), to_device(scatter, device)
+    return WholeRows(list(map(len, rows)), device, to_device(gather, device), to_device(scatter, device))

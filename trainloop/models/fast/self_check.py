@@ -11,29 +11,33 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from torch.nn.functional import grouped_mm
 
 from trainloop.data.example import Tokens
 from trainloop.data.prefixes import MIN_SHARED_TOKENS
 from trainloop.errors import TrainingError, UsageError, abridge, describe
-from trainloop.models.fast.attention import SHORT_ROW, attend_in_one_kernel, attend_row_by_row
+from trainloop.models.fast.attention import SHORT_ROW, WIDEST_FLASH_HEAD, attend_in_one_kernel, attend_row_by_row
 from trainloop.models.fast.batch import Layout, RowBounds
 from trainloop.models.fast.head import pick_logprobs
 from trainloop.models.fast.path import FastPath
-from trainloop.models.fast.recurrent import in_one_kernel, recurrent_layers, row_by_row
+from trainloop.models.fast.recurrent import WholeRows, in_one_kernel, recurrent_layers, row_by_row
+from trainloop.models.fast.recurrent_packages import allow_kernels
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.swapping import restore_classes
 from trainloop.models.fast.techniques import possible_extras
+from trainloop.models.miniature import text_layers
 
 logger = logging.getLogger(__name__)
 
 LOGPROB_TOLERANCE = 1e-4  # for any one label, relative to 1 + its size
 GRADIENT_TOLERANCE = 1e-3  # for any one tensor, relative to its norm
-VARLEN_TOLERANCE = 0.04  # rounding to bf16 gives under 0.01, and a mask that is one token off more than 0.15
+KERNEL_TOLERANCE = 0.04  # rounding to bf16 gives under 0.01, and a mask that is one token off more than 0.15
 # Lengths at which a model starts to behave differently.
 THRESHOLDS = (
     "sliding_window",
@@ -114,12 +118,6 @@ def fastest_exact(
 ) -> Verdict:
     """The fastest path within `techniques` on which `run` gives the model's own results and gradients."""
     warnings = _unused_adapters(reference)
-    if "varlen" in techniques and (fault := varlen_problem(model.device)):
-        warnings.append(f"Self-check: the variable-length attention kernel is left out, as {fault}.")
-        techniques -= {"varlen"}
-    if "recurrent_kernels" in techniques and (fault := recurrent_kernels_problem(model)):
-        warnings.append(f"Self-check: the recurrent layers' variable-length kernel is left out, as {fault}.")
-        techniques -= {"recurrent_kernels"}
 
     @cache
     def problem(fast_path: FastPath) -> str | None:
@@ -179,45 +177,110 @@ def through(scorer: Scorer, rows: list[Tokens]) -> Outcome:
     return outcome
 
 
-def varlen_problem(device: torch.device) -> str | None:
-    """That kernel has no fp32 form, so it is checked alone, where bf16's rounding cannot add up over layers."""
+def head_widths(model: Any) -> list[int]:
+    """Of the attention layers that the variable-length kernel can run. A miniature's may be narrower."""
+    config, recurrent = model.config.get_text_config(), recurrent_layers(model)
+    modules = [module for layer in text_layers(model) for module in layer.modules() if module not in recurrent]
+    names = ("head_dim", "qk_head_dim", "head_size", "attention_head_size")
+    widths = {width for module in modules for name in names if type(width := getattr(module, name, None)) is int}
+    if not widths and getattr(config, "num_attention_heads", None):
+        widths = {config.hidden_size // config.num_attention_heads}
+    return sorted(width for width in widths if width % 8 == 0 and width <= WIDEST_FLASH_HEAD)
+
+
+def varlen_problem(widths: list[int], device: torch.device, dtype: torch.dtype) -> str | None:
+    """That kernel has no fp32 form, so it is checked alone, where rounding cannot add up over layers.
+
+    It is compiled apart for each width of a head and each type.
+    """
     layout = Layout(lengths=[19, 5, 2, 30], contexts=[[0], [0, 1], [0, 2], [3]])
     generator = torch.Generator().manual_seed(0)
-    tensors = [torch.randn(1, heads, 56, 64, generator=generator).to(device, torch.bfloat16) for heads in (4, 2, 2, 4)]
-    *inputs, upstream = tensors
 
-    def with_gradients(attend: Callable[..., Tensor], dtype: torch.dtype, options: dict[str, Any]) -> list[Tensor]:
+    def with_gradients(
+        attend: Callable[..., Tensor], tensors: list[Tensor], dtype: torch.dtype, options: dict[str, Any]
+    ) -> list[Tensor]:
+        *inputs, upstream = tensors
         leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
         attended = attend(*leaves, options=options)
         return [attended.detach(), *torch.autograd.grad(attended, leaves, upstream.transpose(1, 2).to(dtype))]
 
     in_one_kernel = partial(attend_in_one_kernel, bounds=send_to_device(RowBounds.of(layout), device))
     row_by_row = partial(attend_row_by_row, nn.Identity(), layout=layout, blocked=False)
-    for options in ({"scaling": 0.2}, {"sliding_window": 4}):
-        expected = with_gradients(row_by_row, torch.float32, options)
-        if fault := _problem_in_16_bits(partial(with_gradients, in_one_kernel, torch.bfloat16, options), expected):
-            return fault
+    for width in widths:
+        tensors = [torch.randn(1, heads, 56, width, generator=generator).to(device, dtype) for heads in (4, 2, 2, 4)]
+        for options in ({"scaling": 1.6 * width**-0.5}, {"sliding_window": 4}):  # not the default scale
+            expected = with_gradients(row_by_row, tensors, torch.float32, options)
+            if fault := _problem_in_16_bits(partial(with_gradients, in_one_kernel, tensors, dtype, options), expected):
+                return f"{fault} for heads of width {width}"
     return None
 
 
-def recurrent_kernels_problem(model: Any) -> str | None:
-    """They too run only in 16 bits. Most of these rows are so short that a leak from one to the next outweighs that."""
-    lengths, width = [70, 1, 3, 2, 5, 1, 2, 19], model.get_input_embeddings().weight.shape[1]
+def grouped_kernel_problem(device: torch.device) -> str | None:
+    """It runs only in bf16. An expert without tokens must get a gradient of zero, and not what its memory held."""
+    lengths = [0, 900, 0, 1, 67, 0]
+    ends = torch.tensor(lengths).cumsum(0).to(device, torch.int32)
     generator = torch.Generator().manual_seed(0)
-    rows, upstream = torch.randn(2, 1, sum(lengths), width, generator=generator).to(model.device)
 
-    def with_gradient(run: Callable[..., Tensor], layer: nn.Module) -> list[Tensor]:
-        leaf = rows.clone().requires_grad_()
-        with torch.autocast(model.device.type, torch.bfloat16):
-            output = run(layer, leaf, lengths).float()
-        return [output.detach(), *torch.autograd.grad(output, leaf, upstream)]
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, torch.bfloat16)
 
-    for layer in {type(layer): copy.deepcopy(layer) for layer in recurrent_layers(model)}.values():
-        expected = with_gradient(row_by_row, layer.eval())
-        for is_training in (False, True):  # Mamba has other kernels for training
-            if fault := _problem_in_16_bits(partial(with_gradient, in_one_kernel, layer.train(is_training)), expected):
+    def one_by_one(rows: Tensor, stack: Tensor) -> Tensor:
+        return torch.cat([part.float() @ each.float() for part, each in zip(rows.split(lengths), stack, strict=True)])
+
+    def with_gradients(multiply: Callable[..., Tensor], rows: Tensor, stack: Tensor, upstream: Tensor) -> list[Tensor]:
+        leaves = [rows.detach().requires_grad_(), stack.detach().requires_grad_()]
+        result = multiply(*leaves)
+        torch.full_like(stack, torch.nan)  # freed at once, for the allocator to hand to the stack's gradient
+        return [result.detach(), *torch.autograd.grad(result, leaves, upstream.to(result.dtype))]
+
+    for inputs, outputs in ((256, 384), (256, 8), (8, 384)):  # an expert's matrix, and an adapter's factors
+        rows, upstream = random(sum(lengths), inputs), random(sum(lengths), outputs)
+        for stack in (random(len(lengths), inputs, outputs), random(len(lengths), outputs, inputs).mT):
+            expected = with_gradients(one_by_one, rows, stack, upstream)
+            in_one_kernel = partial(with_gradients, partial(grouped_mm, offs=ends), rows, stack, upstream)
+            if fault := _problem_in_16_bits(in_one_kernel, expected):
                 return fault
     return None
+
+
+def recurrent_problems(model: Any, device: torch.device, dtype: torch.dtype, packed: bool) -> dict[str, str]:
+    """Holds the packages' kernels against plain PyTorch in fp32 on the CPU, where the miniature `model` is.
+
+    The fault is "recurrent_packages" if a row alone is wrong, and "recurrent_kernels" if only a pack is.
+    Most of these rows are so short that a leak from one to the next outweighs rounding.
+    """
+    lengths, width = [70, 1, 3, 2, 5, 1, 2, 19], model.get_input_embeddings().weight.shape[1]
+    generator = torch.Generator().manual_seed(0)
+    rows, upstream = torch.randn(2, 1, sum(lengths), width, generator=generator)
+
+    def with_gradient(
+        run: Callable[..., Tensor], layer: nn.Module, device: torch.device, dtype: torch.dtype
+    ) -> list[Tensor]:
+        leaf = rows.to(device, copy=True).requires_grad_()
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            output = run(layer, leaf, WholeRows(lengths, device)).float()
+        return [output.detach().cpu(), torch.autograd.grad(output, leaf, upstream.to(device))[0].cpu()]
+
+    runs = {"recurrent_packages": row_by_row}
+    if packed:
+        runs["recurrent_kernels"] = in_one_kernel
+    problems: dict[str, str] = {}
+    for layer in {type(layer): copy.deepcopy(layer) for layer in recurrent_layers(model)}.values():
+        allow_kernels(model, False)
+        try:
+            expected = with_gradient(row_by_row, layer.eval(), torch.device("cpu"), torch.float32)
+        except Exception as error:  # a model's remote code may have no plain form
+            problems["recurrent_kernels"] = f"nothing on a CPU can check it: {describe(error).splitlines()[0]}"
+            continue
+        finally:
+            allow_kernels(model, True)
+        layer.to(device)
+        for (name, run), is_training in product(runs.items(), (False, True)):  # Mamba has other kernels for training
+            on_device = partial(with_gradient, run, layer.train(is_training), device, dtype)
+            if fault := _problem_in_16_bits(on_device, expected):
+                problems[name] = fault
+                break
+    return problems
 
 
 def _problem_in_16_bits(run: Callable[[], list[Tensor]], expected: list[Tensor]) -> str | None:
@@ -228,8 +291,8 @@ def _problem_in_16_bits(run: Callable[[], list[Tensor]], expected: list[Tensor])
     except Exception as error:
         return f"it fails with {describe(error).splitlines()[0]}"
     for ours, theirs in zip(found, expected, strict=True):
-        gap = float((ours - theirs).norm() / theirs.norm())
-        if not gap <= VARLEN_TOLERANCE:
+        gap = float((ours.float() - theirs.float()).norm() / theirs.float().norm())
+        if not gap <= KERNEL_TOLERANCE:
             return f"it is off by {gap:.1%}"
     return None
 
