@@ -23,7 +23,7 @@ demo: $(READY)
 
 $(GPU_LIBRARIES): $(READY)
 	rm -rf $@
-	$(BIN)/pip install --quiet --no-deps -c constraints.txt --target $@ torchao 'triton==3.7.1; sys_platform == "linux"'
+	$(BIN)/pip install --quiet --no-deps -c constraints.txt --target $@ torchao fla-core 'triton==3.7.1; sys_platform == "linux"'
 
 test: $(GPU_LIBRARIES)
 	$(EMULATED) -m "not slow"
