@@ -144,7 +144,10 @@ class GroupedPreference(CausalTask):
         sums |= {"best_nll": best_nll.sum(), "best_labels": best_labels.sum(), "sequence_losses": sequence_losses}
 
         sizes = torch.tensor(batch["sizes"], device=lengths.device)
-        shares = [(of_groups / sizes).repeat_interleave(sizes) for of_groups in (accuracies, is_mixed)]
+        shares = [
+            (of_groups / sizes).repeat_interleave(sizes, output_size=len(lengths))  # or it would read the device
+            for of_groups in (accuracies, is_mixed)
+        ]
         sums |= sequence_ratio("pair_accuracy", *shares) | sequence_ratio("best_nll", best_nll, best_labels)
         if "kl" in terms:
             sums |= sequence_ratio("kl", scores.per_sequence(terms["kl"]), lengths)
