@@ -108,8 +108,12 @@ class LanguageModel(PretrainedModel):
 
     def _choose_path(self, setup: DeviceSetup, data: Data | None) -> None:
         self._chooser = self._path_chooser(setup, data)
-        generates = bool(self.sampled_tokens or self.config.settings()["metrics"])
-        self.fast_path = self._chooser.path_to_train_on(partial(self.row_shape, data), generates)
+        answers_per_prompt = 0
+        if self.sampled_tokens:
+            answers_per_prompt = 2  # which compiles as any larger number does
+        elif self.config.settings()["metrics"]:
+            answers_per_prompt = 1
+        self.fast_path = self._chooser.path_to_train_on(partial(self.row_shape, data), answers_per_prompt)
         if setup.sequence_group:
             self._chooser.check_across_ranks(self.fast_path)
 

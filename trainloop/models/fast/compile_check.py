@@ -52,9 +52,10 @@ def with_compiling(
     config: Config,
     setup: DeviceSetup,
     rows: RowShape,
-    wanted: frozenset[str],
+    may_capture: bool,
+    answers_per_prompt: int,
 ) -> FastPath:
-    """`fast_path` with as much of the `wanted` as gives its results. Nothing is remembered: it must compile anyway."""
+    """`fast_path` with as much of the two as gives its results. Nothing is remembered: it must compile anyway."""
     if reason := _why_not_compile(fast_path, blueprint, config, setup):
         logger.info("%s is not compiled, as %s.", blueprint.source.name, reason)
         return fast_path
@@ -70,15 +71,16 @@ def with_compiling(
             packs = _two_packs(model, setup, rows.longest_sequence)
         training = _Trial(partial(_train, packs), model, uncompiled, setup)
         fast_path = training.checked(uncompiled.adding("compile"))
-        if "cuda_graph" in wanted:
+        if may_capture:
             trying = "CUDA graphs"
             fast_path = training.checked(fast_path.adding("cuda_graph"))
     except Exception as error:  # the compiler has many ways to fail, and the run needs none of it
         logger.warning("Self-check: going on without %s. %s", trying, describe(error).splitlines()[0])
 
-    if "compile" in fast_path.extras and "compiled_decoding" in wanted:
+    if "compile" in fast_path.extras and answers_per_prompt:
         try:
-            fast_path = _Trial(_decode, model, uncompiled, setup).checked(fast_path.adding("compiled_decoding"))
+            decoding = _Trial(partial(_decode, answers_per_prompt), model, uncompiled, setup)
+            fast_path = decoding.checked(fast_path.adding("compiled_decoding"))
         except Exception as error:
             logger.warning("Self-check: going on without compiled decoding. %s", describe(error).splitlines()[0])
     return fast_path
@@ -182,7 +184,7 @@ def _one_pass(backbone: Backbone, rows: list[Tokens], setup: DeviceSetup) -> Ten
     return hidden.detach()
 
 
-def _decode(model: Any, fast_path: FastPath, setup: DeviceSetup, graphs: Graphs) -> Results:
+def _decode(answers_per_prompt: int, model: Any, fast_path: FastPath, setup: DeviceSetup, graphs: Graphs) -> Results:
     """The second batch has other prompts, and replays the graphs of the first. In each, most answers end early."""
     scorer = Scorer(model.eval(), fast_path, graphs=graphs)
     scorer.backbone.compiler = Compiler(falls_back=False)
@@ -191,7 +193,7 @@ def _decode(model: Any, fast_path: FastPath, setup: DeviceSetup, graphs: Graphs)
         requests = [Request(list(range(length, 2 * length)), limit=6, key=(length,)) for length in lengths]
         requests[batch] = replace(requests[batch], limit=12)
         with setup.autocast():
-            answers = loop(requests, 2, _fixed_tokens)
+            answers = loop(requests, answers_per_prompt, _fixed_tokens)
         found = [number for group in answers for answer in group for number in answer.logprobs]
         results[f"decoded batch {batch}"] = torch.tensor(found)
     return results

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +64,7 @@ class Pool:
                 replays.append(partial(self._replay, len(self._graphs)))
                 self._graphs.append(torch.cuda.CUDAGraph())
                 # Other threads, such as NCCL's, go on using CUDA meanwhile.
-                with torch.cuda.graph(self._graphs[-1], self.memory.id, self.stream, "thread_local"):
+                with torch.cuda.graph(self._graphs[-1], cast(Any, self.memory.id), self.stream, "thread_local"):
                     work()
         return replays
 

@@ -33,7 +33,7 @@ def _forward_with_our_function(kind: Any) -> Any:
     forward = inspect.unwrap(kind.forward)
     if not isinstance(forward, FunctionType) or FUNCTION not in forward.__code__.co_names:
         return None
-    own_function = forward.__globals__.get(FUNCTION)
+    own_function: Any = forward.__globals__.get(FUNCTION)
     if not _rotates_halves(own_function):
         return None
     names = forward.__globals__ | {FUNCTION: partial(_rotate_both, own_function)}
