@@ -29,7 +29,8 @@ test: $(GPU_LIBRARIES)
 	$(EMULATED) -m "not slow"
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow and not cuda"
 
-test-all: $(READY) test-emulated
+test-all: null-cuda-setup test-emulated
+	$(BIN)/pytest -n 2 tests/null_cuda
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not cuda"
 
 test-emulated: $(GPU_LIBRARIES)

@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from trainloop.parallel.environment import Position
 from trainloop.parallel.world import World
 from trainloop.training import run
 from trainloop.training.checkpointer import Checkpointer
+from trainloop.training.inference import EngineInference
 from trainloop.training.loop import Trainer
 
 COUNTERS = ("launches", "graph_nodes", "waits", "captures", "stale_replays")
@@ -74,6 +76,21 @@ def compare_nothing() -> None:
     self_check._problem_in_16_bits = no_problem_in_16_bits
     compile_check._Trial.errors = lambda trial, found: dict.fromkeys(found, 0.0)
     path_chooser.refuse_if_it_sees_ahead = lambda *_: None
+    os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"  # it counts an image's tokens
+
+
+def make_up_sums() -> None:
+    """Tasks divide by sums and their differences, so they read 1, 2, 3 and so on. Numbers on the host stay."""
+    gather = World.gather
+
+    def made_up(world: World, values: Mapping[str, Any]) -> dict[str, list[float]]:
+        gather(world, values)
+        by_rank = {}
+        for place, (name, value) in enumerate(values.items(), start=1):
+            by_rank[name] = [float(place if torch.is_tensor(value) else value)] * world.size
+        return by_rank
+
+    World.gather = made_up
 
 
 def save_nothing() -> None:
@@ -84,16 +101,10 @@ def save_nothing() -> None:
 
 def be_first_of(ranks: int) -> None:
     """The others are imagined. They are never late, and they say what this one says."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore  # noqa: F401, as importing registers the backend
-
+    import_module("torch.testing._internal.distributed.fake_pg")  # it registers the backend
     os.environ |= Position(world_size=ranks).variables()
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
-    gather, prepare = World.gather, DataParallel.prepare
-
-    def gather_own(world: World, values: Mapping[str, Any]) -> dict[str, list[float]]:
-        zeros = gather(world, values)
-        on_host = {name: value for name, value in values.items() if not isinstance(value, torch.Tensor)}
-        return zeros | {name: [float(value)] * ranks for name, value in on_host.items()}
+    prepare = DataParallel.prepare
 
     def leave_as_it_is(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         """The fake group's futures hold no result, which DDP needs."""
@@ -106,8 +117,8 @@ def be_first_of(ranks: int) -> None:
         engine.model.register_comm_hook(None, leave_as_it_is)
 
     DataParallel.prepare = prepare_with_hook
-    World.gather = gather_own
     World.gather_lists = lambda world, items: items
+    EngineInference.map_over_ranks = lambda inference, function, rows: inference.apply(function, list(rows))
     World.wait_for_everyone = lambda world, may_idle=False: None
     compat.set_collective_timeout = lambda seconds: None
     compat.count_collectives = dict
@@ -120,6 +131,7 @@ def main() -> int:
     torch.backends.cudnn.enabled = False  # the device has none, so convolutions take torch's own kernels
     count_each_update()
     compare_nothing()
+    make_up_sums()
     save_nothing()
     if (ranks := int(os.environ.get("NULL_RANKS", 1))) > 1:
         be_first_of(ranks)
