@@ -71,6 +71,12 @@ def sweep_flags(runs, *more):
     return ["sweep", *runs.flags("sweep"), "--vary", "lr=1e-5,0.02,0.02001,1e30", *more]
 
 
+@pytest.mark.slow
+def test_a_trial_whose_weights_are_no_longer_finite_does_not_end_the_sweep(learnable, command):
+    command("sweep", *learnable.flags("sweep"), "--vary", "lr=1e-5,0.02,1e38")
+    assert yaml.safe_load((learnable.folder / "sweep/best/config.yaml").read_text())["lr"] == 0.02
+
+
 def assert_found_the_plain_run(runs, result):
     statuses = [(trial["status"], trial["steps"]) for trial in result["trials"]]
     assert statuses[0] == ("stopped", 2) and statuses[3][0] == "diverged" and ("completed", 8) in statuses

@@ -156,10 +156,10 @@ class Checkpointer:
         except TrainingError as error:
             if self.engine.shards_state and not self.folder_is_shared:  # the others are inside a collective
                 raise
-            failure = str(error)
+            failure = error
         self.world.wait_for_everyone()
         if failures := list(filter(None, self.world.gather_lists([failure]))):
-            raise TrainingError(failures[0])
+            raise failures[0]
         return dict(self.world.gather_lists(list(files.items())))
 
     def _pieces(self) -> Iterator[Piece]:
