@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.profiler import profile
-from torch.utils.flop_counter import FlopCounterMode
 
 from tests import large, tiny
 from tests.runs import LORA, first_are_quick, mostly_slow
@@ -21,7 +20,6 @@ from trainloop.models.device_setup import DeviceSetup, Sharding
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.self_check import probe_rows
-from trainloop.models.memory.meter import Meter
 from trainloop.models.memory.phantom import Phantom
 from trainloop.models.miniature import shallow_config
 from trainloop.tasks.lm.task import LanguageModelling
@@ -91,18 +89,6 @@ def test_a_rehearsal_of_two_layers_finds_the_peak_of_eight_real_ones(model_folde
     one_pass()
     assert len(model.blueprint.layers_left_out) >= 5
     assert cost.peak_bytes == pytest.approx(real_peak(one_pass), rel=0.1)
-    if family == "gemma2":  # its attention is all plain products, which torch can count
-        with FlopCounterMode(display=False) as counter:
-            one_pass()
-        assert cost.flops == pytest.approx(counter.get_total_flops(), rel=0.02)
-
-
-def test_the_meter_counts_each_way_to_wait_for_the_device():
-    values = Phantom(torch.empty(6, device="meta"))
-    for wait in (values.nonzero, values.tolist, values.sum().item, lambda: values[values > 0], lambda: bool(values[0])):
-        with Meter() as meter:
-            wait()
-        assert meter.reading.host_syncs == 1
 
 
 def test_a_phantom_cannot_leak_into_real_work():
@@ -152,23 +138,6 @@ def test_the_check_needs_less_than_the_leanest_training(large_task, name):
     scorer = Scorer(model, FastPath("packed", True))
     needed += 2 * real_peak(lambda: scorer(scorer.collate([longest])).total.backward())
     assert needed < min(2e9, 0.5 * sum(parameter.numel() for parameter in blueprint.skeleton.parameters()))
-
-
-@pytest.mark.parametrize("mx", ["bf16", "fp16"])  # with the variable-length kernel, and without
-@pytest.mark.parametrize(
-    "name", mostly_slow(["llama-1b", "llama-8b", "llama-70b", "gemma3-27b", "qwen3-30b"], "llama-8b")
-)
-def test_no_micro_batch_waits_for_the_host_and_more_rows_launch_nothing_more(large_task, name, mx):
-    rehearsal = memory_model_of(large_task(name, lora=True), replace(H100, precision=mx), None).rehearsal
-    few, many = (rehearsal.cost(rows(*[1 + 8192 // count] * count), recompute=False) for count in (8, 64))
-    assert few.host_syncs == many.host_syncs == 0
-    assert many.launches <= few.launches
-
-
-def test_a_mixture_of_experts_launches_nothing_more_for_more_rows(model_folder):
-    rehearsal = memory_model_of(task_for(model_folder("qwen3_moe")), H100, None).rehearsal
-    few, many = (rehearsal.cost(rows(*[20] * count), recompute=False) for count in (2, 40))
-    assert (few.launches, few.host_syncs) == (many.launches, 0)
 
 
 @pytest.mark.slow
@@ -225,7 +194,7 @@ def test_a_model_that_cannot_be_rehearsed_still_trains(runs, command, monkeypatc
 @pytest.mark.parametrize("task", ["dpo", "link-prediction"])
 def test_other_tasks_have_a_plan_and_a_reference_model_counts_in_it(runs, command, task):
     plan = json.loads(command("check", "--json", *set_up(runs, task).flags()))["plan"]
-    assert plan["single"]["fits"] and plan["single"]["launches"] > 100
+    assert plan["single"]["fits"]
     if task == "dpo":
         settings = {"model_name": large.save_config(runs.folder / "1b", "llama-1b"), "task": task, "output_dir": "-"}
         model = DirectPreference(config_from_dict(settings | {"train_path": "-", "tokenizer": tiny.tokenizer()}))

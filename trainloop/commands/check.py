@@ -49,17 +49,19 @@ def main(argv: Sequence[str]) -> int:
     arguments = parser.parse(argv)
     plan_for, as_json = arguments.pop("plan_for", None), arguments.pop("json", False)
     given = config_from_dict(arguments, fallback={"output_dir": "runs/first"}, required=())
-    from trainloop.commands.show_plan import plan_table, plan_title, planned_hardware, recommended_command
+    from trainloop.commands.show_plan import method_of, plan_methods, plan_table, plan_title, planned_hardware
+    from trainloop.models.memory.model import device_kind
     from trainloop.models.memory.rehearsal import CannotRehearse
     from trainloop.monitor.progress import configure_logging
     from trainloop.parallel.devices import check_precision, fastest_precision
-    from trainloop.training.plan import plan_backends, recommend
+    from trainloop.tasks.find import build_task, fitted_to_rows
 
     configure_logging(is_main=True)
     setup = planned_hardware(given, plan_for)
     precision = "bf16" if setup.is_planned else fastest_precision(setup.device)
     launch = read_launch_settings(given.hardware)
-    config = resolve(given, replace(launch, world_size=setup.world_size, fastest_precision=precision))
+    surroundings = replace(launch, world_size=setup.world_size, fastest_precision=precision)
+    config = resolve(given, surroundings)
     setup.precision = config.hardware.mx
     if not setup.is_planned:
         check_precision(setup.precision, setup.device)
@@ -69,20 +71,37 @@ def main(argv: Sequence[str]) -> int:
     sections = (_data_sections(task, data, schedule) if data and schedule else {}) | _task_sections(
         task, data, schedule
     )
+
+    def build(settings: dict[str, Any]) -> tuple["Task", Config]:
+        other = config_from_dict(settings, required=())
+        config = resolve(other, surroundings)
+        other_task = build_task(config.build(config.settings(), config.explicit, task.config.objects))
+        return fitted_to_rows(other_task, data.train, data.tests, build_task) if data else other_task, other
+
     try:
-        plans = plan_backends(task, data, schedule, setup)
+        methods = plan_methods(task, given, build, data, schedule, setup)
     except CannotRehearse as reason:
-        plans, sections[plan_title(setup)] = {}, f"There is none, as the model's code needs real values: {reason}"
-    backend = recommend(plans, setup.world_size)
-    command = recommended_command(given, setup, backend) if backend else None
+        methods, sections[plan_title(setup)] = {}, f"There is none, as the model's code needs real values: {reason}"
+    method = method_of(task.config)
     if as_json:
-        hardware = {"device": setup.device.type, "num_devices": setup.world_size, "memory_gb": setup.memory / 1e9}
-        found = {"plan": {name: vars(plan) for name, plan in plans.items()}, "recommended": backend, "command": command}
-        print(json.dumps(hardware | {"mx": setup.precision} | found, indent=2))
+        asked = methods.get(method)
+        found = {
+            "device": setup.device.type,
+            "num_devices": setup.world_size,
+            "memory_gb": setup.memory / 1e9,
+            "context_gb": device_kind(setup).runtime_bytes / 1e9,
+            "mx": setup.precision,
+            "method": method,
+            "plan": {backend: vars(plan) for backend, plan in asked.plans.items()} if asked else {},
+            "recommended": asked.backend if asked and asked.command else None,
+            "command": asked.command if asked else None,
+            "methods": {name: each.to_json() for name, each in methods.items()},
+        }
+        print(json.dumps(found, indent=2))
         return 0
-    if plans:
+    if methods:
         sections |= _fast_path_section(task, setup, data)
-        sections[plan_title(setup)] = plan_table(plans, command, setup)
+        sections[plan_title(setup)] = plan_table(methods, method, setup)
     for title, text in sections.items():
         print(f"\n== {title}\n{text}")
     return 0

@@ -1,23 +1,112 @@
 """The part of `trainloop check` that says which hardware it plans for, and what it finds."""
 
 import json
+import logging
 import shlex
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from trainloop.config.config import Config
+from trainloop.config.flags import not_overruled
 from trainloop.config.setting import flag
+from trainloop.data.dataset import Data
+from trainloop.data.schedule import Schedule
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.memory.state import GPUS_PER_NODE
+from trainloop.models.pretrained import PretrainedModel
 from trainloop.models.sequence_group import SequenceGroup
 from trainloop.optim.choice import choose_optimizer
-from trainloop.training.plan import OWN_DS_CONFIG, Plan, backends
+from trainloop.tasks.base import Task
+from trainloop.training.plan import OWN_DS_CONFIG, Plan, backends, plan_backends, recommend, worth_choosing
 
 USUAL_GPU_GB = 80
 SOME_ROWS = "YOUR_ROWS"  # stands for --train-path, also in the recommended command
-GPUS_PER_NODE = 8
-HEADER = "       backend       peak  token budget  recomputed    TFLOP  launches  waits"
+# By falling need of memory, each with the setting that chooses it.
+METHODS: dict[str, dict[str, Any]] = {"full": {"lora": False}, "lora": {"lora": True}, "qlora": {"load_in_4bit": True}}
+NAMES = {"full": "full tuning", "lora": "LoRA", "qlora": "QLoRA"}
+HEADER = "method       backend          device       host  checkpoint  token budget  recomputed"
+
+
+@dataclass
+class MethodPlan:
+    name: str  # for people
+    plans: dict[str, Plan]  # by backend
+    backend: str  # the recommended one or, if none fits, the one that comes nearest
+    command: str | None  # if it fits
+
+    @classmethod
+    def of(cls, name: str, plans: dict[str, Plan], given: Config, setup: DeviceSetup) -> "MethodPlan":
+        if backend := recommend(plans, setup.world_size):
+            return cls(name, plans, backend, recommended_command(given, setup, backend))
+        nearest = min(worth_choosing(plans, setup.world_size), key=lambda backend: plans[backend].peak_gb)
+        return cls(name, plans, nearest, None)
+
+    @property
+    def best(self) -> Plan:
+        return self.plans[self.backend]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"backend": self.backend, **vars(self.best), "command": self.command}
+
+
+def method_of(config: Config) -> str:
+    if config.model.load_in_4bit:
+        return "qlora"
+    return "lora" if config.model.lora else "full"
+
+
+def plan_methods(
+    task: Task,
+    given: Config,
+    build: Callable[[dict[str, Any]], tuple[Task, Config]],
+    data: Data | None,
+    schedule: Schedule | None,
+    setup: DeviceSetup,
+) -> dict[str, MethodPlan]:
+    """The method that is asked for, and the others that the task and the settings allow.
+
+    `build` makes the task and its `given` anew from a user's settings.
+    """
+    plans = dict(plan_backends(task, data, schedule, setup))
+    if not plans:
+        return {}
+    asked, model = method_of(task.config), task.trained_model()
+    name = "--unfreeze" if task.config.model.unfreeze else NAMES[asked]
+    if isinstance(model, PretrainedModel) and model.frozen:  # the task trains something else
+        return {asked: MethodPlan.of("as asked", plans, given, setup)}
+    found = {asked: MethodPlan.of(name, plans, given, setup)}
+
+    for method in METHODS:
+        if method == asked or (method == "full" and given.model.init_adapter):  # that would start from other weights
+            continue
+        settings = not_overruled(given.explicit_settings(), by=METHODS[method])
+        settings |= {"ds_config": None, "fsdp": None, "load_in_4bit": None}
+        settings |= {} if method == "full" else METHODS[method]
+        logging.disable(logging.WARNING)  # they would be about a run that nobody has asked for
+        try:
+            with suppress(Exception):  # a user's task may refuse a method in any way
+                other, its_given = build(settings)
+                if method_of(other.config) == method:
+                    plans = _until_the_best(other, data, schedule, setup)
+                    found[method] = MethodPlan.of(NAMES[method], plans, its_given, setup)
+        finally:
+            logging.disable(logging.NOTSET)
+    return {method: found[method] for method in METHODS if method in found}
+
+
+def _until_the_best(task: Task, data: Data | None, schedule: Schedule | None, setup: DeviceSetup) -> dict[str, Plan]:
+    model: Any = task.trained_model()
+    model.blueprint.in_4bit = False  # it changes only the start-up check, which then needs no bitsandbytes
+    plans = {}
+    for backend, plan in plan_backends(task, data, schedule, setup):
+        plans[backend] = plan
+        if plan.fits and (setup.world_size == 1 or not any(plan.slowness)) and recommend(plans, setup.world_size):
+            break
+    return plans
 
 
 def planned_hardware(config: Config, plan_for: str | None) -> DeviceSetup:
@@ -69,21 +158,39 @@ def plan_title(setup: DeviceSetup) -> str:
     return f"Plan for {setup.world_size} x {device} with {setup.memory / 1e9:.3g} GB, --mx {setup.precision}"
 
 
-def plan_table(plans: dict[str, Plan], command: str | None, setup: DeviceSetup) -> str:
+def plan_table(methods: dict[str, MethodPlan], asked: str, setup: DeviceSetup) -> str:
+    """All backends for the method that is asked for, and the best one for each other."""
     lines = [HEADER]
-    for name, plan in plans.items():
-        verdict = "" if plan.fits else "  (does not fit)"
-        lines.append(
-            f"{name:>14} {plan.peak_gb:7.1f} GB {plan.token_budget:>13,} {plan.share_recomputed:>11.0%} "
-            f"{plan.tflop:>8,.1f} {plan.launches:>9,} {plan.host_syncs:>6,}{verdict}"
-        )
-    lines.append("The last three columns are for the heaviest micro-batch; a wait is one of the host for the device.")
+    for method, found in methods.items():
+        plans = worth_choosing(found.plans, setup.world_size) if method == asked else {found.backend: found.best}
+        for index, (backend, plan) in enumerate(plans.items()):
+            lines.append(
+                f"{'' if index else found.name:<12} {backend:<13} {_size(plan.peak_gb):>9} {_size(plan.host_gb):>10} "
+                f"{_size(plan.checkpoint_gb):>11} {plan.token_budget:>13,} {plan.share_recomputed:>11.0%}"
+                f"{'' if plan.fits else '  (does not fit)'}"
+            )
+    lines.append("Memory is the peak on each device, and on the host of each machine.")
     if setup.device.type == "cpu":
         lines.append("To plan for GPUs, add --plan-for gpu, with -nd and --memory-limit.")
-    if command:
-        lines.append(f"Recommended:\n  {command}")
-    else:
+    return "\n".join([*lines, *_advice(methods, methods[asked])])
+
+
+def _advice(methods: dict[str, MethodPlan], asked: MethodPlan) -> list[str]:
+    if asked.command and not asked.best.offloads:
+        return [f"Recommended, with {_size(asked.best.host_gb)} of host memory:\n  {asked.command}"]
+    lines = ["The run does not fit as asked."]
+    if asked.command:
+        cost = f"is slow and needs {_size(asked.best.host_gb)} of host memory"
+        lines = [f"As asked, the run fits only by offloading, which {cost}:\n  {asked.command}"]
+    if other := next((each for each in methods.values() if each.command and not each.best.offloads), None):
         lines.append(
-            "Nothing fits. Use more devices, --optimizer adamw_8bit, --lora or --load-in-4bit, or a lower --ctx-len."
+            f"With {other.name} instead, it fits on the device, with {_size(other.best.host_gb)} of host memory:\n"
+            f"  {other.command}"
         )
-    return "\n".join(lines)
+    elif not asked.command:
+        lines.append("Use more devices, --optimizer adamw_8bit, or a lower --ctx-len.")
+    return lines
+
+
+def _size(gb: float) -> str:
+    return f"{gb:.1f} GB" if gb >= 0.1 else f"{1000 * gb:.1f} MB"

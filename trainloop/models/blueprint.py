@@ -54,6 +54,11 @@ class Blueprint:
         self.trial_inputs = {"input_ids": torch.tensor([[1, 2, 3]])}  # what a miniature must be able to run
         self._answers: dict[str, Any] = {}
 
+    @property
+    def trained_skeleton(self) -> Any:
+        """With any adapter in it."""
+        return self.lora.skeleton if self.lora else self.skeleton
+
     @cached_property
     def shallow_config(self) -> Any:
         return shallow_config(self.skeleton)

@@ -194,17 +194,30 @@ class LanguageModel(PretrainedModel):
 
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
         self.plan_fast_path(setup, data)
-        fast_path = for_dry_run(self.fast_path)
-        balancing_weight = self.config.model.router_aux_loss_coef
 
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
-            group = setup.sequence_group and SequenceGroup(setup.sequence_group.size)
-            scorer = Scorer(model, fast_path, balancing_weight, setup.sharded, group)
-            scorer.device_type = setup.device.type
+            scorer = self.fake_scorer(model, setup)
             return lambda sequences: partial(_rehearsed_loss, scorer, scorer.collate(sequences))
 
+        route = f"{self._dry_run_path(setup)}, {self.config.model.router_aux_loss_coef}"
         lean_measures = self._path_chooser(setup, data).possible_lean_measures()
-        return Rehearsal(self.blueprint, setup, objective, f"{fast_path}, {balancing_weight}", lean_measures)
+        return Rehearsal(self.blueprint, setup, objective, route, lean_measures)
+
+    def load_fake(self, model: Any, setup: DeviceSetup) -> None:
+        self.model, self.score = model, self.fake_scorer(model, setup)
+
+    def fake_scorer(self, model: Any, setup: DeviceSetup) -> Scorer:
+        group = setup.sequence_group and SequenceGroup(setup.sequence_group.size)
+        balancing_weight = self.config.model.router_aux_loss_coef
+        scorer = Scorer(model, self._dry_run_path(setup), balancing_weight, setup.sharded, group)
+        scorer.device_type, scorer.temperature = setup.device.type, self.temperature
+        return scorer
+
+    def _dry_run_path(self, setup: DeviceSetup) -> FastPath:
+        """The dry run has a stand-in for the fused softmax. A GPU that is only planned is taken to have Triton."""
+        fast_path = for_dry_run(self.fast_path)
+        available = self.config.hardware.techniques if setup.is_planned else self.fast_path.extras
+        return fast_path.adding("fused_softmax") if "fused_softmax" in available else fast_path
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
         return split_for(self.fast_path, examples, budget, max_rows)

@@ -4,10 +4,11 @@ import datetime
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 import transformers
@@ -51,12 +52,22 @@ from trainloop.models.unfreeze import lora_table, parameter_table, unfreeze
 logger = logging.getLogger(__name__)
 
 
+@runtime_checkable
+class PlannedModule(Protocol):
+    """A further model among a task's submodules, such as a teacher, or a task with models outside its submodules."""
+
+    def planned_parameters(self, setup: DeviceSetup, data: Data | None) -> list[nn.Parameter]:
+        """Those that loading it will bring, on the meta device."""
+
+
 class PretrainedModel(nn.Module, TrainedModel):
     """Building one checks the settings against the model's shapes. Only `load` reads weights."""
 
     peft_task_type: str | None = None
     shares_prefixes = False  # whether rows that start alike are computed together
     trains_towers = False
+    merges_adapter = False  # into the base model, for its export
+    most_tokens = NEVER  # in a micro-batch, whatever fits and whatever the user allows
     embedding_fingerprint: str | None = None
     model: Any  # the transformers model, inside peft's wrapper if it has an adapter
 
@@ -146,7 +157,7 @@ class PretrainedModel(nn.Module, TrainedModel):
 
     @property
     def is_loaded(self) -> bool:
-        return hasattr(self, "model")
+        return hasattr(self, "fingerprint")
 
     @property
     def transformer(self) -> Any:
@@ -250,21 +261,35 @@ class PretrainedModel(nn.Module, TrainedModel):
             return RowShape(self.ctx_len, self.ctx_len)
         return RowShape.of(data.train, self.ctx_len, self.shares_prefixes, self.config.batch.batch_size_per_device)
 
-    def memory_model(self, setup: DeviceSetup, data: Data | None, beside: Iterable[nn.Parameter] = ()) -> MemoryModel:
-        """It needs no weights. `beside` are the parameters of other models on the device."""
-        skeleton = self.lora.skeleton if self.lora else self.blueprint.skeleton
+    def memory_model(
+        self, setup: DeviceSetup, data: Data | None, beside: Iterable[nn.Parameter] = (), owner: nn.Module | None = None
+    ) -> MemoryModel:
+        """It needs no weights. `beside` are the parameters of the other models among the submodules of `owner`."""
+        skeleton = self.blueprint.trained_skeleton
         in_4bit = self.config.model.load_in_4bit or stays_quantised(self.source.config)
         weights = Weights.of(
             skeleton, setup, in_4bit, self.lora is not None, self.source.config.dtype, self.blueprint.packs_experts
         )
+        if self.lora and self.merges_adapter:
+            weights = replace(weights, merged=self.lora.base_parameters)
+        if isinstance(owner, PlannedModule):  # no engine shards what is outside its submodules
+            outside = sum(parameter.nbytes for parameter in owner.planned_parameters(setup, data))
+            weights = replace(weights, unsharded_bytes=weights.unsharded_bytes + outside)
         return MemoryModel(weights.beside(beside), self.rehearsal(setup, data), self.row_shape(data), setup)
+
+    def budget_within(self, memory: MemoryModel) -> Budget:
+        budget = memory.budget(self.config.batch.token_budget, may_recompute=not self.config.hardware.no_grad_ckpt)
+        budget.tokens = min(budget.tokens, self.most_tokens)
+        budget.tokens_with_prefix = min(budget.tokens_with_prefix, self.most_tokens)
+        return budget
 
     def choose_budget(self, owner: nn.Module, setup: DeviceSetup, data: Data) -> Budget:
         """`owner` holds this model, loaded, and any others that take up memory beside it."""
         own = set(self.parameters())
-        memory = self.memory_model(setup, data, [parameter for parameter in owner.parameters() if parameter not in own])
+        beside = [parameter for parameter in owner.parameters() if parameter not in own]
+        memory = self.memory_model(setup, data, beside, owner)
         may_recompute = not self.config.hardware.no_grad_ckpt
-        budget = memory.budget(self.config.batch.token_budget, may_recompute)
+        budget = self.budget_within(memory)
         is_at_its_limit = budget.tokens_kept == 0 or budget.lean_above < NEVER
         if is_at_its_limit and (needed := memory.least_needed(budget, may_recompute)) > setup.memory:
             logger.warning(

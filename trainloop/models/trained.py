@@ -6,6 +6,7 @@ from typing import Any
 
 from trainloop.data.example import Example
 from trainloop.data.packing import pack
+from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
 
 
@@ -35,6 +36,10 @@ class TrainedModel:
     def save_memory_above(self, tokens: int) -> bool:
         """From now on, use tiles and offloading in micro-batches of more tokens. Returns whether that is new."""
         return False
+
+    def load_fake(self, model: Any, setup: DeviceSetup) -> None:
+        """Instead of loading, for a dry run. `model` is its first layers, with fake weights."""
+        self.model = model
 
     # What a task's methods of these names start from.
 

@@ -19,9 +19,11 @@ from trainloop.data.packing import MicroBatch
 from trainloop.data.schedule import Schedule
 from trainloop.grading.row_metrics import Answer, RowMetric, Table
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.dropout import disable_dropout
 from trainloop.models.memory.budget import Budget
 from trainloop.models.trained import TrainedModel
 from trainloop.parallel.world import World
+from trainloop.tasks.shared_settings import DropoutSettings
 
 Sums = dict[str, Tensor]
 BatchFunction = Callable[[list[Any]], Sequence[Any]]  # one result for each item of its batch
@@ -170,6 +172,12 @@ class Task(nn.Module, ABC):
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
         """Cut a rank's rows into micro-batches."""
         return self.trained_model().split(examples, budget, max_rows)
+
+    def load_fake(self, model: Any, setup: DeviceSetup) -> None:
+        """Instead of `load`, for a dry run of `forward`. `model` has fake weights, and stands for the trained one."""
+        self.trained_model().load_fake(model, setup)
+        if self.config.has(DropoutSettings) and self.config.own(DropoutSettings).disable_dropout:
+            disable_dropout(model, in_adapter_too=False)  # some tasks keep that one
 
     # Hooks, for a loss that is no plain sum over stored rows.
 

@@ -83,6 +83,11 @@ class CausalTask(Task):
             disable_dropout(self)
         return model.choose_budget(self, placement, data)
 
+    def load_fake(self, model: Any, setup: DeviceSetup) -> None:
+        super().load_fake(model, setup)
+        for reference in references_of(self):
+            reference.load_fake(setup)
+
     def collate(self, examples: Sequence[Example]) -> Any:
         return self.collate_tokens(examples)
 

@@ -19,6 +19,7 @@ from trainloop.models.language_model import LanguageModel
 from trainloop.models.loading import Source, weights_fingerprint
 from trainloop.models.lora.adapter import Lora, read_lora_options
 from trainloop.models.lora.saved import WEIGHTS, SavedAdapter
+from trainloop.models.memory.rehearsal import fake_model
 from trainloop.models.tokens import add_token_rows, grow_embeddings
 from trainloop.tasks.shared_settings import ReferenceSettings
 
@@ -89,6 +90,10 @@ class ReferenceModel(nn.Module):
         if in_4bit and policy.blueprint.packs_experts:
             install_expert_lora(model)
         self.model: Any = model.requires_grad_(False)
+
+    def load_fake(self, setup: DeviceSetup) -> None:
+        if self.source is not None:
+            self.score = self.policy.fake_scorer(fake_model(self.policy.blueprint, setup).requires_grad_(False), setup)
 
     def follow_policy(self, setup: DeviceSetup) -> None:
         """Call it once both are loaded. They then take the same batches."""

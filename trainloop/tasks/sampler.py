@@ -3,16 +3,23 @@
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from trainloop.data.example import Example
+from trainloop.data.example import Example, Tokens
 from trainloop.errors import UsageError
+from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.language_model import LanguageModel
+from trainloop.models.memory.budget import Budget
+from trainloop.models.memory.meter import dry_run, fake_autocast
+from trainloop.models.memory.rehearsal import Cost, fake_model
+from trainloop.models.miniature import text_layers
 from trainloop.models.sampling.choice import Chooser
-from trainloop.models.sampling.sampler import DecodeLoop, Request, Sample
+from trainloop.models.sampling.decoders import OwnCacheDecoder, SharedCacheDecoder
+from trainloop.models.sampling.sampler import TOKENS_PER_READ, DecodeLoop, Request, Sample
 from trainloop.tasks.base import Inference
 from trainloop.tasks.shared_settings import CompletionSettings, SamplingSettings
 
@@ -67,6 +74,51 @@ class Sampler:
                 return loop([Request([0], 1)], 1, Chooser()) if batch[0] is None else decode(loop, batch)
 
             return inference.map_on_this_rank(run, batches, dummy=None)
+
+    def longest_answers(self, prompts: Sequence[Example], count: int) -> list[Tokens]:
+        """For the plan: `count` answers to each prompt, which all differ and none of which stops."""
+        answers = []
+        for prompt in prompts:
+            ids = prompt.sequences[0].ids
+            limit = min(self.model.sampled_tokens, self.model.ctx_len - len(ids))
+            answers += [Sample([number] * limit).after(ids) for number in range(count)]
+        return answers
+
+
+@dataclass
+class PlannedSampling:
+    """The most that a rank samples for an update."""
+
+    sampler: Sampler
+    prompts: list[Example]
+    count: int  # of answers to each
+    examples: list[Example]  # what it then trains on
+
+    @torch.no_grad()
+    def cost(self, setup: DeviceSetup, budget: Budget) -> Cost:
+        """By a dry run of the prompts and of the last step. What it keeps is the key/value cache, when full."""
+        model, count = self.sampler.model, self.count
+        prompts = sorted((prompt.sequences[0].ids for prompt in self.prompts), key=len, reverse=True)
+        if not prompts:
+            return Cost(0)
+        limit = min(model.sampled_tokens, model.ctx_len - len(prompts[-1]))
+        tokens = max(len(ids) + count * min(limit, model.ctx_len - len(ids)) for ids in prompts)
+        prompts = _batches(prompts, CACHED_TOKENS_PER_BUDGET_TOKEN * budget.tokens // tokens)[0]
+
+        scorer = model.fake_scorer(fake_model(model.blueprint, setup).eval(), setup)
+        caches_left_out = len(model.blueprint.layers_left_out) / len(text_layers(scorer.model))
+        decoder: Any = OwnCacheDecoder(scorer, [ids + [0] * limit for ids in prompts], count, False)
+        if model.fast_path.layout == "packed":
+            decoder = SharedCacheDecoder(scorer, prompts, count, False)
+        decoder.longest_answer = limit + TOKENS_PER_READ
+        with dry_run(setup) as meter, fake_autocast(setup):
+            decoder.start()
+            after_prompts = meter.peak_bytes + caches_left_out * meter.live_bytes
+            meter.peak_bytes = 0
+            seats = torch.tensor(decoder.arrange(list(range(len(prompts) * count)), limit - 1))
+            self.sampler.choose(decoder.step(seats, seats, seats), seats, seats)
+            peak = max(after_prompts, meter.peak_bytes + caches_left_out * meter.live_bytes)
+            return Cost(int(peak), kept_bytes=int((1 + caches_left_out) * meter.live_bytes))
 
 
 def _batches(items: list[Any], most: int) -> list[list[Any]]:

@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any, Protocol
 
-import numpy as np
-
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
 from trainloop.data.schedule import Schedule
@@ -34,9 +32,6 @@ class BatchSource(Protocol):
     def epoch(self, step: int) -> int: ...
 
     def ends_epoch(self, step: int) -> bool: ...
-
-    def longest_examples(self, count: int) -> list[Example]:
-        """As far as it knows them, longest first. A GPU's budget is measured on these."""
 
 
 class TableSource:
@@ -71,9 +66,6 @@ class TableSource:
 
     def ends_epoch(self, step: int) -> bool:
         return self.schedule.ends_epoch(step)
-
-    def longest_examples(self, count: int) -> list[Example]:
-        return self.examples.fetch(np.argsort(-self.examples.tokens, kind="stable")[:count].tolist())
 
     def _fetch(self, step: int) -> Update:
         rows = self.schedule.rows(step)

@@ -1,41 +1,59 @@
 """How a run would fare on each backend, worked out without its weights and without its hardware."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
-from torch import nn
+from torch import Tensor
 
 from trainloop.config.config import Config
 from trainloop.config.files import find_preset, read_json_object
-from trainloop.data.dataset import Data, Examples
+from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens, sequences_of
-from trainloop.data.packing import divide_among_ranks
 from trainloop.data.schedule import Schedule
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup, Sharding
-from trainloop.models.memory.budget import Budget
+from trainloop.models.flops import FlopCounter
+from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.model import MemoryModel
-from trainloop.models.pretrained import PretrainedModel
+from trainloop.models.memory.rehearsal import CannotRehearse, Cost
+from trainloop.models.memory.state import checkpoint_bytes
+from trainloop.models.pretrained import PlannedModule, PretrainedModel
 from trainloop.parallel.engines.deepspeed_config import sharding_of
 from trainloop.tasks.base import Task
+from trainloop.tasks.sampler import PlannedSampling
+from trainloop.training.compile_choice import should_compile
+from trainloop.training.heaviest import MOST_CORRECTIONS, Heaviest, HeavyUpdates, lowered
 
-UPDATES_SEARCHED = 50
 OWN_DS_CONFIG = "ds_config"
 
 
 @dataclass(frozen=True)
 class Plan:
-    """For one backend, on one device. The last three are of the heaviest micro-batch."""
+    """For one backend."""
 
-    peak_gb: float
+    peak_gb: float  # on one device
+    host_gb: float  # on one machine
+    checkpoint_gb: float
     token_budget: int
-    fits: bool
+    fits: bool  # on the device
+    offloads: bool  # weights or the optimiser's state
     share_recomputed: float  # of the layers
     keeps_device_busy: bool
-    tflop: float
-    launches: int
-    host_syncs: int
+    tflop: float  # of the heaviest micro-batch, without what is recomputed
+
+    @property
+    def slowness(self) -> tuple[bool, bool, int]:
+        """Offloading costs most, and then an idle device."""
+        return self.offloads, not self.keeps_device_busy, round(2 * self.share_recomputed)
+
+
+@runtime_checkable
+class Samples(Protocol):
+    def plan_sampling(self, examples: list[Example]) -> PlannedSampling | None:
+        """The most that `make_examples` would make of a rank's rows."""
 
 
 def backends(config: Config, setup: DeviceSetup) -> dict[str, dict[str, Any]]:
@@ -67,94 +85,144 @@ def _is_allowed(config: Config, choice: dict[str, Any]) -> bool:
     return True
 
 
-@runtime_checkable
-class PlannedModule(Protocol):
-    """A further model among a task's submodules, such as a reference or a teacher."""
-
-    def planned_parameters(self, setup: DeviceSetup, data: Data | None) -> list[nn.Parameter]:
-        """Those that loading it will bring, on the meta device."""
-
-
 def memory_model_of(task: Task, setup: DeviceSetup, data: Data | None) -> MemoryModel | None:
-    """None unless it is a pretrained model that trains. No weights are loaded."""
+    """None unless the task has a pretrained model, and something trains. No weights are loaded."""
     model = task.trained_model()
-    if not isinstance(model, PretrainedModel) or model.frozen:
+    if not isinstance(model, PretrainedModel):
         return None
     others = [child for child in task.children() if isinstance(child, PlannedModule)]
-    return model.memory_model(setup, data, [each for other in others for each in other.planned_parameters(setup, data)])
+    beside = [parameter for other in others for parameter in other.planned_parameters(setup, data)]
+    memory = model.memory_model(setup, data, beside, task)
+    return memory if memory.weights.trained else None
 
 
-def plan_backends(task: Task, data: Data | None, schedule: Schedule | None, setup: DeviceSetup) -> dict[str, Plan]:
-    """Empty for a task that has no memory model. Without `data`, all rows are as long as --ctx-len."""
-    plans = {}
+def plan_backends(
+    task: Task, data: Data | None, schedule: Schedule | None, setup: DeviceSetup
+) -> Iterator[tuple[str, Plan]]:
+    """Nothing for a task that has no memory model. Without `data`, all rows are as long as --ctx-len.
+
+    It leaves the task with fake weights.
+    """
     replicas = setup.world_size // setup.ranks_per_row
-    shares = _shares_of_updates(data.train, schedule, replicas) if data and schedule else None
+    updates = None
+    if data and schedule:
+        updates = HeavyUpdates(data.train, schedule, replicas)
+        length = schedule.total_steps, float(data.train.tokens.mean())
+        compiles = should_compile(
+            task.config, setup.device, replicas, *length, None, task.trained_model().sampled_tokens
+        )
+        setup = replace(setup, compiles=compiles)
     for name, choice in backends(task.config, setup).items():
         sharding = Sharding("fsdp" if "fsdp" in choice else "none")
         if "ds_config" in choice:
             sharding = sharding_of(_ds_config(choice["ds_config"]), task.trained_model().hidden_size)
         memory = memory_model_of(task, replace(setup, sharding=sharding), data)
         if memory is None:
-            return {}
-        plans[name] = _plan(task, memory, shares or [_full_rows(task.config, memory)])
-    return plans
+            return
+        yield name, _plan(task, memory, updates)
 
 
-def _shares_of_updates(train: Examples, schedule: Schedule, ranks: int) -> list[list[Example]]:
-    """The first rank's rows in the first updates, and the longest row of all."""
-    steps = range(1, min(schedule.total_steps, UPDATES_SEARCHED) + 1)
-    shares = [divide_among_ranks(schedule.rows(step), train.tokens, ranks)[0] for step in steps]
-    if schedule.total_steps > UPDATES_SEARCHED:
-        shares.append([int(train.tokens.argmax())])
-    return [train.fetch(rows) for rows in shares if len(rows)]
-
-
-def _full_rows(config: Config, memory: MemoryModel) -> list[Example]:
-    length = memory.rows.longest_sequence
-    rows = -(-config.batch.global_batch_size * memory.setup.ranks_per_row // memory.setup.world_size)
-    rows = min(rows, 2 * config.batch.batch_size_per_device)  # two micro-batches cost what any number do
-    return [Example([Tokens([row] * length, [True] * length)], units=length) for row in range(rows)]
-
-
-def _plan(task: Task, memory: MemoryModel, shares: Sequence[list[Example]]) -> Plan:
-    config = task.config
-    may_recompute = not config.hardware.no_grad_ckpt
-    budget = memory.budget(config.batch.token_budget, may_recompute)
-    updates = [task.split(examples, budget, config.batch.batch_size_per_device) for examples in shares]
-    heaviest = max((batch for update in updates for batch in update), key=task.trained_model().computed_tokens)
-    share = _share_recomputed(task, memory, budget, heaviest) if may_recompute else 0.0
+def _plan(task: Task, memory: MemoryModel, updates: HeavyUpdates | None) -> Plan:
+    config, setup = task.config, memory.setup
+    model: Any = task.trained_model()
+    budget = model.budget_within(memory)
     if budget.is_tight:
         memory = memory.tightened()
-    cost = memory.cost(
-        sequences_of(heaviest), share, lean=task.trained_model().computed_tokens(heaviest) > budget.lean_above
-    )
-    peak = memory.peak(cost, accumulates=any(len(update) > 1 for update in updates))
+    own_loss = _with_own_loss(task, memory)
+    is_measured = setup.device.type == "cuda" and task.trains_on_stored_rows and budget.lean_above == NEVER
+    corrections = MOST_CORRECTIONS if is_measured and setup.sharding.kind in ("none", "fsdp") else 0
+
+    for corrections_left in range(corrections, -1, -1):
+        shares = updates.shares(budget, config) if updates else [_full_rows(task, memory)]
+        shares, sampling = _after_sampling(task, shares, setup, budget)
+        heaviest = Heaviest.of(task, shares, budget)
+        share = _share_recomputed(config, memory, budget, heaviest.tokens)
+        has_gradients = heaviest.accumulates or setup.compiles  # CUDA graphs keep them between updates
+        options = share, heaviest.tokens > budget.lean_above, has_gradients
+        try:
+            cost = own_loss.cost(heaviest.examples, *options)
+        except CannotRehearse:  # the task needs real values, or something that only its `load` makes
+            cost = memory.cost(sequences_of(heaviest.examples), *options)
+        peak = memory.peak(cost, has_gradients, sampling)
+        share_that_fits = 1 - (peak - memory.limit) / (memory.fragmentation * cost.peak_bytes)
+        if not (corrections_left and 0 < share_that_fits < 1):
+            break
+        budget = lowered(budget, heaviest, share_that_fits, config, setup)  # as the run will, once it has measured
+
+    count_flops = FlopCounter(model.blueprint.trained_skeleton)
     return Plan(
         peak_gb=round(peak / 1e9, 3),
+        host_gb=round(memory.host_peak(cost, peak) / 1e9, 3),
+        checkpoint_gb=checkpoint_bytes(memory.weights, setup) / 1e9,
         token_budget=budget.tokens,
-        fits=peak <= memory.setup.memory,
+        fits=peak <= setup.memory,
+        offloads=setup.sharding.offloads_optimizer or setup.sharding.offloads_weights,
         share_recomputed=round(share, 2),
-        keeps_device_busy=budget.tokens >= min(memory.device.busy_budget, config.batch.token_budget or 2**31),
-        tflop=cost.flops / 1e12,
-        launches=cost.launches,
-        host_syncs=cost.host_syncs,
+        keeps_device_busy=budget.tokens >= min(memory.device.busy_budget, config.batch.token_budget or NEVER),
+        tflop=count_flops(sequences_of(heaviest.examples), heaviest.tokens) / 1e12,
     )
 
 
-def _share_recomputed(task: Task, memory: MemoryModel, budget: Budget, micro_batch: list[Example]) -> float:
+def _with_own_loss(task: Task, memory: MemoryModel) -> MemoryModel:
+    """One whose dry run takes examples through the task's `collate` and `forward`."""
+
+    def loss_of(batch: Any) -> Tensor:
+        sums = task(batch)
+        return sums["loss"] + sums.get("aux_loss", 0)
+
+    def objective(model: Any) -> Callable[[Sequence[Example]], Callable[[], Tensor]]:
+        task.load_fake(model, memory.setup)
+        return lambda examples: partial(loss_of, task.train().collate(examples))
+
+    own = copy.copy(memory)
+    route = repr([memory.rehearsal.route, task.encoding_key(), task.config.settings()])
+    own.rehearsal = replace(memory.rehearsal, objective=objective, route=route, owner=task)
+    return own
+
+
+def _full_rows(task: Task, memory: MemoryModel) -> list[Example]:
+    batch, setup = task.config.batch, memory.setup
+    rows = -(-batch.global_batch_size * setup.ranks_per_row // setup.world_size)
+    length = memory.rows.longest_sequence
+    scored = [True] * length
+    if sampled_tokens := task.trained_model().sampled_tokens:  # the rows are prompts, which leave room for an answer
+        length = max(3, length - sampled_tokens)
+        scored = [False] * (length - 1) + [True]
+    else:
+        rows = min(rows, 2 * batch.batch_size_per_device)  # two micro-batches cost what any number do
+    return [Example([Tokens([row] * length, scored)], units=length) for row in range(rows)]
+
+
+def _after_sampling(
+    task: Task, shares: list[list[Example]], setup: DeviceSetup, budget: Budget
+) -> tuple[list[list[Example]], Cost | None]:
+    """What the task trains on instead of these rows, and what it costs to sample that."""
+    samplings = list(filter(None, map(task.plan_sampling, shares))) if isinstance(task, Samples) else []
+    if not samplings:
+        return shares, None
+
+    def padded_tokens(sampling: PlannedSampling) -> int:
+        return len(sampling.prompts) * max((prompt.tokens for prompt in sampling.prompts), default=0)
+
+    return [each.examples for each in samplings], max(samplings, key=padded_tokens).cost(setup, budget)
+
+
+def _share_recomputed(config: Config, memory: MemoryModel, budget: Budget, tokens: int) -> float:
+    if config.hardware.no_grad_ckpt:
+        return 0.0
     if memory.setup.sharding.kind == "none":
-        return budget.share_to_recompute(task.trained_model().computed_tokens(micro_batch))
+        return budget.share_to_recompute(tokens)
     return budget.share_in_lockstep(memory.rows.longest_row)
 
 
+def worth_choosing(plans: dict[str, Plan], ranks: int) -> dict[str, Plan]:
+    """On one device there is nothing to shard over."""
+    if ranks > 1:
+        return plans
+    return {name: plan for name, plan in plans.items() if plan.offloads or name in ("single", OWN_DS_CONFIG)}
+
+
 def recommend(plans: dict[str, Plan], ranks: int) -> str | None:
-    """The backend that should be fastest, if any fits. Offloading costs most, and then an idle device."""
-    fitting = [name for name, plan in plans.items() if plan.fits]
-    if ranks == 1:  # there is nothing to shard over
-        fitting = [name for name in fitting if name == "single" or "offload" in name or name == OWN_DS_CONFIG]
-
-    def slowness(name: str) -> tuple[bool, bool, int]:
-        plan = plans[name]
-        return "offload" in name, not plan.keeps_device_busy, round(2 * plan.share_recomputed)
-
-    return min(fitting, key=slowness, default=None)
+    """The backend that should be fastest, if any fits."""
+    fitting = [name for name, plan in worth_choosing(plans, ranks).items() if plan.fits]
+    return min(fitting, key=lambda name: plans[name].slowness, default=None)

@@ -192,7 +192,7 @@ class Run:
         keeps_budget = trainer.checkpointer.has_budget_in(manifest)
         can_measure_here = world.device.type == "cuda" and can_measure(trainer)
         if world.any(not keeps_budget) and not world.any(not can_measure_here):  # devices may differ in memory
-            measure_budget(trainer)
+            measure_budget(trainer, data.train, schedule)
         if manifest:
             restore(trainer, manifest, parent.checkpoint if parent else self.folder.checkpoints[state.step])
         _check_best_metric(trainer)

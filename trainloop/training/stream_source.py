@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from trainloop.data.example import Example
 from trainloop.data.streams.stream import Place
 from trainloop.data.streams.streamed import Encoded, StreamedData
 from trainloop.errors import UsageError
@@ -112,7 +111,3 @@ class StreamSource:
 
     def ends_epoch(self, step: int) -> bool:
         return False
-
-    def longest_examples(self, count: int) -> list[Example]:
-        sample = self.data.train
-        return sample.fetch(np.argsort(-sample.tokens, kind="stable")[:count].tolist())

@@ -44,6 +44,7 @@ ADAPTER_FOLDER, ADAPTER_LABELS = "adapter", "labels.json"
 
 class Classifier(PretrainedModel):
     peft_task_type = "SEQ_CLS"
+    merges_adapter = True
     fast_path: FastPath  # set by `load`
     logits: PaddedLogits
 
@@ -157,6 +158,10 @@ class Classifier(PretrainedModel):
             return prepare
 
         return Rehearsal(self.blueprint, setup, objective, f"logits, {fast_path}")
+
+    def load_fake(self, model: Any, setup: DeviceSetup) -> None:
+        self.model = self._with_padding_token(model)
+        self.logits = logits_by(model, for_dry_run(self.fast_path))
 
     @property
     def _counted_path(self) -> FastPath:

@@ -1,75 +1,120 @@
-"""Counts what computing with phantoms would cost on a device."""
+"""Counts the memory that computing with fake tensors would take on a device."""
 
 import weakref
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor, UntypedStorage
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 
-from trainloop.models.memory.phantom import Phantom, picks_by_mask, run_on_phantoms, tensors_in
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.fast import head
+from trainloop.models.memory.phantom import Phantom, run_on_phantoms, tensors_in
 
-aten = torch.ops.aten
-_ONLY_ALLOCATE = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
-_NEED_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-
-
-@dataclass
-class Reading:
-    live_bytes: int = 0
-    peak_bytes: int = 0
-    flops: int = 0
-    launches: int = 0  # operators that would start a kernel
-    host_syncs: int = 0  # those that would make the host wait for the device
+# CUDA's autocast computes these in fp32, and the CPU's does not.
+_IN_FP32 = {"layer_norm", "softmax", "log_softmax", "pow", "__pow__", "exp", "log", "rsqrt", "softplus"}
 
 
 class Meter(TorchDispatchMode):
-    """Inside, every new tensor is a phantom, and counts for as long as it lives."""
+    """Inside, every new tensor is fake, and counts for as long as it lives."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.reading = Reading()
+        self.live_bytes = self.peak_bytes = 0
+        self.storages: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+    def add(self, size: int) -> None:
+        self.live_bytes += size
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, reading = kwargs or {}, self.reading
+        kwargs = kwargs or {}
+        inputs = list(tensors_in([args, *kwargs.values()]))
+        if inputs and all(map(_is_real_index, inputs)):  # models branch on these, as on whether a batch has padding
+            return operator(*args, **kwargs)
+        if operator is torch.ops.aten.scatter_add.default:  # gather's backward pass, which for real tensors is in place
+            return args[0]
         result = run_on_phantoms(operator, args, kwargs)
-        if operator.is_view or operator is aten._unsafe_view.default:
+        if operator.is_view or operator is torch.ops.aten._unsafe_view.default:
             return result
 
-        inputs = [tensor for tensor in tensors_in([args, *kwargs.values()]) if isinstance(tensor, Phantom)]
-        reading.host_syncs += bool(inputs) and _waits_for_values(operator, args)
-        reading.launches += operator.overloadpacket not in _ONLY_ALLOCATE
-        reading.flops += _flops(operator.overloadpacket, args, kwargs, result)
-        known = {tensor.meta.untyped_storage() for tensor in inputs}
+        known = {tensor.meta.untyped_storage() for tensor in inputs if isinstance(tensor, Phantom)}
         for tensor in tensors_in(result):
             if isinstance(tensor, Phantom) and (storage := tensor.meta.untyped_storage()) not in known:
                 known.add(storage)
-                reading.live_bytes += storage.nbytes()
-                weakref.finalize(storage, self._free, storage.nbytes())
-        reading.peak_bytes = max(reading.peak_bytes, reading.live_bytes)
+                self.storages.add(storage)
+                self.add(storage.nbytes())
+                weakref.finalize(storage, self.add, -storage.nbytes())
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes + _workspace_bytes(operator, args))
         return result
 
-    def _free(self, size: int) -> None:
-        self.reading.live_bytes -= size
+
+def _workspace_bytes(operator: Any, args: Any) -> int:
+    """Flash attention sums the queries' gradient in fp32, and that of shared keys and values for each head apart."""
+    if operator.overloadpacket.__name__ != "_varlen_attn_backward":
+        return 0
+    query, key = args[1:3]
+    sharing_heads = query.shape[1] // key.shape[1]
+    return 4 * query.numel() + (2 * sharing_heads * key.nbytes if sharing_heads > 1 else 0)
 
 
-def _waits_for_values(operator: Any, args: Any) -> bool:
-    if operator.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
-        return picks_by_mask(args[1])
-    return not _NEED_VALUES.isdisjoint(operator.tags)
+def _is_real_index(tensor: Tensor) -> bool:
+    return not isinstance(tensor, Phantom) and not tensor.is_floating_point()
 
 
-def _flops(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
-    """Attention counts as if every query met all keys of the longest row."""
-    if operator is aten._grouped_mm:  # each row meets one expert's matrix
-        return 2 * args[0].numel() * args[1].shape[-1]
-    if operator is aten._scaled_dot_product_flash_attention_for_cpu:
-        return 4 * args[0].numel() * args[1].shape[2]
-    if operator is aten._scaled_dot_product_flash_attention_for_cpu_backward:
-        return 10 * args[1].numel() * args[2].shape[2]
-    if operator.__name__ == "_varlen_attn":
-        return 4 * args[0].numel() * args[6]
-    if operator.__name__ == "_varlen_attn_backward":
-        return 10 * args[1].numel() * args[9]
-    return flop_registry[operator](*args, **kwargs, out_val=result) if operator in flop_registry else 0
+@contextmanager
+def dry_run(setup: DeviceSetup) -> Iterator[Meter]:
+    """Inside, code takes the path that it would take on that device."""
+    as_on_device = _as_on_cuda(setup) if setup.device.type == "cuda" else nullcontext()
+    with torch.random.fork_rng(devices=[]), as_on_device, Meter() as meter:
+        yield meter
+
+
+@contextmanager
+def _as_on_cuda(setup: DeviceSetup) -> Iterator[None]:
+    score_chunk, get_capability = head._score_chunk, torch.cuda.get_device_capability
+    capability = (8, 0) if setup.has_flash_attention else (7, 5)
+
+    def without_triton(logits: Tensor, targets: Tensor, options: Any, with_slope: bool, row_weights: Any) -> Any:
+        if not options.fused_softmax:
+            return score_chunk(logits, targets, options, with_slope, row_weights)
+        return logits.new_empty(len(logits), dtype=torch.float32), logits if with_slope else None
+
+    head._score_chunk, torch.cuda.get_device_capability = without_triton, lambda device=None: capability
+    try:
+        with _CudaOperators():
+            yield
+    finally:
+        head._score_chunk, torch.cuda.get_device_capability = score_chunk, get_capability
+
+
+def fake_autocast(setup: DeviceSetup) -> Any:
+    """The device's own would not apply to fake tensors."""
+    return replace(setup, device=torch.device("cpu")).autocast()
+
+
+class _CudaOperators(TorchFunctionMode):
+    """Without a GPU, autograd refuses tensors that claim to be on one. So these operators keep what CUDA's would."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function == Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
+            return True
+        if function is functional.rms_norm:  # fused on CUDA, as only layer_norm is on a CPU
+            return functional.layer_norm(args[0], args[1], kwargs["weight"])
+        if function is functional.dropout and kwargs["training"] and kwargs["p"]:  # its mask is of bytes
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        if function is functional.scaled_dot_product_attention:
+            kwargs.pop("dropout_p", None)  # with it, a CPU would keep all scores
+            if kwargs.get("attn_mask") is not None and args[0].shape[1] != args[1].shape[1]:
+                with sdpa_kernel(SDPBackend.MATH):  # CUDA's fused kernels take a mask or shared keys, but not both
+                    return function(*args, **kwargs)
+        is_widened = getattr(function, "__name__", "") in _IN_FP32 and torch.is_autocast_enabled("cpu")
+        if is_widened and isinstance(args[0], Phantom) and args[0].is_floating_point():
+            args = args[0].float(), *args[1:]
+        return function(*args, **kwargs)

@@ -5,7 +5,8 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Tokens, sequences_of
@@ -13,7 +14,7 @@ from trainloop.data.prefixes import find_segments
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.rehearsal import CannotRehearse, Cost, Rehearsal
-from trainloop.models.memory.state import Weights, engine_state
+from trainloop.models.memory.state import Weights, engine_state, host_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -29,19 +30,26 @@ HOST_MEMORY_FOR_SPEED = 0.5  # other programs need it too, so only a limit or a 
 class DeviceKind:
     largest_budget: int  # beyond it, larger matrix products are hardly faster
     busy_budget: int  # below it the device idles, which costs more than recomputing activations does
-    runtime_bytes: float  # the libraries, or the CUDA context and NCCL's buffers
+    runtime_bytes: float  # the libraries, or the CUDA context
     fragmentation: float  # what the allocator holds, for each byte of activations
     tight_fragmentation: float  # the same, if it hands freed memory back at once
+    workspace_bytes: float = 0  # of matrix products, which cuBLAS takes from torch's allocator
 
 
-DEVICE_KINDS = {"cpu": DeviceKind(2048, 512, 0.57e9, 1.42, 1.05), "cuda": DeviceKind(16384, 4096, 1.5e9, 1.1, 1.1)}
+DEVICE_KINDS = {
+    "cpu": DeviceKind(2048, 512, 0.57e9, 1.42, 1.05),
+    "cuda": DeviceKind(16384, 4096, 0.6 * 2**30, 1.03, 1.03, workspace_bytes=0.08e9),
+}
 OTHER_DEVICE = DeviceKind(2048, 512, 1e9, 1.3, 1.3)
+NCCL_BYTES = 0.9e9
 
 
 def device_kind(setup: DeviceSetup) -> DeviceKind:
     device = DEVICE_KINDS.get(setup.device.type, OTHER_DEVICE)
     if setup.device.type == "cpu" and setup.sharding.kind.startswith("zero"):
         device = replace(device, runtime_bytes=device.runtime_bytes + 0.06e9)
+    if setup.device.type == "cuda" and setup.world_size > 1:
+        device = replace(device, runtime_bytes=device.runtime_bytes + NCCL_BYTES)
     ranks = setup.ranks_per_row
     return replace(device, largest_budget=ranks * device.largest_budget, busy_budget=ranks * device.busy_budget)
 
@@ -100,7 +108,8 @@ class MemoryModel:
         self.device = device_kind(setup)
         self.state = engine_state(weights, setup)
         self.limit = USABLE_MEMORY * setup.memory
-        self._held = self.device.runtime_bytes + self.state.lasting + self.state.gradients + self.state.in_passes
+        self._overhead = self.device.runtime_bytes + self.device.workspace_bytes
+        self._held = self._overhead + self.state.lasting + self.state.gradients + self.state.in_passes
         # A heap that is kept goes on growing, so it could not hold a limit. Engines that shard leave it full of holes.
         self.is_tight = setup.memory_limit is not None or setup.sharding.kind != "none"
 
@@ -113,31 +122,49 @@ class MemoryModel:
         tight.is_tight = True
         return tight
 
-    def cost(self, sequences: Sequence[Tokens], share_recomputed: float, lean: bool = False) -> Cost:
-        if lean:
-            return self.rehearsal.cost(sequences, recompute=True, lean=True)
-        if share_recomputed in (0, 1):
-            return self.rehearsal.cost(sequences, recompute=bool(share_recomputed))
-        kept, recomputed = (vars(self.rehearsal.cost(sequences, recompute)) for recompute in (False, True))
-        return Cost(**{name: round(kept[name] + share_recomputed * (recomputed[name] - kept[name])) for name in kept})
+    def cost(self, rows: Sequence[Any], share_recomputed: float, lean: bool = False, accumulates: bool = True) -> Cost:
+        """`accumulates` says whether an update has several micro-batches."""
+        cost = partial(self.rehearsal.cost, rows, is_first=self._counts_gradients(accumulates))
+        if lean or share_recomputed == 1:
+            return cost(recompute=True, lean=lean)
+        if share_recomputed == 0:
+            return cost(recompute=False)
+        kept, recomputed = cost(recompute=False), cost(recompute=True)
+        saved = round(share_recomputed * (kept.kept_bytes - recomputed.kept_bytes))
+        return Cost(max(kept.peak_bytes - saved, recomputed.peak_bytes))
 
-    def peak(self, cost: Cost, accumulates: bool = True) -> float:
+    def _counts_gradients(self, accumulates: bool) -> bool:
+        """Whether the dry run does. Any other engine has buffers of its own for them."""
+        return not accumulates and self.setup.world_size == 1 and self.setup.sharding.kind == "none"
+
+    def peak(self, cost: Cost, accumulates: bool = True, sampling: Cost | None = None) -> float:
         """Bytes, over the whole run. If an update has one micro-batch, its gradients grow as its activations go."""
         state = self.state
         activations = self.fragmentation * cost.peak_bytes
         in_passes = state.gradients + activations if accumulates else max(state.gradients, activations)
+        if sampling and self.setup.compiles:  # its CUDA graphs keep the key/value cache from update to update
+            in_passes += sampling.kept_bytes
+        if sampling:
+            in_passes = max(in_passes, self.fragmentation * sampling.peak_bytes)
         phases = [state.lasting + state.in_passes + in_passes, state.lasting + state.gradients + state.in_step]
         if self.setup.device.type == "cpu":
             loaded = self.weights.frozen_bytes + 4 * self.weights.trained
             phases += [state.lasting + state.in_export, self.weights.stored_bytes + min(loaded, state.lasting)]
-        return self.device.runtime_bytes + max(phases)
+        return self._overhead + max(phases)
+
+    def host_peak(self, cost: Cost, peak: float) -> float:
+        """Bytes on one machine, over the whole run."""
+        if self.setup.device.type == "cpu":
+            return self.setup.world_size * peak
+        return host_bytes(self.weights, self.setup, cost.offloaded_bytes)
 
     def budget(self, tokens: int | None, may_recompute: bool) -> Budget:
         """`tokens` is the user's budget, if there is one."""
         try:
             return self._budget(tokens, may_recompute)
         except CannotRehearse as reason:
-            tokens = tokens or SMALLEST_BUDGET
+            can_correct_it = self.setup.sharding.kind == "none"  # if memory runs out
+            tokens = tokens or (self.device.busy_budget if can_correct_it else SMALLEST_BUDGET)
             logger.warning(
                 "This model's memory cannot be worked out in advance (%s). Micro-batches have %d tokens, and longer "
                 "rows recompute their activations. --token-budget sets another size.",
@@ -163,7 +190,8 @@ class MemoryModel:
         return Budget(tokens, with_prefix, *kept, lean_above=lean_above, is_tight=True)
 
     def _lean_above(self, largest: int) -> int:
-        if self._fits(largest, recompute=True) or not self.rehearsal.lean_measures:
+        """These measures cost so much time that no reserve is kept before they are taken."""
+        if self._in_passes(largest, recompute=True) <= self.setup.memory or not self.rehearsal.lean_measures:
             return NEVER
         if self.setup.gathers_per_module:  # all ranks must then tile alike, whatever each one's micro-batch
             return 0

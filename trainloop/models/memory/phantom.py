@@ -40,7 +40,6 @@ class Phantom(Tensor):
         return run_on_phantoms(operator, args, kwargs or {})
 
     def tolist(self) -> Any:
-        self.flatten()[:1].sum().item()  # one wait, as for a real tensor
         with no_dispatch():
             return torch.ones(self.shape, dtype=self.dtype).tolist()
 

@@ -1,29 +1,31 @@
 """Runs the real forward and backward pass on tensors without values, to learn what a micro-batch costs."""
 
 import math
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_leaves
 
 from trainloop import compat
-from trainloop.data.example import Tokens
 from trainloop.errors import describe
 from trainloop.models.blueprint import Blueprint
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.kernels import tile_mlps
-from trainloop.models.memory.meter import Meter
+from trainloop.models.memory.meter import Meter, dry_run, fake_autocast
 from trainloop.models.memory.phantom import make_phantom
+from trainloop.models.memory.state import Size
 from trainloop.models.miniature import text_layers
 
-# Given a model: a function that lays sequences out as a batch, and returns one that computes the batch's loss.
-Objective = Callable[[Any], Callable[[Sequence[Tokens]], Callable[[], Tensor]]]
+# Given a model: a function that lays rows out as a batch, and returns one that computes the batch's loss.
+Objective = Callable[[Any], Callable[[Sequence[Any]], Callable[[], Tensor]]]
 
 
 class CannotRehearse(Exception):
@@ -34,57 +36,55 @@ class CannotRehearse(Exception):
 class Cost:
     """Of one micro-batch."""
 
-    peak_bytes: int  # beyond the weights, their gradients and the optimiser's state
-    flops: int
-    launches: int
-    host_syncs: int
+    peak_bytes: int  # beyond the weights, the optimiser's state and any gradients of earlier micro-batches
+    kept_bytes: int = 0  # what the layers keep on the device for the backward pass
+    offloaded_bytes: int = 0  # and what they keep on the host
 
 
+def fake_model(blueprint: Blueprint, setup: DeviceSetup) -> Any:
+    """The first layers, with fake weights."""
+    model = blueprint.shallow_skeleton(setup)
+    make_phantom(model)
+    return model
+
+
+@dataclass
 class Rehearsal:
-    """It runs one layer or two of each kind. Each layer that is left out adds what one of its kind did."""
+    """It runs one layer or two of each kind. Each layer that is left out keeps what one of its kind did."""
 
-    def __init__(
-        self,
-        blueprint: Blueprint,
-        setup: DeviceSetup,
-        objective: Objective,
-        route: str,
-        lean_measures: frozenset[str] = frozenset(),
-    ) -> None:
-        """`route` says how `objective` computes, so that results for one route are not taken for another's."""
-        self.blueprint = blueprint
-        self.setup = setup
-        self.objective = objective
-        self.route = route
-        self.lean_measures = lean_measures
+    blueprint: Blueprint
+    setup: DeviceSetup
+    objective: Objective
+    route: str  # says how `objective` computes, so that results for one route are not taken for another's
+    lean_measures: frozenset[str] = frozenset()
+    owner: nn.Module | None = None  # of the model, if the objective also trains other parameters of it
 
-    def cost(self, sequences: Sequence[Tokens], recompute: bool, lean: bool = False) -> Cost:
-        """With the activations of all layers recomputed, or of none. `lean` adds the measures for long rows."""
+    def cost(self, rows: Sequence[Any], recompute: bool, lean: bool = False, is_first: bool = False) -> Cost:
+        """With the activations of all layers recomputed, or of none. `lean` adds the measures for long rows.
+
+        The first micro-batch of an update allocates the gradients, while its activations go.
+        """
         setup = self.setup
         measures = sorted(self.lean_measures) if lean else []
         hardware = [setup.device.type, setup.precision, setup.dtype_in_forward(), setup.sharded, setup.ranks_per_row]
-        rows = [(sequence.ids, sequence.scored) for sequence in sequences]
-        found = self.blueprint.remembered(
-            ["cost", self.route, hardware, rows, recompute, measures], lambda: self._try(sequences, recompute, measures)
-        )
+        new_gradients = Size.of(self.blueprint.trained_skeleton.parameters()).trained if is_first else None
+
+        def measure() -> dict[str, Any]:
+            try:
+                with torch.enable_grad():
+                    return asdict(self._measure(rows, recompute, measures, new_gradients))
+            except Exception as error:  # a model may do anything with the values that it asks for
+                return {"failure": describe(error).splitlines()[0]}
+
+        question = ["cost", self.route, hardware, rows, recompute, measures, new_gradients]
+        found = self.blueprint.remembered(question, measure)
         if "failure" in found:
             raise CannotRehearse(found["failure"])
         return Cost(**found)
 
-    def _try(self, sequences: Sequence[Tokens], recompute: bool, measures: list[str]) -> dict[str, Any]:
-        try:
-            with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                return asdict(self._measure(sequences, recompute, measures))
-        except Exception as error:  # a model may do anything with the values that it asks for
-            return {"failure": describe(error).splitlines()[0]}
-
     @cached_property
     def _model(self) -> Any:
-        model = self.blueprint.shallow_skeleton(self.setup).train()
-        make_phantom(model)
-        for parameter in model.parameters():
-            if parameter.requires_grad:  # as after an earlier micro-batch
-                parameter.grad = torch.empty_like(parameter)
+        model = fake_model(self.blueprint, self.setup).train()
         if model.supports_gradient_checkpointing:
             compat.enable_activation_checkpointing(model)
         if self.blueprint.is_frozen:  # what the task trains lies in front of its layers, or among them
@@ -93,74 +93,87 @@ class Rehearsal:
         self._checkpointing = compat.checkpointing_modules(model)
         return model
 
-    def _measure(self, sequences: Sequence[Tokens], recompute: bool, measures: list[str]) -> Cost:
+    def _measure(self, rows: Sequence[Any], recompute: bool, measures: list[str], new_gradients: int | None) -> Cost:
         model = self._model
         tile_mlps(model, above=0 if "tiled_mlp" in measures else math.inf)
         for module in self._checkpointing:
             module.gradient_checkpointing = recompute
-        compute_loss = self._prepare(sequences)
-        meter = Meter()
-        # The device's own autocast would not apply to phantoms.
-        autocast = replace(self.setup, device=torch.device("cpu")).autocast()
-        with _watching(text_layers(model), meter) as by_layer, meter:
-            with autocast:
+        for parameter in (self.owner or model).parameters():
+            if parameter.requires_grad:
+                parameter.grad = torch.empty_like(parameter) if new_gradients is None else None
+        compute_loss = self._prepare(rows)
+
+        offloads = "offloading" in measures and bool(self._checkpointing)
+        gradient_bytes = 0 if new_gradients is None else 4 * (new_gradients - Size.of(model.parameters()).trained)
+        with dry_run(self.setup) as meter:
+            layers = _LayersLeftOut(meter, text_layers(model), Counter(self.blueprint.layers_left_out), gradient_bytes)
+            with (
+                layers.in_forward(),
+                fake_autocast(self.setup),
+                _dropping_hidden_states() if offloads else nullcontext(),
+            ):
                 loss = compute_loss()
+                kept_bytes = layers.kept_bytes()
             if loss.requires_grad:
-                loss.backward()
-
-        total = asdict(meter.reading)
-        for index in self.blueprint.layers_left_out:
-            for name in ("flops", "launches", "host_syncs"):
-                total[name] += by_layer[index][name]
-            if not ("offloading" in measures and self._checkpointing):
-                total["peak_bytes"] += by_layer[index]["live_bytes"]
-        del total["live_bytes"]
-        return Cost(**total)
+                torch.autograd.backward(get_gradient_edge(loss))  # given a tensor, it switches function modes off
+        return Cost(meter.peak_bytes, kept_bytes, layers.hidden_bytes if offloads else 0)
 
 
-@contextmanager
-def _watching(layers: list[nn.Module], meter: Meter) -> Iterator[list[Counter[str]]]:
-    """For each layer: the bytes that it leaves for the backward pass, and its work in both passes."""
-    by_layer: list[Counter[str]] = [Counter() for _ in layers]
-    left: set[int] = set()
-    working_back: int | None = None
-    last: Counter[str] = Counter()
+def _dropping_hidden_states() -> Any:
+    """As offloading does, but to nowhere."""
 
-    def since_last() -> Counter[str]:
-        nonlocal last
-        change = Counter(asdict(meter.reading))
-        change.subtract(last)
-        last = Counter(asdict(meter.reading))
-        return change
+    def drop(tensor: Tensor) -> Any:
+        return partial(torch.empty, tensor.shape, dtype=tensor.dtype) if tensor.dim() == 3 else tensor.detach()
 
-    def enter(index: int, _layer: nn.Module, args: Any, kwargs: Any) -> None:
-        if index in left:  # it is being recomputed
+    return torch.autograd.graph.saved_tensors_hooks(drop, lambda saved: saved() if callable(saved) else saved)
+
+
+class _LayersLeftOut:
+    """Adds them to a meter. Each holds a copy of whatever a layer of its kind holds, until the last one's backward."""
+
+    def __init__(self, meter: Meter, layers: list[nn.Module], copies: Counter[int], gradient_bytes: int) -> None:
+        """`copies` says for each layer how many it stands for. Their backward pass allocates `gradient_bytes`."""
+        self.meter, self.layers, self.copies, self.gradient_bytes = meter, layers, copies, gradient_bytes
+        self.hidden_bytes = 0  # of the inputs of all layers
+        self._held_bytes = 0
+        self._kept: list[tuple[weakref.finalize, int]] = []
+
+    @contextmanager
+    def in_forward(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for index, layer in enumerate(self.layers):
+                hooks.enter_context(layer.register_forward_pre_hook(self._enter))
+                hooks.enter_context(layer.register_forward_hook(partial(self._leave, index), with_kwargs=True))
+            yield
+        for finalizer, _ in self._kept:
+            finalizer.detach()
+
+    def kept_bytes(self) -> int:
+        """By all layers."""
+        return sum(size for finalizer, size in self._kept if finalizer.alive)
+
+    def _enter(self, _layer: nn.Module, _args: Any) -> None:
+        self._before = self.meter.storages.copy()
+
+    def _leave(self, index: int, layer: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        if not torch.is_grad_enabled():
             return
-        since_last()
-        hidden = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
-        if hidden.requires_grad:
-            hidden.register_hook(lambda _: go_back_to(index - 1 if index else None))
+        hidden: Any = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+        if layer is self.layers[-1] and hidden.requires_grad:
+            hidden.register_hook(self._after_backward)
+        copies = self.copies[index]
+        self.hidden_bytes += (1 + copies) * hidden.nbytes
+        made = set(self.meter.storages - self._before) - {tree_leaves(result)[0].meta.untyped_storage()}
+        for storage in made | {hidden.meta.untyped_storage()}:
+            self._hold(copies * storage.nbytes())
+            finalizer = weakref.finalize(storage, self._hold, -copies * storage.nbytes())
+            self._kept.append((finalizer, (1 + copies) * storage.nbytes()))
 
-    def leave(index: int, _layer: nn.Module, _args: Any, result: Any) -> None:
-        if index in left:
-            return
-        left.add(index)
-        by_layer[index].update(since_last())
-        hidden = tree_leaves(result)[0]
-        if index == len(layers) - 1 and hidden.requires_grad:
-            hidden.register_hook(lambda _: go_back_to(index))
+    def _after_backward(self, _gradient: Tensor) -> None:
+        self._hold(-self._held_bytes)
+        self.meter.add(self.gradient_bytes)
+        self.gradient_bytes = 0
 
-    def go_back_to(index: int | None) -> None:
-        nonlocal working_back
-        change = since_last()
-        del change["live_bytes"]
-        if working_back is not None:
-            by_layer[working_back].update(change)
-        working_back = index
-
-    with ExitStack() as hooks:
-        for index, layer in enumerate(layers):
-            hooks.enter_context(layer.register_forward_pre_hook(partial(enter, index), with_kwargs=True))
-            hooks.enter_context(layer.register_forward_hook(partial(leave, index)))
-        yield by_layer
-        go_back_to(None)
+    def _hold(self, size: int) -> None:
+        self._held_bytes += size
+        self.meter.add(size)

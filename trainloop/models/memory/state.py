@@ -10,6 +10,7 @@ from trainloop.models.device_setup import DeviceSetup, full_shape
 from trainloop.models.loading import transformer_blocks
 from trainloop.models.quantisation import packable_experts
 
+GPUS_PER_NODE = 8
 SCALE_BYTES = 0.016  # for each 4-bit weight: NF4's scales, which are quantised too
 
 
@@ -36,6 +37,8 @@ class Weights:
     largest_tensor: Size
     unsharded_bytes: float = 0
     trained_in_matrices: int = 0  # of the layers
+    in_4bit: bool = False
+    merged: int = 0  # parameters of a base model that the export loads in fp32, to merge an adapter into it
 
     @classmethod
     def of(
@@ -71,6 +74,7 @@ class Weights:
             largest_layer=_largest(Size.of(layer.parameters()) for layer in layers),
             largest_tensor=_largest(Size.of([parameter]) for parameter in skeleton.parameters()),
             unsharded_bytes=unsharded_bytes,
+            in_4bit=in_4bit,
         )
 
     def beside(self, parameters: Iterable[nn.Parameter]) -> Self:
@@ -104,12 +108,39 @@ def engine_state(weights: Weights, setup: DeviceSetup) -> State:
     return replace(state, lasting=state.lasting + weights.unsharded_bytes)
 
 
+def checkpoint_bytes(weights: Weights, setup: DeviceSetup) -> float:
+    """The trained weights in fp32, and the optimiser's state."""
+    elsewhere = weights.trained - weights.trained_in_matrices
+    state = weights.trained_in_matrices * setup.optimizer_bytes + elsewhere * setup.optimizer_bytes_elsewhere
+    return 4 * weights.trained + state
+
+
+def host_bytes(weights: Weights, setup: DeviceSetup, offloaded_activations: float) -> float:
+    """The most that one machine with GPUs holds for all its ranks, as they load, train or export."""
+    sharding, ranks = setup.sharding, setup.world_size
+    local_ranks = min(ranks, GPUS_PER_NODE)
+    width = setup.weight_dtype(frozen=False).itemsize
+    model = weights.frozen_bytes + width * weights.trained
+    loading = model
+    if setup.sharded:
+        loading = model / ranks + width * weights.largest_tensor.total
+    if weights.in_4bit:  # each matrix goes straight to the device
+        loading = width * weights.largest_tensor.total
+
+    offloaded = 0.0
+    if sharding.offloads_optimizer:  # with the master weights and their gradients
+        offloaded += (checkpoint_bytes(weights, setup) + 4 * weights.trained) / ranks
+    if sharding.offloads_weights:
+        offloaded += model / ranks
+    # Pinned memory is not handed back before the export.
+    at_the_end = local_ranks * (offloaded + offloaded_activations) + 4 * (weights.trained + weights.merged)
+    return max(local_ranks * (loading + weights.unsharded_bytes), at_the_end)
+
+
 def _state_by_engine(weights: Weights, setup: DeviceSetup) -> State:
     sharding, ranks = setup.sharding, setup.world_size
     trained, frozen, width = weights.trained, weights.frozen_bytes, setup.compute_dtype.itemsize
-    in_matrices = weights.trained_in_matrices / max(trained, 1)
-    state = in_matrices * setup.optimizer_bytes + (1 - in_matrices) * setup.optimizer_bytes_elsewhere
-    kept = 4 + state  # an fp32 weight and its state
+    kept = checkpoint_bytes(weights, setup) / max(trained, 1)  # an fp32 weight and its state
     if sharding.kind == "none":  # DDP's gradients stay in its buckets
         if ranks == 1:
             return State(frozen + kept * trained, 4 * trained, 0, 0)

@@ -98,9 +98,9 @@ class RowAdapters:
     def __init__(self, model: nn.Module, targets: Targets) -> None:
         self.targets = targets
         self.clear()
-        for names in targets.names:
-            for name in names:
-                model.get_submodule(name).register_forward_hook(partial(self._add, name))
+        for name, module in model.named_modules():
+            if name in targets.plan.targets.modules:
+                module.register_forward_hook(partial(self._add, name))
 
     def use(self, stacked: list[Factors], owners: Tensor) -> None:
         """`stacked` is from `Hypernetwork.with_shared`. `owners` is the context of each position in the batch."""

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from trainloop.config.config import Config
 from trainloop.config.setting import flag
+from trainloop.data.dataset import Data
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.given import open_source
-from trainloop.models.loading import Source
+from trainloop.models.loading import Source, with_first_layers
+from trainloop.models.memory.phantom import make_phantom
 from trainloop.models.tokens import Vocabulary
 from trainloop.tasks.context.adapters import Targets, read_options
 from trainloop.tasks.context.encoder import ContextEncoder
@@ -70,6 +72,19 @@ class AdapterGenerator(nn.Module):
         with torch.no_grad():
             self.targets.check(self.network(torch.zeros(1, 1, self.encoder.width), torch.ones(1, 1, dtype=torch.bool)))
         logger.info("LoRA guard passed: %s", self.describe())
+
+    def planned_parameters(self, setup: DeviceSetup, data: Data | None) -> list[nn.Parameter]:
+        return [parameter for module in self._skeletons(setup) for parameter in module.parameters()]
+
+    def load_fake(self, setup: DeviceSetup) -> None:
+        self.encoder.model, self.network = self._skeletons(setup)
+        make_phantom(self)
+
+    def _skeletons(self, setup: DeviceSetup) -> tuple[nn.Module, Hypernetwork]:
+        source = self.encoder.source
+        with torch.device("meta"):
+            encoder = source.build(with_first_layers(source.config, self.encoder.layers), setup.compute_dtype)
+            return encoder.requires_grad_(False), self._new_network()
 
     def check_fingerprint(self, name: str, fingerprint: str) -> None:
         """Of the "encoder" or the "base model". It is kept, to be saved with the hypernetwork."""

@@ -55,6 +55,7 @@ class ContextToLora(CausalTask):
         self.generator = generator
         self.settings = config.own(ContextSettings)
         self.shares_prefixes = self.language_model.shares_prefixes = is_baseline
+        self.language_model.most_tokens = MOST_TOKENS_WITH_LOGITS
         self.is_chat = bool(self.tokenizer.chat_template) or config.data.chat
 
     # Rows
@@ -106,9 +107,13 @@ class ContextToLora(CausalTask):
             self.adapters = RowAdapters(self.language_model.transformer, self.generator.targets)
             if self.score.fast_path.layout == "single":  # one backward follows several forwards, each with its adapter
                 self.language_model.recomputable_layers = []
-        budget.tokens = min(budget.tokens, MOST_TOKENS_WITH_LOGITS)
-        budget.tokens_with_prefix = min(budget.tokens_with_prefix, MOST_TOKENS_WITH_LOGITS)
         return budget
+
+    def load_fake(self, model: Any, setup: DeviceSetup) -> None:
+        super().load_fake(model, setup)
+        if self.generator:
+            self.generator.load_fake(setup)
+            self.adapters = RowAdapters(model, self.generator.targets)
 
     def prepare_step(self, update: Update, inference: Inference) -> Update:
         # The loop divides by the update's targets, but the L1 term is a mean over its contexts.
@@ -188,7 +193,7 @@ class ContextToLora(CausalTask):
         token_loss = sums["loss"] / units
         if not self.generator:
             return {"loss": token_loss}
-        l1 = sums["l1"] / sums["contexts"]
+        l1 = sums["l1"] / max(sums["contexts"], 1)
         return {"loss": token_loss + self.settings.l1_coef * l1, "token_loss": token_loss, "l1": l1}
 
     def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:

@@ -15,13 +15,14 @@ from trainloop.errors import UsageError
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
+from trainloop.models.memory.rehearsal import fake_model
 from trainloop.tasks.base import Inference, Sums, Update
 from trainloop.tasks.distill.divergence import Divergence
 from trainloop.tasks.distill.settings import DistillationSettings
 from trainloop.tasks.distill.teacher import Teacher
 from trainloop.tasks.lm.task import LanguageModelling
 from trainloop.tasks.metrics import perplexity_of, sequence_ratio
-from trainloop.tasks.sampler import Sampler
+from trainloop.tasks.sampler import PlannedSampling, Sampler
 
 
 class Distillation(LanguageModelling):
@@ -50,22 +51,28 @@ class Distillation(LanguageModelling):
             self.teacher.load(placement, data)
         return super().load(placement, data)
 
+    def load_fake(self, model: Any, setup: DeviceSetup) -> None:
+        super().load_fake(model, setup)
+        if self.teacher:
+            self.teacher.load_fake(fake_model(self.teacher.blueprint, setup), setup)
+
     def make_examples(self, update: Update, inference: Inference) -> Update:
         """On policy, each sequence's last answer is the student's own. Plain text stays as it is."""
         if not self.settings.on_policy:
             return update
         started = time.perf_counter()
-        prompts, sequences = [], []
-        for example in update.local_examples:
-            for sequence in example.sequences:
-                if start := sequence.last_answer_start():
-                    prompts.append(replace(example, sequences=[Tokens(sequence.ids[:start], [False] * start)]))
-                else:
-                    sequences.append(sequence)
+        prompts, sequences = _prompts_and_texts(update.local_examples)
         for prompt, (sample,) in zip(prompts, self.sampler(prompts, 1, update.step, inference), strict=True):
             sequences.append(sample.after(prompt.sequences[0].ids))
         update = replace(update, measurements={"sampling_time": time.perf_counter() - started})
         return update.with_examples([Example([sequence], sequence.labels) for sequence in sequences], inference)
+
+    def plan_sampling(self, examples: list[Example]) -> PlannedSampling | None:
+        if not self.settings.on_policy:
+            return None
+        prompts, sequences = _prompts_and_texts(examples)
+        sequences += self.sampler.longest_answers(prompts, 1)
+        return PlannedSampling(self.sampler, prompts, 1, [Example([each], each.labels) for each in sequences])
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
         """For whichever of the two models can take less at once."""
@@ -118,3 +125,14 @@ class Distillation(LanguageModelling):
         run = run_settings(export.run_folder) if export.run_folder else {}
         teacher = run.get("teacher") or export.record.get("teacher")
         return {"teacher": teacher} if teacher else {}
+
+
+def _prompts_and_texts(examples: list[Example]) -> tuple[list[Example], list[Tokens]]:
+    prompts, texts = [], []
+    for example in examples:
+        for sequence in example.sequences:
+            if start := sequence.last_answer_start():
+                prompts.append(replace(example, sequences=[Tokens(sequence.ids[:start], [False] * start)]))
+            else:
+                texts.append(sequence)
+    return prompts, texts

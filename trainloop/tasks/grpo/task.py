@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from trainloop.config.config import Config
 from trainloop.config.setting import is_code
@@ -45,7 +46,7 @@ from trainloop.tasks.policy_terms import advantages, kl_estimate
 from trainloop.tasks.preference.answers import has_chats
 from trainloop.tasks.preference.pairs import SPLIT_SEED
 from trainloop.tasks.reference import ReferenceModel
-from trainloop.tasks.sampler import Sampler
+from trainloop.tasks.sampler import PlannedSampling, Sampler
 from trainloop.tasks.shared_settings import LossSettings, ReferenceSettings
 from trainloop.tasks.tools.episodes import Episode, Player, one_turn
 from trainloop.tasks.tools.settings import ToolSettings
@@ -143,6 +144,20 @@ class Grpo(CausalTask):
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
         self.rewards.load(placement, data)
         return super().load(placement, data)
+
+    def planned_parameters(self, setup: DeviceSetup, data: Data | None) -> list[nn.Parameter]:
+        """Those of the reward models, which are no submodules, so that no engine shards them."""
+        models = self.rewards.reward_models if self.grpo.reward else []
+        skeletons = [model.classifier.source.skeleton().to(setup.compute_dtype) for model in models]
+        return [parameter for skeleton in skeletons for parameter in skeleton.requires_grad_(False).parameters()]
+
+    def plan_sampling(self, examples: list[Example]) -> PlannedSampling:
+        count = self.grpo.num_generations
+        answers = [
+            Example([answer], answer.labels, {"advantage": 1.0, "logprobs": [0.0] * answer.labels})
+            for answer in self.sampler.longest_answers(examples, count)
+        ]
+        return PlannedSampling(self.sampler, examples, count, answers)
 
     def make_examples(self, update: Update, inference: Inference) -> Update:
         world, started = inference.world, time.perf_counter()

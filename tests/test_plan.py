@@ -1,0 +1,87 @@
+"""What `trainloop check` says of methods, host memory and checkpoints. tests/null_cuda has its accuracy on a GPU."""
+
+import json
+import shlex
+
+import numpy as np
+import pytest
+
+from tests import large
+from tests.runs import LORA, first_are_quick
+from tests.tasks.rows import TASKS, set_up
+from trainloop.config.flags import parse_config
+from trainloop.config.resolve import Surroundings, resolve
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.memory.budget import Budget
+from trainloop.models.memory.rehearsal import Rehearsal
+from trainloop.tasks.find import prepare_task
+from trainloop.training.heaviest import Heaviest, HeavyUpdates
+
+
+def settings_of(command_line):
+    return parse_config(shlex.split(command_line)[2:])
+
+
+def test_8b_on_24_gb_names_the_host_memory_of_offloading_and_the_method_that_fits(command, tmp_path):
+    flags = ["--model-name", large.save_config(tmp_path / "8b", "llama-8b"), "--plan-for", "gpu", "--memory-limit", 24]
+    found, shown = json.loads(command("check", *flags, "--json")), command("check", *flags)
+    full, lora, qlora = found["methods"].values()
+    assert found["method"] == "full" and found["recommended"] == full["backend"] == "zero3_offload"
+    assert full["host_gb"] == pytest.approx((18 + 4) * 8.03, rel=0.01)  # all the state, and the export beside it
+    assert qlora["host_gb"] < 4 and lora["host_gb"] == pytest.approx(2 * 8.03, rel=0.02)
+    assert not settings_of(found["command"]).model.lora
+    assert settings_of(lora["command"]).model.lora and settings_of(qlora["command"]).model.load_in_4bit
+    assert f"{full['host_gb']:.1f} GB of host memory:\n  {found['command']}" in shown
+    assert lora["command"] in shown and qlora["command"] not in shown
+
+
+def test_a_run_that_does_not_fit_is_not_given_another_method_in_silence(command, tmp_path):
+    flags = ["--model-name", large.save_config(tmp_path / "8b", "llama-8b"), "--plan-for", "gpu", "--memory-limit", 12]
+    flags += ["--lora-r", 16, "--optimizer", "muon"]  # which DeepSpeed cannot offload
+    found, shown = json.loads(command("check", *flags, "--json")), command("check", *flags)
+    assert found["command"] is found["recommended"] is found["methods"]["full"]["command"] is None
+    qlora = found["methods"]["qlora"]["command"]
+    assert settings_of(qlora).model.lora_r == 16
+    assert "does not fit as asked" in shown and "With QLoRA instead" in shown and qlora in shown
+
+
+@pytest.mark.parametrize(
+    "settings", first_are_quick(1, [{}, {"lora_config": LORA | {"r": 64}}, {"optimizer": "muon"}]), ids=str
+)
+def test_the_size_of_a_checkpoint_is_that_of_a_real_one(runs, command, model_folder, settings):
+    settings = settings | {"model_name": model_folder("llama", hidden_size=256, intermediate_size=512), "as_test": True}
+    planned = json.loads(command("check", *runs.flags(**settings), "--json"))["plan"]["single"]["checkpoint_gb"]
+    (checkpoint,) = (runs.train(**settings).model.parent / "checkpoints").glob("step*")
+    assert 1e9 * planned == pytest.approx(sum(file.stat().st_size for file in checkpoint.rglob("*")), rel=0.02)
+
+
+@pytest.mark.parametrize("task", first_are_quick(1, ["distill", *sorted(TASKS.keys() - {"distill"})]))
+def test_each_built_in_task_is_planned_through_its_own_loss(runs, command, monkeypatch, task):
+    costs, cost = [], Rehearsal.cost
+
+    def recording(self, *arguments, **options):
+        costs.append((self.owner, cost(self, *arguments, **options)))
+        return costs[-1][1]
+
+    monkeypatch.setattr(Rehearsal, "cost", recording)
+    found = json.loads(command("check", *set_up(runs, task).flags(), "--plan-for", "gpu", "--json"))
+    fewer = {"context-to-lora": ["lora"], "embedding": ["full", "lora"], "link-prediction": ["full", "lora"]}
+    assert list(found["methods"]) == fewer.get(task, ["full", "lora", "qlora"])
+    assert len({owner for owner, _ in costs if owner is not None}) == len(found["methods"])
+
+
+@pytest.mark.parametrize("tokens", [150, 400, 10_000])
+def test_the_heaviest_micro_batch_is_found_without_cutting_every_update(runs, tokens):
+    lengths = np.random.RandomState(0).lognormal(3, 0.6, 2000).astype(int).clip(2, 100)
+    rows = [{"text": "cat " * length} for length in lengths]
+    flags = runs.flags(train_path=runs.file("rows.jsonl", rows), test_path=None, ctx_len=128, without="shared_prefixes")
+    config = resolve(parse_config([*map(str, flags), "--global-batch-size", "16", "-bs", "16"]), Surroundings())
+    task, data = prepare_task(config)
+    task.language_model.plan_fast_path(DeviceSetup(), data)
+    schedule, budget = task.make_schedule(data), Budget(tokens, tokens)
+
+    shares = HeavyUpdates(data.train, schedule, replicas=1).shares(budget, config)
+    updates = [data.train.fetch(schedule.rows(step)) for step in range(1, schedule.total_steps + 1)]
+    sizes = [sum(row.tokens for row in batch) for update in updates for batch in task.split(update, budget, 16)]
+    assert len(shares) < len(updates) / 5
+    assert Heaviest.of(task, shares, budget).tokens == pytest.approx(max(sizes), rel=0.01)
