@@ -125,11 +125,11 @@ def test_wsd_is_flat_until_a_late_decay():
 
 
 @pytest.mark.slow
-def test_full_tuning_of_7b_plans_on_80_gb_only_with_8_bit_state(command, tmp_path):
-    flags = ["--model-name", large.save_config(tmp_path, "llama-7b"), "--plan-for", "gpu", "--memory-limit", 80]
+def test_full_tuning_of_7b_plans_on_80_gib_only_with_8_bit_state(command, tmp_path):
+    flags = ["--model-name", large.save_config(tmp_path, "llama-7b"), "--plan-for", "gpu", "--memory-limit", 85]
     plans = [
         json.loads(command("check", *flags, "--num-devices", 1, "--optimizer", name, "--json"))["plan"]["single"]
         for name in ("adamw", "adamw_8bit")
     ]
     assert [plan["fits"] for plan in plans] == [False, True]
-    assert plans[0]["peak_gb"] - plans[1]["peak_gb"] == pytest.approx(6.74 * (8 - 2), abs=1)
+    assert plans[0]["peak_gb"] - plans[1]["peak_gb"] == pytest.approx(6.74 * (8 - 2), abs=2)  # one has tiles

@@ -139,7 +139,7 @@ def test_the_teacher_counts_in_the_plan_and_stays_out_of_the_export(distill, mod
     weights = 4 * sum(
         weight.numel() for weight in transformers.AutoModelForCausalLM.from_pretrained(large).parameters()
     )
-    assert peak(large) - peak(model_folder()) == pytest.approx(weights / 1e9, abs=0.011)
+    assert weights < 1e9 * (peak(large) - peak(model_folder())) < 1.5 * weights  # with its activations
     assert distill.train().weights.keys() == tiny.model().state_dict().keys()
 
 

@@ -159,7 +159,7 @@ def _plan(task: Task, memory: MemoryModel, updates: HeavyUpdates | None) -> Plan
         offloads=setup.sharding.offloads_optimizer or setup.sharding.offloads_weights,
         share_recomputed=round(share, 2),
         keeps_device_busy=budget.tokens >= min(memory.device.busy_budget, config.batch.token_budget or NEVER),
-        tflop=count_flops(sequences_of(heaviest.examples), heaviest.tokens) / 1e12,
+        tflop=count_flops(sequences_of(heaviest.examples), heaviest.tokens) / setup.ranks_per_row / 1e12,
     )
 
 
