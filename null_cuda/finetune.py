@@ -19,6 +19,7 @@ import torch.distributed as dist
 from trainloop import compat, finetune
 from trainloop.models import path_chooser
 from trainloop.models.fast import compile_check, self_check
+from trainloop.models.sampling.sampler import Decoding
 from trainloop.parallel.engines.ddp import DataParallel
 from trainloop.parallel.environment import Position
 from trainloop.parallel.world import World
@@ -28,6 +29,7 @@ from trainloop.training.inference import EngineInference
 from trainloop.training.loop import Trainer
 
 COUNTERS = ("launches", "graph_nodes", "waits", "captures", "stale_replays")
+peaks: dict[str, float] = {}  # since the last line
 
 
 def counter(name: str) -> int:
@@ -40,11 +42,22 @@ def totals() -> dict[str, int]:
     return counts | {"compilations": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
 
 
+def note_peaks() -> None:
+    found = {
+        "peak_allocated_gb": torch.cuda.max_memory_allocated(),
+        "peak_reserved_gb": torch.cuda.max_memory_reserved(),
+    }
+    for name, size in found.items():
+        peaks[name] = max(peaks.get(name, 0), round(size / 1e9, 2))
+    torch.cuda.reset_peak_memory_stats()
+
+
 def print_line(update: int, since: Mapping[str, int]) -> None:
     line: dict[str, float] = {"update": update}
     line |= {name: total - since.get(name, 0) for name, total in totals().items()}
-    line["peak_allocated_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
-    line["peak_reserved_gb"] = round(torch.cuda.max_memory_reserved() / 1e9, 2)
+    note_peaks()
+    line |= peaks
+    peaks.clear()
     line["pinned_host_gb"] = round(counter("pinned_bytes") / 1e9, 2)
     print(json.dumps(line), flush=True)
 
@@ -62,6 +75,7 @@ def count_each_update() -> None:
         train_step(trainer, step)
         print_line(step, since=before)
 
+    torch.accelerator.reset_peak_memory_stats = note_peaks  # as the budget is measured
     Trainer.train = counted_train
     Trainer.train_step = counted_step
 
@@ -91,6 +105,19 @@ def make_up_sums() -> None:
         return by_rank
 
     World.gather = made_up
+
+
+def make_answers_differ() -> None:
+    """Equal ones would be computed once, as a shared prefix."""
+    take_turn = Decoding.take_turn
+
+    def with_different_first_tokens(decoding: Decoding, turns: dict[int, Any]) -> dict[int, Any]:
+        samples = take_turn(decoding, turns)
+        for number, sample in samples.items():
+            sample.ids[0] = number % 256
+        return samples
+
+    Decoding.take_turn = with_different_first_tokens
 
 
 def save_nothing() -> None:
@@ -132,6 +159,7 @@ def main() -> int:
     count_each_update()
     compare_nothing()
     make_up_sums()
+    make_answers_differ()
     save_nothing()
     if (ranks := int(os.environ.get("NULL_RANKS", 1))) > 1:
         be_first_of(ranks)

@@ -2,13 +2,12 @@
 
 import json
 import random
-from pathlib import Path
 
 import pytest
 
 from null_cuda import models
 from null_cuda.models import short_row, text
-from tests.runs import first_are_quick
+from tests.runs import ROOT, first_are_quick
 
 SMALL, MEDIUM, LARGE, ENCODER = "qwen3-0.6b", "llama-3.2-1b", "llama-3.1-8b", "bert-base"
 
@@ -37,7 +36,7 @@ ROWS = {
 }
 ROWS |= {"distill": ROWS["lm"], "reward": ROWS["dpo"]}
 
-GRPO = f"--lora --reward {Path(__file__).with_name('different_answers.py')}:by_position"
+GRPO = f"--lora --reward {ROOT}/null_cuda/reward.py:by_position"
 LONG_ROWS = "--load-in-4bit --ctx-len 0 --global-batch-size 1"
 # The task, the model, the GiB of the device, and further flags.
 CASES = [
@@ -86,7 +85,7 @@ def test_the_plan_is_within_a_tenth_of_the_peak_and_never_under_it(
     flags = flags_of(task, model, further, shapes, tmp_path)
     found = json.loads(command("check", *flags, "--plan-for", "gpu", "--memory-limit", gib * 2**30 / 1e9, "--json"))
     plan = found["plan"]["single"]
-    counts = on_null(flags, NULL_GB=gib, NULL_SM=89)  # on Hopper, attention would call cuDNN, which it lacks
+    counts = on_null(flags, NULL_GB=gib, NULL_SM=89)
     allocated = counts.peak("peak_allocated_gb")
     assert plan["fits"]
     assert allocated <= plan["peak_gb"] - found["context_gb"] <= 1.1 * allocated

@@ -3,7 +3,7 @@
 import pytest
 
 from tests import tiny_vision
-from tests.runs import LORA, mostly_slow
+from tests.runs import LORA, ROOT, mostly_slow
 from tests.tasks import rows, test_images
 
 # A plain update waits twice: for its sums, and for the events that time its phases.
@@ -21,11 +21,6 @@ READ_THE_DEVICE = {
 GENERATING = {"lm": {"metrics": ["exact_match"], "max_new_tokens": 12}, "grpo": {}}
 
 
-def by_position(completions, **_):
-    """A reward that tells equal answers apart."""
-    return [index % 2 for index in range(len(completions))]
-
-
 def set_up(runs, case, **settings):
     if case == "images":
         test_images.use(runs, tiny_vision.save(runs.folder / "vision", "llava"))
@@ -35,7 +30,9 @@ def set_up(runs, case, **settings):
     elif case in ("link-prediction", "encoder"):
         rows.set_up(runs, "classification" if case == "encoder" else case, model_name="bert")
     elif case == "grpo":
-        rows.set_up(runs, case, model_name=runs.common["model_name"], reward=[f"{__file__}:by_position"])
+        rows.set_up(
+            runs, case, model_name=runs.common["model_name"], reward=[f"{ROOT}/null_cuda/reward.py:by_position"]
+        )
     elif case == "lm":
         (runs.folder / "tokens.json").write_text('{"tokens": ["<A>"]}')
         runs.common["special_token_path"] = str(runs.folder / "tokens.json")

@@ -193,7 +193,7 @@ class ContextToLora(CausalTask):
         token_loss = sums["loss"] / units
         if not self.generator:
             return {"loss": token_loss}
-        l1 = sums["l1"] / max(sums["contexts"], 1)
+        l1 = sums["l1"] / sums["contexts"]
         return {"loss": token_loss + self.settings.l1_coef * l1, "token_loss": token_loss, "l1": l1}
 
     def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
