@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.faults import injected
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
 from trainloop import compat
 from trainloop.data.example import Tokens
@@ -30,7 +31,7 @@ def test_a_lean_run_is_the_same_run_and_says_what_it_would_need(runs, model_fold
     assert_same_run(run, plain)
 
 
-def test_a_row_that_does_not_fit_although_it_is_recomputed_turns_them_on(runs, monkeypatch):
+def test_a_row_that_does_not_fit_although_it_is_recomputed_turns_them_on_for_good(runs, monkeypatch, capsys):
     plain, forward = runs.baseline(), LanguageModelling.forward
 
     def needs_tiles_for_long_rows(self, batch):
@@ -40,8 +41,11 @@ def test_a_row_that_does_not_fit_although_it_is_recomputed_turns_them_on(runs, m
         return forward(self, batch)
 
     monkeypatch.setattr(LanguageModelling, "forward", needs_tiles_for_long_rows)
-    run = runs.train()
-    assert "tiled_mlp" in run.summary["route"]
+    with injected("stop", [2]):
+        runs.train()
+    assert "Going on with tiles" in capsys.readouterr().err
+    run = runs.train(resume=True)
+    assert "tiled_mlp" in run.summary["route"] and "Going on with tiles" not in capsys.readouterr().err
     assert_same_run(run, plain)
 
 

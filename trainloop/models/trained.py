@@ -34,7 +34,7 @@ class TrainedModel:
         """From now on, use gradient checkpointing in this share of the layers."""
 
     def save_memory_above(self, tokens: int) -> bool:
-        """From now on, use tiles and offloading in micro-batches of more tokens. Returns whether that is new."""
+        """From now on, use tiles and offloading in micro-batches of more tokens. Returns whether it can."""
         return False
 
     def load_fake(self, model: Any, setup: DeviceSetup) -> None:

@@ -197,7 +197,9 @@ class Checkpointer:
 
     def restore_weights(self, manifest: Manifest, folder: Path) -> None:
         if self.has_budget_in(manifest):
-            self.batcher.budget = Budget(**manifest["budgets"][self.world.rank])
+            planned, self.batcher.budget = self.batcher.budget, Budget(**manifest["budgets"][self.world.rank])
+            if self.batcher.budget.lean_above < planned.lean_above:  # memory has run out before
+                self.batcher.model.save_memory_above(self.batcher.budget.lean_above)
         self._restore(folder, lambda _: ["weight"])
 
     def restore_optimizer(self, manifest: Manifest, folder: Path, state: TrainState) -> None:

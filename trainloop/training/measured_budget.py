@@ -15,9 +15,10 @@ from trainloop.training.loop import Trainer
 
 
 def can_measure(trainer: Trainer) -> bool:
-    """The measures for long rows were installed for the budget as it is."""
-    is_lean = trainer.batcher.budget.lean_above < NEVER
-    return trainer.task.trains_on_stored_rows and trainer.engine.can_discard_gradients and not is_lean
+    """A row that is planned to fill the device says nothing about the others."""
+    budget = trainer.batcher.budget
+    has_long_rows = min(budget.lean_above, budget.recompute_all_above) < NEVER
+    return trainer.task.trains_on_stored_rows and trainer.engine.can_discard_gradients and not has_long_rows
 
 
 def measure_budget(trainer: Trainer, train: Examples, schedule: Schedule) -> None:
@@ -35,7 +36,8 @@ def measure_budget(trainer: Trainer, train: Examples, schedule: Schedule) -> Non
 
     trainer.task.train()
     with engine.setup.graphs.paused():  # what their pool holds would not count
-        if engine.world.size > 1 or heaviest().accumulates:  # then a micro-batch may find the gradients there
+        # Here a micro-batch may find the gradients in memory.
+        if engine.world.size > 1 or engine.setup.compiles or heaviest().accumulates:
             batcher.retry_if_out_of_memory(forward_and_backward)
             engine.reduce_gradients()
         for _ in range(MOST_CORRECTIONS):

@@ -144,6 +144,7 @@ class MicroBatcher:
 
     def _use_less_memory(self) -> None:
         budget, tokens = self.budget, self._running_tokens()
+        nearly_as_many = tokens * 3 // 4  # so that not each slightly shorter row runs out of memory too
         if self.engine.setup.graphs.hold_memory:
             self.engine.setup.graphs.give_up("memory has run out")
         elif len(self._running) > 1:
@@ -153,8 +154,8 @@ class MicroBatcher:
         elif self.may_recompute and self.task.training and self.share_to_recompute(self._running) < 1:
             budget.tokens_kept = 0
             logger.warning("Out of memory on a single row. Going on with activations recomputed.")
-        elif self.may_recompute and self.model.save_memory_above(nearly_as_many := tokens * 3 // 4):
-            budget.lean_above = min(budget.lean_above, nearly_as_many)
+        elif self.may_recompute and budget.lean_above > nearly_as_many and self.model.save_memory_above(nearly_as_many):
+            budget.lean_above = nearly_as_many
             logger.warning("Out of memory. Going on with tiles and offloading above %d tokens.", nearly_as_many)
         else:
             advice = "Lower --ctx-len, use --lora or --mx bf16, or shard the model over more devices."

@@ -377,7 +377,7 @@ def _announce(trainer: Trainer) -> None:
     memory = f"{budget.tokens} tokens at a time"
     if batcher.may_recompute and budget.share_to_recompute(max(budget.tokens, batcher.longest_row)):
         memory += ", recomputing activations as memory requires"
-    if budget.lean_above < batcher.longest_row and not trainer.engine.setup.can_try_and_see:
+    if budget.lean_above < batcher.longest_row:
         memory += f", and saving more on rows above {budget.lean_above} tokens"
     if group := trainer.engine.world.sequence_group:
         memory += f", each micro-batch split over {group.size} ranks"

@@ -15,9 +15,10 @@ class Budget:
     fixed_tokens: int = 0  # what layers keep whatever the batch, such as copies of weights, as so many more tokens
     lean_above: int = NEVER  # with more tokens, even recomputing needs too much, and the measures for long rows apply
     is_tight: bool = False  # whether a CPU must hand freed memory back at once
+    recompute_all_above: int = NEVER  # where the plan wants those measures, but the run first tries without them
 
     def share_to_recompute(self, tokens: int) -> float:
-        if tokens > self.lean_above:
+        if tokens > min(self.lean_above, self.recompute_all_above):
             return 1.0
         return max(0.0, 1 - self.tokens_kept / max(tokens + self.fixed_tokens, 1))
 
