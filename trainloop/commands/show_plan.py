@@ -3,8 +3,8 @@
 import json
 import logging
 import shlex
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from trainloop.config.flags import not_overruled
 from trainloop.config.setting import flag
 from trainloop.data.dataset import Data
 from trainloop.data.schedule import Schedule
+from trainloop.errors import describe
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.state import GPUS_PER_NODE
 from trainloop.models.pretrained import PretrainedModel
@@ -22,6 +23,8 @@ from trainloop.models.sequence_group import SequenceGroup
 from trainloop.optim.choice import choose_optimizer
 from trainloop.tasks.base import Task
 from trainloop.training.plan import OWN_DS_CONFIG, Plan, backends, plan_backends, recommend, worth_choosing
+
+logger = logging.getLogger(__name__)
 
 USUAL_GPU_GB = 80
 SOME_ROWS = "YOUR_ROWS"  # stands for --train-path, also in the recommended command
@@ -86,16 +89,24 @@ def plan_methods(
         settings = not_overruled(given.explicit_settings(), by=METHODS[method])
         settings |= {"ds_config": None, "fsdp": None, "load_in_4bit": None}
         settings |= {} if method == "full" else METHODS[method]
-        logging.disable(logging.WARNING)  # they would be about a run that nobody has asked for
         try:
-            with suppress(Exception):  # a user's task may refuse a method in any way
+            with _without_warnings():  # they would be about a run that nobody has asked for
                 other, its_given = build(settings)
                 if method_of(other.config) == method:
                     plans = _until_the_best(other, data, schedule, setup)
                     found[method] = MethodPlan.of(NAMES[method], plans, its_given, setup)
-        finally:
-            logging.disable(logging.NOTSET)
+        except Exception as error:  # a user's task may refuse a method in any way
+            logger.info("The plan leaves out %s: %s", NAMES[method], describe(error).splitlines()[0])
     return {method: found[method] for method in METHODS if method in found}
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _until_the_best(task: Task, data: Data | None, schedule: Schedule | None, setup: DeviceSetup) -> dict[str, Plan]:
@@ -170,6 +181,8 @@ def plan_table(methods: dict[str, MethodPlan], asked: str, setup: DeviceSetup) -
                 f"{'' if plan.fits else '  (does not fit)'}"
             )
     lines.append("Memory is the peak on each device, and on the host of each machine.")
+    if not methods[asked].best.counts_own_loss:
+        lines.append("It is for cross-entropy, as the task's own loss needs real rows or values. That may take more.")
     if setup.device.type == "cpu":
         lines.append("To plan for GPUs, add --plan-for gpu, with -nd and --memory-limit.")
     return "\n".join([*lines, *_advice(methods, methods[asked])])

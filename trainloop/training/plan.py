@@ -42,6 +42,7 @@ class Plan:
     offloads: bool  # weights or the optimiser's state
     share_recomputed: float  # of the layers
     keeps_device_busy: bool
+    counts_own_loss: bool  # of the task, or else cross-entropy
     tflop: float  # of the heaviest micro-batch, without what is recomputed
 
     @property
@@ -140,9 +141,9 @@ def _plan(task: Task, memory: MemoryModel, updates: HeavyUpdates | None) -> Plan
         has_gradients = heaviest.accumulates or setup.compiles  # CUDA graphs keep them between updates
         options = share, heaviest.tokens > budget.lean_above, has_gradients
         try:
-            cost = own_loss.cost(heaviest.examples, *options)
+            cost, counts_own_loss = own_loss.cost(heaviest.examples, *options), True
         except CannotRehearse:  # the task needs real values, or something that only its `load` makes
-            cost = memory.cost(sequences_of(heaviest.examples), *options)
+            cost, counts_own_loss = memory.cost(sequences_of(heaviest.examples), *options), False
         peak = memory.peak(cost, has_gradients, sampling)
         share_that_fits = 1 - (peak - memory.limit) / (memory.fragmentation * cost.peak_bytes)
         if not (corrections_left and 0 < share_that_fits < 1):
@@ -159,6 +160,7 @@ def _plan(task: Task, memory: MemoryModel, updates: HeavyUpdates | None) -> Plan
         offloads=setup.sharding.offloads_optimizer or setup.sharding.offloads_weights,
         share_recomputed=round(share, 2),
         keeps_device_busy=budget.tokens >= min(memory.device.busy_budget, config.batch.token_budget or NEVER),
+        counts_own_loss=counts_own_loss,
         tflop=count_flops(sequences_of(heaviest.examples), heaviest.tokens) / setup.ranks_per_row / 1e12,
     )
 

@@ -69,7 +69,7 @@ def _can_widen(factor: Tensor) -> bool:
     if not factor.is_cuda or torch.compiler.is_compiling() or torch.version.hip:
         return False
     if factor.dtype == torch.bfloat16:
-        return torch.cuda.get_device_capability(factor.device) >= (8, 0)
+        return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)  # a dry run may have no GPU
     return factor.dtype == torch.float16
 
 

@@ -70,27 +70,26 @@ def _is_real_index(tensor: Tensor) -> bool:
 @contextmanager
 def dry_run(setup: DeviceSetup) -> Iterator[Meter]:
     """Inside, code takes the path that it would take on that device."""
-    as_on_device = _as_on_cuda(setup) if setup.device.type == "cuda" else nullcontext()
+    as_on_device = _as_on_cuda() if setup.device.type == "cuda" else nullcontext()
     with torch.random.fork_rng(devices=[]), as_on_device, Meter() as meter:
         yield meter
 
 
 @contextmanager
-def _as_on_cuda(setup: DeviceSetup) -> Iterator[None]:
-    score_chunk, get_capability = head._score_chunk, torch.cuda.get_device_capability
-    capability = (8, 0) if setup.has_flash_attention else (7, 5)
+def _as_on_cuda() -> Iterator[None]:
+    score_chunk = head._score_chunk
 
     def without_triton(logits: Tensor, targets: Tensor, options: Any, with_slope: bool, row_weights: Any) -> Any:
         if not options.fused_softmax:
             return score_chunk(logits, targets, options, with_slope, row_weights)
         return logits.new_empty(len(logits), dtype=torch.float32), logits if with_slope else None
 
-    head._score_chunk, torch.cuda.get_device_capability = without_triton, lambda device=None: capability
+    head._score_chunk = without_triton
     try:
         with _CudaOperators():
             yield
     finally:
-        head._score_chunk, torch.cuda.get_device_capability = score_chunk, get_capability
+        head._score_chunk = score_chunk
 
 
 def fake_autocast(setup: DeviceSetup) -> Any:

@@ -142,9 +142,9 @@ class MemoryModel:
         state = self.state
         activations = self.fragmentation * cost.peak_bytes
         in_passes = state.gradients + activations if accumulates else max(state.gradients, activations)
-        if sampling and self.setup.compiles:  # its CUDA graphs keep the key/value cache from update to update
-            in_passes += sampling.kept_bytes
-        if sampling:
+        if sampling and self.setup.compiles:  # its CUDA graphs keep the key/value cache and the gradients
+            in_passes = max(in_passes + sampling.kept_bytes, state.gradients + self.fragmentation * sampling.peak_bytes)
+        elif sampling:
             in_passes = max(in_passes, self.fragmentation * sampling.peak_bytes)
         phases = [state.lasting + state.in_passes + in_passes, state.lasting + state.gradients + state.in_step]
         if self.setup.device.type == "cpu":
