@@ -34,6 +34,7 @@ _LIBRARIES = (
     "liger-kernel",
     "kernels",
     "flash-linear-attention",
+    "fla-core",
     "mamba-ssm",
     "causal-conv1d",
     "bitsandbytes",
