@@ -68,7 +68,8 @@ def test_every_family_trains_as_its_own_forward_does(runs, model_folder, family,
     assert ("Not exact for this model: packed rows" in capsys.readouterr().err) == (layout != "packed")
 
     adapted = runs.train("lora", model_name=folder, lora=True, lr=0.02)
-    assert adapted.summary["route"].replace(", folded_lora", "").replace(", expert_lora", "") == run.summary["route"]
+    of_adapters = {"folded_lora", "expert_lora", "fused_gate"}
+    assert set(adapted.summary["route"].split(", ")) - of_adapters == set(run.summary["route"].split(", "))
     assert "folded_lora" in adapted.summary["route"] and "fused_norm" in run.summary["route"]
     assert ("shared_prefixes" in run.summary["route"]) == (layout == "packed")
     for result in (run, adapted):

@@ -78,12 +78,12 @@ def test_a_run_with_a_compiled_step_samples_the_same_from_few_graphs(runs, trace
     run = runs.train(compile=True, max_steps=3, test_path=None)
     assert run.column("answer_length") == runs.baseline(max_steps=3, test_path=None).column("answer_length")
     decoding = [graph for graph in traced if "distances" in graph.code]
-    assert 1 <= len(decoding) <= 2
+    assert 2 <= len(decoding) <= 3
 
 
 @pytest.mark.parametrize("lora", first_are_quick(1, [LORA, None]), ids=["lora", "full"])
 def test_so_does_one_whose_captured_steps_serve_later_batches(runs, captures, monkeypatch, lora):  # noqa: F811
-    set_up(runs, "grpo", lora_config=lora, max_steps=6, max_completion_length=20)
+    set_up(runs, "grpo", lora_config=lora, max_steps=10, max_completion_length=20, test_path=None)
     used, captured_for = [], CapturedSteps._captured_for
 
     def noting(self, state):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests import tiny_vision
-from tests.runs import LORA, ROOT, mostly_slow
+from tests.runs import LORA, ROOT, first_are_quick, mostly_slow
 from tests.tasks import rows, test_images
 
 # A plain update waits twice: for its sums, and for the events that time its phases.
@@ -18,6 +18,7 @@ READ_THE_DEVICE = {
     "context-to-lora",  # the cache of contexts is on the host
     "images",  # transformers counts the image tokens
 }
+COMPILATIONS = {"lm": 1, "grpo": 3}  # GRPO also decodes, with one answer to a prompt and with several
 GENERATING = {"lm": {"metrics": ["exact_match"], "max_new_tokens": 12}, "grpo": {}}
 
 
@@ -54,23 +55,17 @@ def test_a_task_trains_and_evaluates(runs, on_null, case):
 
 @pytest.mark.parametrize(
     ("task", "ranks"),
-    [("grpo", 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("lm", 1), ("lm", 2), ("grpo", 2)])],
+    first_are_quick(2, [("grpo", 1), ("lm", 1), ("lm", 2), ("grpo", 2)]),
 )
 def test_a_compiled_run_whose_evaluation_generates_goes_on_replaying(runs, on_null, task, ranks):
     flags = set_up(runs, task, compile=True, max_steps=15, global_batch_size=11, **GENERATING[task])
     counts = on_null(flags, NULL_SM=89, NULL_GB=24, NULL_RANKS=ranks)
     assert "oing on without" not in counts.log and counts.log.count("Evaluation at") == 15
-    assert counts.lines[0]["compilations"] == 2  # one block for training, and one for decoding
+    assert counts.lines[0]["compilations"] == COMPILATIONS[task]
     assert not any(counts.of_updates("compilations"))
     assert min(counts.of_updates("graph_nodes")) > 0 and not any(counts.of_updates("captures")[3:])
     if task == "lm":
         assert counts.of_updates("waits")[-1] == WAITS  # DDP times itself in its first ten updates, which waits
-
-
-@pytest.mark.slow
-def test_a_run_that_generates_little_compiles_once(runs, on_null):
-    counts = on_null(set_up(runs, "lm", compile=True, num_samples=1, max_new_tokens=4))
-    assert counts.total("compilations") == 1 and min(counts.of_updates("graph_nodes")) > 0
 
 
 @pytest.mark.slow
@@ -88,7 +83,7 @@ def test_a_rank_of_fsdp_is_compiled_and_not_captured(runs, on_null, task):
     counts = on_null(set_up(runs, task, compile=True, fsdp=True, **GENERATING[task]), NULL_RANKS=2)
     assert "oing on without" not in counts.log and "Evaluation at" in counts.log
     # FSDP gives the blocks a class of its own, so what the start-up check has compiled does not serve them.
-    assert counts.lines[0]["compilations"] + counts.lines[1]["compilations"] == {"lm": 3, "grpo": 4}[task]
+    assert counts.lines[0]["compilations"] + counts.lines[1]["compilations"] == {"lm": 2, "grpo": 5}[task]
     assert counts.lines[2]["compilations"] == counts.total("captures") == 0
     if task == "lm":
         assert counts.of_updates("waits")[1:] == [WAITS] * 2

@@ -65,7 +65,6 @@ class LanguageModel(PretrainedModel):
         self.is_chat = False  # if set, the export gets the chat template and its end token
         self.uses_tools = False  # if set, it also stops at the token that ends a call
         self._tool_facts: dict[str, Any] = {}
-        self._saves_memory_above = NEVER
 
     @cached_property
     def chat(self) -> Chat:
@@ -108,12 +107,7 @@ class LanguageModel(PretrainedModel):
 
     def _choose_path(self, setup: DeviceSetup, data: Data | None) -> None:
         self._chooser = self._path_chooser(setup, data)
-        answers_per_prompt = 0
-        if self.sampled_tokens:
-            answers_per_prompt = 2  # which compiles as any larger number does
-        elif self.config.settings()["metrics"]:
-            answers_per_prompt = 1
-        self.fast_path = self._chooser.path_to_train_on(partial(self.row_shape, data), answers_per_prompt)
+        self.fast_path = self._chooser.path_to_train_on(partial(self.row_shape, data), samples=self.sampled_tokens > 0)
         if setup.sequence_group:
             self._chooser.check_across_ranks(self.fast_path)
 
@@ -157,14 +151,13 @@ class LanguageModel(PretrainedModel):
 
     def choose_budget(self, owner: nn.Module, setup: DeviceSetup, data: Data) -> Budget:
         budget = super().choose_budget(owner, setup, data)
-        if budget.lean_above < NEVER and not setup.can_try_and_see:
+        if setup.can_try_and_see:
+            return replace(budget, lean_above=NEVER, recompute_all_above=budget.lean_above)
+        if budget.lean_above < NEVER:
             self.save_memory_above(budget.lean_above)
         return budget
 
     def save_memory_above(self, tokens: int) -> bool:
-        if tokens >= self._saves_memory_above:
-            return False
-        self._saves_memory_above = tokens
         measures = self._chooser.lean_measures(self.fast_path)
         self.score.make_lean(measures, tokens)
         return bool(measures)

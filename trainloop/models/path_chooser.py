@@ -104,26 +104,16 @@ class PathChooser:
         allowed = self.config.hardware.techniques
         return frozenset(name for name in allowed if TECHNIQUES[name].applies(run))
 
-    def path_to_train_on(self, rows: Callable[[], RowShape], answers_per_prompt: int = 0) -> FastPath:
+    def path_to_train_on(self, rows: Callable[[], RowShape], samples: bool = False) -> FastPath:
         """The verdict's and, where the run is to try them, compiling and CUDA graphs.
 
-        `answers_per_prompt` is 0 unless the run generates enough to repay compiling the decode step too.
+        Only a run that `samples` for each update repays compiling the decode step, and keeping its cache.
         """
         fast_path = self.verdict().announce()
         if self.setup.compiles:
-            allowed = self._techniques()
-            if "compiled_decoding" not in allowed:
-                answers_per_prompt = 0
+            allowed = self._techniques() if samples else self._techniques() - {"compiled_decoding"}
             with torch.enable_grad():
-                fast_path = with_compiling(
-                    fast_path,
-                    self.blueprint,
-                    self.config,
-                    self.setup,
-                    rows(),
-                    "cuda_graph" in allowed,
-                    answers_per_prompt,
-                )
+                fast_path = with_compiling(fast_path, self.blueprint, self.config, self.setup, rows(), allowed)
             unpacking_buffer.cache_clear()  # of those in fp32, which only the check needs
             release_memory()
         return fast_path

@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -52,8 +53,7 @@ def with_compiling(
     config: Config,
     setup: DeviceSetup,
     rows: RowShape,
-    may_capture: bool,
-    answers_per_prompt: int,
+    allowed: frozenset[str],
 ) -> FastPath:
     """`fast_path` with as much of the two as gives its results. Nothing is remembered: it must compile anyway."""
     if reason := _why_not_compile(fast_path, blueprint, config, setup):
@@ -71,15 +71,15 @@ def with_compiling(
             packs = _two_packs(model, setup, rows.longest_sequence)
         training = _Trial(partial(_train, packs), model, uncompiled, setup)
         fast_path = training.checked(uncompiled.adding("compile"))
-        if may_capture:
+        if "cuda_graph" in allowed:
             trying = "CUDA graphs"
             fast_path = training.checked(fast_path.adding("cuda_graph"))
     except Exception as error:  # the compiler has many ways to fail, and the run needs none of it
         logger.warning("Self-check: going on without %s. %s", trying, describe(error).splitlines()[0])
 
-    if "compile" in fast_path.extras and answers_per_prompt:
+    if "compile" in fast_path.extras and "compiled_decoding" in allowed:
         try:
-            decoding = _Trial(partial(_decode, answers_per_prompt), model, uncompiled, setup)
+            decoding = _Trial(_decode, model, uncompiled, setup)
             fast_path = decoding.checked(fast_path.adding("compiled_decoding"))
         except Exception as error:
             logger.warning("Self-check: going on without compiled decoding. %s", describe(error).splitlines()[0])
@@ -184,18 +184,22 @@ def _one_pass(backbone: Backbone, rows: list[Tokens], setup: DeviceSetup) -> Ten
     return hidden.detach()
 
 
-def _decode(answers_per_prompt: int, model: Any, fast_path: FastPath, setup: DeviceSetup, graphs: Graphs) -> Results:
-    """The second batch has other prompts, and replays the graphs of the first. In each, most answers end early."""
+def _decode(model: Any, fast_path: FastPath, setup: DeviceSetup, graphs: Graphs) -> Results:
+    """The second batch has other prompts, and replays the graphs of the first. In each, most answers end early.
+
+    One answer to each prompt, as an evaluation has, is compiled apart from any larger number.
+    """
     scorer = Scorer(model.eval(), fast_path, graphs=graphs)
     scorer.backbone.compiler = Compiler(falls_back=False)
     loop, results = DecodeLoop(scorer, SharedCacheDecoder, stop_ids=()), {}
-    for batch, lengths in enumerate([(5, 19, 2, 11, 7), (13, 3, 8, 23, 4)]):
-        requests = [Request(list(range(length, 2 * length)), limit=6, key=(length,)) for length in lengths]
+    prompt_lengths = [(5, 19, 2, 11, 7), (13, 3, 8, 23, 4)]
+    for count, batch in product((2, 1), (0, 1)):
+        requests = [Request(list(range(length, 2 * length)), 6, key=(length,)) for length in prompt_lengths[batch]]
         requests[batch] = replace(requests[batch], limit=12)
         with setup.autocast():
-            answers = loop(requests, answers_per_prompt, _fixed_tokens)
+            answers = loop(requests, count, _fixed_tokens)
         found = [number for group in answers for answer in group for number in answer.logprobs]
-        results[f"decoded batch {batch}"] = torch.tensor(found)
+        results[f"decoded batch {batch} with {count} to a prompt"] = torch.tensor(found)
     return results
 
 

@@ -21,7 +21,7 @@ from trainloop.models.memory.allocator import release_memory
 
 logger = logging.getLogger(__name__)
 
-MOST_SIZES = 32  # of packs, and of decode steps. Further ones run without a graph.
+MOST_SIZES = 32  # of packs. Further ones run without a graph.
 
 Inputs = dict[str, Any]
 Forward = Callable[[dict[str, Tensor], Inputs], Tensor]  # it uses these parameters in place of its own

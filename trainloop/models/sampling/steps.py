@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from trainloop.models.fast.batch import to_device
-from trainloop.models.fast.graphs import MOST_SIZES, Graphs, Work
+from trainloop.models.fast.graphs import Graphs, Work
 from trainloop.models.sampling.choice import Choose
 from trainloop.models.sampling.decoders import Decoder, SharedCacheDecoder
+
+MOST_DECODE_STEPS = 128
 
 # For each row: its seat, its last token, that token's slot in the cache, its seed, how many tokens its turn has so far,
 # and 1 if it runs or 0 if it is idle.
@@ -75,8 +77,10 @@ class CapturedSteps(Steps):
         cache, known = self.decoder.tensors(), self.graphs.decode_steps
         places = tuple((tensor.data_ptr(), tensor.shape) for tensor in cache)
         key = self.choose, first_state.shape, self.decoder.cache.answers_per_prompt, places
-        if key in known or len(known) == MOST_SIZES or self.graphs.is_off:
+        if key in known or self.graphs.is_off:
             return known.get(key)
+        if len(known) == MOST_DECODE_STEPS:  # answers grow during a run, so the old shapes may not come again
+            self.graphs.clear()
 
         state = first_state.clone()
         drawn = state.new_empty(3, state.shape[1], dtype=torch.float32)
