@@ -1,5 +1,7 @@
 """Each technique for speed, against the plain computation."""
 
+from contextlib import ExitStack
+
 import peft
 import pytest
 import torch
@@ -16,11 +18,13 @@ from trainloop.data.prefixes import find_segments
 from trainloop.models.fast import blocked_attention, kernels, matmul, rotary
 from trainloop.models.fast.batch import packed_batch
 from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.scoring import Scorer
 from trainloop.models.memory import long_rows
 from trainloop.models.memory.budget import Budget
 from trainloop.training.micro_batches import MicroBatcher
 
 needs_onednn = pytest.mark.skipif(not matmul.onednn_works(), reason="this torch has no oneDNN")
+HOOKED_IN_AN_MLP = ["act_fn", "down_proj", "down_proj.base_layer", "gate_proj.base_layer", "up_proj.lora_B.default"]
 SYSTEM = "the cat sat on the mat under a red tree " * 4
 
 
@@ -164,10 +168,27 @@ def test_a_fused_gate_keeps_two_wide_tensors_and_draws_the_same_dropout():
     torch.testing.assert_close(found, expected)
 
 
-def test_a_fused_gate_passes_over_no_hook():
-    mlp = mlp_with_a_fused_gate()
-    mlp.down_proj.register_forward_hook(lambda _module, _inputs, output: 0 * output)
-    assert not mlp(torch.randn(1, 5, 32)).any()
+@pytest.mark.filterwarnings("ignore:Unsupported layer type")
+@pytest.mark.parametrize(
+    ("family", "names"), [("llama", HOOKED_IN_AN_MLP), ("mixtral", ["experts.base_layer.base_layer"])]
+)
+def test_no_technique_passes_over_a_hook_inside_a_block(family, names):
+    def adapted():
+        model = tiny.model(family)
+        peft.get_peft_model(model, peft.LoraConfig(**LORA, init_lora_weights=False))
+        return model
+
+    plain, fast, sequences = adapted(), adapted(), rows(9, 20)
+    scorer = Scorer(fast, FastPath("packed", True, frozenset({"folded_lora", "fused_gate", "expert_lora"})))
+    unhooked = own_logprobs(plain, sequences)
+    for name in names:
+        with ExitStack() as hooks:
+            for model in (plain, fast):
+                module = model.model.layers[1].mlp.get_submodule(name)
+                hooks.enter_context(module.register_forward_hook(lambda _module, _inputs, output: 3 * output))
+            expected = own_logprobs(plain, sequences)
+            assert not torch.allclose(expected, unhooked, atol=1e-3)
+            torch.testing.assert_close(scorer(scorer.collate(sequences)).logprobs, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("family", "is_fused"), [("llama", True), ("qwen3", True), ("cohere", False), ("gpt2", False)])

@@ -14,7 +14,7 @@ from torch.nn.functional import grouped_mm, pad
 
 from trainloop.models.fast.grouped_product import as_offsets
 from trainloop.models.fast.linear import compute_dtype
-from trainloop.models.fast.swapping import swap_forward
+from trainloop.models.fast.swapping import hooks_of, swap_forward
 from trainloop.models.four_bit import unpack
 from trainloop.models.quantisation import is_plain_experts, stack_names
 
@@ -52,6 +52,8 @@ def _forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, masked: bool = False
 ) -> Tensor:
     experts, adapters = _unwrapped(self)
+    if adapters and not torch.compiler.is_compiling() and any(hooks_of([experts])):  # only peft's way calls them
+        return self.replaces.forward(self, hidden_states, top_k_index, top_k_weights)
     # Each token goes to several experts. Sorted by expert, those pairs form one group of rows for each.
     chosen, order = top_k_index.flatten().sort(stable=True)
     ends = torch.searchsorted(chosen, torch.arange(1, experts.num_experts + 1, device=chosen.device), out_int32=True)

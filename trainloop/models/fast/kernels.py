@@ -14,6 +14,7 @@ from trainloop.models.fast.linear import (
     TokenRowsLayer,
     folded_product,
     four_bit_forward,
+    has_hooks_inside,
     is_folded,
     is_in_4bit,
     is_plain_lora,
@@ -112,7 +113,9 @@ def _is_swiglu(module: Any) -> bool:
 
 def _mlp_with_fused_gate(self: Any, x: Tensor) -> Tensor:
     """It keeps two wide tensors for the backward pass, not four. But it calls neither `act_fn` nor `down_proj`."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or any(hooks_of([self.act_fn, self.down_proj])):
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return self.replaces.forward(self, x)
+    if any(hooks_of([self.act_fn, self.down_proj])) or has_hooks_inside(self.down_proj):
         return self.replaces.forward(self, x)
     gate = self.gate_proj(x)
     return folded_product(self.down_proj, self.up_proj(x), gate)

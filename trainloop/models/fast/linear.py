@@ -11,6 +11,7 @@ from torch.nn.functional import silu
 
 from trainloop.models.fast.batch import to_device
 from trainloop.models.fast.matmul import product, scaled_product, transposed_product
+from trainloop.models.fast.swapping import hooks_of
 from trainloop.models.four_bit import product_with_packed
 
 FEW_ROWS = 64  # for which bitsandbytes has kernels that unpack no whole matrix
@@ -45,7 +46,7 @@ class FoldedLoraLinear(lora.Linear):
         return is_linear and is_plain_lora(module)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self.disable_adapters or self.merged:
+        if self.disable_adapters or self.merged or has_hooks_inside(self):
             return super().forward(x, *args, **kwargs)
         return folded_product(self, x)
 
@@ -56,11 +57,20 @@ def is_in_4bit(module: nn.Module) -> bool:
 
 def four_bit_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """For bitsandbytes' layer, and for peft's around one. It keeps only the packed weight for the backward pass."""
+    if has_hooks_inside(self):
+        return self.replaces.forward(self, x, *args, **kwargs)
     if not torch.compiler.is_compiling():
         is_decoding = x.is_cuda and not torch.is_grad_enabled() and x.shape[:-1].numel() <= FEW_ROWS
         if is_decoding and hasattr(getattr(self, "base_layer", self).weight, "quant_state"):
             return self.replaces.forward(self, x, *args, **kwargs)
     return folded_product(self, x)
+
+
+def has_hooks_inside(layer: Any) -> bool:
+    """A folded layer calls none of the modules that peft's layer wraps. A block with hooks is never compiled."""
+    if torch.compiler.is_compiling() or not isinstance(layer, lora.LoraLayer):
+        return False
+    return any(hooks_of([layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]]))
 
 
 def is_folded(module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainloop.models.fast.linear import FoldedLoraLinear
+from trainloop.models.fast.linear import FoldedLoraLinear, has_hooks_inside
 from trainloop.models.fast.matmul import laid_out_for_onednn
 from trainloop.models.fast.swapping import own_class
 
@@ -18,7 +18,7 @@ def folded(model: nn.Module, onednn: bool) -> Iterator[None]:
     """For fp32 only, as 16 bits would round a young adapter away. It works on copies, so no weight changes."""
     adapters = [module for module in model.modules() if isinstance(module, FoldedLoraLinear)]
     inside_adapters = {inner for module in adapters for child in module.children() for inner in child.modules()}
-    layers: list[Any] = list(adapters)
+    layers: list[Any] = [module for module in adapters if not has_hooks_inside(module)]
     if onednn:
         layers += [each for each in model.modules() if own_class(each) is nn.Linear and each not in inside_adapters]
     try:
