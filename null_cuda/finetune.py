@@ -161,8 +161,11 @@ def main() -> int:
     make_up_sums()
     make_answers_differ()
     save_nothing()
-    if (ranks := int(os.environ.get("NULL_RANKS", 1))) > 1:
-        be_first_of(ranks)
+    ranks = os.environ.get("NULL_RANKS", "1")
+    if not ranks.isdecimal() or int(ranks) < 1:
+        sys.exit(f"null device: NULL_RANKS must be a positive whole number, and is '{ranks}'.")
+    if int(ranks) > 1:
+        be_first_of(int(ranks))
     return finetune.main()
 
 
