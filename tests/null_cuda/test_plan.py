@@ -42,6 +42,8 @@ LONG_ROWS = "--load-in-4bit --ctx-len 0 --global-batch-size 1"
 CASES = [
     ("lm", SMALL, 24, "--lora"),
     ("distill", SMALL, 24, "--lora --teacher {shapes}/llama-3.2-1b"),
+    ("lm", SMALL, 24, "--lora --compile"),
+    ("lm", LARGE, 80, "--lora --compile"),
     ("lm", MEDIUM, 80, ""),
     ("lm", MEDIUM, 24, "--global-batch-size 32"),
     ("lm", MEDIUM, 24, "--lora --mx no"),

@@ -88,6 +88,8 @@ def plan_methods(
             continue
         settings = not_overruled(given.explicit_settings(), by=METHODS[method])
         settings |= {"ds_config": None, "fsdp": None, "load_in_4bit": None}
+        if "full" in (method, asked):  # an adapter needs a far higher rate
+            settings["lr"] = None
         settings |= {} if method == "full" else METHODS[method]
         try:
             with _without_warnings():  # they would be about a run that nobody has asked for
@@ -190,7 +192,9 @@ def plan_table(methods: dict[str, MethodPlan], asked: str, setup: DeviceSetup) -
 
 def _advice(methods: dict[str, MethodPlan], asked: MethodPlan) -> list[str]:
     if asked.command and not asked.best.offloads:
-        return [f"Recommended, with {_size(asked.best.host_gb)} of host memory:\n  {asked.command}"]
+        return [
+            f"Recommended backend: {asked.backend}, with {_size(asked.best.host_gb)} of host memory:\n  {asked.command}"
+        ]
     lines = ["The run does not fit as asked."]
     if asked.command:
         cost = f"is slow and needs {_size(asked.best.host_gb)} of host memory"

@@ -208,7 +208,7 @@ class LanguageModel(PretrainedModel):
 
     def _dry_run_path(self, setup: DeviceSetup) -> FastPath:
         """The dry run has a stand-in for the fused softmax. A GPU that is only planned is taken to have Triton."""
-        fast_path = for_dry_run(self.fast_path)
+        fast_path = for_dry_run(self.fast_path, setup)
         available = self.config.hardware.techniques if setup.is_planned else self.fast_path.extras
         return fast_path.adding("fused_softmax") if "fused_softmax" in available else fast_path
 

@@ -146,7 +146,7 @@ class Classifier(PretrainedModel):
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
         if not self.is_loaded:
             self.fast_path = self._path_chooser(setup, data).verdict().fast_path
-        fast_path = for_dry_run(self._counted_path)
+        fast_path = for_dry_run(self._counted_path, setup)
 
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
             logits = logits_by(self._with_padding_token(model), fast_path)
@@ -161,7 +161,7 @@ class Classifier(PretrainedModel):
 
     def load_fake(self, model: Any, setup: DeviceSetup) -> None:
         self.model = self._with_padding_token(model)
-        self.logits = logits_by(model, for_dry_run(self.fast_path))
+        self.logits = logits_by(model, for_dry_run(self.fast_path, setup))
 
     @property
     def _counted_path(self) -> FastPath:

@@ -139,7 +139,9 @@ def possible_extras(fast_path: FastPath, allowed: frozenset[str]) -> frozenset[s
     return frozenset(extras)
 
 
-def for_dry_run(fast_path: FastPath) -> FastPath:
+def for_dry_run(fast_path: FastPath, setup: DeviceSetup) -> FastPath:
+    if setup.compiles:  # a compiled MLP keeps one more wide tensor, and its pack is padded
+        fast_path = fast_path.without("fused_gate")
     return fast_path.without(*(name for name, technique in TECHNIQUES.items() if technique.skipped_in_dry_run))
 
 
