@@ -166,8 +166,8 @@ class _Linear(torch.autograd.Function):
         by_y, onednn = _as_rows(upstream).contiguous(), ctx.onednn
         rows = None if x is None else _as_rows(x)
         if gate is not None:
-            opened = silu(gate)
-            rows = _as_rows(opened * x)
+            activated = silu(gate)
+            rows = _as_rows(activated * x)
 
         by_weight = by_a = by_b = None
         if rows is not None and for_weight:
@@ -191,8 +191,9 @@ class _Linear(torch.autograd.Function):
                 by_x.addmm_(by_low_rank, a)
             by_x = by_x.view(*upstream.shape[:-1], by_x.shape[1])
             if gate is not None:
-                by_x, by_opened = opened.mul_(by_x), by_x.mul_(x)
-                by_gate = torch.ops.aten.silu_backward(by_opened, gate)
+                by_gated = by_x  # so far it is the gradient of silu(gate) * x
+                by_x = activated.mul_(by_gated)
+                by_gate = torch.ops.aten.silu_backward(by_gated.mul_(x), gate)
         return by_x, by_gate, by_weight, by_bias, by_a, by_b, None, None, None, None
 
 
