@@ -11,9 +11,9 @@ from tests import reference, tiny
 from tests.runs import LORA, PYTHON, first_are_quick
 from tests.runs import command as in_a_process
 from tests.tasks.rows import TASKS, set_up
+from trainloop.evaluation.bootstrap import paired_interval
 from trainloop.grading.row_metrics import CountTable, RowMetric
 from trainloop.tasks.classification.objectives import Number, OneClass
-from trainloop.training.bootstrap import paired_interval
 
 PAIRS = [{"q": f"the {word}", "a": f" {tiny.WORDS[index + 9]}"} for index, word in enumerate(tiny.WORDS[:8])]
 COLUMNS = {"prompt_field": "q", "completion_field": "a"}

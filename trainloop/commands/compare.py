@@ -44,8 +44,8 @@ def main(argv: Sequence[str]) -> int:
         raise UsageError(f"The base model is listed as {BASE}, so write the run of that name as ./{BASE}.")
     if (given.get("num_devices") or 1) > 1 and find_position() is None:
         return launch_ranks(given["num_devices"], ["compare", *argv], module="trainloop")[0]
-    from trainloop.commands.scoring import join_ranks
     from trainloop.commands.show_comparison import as_page, as_table, compare_sets, values_by_model
+    from trainloop.evaluation.scoring import join_ranks
     from trainloop.monitor.metrics import to_json
 
     with closing(join_ranks(given)) as world:
@@ -61,8 +61,8 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _score_all(names: list[str], baseline: str | None, given: dict[str, Any], world: "World") -> "Results":
-    from trainloop.commands.scoring import HasGuesses, choose_rows, open_tests, score, score_guesses
     from trainloop.commands.show_comparison import Results
+    from trainloop.evaluation.scoring import HasGuesses, choose_rows, open_tests, score, score_guesses
     from trainloop.models.memory.allocator import release_memory
     from trainloop.tasks.find import find_grader
     from trainloop.tasks.snapshots import open_model
@@ -96,7 +96,7 @@ def _score_all(names: list[str], baseline: str | None, given: dict[str, Any], wo
 
 def _configs(exports: dict[str, "Export"], given: dict[str, Any]) -> dict[str, "Config"]:
     """Unless a run is the baseline, the base model gets the first run's template, prompts and columns."""
-    from trainloop.commands.scoring import config_to_score, own_test_rows
+    from trainloop.evaluation.scoring import config_to_score, own_test_rows
     from trainloop.export.exported import Export
 
     first, *others = exports.values()

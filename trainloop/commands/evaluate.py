@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> int:
     given = parser.parse(argv)
     if (given.get("num_devices") or 1) > 1 and find_position() is None:
         return launch_ranks(given["num_devices"], ["evaluate", *argv], module="trainloop")[0]
-    from trainloop.commands.scoring import (
+    from trainloop.evaluation.scoring import (
         choose_rows,
         config_to_score,
         join_ranks,

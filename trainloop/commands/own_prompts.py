@@ -6,7 +6,6 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from trainloop.commands.scoring import own_test_rows
 from trainloop.config.files import split_name
 from trainloop.config.groups import DataSettings
 from trainloop.config.stored import run_settings
@@ -16,6 +15,7 @@ from trainloop.data.text.conversation import Conversation, Turn, make_turn
 from trainloop.data.text.formats import COLUMNS, read_prompt
 from trainloop.data.text.prompts import as_turns, find_prompt, make_conversation, named_columns
 from trainloop.errors import UsageError
+from trainloop.evaluation.scoring import own_test_rows
 from trainloop.export.exported import Export
 
 OWN_PROMPTS, TOOL_REQUESTS, ROWS_SEARCHED_FOR_CALLS = 4, 8, 200

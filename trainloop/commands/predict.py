@@ -114,7 +114,7 @@ def _as_json(value: Any) -> Any:
 
 def _open(name: str, given: dict[str, Any]) -> tuple[Any, "DeviceSetup", object]:
     """The export comes last. A checkpoint's files last only as long as it does."""
-    from trainloop.commands.scoring import config_to_score
+    from trainloop.evaluation.scoring import config_to_score
     from trainloop.models.device_setup import DeviceSetup
     from trainloop.parallel.devices import choose_device
     from trainloop.parallel.environment import Position

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from trainloop.commands.common_rows import Account
+from trainloop.evaluation.common_rows import Account
+from trainloop.evaluation.comparison import Difference, Line, Scored, compare_on
 from trainloop.grading.metrics import SHARE_STOPPED
 from trainloop.monitor.report import render_page
-from trainloop.training.comparison import Difference, Line, Scored, compare_on
 
 MOST_ROWS_SHOWN = 1000
 MOST_TEXTS_SHOWN = 20

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trainloop.errors import UsageError
+from trainloop.evaluation.bootstrap import Interval, groups_of, resampled
+from trainloop.evaluation.comparison import LOSS, PERPLEXITY, Scored
 from trainloop.grading.row_metrics import CountTable, RowMetric
 from trainloop.tasks.find import prefers_higher
-from trainloop.training.bootstrap import Interval, groups_of, resampled
-from trainloop.training.comparison import LOSS, PERPLEXITY, Scored
 from trainloop.training.evaluation import Evaluation
 from trainloop.training.loop import Trainer
 

@@ -12,10 +12,10 @@ from trainloop.checkpoint.folder import STOP
 from trainloop.config.config import Config
 from trainloop.config.flags import not_overruled
 from trainloop.errors import TrainingError, UsageError
+from trainloop.evaluation.bootstrap import Interval
 from trainloop.sweep.scores import Score
 from trainloop.sweep.trial import Leg
 from trainloop.sweep.workers import RunLegs
-from trainloop.training.bootstrap import Interval
 
 logger = logging.getLogger(__name__)
 

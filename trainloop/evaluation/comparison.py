@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trainloop.data.dataset import Examples
+from trainloop.evaluation.bootstrap import paired_interval
 from trainloop.grading.row_metrics import Counts, CountTable, RowMetric, dense, ratio
 from trainloop.tasks.metrics import perplexity_of
-from trainloop.training.bootstrap import paired_interval
 from trainloop.training.evaluation import Evaluation
 
 ROUNDING = 1e-5

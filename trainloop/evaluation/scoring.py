@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
-from trainloop.commands.common_rows import Account, agree_on_rows
 from trainloop.config.config import Config
 from trainloop.config.flags import config_from_dict
 from trainloop.config.groups import ENCODING_SETTINGS, DataSettings, HardwareSettings
@@ -19,6 +18,8 @@ from trainloop.config.tasks import TASKS, settings_with, spec_of
 from trainloop.data.dataset import Data, Examples, load_part, name_test_sets
 from trainloop.data.seen import stored_inputs
 from trainloop.errors import UsageError
+from trainloop.evaluation.common_rows import Account, agree_on_rows
+from trainloop.evaluation.comparison import Scored
 from trainloop.export.exported import Export
 from trainloop.grading.row_metrics import Answer, RowMetric, measure, ratio
 from trainloop.monitor.progress import configure_logging
@@ -34,7 +35,6 @@ from trainloop.tasks.metrics import overall_and_by_set
 from trainloop.tasks.reference import reference_to_evaluate
 from trainloop.tasks.shared_settings import ReferenceSettings
 from trainloop.training import evaluation
-from trainloop.training.comparison import Scored
 from trainloop.training.evaluation import Evaluator
 from trainloop.training.inference import EngineInference
 from trainloop.training.micro_batches import MicroBatcher

@@ -1,0 +1,1 @@
+"""Scores finished models on the same rows, and says which differences are more than noise."""
