@@ -61,8 +61,8 @@ def test_it_scores_the_base_and_each_run_on_the_same_rows(runs, taught, command,
     assert [values["exact_match"] for values in found.values()] == [0, 1, 0]
 
     table = command(*flags)
-    assert verdicts(table, "exact_match")[:2] == verdicts(table, "perplexity")[:2] == ["better", "within noise"]
-    assert verdicts(command(*flags, "--max-test-rows", 5), "exact_match")[0] == "within noise"  # a coin could do that
+    assert verdicts(table, "exact_match")[:2] == verdicts(table, "perplexity")[:2] == ["better", "too few rows"]
+    assert verdicts(command(*flags, "--max-test-rows", 5), "exact_match")[0] == "too few rows"  # a coin could do that
 
 
 def test_the_page_puts_worse_rows_first_and_keeps_text_as_text(runs, taught, command, tmp_path):

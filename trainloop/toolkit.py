@@ -21,6 +21,7 @@ from trainloop.data.example import Example
 from trainloop.data.packing import MicroBatch, divide_among_ranks
 from trainloop.errors import UsageError, suggest
 from trainloop.export.card import export_record
+from trainloop.export.history import history_of_new_run
 from trainloop.models.device_setup import DeviceSetup, full_shape
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.model import DEVICE_KINDS
@@ -157,6 +158,7 @@ def export_model(model: nn.Module, folder: str | Path) -> None:
     # For `trainloop generate` and `evaluate`. How the model was trained is known only to the user's loop.
     record = export_record(task.config, data=None, step=None, results={}) | task.facts()
     record["settings"] = {name: record["settings"][name] for name in (*ENCODING_SETTINGS, "lora_config")}
+    record |= history_of_new_run(task.config).to_json()
     with exporting_into(Path(folder).expanduser(), record) as draft:
         task.export(weights, draft)
 

@@ -15,6 +15,8 @@ from trainloop.config.flags import config_from_dict
 from trainloop.config.outputs import TRAINING_INPUTS
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.data.inputs import in_plain_form
+from trainloop.data.seen import training_inputs
+from trainloop.errors import UsageError
 from trainloop.tasks.find import prepare_task
 
 SPELLINGS = ["the cat {} sat", "The Cat {} sat.", " the  cat {}\nsat ?!", "THE CAT {} SAT…"]
@@ -202,24 +204,93 @@ def exchanges(*texts):
     return {"messages": [said(("user", "assistant")[index % 2], text)[0] for index, text in enumerate(texts)]}
 
 
-def test_chats_that_branch_off_from_one_exchange_stay_together(runs):
-    rows = [exchanges(f"cat {number}", "sat", more, "yes") for number in range(12) for more in ("dog", "red", "one")]
-    (train,), (test,) = sides(runs, rows)
-    assert len(test) == 9 and not {row // 3 for row in train} & {row // 3 for row in test}
+def greeted(count, word):
+    return [exchanges(f"Hello {number % 12}", "yes", f"{word} {number}", "no") for number in range(count)]
 
 
-def test_a_stock_greeting_ties_nothing(runs):
-    rows = [exchanges("Hello" if number % 2 else f"a {number}", "yes", f"cat {number}", "no") for number in range(40)]
+def test_a_greeting_makes_no_chat_seen_however_rare_it_is(runs):
+    lone_greeting, trained = exchanges("Hello 3", "yes"), greeted(2, "cat")[1]
+    tests = runs.file("test.jsonl", [lone_greeting, trained, *greeted(24, "dog")])
+    assert sides(runs, greeted(24, "cat"), test_size=None, test_path=tests)[1] == [list(range(2, 26))]
+
+
+def test_the_split_does_not_follow_greetings_and_holds_out_none_alone(runs):
+    lone_greetings = [exchanges(f"Hello {number}", "yes") for number in range(12)]
+    _, (test,) = sides(runs, greeted(108, "cat") + lone_greetings)
+    assert len(test) == 30 and max(test) < 108 and len({row % 12 for row in test}) > 9
+
+
+def test_an_answer_that_was_only_shown_is_not_seen(runs):
+    train = [exchanges("cat", "sat", "dog", "ran")]
+    tests = runs.file("test.jsonl", [exchanges("cat", "sat"), exchanges("tree", "sat")])
+    assert sides(runs, train, test_size=None, test_path=tests)[1] == [[1]]
+    assert sides(runs, train, test_size=None, test_path=tests, train_on="last_turn")[1] == [[0, 1]]
+
+
+def test_a_stored_run_keeps_the_split_that_followed_its_greetings(runs):
+    settings = runs.settings(test_path=None, test_size=0.25, split_by="input")
+    saved = {"split_by": "input", "test_size": 0.25}
+    for _ in range(2):
+        config = resolve(config_from_dict(settings), Surroundings(checkpoint_settings=saved))
+        saved = config.run_shaping_settings()
+    _, (test,) = sides(runs, greeted(108, "cat"), split_by=config.split_by)
+    assert len(test) == 27 and {row % 12 for row in test} == {0, 9, 10}  # as 8bd1146 chose them
+
+
+PAIR_MAKERS = {
+    "embedding": lambda first, second: {"query": first, "positive": second},
+    "link-prediction": lambda first, second: {"q_text": first, "k_text": second},
+    "classification": lambda first, second: {"text": first, "other": second, "label": len(first) % 2},
+    "translation": lambda first, second: (
+        {"src_segm": first, "tgt_segm": second} | {"task": "translate", "src_lang": "one", "tgt_lang": "two"}
+    ),
+}
+
+
+@pytest.mark.parametrize("task", PAIR_MAKERS)
+def test_a_pair_of_texts_is_the_same_either_way_round(runs, task):
+    set_up(runs, task, text_field=["text", "other"] if task == "classification" else None)
+    forth = [PAIR_MAKERS[task](f"cat {number}", f"dog {number}") for number in range(16)]
+    back = [PAIR_MAKERS[task](f"dog {number}", f"cat {number}") for number in range(16)]
+    (train,), (test,) = sides(runs, forth + back)
+    assert len(test) == 8 and not {row % 16 for row in train} & {row % 16 for row in test}
+    assert sides(runs, forth[:8], test_size=None, test_path=runs.file("back.jsonl", back))[1] == [list(range(8, 16))]
+
+
+def test_group_by_keeps_a_document_on_one_side(runs):
+    rows = [{"text": f"cat {number}", "Doc ID": number % 8} for number in range(32)]
+    (train,), (test,) = sides(runs, rows, group_by="Doc ID")
+    assert len(test) == 8 and not {row % 8 for row in train} & {row % 8 for row in test}
+    tests = runs.file("test.jsonl", [{"text": "dog", "Doc ID": "0"}, {"text": "dog 1", "Doc ID": 8}, {"text": "dog 2"}])
+    assert sides(runs, rows, group_by="Doc ID", test_size=None, test_path=tests)[1] == [[1, 2]]
+    with pytest.raises(UsageError, match="'doc', which no training row has"):
+        sides(runs, rows, group_by="doc")
+    with pytest.raises(UsageError, match="all rows are tied"):
+        sides(runs, [row | {"Doc ID": 1} for row in rows], group_by="Doc ID")
+
+
+@pytest.mark.parametrize("settings", [{}, {"train_ratios": [0.5]}, {"validation_size": 0.2}])
+def test_a_split_is_the_same_again_once_its_other_rows_are_trained_on(runs, settings):
+    """A resume and a branch depend on it."""
+    generator = random.Random(0)
+    rows = [{"prompt": f"cat {int(generator.expovariate(0.05))}", "completion": f" {number}"} for number in range(90)]
+    settings = settings | {"train_path": runs.file("rows.jsonl", rows), "test_path": None, "test_size": 0.2}
+    for seed in range(6):
+        config = config_from_dict(runs.settings(seed=seed, **settings))
+        _, first = prepare_task(config)
+        _, again = prepare_task(config, training_inputs(first.train.parts))
+        assert first.identity() == again.identity()
+        assert [part.positions.tolist() for part in first.parts] == [part.positions.tolist() for part in again.parts]
+
+
+def test_the_test_rows_stay_fresh_beside_validation_rows(runs):
+    rows = [{"prompt": f"cat {number}", "completion": " sat"} for number in range(40)]
     _, (test,) = sides(runs, rows)
-    assert len(test) == 10 and {row % 2 for row in test} == {0, 1}
-    tests = runs.file("test.jsonl", [exchanges("Hello", "yes"), exchanges("Hello", "yes", "dog", "no")])
-    assert sides(runs, rows, test_size=None, test_path=tests)[1] == [[1]]
-
-
-def test_a_test_chat_that_holds_a_trained_exchange_is_left_out(runs):
-    tests = [exchanges("cat", "sat", "dog", "ran"), exchanges("tree", "sat", "dog", "ran")]
-    settings = {"test_size": None, "test_path": runs.file("test.jsonl", tests)}
-    assert sides(runs, [exchanges("cat", "sat")], **settings)[1] == [[1]]
+    (train,), (validation,) = sides(runs, rows, validation_size=0.2)
+    assert len(validation) == 6 and sorted(train + validation + test) == list(range(40))
+    settings = {"test_path": None, "test_size": 0.25, "validation_size": 0.2, "max_steps": 1}
+    run = runs.train(train_path=runs.file("set0.jsonl", rows), **settings)
+    assert list(map(json.loads, (run.path / "held_out.jsonl").read_text().splitlines())) == [rows[row] for row in test]
 
 
 def test_training_rows_are_known_under_another_prompt_template(runs, command):
@@ -237,7 +308,7 @@ def test_a_resume_with_more_rows_scores_none_that_it_has_trained_on(runs):
     trained = [row for row in rows[:24] if json.dumps(row) not in held_out.read_text()]
     runs.train(train_path=runs.file("more.jsonl", rows), max_steps=2, **settings)
     scored = list(map(json.loads, held_out.read_text().splitlines()))
-    assert not [row for row in scored if row in trained] and run.summary["training_rows_left_out"] == 10 - len(scored)
+    assert not [row for row in scored if row in trained] and len(scored) == 10
     assert not list(run.path.glob("edited*"))
 
     held_out.write_text("corrected by hand")

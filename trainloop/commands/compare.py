@@ -3,21 +3,22 @@
 import logging
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from trainloop.commands.folders import check_page, write_page
 from trainloop.config.parser import settings_parser
-from trainloop.config.setting import flag
-from trainloop.config.tasks import TASKS, settings_with, spec_of
+from trainloop.config.tasks import spec_of
 from trainloop.errors import UsageError
+from trainloop.evaluation.flags import SCORING_SETTINGS
 from trainloop.grading.settings import AnswerSettings
 from trainloop.parallel.environment import find_position
 from trainloop.parallel.launcher import launch_ranks
 
 if TYPE_CHECKING:
     from trainloop.commands.show_comparison import Results
-    from trainloop.config.config import Config
+    from trainloop.evaluation.settings import Candidate
     from trainloop.export.exported import Export
     from trainloop.parallel.world import World
 
@@ -27,11 +28,23 @@ BASE = "base"
 DEFAULT_METRICS = ["exact_match", "f1"]
 
 
+@dataclass
+class Group:
+    """Runs with their baseline."""
+
+    base_name: str  # as --json lists it
+    base_label: str
+    base: "Export"
+    kind: Literal["start", "bare", "named"]
+    runs: dict[str, "Export"]
+
+
 def main(argv: Sequence[str]) -> int:
-    description = "Score the base model and each run on the same rows: --test-path, or the first run's own."
-    parser = settings_parser("trainloop compare", description, without=["baseline"])
+    description = "Score each run and the model that it started as on the same rows: --test-path, or a run's own."
+    parser = settings_parser("trainloop compare", description, only=SCORING_SETTINGS - {"baseline"})
     parser.add_argument("runs", nargs="+", metavar="RUN", help="Output folders, checkpoints, adapters or models.")
-    parser.add_argument("--baseline", metavar="RUN", help="Compare with this run, instead of the base model.")
+    parser.add_argument("--baseline", metavar="RUN", help=f"Compare with this instead, or with {BASE}: the bare model.")
+    parser.add_argument("--slice-by", metavar="COLUMN", help="Add a line for each value of this column.")
     parser.add_argument("--output", help="The page to write. Default: compare.html.")
     parser.add_argument("--json", action="store_true", help="Print each model's metrics as JSON, instead of the table.")
     given = parser.parse(argv)
@@ -41,93 +54,112 @@ def main(argv: Sequence[str]) -> int:
     if not names:
         raise UsageError(f"{baseline} is the baseline. Name another run to compare with it.")
     if BASE in names:
-        raise UsageError(f"The base model is listed as {BASE}, so write the run of that name as ./{BASE}.")
+        raise UsageError(f"The baseline is listed as {BASE}, so write the run of that name as ./{BASE}.")
     if (given.get("num_devices") or 1) > 1 and find_position() is None:
         return launch_ranks(given["num_devices"], ["compare", *argv], module="trainloop")[0]
     from trainloop.commands.show_comparison import as_page, as_table, compare_sets, values_by_model
     from trainloop.evaluation.scoring import join_ranks
     from trainloop.monitor.metrics import to_json
 
+    column = given.pop("slice_by", None)
     with closing(join_ranks(given)) as world:
-        results = _score_all(names, baseline, given, world)
+        results = _score_all(names, baseline, column, given, world)
     if not world.is_main:
         return 0
 
-    sets = compare_sets(results)
-    print(to_json(values_by_model({BASE: results.base} | results.runs, sets), indent=2) if as_json else as_table(sets))
-    write_page(page, as_page(sets, results))
+    sets = [compared for each in results for compared in compare_sets(each)]
+    print(to_json(values_by_model(results, sets), indent=2) if as_json else as_table(sets))
+    write_page(page, as_page(sets))
     logger.info("The rows are side by side in %s.", page)
     return 0
 
 
-def _score_all(names: list[str], baseline: str | None, given: dict[str, Any], world: "World") -> "Results":
+def _score_all(
+    names: list[str], baseline: str | None, column: str | None, given: dict[str, Any], world: "World"
+) -> list["Results"]:
     from trainloop.commands.show_comparison import Results
-    from trainloop.evaluation.scoring import HasGuesses, choose_rows, open_tests, score, score_guesses
+    from trainloop.evaluation.scoring import HasGuesses, flags_by_task, prepare_evaluators, score, score_guesses
+    from trainloop.evaluation.settings import own_test_rows, scored_like, task_to_score
+    from trainloop.evaluation.slices import find_slices
     from trainloop.models.memory.allocator import release_memory
-    from trainloop.tasks.find import find_grader
     from trainloop.tasks.snapshots import open_model
-    from trainloop.training.evaluation import Evaluator
 
-    base_name, trusts = given.pop("model_name", None), given.get("trust_remote_code", False)
-    exports = {name: open_model(name, base_name, trusts, given.get("task")) for name in names}
-    if baseline:
-        exports[BASE] = open_model(baseline, base_name, trusts, given.get("task"))
-    tasks, tests = {}, {}
-    for name, config in _configs(exports, given).items():
-        tasks[name], tests[name] = open_tests(config, world)
-    accounts = choose_rows(tests, exports, tasks[names[0]].config.data)
-    evaluators = {}
-    for name in list(tasks):  # taken out, so that each model is freed once it is scored
-        grader = find_grader(tasks[name], tests[name], given.get("metrics"))
-        evaluators[name] = Evaluator(tasks.pop(name), tests[name], grader)
-    del grader
-
-    label, scored = baseline or BASE, {}
-    guesses = {} if baseline else score_guesses(evaluators[BASE])
-    if guesses and cast(HasGuesses, evaluators[BASE].task).has_new_head:
-        label, scored[BASE] = next(iter(guesses.items()))
-        del evaluators[BASE]
-    for name in list(evaluators):
-        logger.info("Scoring %s.", (baseline or "the base model") if name == BASE else name)
-        scored[name] = score(evaluators.pop(name), world)
-        release_memory()
-    return Results(label, scored.pop(BASE), scored, list(guesses.values()), accounts)
-
-
-def _configs(exports: dict[str, "Export"], given: dict[str, Any]) -> dict[str, "Config"]:
-    """Unless a run is the baseline, the base model gets the first run's template, prompts and columns."""
-    from trainloop.evaluation.scoring import config_to_score, own_test_rows
-    from trainloop.export.exported import Export
-
-    first, *others = exports.values()
+    how = given.pop("model_name", None), given.get("trust_remote_code", False), given.get("task")
+    runs = {name: open_model(name, *how) for name in names}
+    named = open_model(baseline, *how) if baseline and baseline != BASE else None
+    groups = _groups(runs, named, baseline == BASE, given.get("task"))
+    trained = [run for run in [*filter(None, [named]), *runs.values()] if run.record] or list(runs.values())
+    task = trained[-1].settings.get("task")
+    by_rank = sorted([*runs.values(), *filter(None, [named])], key=lambda run: run.settings.get("task") != task)
+    lead = by_rank[0]
     if not given.get("test_path"):
-        given = own_test_rows(first) | given
+        given = own_test_rows(by_rank) | given
 
-    runs_metrics = [name for export in exports.values() for name in export.settings.get("metrics") or []]
-    metrics = list(dict.fromkeys([*(runs_metrics or DEFAULT_METRICS), "tool_call"]))  # it drops out without tools
+    prepared = []  # all of them first, so that a mistake shows before any model is scored
+    for index, flags in enumerate(flags_by_task(lead, given, world)):
+        required, task = flags.get("metrics") if index == 0 else None, task_to_score(lead, flags)
+        flags = _default_metrics(by_rank, task) | (scored_like(named, task) if named else {}) | flags
+        prepared.append(prepare_evaluators(_candidates(groups), lead, flags, world, required))
+    tests = {name: rows for evaluators, _ in prepared for name, rows in evaluators[names[-1]].tests.items()}
+    slices = find_slices(tests, column, given.get("max_test_rows"))
 
-    def settings(export: Export) -> dict[str, Any]:
-        task = given.get("task") or export.settings.get("task") or "lm"
-        can_answer = AnswerSettings in spec_of(task).groups if task in TASKS or given.get("task") else False
-        shared = _way_to_score(export, like=exports.get(BASE, first))
-        return shared | ({"metrics": metrics} if can_answer else {}) | given
+    results = []
+    for evaluators, accounts in prepared:
+        for group in groups:
+            guesses = score_guesses(evaluators[group.base_name])
+            is_untrained = bool(guesses) and cast(HasGuesses, evaluators[group.base_name].task).has_new_head
+            scored = {}
+            for name in [group.base_name, *group.runs]:
+                logger.info("Scoring %s.", name if name in group.runs else group.base_label)
+                scored[name] = score(evaluators.pop(name), world)  # taken out, so that its model is freed
+                release_memory()
+            label, base = group.base_label, scored.pop(group.base_name)
+            if is_untrained:  # it is only one more guess, and a weak one
+                guesses[label] = base
+                label, base = next(iter(guesses.items()))
+            results.append(Results(group.base_name, label, base, scored, list(guesses.values()), accounts, slices))
+    return results
 
-    configs = {name: config_to_score(export, settings(export)) for name, export in exports.items()}
-    if BASE in exports:
-        return configs
-    for export in others:
-        if export.record.get("base_model") != first.record.get("base_model"):
-            logger.warning("%s started from another model. It is compared with that of %s.", export.name, first.name)
-    base = Export(first.started_from(), None, first.trust_remote_code)
-    return {BASE: config_to_score(first, {"revision": first.revision} | settings(first), model=base)} | configs
+
+def _groups(runs: dict[str, "Export"], named: "Export | None", wants_bare: bool, task: str | None) -> list[Group]:
+    """Runs that started as the same model share one."""
+    from trainloop.evaluation.baselines import bare_model, model_at_start
+
+    if named:
+        return [Group(BASE, named.name, named, "named", runs)]
+    trained = [name for name, run in runs.items() if run.record or run.adapter] or list(runs)[:1]
+    groups: dict[tuple[str, bool], Group] = {}
+    for name in trained:
+        run = runs[name]
+        start = bare_model(run) if wants_bare else model_at_start(run, task)
+        label = _from_here(start.name) if start.history.stages else BASE
+        group = Group(f"start of {name}" if groups else BASE, label, start, "bare" if wants_bare else "start", {})
+        is_in_4bit = bool(run.adapter and run.adapter.quantisation())
+        groups.setdefault((start.history.checksum or start.name, is_in_4bit), group).runs[name] = run
+    next(iter(groups.values())).runs |= {name: run for name, run in runs.items() if name not in trained}
+    return list(groups.values())
 
 
-def _way_to_score(export: "Export", like: "Export") -> dict[str, Any]:
-    """The settings in which the two must agree. A DPO loss, for one, falls if only --kl-beta is raised."""
-    if export.settings.get("task") != like.settings.get("task"):
+def _from_here(name: str) -> str:
+    return str(Path(name).relative_to(Path.cwd())) if Path(name).is_relative_to(Path.cwd()) else name
+
+
+def _candidates(groups: list[Group]) -> dict[str, "Candidate"]:
+    from trainloop.evaluation.settings import Candidate
+
+    candidates = {}
+    for group in groups:
+        runs = list(group.runs.values())
+        reference = (runs[0], False) if group.kind == "start" else (group.base, True)
+        candidates[group.base_name] = Candidate(
+            group.base, group.base if group.kind == "named" else runs[0], *reference
+        )
+        candidates |= {name: Candidate(run, run, *reference) for name, run in group.runs.items()}
+    return candidates
+
+
+def _default_metrics(runs: list["Export"], task: str) -> dict[str, Any]:
+    if AnswerSettings not in spec_of(task).groups:
         return {}
-    names = [name for name in settings_with("defines_score") if export.settings.get(name) != like.settings.get(name)]
-    shared = {name: like.settings[name] for name in names if like.settings.get(name) is not None}
-    for name, value in shared.items():
-        logger.info("%s is scored as %s is, with %s %s.", export.name, like.name, flag(name), value)
-    return shared
+    names = [name for run in runs for name in run.settings.get("metrics") or []] or DEFAULT_METRICS
+    return {"metrics": list(dict.fromkeys([*names, "tool_call"]))}  # it drops out without tools

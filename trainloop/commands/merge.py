@@ -1,12 +1,18 @@
 """`trainloop merge`."""
 
 import shutil
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from trainloop.checkpoint.atomic import explaining_write_errors
 from trainloop.commands.folders import ResultFolder, add_folder_flags, result_folder
 from trainloop.config.parser import Parser
 from trainloop.errors import UsageError
+
+if TYPE_CHECKING:
+    from trainloop.export.exported import Export
 
 
 def add_base_flags(parser: Parser) -> None:
@@ -41,17 +47,26 @@ def _merge(target: ResultFolder, options: dict[str, Any]) -> None:
     )
     target.refuse_as_input(export.folder, export.base_name, options["model_name"] or export.base_name)
     if export.is_classifier and export.checkpoint:  # opening it has made a whole model already
-        with target.publishing() as draft:
-            shutil.copytree(export.folder, draft, dirs_exist_ok=True)
+        _publish(target, export, partial(shutil.copytree, export.folder, dirs_exist_ok=True))
         print(f"Wrote {target.path}.")
         return
     export.require_language_model("merge")
     if export.adapter is None and export.checkpoint is None:
         raise UsageError(f"{export.folder} holds no adapter, so there is nothing to merge.")
     merged = merge(export, options["dtype"])
-    with target.publishing() as draft:
-        merged.save(draft)
+    _publish(target, export, merged.save)
     changes = ", ".join(f"{size:.2g} in {name}" for name, size in merged.drift.items())
     print(f"Wrote {target.path}. Largest change in a logit: {changes}.")
     if export.settings.get("load_in_4bit"):
         print("The adapter was trained on a 4-bit base and merged into the unquantised one. Evaluate the result.")
+
+
+def _publish(target: ResultFolder, export: "Export", write: Callable[[Path], object]) -> None:
+    from trainloop.export.history import forget_history, hand_on_history
+
+    with target.publishing() as draft:
+        write(draft)
+        forget_history(target.path)  # that of an earlier result
+    if export.record:
+        with explaining_write_errors(target.path, then="run again"):
+            hand_on_history(export.history, export.places, target.path)

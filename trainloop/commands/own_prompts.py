@@ -15,7 +15,7 @@ from trainloop.data.text.conversation import Conversation, Turn, make_turn
 from trainloop.data.text.formats import COLUMNS, read_prompt
 from trainloop.data.text.prompts import as_turns, find_prompt, make_conversation, named_columns
 from trainloop.errors import UsageError
-from trainloop.evaluation.scoring import own_test_rows
+from trainloop.evaluation.settings import own_test_rows
 from trainloop.export.exported import Export
 
 OWN_PROMPTS, TOOL_REQUESTS, ROWS_SEARCHED_FOR_CALLS = 4, 8, 200
@@ -26,7 +26,7 @@ def own_prompts(export: Export) -> list[Any]:
     settings = _settings(export)
     prompts: list[Any] = []
     with suppress(UsageError):
-        for row in islice(_rows(own_test_rows(export), "test", settings), OWN_PROMPTS):
+        for row in islice(_rows(own_test_rows([export]), "test", settings), OWN_PROMPTS):
             prompt = read_prompt(row, settings)
             if isinstance(prompt, str):
                 prompts.append([make_turn("user", prompt).as_message()] if settings.chat else prompt.removesuffix(" "))
@@ -41,7 +41,7 @@ def tool_requests(export: Export) -> list[Conversation]:
         return []
     requests: list[Conversation] = []
     with suppress(UsageError):
-        requests += _requests_in(own_test_rows(export), "test", export)
+        requests += _requests_in(own_test_rows([export]), "test", export)
     with suppress(UsageError):
         requests += _requests_in(run_settings(export.run_folder), "train", export)
     return requests

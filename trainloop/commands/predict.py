@@ -114,7 +114,7 @@ def _as_json(value: Any) -> Any:
 
 def _open(name: str, given: dict[str, Any]) -> tuple[Any, "DeviceSetup", object]:
     """The export comes last. A checkpoint's files last only as long as it does."""
-    from trainloop.evaluation.scoring import config_to_score
+    from trainloop.evaluation.settings import Candidate, config_to_score
     from trainloop.models.device_setup import DeviceSetup
     from trainloop.parallel.devices import choose_device
     from trainloop.parallel.environment import Position
@@ -125,7 +125,8 @@ def _open(name: str, given: dict[str, Any]) -> tuple[Any, "DeviceSetup", object]
     export = open_model(name, None, given.get("trust_remote_code", False))
     if (trained := export.settings.get("task", "classification")) != "classification":
         raise UsageError(f"`trainloop predict` needs a classifier, and {name} is from --task {trained}.")
-    task: Any = Classification(config_to_score(export, given | {"task": "classification", "mx": "no"}))
+    given = given | {"task": "classification", "mx": "no"}
+    task: Any = Classification(config_to_score(Candidate.alone(export), export, given))
     task = fitted_to_rows(task, None, {}, Classification)
     return task, DeviceSetup(choose_device(Position())), export
 

@@ -4,8 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from trainloop.evaluation.bootstrap import fewest_differing
 from trainloop.evaluation.common_rows import Account
-from trainloop.evaluation.comparison import Difference, Line, Scored, compare_on
+from trainloop.evaluation.comparison import Difference, Line, Scored, Slices, compare_on
+from trainloop.evaluation.scoring import metrics_of
 from trainloop.grading.metrics import SHARE_STOPPED
 from trainloop.monitor.report import render_page
 
@@ -16,17 +18,21 @@ SHOWN_CHARACTERS = 4000
 
 @dataclass
 class Results:
+    """Of the runs that share a baseline, under one task."""
+
+    base_name: str  # as --json lists it
     base_label: str
     base: Scored
     runs: dict[str, Scored]
     guesses: list[Scored]
     accounts: dict[str, Account]  # by test set
+    slices: dict[str, Slices]  # by test set
 
 
 @dataclass
 class ComparedSet:
     name: str
-    base_label: str
+    results: Results
     account: Account
     size: int  # in rows
     lines: list[Line]
@@ -36,10 +42,12 @@ class ComparedSet:
     def table(self) -> list[list[str]]:
         cells = [["Metric", "Model", "Value", "Difference", "95% interval", "Verdict"]]
         for line in self.lines:
-            cells.append([line.metric, self.base_label, f"{line.base:.4g}", "", "", ""])
+            cells.append([line.metric, self.results.base_label, f"{line.base:.4g}", "", "", ""])
             for run, found in line.runs.items():
-                interval = "{:+.3g} to {:+.3g}".format(*found.interval) if found.interval else ""
-                cells.append(["", run, f"{found.value:.4g}", f"{found.change:+.3g}", interval, found.verdict])
+                cells.append(["", run, *_cells(found)])
+            for run, found in line.runs.items():
+                for name, of_slice in found.slices.items():
+                    cells.append([f"  {name}, {len(of_slice.gain_by_row)} rows", run, *_cells(of_slice)])
         return cells
 
     def notes(self) -> list[str]:
@@ -47,8 +55,15 @@ class ComparedSet:
         for line in self.lines:
             if 0 < (rows := max(len(found.gain_by_row) for found in line.runs.values())) < self.size:
                 notes.append(f"{line.metric} applies to {rows} of the rows.")
-        if any(found.verdict == "within chance" for line in self.lines for found in line.runs.values()):
-            notes.append('"Within chance" means that answers which ignore the text can score as well.')
+        if passages := self.results.base.results(self.name).get("ranked_passages"):
+            notes.append(f"Each query is ranked against {passages} passages.")
+        verdicts = {found.verdict for line in self.lines for found in line.runs.values()}
+        if "within chance" in verdicts:
+            notes.append('"Within chance" means that a guess, or the untrained head, can score the same.')
+        if "too few rows" in verdicts:
+            notes.append(f'"Too few rows" means that the two models differ on fewer than {fewest_differing()} inputs.')
+        if self.results.slices[self.name]:
+            notes.append("The slices' intervals are widened, so that all those of a metric hold together.")
         return notes + self._forgetting()
 
     def _forgetting(self) -> list[str]:
@@ -65,19 +80,28 @@ class ComparedSet:
         return sentences
 
 
+def _cells(found: Difference) -> list[str]:
+    interval = "{:+.3g} to {:+.3g}".format(*found.interval) if found.interval else ""
+    verdict = found.verdict
+    if worse := [name for name, of_slice in found.slices.items() if of_slice.verdict == "worse"]:
+        verdict += f"; worse on {', '.join(worse)}"
+    return [f"{found.value:.4g}", f"{found.change:+.3g}", interval, verdict]
+
+
 def compare_sets(results: Results) -> list[ComparedSet]:
     base, runs = results.base, results.runs
     sets = []
     for name, examples in base.tests.items():
-        lines = compare_on(name, base, runs, results.guesses)
+        lines = compare_on(name, base, runs, results.guesses, results.slices[name])
         differences = [found for line in lines for found in line.runs.values()]
         if reason := results.accounts[name].why_no_verdict():
             for found in differences:
-                found.verdict = f"no verdict, as {reason}"
+                for each in (found, *found.slices.values()):
+                    each.verdict = f"no verdict, as {reason}"
         size = max((len(found.gain_by_row) for found in differences), default=0) or len(examples)
         has_answers = all(model.evaluation.answers.get(name) for model in (base, *runs.values()))
         rows = _answer_rows(name, lines, base, runs) if has_answers else _text_rows(name, differences, base)
-        sets.append(ComparedSet(name, results.base_label, results.accounts[name], size, lines, rows, has_answers))
+        sets.append(ComparedSet(name, results, results.accounts[name], size, lines, rows, has_answers))
     return sets
 
 
@@ -137,19 +161,28 @@ def as_table(sets: list[ComparedSet]) -> str:
     return "\n\n".join(blocks)
 
 
-def values_by_model(models: dict[str, Scored], sets: list[ComparedSet]) -> dict[str, dict[str, float]]:
+def values_by_model(results: list[Results], sets: list[ComparedSet]) -> dict[str, dict[str, float]]:
     """As `evaluate` names them. Those in the table are on the rows that all models could score."""
-    values = {}
-    for model, scored in models.items():
-        metrics = scored.evaluation.metrics
-        values[model] = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
-        for compared in sets:
-            prefix = f"{compared.name}/" if len(sets) > 1 else ""
-            for line in compared.lines:
-                values[model][prefix + line.metric] = line.runs[model].value if model in line.runs else line.base
+    by_task: dict[str, list[Scored]] = {}
+    for each in results:
+        for model, scored in ({each.base_name: each.base} | each.runs).items():
+            by_task.setdefault(model, []).append(scored)
+    values = {
+        model: {name: value for name, value in metrics_of(scored).items() if isinstance(value, int | float)}
+        for model, scored in by_task.items()
+    }
+    has_several_sets = len({compared.name for compared in sets}) > 1
+    for compared in sets:
+        prefix, of_base = f"{compared.name}/" if has_several_sets else "", values[compared.results.base_name]
+        for line in compared.lines:
+            of_base[prefix + line.metric] = line.base
+            for run, found in line.runs.items():
+                values[run][prefix + line.metric] = found.value
+                for name, of_slice in found.slices.items():
+                    values[run][f"{prefix}{name}/{line.metric}"] = of_slice.value
+                    of_base[f"{prefix}{name}/{line.metric}"] = of_slice.value - of_slice.change
     return values
 
 
-def as_page(sets: list[ComparedSet], results: Results) -> str:
-    runs, base = list(results.runs), results.base_label
-    return render_page("compare.html.jinja", sets=sets, runs=runs, base=base, limit=SHOWN_CHARACTERS)
+def as_page(sets: list[ComparedSet]) -> str:
+    return render_page("compare.html.jinja", sets=sets, limit=SHOWN_CHARACTERS)

@@ -98,7 +98,7 @@ class Config:
 
     def repeatable_settings(self) -> dict[str, Any]:
         """The settings in a form that repeats this run from any directory."""
-        for_one_start = {"resume": False, "overwrite": False, "allow_changes": False}
+        for_one_start = {"resume": False, "overwrite": False, "allow_changes": False, "allow_other_base": False}
         return with_absolute_paths(self.settings() | for_one_start)
 
     def optional_outputs(self) -> list[str]:

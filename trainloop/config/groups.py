@@ -39,7 +39,7 @@ TECHNIQUES = (
 CHAT_SETTINGS = ("chat", "system_prompt", "chat_template_kwargs")
 ENCODING_SETTINGS = (
     *("task", "task_options", "ctx_len", "long_rows", "split_prompts", "train_on", "text_rows"),
-    *("prompt_field", "completion_field", "prompt_template", *CHAT_SETTINGS, "chat_date", "where"),
+    *("prompt_field", "completion_field", "prompt_template", *CHAT_SETTINGS, "chat_date", "where", "group_by"),
 )
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 
@@ -79,8 +79,12 @@ class ModelSettings:
         implies="lora",
         instead_of=("lora_config", "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"),
     )
+    allow_other_base: bool = setting(False, "Go on if --init-adapter was trained on other weights than --model-name.")
     load_in_4bit: bool = setting(
-        False, "QLoRA: hold the base model in 4 bits. Implies --lora.", shapes_run=True, implies="lora"
+        False,
+        "QLoRA: hold the base model in 4 bits. Implies --lora. Default: as --init-adapter was trained.",
+        shapes_run=True,
+        implies="lora",
     )
     quantize_experts: bool = setting(True, "Whether --load-in-4bit also packs fused experts.", shapes_run=True)
     unfreeze: list[str] | None = setting(
@@ -132,8 +136,14 @@ class DataSettings:
         shapes_run=True,
         instead_of=("test_path",),
     )
-    split_by: Literal["input", "row"] = setting(
-        "input", "What --test-size keeps on one side: all rows with the same input, or each row alone.", shapes_run=True
+    split_by: Literal["input", "row", "opening"] = setting(
+        "input",
+        "What --test-size keeps on one side: all rows with the same input, or each row alone. A stored run may have "
+        "opening, for chats that open alike.",
+        shapes_run=True,
+    )
+    group_by: str | None = setting(
+        None, "A column, such as doc_id. Rows with one value are all training rows, or all test rows.", shapes_run=True
     )
     keep_seen_test_rows: bool = setting(False, "Also score test rows that occur in training.", shapes_run=True)
     max_test_rows: int | None = setting(None, "Evaluate only N rows of each test set.", minimum=1)

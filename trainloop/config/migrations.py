@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from trainloop.config.files import find_lora_config, read_json_object
 from trainloop.config.groups import DataSettings, ModelSettings
 
@@ -15,6 +17,8 @@ KEPT_ON_RESUME = (
     *("cut_judged_prompts", "reference_has_adapter", "quantize_experts", "ignore_labels", "lr"),
     *("long_rows", "open_shards", "row_wise_functions"),
 )
+# As --split-by: chats that opened alike were held out together, unless `was_a_common_opening`.
+EARLIER_SPLIT = "opening"
 # Checkpoint format 1. Its tensors are whole, and need no migration.
 _ENTRIES = {
     "training data": "training_data",
@@ -44,7 +48,15 @@ def is_earlier(saved: Mapping[str, Any]) -> bool:
 
 def ignored_then(saved: Mapping[str, Any]) -> set[str]:
     """Settings that the run's config.yaml holds, although its version did not follow them."""
-    return {"disable_dropout"} if "pooling" in saved and "disable_dropout" not in saved else set()
+    ignored = {"disable_dropout"} if "pooling" in saved and "disable_dropout" not in saved else set()
+    if with_implied_settings(saved).get("split_by") == EARLIER_SPLIT:
+        ignored.add("split_by")
+    return ignored
+
+
+def was_a_common_opening(chats: Any, rows: int) -> Any:
+    """`chats` holds, for each opening, how many of a set's `rows` have it."""
+    return chats > max(10, 0.1 * rows)
 
 
 def with_implied_settings(saved: Mapping[str, Any], given: DataSettings | None = None) -> dict[str, Any]:
@@ -58,6 +70,9 @@ def with_implied_settings(saved: Mapping[str, Any], given: DataSettings | None =
         saved |= {"open_shards": 1, "row_wise_functions": True}
         if given and len(given.train_path) > 1 and not saved.get("train_weights"):
             saved["train_weights"] = [1.0] * len(given.train_path)
+    has_a_split = saved.get("test_size") or saved.get("validation_size")
+    if has_a_split and saved.get("split_by") == "input" and "group_by" not in saved:
+        saved["split_by"] = EARLIER_SPLIT
     if not is_earlier(saved):
         return saved
     implied: dict[str, Any] = {"split_by": "row", "keep_seen_test_rows": True, "test_sample": "first"}
@@ -68,6 +83,11 @@ def with_implied_settings(saved: Mapping[str, Any], given: DataSettings | None =
     if "pooling" in saved:  # link prediction
         implied |= {"disable_dropout": False, "ctx_len": 32}
     return implied | saved
+
+
+def upgraded_inputs(hashes: Any) -> Any:
+    """The array of a run's training inputs. Before runs listed their stages, they inverted those of common openings."""
+    return np.concatenate([hashes, ~hashes])
 
 
 def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The command-line parser. Its mistakes become sentences about flags, in place of the library's own reports."""
 
 import argparse
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
 from difflib import SequenceMatcher
 from functools import cache
@@ -93,13 +93,17 @@ class Parser(jsonargparse.ArgumentParser):
 class SettingsParser(Parser):
     """For the flags of a run, which may have TRL's names."""
 
+    unused: Collection[str] = ()  # the settings that this command does not take
+
     def parse(self, argv: Sequence[str]) -> dict[str, Any]:
         names = {word.partition("=")[0][2:].replace("-", "_") for word in argv if word.startswith("--")}
         declared = declared_fields(_task_in(argv), names - self._own_flags())
         for name, field in declared.items():
             self.add_argument(flag(name), **_argument_options(field, field.type))
-        for name in names & TRL_NAMES:
-            if flag(name) not in self._option_string_actions:  # only those in use, as there are two hundred
+        if unused := sorted(names.intersection(self.unused) - self._all_flags()):
+            raise UsageError(f"{flag(unused[0])} only matters in training, so `{self.prog}` does not take it. Drop it.")
+        if not self.unused:  # the rest of TRL's names are for training
+            for name in (names & TRL_NAMES) - self._all_flags():  # only those in use, as there are two hundred
                 self.add_argument(flag(name), type=Any, nargs="?", const=True)
         values = super().parse(argv)
         if conditions := _conditions_in(argv):
@@ -107,9 +111,12 @@ class SettingsParser(Parser):
         own = {name: values.pop(name) for name in declared if name in values}
         return own | with_our_names({name: _from_pythons_words(name, value) for name, value in values.items()})
 
+    def _all_flags(self) -> set[str]:
+        return {action.dest for action in self._actions}
+
     def _own_flags(self) -> set[str]:
         """Those that the command has added."""
-        return {action.dest for action in self._actions} - SETTINGS.keys() - TRL_NAMES - {"help"}
+        return self._all_flags() - SETTINGS.keys() - TRL_NAMES - {"help"}
 
 
 def _task_in(argv: Sequence[str]) -> str:
@@ -163,30 +170,35 @@ def _describe_kind(kind: Any) -> str:
 
 
 def settings_parser(
-    prog: str = "trainloop finetune", description: str = "Fine-tune a language model.", without: Sequence[str] = ()
+    prog: str = "trainloop finetune", description: str = "Fine-tune a language model.", only: Collection[str] = SETTINGS
 ) -> Parser:
-    """`without` names settings whose flags the command needs for itself."""
+    """`only` names the settings that the command uses."""
     parser = SettingsParser(prog, f"{description} Flags accept - and _ alike.")
+    parser.unused = SETTINGS.keys() - set(only)
     parser.usage = "%(prog)s [flags]"
     parser.add_argument("--config", metavar="FILE", help="A YAML or JSON file with the same names; flags win.")
     for group in GROUPS:
+        used = [declared for declared in fields(group) if declared.name in only]
+        if not used:
+            continue
         section = parser.add_argument_group(group.__doc__)
-        for declared in fields(group):
-            if declared.name in without:
-                continue
+        for declared in used:
             names = [flag(declared.name)]
             if declared.metadata["short"]:
                 names.append(declared.metadata["short"])
             section.add_argument(*names, **_argument_options(declared, _WIDER_TYPES.get(declared.name, declared.type)))
     section = parser.add_argument_group("TRL's names")
     for alias, name in (ALIASES | BATCH_NAMES).items():
+        if name not in only:
+            continue
         kind = _WIDER_TYPES.get(alias, SETTINGS[name].type)
         options = _argument_options(SETTINGS[name], kind)
         options["help"] = f"Sets {flag(name)}."
         options.pop("default", None)
         section.add_argument(flag(alias), **options)
-    for alias in SWITCHES:
-        section.add_argument(flag(alias), type=bool | None, nargs="?", const=True, help="As in TRL.")
+    for alias, effects in SWITCHES.items():
+        if all(name in only for settings in effects.values() for name in settings):
+            section.add_argument(flag(alias), type=bool | None, nargs="?", const=True, help="As in TRL.")
     return parser
 
 

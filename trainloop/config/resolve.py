@@ -68,7 +68,14 @@ def kept_settings(config: Config, saved: Mapping[str, Any]) -> dict[str, Any]:
 def _with_saved_defaults(config: Config, saved: Mapping[str, Any]) -> Config:
     kept = kept_settings(config, saved)
     kernels = {name: True for name in ("compile", "deterministic") if saved.get(name) and name not in config.explicit}
-    return config.replace(**kept, **kernels, **saved_dropout(config.model, saved))
+    config = config.replace(**kept, **kernels, **saved_dropout(config.model, saved))
+    if not (saved and config.model.init_adapter):
+        return config
+    # From here on the checkpoint says which base the weights need, and no longer the adapter that they began as.
+    settings = config.settings() | {"allow_other_base": True}
+    if "load_in_4bit" not in config.explicit:
+        settings["load_in_4bit"] = saved.get("load_in_4bit", False)
+    return config.build(settings, config.explicit | {"load_in_4bit"}, config.objects)
 
 
 def _adopt_launcher_settings(config: Config, surroundings: Surroundings) -> Config:

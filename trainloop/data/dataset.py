@@ -10,6 +10,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+import xxhash
 
 from trainloop.config.config import Config
 from trainloop.config.files import split_name
@@ -19,7 +20,8 @@ from trainloop.data.columns import WatchedRow
 from trainloop.data.encoding import Encode, Statistics
 from trainloop.data.example import Example, ImageRef, Tokens
 from trainloop.data.findings import Findings, collect_findings
-from trainloop.data.inputs import without_template
+from trainloop.data.inputs import add_group, take_out_template
+from trainloop.data.io.files import Row
 from trainloop.data.io.in_memory import InMemoryReader
 from trainloop.data.io.readers import Reader
 from trainloop.data.where import RowFilter
@@ -69,6 +71,10 @@ class Part:
         """For each example, the hash of all that precedes its last answer."""
         inputs, owners = self.hashes("inputs")
         return inputs[np.diff(owners, append=-1) != 0]
+
+    def count_rows(self) -> int:
+        """A row may have several examples."""
+        return len(np.unique(self.column("row")))
 
     def fetch(self, row: int) -> Example:
         record = self.table[int(self.positions[row])]
@@ -145,6 +151,7 @@ class Examples:
 class Data:
     train: Examples
     tests: dict[str, Examples]  # by name
+    held_out: list[Part] = field(default_factory=list, kw_only=True)  # by --test-size, even if others are scored
 
     @property
     def parts(self) -> list[Part]:
@@ -161,6 +168,11 @@ class Data:
     @property
     def has_images(self) -> bool:
         return any(part.statistics.images for part in self.parts)
+
+    def identity(self) -> dict[str, str]:
+        """The split also depends on what earlier stages have trained on, which no setting shows."""
+        positions = b"".join(np.sort(part.positions).tobytes() for part in self.held_out)
+        return {"held_out_rows": xxhash.xxh3_64_hexdigest(positions)} if self.held_out else {}
 
     def fingerprints(self) -> dict[str, list[str]]:
         fingerprints = [part.statistics.fingerprint for part in self.parts]
@@ -184,8 +196,19 @@ def open_reader(spec: str, split: str, config: Config, columns: Collection[str])
     return name, reader
 
 
-def with_prompt_template(encode: Encode, settings: DataSettings) -> Encode:
-    return (lambda row: without_template(encode(row), row, settings)) if settings.prompt_template else encode
+def with_identity(encode: Encode, settings: DataSettings) -> Encode:
+    """Adds what the settings say about which rows are the same."""
+
+    def encode_row(row: Row) -> Example | list[Example]:
+        encoded = encode(row)
+        for first in encoded[:1] if isinstance(encoded, list) else [encoded]:
+            if settings.prompt_template:
+                take_out_template(first, row, settings)
+            if settings.group_by:
+                add_group(first, row, settings.group_by)
+        return encoded
+
+    return encode_row
 
 
 def log_findings(location: str, findings: Findings) -> None:
@@ -200,7 +223,7 @@ def load_part(
 ) -> Part:
     settings = config.data
     name, reader = open_reader(spec, split, config, columns)
-    location, encode_row = reader.spec, with_prompt_template(encode, settings)
+    location, encode_row = reader.spec, with_identity(encode, settings)
     table, statistics = encode_data_set(reader, encode_row, key, settings.cache_dir, settings.skip_bad_rows)
     findings = collect_findings(reader, statistics)
     part = Part(name, reader, table, statistics, np.arange(len(table), dtype=np.int32), findings)

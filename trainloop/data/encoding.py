@@ -50,7 +50,9 @@ SCHEMA = pa.schema(
         "tokens": pa.int32(),
         "hash": pa.uint64(),  # of the first five, less the files' names; equal for rows that train alike
         "inputs": pa.list_(pa.uint64()),  # hashes of what the model is given before each answer
+        "earlier_scored_inputs": pa.list_(pa.uint64()),  # of those, the ones before a scored answer but the last
         "subjects": pa.list_(pa.uint64()),  # hashes of its images, or of its document
+        "aliases": pa.list_(pa.uint64()),  # hashes of its pair of texts, or of its --group-by
         "file": pa.int32(),
         "line": pa.int64(),
         "row": pa.int64(),  # its number among all that the reader gives; several may share a line
@@ -236,14 +238,14 @@ def encode_chunk(chunk: Chunk, encode: Encode) -> tuple[pa.RecordBatch, Statisti
         for note in dict.fromkeys(note for example in examples for note in example.notes):
             counts = statistics.unused_keys if isinstance(note, UnusedKey) else statistics.notes
             counts[str(note)] += 1
-        inputs, subjects = hash_inputs(examples) if examples else ([], [])
+        hashes = hash_inputs(examples) if examples else {}
         for piece, example in enumerate(examples):
             statistics.count(example)
             record = _record(example) | {"file": file, "line": line, "row": number, "piece": piece}
             # The pieces of one long text may be held out from each other, so each has an input of its own.
-            own = 0 if example.given else piece
+            own, inputs = 0 if example.given else piece, hashes["inputs"]
             record["inputs"] = [*inputs[:-1], inputs[-1] ^ own] if inputs else [record["hash"]]
-            records.append(record | {"subjects": subjects})
+            records.append(hashes | record)
     return pa.RecordBatch.from_pylist(records, SCHEMA), statistics
 
 

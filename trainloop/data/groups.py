@@ -2,20 +2,21 @@
 
 import numpy as np
 
+from trainloop.config.migrations import EARLIER_SPLIT, was_a_common_opening
 from trainloop.data.dataset import Part
-from trainloop.data.seen import telling_inputs
-from trainloop.errors import UsageError
+
+Ties = tuple[np.ndarray, np.ndarray]  # hashes, each with the number of its example
 
 
-def find_groups(parts: list[Part], split_by: str) -> list[np.ndarray]:
+def find_groups(parts: list[Part], split_by: str = "input") -> list[np.ndarray]:
     """For each part, a number for each example, which is equal for those that belong on one side."""
     from scipy.sparse import coo_array, csgraph
 
     starts = np.cumsum([0, *(len(part.positions) for part in parts)])
-    telling = np.concatenate([telling_inputs(part)[0] for part in parts])
+    openings = _earlier_openings(parts) if split_by == EARLIER_SPLIT else find_openings(parts)
     ties, owners = [], []
     for part, start in zip(parts, starts, strict=False):
-        for hashes, examples in _ties(part, split_by, telling, start):
+        for hashes, examples in _ties(part, split_by, openings, start):
             ties.append(hashes)
             owners.append(start + examples)
     # A graph of the examples and their ties, whose connected parts are the groups.
@@ -25,24 +26,48 @@ def find_groups(parts: list[Part], split_by: str) -> list[np.ndarray]:
     return np.split(groups[: starts[-1]], starts[1:-1])
 
 
-def _ties(part: Part, split_by: str, telling: np.ndarray, start: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Hashes, each with its example. One that all rows share, such as a fixed prompt, is left out."""
-    rows, examples = part.column("row"), np.arange(len(part.positions))
-    if len(rows) < 2:
-        raise UsageError(f"{part.files[0]} has one row, which --test-size cannot split. Add rows or a --test-path.")
-    if rows[0] == rows[-1]:  # one long text is split between its pieces
-        return [((start + examples).astype(np.uint64), examples)]
-    ties = [((start + rows.searchsorted(rows)).astype(np.uint64), examples)]  # the pieces of a row
+def _ties(part: Part, split_by: str, openings: np.ndarray, start: int) -> list[Ties]:
+    examples = np.arange(len(part.positions))
+    copies = (part.column("hash"), examples)  # also behind a prompt that all rows share
+    if part.count_rows() == 1:  # one long text is split between its pieces
+        return [copies] if split_by == "input" else [((start + examples).astype(np.uint64), examples)]
+    pieces = ((start + np.unique(part.column("row"), return_inverse=True)[1]).astype(np.uint64), examples)
     if split_by == "row":
-        return ties
-    ties.append((part.column("hash"), examples))  # copies, also behind a prompt that all rows share
+        return [pieces]
     inputs, owners = part.hashes("inputs")
-    ties_rows = np.isin(inputs, telling)  # so a chat is tied to each that it continues, or branches off from
-    for hashes, of_examples in [(inputs[ties_rows], owners[ties_rows]), part.hashes("subjects")]:
-        kinds, counts = np.unique(hashes, return_counts=True)
-        is_telling = ~np.isin(hashes, kinds[counts >= len(rows)])
-        ties.append((hashes[is_telling], of_examples[is_telling]))
-    return ties
+    goes_on_one_way = ~np.isin(inputs, openings)  # so a chat is tied to each that it continues
+    ties = [pieces, copies]
+    for hashes, of_examples in [(inputs[goes_on_one_way], owners[goes_on_one_way]), part.hashes("subjects")]:
+        is_own = ~np.isin(hashes, shared_by_all(part, hashes))
+        ties.append((hashes[is_own], of_examples[is_own]))
+    return ties if split_by == EARLIER_SPLIT else [*ties, part.hashes("aliases")]
+
+
+def shared_by_all(part: Part, hashes: np.ndarray) -> np.ndarray:
+    """Such as that of a fixed prompt. It tells none of the part's rows from another."""
+    kinds, counts = np.unique(hashes, return_counts=True)
+    return kinds[counts >= len(part.positions)]
+
+
+def find_openings(parts: list[Part]) -> np.ndarray:
+    """The inputs from which chats go on in different ways, as they do from a greeting."""
+    inputs = np.concatenate([part.hashes("inputs")[0] for part in parts])
+    endings = np.concatenate([part.whole_inputs()[part.hashes("inputs")[1]] for part in parts])
+    is_continued = np.isin(endings, inputs[inputs != endings])
+    ways = np.unique(np.stack([inputs, endings], axis=1)[~is_continued & (inputs != endings)], axis=0)
+    kinds, counts = np.unique(ways[:, 0], return_counts=True)
+    return kinds[counts > 1]
+
+
+def _earlier_openings(parts: list[Part]) -> np.ndarray:
+    """Those with which a stored run made its split."""
+    common, others = [], []
+    for part in parts:
+        kinds, counts = np.unique(part.hashes("inputs")[0], return_counts=True)
+        is_common = was_a_common_opening(counts, len(part.positions))
+        common.append(kinds[is_common])
+        others += [kinds[~is_common], part.whole_inputs()]
+    return np.setdiff1d(np.concatenate(common), np.concatenate(others))
 
 
 def rarest_in_groups(strata: np.ndarray, group_of_example: np.ndarray) -> np.ndarray:

@@ -2,11 +2,17 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
-from trainloop.data.dataset import Data
+import numpy as np
+
+from trainloop.data.columns import peek
+from trainloop.data.dataset import Data, Part
 from trainloop.data.images.in_rows import from_any_folder
 from trainloop.data.io.files import spelling_of
 from trainloop.errors import BadRow
+
+HELD_OUT_FROM = "held_out_from"  # the column that names a row's set, if there are several
 
 
 def holds_out_whole_rows(data: Data) -> bool:
@@ -15,9 +21,20 @@ def holds_out_whole_rows(data: Data) -> bool:
 
 
 def held_out_lines(data: Data) -> Iterator[str]:
-    for examples in data.tests.values():
-        for _, _, row in examples.parts[0].read_again():
+    for part in data.held_out:
+        for _, _, row in part.read_again():
             readable = {name: value for name, value in dict.items(row) if not isinstance(value, BadRow)}
             cells = dict.fromkeys(row.empty_columns) | from_any_folder(row, readable)
+            if len(data.held_out) > 1:
+                cells[HELD_OUT_FROM] = part.name
             line = json.dumps({spelling_of(name): cells[name] for name in cells}, ensure_ascii=False, default=str)
             yield line + "\n"
+
+
+def as_held_out(part: Part) -> list[Part]:
+    """The rows of such a file, in the sets that their run scored apart."""
+    set_of_row = {number: str(peek(row, HELD_OUT_FROM) or part.name) for number, _, row in part.read_again()}
+    names = np.array([set_of_row[number] for number in part.column("row")])
+    if len(sets := dict.fromkeys(set_of_row.values())) == 1:
+        return [part]
+    return [replace(part, name=name, positions=part.positions[names == name], is_held_out=True) for name in sets]

@@ -11,13 +11,18 @@ from trainloop.config.prompt_template import parse_prompt_template
 from trainloop.data.example import Example, images_of, sequences_of
 from trainloop.data.io.files import Row, column_name
 from trainloop.data.text.conversation import Conversation
-from trainloop.data.text.prompts import cell_as_text, named_prompt
+from trainloop.data.text.prompts import cell_as_text, has_value, named_prompt
 
+NO_GROUP = "have no value for --group-by"
 _IMAGE = "\U0010fffd"  # a character without a meaning, which holds an image's place
 # Only where it closes a clause, so that 1.5 stays apart from 15, a != b from a = b, and x[1:] from x[1].
 _CLOSING_PUNCTUATION = regex.compile(r"""\p{Terminal_Punctuation}++(*SKIP)(?=[\s<"'」』\p{Pf}]|$)""")
 _ON_THE_LINE = regex.compile(r"[^\p{dt=Sup}\p{dt=Sub}\p{dt=Fra}]+")  # 2³ is not 23
 _SPACING = regex.compile(r"(?<=\d)([\s\p{Cf}])[\s\p{Cf}]*+(?=\d)|[\s\p{Cf}]++")
+
+
+class BeforeUnscored(str):
+    """In `Example.given`, what precedes an answer that is only shown to the model."""
 
 
 def in_plain_form(text: str) -> str:
@@ -33,6 +38,10 @@ def joined(*texts: str) -> str:
     return "\n\0\n".join(texts)
 
 
+def either_way_round(*texts: str) -> str:
+    return joined(*sorted(texts, key=in_plain_form))
+
+
 def turns_given(prompt: str | Conversation, system_prompt: str | None) -> list[str]:
     """For each answer of a chat, what has been said since the one before began. A prompt alone has one answer.
 
@@ -42,10 +51,10 @@ def turns_given(prompt: str | Conversation, system_prompt: str | None) -> list[s
         return [prompt]
     stop = prompt.scored[-1] if prompt.scored else len(prompt.turns)
     said = [json.dumps(prompt.tools, sort_keys=True, default=str)] if prompt.tools else []
-    turns = []
-    for turn in prompt.turns[:stop]:
+    turns, scored = [], set(prompt.scored)
+    for index, turn in enumerate(prompt.turns[:stop]):
         if turn.role == "assistant" and said:
-            turns.append(joined(*said))
+            turns.append(joined(*said) if index in scored else BeforeUnscored(joined(*said)))
             said = []
         if turn.role != "system" or turn.text != system_prompt:
             said.append(turn.content(_IMAGE))
@@ -54,27 +63,43 @@ def turns_given(prompt: str | Conversation, system_prompt: str | None) -> list[s
     return [*turns, joined(*said)]
 
 
-def without_template(encoded: Example | list[Example], row: Row, settings: DataSettings) -> Example | list[Example]:
+def take_out_template(example: Example, row: Row, settings: DataSettings) -> None:
     """Takes the words of --prompt-template out of the input, so that a row is known again under another one."""
     columns = [column_name(column) for _, column in parse_prompt_template(settings.prompt_template or "") if column]
     if not all(column in row for column in columns):  # plain text, beside the task's own rows
-        return encoded
+        return
     prompt = str(named_prompt(row, settings)).strip()
     cells = " ".join(cell_as_text(row, column) for column in columns)
-    for first in encoded[:1] if isinstance(encoded, list) else [encoded]:
-        first.given = [text.replace(prompt, cells, 1) for text in first.given]
-    return encoded
+    example.given = [type(text)(text.replace(prompt, cells, 1)) for text in example.given]
 
 
-def hash_inputs(pieces: list[Example]) -> tuple[list[int], list[int]]:
-    """Of one row: a hash of all that precedes each of its answers, and one of each subject and image."""
+def add_group(example: Example, row: Row, column: str) -> None:
+    """For --group-by."""
+    name = column_name(column)
+    if has_value(row, name):
+        example.aliases = [*example.aliases, joined(name, str(row[name]))]
+    else:
+        example.notes = [*example.notes, NO_GROUP]
+
+
+def hash_inputs(pieces: list[Example]) -> dict[str, list[int]]:
+    """Of one row, by their columns in the table."""
+    first = pieces[0]
     images = sorted({image.digest for image in images_of(sequences_of(pieces))})
     digest = xxhash.xxh3_64("".join(images).encode())
-    inputs = []
-    for text in pieces[0].given:
+    inputs, earlier_inputs = [], []
+    for text in first.given:
         digest.update(_as_bytes(text) + b"\1")
         inputs.append(digest.intdigest())
-    return inputs, [xxhash.xxh3_64_intdigest(_as_bytes(subject)) for subject in [*pieces[0].subjects, *images]]
+    for text, of_text in zip(first.given[:-1], inputs, strict=False):
+        if not isinstance(text, BeforeUnscored):
+            earlier_inputs.append(of_text)
+    return {
+        "inputs": inputs,
+        "earlier_scored_inputs": earlier_inputs,
+        "subjects": [xxhash.xxh3_64_intdigest(_as_bytes(subject)) for subject in [*first.subjects, *images]],
+        "aliases": [xxhash.xxh3_64_intdigest(_as_bytes(alias) + b"\1") for alias in first.aliases],  # as an input
+    }
 
 
 def _as_bytes(text: str) -> bytes:

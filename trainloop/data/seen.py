@@ -1,56 +1,55 @@
-"""Chooses the test rows to score: those that training has not seen, and of many a sample."""
+"""Chooses the test rows to score: those that training has not seen, and of many a sample.
 
+A row is seen if all that precedes its last answer also precedes an answer that was trained on.
+"""
+
+import logging
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trainloop.config.groups import DataSettings
-from trainloop.config.outputs import TRAINING_INPUTS
-from trainloop.errors import reading
 
 if TYPE_CHECKING:  # `trainloop report` imports this file, and needs no data library
     from trainloop.data.dataset import Examples, Part
 
+logger = logging.getLogger(__name__)
+
 LEFT_OUT, SCORED = "training_rows_left_out", "training_rows_scored"
-# Chats that open alike more often than both of these do so by habit, and new ones will too.
-STOCK_ROWS, STOCK_SHARE = 10, 0.1
+NO_HASHES = np.empty(0, dtype=np.uint64)
 _SAMPLE_SEED = 0  # not --seed, so that all runs are scored on the same rows
 
 
-def telling_inputs(part: "Part") -> tuple[np.ndarray, np.ndarray]:
-    """Each example's inputs, with its number. A chat has one for each answer, but a stock opening does not count."""
-    inputs, owners = part.hashes("inputs")
-    _, kinds, counts = np.unique(inputs, return_inverse=True, return_counts=True)
-    is_stock = counts[kinds] > max(STOCK_ROWS, STOCK_SHARE * len(part.positions))
-    is_telling = ~is_stock | np.isin(inputs, part.whole_inputs())
-    return inputs[is_telling], owners[is_telling]
+def identities(part: "Part") -> tuple[np.ndarray, np.ndarray]:
+    """The hashes by which its examples are known again, each with the number of its example.
+
+    Those of the tokens are among them, for rows that differ only beyond --ctx-len.
+    """
+    examples = np.arange(len(part.positions))
+    aliases, owners = part.hashes("aliases")
+    hashes = np.concatenate([part.whole_inputs(), part.column("hash"), aliases])
+    return hashes, np.concatenate([examples, examples, owners])
 
 
-def training_inputs(parts: Iterable["Part"], earlier: np.ndarray | None = None) -> np.ndarray:
-    """With the hashes of the tokens, for rows that differ only beyond --ctx-len."""
-    columns = [] if earlier is None else [earlier]
+def training_inputs(parts: Iterable["Part"], earlier: np.ndarray = NO_HASHES) -> np.ndarray:
+    """What a model has seen once it has trained on these."""
+    hashes = [earlier]
     for part in parts:
-        telling, _ = telling_inputs(part)
-        stock = np.setdiff1d(part.hashes("inputs")[0], telling)
-        columns += [telling, ~stock, part.column("hash")]  # inverted, so that only a row's whole input matches one
-    return np.unique(np.concatenate(columns))
-
-
-def stored_inputs(run_folder: Path | None) -> np.ndarray | None:
-    if run_folder is None or not (run_folder / TRAINING_INPUTS).is_file():
-        return None
-    with reading(run_folder / TRAINING_INPUTS, "Restore it, or delete it to score all rows."):
-        return np.frombuffer((run_folder / TRAINING_INPUTS).read_bytes(), dtype="<u8")
+        hashes += [identities(part)[0], part.hashes("earlier_scored_inputs")[0]]
+    return np.unique(np.concatenate(hashes))
 
 
 def occurs_in(inputs: np.ndarray, part: "Part") -> np.ndarray:
     """For each of its examples."""
-    is_seen = np.isin(part.column("hash"), inputs) | np.isin(~part.whole_inputs(), inputs)
-    own_inputs, owners = telling_inputs(part)
-    is_seen[owners[np.isin(own_inputs, inputs)]] = True
-    return is_seen
+    hashes, owners = identities(part)
+    return np.isin(np.arange(len(part.positions)), owners[np.isin(hashes, inputs)])
+
+
+def leave_out_seen_rows(tests: list["Part"], inputs: np.ndarray, settings: DataSettings) -> None:
+    for part in tests:
+        if warning := choose_test_rows(part, occurs_in(inputs, part), settings):
+            logger.warning("%s", warning)
 
 
 def choose_test_rows(part: "Part", is_seen: np.ndarray, settings: DataSettings) -> str | None:

@@ -1,5 +1,6 @@
 """A paired bootstrap over the counts that rows give to a metric."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -9,20 +10,42 @@ import numpy as np
 from trainloop.grading.row_metrics import CountTable, RowMetric
 
 RESAMPLES = 2000
-# If five rows differ, all the same way, a coin would do that once in sixteen times. A bootstrap cannot know.
-FEWEST_DIFFERING = 6
+RISK = 0.05  # of calling noise a difference
 
 
 @dataclass
 class Interval:
     low: float
     high: float
-    is_beyond_noise: bool
+    has_enough_rows: bool
 
     @classmethod
     def of(cls, differences: np.ndarray, differing_inputs: int) -> Self:
-        low, high = map(float, np.percentile(differences, [2.5, 97.5]))
-        return cls(low, high, differing_inputs >= FEWEST_DIFFERING and (low > 0 or high < 0))
+        low, high = map(float, np.percentile(differences, [50 * RISK, 100 - 50 * RISK]))
+        return cls(low, high, differing_inputs >= fewest_differing())
+
+    @property
+    def is_beyond_noise(self) -> bool:
+        return self.has_enough_rows and (self.low > 0 or self.high < 0)
+
+    def among_slices(self, slices: int, difference: float, inputs: int, differing_inputs: int) -> Self:
+        """Widened, so that the intervals of all slices hold together (Bonferroni), however few inputs one has.
+
+        The bootstrap's own tails are too short for that, so Student's t gives the factor.
+        """
+        from scipy import stats
+
+        if inputs < 2:
+            return type(self)(-math.inf, math.inf, False)
+        quantile = stats.t.isf(RISK / slices / 2, inputs - 1) * math.sqrt(inputs / (inputs - 1))
+        factor = float(quantile / stats.norm.isf(RISK / 2))
+        low, high = (difference + factor * (end - difference) for end in (self.low, self.high))
+        return type(self)(low, high, differing_inputs >= fewest_differing(slices))
+
+
+def fewest_differing(slices: int = 1) -> int:
+    """If five rows differ, all the same way, a coin would do that once in sixteen times. A bootstrap cannot know."""
+    return math.ceil(math.log2(2 * slices / RISK))
 
 
 def paired_interval(

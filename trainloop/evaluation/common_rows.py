@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainloop.config.groups import DataSettings
-from trainloop.data.dataset import Part
+from trainloop.data.dataset import Examples, Part
 from trainloop.data.seen import choose_test_rows, occurs_in
 from trainloop.errors import UsageError
+from trainloop.export.history import History
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ class Account:
     reasons: list[str]
     training_rows_scored: int
     keeps_seen: bool
+    gaps: list[str]  # a sentence for each model with a stage whose rows are unknown
 
     def sentences(self) -> list[str]:
         sentences = []
@@ -31,7 +33,7 @@ class Account:
             sentences.append(
                 f"{self.training_rows_scored} of the scored rows are training rows, which say nothing about new ones."
             )
-        return sentences
+        return sentences + self.gaps
 
     def why_no_verdict(self) -> str | None:
         if self.training_rows_scored and not self.keeps_seen:
@@ -41,18 +43,35 @@ class Account:
         return None
 
 
-def agree_on_rows(parts: dict[str, Part], training_inputs: dict[str, np.ndarray], settings: DataSettings) -> Account:
+def choose_rows(
+    tests: dict[str, dict[str, Examples]], histories: dict[str, History], settings: DataSettings
+) -> dict[str, Account]:
+    """`tests` holds each model's test sets, which this narrows down."""
+    inputs = np.concatenate([history.inputs for history in histories.values()])
+    gaps = [gap for name, history in histories.items() if (gap := history.describe_gaps(name))]
+    for gap in gaps:
+        logger.warning("%s", gap)
+    accounts = {}
+    for set_name in next(iter(tests.values())):
+        parts = {name: sets[set_name].parts[0] for name, sets in tests.items()}
+        accounts[set_name] = _agree_on_rows(parts, inputs, gaps, settings)
+        for name, part in parts.items():
+            tests[name][set_name] = Examples([part])
+    return accounts
+
+
+def _agree_on_rows(parts: dict[str, Part], inputs: np.ndarray, gaps: list[str], settings: DataSettings) -> Account:
     """`parts` holds one test set as each model encodes it. Each keeps the rows that all can score and none has seen."""
     first = next(iter(parts.values()))
-    rows = len(set(first.column("row"))) + first.statistics.bad + sum(first.statistics.dropped.values())
+    rows = first.count_rows() + first.statistics.bad + sum(first.statistics.dropped.values())
     common = sorted(set.intersection(*(set(part.column("row").tolist()) for part in parts.values())))
     reasons = _why_unusable(parts)
     if not common:
         raise UsageError(f"No row of {first.name} can be scored by all models: {'; '.join(reasons)}.")
 
     seen: set[int] = set()
-    for name, inputs in training_inputs.items():
-        numbers, is_seen = parts[name].column("row"), occurs_in(inputs, parts[name])
+    for part in parts.values():
+        numbers, is_seen = part.column("row"), occurs_in(inputs, part)
         seen |= set(numbers[is_seen].tolist()) - set(numbers[~is_seen].tolist())  # all pieces of a long row
     for part in parts.values():
         part.positions = part.positions[np.isin(part.column("row"), common)]
@@ -60,10 +79,10 @@ def agree_on_rows(parts: dict[str, Part], training_inputs: dict[str, np.ndarray]
         if warning and part is first:
             logger.warning("%s", warning)
 
-    kept = len(set(first.column("row")))
+    kept = first.count_rows()
     if kept < len(common):
         reasons.append(f"{len(common) - kept} also occur in training")
-    return Account(rows, rows - kept, reasons, first.seen_scored, settings.keep_seen_test_rows)
+    return Account(rows, rows - kept, reasons, first.seen_scored, settings.keep_seen_test_rows, gaps)
 
 
 def _why_unusable(parts: dict[str, Part]) -> list[str]:

@@ -1,17 +1,20 @@
 """Sets models' evaluations against a baseline's, row by row, and says which differences are more than noise."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from trainloop.data.dataset import Examples
-from trainloop.evaluation.bootstrap import paired_interval
+from trainloop.data.groups import find_groups
+from trainloop.evaluation.bootstrap import groups_of, paired_interval
 from trainloop.grading.row_metrics import Counts, CountTable, RowMetric, dense, ratio
 from trainloop.tasks.metrics import perplexity_of
 from trainloop.training.evaluation import Evaluation
 
 ROUNDING = 1e-5
+Slices = dict[str, set[int]]  # the rows of each, by its name
 
 LOSS = RowMetric("eval_loss", lambda answer: None, higher_is_better=False)
 PERPLEXITY = RowMetric("perplexity", LOSS.count, lambda sums: perplexity_of(ratio(sums)), higher_is_better=False)
@@ -25,12 +28,16 @@ class Scored:
     row_metrics: Sequence[RowMetric]
     tests: dict[str, Examples]
 
-    def numbers(self, set_name: str) -> dict[str, float]:
-        """The metrics of one test set, less those that only count."""
+    def results(self, set_name: str) -> dict[str, Any]:
+        """Those of one test set."""
         prefix = f"{set_name}/" if len(self.tests) > 1 else ""
         metrics = self.evaluation.metrics.items()
-        found = {name.removeprefix(prefix): value for name, value in metrics if name.startswith(prefix)}
-        return {name: value for name, value in found.items() if isinstance(value, float) and "/" not in name}
+        return {name.removeprefix(prefix): value for name, value in metrics if name.startswith(prefix)}
+
+    def numbers(self, set_name: str) -> dict[str, float]:
+        """The metrics of one test set, less those that only count."""
+        results = self.results(set_name).items()
+        return {name: value for name, value in results if isinstance(value, float) and "/" not in name}
 
     def counts(self, set_name: str, metric: str) -> dict[int, Counts]:
         """By row. Empty for a metric that is not made of rows' counts."""
@@ -54,9 +61,10 @@ class Scored:
         return {(loss.row, loss.labels) for loss in self.evaluation.losses.get(set_name, []) if loss.row in rows}
 
     def inputs(self, set_name: str) -> dict[int, int]:
-        """By row, a hash of what the model is given."""
+        """By row, a hash that it shares with the rows that a split would keep together with it."""
         (part,) = self.tests[set_name].parts
-        return dict(zip(part.column("row").tolist(), part.whole_inputs().tolist(), strict=True))
+        _, firsts, groups = np.unique(find_groups([part])[0], return_index=True, return_inverse=True)
+        return dict(zip(part.column("row").tolist(), part.whole_inputs()[firsts][groups].tolist(), strict=True))
 
 
 @dataclass
@@ -68,6 +76,7 @@ class Difference:
     verdict: str
     interval: tuple[float, float] | None = None
     gain_by_row: dict[int, float] = field(default_factory=dict)  # above 0 where the run is better
+    slices: dict[str, "Difference"] = field(default_factory=dict)
 
 
 @dataclass
@@ -77,21 +86,24 @@ class Line:
     runs: dict[str, Difference]
 
 
-def compare_on(set_name: str, base: Scored, runs: dict[str, Scored], guesses: Sequence[Scored] = ()) -> list[Line]:
+def compare_on(
+    set_name: str, base: Scored, runs: dict[str, Scored], guesses: Sequence[Scored], slices: Slices
+) -> list[Line]:
     """A line for each metric that all models have: first those of the answers.
 
-    `guesses` answer without reading the rows. A run is better only if it also beats each of them.
+    `guesses` answer without reading the rows. A run is better only if it also beats each of them. Where one of
+    them is the baseline, a run is worse only if it is below all, its own untrained start among them.
     """
     models = [base, *runs.values()]
     known = {metric.name: metric for metric in [*models[-1].row_metrics, PERPLEXITY, LOSS]}
     names = [name for name in base.numbers(set_name) if all(name in model.numbers(set_name) for model in models)]
     if PERPLEXITY.name in names and LOSS.name in names:  # the two say the same
         names.remove(LOSS.name)
-    lines = []
+    lines, inputs = [], models[-1].inputs(set_name)
     for name in dict.fromkeys([*(name for name in known if name in names), *names]):
         rows = set.intersection(*(set(model.counts(set_name, name)) for model in models))
         if rows:
-            lines.append(_Pairing(set_name, known[name], rows).line(base, runs, guesses))
+            lines.append(_Pairing(set_name, known[name], rows, inputs).line(base, runs, guesses, slices))
             continue
         before = base.numbers(set_name)[name]
         values = {run: scored.numbers(set_name)[name] for run, scored in runs.items()}
@@ -109,16 +121,32 @@ class _Pairing:
     set_name: str
     metric: RowMetric
     rows: set[int]
+    inputs: dict[int, int]  # by row
+    one_of_slices: int = 0  # how many there are, if its rows are a slice
 
-    def line(self, base: Scored, runs: dict[str, Scored], guesses: Sequence[Scored]) -> Line:
+    def line(self, base: Scored, runs: dict[str, Scored], guesses: Sequence[Scored], slices: Slices) -> Line:
         line = Line(self.metric.name, self._value(base), {})
+        base_is_a_guess = any(guess is base for guess in guesses)
         guesses = [guess for guess in guesses if self.metric.name in guess.numbers(self.set_name)]
-        stronger = [guess for guess in guesses if self._sign * (self._value(guess) - line.base) > 0]
         for name, run in runs.items():
             found = line.runs[name] = self._difference(base, run)
-            if found.verdict == "better" and any(self._difference(each, run).verdict != "better" for each in stronger):
+            is_in_doubt = found.verdict == "better" or (found.verdict == "worse" and base_is_a_guess)
+            if is_in_doubt and not self._holds_against(guesses, line.base, run, found):
                 found.verdict = "within chance"
+            if found.interval:
+                found.slices = self._by_slice(base, run, slices)
         return line
+
+    def _holds_against(self, guesses: Sequence[Scored], base: float, run: Scored, found: Difference) -> bool:
+        nearer = [guess for guess in guesses if (self._value(guess) - base) * found.change > 0]
+        return all(self._difference(guess, run).verdict == found.verdict for guess in nearer)
+
+    def _by_slice(self, base: Scored, run: Scored, slices: Slices) -> dict[str, Difference]:
+        slices = {name: rows & self.rows for name, rows in slices.items() if rows & self.rows}
+        return {
+            name: replace(self, rows=rows, one_of_slices=len(slices))._difference(base, run)
+            for name, rows in slices.items()
+        }
 
     @property
     def _sign(self) -> int:
@@ -136,15 +164,19 @@ class _Pairing:
         value = self.metric.over(after)
         change = value - self.metric.over(before)
         labels = [model.labels(self.set_name, self.rows) for model in (base, run)]
-        if self.metric in (LOSS, PERPLEXITY) and all(labels) and labels[0] != labels[1]:
+        if not self._is_of_answers(run) and all(labels) and labels[0] != labels[1]:
             return Difference(value, change, "not comparable, as the two score other tokens")
 
         gains = np.array([self._gain(old, new) for old, new in zip(before, after, strict=True)])
         differs = ~(np.abs(gains) <= ROUNDING)  # a correlation has no value for a single row
-        inputs = run.inputs(self.set_name)
-        in_order = [inputs[row] for row in sorted(self.rows)]
+        in_order = [self.inputs[row] for row in sorted(self.rows)]
         interval = paired_interval(self.metric, CountTable(before), CountTable(after), in_order, differs)
-        if not interval.is_beyond_noise:
+        if self.one_of_slices:
+            groups = groups_of(in_order)
+            interval = interval.among_slices(self.one_of_slices, change, len(set(groups)), len(set(groups[differs])))
+        if not interval.has_enough_rows:
+            verdict = "too few rows"
+        elif not interval.is_beyond_noise:
             verdict = "within noise"
         elif not self.metric.is_judged:
             verdict = "differs"
@@ -152,6 +184,9 @@ class _Pairing:
             verdict = "better" if self._sign * interval.low > 0 else "worse"
         gain_by_row = dict(zip(sorted(self.rows), np.where(np.abs(gains) > ROUNDING, gains, 0).tolist(), strict=True))
         return Difference(value, change, verdict, (interval.low, interval.high), gain_by_row)
+
+    def _is_of_answers(self, model: Scored) -> bool:
+        return any(self.metric.name in answer.counts for answer in model.evaluation.answers.get(self.set_name, []))
 
     def _gain(self, old: Counts, new: Counts) -> float:
         if np.array_equal(old, new):  # type: ignore[arg-type]

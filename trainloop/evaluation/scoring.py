@@ -1,25 +1,21 @@
-"""Scores models on test rows, encoded as their training rows were. For `evaluate` and `compare`."""
+"""Scores models on the same test rows. For `evaluate` and `compare`."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 from trainloop.config.config import Config
-from trainloop.config.flags import config_from_dict
-from trainloop.config.groups import ENCODING_SETTINGS, DataSettings, HardwareSettings
-from trainloop.config.migrations import with_implied_settings
+from trainloop.config.groups import HardwareSettings
 from trainloop.config.outputs import HELD_OUT
 from trainloop.config.resolve import Surroundings, resolve
-from trainloop.config.setting import flag, names_in
-from trainloop.config.stored import run_settings
-from trainloop.config.tasks import TASKS, settings_with, spec_of
-from trainloop.data.dataset import Data, Examples, load_part, name_test_sets
-from trainloop.data.seen import stored_inputs
-from trainloop.errors import UsageError
-from trainloop.evaluation.common_rows import Account, agree_on_rows
+from trainloop.data.dataset import Data, Examples, load_part, name_test_sets, open_reader
+from trainloop.data.encoding import encode_chunk
+from trainloop.data.held_out import as_held_out
+from trainloop.evaluation.common_rows import Account, choose_rows
 from trainloop.evaluation.comparison import Scored
+from trainloop.evaluation.settings import Candidate, config_to_score, for_task
 from trainloop.export.exported import Export
 from trainloop.grading.row_metrics import Answer, RowMetric, measure, ratio
 from trainloop.monitor.progress import configure_logging
@@ -28,25 +24,16 @@ from trainloop.parallel.devices import check_precision, fastest_precision
 from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.world import World, join_world
 from trainloop.tasks.base import Task
-from trainloop.tasks.causal import encoder_of
-from trainloop.tasks.classes import build_unloaded, find_task
-from trainloop.tasks.find import fitted_to_rows, prefers_higher
+from trainloop.tasks.causal import CausalTask, encoder_of
+from trainloop.tasks.classes import build_unloaded
+from trainloop.tasks.find import find_grader, fitted_to_rows, prefers_higher
 from trainloop.tasks.metrics import overall_and_by_set
-from trainloop.tasks.reference import reference_to_evaluate
-from trainloop.tasks.shared_settings import ReferenceSettings
 from trainloop.training import evaluation
 from trainloop.training.evaluation import Evaluator
 from trainloop.training.inference import EngineInference
 from trainloop.training.micro_batches import MicroBatcher
 
 logger = logging.getLogger(__name__)
-
-
-@runtime_checkable
-class OpensItsExport(Protocol):
-    @classmethod
-    def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
-        """What the task needs to load its export, besides the model's name and its adapter."""
 
 
 @runtime_checkable
@@ -74,84 +61,78 @@ def join_ranks(given: dict[str, Any]) -> World:
     return world
 
 
-def own_test_rows(export: Export) -> dict[str, Any]:
-    """The settings with which its run was evaluated."""
-    folder = export.run_folder
-    settings = run_settings(folder) if folder else {}
-    names = ["max_test_rows", "test_sample"]
-    if settings.get("metrics"):
-        names.append("max_new_tokens")
-    settings = with_implied_settings(settings)
-    if folder and settings.get("test_size") and (folder / HELD_OUT).is_file():
-        return {name: settings.get(name) for name in names} | {"test_path": [str(folder / HELD_OUT)]}
-    if settings.get("test_path") and not settings["test_path"][0].startswith("<"):  # or they were a Python object
-        return {name: settings.get(name) for name in (*names, "test_path", "sheet", "encoding", "skip_bad_rows")}
-    raise UsageError(f"{export.name} has no test rows of its own. Give the rows to score with --test-path.")
+def flags_by_task(lead: Export, given: dict[str, Any], world: World) -> list[dict[str, Any]]:
+    """The flags, once for each task that scores some of the test sets.
+
+    Unless --task is given, a language model is scored as under lm on a set of which its own task can read no row.
+    """
+    if given.get("task") or lead.settings.get("task", "lm") == "lm":
+        return [given]
+    task = _build(config_to_score(Candidate.alone(lead), lead, given), world)
+    if not isinstance(task, CausalTask):
+        return [given]
+    unread = [spec for spec in given["test_path"] if not any(_readable_rows(task, spec))]
+    if unread:
+        as_lm = for_task("lm", given)
+        other_task = _build(config_to_score(Candidate.alone(lead), lead, as_lm), world)
+        unread = [spec for spec in unread if any(_readable_rows(other_task, spec))]
+    if not unread:
+        return [given]
+    logger.info(
+        "--task %s can read no row of %s, so --task lm scores those.", task.config.model.task, ", ".join(unread)
+    )
+    others = [spec for spec in given["test_path"] if spec not in unread]
+    return [each for each in (given | {"test_path": others}, as_lm | {"test_path": unread}) if each["test_path"]]
 
 
-def config_to_score(export: Export, given: dict[str, Any], model: Export | None = None) -> Config:
-    """What is not `given` comes from the run that wrote the export. `model` is scored in its place."""
-    model = model or export
-    task_name = given.get("task") or export.settings.get("task") or "lm"
-    if task_name not in TASKS and not given.get("task"):  # a downloaded model must not choose the code that runs
-        raise UsageError(f"This model was trained with a task of its own, {task_name}. Name it with --task.")
-    spec = spec_of(task_name)
-    inherited = [*ENCODING_SETTINGS, "mx"]
-    if model.adapter:
-        inherited.append("load_in_4bit")
-    if task_name == export.settings.get("task"):
-        inherited += names_in(*(group for group in spec.groups if group not in spec.training_only))
-    task_class = find_task(spec.class_path or task_name)
-    to_load: dict[str, Any] = {}
-    for each in (export, model):
-        to_load |= each.settings_to_load()
-        if ReferenceSettings in spec.groups:
-            to_load |= reference_to_evaluate(each)
-        if issubclass(task_class, OpensItsExport):
-            to_load |= task_class.settings_to_evaluate(each)
-    trained = export.settings | {"long_rows": with_implied_settings(export.settings).get("long_rows")}
-    fallback = {name: trained.get(name) for name in inherited if name not in (*spec.refuses, *to_load)}
-    if fallback.get("load_in_4bit"):
-        fallback["quantize_experts"] = with_implied_settings(export.settings)["quantize_experts"]
-    template = export.folder / "chat_template.jinja"
-    has_one_template = template.is_file() and not (export.folder / "additional_chat_templates").exists()
-    if model is not export and export.record.get("chat") and has_one_template:
-        fallback["chat_template"] = str(template)
-    config = config_from_dict(to_load | given | {"task": task_name}, fallback, required=())
-    for name, value in config.settings_with("defines_score").items():
-        if name in settings_with("names_code") and export.record.get("settings", {}).get(name) and not value:
-            raise UsageError(f"{export.name} was trained with a {flag(name)}. No export brings code, so name it again.")
-    return config
+def _readable_rows(task: Task, spec: str) -> Iterator[bool]:
+    _, reader = open_reader(spec, "test", task.config, task.columns)
+    for number, (file, record) in enumerate(reader):
+        batch, _ = encode_chunk([(number, file, reader.folder_of(file), record)], encoder_of(task))
+        yield len(batch) > 0
 
 
-def open_tests(config: Config, world: World) -> tuple[Task, dict[str, Examples]]:
-    """No weights are loaded."""
+def _build(config: Config, world: World) -> Task:
     config = resolve(config, Surroundings(world.size, fastest_precision(world.device)))
     check_precision(config.hardware.mx, world.device)
-    task = build_unloaded(config)
-    key, specs = task.encoding_key(), config.data.test_path or []
-    parts = [load_part(spec, "test", config, encoder_of(task), key, task.columns) for spec in specs]
+    return build_unloaded(config)
+
+
+def prepare_evaluators(
+    candidates: dict[str, Candidate], lead: Export, given: dict[str, Any], world: World, required: list[str] | None
+) -> tuple[dict[str, Evaluator], dict[str, Account]]:
+    """One for each candidate, all on the same rows, and an account of each test set. No weights are loaded."""
+    tasks, tests = {}, {}
+    for name, candidate in candidates.items():
+        tasks[name], tests[name] = _open_tests(config_to_score(candidate, lead, given), world)
+    histories = {candidate.run.name: candidate.run.history for candidate in candidates.values()}
+    accounts = choose_rows(tests, histories, list(tasks.values())[-1].config.data)
+    evaluators = {
+        name: Evaluator(task, tests[name], find_grader(task, tests[name], required)) for name, task in tasks.items()
+    }
+    return evaluators, accounts
+
+
+def _open_tests(config: Config, world: World) -> tuple[Task, dict[str, Examples]]:
+    task = _build(config, world)
+    parts = []
+    for spec in config.data.test_path or []:
+        part = load_part(spec, "test", task.config, encoder_of(task), task.encoding_key(), task.columns)
+        parts += as_held_out(part) if [file.name for file in part.files] == [HELD_OUT] else [part]
     tests = name_test_sets(parts)
     return fitted_to_rows(task, None, tests, build_unloaded), tests
 
 
-def choose_rows(
-    tests: dict[str, dict[str, Examples]], exports: dict[str, Export], settings: DataSettings
-) -> dict[str, Account]:
-    """`tests` holds each model's test sets, which this narrows down. `exports` are those models that were trained."""
-    training_inputs = {}
-    for name, export in exports.items():
-        if (inputs := stored_inputs(export.run_folder)) is not None:
-            training_inputs[name] = inputs
-        elif export.record:
-            logger.warning("%s comes without hashes of its training rows, so test rows among those are scored.", name)
-    accounts = {}
-    for set_name in next(iter(tests.values())):
-        parts = {name: sets[set_name].parts[0] for name, sets in tests.items()}
-        accounts[set_name] = agree_on_rows(parts, training_inputs, settings)
-        for name, part in parts.items():
-            tests[name][set_name] = Examples([part])
-    return accounts
+def metrics_of(by_task: list[Scored]) -> dict[str, Any]:
+    """One model's. Those without the name of a test set are over the sets of the first task."""
+    metrics = dict(by_task[0].evaluation.metrics)
+    if len(by_task) == 1:
+        return metrics
+    for scored in by_task:
+        prefix = "" if len(scored.tests) > 1 else f"{next(iter(scored.tests))}/"
+        of_sets = {prefix + name: value for name, value in scored.evaluation.metrics.items()}
+        metrics |= {name: value for name, value in of_sets.items() if "/" in name}
+    return metrics
 
 
 def score(evaluator: Evaluator, world: World) -> Scored:

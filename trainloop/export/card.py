@@ -37,23 +37,27 @@ def export_record(config: Config, data: Data | None, step: int | None, results: 
     base_model = config.model.model_name
     if config.objects.model is not None:
         base_model = config.objects.model.name_or_path
-    is_local = Path(base_model).expanduser().exists()
-    if is_local:
-        base_model = Path(base_model).resolve().name if base_model else "a model built in Python"
 
     training_parts = data.train.parts if data else []
     test_parts = data.parts[len(training_parts) :] if data else []
     return {
         "trainloop_version": __version__,
-        "base_model": base_model,
-        "base_model_is_local": is_local,
+        "base_model": public_name(base_model),
+        "base_model_is_local": Path(base_model).expanduser().exists(),
         "base_revision": config.model.revision,
         "step": step,
-        "training_data": [_describe(part) for part in training_parts],
-        "test_data": [_describe(part) for part in test_parts],
+        "training_data": [describe_rows(part) for part in training_parts],
+        "test_data": [describe_rows(part) for part in test_parts],
         "settings": settings,
         "results": {name: value for name, value in results.items() if name != "step"},
     }
+
+
+def public_name(model: str) -> str:
+    path = Path(model).expanduser()
+    if not model:
+        return "a model built in Python"
+    return path.resolve().name if path.exists() or path.is_absolute() else model
 
 
 def _without_path(value: str) -> str:
@@ -63,7 +67,7 @@ def _without_path(value: str) -> str:
     return f"model:{Path(value).name}" if Path(value).is_absolute() else value
 
 
-def _describe(part: Part) -> dict[str, Any]:
+def describe_rows(part: Part) -> dict[str, Any]:
     if part.is_a_sample:
         return {"name": part.name, "rows": "streamed", "formats": dict.fromkeys(part.statistics.formats, "streamed")}
     return {"name": part.name, "rows": len(part.positions), "formats": dict(part.statistics.formats)}
@@ -88,6 +92,9 @@ def model_card(record: dict[str, Any], folder: Path, further_sections: dict[str,
     }
     if record.get("base_revision"):
         sections["Base model"]["revision"] = record["base_revision"]
+    if len(stages := record.get("stages", [])) > 1:
+        shown = ("task", "started_from", "training_data")
+        sections["Stages"] = {number: {name: each[name] for name in shown} for number, each in enumerate(stages, 1)}
     sections |= further_sections or {}
     version = record["trainloop_version"]
     body = "\n".join(f"## {name}\n\n{block(content)}" for name, content in sections.items())

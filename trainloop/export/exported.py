@@ -1,6 +1,5 @@
 """Opens what a run exported, or any model or adapter, for the commands that use one."""
 
-import logging
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -15,27 +14,20 @@ from huggingface_hub.errors import EntryNotFoundError
 from trainloop.checkpoint.atomic import let_others_read
 from trainloop.checkpoint.exports import write_record
 from trainloop.compat import import_bitsandbytes_offline
-from trainloop.config.stored import run_settings, stored_settings
+from trainloop.config.stored import stored_settings
 from trainloop.errors import UsageError, reading
 from trainloop.export.card import model_card
+from trainloop.export.history import History, history_of, local_folder, places_of
 from trainloop.models.causality import refuse_by_config
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import EXPORT_RECORD, RESTORE, read_record, verify_export
 from trainloop.models.loading import Source, load_generation_config, quiet_transformers, weights_fingerprint
-from trainloop.models.lora.saved import CONFIG, SavedAdapter, model_folder
-
-logger = logging.getLogger(__name__)
+from trainloop.models.lora.saved import CONFIG, SavedAdapter, model_folder, report_other_base
 
 _NO_LANGUAGE_MODELS = {
     "modules.json": "a text encoder. Load it with sentence_transformers.SentenceTransformer.",
     "hypernetwork.json": "a hypernetwork. Make an adapter from it first, with `trainloop adapt`.",
 }
-
-
-def report_other_base(sentence: str, is_allowed: bool) -> None:
-    if not is_allowed:
-        raise UsageError(f"{sentence} Give the right one as --model-name, or add --allow-other-base.")
-    logger.warning("%s Check --model-name.", sentence)
 
 
 def _from_the_hub(name: str) -> Path | None:
@@ -68,6 +60,7 @@ class Export:
         self.given_base = base_model
         self.name = name
         self.checkpoint: Path | None = None
+        self.own_revision: str | None = None  # of a model on the hub
         self._scratch: TemporaryDirectory[str] | None = None
 
     def stand_for(self, checkpoint: Path, base_model: str, scratch: TemporaryDirectory[str]) -> None:
@@ -82,13 +75,17 @@ class Export:
     @property
     def run_folder(self) -> Path | None:
         """That of the run that wrote it, if it still lies there."""
-        if self.checkpoint:
-            folder = self.checkpoint.absolute().parent.parent
-        elif self.record and self.folder.absolute().name == "model":
-            folder = self.folder.absolute().parent
-        else:
-            return None
-        return folder if (folder / "metrics.jsonl").is_file() else None
+        folder = local_folder(self.checkpoint or self.folder)
+        return folder if self.record and (folder / "metrics.jsonl").is_file() else None
+
+    @cached_property
+    def places(self) -> dict[str, Any]:
+        """The settings that name the models which its run began with, if they are at hand."""
+        return places_of(local_folder(self.checkpoint or self.folder)) if self.record else {}
+
+    @cached_property
+    def history(self) -> History:
+        return history_of(str(self.checkpoint or self.folder))
 
     def started_from(self) -> str:
         """The name of the model that was tuned."""
@@ -98,14 +95,14 @@ class Export:
             return self.given_base or self._checkpoints_base
         if self.record.get("base_model_is_local") is False:
             return self.record["base_model"]
-        name = run_settings(self.run_folder).get("model_name") if self.run_folder else None
+        name = self.places.get("model_name")
         if not (name and Path(name).exists()):
             raise UsageError(f"The model that {self.name} started from is not known. Give it as --model-name.")
         return name
 
     @cached_property
     def source(self) -> Source:
-        source = Source(self.base_name, self.trust_remote_code, revision=self.revision if self.adapter else None)
+        source = Source(self.base_name, self.trust_remote_code, revision=self.settings_to_load()["revision"])
         if self.settings.get("with_images"):
             source.auto_class = transformers.AutoModelForImageTextToText
         return source
@@ -120,8 +117,9 @@ class Export:
 
     def settings_to_load(self) -> dict[str, Any]:
         if self.adapter is None:
-            return {"model_name": self.base_name, "init_adapter": None}
-        return {"model_name": self.base_name, "revision": self.revision, "init_adapter": str(self.folder)}
+            return {"model_name": self.base_name, "revision": self.own_revision, "init_adapter": None}
+        adapter = {"init_adapter": str(self.folder), "allow_other_base": self.any_base}
+        return {"model_name": self.base_name, "revision": self.revision} | adapter
 
     @property
     def is_classifier(self) -> bool:
@@ -142,10 +140,11 @@ class Export:
         if not self.record:
             let_others_read(draft)
             return
+        record = self.record | self.history.to_json() | changes
         with reading(self.folder / EXPORT_RECORD, RESTORE):
-            card = model_card(self.record | changes, draft)
+            card = model_card(record, draft)
         (draft / "README.md").write_text(card, encoding="utf-8")
-        write_record(draft, self.record | changes)
+        write_record(draft, record)
 
     def load(self, setup: DeviceSetup) -> tuple[Any, Any]:
         """The plain transformers model, with its adapter if it has one, and the tokenizer. It is for merging."""

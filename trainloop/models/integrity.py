@@ -14,7 +14,7 @@ EXPORT_RECORD = "trainloop.json"
 RECORD_VERSION = 1
 RESTORE = "Copy it again. In a run's own folder, --resume exports afresh from the last checkpoint."
 _KINDS = {"files": list, "checksums": dict, "chat": bool, "prompt_suffix": str, "base_model": str}
-_KINDS |= {"format_version": int, "results": dict}
+_KINDS |= {"format_version": int, "results": dict, "stages": list}
 
 
 def file_checksum(path: Path) -> str:

@@ -25,9 +25,9 @@ from trainloop.models.blueprint import Blueprint
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.experts import install_expert_lora
 from trainloop.models.fast.recurrent import call_output_projections
-from trainloop.models.loading import Source, weights_fingerprint
+from trainloop.models.loading import Source, is_inside, weights_fingerprint
 from trainloop.models.lora.adapter import Lora, read_lora_options, without_towers
-from trainloop.models.lora.saved import SavedAdapter
+from trainloop.models.lora.saved import SavedAdapter, report_other_base
 from trainloop.models.lora.targets import passed_over_by_peft
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.model import MemoryModel, RowShape
@@ -183,13 +183,7 @@ class PretrainedModel(nn.Module, TrainedModel):
             self.fingerprint = weights_fingerprint(model, setup, without=self.source.head_modules)
             self.embedding_fingerprint = weights_fingerprint(model.get_input_embeddings(), setup)
             if self.init_adapter and self.init_adapter.has_other_base(self._base_facts()):
-                logger.warning("%s Check --model-name.", self.init_adapter.describe_other_base(self.source.name))
-            if (
-                self.init_adapter
-                and self.init_adapter.was_trained_in_4bit
-                and "load_in_4bit" not in self.config.explicit
-            ):
-                logger.warning("The adapter was trained on a 4-bit base. To go on with that, add --load-in-4bit.")
+                report_other_base(self.init_adapter.describe_other_base(self.source.name), settings.allow_other_base)
             add_token_rows(model, self.vocabulary, setup)
             unlearned = self._unlearned_tokens(model, setup, data) if data else []
         self.also_train_tokens(unlearned)  # outside, since it builds a model of its own
@@ -338,8 +332,12 @@ class PretrainedModel(nn.Module, TrainedModel):
         return facts | self._base_facts() if self.lora else facts
 
     def _base_facts(self) -> dict[str, str | None]:
-        """Quantised weights have another fingerprint than the model that an adapter is later put on."""
-        whole = None if self.config.model.load_in_4bit else self.fingerprint
+        """Quantised weights have another fingerprint than the model that an adapter is later put on.
+
+        So has an encoder whose checkpoint lacks a pooler, since that is drawn at random.
+        """
+        has_random_weights = not all(is_inside(name, self.source.head_modules) for name in self.source.not_loaded)
+        whole = None if self.config.model.load_in_4bit or has_random_weights else self.fingerprint
         return {"base_fingerprint": whole, "embedding_fingerprint": self.embedding_fingerprint}
 
     def identity(self) -> dict[str, Any]:

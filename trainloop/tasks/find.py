@@ -15,8 +15,10 @@ from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.splits import load_data
 from trainloop.data.streams.streamed import load_streams
 from trainloop.errors import UsageError
+from trainloop.export.history import history_of_new_run
 from trainloop.grading.settings import metric_name
 from trainloop.models.integrity import is_checkpoint
+from trainloop.models.lora.saved import SavedAdapter
 from trainloop.tasks.base import Grader, Task
 from trainloop.tasks.causal import encoder_of
 from trainloop.tasks.classes import find_task, refuse_removed_names
@@ -48,19 +50,23 @@ def prepare_task(config: Config, earlier_inputs: np.ndarray | None = None) -> tu
     split_seed = config.optim.seed if task.split_seed is None else task.split_seed
     strata = task.strata if isinstance(task, Stratified) else lambda part: None
     encoding = encoder_of(task), task.encoding_key(), task.columns
+    if earlier_inputs is None:
+        earlier_inputs = history_of_new_run(config).inputs
     if config.data.streaming:
-        data: Data = load_streams(task.config, *encoding)
+        data: Data = load_streams(task.config, *encoding, earlier_inputs)
     else:
         data = load_data(config, *encoding, split_seed, strata, earlier_inputs)
     task = fitted_to_rows(task, data.train, data.tests, build_task)
-    return task, task.arrange_data(data)
+    arranged = task.arrange_data(data)
+    arranged.held_out = data.held_out
+    return task, arranged
 
 
 def build_task(config: Config) -> Task:
     task_class, start = find_task(config.spec.choose_class(config)), config.model.init_adapter
     config = with_declared_defaults(config, task_class.own_settings)
     if not (start and is_checkpoint(Path(start).expanduser())):
-        task = task_class(config)
+        task = task_class(_quantised_as_its_adapter(config))
         refuse_removed_names(task)
         return task
     export = open_model(start, config.model.model_name, config.model.trust_remote_code)
@@ -70,6 +76,17 @@ def build_task(config: Config) -> Task:
     task.config = task.config.replace(init_adapter=start)  # as it is to be stored
     weakref.finalize(task, export.close)  # its files are read when the task loads
     return task
+
+
+def _quantised_as_its_adapter(config: Config) -> Config:
+    """An adapter has learned on the rounded weights, and the others may not fit the device."""
+    if not config.model.init_adapter or "load_in_4bit" in config.explicit:
+        return config
+    settings = SavedAdapter(config.model.init_adapter).quantisation()
+    if not settings:
+        return config
+    logger.info("The adapter was trained on a 4-bit base, and so is this run. --load-in-4bit false changes that.")
+    return config.replace(**{name: value for name, value in settings.items() if name not in config.explicit})
 
 
 def fitted_to_rows(

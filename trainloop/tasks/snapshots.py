@@ -26,9 +26,11 @@ from trainloop.data.dataset import Data
 from trainloop.data.splits import load_data
 from trainloop.errors import UsageError, reading
 from trainloop.export.card import export_record, model_card
-from trainloop.export.exported import Export, report_other_base
+from trainloop.export.exported import Export
+from trainloop.export.history import history_of
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import is_checkpoint
+from trainloop.models.lora.saved import report_other_base
 from trainloop.models.pretrained import PretrainedModel
 from trainloop.tasks.base import Task
 from trainloop.tasks.causal import CausalTask, encoder_of
@@ -113,7 +115,9 @@ def _loaded_task(folder: Path, manifest: Manifest, given: dict[str, Any], scratc
     if not (is_language_model and isinstance(task, CausalTask)):
         if not run_settings(folder.parent.parent):
             raise UsageError(f"A checkpoint of this task opens only inside its run's folder. Move {folder} back.")
-        task.load(DeviceSetup(), _training_data(task))
+        data = _training_data(task)
+        torch.manual_seed(config.optim.seed)  # as its run did, for the weights that the base model lacks
+        task.load(DeviceSetup(), data)
         _check_base(task, folder, manifest, given["any_base"])
         return task
 
@@ -170,6 +174,7 @@ def _config(folder: Path, manifest: Manifest, given: dict[str, Any], scratch: Pa
     left_out = [*_LEFT_OUT, *names_in(*spec_of(settings["task"]).training_only)]
     settings = {name: value for name, value in settings.items() if name not in left_out}
     settings |= {"trust_remote_code": given["trust_remote_code"], "no_fast_path": True, "resume": True}
+    settings["allow_other_base"] = True  # `_check_base` says so
     return config_from_dict(settings, required=())
 
 
@@ -204,7 +209,7 @@ def _write_export(task: Task, folder: Path, manifest: Manifest, target: Path) ->
         record = export_record(task.config, None, None, {}) | task.facts()
         record["settings"] |= manifest["settings"] | {"task": manifest["identity"].get("task", "lm")}
     results = {name: value for name, value in state.evaluation_at(state.step).items() if name != "step"}
-    record = record | {"step": state.step, "results": results}
+    record = record | history_of(str(folder)).to_json() | {"step": state.step, "results": results}
     with explaining_write_errors(target, then="run again, perhaps with TMPDIR set to a larger disk"):
         target.mkdir()
         task.export(weights, target)

@@ -97,6 +97,7 @@ def _export(trainer: Trainer, data: Data) -> int:
     if math.isnan(state.evaluation_at(step).get("eval_loss", 0)):
         logger.warning("The exported model's test loss is not a number. Its weights may have diverged; lower --lr.")
     record = export_record(trainer.config, data, step, state.evaluation_at(step)) | task.facts()
+    record["stages"] = checkpointer.description["stages"]
     if not task.records_measurements():
         record |= {"test_data": [], "results": {}}
     checkpointer.export(record, from_step=step if step != state.step else None)

@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from trainloop.checkpoint.compatibility import check_identity, check_settings
@@ -19,15 +18,15 @@ from trainloop.checkpoint.format import Manifest
 from trainloop.checkpoint.lock import locked
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
-from trainloop.config.outputs import HELD_OUT, TRAINING_INPUTS
+from trainloop.config.outputs import HELD_OUT
 from trainloop.config.resolve import Surroundings, fitting_warmup, resolve
 from trainloop.data.cache import ENCODING_VERSION
 from trainloop.data.dataset import Data
 from trainloop.data.held_out import held_out_lines, holds_out_whole_rows
 from trainloop.data.schedule import Schedule
-from trainloop.data.seen import stored_inputs, training_inputs
 from trainloop.data.streams.streamed import StreamedData
 from trainloop.errors import TrainingError, UsageError, describe
+from trainloop.export.history import History, history_of, history_of_new_run
 from trainloop.models.fast.compiling import restoring_the_compiler
 from trainloop.models.flops import peak_flops
 from trainloop.models.given import usable_afterwards
@@ -77,6 +76,7 @@ class Run:
 
     world: World
     data: Data
+    history: History
     parent: Parent | None = None  # of a branch that has no checkpoint of its own yet
 
     def __init__(self, config: Config, started: float, sinks: Sequence[Sink] = (), run_id: str | None = None) -> None:
@@ -151,16 +151,16 @@ class Run:
         check_trackers(config.run.report_to or [])
         engine_class = choose_engine(config.hardware, world.size)
 
-        earlier_inputs = None
-        if manifest:  # --allow-changes may bring other rows
-            earlier = parent.folder if parent else self.folder.path
-            (earlier_inputs,) = world.gather_lists([stored_inputs(earlier)] if world.is_main else [])
+        history = self._history_so_far(config, None if parent else manifest)
         with world.main_first():
-            task, data = prepare_task(config, earlier_inputs)
+            task, data = prepare_task(config, history.inputs)
             grader = find_grader(task, data.tests, config.settings()["metrics"])
         schedule = task.make_schedule(data)
         config = _complete(task, grader, schedule, is_new=manifest is None)
         self.data = data
+        self.history = history.with_rows(data, task.records_measurements() and not isinstance(data, StreamedData))
+        if data.tests and (gaps := History(history.stages[:-1]).describe_gaps("the model that this run starts from")):
+            logger.warning("%s", gaps)
         state = TrainState(settled=not config.run.eval_at_start)
         if parent:
             state = parent.first_state(config, data, schedule.total_steps)
@@ -197,8 +197,17 @@ class Run:
         if manifest:
             restore(trainer, manifest, parent.checkpoint if parent else self.folder.checkpoints[state.step])
         _check_best_metric(trainer)
-        self._take_over_folder(trainer, manifest is not None and parent is None, earlier_inputs)
+        self._take_over_folder(trainer, manifest is not None and parent is None)
         return trainer
+
+    def _history_so_far(self, config: Config, resumed: Manifest | None) -> History:
+        """Rank 0 reads it for all, since the others may not see an earlier run's folder."""
+        found = []
+        if self.world.is_main and resumed:
+            found = [history_of(str(self.folder.checkpoints[resumed["state"]["step"]]))]
+        elif self.world.is_main:
+            found = [history_of_new_run(config)]
+        return self.world.gather_lists(found)[0]
 
     def _inspect_folder(self) -> tuple[Manifest | None, int | None]:
         """The checkpoint to resume and, if the folder's run has finished, at which step."""
@@ -233,8 +242,9 @@ class Run:
             "encoding_version": ENCODING_VERSION,
             "total_steps": schedule.total_steps,
             "data": data.fingerprints(),
-            "identity": task.identity() | engine.identity(),
+            "identity": task.identity() | engine.identity() | data.identity(),
             "origin": describe_origin(task, data),
+            **self.history.to_json(),
         }
         if self.parent:
             self.parent.check_identity(description["identity"])
@@ -283,12 +293,12 @@ class Run:
             log=EventLog(recorder, task, batches, timer),
         )
 
-    def _take_over_folder(self, trainer: Trainer, is_resumed: bool, earlier_inputs: np.ndarray | None) -> None:
+    def _take_over_folder(self, trainer: Trainer, is_resumed: bool) -> None:
         """Until now, a failure has left the folder as it was. From now on, a signal means "save and stop"."""
         config, state = trainer.config, trainer.state
         self.cleanup.enter_context(handling(trainer.stopping.signal))
         resumed_state = state if is_resumed else None
-        files = partial(_further_files, trainer, self.data, earlier_inputs)
+        files = partial(_further_files, trainer, self.data, self.history)
         inherited = self.parent.events(state) if self.parent and self.world.is_main else []
         self.world.on_main(lambda: self.folder.start(config, resumed_state, self.run_id, files(), inherited))
         _announce(trainer)
@@ -344,17 +354,13 @@ def _check_best_metric(trainer: Trainer) -> None:
         trainer.stopping.check_metric_names(result.metrics)
 
 
-def _further_files(trainer: Trainer, data: Data, earlier_inputs: np.ndarray | None) -> dict[str, bytes]:
+def _further_files(trainer: Trainer, data: Data, history: History) -> dict[str, bytes]:
     """What the output folder keeps beside the usual, by name."""
-    files: dict[str, bytes] = {}
+    files = history.files()
     for name, content in trainer.engine.files().items():
         files[name] = (to_json(content, indent=2) + "\n").encode()
-    if not trainer.task.records_measurements() or isinstance(data, StreamedData):
-        return files
-    if trainer.config.data.test_size and holds_out_whole_rows(data):
+    if data.held_out and trainer.task.records_measurements() and holds_out_whole_rows(data):
         files[HELD_OUT] = "".join(held_out_lines(data)).encode(errors="replace")
-    inputs = training_inputs(data.train.parts, earlier_inputs)
-    files[TRAINING_INPUTS] = inputs.astype("<u8").tobytes()
     return files
 
 

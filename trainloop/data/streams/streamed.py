@@ -20,12 +20,12 @@ from trainloop.data.dataset import (
     log_findings,
     name_test_sets,
     open_reader,
-    with_prompt_template,
+    with_identity,
 )
 from trainloop.data.encoding import Encode, Statistics, encode_chunk
 from trainloop.data.example import Example
 from trainloop.data.findings import collect_findings
-from trainloop.data.seen import choose_test_rows, telling_inputs, training_inputs
+from trainloop.data.seen import NO_HASHES, identities, leave_out_seen_rows
 from trainloop.data.streams.shards import fingerprint
 from trainloop.data.streams.stream import Stream, StreamRow
 from trainloop.errors import UsageError
@@ -66,11 +66,17 @@ class StreamedData(Data):
 
 
 def _is_a_test_row(record: dict[str, Any], test_inputs: set[int]) -> bool:
-    whole_input_inverted = record["inputs"][-1] ^ (2**64 - 1)
-    return not test_inputs.isdisjoint([record["hash"], *record["inputs"], whole_input_inverted])
+    trained_on = [record["hash"], record["inputs"][-1], *record["earlier_scored_inputs"], *record["aliases"]]
+    return not test_inputs.isdisjoint(trained_on)
 
 
-def load_streams(config: Config, encode: Encode, key: dict[str, Any], columns: Collection[str]) -> StreamedData:
+def load_streams(
+    config: Config,
+    encode: Encode,
+    key: dict[str, Any],
+    columns: Collection[str],
+    earlier_inputs: np.ndarray = NO_HASHES,
+) -> StreamedData:
     settings = config.data
     if len(settings.train_path) > 1 and not settings.train_weights:
         raise UsageError(
@@ -78,10 +84,9 @@ def load_streams(config: Config, encode: Encode, key: dict[str, Any], columns: C
             "--train-weights, such as its number of rows, or name all files with one folder or glob."
         )
     tests = [load_part(spec, "test", config, encode, key, columns) for spec in settings.test_path or []]
-    for part in tests:  # a streamed row that is also a test row is left out of training instead
-        choose_test_rows(part, np.zeros(len(part.positions), dtype=bool), settings)
+    leave_out_seen_rows(tests, earlier_inputs, settings)  # a streamed row that is a test row is not trained on instead
 
-    encode, streams, samples = with_prompt_template(encode, settings), [], []
+    encode, streams, samples = with_identity(encode, settings), [], []
     for index, spec in enumerate(settings.train_path):
         name, reader = open_reader(spec, "train", config, columns)
         seed = [config.optim.seed, index]
@@ -95,10 +100,8 @@ def load_streams(config: Config, encode: Encode, key: dict[str, Any], columns: C
 
 
 def _inputs_to_keep_out(tests: list[Part], samples: list[Part]) -> set[int]:
-    """Those of the test rows, less the openings that a stream's chats share by habit."""
-    inputs = set(training_inputs(tests).tolist())
+    inputs = {known_by for part in tests for known_by in identities(part)[0].tolist()}
     for sample in samples:
-        inputs -= set(sample.hashes("inputs")[0].tolist()) - set(telling_inputs(sample)[0].tolist())
         matching = sum(_is_a_test_row(record, inputs) for record in sample.table.data.to_pylist())
         if matching > len(sample.table) / 2:
             raise UsageError(

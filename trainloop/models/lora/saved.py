@@ -1,5 +1,6 @@
 """Opens a saved LoRA adapter. Every key must fit: peft would only warn, and go on with a no-op."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -11,8 +12,11 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 from trainloop.config.files import read_json_object
+from trainloop.config.migrations import with_implied_settings
 from trainloop.errors import UsageError, abridge, reading
 from trainloop.models.integrity import read_record, verify_export
+
+logger = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -27,6 +31,12 @@ def model_folder(name: str) -> Path:
         or_else = f", or give its newest checkpoint, {checkpoints[-1]}" if checkpoints else ""
         raise UsageError(f"The run in {folder} has not exported a model yet. Finish it with --resume{or_else}.")
     return folder
+
+
+def report_other_base(sentence: str, is_allowed: bool) -> None:
+    if not is_allowed:
+        raise UsageError(f"{sentence} Give the right one as --model-name, or add --allow-other-base.")
+    logger.warning("%s Check --model-name.", sentence)
 
 
 class SavedAdapter:
@@ -45,9 +55,12 @@ class SavedAdapter:
         self.options = read_json_object(self.folder / CONFIG)
         self.tokenizer_folder = self.folder if (self.folder / "tokenizer_config.json").is_file() else None
 
-    @property
-    def was_trained_in_4bit(self) -> bool:
-        return bool(read_record(self.folder).get("settings", {}).get("load_in_4bit"))
+    def quantisation(self) -> dict[str, Any]:
+        """The settings with which its base was held in 4 bits, if it was."""
+        trained = with_implied_settings(read_record(self.folder).get("settings", {}))
+        if not trained.get("load_in_4bit"):
+            return {}
+        return {"load_in_4bit": True, "quantize_experts": bool(trained["quantize_experts"])}
 
     def has_other_base(self, fingerprints: Mapping[str, str | None]) -> bool:
         """Another model of the same shape takes the adapter without complaint, and answers badly."""

@@ -15,7 +15,7 @@ from trainloop.config.config import Config
 from trainloop.data.columns import restore_empty_cells
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.example import Example, Tokens
-from trainloop.data.inputs import joined
+from trainloop.data.inputs import either_way_round, joined
 from trainloop.data.io.files import Row, column_name
 from trainloop.data.io.label_columns import ClassColumn, NumberColumn
 from trainloop.data.text.marks import drop_if_unwanted
@@ -121,7 +121,8 @@ class Classification(Task):
         row_format = "pairs of texts" if len(texts) == 2 else "texts"
         # Texts that differ only beyond the cut are the same to the model.
         given = tokenizer.decode(ids) if notes else joined(*texts)
-        return Example([tokens], 1, extra, row_format, notes, given=[given])
+        aliases = [either_way_round(*texts)] if len(texts) == 2 else []
+        return Example([tokens], 1, extra, row_format, notes, given=[given], aliases=aliases)
 
     def strata(self, part: Part) -> np.ndarray | None:
         if self.settings.regression:

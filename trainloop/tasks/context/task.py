@@ -215,7 +215,7 @@ class ContextToLora(CausalTask):
 
     @classmethod
     def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
-        if export.adapter or not export.record:
+        if not (export.folder / "hypernetwork.json").is_file():
             return dict.fromkeys(NOT_IN_BASELINE) | {"baseline": True}
         base = SavedHypernetwork(str(export.folder)).base_model(export.given_base)
         return {"model_name": base, "revision": export.revision, "init_hypernetwork": str(export.folder)}

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from trainloop.config.config import Config
-from trainloop.config.stored import run_settings
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.errors import UsageError
@@ -122,8 +121,7 @@ class Distillation(LanguageModelling):
 
     @classmethod
     def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
-        run = run_settings(export.run_folder) if export.run_folder else {}
-        teacher = run.get("teacher") or export.record.get("teacher")
+        teacher = export.places.get("teacher") or export.record.get("teacher")
         return {"teacher": teacher} if teacher else {}
 
 

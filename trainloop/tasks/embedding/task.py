@@ -16,6 +16,7 @@ from trainloop.config.config import Config
 from trainloop.config.stored import run_settings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
+from trainloop.data.inputs import either_way_round
 from trainloop.data.io.files import Row
 from trainloop.data.io.readers import Reader
 from trainloop.data.text.prompts import optional_text, text_field
@@ -88,6 +89,7 @@ class Embedding(Contrastive):
             pair = self.example_of([text.strip() for text in texts], "queries and passages")
             pair.given = [query]
             pairs.append(pair)
+        pairs[0].aliases = [either_way_round(query, positive) for positive in positives]
         return pairs
 
     def arrange_data(self, data: Data) -> Data:

@@ -7,7 +7,7 @@ import numpy as np
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, sequences_of
-from trainloop.data.inputs import in_plain_form, joined
+from trainloop.data.inputs import either_way_round
 from trainloop.data.io.files import Row
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import text_field
@@ -41,7 +41,7 @@ class LinkPrediction(Contrastive):
         texts = [text_field(row, name).strip() for name in self.columns]
         drop_if_unwanted(row)
         example = self.example_of(texts, "edges")
-        example.given = [joined(*sorted(texts, key=in_plain_form))]  # either way round, an edge has one score
+        example.given = [either_way_round(*texts)]  # an edge has one score
         return example
 
     def arrange_data(self, data: Data) -> Data:

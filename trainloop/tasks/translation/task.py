@@ -8,7 +8,7 @@ from typing import Any
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
-from trainloop.data.inputs import joined
+from trainloop.data.inputs import either_way_round, joined
 from trainloop.data.io.files import Row
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.errors import DropRow
@@ -75,6 +75,7 @@ class Translation(CausalTask):
         example.given = [joined(text, target_language, task)]
         if task in prompts.PARALLEL_TASKS and target and target_language:
             example.format = "parallel"
+            example.aliases = [either_way_round(text, target)]
             example.extra |= {"pair": f"{language}-{target_language}", "reference": target}
             return prompts.translation_prompt(text, language, target_language, task), target
         if task in prompts.PARALLEL_TASKS:

@@ -1,0 +1,148 @@
+"""How each model of an evaluation is scored. One run, the lead, gives the task and the way to read the rows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from trainloop.config.config import Config
+from trainloop.config.flags import config_from_dict
+from trainloop.config.groups import CHAT_SETTINGS, ENCODING_SETTINGS, SHARED_GROUPS
+from trainloop.config.migrations import with_implied_settings
+from trainloop.config.outputs import HELD_OUT
+from trainloop.config.setting import flag, names_in
+from trainloop.config.stored import run_settings
+from trainloop.config.task_spec import TaskSpec
+from trainloop.config.tasks import SETTINGS, TASKS, settings_with, spec_of
+from trainloop.errors import UsageError
+from trainloop.export.exported import Export
+from trainloop.tasks.classes import find_task
+from trainloop.tasks.reference import reference_to_evaluate
+from trainloop.tasks.shared_settings import ReferenceSettings
+
+# They say how to read the test rows, so they are the same for all models.
+_OF_THE_ROWS = ("prompt_field", "completion_field", "text_rows", "train_on", "where", "group_by")
+# Whatever the task, a model is asked in the way that it has learned.
+_OF_THE_MODEL = (*CHAT_SETTINGS, "chat_date", "mx", "seed", "processor_kwargs", "with_images")
+
+
+@runtime_checkable
+class OpensItsExport(Protocol):
+    @classmethod
+    def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
+        """What the task needs to load its export, besides the model's name and its adapter."""
+
+
+@dataclass
+class Candidate:
+    """A model to score."""
+
+    model: Export
+    run: Export  # whose prompts it gets: its own, or those of the run that it is the start of
+    reference_of: Export  # the run whose reference model it gets, under a task that has one
+    is_of_the_baseline: bool = False  # whether that run is the baseline
+
+    @classmethod
+    def alone(cls, model: Export) -> "Candidate":
+        return cls(model, model, model)
+
+
+def own_test_rows(runs: Iterable[Export]) -> dict[str, Any]:
+    """The settings with which the first of these that had test rows was evaluated."""
+    for export in (runs := list(runs)):
+        folder = export.run_folder
+        settings = with_implied_settings(run_settings(folder) if folder else {})
+        names = ["max_test_rows", "test_sample"]
+        if settings.get("metrics"):
+            names.append("max_new_tokens")
+        if folder and settings.get("test_size") and (folder / HELD_OUT).is_file():
+            return {name: settings.get(name) for name in names} | {"test_path": [str(folder / HELD_OUT)]}
+        if settings.get("test_path") and not settings["test_path"][0].startswith("<"):  # or they were a Python object
+            return {name: settings.get(name) for name in (*names, "test_path", "sheet", "encoding", "skip_bad_rows")}
+    raise UsageError(f"{runs[0].name} has no test rows of its own. Give the rows to score with --test-path.")
+
+
+def task_to_score(lead: Export, given: dict[str, Any]) -> str:
+    task = given.get("task") or lead.settings.get("task") or "lm"
+    if task not in TASKS and not given.get("task"):  # a downloaded model must not choose the code that runs
+        raise UsageError(f"This model was trained with a task of its own, {task}. Name it with --task.")
+    return task
+
+
+def scored_like(baseline: Export, task: str) -> dict[str, Any]:
+    """A DPO loss, for one, falls if only --kl-beta is raised."""
+    if baseline.settings.get("task") != task:
+        return {}
+    settings = for_task(task, baseline.settings)
+    return {name: settings[name] for name in settings_with("defines_score") if settings.get(name) is not None}
+
+
+def for_task(task: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Those of the flags that this task takes."""
+    spec = spec_of(task)
+    taken = set(names_in(*SHARED_GROUPS.values(), *spec.groups)) - set(spec.refuses)
+    return {name: value for name, value in given.items() if name in taken or name not in SETTINGS} | {"task": task}
+
+
+def config_to_score(candidate: Candidate, lead: Export, given: dict[str, Any]) -> Config:
+    """The flags that are `given` beat the settings of the candidate's run and of the `lead` one."""
+    task = task_to_score(lead, given)
+    to_load = _settings_to_load(candidate, lead, task)
+    inherited = _inherited(candidate.run, lead, task) | _template(candidate) | _quantisation(candidate.run)
+    fallback = {name: value for name, value in inherited.items() if name not in to_load}
+    config = config_from_dict(to_load | given | {"task": task}, fallback, required=())
+    for name, value in config.settings_with("defines_score").items():
+        if name in settings_with("names_code") and lead.record.get("settings", {}).get(name) and not value:
+            raise UsageError(f"{lead.name} was trained with a {flag(name)}. No export brings code, so name it again.")
+    return config
+
+
+def _inherited(run: Export, lead: Export, task: str) -> dict[str, Any]:
+    spec = spec_of(task)
+    of_lead, of_run = _trained_with(lead, task, spec), _trained_with(run, task, spec)
+    if not run.record:
+        return of_lead
+    if run.settings.get("task") != lead.settings.get("task"):
+        return of_lead | {name: of_run[name] for name in _OF_THE_MODEL if name in of_run}
+    shared = {*_OF_THE_ROWS, *settings_with("defines_score")}
+    if of_run.get("prompt_template") or of_lead.get("prompt_template"):  # then the two differ in their wording
+        shared.remove("prompt_field")
+    return of_run | {name: value for name, value in of_lead.items() if name in shared}
+
+
+def _trained_with(run: Export, task: str, spec: TaskSpec) -> dict[str, Any]:
+    """Those of a run's settings that mean the same under this task."""
+    own_groups = names_in(*(group for group in spec.groups if group not in spec.training_only))
+    if task != run.settings.get("task"):
+        own_groups = [name for name in own_groups if name in _OF_THE_MODEL]
+    trained = run.settings | {"long_rows": with_implied_settings(run.settings).get("long_rows")}
+    return {
+        name: trained.get(name) for name in (*ENCODING_SETTINGS, "mx", "seed", *own_groups) if name not in spec.refuses
+    }
+
+
+def _template(candidate: Candidate) -> dict[str, Any]:
+    """The start of a run gets that run's."""
+    run = candidate.run
+    template = run.folder / "chat_template.jinja"
+    has_one_template = template.is_file() and not (run.folder / "additional_chat_templates").exists()
+    if candidate.model is not run and run.record.get("chat") and has_one_template:
+        return {"chat_template": str(template)}
+    return {}
+
+
+def _quantisation(run: Export) -> dict[str, Any]:
+    """The start of a QLoRA run is in 4 bits too, or the run would answer for their error."""
+    return run.adapter.quantisation() if run.adapter else {}
+
+
+def _settings_to_load(candidate: Candidate, lead: Export, task: str) -> dict[str, Any]:
+    spec, settings = spec_of(task), candidate.model.settings_to_load()
+    task_class = find_task(spec.class_path or task)
+    if issubclass(task_class, OpensItsExport):
+        for export in (candidate.run, candidate.model):
+            settings |= task_class.settings_to_evaluate(export)
+        of_lead = task_class.settings_to_evaluate(lead)
+        settings |= {name: value for name, value in of_lead.items() if name in settings_with("defines_score")}
+    if ReferenceSettings in spec.groups:
+        settings |= reference_to_evaluate(candidate.model, candidate.reference_of, candidate.is_of_the_baseline)
+    return settings

@@ -1,0 +1,181 @@
+"""A model's history: the stages of training that it has been through, and the inputs that those have trained on.
+
+The stages are public, in the record and the manifest. The hashes of the inputs and the places of local files stay on
+this machine: in the run's folder or, for a merged model, in a subfolder that no upload takes along.
+"""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+
+from trainloop.checkpoint.atomic import write_file
+from trainloop.checkpoint.format import Damaged, read_manifest
+from trainloop.config.config import Config
+from trainloop.config.files import read_json_object
+from trainloop.config.migrations import upgraded_inputs
+from trainloop.config.outputs import TRAINING_INPUTS
+from trainloop.config.stored import places_in, run_settings
+from trainloop.data.dataset import Data
+from trainloop.data.seen import NO_HASHES, training_inputs
+from trainloop.errors import reading
+from trainloop.export.card import describe_rows, public_name
+from trainloop.models.integrity import EXPORT_RECORD, RESTORE, file_checksum, is_checkpoint, read_record
+from trainloop.models.lora.saved import WEIGHTS, model_folder
+
+NEVER_UPLOADED = Path(".cache/huggingface/trainloop")  # huggingface_hub passes over all that is in its parent
+PLACES = "places.json"
+_STARTS = ("start_from", "init_adapter", "init_hypernetwork", "model_name")  # the first that is given counts
+
+
+@dataclass(frozen=True)
+class Stage:
+    task: str | None = None  # None for an adapter that trainloop did not train
+    started_from: str | None = None
+    start_checksum: str | None = None
+    training_data: list[dict[str, Any]] = field(default_factory=list)
+    rows_are_known: bool = False  # whether the history has the hashes of their inputs
+
+
+@dataclass(frozen=True)
+class History:
+    stages: list[Stage] = field(default_factory=list)  # the oldest first
+    inputs: np.ndarray = field(default_factory=lambda: NO_HASHES)
+    checksum: str | None = None  # of the weights that they have led to
+
+    def with_rows(self, data: Data, keeps_hashes: bool) -> Self:
+        """Those that the last stage trains on."""
+        described = list(map(describe_rows, data.train.parts))
+        last = replace(self.stages[-1], training_data=described, rows_are_known=keeps_hashes)
+        inputs = training_inputs(data.train.parts, self.inputs) if keeps_hashes else self.inputs
+        return replace(self, stages=[*self.stages[:-1], last], inputs=inputs)
+
+    def to_json(self) -> dict[str, Any]:
+        """Its entry in a record or a manifest."""
+        return {"stages": list(map(asdict, self.stages))}
+
+    def files(self) -> dict[str, bytes]:
+        return {TRAINING_INPUTS: self.inputs.astype("<u8").tobytes()} if len(self.inputs) else {}
+
+    def describe_gaps(self, name: str) -> str | None:
+        unknown = [str(number) for number, stage in enumerate(self.stages, 1) if not stage.rows_are_known]
+        if not unknown:
+            return None
+        whose = name if len(unknown) == len(self.stages) else f"stage {' and '.join(unknown)} of {name}"
+        return f"The training rows of {whose} are unknown, so some of the scored rows may be among them."
+
+
+def start_of(settings: Mapping[str, Any]) -> str | None:
+    return next((str(settings[name]) for name in _STARTS if settings.get(name)), None)
+
+
+def history_of_new_run(config: Config) -> History:
+    """Its own stage comes last, as yet without rows."""
+    settings = config.settings()
+    if config.objects.model is not None:
+        settings["model_name"] = config.objects.model.name_or_path
+    before = _history_of_start(settings)
+    own = Stage(Path(config.model.task).name, public_name(start_of(settings) or ""), before.checksum)
+    return History([*before.stages, own], before.inputs)
+
+
+def _history_of_start(settings: Mapping[str, Any], visited: Collection[Path] = ()) -> History:
+    start, base = start_of(settings), settings.get("model_name")
+    of_base = history_of(base, settings.get("revision"), visited) if base else History()
+    if start is None or start == base:
+        return of_base
+    of_start = history_of(start, visited=visited)
+    stages = of_start.stages or [Stage()]  # it is on the hub, or gone
+    if stages[0].task is None:  # it does not say what its base had been through
+        stages = [*of_base.stages, *stages]
+    return History(stages, np.union1d(of_base.inputs, of_start.inputs), of_start.checksum)
+
+
+def history_of(name: str, revision: str | None = None, visited: Collection[Path] = ()) -> History:
+    """Of a run's folder, an export, a checkpoint or any model. `visited` are the runs that have led here."""
+    folder = _find(name, revision)
+    record, checksums = _record_of(folder) if folder else ({}, None)
+    if not (folder and record):
+        is_adapter = folder is not None and (folder / WEIGHTS).is_file()
+        return History([Stage()], checksum=file_checksum(folder / WEIGHTS)) if folder and is_adapter else History()
+
+    checksum = hashlib.sha256(json.dumps(checksums, sort_keys=True).encode()).hexdigest()[:16]
+    local = local_folder(folder)
+    inputs = _read_inputs(local)
+    if "stages" in record:
+        with reading(folder, RESTORE):
+            stages = [Stage(**entry) for entry in record["stages"]]
+        if not len(inputs):
+            stages = [replace(stage, rows_are_known=False) for stage in stages]
+        return History(stages, inputs, checksum)
+
+    # An earlier version kept only a run's own inputs, but its config.yaml leads to the others.
+    places = places_of(local)
+    before = History() if local in visited else _history_of_start(places, [*visited, local])
+    started_from = public_name(start_of(places) or record.get("base_model", ""))
+    own = Stage(
+        record["settings"].get("task", "lm"), started_from, None, record.get("training_data", []), len(inputs) > 0
+    )
+    return History([*before.stages, own], np.union1d(before.inputs, upgraded_inputs(inputs)), checksum)
+
+
+def _find(name: str, revision: str | None) -> Path | None:
+    """Of a model on the hub, only the record is fetched."""
+    if Path(name).expanduser().exists():
+        return model_folder(name)
+    with suppress(OSError, ValueError, EntryNotFoundError):  # it has none, or loading explains the failure
+        return Path(hf_hub_download(name, EXPORT_RECORD, revision=revision)).parent
+    return None
+
+
+def _record_of(folder: Path) -> tuple[dict[str, Any], Any]:
+    """With the checksums of the weights."""
+    if not is_checkpoint(folder):
+        record = read_record(folder)
+        return record, record.get("checksums")
+    try:
+        manifest = read_manifest(folder)
+    except Damaged:  # loading says so
+        return {}, None
+    record = (manifest.get("origin") or {}).get("record", {})
+    return record | manifest | {"settings": manifest["identity"]}, manifest["files"]
+
+
+def local_folder(model: Path) -> Path:
+    """Where the hashes of an export or a checkpoint are, if anywhere: in its run's folder while it lies there."""
+    model = model.resolve()
+    run = model.parent.parent if is_checkpoint(model) else model.parent
+    lies_in_its_run = (is_checkpoint(model) or model.name == "model") and (run / "metrics.jsonl").is_file()
+    return run if lies_in_its_run else model / NEVER_UPLOADED
+
+
+def places_of(local: Path) -> dict[str, Any]:
+    """The settings that name the models which a run began with."""
+    return places_in(read_json_object(local / PLACES) if (local / PLACES).is_file() else run_settings(local))
+
+
+def _read_inputs(local: Path) -> np.ndarray:
+    if not (local / TRAINING_INPUTS).is_file():
+        return NO_HASHES
+    with reading(local / TRAINING_INPUTS, "Restore it, or delete it to score all rows."):
+        return np.frombuffer((local / TRAINING_INPUTS).read_bytes(), dtype="<u8")
+
+
+def forget_history(model: Path) -> None:
+    shutil.rmtree(model / NEVER_UPLOADED, ignore_errors=True)
+
+
+def hand_on_history(history: History, places: dict[str, Any], model: Path) -> None:
+    """To a model that was made from an export, outside any run."""
+    folder = model / NEVER_UPLOADED
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in {".gitignore": b"*\n", PLACES: json.dumps(places).encode(), **history.files()}.items():
+        write_file(folder / name, content, then="run again")
