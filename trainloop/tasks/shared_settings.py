@@ -10,7 +10,9 @@ from trainloop.errors import UsageError
 class CompletionSettings:
     """Preferences, --task grpo and --task distill"""
 
-    max_completion_length: int = setting(1024, "Longer answers are cut at their end.", minimum=1, encodes=True)
+    max_completion_length: int = setting(
+        1024, "Longer answers are cut at their end.", minimum=1, encodes=True, defines_score=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +33,10 @@ class ReferenceSettings:
         0.0, "The pull towards the reference model; 0.1 for dpo.", minimum=0, shapes_run=True, defines_score=True
     )
     reference_model: str | None = setting(
-        None, "A model or an adapter. Default: where the run starts, with any --init-adapter.", names_model=True
+        None,
+        "A model or an adapter. Default: where the run starts, with any --init-adapter.",
+        names_model=True,
+        defines_score=True,
     )
     reference_has_adapter: bool = setting(
         True, "Whether the default reference includes --init-adapter.", shapes_run=True
@@ -56,7 +61,9 @@ class LossSettings:
 class LabelSettings:
     """--task classification and --task kto"""
 
-    label_field: str | None = setting(None, "The label's column. Default: label, or labels or kto_tag.", encodes=True)
+    label_field: str | None = setting(
+        None, "The label's column. Default: label, or labels or kto_tag.", encodes=True, defines_score=True
+    )
     label_names: list[str] | None = setting(
         None,
         "The classes, in the order of the model's outputs. Default: the training rows', sorted. "

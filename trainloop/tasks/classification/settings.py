@@ -27,6 +27,7 @@ class ClassificationSettings:
         "A column for each class, with 1 in the rows that have it and 0 in the others.",
         encodes=True,
         instead_of=("label_field",),
+        defines_score=True,
     )
     regression: bool = setting(False, "The label is a number to predict, and not a class.", encodes=True)
     multi_label: bool = setting(

@@ -16,7 +16,9 @@ from trainloop.tasks.shared_settings import CompletionSettings, SamplingSettings
 class DistillationSettings:
     """--task distill"""
 
-    teacher: str | None = setting(None, "The model to learn from. It must have the same tokenizer.", names_model=True)
+    teacher: str | None = setting(
+        None, "The model to learn from. It must have the same tokenizer.", names_model=True, defines_score=True
+    )
     distill_temperature: float = setting(
         1.0, "Softens both models' probabilities.", minimum=0.01, shapes_run=True, defines_score=True
     )

@@ -16,11 +16,16 @@ class EmbeddingSettings:
     """--task embedding"""
 
     negative_field: list[str] | None = setting(
-        None, "The columns of hard negatives. Default: negative, negative_1, neg and the like.", encodes=True
+        None,
+        "The columns of hard negatives. Default: negative, negative_1, neg and the like.",
+        encodes=True,
+        defines_score=True,
     )
     query_prompt: str | None = setting(None, "Put before each query. Default: the model's own.", encodes=True)
     document_prompt: str | None = setting(None, "Put before each passage. Default: the model's own.", encodes=True)
-    test_corpus_path: str | None = setting(None, "Further passages to rank against.", needs_test_rows=True)
+    test_corpus_path: str | None = setting(
+        None, "Further passages to rank against.", needs_test_rows=True, defines_score=True
+    )
 
 
 class EmbeddingSpec(TaskSpec):

@@ -38,10 +38,16 @@ class GrpoSettings:
         None, "One for each reward. Default: 1.", shapes_run=True, defines_score=True
     )
     reward_format: Literal["auto", "messages"] = setting(
-        "auto", "What functions get as prompts and completions. auto is text for a text prompt.", shapes_run=True
+        "auto",
+        "What functions get as prompts and completions. auto is text for a text prompt.",
+        shapes_run=True,
+        defines_score=True,
     )
     cut_judged_prompts: bool = setting(
-        False, "A reward model cuts long prompts at their start, to 512 tokens or its own limit.", shapes_run=True
+        False,
+        "A reward model cuts long prompts at their start, to 512 tokens or its own limit.",
+        shapes_run=True,
+        defines_score=True,
     )
     num_generations: int = setting(8, "Answers to sample for each prompt.", minimum=2, shapes_run=True)
     scale_rewards: bool = setting(True, "Divide advantages by their group's standard deviation.", shapes_run=True)

@@ -23,7 +23,11 @@ class PreferenceSettings:
     """--task grouped-preference and --task dpo; the length also for --task reward"""
 
     max_prompt_length: int | None = setting(
-        None, "Cut longer prompts at their start. Default: prompts stay whole.", minimum=2, encodes=True
+        None,
+        "Cut longer prompts at their start. Default: prompts stay whole.",
+        minimum=2,
+        encodes=True,
+        defines_score=True,
     )
     drop_flat_groups: bool = setting(False, "Leave out training groups whose rewards are all equal.", shapes_run=True)
 

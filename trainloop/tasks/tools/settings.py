@@ -17,8 +17,12 @@ class ToolSettings:
         None, "A class with reset() and tools as methods, as file.py:Class.", names_code=True, defines_score=True
     )
     max_turns: int = setting(10, "The most answers in one episode.", minimum=1, shapes_run=True, defines_score=True)
-    tool_timeout: float = setting(60.0, "Seconds after which a call counts as failed.", minimum=0.001)
-    parallel_tools: bool = setting(True, "false runs all calls in the main thread, and without a timeout.")
+    tool_timeout: float = setting(
+        60.0, "Seconds after which a call counts as failed.", minimum=0.001, defines_score=True
+    )
+    parallel_tools: bool = setting(
+        True, "false runs all calls in the main thread, and without a timeout.", defines_score=True
+    )
 
     def __post_init__(self) -> None:
         for name in ("tools", "environment"):

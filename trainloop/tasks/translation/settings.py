@@ -18,8 +18,12 @@ class TranslationSettings:
     prompt_format: Literal["smugri_mt", "smugri_lid", "raw", "rawlines", "alpaca"] = setting(
         "smugri_mt", "How a row becomes text. The two smugri formats train alike.", encodes=True
     )
-    loss_on: Literal["all", "target"] = setting("all", "Score every token, or only the target's.", encodes=True)
-    num_beams: int = setting(4, "Beams when translating the test rows; 1 is greedy.", minimum=1, shapes_run=True)
+    loss_on: Literal["all", "target"] = setting(
+        "all", "Score every token, or only the target's.", encodes=True, defines_score=True
+    )
+    num_beams: int = setting(
+        4, "Beams when translating the test rows; 1 is greedy.", minimum=1, shapes_run=True, defines_score=True
+    )
 
 
 class TranslationSpec(TaskSpec):
