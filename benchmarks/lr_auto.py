@@ -52,7 +52,7 @@ def measure(name, options):
     (folder / "grid").mkdir()
     with workers(1) as run_legs:
         grid = Sweep(folder / "grid", json.loads(json.dumps(settings, default=str)), run_legs)
-        grid.run([{"lr": rate} for rate in tried], rounds=[1.0])
+        grid.run([{"lr": rate} for rate in tried])
     print_row(name, f"chose {chosen:g}", f"{with_search / alone:.2f} times one run's {alone:.0f} s")
     for trial in grid.trials:
         behind = f"{trial.behind.low:+.3g} to {trial.behind.high:+.3g}" if trial.behind else ""

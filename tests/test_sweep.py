@@ -3,10 +3,12 @@
 import gc
 import json
 import re
+import shutil
 import time
 import weakref
 from dataclasses import asdict
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -19,8 +21,9 @@ from tests.tasks.rows import set_up
 from trainloop import UsageError
 from trainloop.models.loading import Source
 from trainloop.monitor.report import read_run, render_report, render_runs
+from trainloop.sweep.learning_rate import nearest_to_default
 from trainloop.sweep.scores import Score
-from trainloop.sweep.sweep import Sweep
+from trainloop.sweep.sweep import PRUNING_ROUNDS, Sweep
 from trainloop.sweep.trial import Leg, run_leg
 from trainloop.training.loop import Trainer
 
@@ -77,17 +80,19 @@ def test_a_trial_whose_weights_are_no_longer_finite_does_not_end_the_sweep(learn
     assert yaml.safe_load((learnable.folder / "sweep/best/config.yaml").read_text())["lr"] == 0.02
 
 
-def assert_found_the_plain_run(runs, result):
+def assert_found_the_plain_run(runs, result, loser=("completed", 8)):
     statuses = [(trial["status"], trial["steps"]) for trial in result["trials"]]
-    assert statuses[0] == ("stopped", 2) and statuses[3][0] == "diverged" and ("completed", 8) in statuses
+    assert statuses[0] == loser and statuses[3][0] == "diverged" and ("completed", 8) in statuses
     best = Output(runs.folder / "sweep" / "best")
     rate = yaml.safe_load((best.path / "config.yaml").read_text())["lr"]
     assert_same_run(best, runs.baseline(lr=rate), tolerance=0)
     assert str(best.path.resolve()) == result["best"]
-    assert min(trial["score"] or 1e9 for trial in result["trials"]) == best.summary["perplexity"]
+    assert min(trial["score"] or 1e9 for trial in result["trials"]) == pytest.approx(
+        best.summary["perplexity"], rel=1e-6
+    )
 
 
-def test_a_sweep_stops_losers_repeats_no_update_and_loads_the_base_once(learnable, command, monkeypatch):
+def test_a_sweep_that_prunes_stops_losers_repeats_no_update_and_loads_the_base_once(learnable, command, monkeypatch):
     steps, loads, train_step, weights = [], [], Trainer.train_step, Source.weights
     with monkeypatch.context() as patch:
         patch.setattr(
@@ -96,17 +101,56 @@ def test_a_sweep_stops_losers_repeats_no_update_and_loads_the_base_once(learnabl
             lambda self, step: steps.append((self.config.optim.lr, step)) or train_step(self, step),
         )
         patch.setattr(Source, "weights", lambda *given, **options: loads.append(1) or weights(*given, **options))
-        result = json.loads(command(*sweep_flags(learnable, "--json")))
+        result = json.loads(command(*sweep_flags(learnable, "--json", "--prune")))
     assert len(set(steps)) == len(steps) == sum(trial["steps"] for trial in result["trials"]) and len(loads) == 1
-    assert_found_the_plain_run(learnable, result)
+    assert_found_the_plain_run(learnable, result, loser=("stopped", 2))
 
-    table = command(*sweep_flags(learnable, "--resume"))
+    table = command(*sweep_flags(learnable, "--resume"))  # it goes on pruning
     assert re.search(r"lr=1e-05 +stopped +2 +\S+ +\+\S+ \(\+\S+ to \+", table) and "optimistic" in table
     assert json.loads(
         command("evaluate", learnable.folder / "sweep" / "best", "--test-path", learnable.common["test_path"])
     )
     assert "Add --resume" in command(*sweep_flags(learnable), status=2)
-    assert "max_steps changed" in command(*sweep_flags(learnable, "--resume", "--max-steps", 9), status=2)
+    for name, value in {"max_steps": 9, "lora_r": 64, "max_test_rows": 3, "patience": 2, "ctx_len": 100}.items():
+        assert f"{name} changed" in command(*sweep_flags(learnable, "--resume", f"--{name}", value), status=2)
+    assert command(*sweep_flags(learnable, "--resume", "--token-budget", 500, "--max-time", "1h", "-bs", 2)) == table
+
+
+def test_by_default_only_a_diverged_trial_stops_and_each_gets_one_line(learnable, capsys):
+    learnable.common["lora_config"] = LORA | {"target_modules": ["lm_head"]}  # no norm follows, so the loss explodes
+    flags = ["sweep", *learnable.flags("sweep", ctx_len=12), "--vary", "lr=1e-5,0.02,10", "--json"]
+    assert trainloop.cli.main(flags) == 0
+    printed = capsys.readouterr()
+    statuses = [(trial["status"], trial["steps"]) for trial in json.loads(printed.out)["trials"]]
+    assert statuses == [("completed", 8), ("completed", 8), ("diverged", 4)]
+    lines = printed.err.splitlines()
+    warnings = [line for line in lines if line.startswith("trainloop: warning:")]
+    assert any("--ctx-len" in line for line in warnings) and len(set(warnings)) == len(warnings)
+    assert not any("lr=" in line for line in warnings)  # none is a single trial's
+    others = [line.split(": ")[1] for line in lines if line not in warnings]
+    assert others == ["Sweep", "lr=1e-05", "lr=0.02", "lr=10.0"]
+
+    assert trainloop.cli.main([*flags, "--resume", "--prune"]) == 2
+    assert "prune changed" in capsys.readouterr().err
+
+
+def test_a_warning_of_one_trial_is_shown_with_its_name(learnable, capsys):
+    rows = [row | {"completion": " a dog ran"} for row in tiny.rows(9, seed=5)]
+    flags = learnable.flags("sweep", test_path=learnable.file("other.jsonl", rows), eval_steps=1, lora_config=None)
+    assert trainloop.cli.main(["sweep", *flags, "--vary", "lr=1e-12,0.02"]) == 0
+    assert "warning: lr=0.02: The test loss was lowest" in capsys.readouterr().err
+
+
+def test_a_sweep_of_branches_resumes_without_their_parent(learnable, command):
+    parent = learnable.train("parent", **LONG)
+    start = parent.path / "checkpoints" / "step-000004"
+    flags = ["sweep", "--start-from", start, "--vary", "lr=0.01,0.02", "--prune", "--json", "--output-dir"]
+    expected = json.loads(command(*flags, learnable.folder / "unbroken"))
+    with injected("stop", [6]):
+        command(*flags, learnable.folder / "sweep", status=75)
+    shutil.rmtree(parent.path)
+    assert "lora_r changed" in command(*flags, learnable.folder / "sweep", "--resume", "--lora-r", 64, status=2)
+    assert json.loads(command(*flags, learnable.folder / "sweep", "--resume"))["trials"] == expected["trials"]
 
 
 @pytest.mark.parametrize("fault", first_are_quick(1, ["stop", "crash"]))
@@ -125,6 +169,7 @@ def test_trials_run_side_by_side(learnable, flags):
 
     output = command("trainloop", *sweep_flags(learnable, *flags))
     assert "The best is lr=0.02" in output
+    assert output.count("trainloop: lr=") == 4 and "Saved step" not in output
     result = command("trainloop", *sweep_flags(learnable, "--json", "--resume"))
     assert_found_the_plain_run(learnable, json.JSONDecoder().raw_decode(result)[0])
 
@@ -139,6 +184,8 @@ def test_ties_and_edges_are_said_and_mistakes_are_refused(runs, command):
         ("lr", "needs a name"),
         ("lr=1,1", "twice"),
         ("save_steps=1,2", "no part of"),
+        ("test_corpus_path=a,b", "no part of"),
+        ("label_field=a,b", "cannot vary"),
     ]:
         assert message in command("sweep", *runs.flags("other"), "--vary", vary, status=2)
     private = {"task": "link-prediction", "private": True, "epsilon": 1, "corpus_path": "a", "batch_size_per_device": 4}
@@ -149,6 +196,8 @@ def test_ties_and_edges_are_said_and_mistakes_are_refused(runs, command):
 
 
 def test_lr_auto_widens_its_grid_never_sees_the_test_rows_and_is_then_a_plain_run(learnable, monkeypatch, capsys):
+    rows = [{"prompt": f"{row['prompt']} {n}", "completion": " the cat sat"} for n, row in enumerate(tiny.rows(80, 2))]
+    learnable.common["train_path"] = learnable.file("train.jsonl", rows)  # a tenth of them can tell rates apart
     tested, evaluate = [], Trainer.evaluate
 
     def noting(trainer):
@@ -163,6 +212,29 @@ def test_lr_auto_widens_its_grid_never_sees_the_test_rows_and_is_then_a_plain_ru
     assert "at the edge" in capsys.readouterr().err
     torch.testing.assert_close(run.weights, learnable.baseline(lr=rate).weights, atol=0, rtol=0)
     assert learnable.train(lr="auto", resume=True, max_steps=9).summary["steps"] == 9
+
+
+def test_lr_auto_keeps_the_default_where_its_rows_tell_no_rate_apart(learnable, capsys):
+    run = learnable.train(lr="auto", max_steps=2)  # four rows are held out, which is too few
+    assert yaml.safe_load((run.path / "config.yaml").read_text())["lr"] == 2e-4
+    log = capsys.readouterr().err
+    assert "nearest to the default" in log and log.count("trainloop: Training ") == 1
+
+
+@pytest.mark.parametrize(("losses", "rate"), [([5, 4, 1.01, 1], 3), ([5, 4, 3, 1], 9), ([1.01, 2, 1, 1.01], 3)])
+def test_lr_auto_takes_the_rate_nearest_to_the_default_among_those_that_tie(tmp_path, losses, rate):
+    rates = [0.33, 1, 3, 9]
+
+    def run_legs(legs):
+        for index, (leg, loss) in enumerate(zip(legs, losses, strict=True)):
+            draws = (loss + np.random.default_rng(index).normal(0, 0.1, 200)).tolist()
+            score = Score(8, True, False, "loss", loss, False, 1, [index] * 9, draws)
+            leg.score_file.write_text(json.dumps(asdict(score)))
+        return True
+
+    sweep = Sweep(tmp_path, {}, run_legs)
+    sweep.run([{"lr": each} for each in rates])
+    assert nearest_to_default(sweep, default=1).settings["lr"] == rate
 
 
 @pytest.mark.slow
@@ -226,7 +298,7 @@ def test_stopped_trials_go_on_if_their_leader_diverges(tmp_path):
         return True
 
     sweep = Sweep(tmp_path, {}, run_legs)
-    sweep.run([{"lr": 0.1}, {"lr": 1}])
+    sweep.run([{"lr": 0.1}, {"lr": 1}], PRUNING_ROUNDS)
     assert [trial.status for trial in sweep.trials] == ["completed", "diverged"]
 
 
@@ -261,5 +333,7 @@ def test_a_trial_leaves_no_model_in_memory(runs, monkeypatch, request):
     gc.disable()
     request.addfinalizer(gc.enable)
     settings = json.loads(json.dumps(runs.common | {"output_dir": runs.folder / "trial"}, default=str))
-    assert run_leg(Leg(settings, 0.5, runs.folder / "score.json", True, time.time(), runs.folder / "STOP"))
+    assert run_leg(
+        Leg(settings, 0.5, runs.folder / "score.json", True, time.time(), runs.folder / "STOP", settings)
+    ).score
     assert weights and not any(weight() is not None for weight in weights)

@@ -253,11 +253,14 @@ def test_an_interrupted_sweep_ends_as_it_did_and_repeats_no_update(sweep, comman
     assert_same_events(best, released)
     assert_same_weights(best, released)
 
-    # A stored score is paired with a new one, so both must come from the same draws of the same rows.
-    name = f"{Path(found['best']).name}-100%.json"
-    score, expected = (json.loads((run.path.parent / "scores" / name).read_text()) for run in (best, released))
-    assert score["rows"] == expected["rows"]
-    assert score["resampled"] == pytest.approx(expected["resampled"], rel=1e-4)
+
+@in_releases(WITH_SWEEPS)
+def test_a_released_score_is_made_again_before_it_is_ranked_against_a_new_one(sweep, command):
+    scores = Path("sweep/interrupted/scores")
+    (scores / "2-lr=0.02-25%.json").unlink()
+    stored = json.loads((scores / "1-lr=1e-05-25%.json").read_text())
+    (scores / "1-lr=1e-05-25%.json").write_text(json.dumps(stored | {"value": 1.0, "resampled": [1.0] * 2000}))
+    assert_same_ranking(json.loads(command(*sweep["command"], "sweep/interrupted")), sweep["result"])
 
 
 @in_releases(WITH_SWEEPS)
@@ -271,12 +274,12 @@ def test_a_finished_sweep_gives_its_ranking_and_its_report_without_training(swee
 
 
 @in_releases(WITH_SWEEPS)
-def test_a_released_sweep_keeps_its_defaults_and_notices_a_setting_that_it_did_not_have(sweep, command, capsys):
+def test_a_released_sweep_keeps_its_defaults_and_notices_a_setting_that_it_did_not_have(sweep, command):
     for _ in range(2):
         command(*sweep["command"], "sweep/finished")
         assert json.loads(Path("sweep/finished/sweep.json").read_text())["long_rows"] == "cut"
-    assert cli.main([*map(str, sweep["command"]), "sweep/interrupted", "--open-shards", "3"]) == 2
-    assert "open_shards changed" in capsys.readouterr().err
+    for name in ("open_shards", "lora_r", "max_test_rows"):
+        assert f"{name} changed" in command(*sweep["command"], "sweep/interrupted", f"--{name}", 3, status=2)
 
 
 @pytest.mark.slow

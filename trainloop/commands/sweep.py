@@ -10,9 +10,10 @@ from trainloop.config.config import Config
 from trainloop.config.files import with_absolute_paths
 from trainloop.config.flags import config_from_dict
 from trainloop.config.groups import DataSettings, RunSettings
+from trainloop.config.outputs import PARENTS_CONFIG
 from trainloop.config.parser import Parser, settings_parser
 from trainloop.config.setting import flag, names_in
-from trainloop.config.tasks import SETTINGS, settings_with
+from trainloop.config.tasks import SETTINGS
 from trainloop.config.trl_names import for_task, with_our_names
 from trainloop.errors import UsageError
 
@@ -22,47 +23,70 @@ if TYPE_CHECKING:
 MOST_TRIALS = 1000
 # Trials that differ in one of these cannot be compared before their ends.
 _SCHEDULE = {"max_steps", "num_epochs", "lr_scheduler", "warmup_steps", "warmup_ratio", "decay_ratio"}
+# They say what the model, the rows and their labels are.
+_FIXED = {*names_in(DataSettings), "task", "model_name", "revision", "special_token_path", "seed", "image_folder"}
+_FIXED |= {"label_field", "label_columns", "label_names", "regression", "multi_label"}
 
 
 def main(argv: Sequence[str]) -> int:
     parser = settings_parser("trainloop sweep", "Train each combination of some settings, and rank them on test rows.")
     parser.add_argument("--vary", action="append", metavar="NAME=A,B", help="A setting and its values. Repeat it.")
+    parser.add_argument("--prune", action="store_true", help="Stop trials that are behind at a quarter or at half.")
     parser.add_argument("--ray-address", type=str, help="Run the trials with Ray Tune, on this cluster or `local`.")
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
     given = parser.parse(argv)
     varied, address, as_json = given.pop("vary", None), given.pop("ray_address", None), given.pop("json", False)
-    config = config_from_dict(given)
+    prunes = given.pop("prune", False)
+    config = config_from_dict(_with_parents_config(given))
     grid = _read_grid(varied or [], config)
     variants = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
     from trainloop.checkpoint.atomic import write_file
     from trainloop.monitor.progress import configure_logging
     from trainloop.monitor.report import render_report
-    from trainloop.sweep.folder import as_begun, own_folder, plan_of
-    from trainloop.sweep.outline import outline
-    from trainloop.sweep.sweep import ROUNDS, Sweep, check_can_be_repeated
+    from trainloop.sweep.folder import as_begun, first_step, own_folder, plan_of, stored_plan
+    from trainloop.sweep.log import SweepLog
+    from trainloop.sweep.outline import outline_trials
+    from trainloop.sweep.scoring import scoring_settings
+    from trainloop.sweep.sweep import PRUNING_ROUNDS, Sweep, check_can_be_repeated
+    from trainloop.sweep.table import table_of
+    from trainloop.sweep.trial import config_of
     from trainloop.sweep.workers import workers
 
     configure_logging(is_main=True)
-    folder = Path(config.run.output_dir).expanduser().absolute()
+    folder, log = Path(config.run.output_dir).expanduser().absolute(), SweepLog()
     config = as_begun(config, folder)
     shared = with_absolute_paths(config.explicit_settings()) | {"num_devices": None}
     trial_configs = [config_from_dict(variant, shared) for variant in variants]  # so that a mistake shows now
     for each in trial_configs:
         _check_trial(each)
         check_can_be_repeated(each, "A sweep")
-    outlines = [outline(each) for each in {repr(each.model): each for each in trial_configs}.values()]
-    plan = plan_of(config, outlines[0].fingerprints) | {"vary": list(grid.items())}
-    with own_folder(folder, plan, config), workers(config.hardware.num_devices, address) as run_legs:
-        sweep = Sweep(folder, shared, run_legs)
-        sweep.run(variants, [1.0] if grid.keys() & _SCHEDULE else ROUNDS)
+    scoring_configs = [config_of(scoring_settings(shared, variant)) for variant in variants]
+    with log.only_warnings():
+        fingerprints, test_rows = outline_trials(trial_configs, scoring_configs)
+
+    begun = stored_plan(folder) if config.run.resume else {}
+    prunes, start = prunes or begun.get("prune", False), first_step(config, begun)
+    plan = plan_of(config, fingerprints) | {"vary": list(grid.items()), "prune": prunes, "first_step": start}
+    with own_folder(folder, plan, config), workers(config.hardware.num_devices, address, log) as run_legs:
+        sweep = Sweep(folder, shared, run_legs, test_rows=test_rows, first_step=start)
+        sweep.run(variants, PRUNING_ROUNDS if prunes and not grid.keys() & _SCHEDULE else [1.0])
         write_file(folder / "report.html", render_report([trial.folder for trial in sweep.trials]))
         (folder / "best").unlink(missing_ok=True)
         (folder / "best").symlink_to(sweep.best.folder.relative_to(folder))
     print(
-        json.dumps(_as_json(sweep), indent=2) if as_json else _table(sweep) + "\n\n" + "\n".join(_remarks(sweep, grid))
+        json.dumps(_as_json(sweep), indent=2)
+        if as_json
+        else table_of(sweep) + "\n\n" + "\n".join(_remarks(sweep, grid))
     )
     return 0
+
+
+def _with_parents_config(given: dict[str, Any]) -> dict[str, Any]:
+    """A resume reads the sweep's copy of the config.yaml behind --start-from, since that run may be gone."""
+    copy = Path(given.get("output_dir") or "", PARENTS_CONFIG).expanduser()
+    needs_it = given.get("resume") and given.get("start_from") and not given.get("config")
+    return given | {"config": str(copy)} if needs_it and copy.is_file() else given
 
 
 def _read_grid(varied: list[str], config: Config) -> dict[str, list[Any]]:
@@ -77,17 +101,20 @@ def _read_grid(varied: list[str], config: Config) -> dict[str, list[Any]]:
         name = parsed[0][0]
         if name in grid or len({repr(value) for _, value in parsed}) < len(parsed):
             raise UsageError(f"--vary has {name}, or one of its values, twice. Drop one.")
-        changes_rows = name in (*names_in(DataSettings), "task", "model_name", "special_token_path", "seed")
-        if name in (*names_in(RunSettings), "num_devices"):
-            raise UsageError(f"{flag(name)} is no part of what a trial learns, so it cannot vary. Give it as a flag.")
-        if changes_rows and name != "train_weights":
-            raise UsageError(f"All trials train and are scored on the same rows, so {flag(name)} cannot vary.")
-        if name in settings_with("defines_score") and (config.run.best_metric or "eval_loss").endswith("eval_loss"):
-            raise UsageError(f"{flag(name)} changes what the score means. Name a --best-metric that it leaves alone.")
+        check_can_vary(name)
         grid[name] = [value for _, value in parsed]
     if len(list(itertools.islice(itertools.product(*grid.values()), MOST_TRIALS + 1))) > MOST_TRIALS:
         raise UsageError(f"--vary gives more than {MOST_TRIALS} trials. Try fewer values.")
     return grid
+
+
+def check_can_vary(name: str) -> None:
+    traits = SETTINGS[name].metadata
+    only_evaluates = traits["needs_test_rows"] and not traits["stops_below"]
+    if only_evaluates or name in (*names_in(RunSettings), "num_devices"):
+        raise UsageError(f"{flag(name)} is no part of what a trial learns, so it cannot vary. Give it as a flag.")
+    if name in _FIXED and name != "train_weights":
+        raise UsageError(f"All trials train and are scored on the same rows, so {flag(name)} cannot vary.")
 
 
 def _parse_one(name: str, value: str, config: Config) -> tuple[str, Any]:
@@ -116,29 +143,6 @@ def _as_json(sweep: "Sweep") -> dict[str, Any]:
         if trial.score
     ]
     return {"best": str(sweep.best.folder), "trials": trials}
-
-
-def _table(sweep: "Sweep") -> str:
-    assert sweep.best.score
-    rows = [["Trial", "Status", "Updates", sweep.best.score.metric, "Less the leader's then (95% interval)"]]
-    order = ["completed", "stopped", "diverged"]
-    for trial in sorted(sweep.trials, key=lambda each: (order.index(each.status), each.score and each.score.badness)):
-        score, difference = trial.score, ""
-        assert score
-        if trial is not sweep.best and trial.status != "diverged" and trial.leader:
-            difference = f"{(score.value or 0) - (trial.leader.value or 0):+.3g}"
-            difference += f" ({trial.behind.low:+.3g} to {trial.behind.high:+.3g})" if trial.behind else ""
-        rows.append(
-            [
-                trial.name,
-                trial.status,
-                str(score.steps),
-                "-" if score.value is None else f"{score.value:.4g}",
-                difference,
-            ]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _remarks(sweep: "Sweep", grid: dict[str, list[Any]]) -> list[str]:

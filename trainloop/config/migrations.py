@@ -1,10 +1,13 @@
 """Every migration of stored runs: what earlier versions called things, and what they did unasked."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from trainloop.config.files import find_lora_config, read_json_object
 from trainloop.config.groups import DataSettings, ModelSettings
+from trainloop.config.settings_file import read_settings_file
+from trainloop.config.tasks import SETTINGS
 
 # Their config.yaml holds these for every task, also for one that does not take the setting.
 EARLIER_DEFAULTS = {"max_prompt_length": 512, "similarity": "dot", "long_rows": "cut"}
@@ -15,6 +18,7 @@ KEPT_ON_RESUME = (
     *("cut_judged_prompts", "reference_has_adapter", "quantize_experts", "ignore_labels", "lr"),
     *("long_rows", "open_shards", "row_wise_functions"),
 )
+_LEFT_AS_GIVEN = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "max_test_rows", "patience")
 # Checkpoint format 1. Its tensors are whole, and need no migration.
 _ENTRIES = {
     "training data": "training_data",
@@ -89,6 +93,26 @@ def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
     if isinstance(task := identity.get("task"), str) and task in _TASKS_BY_CLASS:
         identity |= {"task": _TASKS_BY_CLASS[task], "task_class": task}  # a user's task may have had that name
     return manifest | {"data": data, "identity": identity}
+
+
+def upgraded_sweep_plan(plan: dict[str, Any]) -> dict[str, Any]:
+    """Before there was --prune, every sweep pruned."""
+    return {"prune": True} | plan if "vary" in plan else plan
+
+
+def unrecorded_in_sweep(folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """An earlier sweep stored little more than the settings that shape a run. The others count as unchanged.
+
+    Only its first trial's config.yaml knows better, and only of those to which no run gives a value of its own.
+    """
+    if "max_test_rows" in saved:
+        return {}
+    unrecorded = {name: now[name] for name in now if not (name in SETTINGS and SETTINGS[name].metadata["shapes_run"])}
+    first_trial = next(folder.glob("trials/1-*/config.yaml"), None)
+    if "vary" in saved and first_trial:
+        begun = read_settings_file(first_trial)
+        unrecorded |= {name: begun.get(name) for name in _LEFT_AS_GIVEN if name not in dict(saved["vary"])}
+    return unrecorded
 
 
 def saved_dropout(model: ModelSettings, saved_settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from trainloop.config.tasks import TASKS
 MARKER = ".trainloop"
 HELD_OUT = "held_out.jsonl"
 TRAINING_INPUTS = ".training_inputs"  # hashes of 8 bytes each
+PARENTS_CONFIG = "parent.yaml"  # in the folder of a sweep with --start-from
 TASK_FILES = tuple(name for spec in TASKS.values() for name in spec.files)
 ALWAYS_WRITTEN = ("config.yaml", "metrics.jsonl", "summary.json", "report.html", "model", "checkpoints")
 # The marker lists those that are there.

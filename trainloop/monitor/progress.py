@@ -3,7 +3,8 @@
 import logging
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -13,10 +14,15 @@ from trainloop.monitor.metrics import SAMPLING_LABELS, TIME_LABELS
 logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 15
+_collected: list[list[str]] = []  # it has an entry while warnings are being collected
 
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        if _collected:
+            if record.levelno >= logging.WARNING:
+                _collected[-1].append(record.getMessage())
+            return
         with suppress(OSError):  # a reader that has gone, such as `head`, must not end the training
             if record.levelno >= logging.WARNING:
                 tqdm.write(f"trainloop: warning: {record.getMessage()}", file=sys.stderr)
@@ -31,8 +37,25 @@ def configure_logging(is_main: bool) -> None:
     root.propagate = False
 
 
+@contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Inside, neither the log nor a bar is shown. The caller shows the warnings, unless an error ends the block."""
+    warnings: list[str] = []
+    _collected.append(warnings)
+    try:
+        yield warnings
+    except Exception:
+        for warning in dict.fromkeys(warnings):
+            tqdm.write(f"trainloop: warning: {warning}", file=sys.stderr)
+        raise
+    finally:
+        _collected.pop()
+
+
 def terminal() -> Any:
     """Where a live bar can be drawn, if anywhere. `accelerate launch` pipes stderr, but leaves stdout alone."""
+    if _collected:
+        return None
     if "ipykernel" in sys.modules:
         return sys.stderr
     return next((stream for stream in (sys.stderr, sys.stdout) if stream.isatty()), None)

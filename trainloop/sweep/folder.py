@@ -11,23 +11,43 @@ from trainloop.checkpoint.atomic import free_name, write_file
 from trainloop.checkpoint.folder import STOP, OutputFolder
 from trainloop.checkpoint.lock import MADE_BY_THE_DISK, locked
 from trainloop.config.config import Config
-from trainloop.config.files import read_json_object
-from trainloop.config.migrations import with_implied_settings
+from trainloop.config.files import read_json_object, with_absolute_paths
+from trainloop.config.groups import SHARED_GROUPS
+from trainloop.config.migrations import unrecorded_in_sweep, upgraded_sweep_plan, with_implied_settings
+from trainloop.config.outputs import PARENTS_CONFIG
 from trainloop.config.resolve import kept_settings
-from trainloop.config.setting import flag
+from trainloop.config.setting import flag, names_in
 from trainloop.config.tasks import SETTINGS
 from trainloop.errors import UsageError
+from trainloop.training.branch import Parent
 
 logger = logging.getLogger(__name__)
 
 PLAN = "sweep.json"
+# A resume may change these. The rows are compared by their fingerprints, so their files may move.
+_HARMLESS = (
+    *("output_dir", "run_name", "resume", "overwrite", "allow_changes", "max_time", "train_path", "test_path"),
+    *("save_steps", "save_minutes", "num_checkpoints_to_keep", "num_samples", "report_to", "profile", "cache_dir"),
+    *("num_devices", "token_budget", "memory_limit", "eval_batch_size_per_device", "no_grad_ckpt", "compile"),
+    *("no_fast_path", "without", "collective_timeout", "trust_remote_code"),
+)
 
 
 def plan_of(config: Config, data: dict[str, Any]) -> dict[str, Any]:
     """What a resume must find unchanged."""
-    settings = config.settings()
-    further = ("model_name", "task", "max_steps", "num_epochs", "adam_betas", "adam_eps", "best_metric", "start_from")
-    return config.run_shaping_settings() | {name: settings[name] for name in further} | data
+    names = set(names_in(*SHARED_GROUPS.values(), *config.spec.groups)) - set(_HARMLESS)
+    if config.batch.global_batch_size:  # these then only cap a micro-batch
+        names -= {"batch_size_per_device", "grad_accum"}
+    return {name: value for name, value in config.settings().items() if name in names} | data
+
+
+def first_step(config: Config, begun: dict[str, Any]) -> int:
+    """`begun` is the plan of the sweep that is resumed, if any."""
+    if not config.run.start_from:
+        return 0
+    if "first_step" in begun:
+        return begun["first_step"]
+    return Parent(config).manifest["state"]["step"]
 
 
 def as_begun(config: Config, folder: Path) -> Config:
@@ -35,15 +55,15 @@ def as_begun(config: Config, folder: Path) -> Config:
     if not config.run.resume:
         return config
     settings = config.settings()
-    kept = kept_settings(config, _stored_plan(folder))
+    kept = kept_settings(config, stored_plan(folder))
     changes = {name: value for name, value in kept.items() if value != settings[name]}
     return config.build(settings | changes, config.explicit | changes.keys(), config.objects)
 
 
-def _stored_plan(folder: Path) -> dict[str, Any]:
+def stored_plan(folder: Path) -> dict[str, Any]:
     """Empty if the folder holds no sweep."""
     saved = read_json_object(folder / PLAN) if (folder / PLAN).is_file() else {}
-    return saved if "training_data" in saved else {}
+    return upgraded_sweep_plan(saved) if "training_data" in saved else {}
 
 
 @contextmanager
@@ -51,23 +71,34 @@ def own_folder(folder: Path, plan: dict[str, Any], config: Config) -> Iterator[N
     """It holds the lock. An earlier sweep's trials are removed only once this one has ended well."""
     plan = json.loads(json.dumps(plan, default=str))
     with locked(folder):
-        earlier = None
-        if _holds_a_sweep(folder, plan, config) and config.run.overwrite:
-            earlier = _set_trials_aside(folder)
+        holds_one = _holds_a_sweep(folder, plan, config)
+        earlier = _set_trials_aside(folder) if holds_one and config.run.overwrite else None
         (folder / STOP).unlink(missing_ok=True)
-        write_file(folder / PLAN, json.dumps(plan, indent=2))
+        if not (holds_one and config.run.resume):  # a trial may yet refuse a change that the stored plan cannot show
+            write_file(folder / PLAN, json.dumps(plan, indent=2))
+        _copy_parents_config(folder / PARENTS_CONFIG, config)
         yield
+        write_file(folder / PLAN, json.dumps(plan, indent=2))
         if earlier:
             _remove_trials(*earlier)
 
 
+def _copy_parents_config(copy: Path, config: Config) -> None:
+    if not config.run.resume:
+        copy.unlink(missing_ok=True)
+    if config.run.start_from and not copy.exists():
+        original = Path(config.run.start_from).expanduser().absolute().parent.parent / "config.yaml"
+        if original.is_file():
+            write_file(copy, original.read_bytes())
+
+
 def _holds_a_sweep(folder: Path, plan: dict[str, Any], config: Config) -> bool:
     """It raises if the folder is not this command's to use."""
-    OutputFolder(folder).refuse_links([PLAN, "trials", "scores", "report.html"])
+    OutputFolder(folder).refuse_links([PLAN, PARENTS_CONFIG, "trials", "scores", "report.html"])
     for name, start in (config.settings_with("names_model") | {"start_from": config.run.start_from}).items():
         if start and Path(start).expanduser().resolve().is_relative_to(folder.resolve()):
             raise UsageError(f"The sweep would replace {flag(name)} {start}. Choose another --output-dir.")
-    saved = _stored_plan(folder)
+    saved = stored_plan(folder)
     if not saved:
         if any(not path.name.startswith(".") and path.name not in MADE_BY_THE_DISK for path in folder.iterdir()):
             raise UsageError(f"{folder} is not empty, and holds no sweep. Choose another --output-dir.")
@@ -75,7 +106,9 @@ def _holds_a_sweep(folder: Path, plan: dict[str, Any], config: Config) -> bool:
     if not (config.run.resume or config.run.overwrite):
         raise UsageError(f"{folder} holds a sweep. Add --resume to go on with it, or --overwrite to replace it.")
     # A sweep from before a setting existed ran with that setting's default.
-    saved = {name: declared.default for name, declared in SETTINGS.items()} | with_implied_settings(saved, config.data)
+    defaults = {name: declared.default for name, declared in SETTINGS.items()}
+    saved = defaults | unrecorded_in_sweep(folder, saved, plan) | with_implied_settings(saved, config.data)
+    saved, plan = with_absolute_paths(saved), with_absolute_paths(plan)
     changed = ", ".join(name for name in plan if saved.get(name) != plan[name])
     if config.run.resume and changed:
         raise UsageError(f"This is not the sweep that was begun: {changed} changed. Undo that, or use --overwrite.")

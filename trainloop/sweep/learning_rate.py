@@ -13,8 +13,10 @@ from trainloop.config.tasks import SETTINGS
 from trainloop.errors import TrainingError, UsageError
 from trainloop.monitor.progress import configure_logging
 from trainloop.sweep.folder import as_begun, own_folder, plan_of
+from trainloop.sweep.log import SweepLog
 from trainloop.sweep.outline import Outline, outline
-from trainloop.sweep.sweep import Sweep, check_can_be_repeated
+from trainloop.sweep.sweep import Sweep, Trial, check_can_be_repeated
+from trainloop.sweep.table import table_of
 from trainloop.sweep.workers import workers
 
 logger = logging.getLogger(__name__)
@@ -48,31 +50,42 @@ def with_found_rate(config: Config) -> Config:
 
 
 def _search(config: Config, folder: Path) -> float:
-    run = outline(config, config.hardware.num_devices or 1)
+    log = SweepLog()
+    with log.only_warnings():
+        run = outline(config, config.hardware.num_devices or 1)
+    default = run.config.optim.lr
     devices = 1 if config.objects.given() else config.hardware.num_devices or 1
     anew = config.replace(overwrite=not config.run.resume)
-    with own_folder(folder, plan_of(config, run.fingerprints), anew), workers(devices) as run_legs:
+    with own_folder(folder, plan_of(config, run.fingerprints), anew), workers(devices, log=log) as run_legs:
         sweep = Sweep(folder, _trial_settings(config, run), run_legs, is_a_search=True)
         sweep.stop_file.unlink(missing_ok=True)
-        rates = [_rounded(run.config.optim.lr * FACTOR**power) for power in (-1, 0, 1)]
-        sweep.run([{"lr": rate} for rate in rates], rounds=[1.0])
+        logger.info("--lr auto tries rates around %g in short runs.", default)
+        rates = [_rounded(default * FACTOR**power) for power in (-1, 0, 1)]
+        sweep.run([{"lr": rate} for rate in rates])
         while len(rates) < MOST_TRIALS and (further := _beyond_the_edge(sweep, rates)):
             rates.append(further)
-            sweep.run([{"lr": further}], rounds=[1.0])
-        rate = sweep.best.settings["lr"]
-        scores = [(trial.settings["lr"], trial.score and trial.score.value) for trial in sweep.trials]
-        listing = ", ".join(
-            f"{lr:g}: {'diverged' if value is None else f'{value:.4g}'}" for lr, value in sorted(scores)
-        )
-        logger.info(
-            "--lr auto chooses %g, by %s on held-out rows (%s).",
-            rate,
-            sweep.best.score and sweep.best.score.metric,
-            listing,
-        )
-        if _beyond_the_edge(sweep, rates):
+            sweep.run([{"lr": further}])
+        chosen = nearest_to_default(sweep, default)
+        rate = chosen.settings["lr"]
+        reason = "the best" if chosen is sweep.best else "the nearest to the default of those that tie with the best"
+        logger.info("--lr auto chooses %g, %s on held-out rows:\n%s", rate, reason, table_of(sweep))
+        if chosen is sweep.best and _beyond_the_edge(sweep, rates):
             logger.warning("That rate is at the edge of those tried, so one beyond it may be better still.")
     return rate
+
+
+def nearest_to_default(sweep: Sweep, default: float) -> Trial:
+    """Of the trials that cannot be told apart from the best. Without an interval, only an equal score is such a tie."""
+    best = sweep.best
+
+    def ties(trial: Trial) -> bool:
+        return not trial.behind.is_beyond_noise if trial.behind else trial.badness == best.badness
+
+    def distance(trial: Trial) -> int:
+        return abs(round(math.log(trial.settings["lr"] / default, FACTOR)))
+
+    candidates = [trial for trial in sweep.trials if trial.status == "completed" and ties(trial)]
+    return min(candidates, key=lambda trial: (distance(trial), trial.badness))
 
 
 def _beyond_the_edge(sweep: Sweep, rates: list[float]) -> float | None:

@@ -10,9 +10,9 @@ from trainloop.errors import UsageError
 from trainloop.evaluation.bootstrap import Interval, groups_of, resampled
 from trainloop.evaluation.comparison import LOSS, PERPLEXITY, Scored
 from trainloop.grading.row_metrics import CountTable, RowMetric
-from trainloop.tasks.find import prefers_higher
-from trainloop.training.evaluation import Evaluation
-from trainloop.training.loop import Trainer
+from trainloop.training.evaluation import Evaluation, Evaluator
+
+DEFINITION = 2  # raise it whenever a metric, or the choice of the rows that are scored, changes
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Score:
     rows: int = 0  # a checksum of the rows that were scored
     by_input: list[int] = field(default_factory=list)  # a checksum of the results of the rows that share each input
     resampled: list[float] = field(default_factory=list)  # its values on draws of rows that are the same for all trials
+    definition: int = 1  # the first, which no file names
 
     @property
     def badness(self) -> float:
@@ -42,16 +43,16 @@ class Score:
         return Interval.of(np.subtract(self.resampled, other.resampled), differing)
 
 
-def score_of(trainer: Trainer, evaluation: Evaluation, prefers_loss: bool) -> Score:
-    task, evaluator = trainer.task, trainer.evaluator
-    takes_loss = prefers_loss and not trainer.config.run.best_metric and LOSS.name in evaluation.metrics
+def score_of(steps: int, evaluator: Evaluator, evaluation: Evaluation, prefers_loss: bool) -> Score:
+    task = evaluator.task
+    takes_loss = prefers_loss and not task.config.run.best_metric and LOSS.name in evaluation.metrics
     name = LOSS.name if takes_loss else task.headline
     if not isinstance(value := evaluation.metrics.get(name), int | float):
         raise UsageError(f"The evaluation does not measure {name}. Name what ranks the trials with --best-metric.")
     if not math.isfinite(value):
-        return Score(trainer.state.step, has_diverged=True, metric=name)
-    score = Score(trainer.state.step, metric=name, value=value)
-    score.higher_is_better = prefers_higher(name, task, evaluator.grader)
+        return Score(steps, has_diverged=True, metric=name)
+    score = Score(steps, metric=name, value=value, definition=DEFINITION)
+    score.higher_is_better = task.higher_is_better and not takes_loss
 
     set_name, _, own_name = name.rpartition("/")
     scored, counts, inputs = Scored(evaluation, evaluator.row_metrics, evaluator.tests), [], []

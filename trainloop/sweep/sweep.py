@@ -1,10 +1,11 @@
-"""Trains all trials in rounds. What it decides follows from the stored scores alone, so a resume decides alike."""
+"""Trains and ranks all trials. What it decides follows from the stored scores alone, so a resume decides alike."""
 
 import logging
+import math
 import re
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,15 @@ from trainloop.config.config import Config
 from trainloop.config.flags import not_overruled
 from trainloop.errors import TrainingError, UsageError
 from trainloop.evaluation.bootstrap import Interval
-from trainloop.sweep.scores import Score
+from trainloop.sweep.outline import TestRows
+from trainloop.sweep.scores import DEFINITION, Score
+from trainloop.sweep.scoring import scoring_settings
 from trainloop.sweep.trial import Leg
 from trainloop.sweep.workers import RunLegs
 
 logger = logging.getLogger(__name__)
 
-ROUNDS = (0.25, 0.5, 1.0)
+PRUNING_ROUNDS = (0.25, 0.5, 1.0)  # the shares of their length at which trials are compared
 
 
 @dataclass
@@ -35,16 +38,27 @@ class Trial:
     def name(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.settings.items())
 
+    @property
+    def badness(self) -> float:
+        return self.score.badness if self.score else math.inf
 
+
+@dataclass
 class Sweep:
-    def __init__(self, folder: Path, shared: dict[str, Any], run_legs: RunLegs, is_a_search: bool = False) -> None:
-        """A search, that of --lr auto, lies inside a run's folder."""
-        self.folder, self.shared, self.run_legs, self.is_a_search = folder, shared, run_legs, is_a_search
-        self.stop_file = (folder.parent if is_a_search else folder) / STOP
-        self.trials: list[Trial] = []
-        self.started = time.time()
+    folder: Path
+    shared: dict[str, Any]
+    run_legs: RunLegs
+    is_a_search: bool = False  # that of --lr auto, which lies inside a run's folder
+    test_rows: TestRows | None = None  # None for all
+    first_step: int = 0  # that of --start-from
+    trials: list[Trial] = field(default_factory=list)
+    started: float = field(default_factory=time.time)
 
-    def run(self, variants: Sequence[dict[str, Any]], rounds: Sequence[float] = ROUNDS) -> None:
+    @property
+    def stop_file(self) -> Path:
+        return (self.folder.parent if self.is_a_search else self.folder) / STOP
+
+    def run(self, variants: Sequence[dict[str, Any]], rounds: Sequence[float] = (1.0,)) -> None:
         """Raises KeyboardInterrupt once an interrupted trial has saved."""
         for settings in variants:
             name = re.sub(r"[^\w.=+-]+", "_", "_".join(f"{key}={value}" for key, value in settings.items()))[:100]
@@ -66,29 +80,44 @@ class Sweep:
 
     def _run_rounds(self, rounds: Sequence[float]) -> None:
         for share in rounds:
-            running = [trial for trial in self.trials if trial.status == "running"]
-            legs = [self._leg(trial, share) for trial in running]
-            if to_run := [leg for leg in legs if leg.score() is None]:
-                logger.info("Sweep: training %d trials up to %.0f%% of their length.", len(to_run), 100 * share)
+            taking_part = self._taking_part()
+            legs = [self._leg(trial, share) for trial in taking_part]
+            if to_run := _to_run(legs):
+                if not self.is_a_search:
+                    logger.info("Sweep: training %d trials up to %.0f%% of their length.", len(to_run), 100 * share)
                 if not self.run_legs(to_run):
                     logger.info("To go on, run the same command with --resume.")
                     raise KeyboardInterrupt
-            for trial, leg in zip(running, legs, strict=True):
+            for trial, leg in zip(taking_part, legs, strict=True):
                 trial.score = leg.score()
             self._judge()
 
+    def _taking_part(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.status in ("running", "completed")]
+
     @property
     def best(self) -> Trial:
-        candidates = [trial for trial in self.trials if trial.score and trial.status in ("running", "completed")]
+        candidates = self._taking_part()
         if not candidates:
             raise TrainingError("Every trial has diverged. Try lower rates.")
-        return min(candidates, key=lambda trial: trial.score.badness if trial.score else 0)
+        return min(candidates, key=lambda trial: trial.badness)
 
     def _leg(self, trial: Trial, share: float) -> Leg:
         own = {"output_dir": str(trial.folder), "run_name": trial.name, "resume": True, "overwrite": False}
         score_file = self.folder / "scores" / f"{trial.folder.name}-{share:.0%}.json"
         settings = not_overruled(self.shared, by=trial.settings) | trial.settings | own
-        return Leg(settings, share, score_file, self.is_a_search, self.started, self.stop_file)
+        scoring = scoring_settings(self.shared, trial.settings)
+        return Leg(
+            settings,
+            share,
+            score_file,
+            self.is_a_search,
+            self.started,
+            self.stop_file,
+            scoring,
+            self.test_rows,
+            self.first_step,
+        )
 
     def _judge(self) -> None:
         for trial in self.trials:
@@ -96,8 +125,7 @@ class Sweep:
                 trial.status = "diverged"
             elif trial.score and trial.score.is_finished:
                 trial.status = "completed"
-        taking_part = [trial for trial in self.trials if trial.status in ("running", "completed")]
-        for trial in taking_part:
+        for trial in self._taking_part():
             trial.leader = self.best.score
             assert trial.score and trial.leader
             trial.behind = trial.score.minus(trial.leader)
@@ -105,6 +133,16 @@ class Sweep:
             is_fair = trial.status == "running" and not trial.leader.is_finished
             if is_fair and trial.behind and trial.behind.is_beyond_noise:
                 trial.status = "stopped"
+
+
+def _to_run(legs: list[Leg]) -> list[Leg]:
+    """Scores of an earlier definition stand only where the whole round has them. Otherwise they are made again."""
+    scores = [leg.score() for leg in legs]
+    definitions = {score and score.definition for score in scores if not (score and score.has_diverged)}
+    if len(definitions) == 1 and None not in definitions:
+        return []
+    is_current = [score and (score.has_diverged or score.definition == DEFINITION) for score in scores]
+    return [leg for leg, is_done in zip(legs, is_current, strict=True) if not is_done]
 
 
 def check_can_be_repeated(config: Config, what: str) -> None:

@@ -1,25 +1,27 @@
-"""One leg of one trial: an ordinary run that resumes, trains up to a share of its length, and is scored."""
+"""One leg of one trial: an ordinary run that resumes and trains up to a share of its length, and then its scoring."""
 
 import json
-import logging
 import math
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from trainloop.checkpoint.atomic import write_file
+from trainloop.checkpoint.folder import FINISHED, OutputFolder
 from trainloop.checkpoint.format import read_manifest
+from trainloop.config.config import Config
 from trainloop.config.flags import config_from_dict
-from trainloop.errors import Diverged
+from trainloop.errors import Diverged, UsageError
 from trainloop.models.memory.allocator import release_memory
 from trainloop.monitor.curves import describe_divergence
-from trainloop.monitor.metrics import read_events
+from trainloop.monitor.metrics import Event, read_events
+from trainloop.monitor.progress import collecting_warnings
+from trainloop.sweep.outline import TestRows
 from trainloop.sweep.scores import Score, score_of
+from trainloop.sweep.scoring import evaluate_checkpoint
 from trainloop.training.loop import Trainer
 from trainloop.training.run import Run
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -30,65 +32,84 @@ class Leg:
     is_a_search: bool  # it is scored by its loss, and exports nothing
     sweep_started: float  # on the wall clock, which all nodes share; --max-time counts from there
     stop_file: Path
+    scoring_settings: dict[str, Any]
+    test_rows: TestRows | None = None  # None for all
+    first_step: int = 0  # that of --start-from
 
     def score(self) -> Score | None:
         """None until it has been run."""
         return Score(**json.loads(self.score_file.read_bytes())) if self.score_file.exists() else None
 
 
-def run_leg(leg: Leg) -> bool:
-    """False if a signal or a time limit has interrupted it. Run again, it goes on from there."""
-    is_done = _execute(leg)
-    release_memory()  # a run is held by cycles, and Python's collector does not know how large its model is
-    return is_done
+@dataclass
+class Outcome:
+    score: Score | None  # None if a signal or a time limit has interrupted the leg. Run again, it goes on from there.
+    warnings: list[str]
 
 
-def _execute(leg: Leg) -> bool:
-    run = _ScoredRun(leg)
+def run_leg(leg: Leg) -> Outcome:
+    with collecting_warnings() as warnings:
+        score = _train_and_score(leg)
+    release_memory()  # a model is held by cycles, and Python's collector does not know how large it is
+    if score:
+        write_file(leg.score_file, json.dumps(asdict(score)))
+    return Outcome(score, warnings)
+
+
+def config_of(settings: dict[str, Any]) -> Config:
+    """They hold all that a parent's config.yaml has given, so that file is not read again and need not exist."""
+    others = {name: value for name, value in settings.items() if name != "start_from"}
+    return config_from_dict(others, fallback={"start_from": settings.get("start_from")})
+
+
+def _train_and_score(leg: Leg) -> Score | None:
+    run = _TrialRun(leg)
     try:
         summary = run.execute()
     except Diverged:
         assert run.trainer is not None
-        write_file(leg.score_file, json.dumps(asdict(Score(run.trainer.state.step, has_diverged=True))))
-        return True
-    if run.score is None and summary["status"] == "interrupted":
-        return False
-    _draft(leg).replace(leg.score_file)  # only now, since a finished trial must have its export
-    return not (run.trainer and run.trainer.stopping.signal.received)
+        return Score(run.trainer.state.step, has_diverged=True)
+    if summary["status"] == "interrupted" or (run.trainer and run.trainer.stopping.signal.received):
+        return None
+    checkpoint = run.folder.checkpoints[summary["exported_step"] or summary["steps"]]
+    if not checkpoint.is_dir():
+        raise UsageError(f"{checkpoint} is gone, so its trial cannot be scored. Begin anew with --overwrite.")
+    folder, trained_on = run.folder, run.data.train
+    del run
+    release_memory()
+
+    evaluator, evaluation = evaluate_checkpoint(checkpoint, config_of(leg.scoring_settings), trained_on, leg.test_rows)
+    score = score_of(summary["steps"], evaluator, evaluation, prefers_loss=leg.is_a_search)
+    score.is_finished = leg.is_a_search or summary["status"] in FINISHED
+    score.has_diverged |= _divergence(folder, read_manifest(checkpoint)["settings"]["global_batch_size"]) is not None
+    return score
 
 
-def _draft(leg: Leg) -> Path:
-    return leg.score_file.with_suffix(".draft")
+def _divergence(folder: OutputFolder, rows_per_update: int) -> str | None:
+    steps = [event for event in read_events(folder.metrics) if event["event"] == "step"]
+    return describe_divergence(steps, rows_per_update)
 
 
-class _ScoredRun(Run):
+class _TrialRun(Run):
     def __init__(self, leg: Leg) -> None:
-        super().__init__(config_from_dict(leg.settings), time.monotonic() - (time.time() - leg.sweep_started))
+        started = time.monotonic() - (time.time() - leg.sweep_started)
+        super().__init__(config_of(leg.settings), started, sinks=[self._stop_if_diverged])
         self.leg = leg
-        self.score: Score | None = None
 
     def pause_at(self, total_steps: int) -> int:
-        parent = self.requested.run.start_from
-        first = read_manifest(Path(parent).expanduser())["state"]["step"] if parent else 0
-        return first + math.ceil(self.leg.share * (total_steps - first))
+        return self._step_at(self.leg.share, total_steps)
 
     def train(self, trainer: Trainer) -> str:
-        trainer.evaluator.keeps_rows = True
         trainer.stopping.stop_file = self.leg.stop_file
-        status, state = trainer.train(), trainer.state
-        if status == "interrupted":
-            return status
-        best_step = trainer.stopping.best_step() if trainer.config.run.export_best and status != "paused" else None
-        evaluation = trainer.evaluator.latest if state.evaluation_at(state.step) else None
-        if best_step not in (None, state.step):  # the export will be of that step
-            checkpoint = self.folder.checkpoints[best_step]
-            trainer.checkpointer.restore_weights(read_manifest(checkpoint), checkpoint)
-            evaluation = None
-        evaluation = evaluation or trainer.evaluator.run(replace(trainer.inference, stopping=None))
+        status = trainer.train()
+        return "paused" if self.leg.is_a_search and status != "interrupted" else status
 
-        self.score = score_of(trainer, evaluation, prefers_loss=self.leg.is_a_search)
-        self.score.is_finished = status != "paused"
-        steps = [event for event in read_events(self.folder.metrics) if event["event"] == "step"]
-        self.score.has_diverged |= describe_divergence(steps, trainer.config.batch.global_batch_size) is not None
-        write_file(_draft(self.leg), json.dumps(asdict(self.score)))
-        return "paused" if self.leg.is_a_search else status
+    def _stop_if_diverged(self, event: Event) -> None:
+        """Halfway, since a spike at the end of the warm-up often passes."""
+        assert self.trainer is not None
+        is_halfway = event["event"] == "step" and event["step"] == self._step_at(0.5, self.trainer.batches.total_steps)
+        if is_halfway and (divergence := _divergence(self.folder, self.trainer.config.batch.global_batch_size)):
+            raise Diverged(divergence)
+
+    def _step_at(self, share: float, total_steps: int) -> int:
+        return self.leg.first_step + math.ceil(share * (total_steps - self.leg.first_step))

@@ -16,30 +16,37 @@ from trainloop.errors import TrainingError, UsageError
 from trainloop.models.kept import keeping_models, start_keeping_models
 from trainloop.parallel.ray_cluster import start_ray
 from trainloop.processes import end_with_parent
-from trainloop.sweep.trial import Leg, run_leg
+from trainloop.sweep.log import SweepLog
+from trainloop.sweep.trial import Leg, Outcome, run_leg
 
 RunLegs = Callable[[list[Leg]], bool]  # False if one was interrupted
 
 
 @contextmanager
-def workers(devices: int | None, ray_address: str | None = None) -> Iterator[RunLegs]:
+def workers(devices: int | None, ray_address: str | None = None, log: SweepLog | None = None) -> Iterator[RunLegs]:
     """Each trial has one device. By default all GPUs are used."""
     count = devices or torch.cuda.device_count() or 1
     if 0 < torch.cuda.device_count() < count and not ray_address:
         raise UsageError(f"--num-devices is {count}, and there are {torch.cuda.device_count()} GPUs. Lower it.")
+    log = log or SweepLog()
     if ray_address:
-        with _on_ray(ray_address) as run_legs:
+        with _on_ray(ray_address, log) as run_legs:
             yield run_legs
     elif count > 1:
-        with _on_devices(count) as run_legs:
+        with _on_devices(count, log) as run_legs:
             yield run_legs
     else:
         with keeping_models():
-            yield lambda legs: all(map(run_leg, legs))
+            yield lambda legs: all(_is_done(leg, run_leg(leg), log) for leg in legs)
+
+
+def _is_done(leg: Leg, outcome: Outcome, log: SweepLog) -> bool:
+    log.show(leg, outcome)
+    return outcome.score is not None
 
 
 @contextmanager
-def _on_devices(count: int) -> Iterator[RunLegs]:
+def _on_devices(count: int, log: SweepLog) -> Iterator[RunLegs]:
     context = multiprocessing.get_context("spawn")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
     devices: Any = context.SimpleQueue()
@@ -50,13 +57,14 @@ def _on_devices(count: int) -> Iterator[RunLegs]:
     pool = ProcessPoolExecutor(count, context, _start_worker, (devices, threads))
 
     def run_legs(legs: list[Leg]) -> bool:
-        waiting, running = list(legs), set[Future[bool]]()
+        waiting, running = list(legs), dict[Future[Outcome], Leg]()
         try:
             while waiting or running:
                 while waiting and len(running) < count:  # the pool would start any further ones even after a stop
-                    running.add(pool.submit(run_leg, waiting.pop(0)))
-                done, running = wait(running, return_when=FIRST_COMPLETED)
-                if not all(future.result() for future in done):
+                    leg = waiting.pop(0)
+                    running[pool.submit(run_leg, leg)] = leg
+                done, _ = wait(running, return_when=FIRST_COMPLETED)
+                if not all(_is_done(running.pop(future), future.result(), log) for future in done):
                     return False
         except BrokenProcessPool:
             raise TrainingError("A trial was killed, perhaps for lack of memory. Run again with --resume.") from None
@@ -80,27 +88,33 @@ def _start_worker(devices: Any, threads: int) -> None:
 
 
 @contextmanager
-def _on_ray(address: str) -> Iterator[RunLegs]:
+def _on_ray(address: str, log: SweepLog) -> Iterator[RunLegs]:
     start_ray(None if address == "local" else address)
     import ray
     from ray import tune
 
     def run_legs(legs: list[Leg]) -> bool:
-        def trial(config: dict[str, int]) -> dict[str, bool]:
+        def trial(config: dict[str, int]) -> dict[str, Any]:
             start_keeping_models()
-            return {"is_done": run_leg(legs[config["leg"]])}
+            return {"outcome": run_leg(legs[config["leg"]])}
 
+        class Show(tune.Callback):
+            def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any) -> None:
+                if _is_done(legs[trial.config["leg"]], result["outcome"], log):
+                    done.append(trial)
+
+        done: list[Any] = []
         resources = {"gpu": 1} if ray.cluster_resources().get("GPU") else {"cpu": 1}
         with TemporaryDirectory(dir=legs[0].score_file.parent) as storage:  # all nodes share that folder
             results = tune.Tuner(
                 tune.with_resources(trial, resources),
                 param_space={"leg": tune.grid_search(list(range(len(legs))))},
                 tune_config=tune.TuneConfig(reuse_actors=True),
-                run_config=tune.RunConfig(storage_path=storage, verbose=0),
+                run_config=tune.RunConfig(storage_path=storage, verbose=0, callbacks=[Show()]),
             ).fit()
             if results.errors:
                 raise TrainingError(f"A trial has failed: {results.errors[0]}")
-            return all((result.metrics or {}).get("is_done") for result in results)
+            return len(done) == len(legs)
 
     try:
         yield run_legs

@@ -61,8 +61,6 @@ class Evaluator:
     task: Task
     tests: dict[str, Examples]
     grader: Grader | None
-    keeps_rows: bool = False  # whether `latest` holds the last evaluation, with each row's loss
-    latest: Evaluation | None = None
 
     @property
     def row_metrics(self) -> Sequence[RowMetric]:
@@ -70,9 +68,7 @@ class Evaluator:
 
     @torch.no_grad()
     def run(self, inference: EngineInference, with_losses: bool = False) -> Evaluation:
-        evaluation = _evaluate(self.task, self.tests, self.grader, inference, with_losses or self.keeps_rows)
-        self.latest = evaluation if self.keeps_rows else None
-        return evaluation
+        return _evaluate(self.task, self.tests, self.grader, inference, with_losses)
 
 
 def _evaluate(

@@ -159,7 +159,7 @@ class Run:
             task, data = prepare_task(config, earlier_inputs)
             grader = find_grader(task, data.tests, config.settings()["metrics"])
         schedule = task.make_schedule(data)
-        config = _complete(task, grader, schedule, is_new=manifest is None)
+        config = complete_config(task, grader, schedule, is_new=manifest is None)
         self.data = data
         state = TrainState(settled=not config.run.eval_at_start)
         if parent:
@@ -316,7 +316,7 @@ class Run:
                 self.outputs.finish(summarise(self.trainer, status) | {"error": describe(error)})
 
 
-def _complete(task: Task, grader: Grader | None, schedule: Schedule, is_new: bool) -> Config:
+def complete_config(task: Task, grader: Grader | None, schedule: Schedule, is_new: bool) -> Config:
     """The last step in resolving the settings: two defaults that need the run's length and its test answers."""
     config = task.config
     task.config = config.replace(

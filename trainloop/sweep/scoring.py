@@ -1,0 +1,85 @@
+"""Scores a trial's weights in a task that is built from the settings that all trials share."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainloop.checkpoint.format import read_manifest
+from trainloop.checkpoint.parameters import open_for, trained_parameters
+from trainloop.config.config import Config
+from trainloop.config.flags import not_overruled
+from trainloop.config.groups import ModelSettings
+from trainloop.config.resolve import Surroundings, resolve
+from trainloop.config.setting import names_in
+from trainloop.config.tasks import settings_with, spec_of
+from trainloop.data.dataset import Data, Examples
+from trainloop.data.seen import stored_inputs
+from trainloop.monitor.timers import PhaseTimer
+from trainloop.parallel.devices import fastest_precision
+from trainloop.parallel.engines.base import Engine
+from trainloop.parallel.world import join_world
+from trainloop.sweep.outline import TestRows
+from trainloop.tasks.find import find_grader, prepare_task
+from trainloop.tasks.shared_settings import ReferenceSettings
+from trainloop.training.evaluation import Evaluation, Evaluator
+from trainloop.training.inference import EngineInference
+from trainloop.training.micro_batches import MicroBatcher
+from trainloop.training.run import complete_config
+
+# Besides those that define the score. A user's task may weigh its loss by its options.
+_ALWAYS_SHARED = ("task_options", "router_aux_loss_coef", "reference_has_adapter")
+
+
+def scoring_settings(shared: dict[str, Any], varied: dict[str, Any]) -> dict[str, Any]:
+    """Of the varied values it takes only those that say what the model is or how it is run, as lora_r and pooling."""
+    spec = spec_of(shared.get("task", "lm"))
+    of_the_model = set(names_in(ModelSettings, *spec.groups)) - set(names_in(*spec.training_only))
+    of_the_model -= {*settings_with("defines_score"), *_ALWAYS_SHARED}
+    own = {name: value for name, value in varied.items() if name in of_the_model}
+    settings = not_overruled(shared, by=own) | own | {"num_samples": 0}
+    if "init_adapter" in own and ReferenceSettings in spec.groups:  # or each trial's own start would be its reference
+        reference = shared.get("reference_model") or shared.get("init_adapter")
+        settings |= {"reference_model": reference, "reference_has_adapter": False}
+    return settings
+
+
+def evaluate_checkpoint(
+    checkpoint: Path, config: Config, trained_on: Examples, rows: TestRows | None
+) -> tuple[Evaluator, Evaluation]:
+    """`trained_on` are the trial's own rows, since those decide which tokens its adapter holds."""
+    manifest = read_manifest(checkpoint)
+    saved = manifest["settings"]
+    config = config.replace(chat_date=saved["chat_date"], revision=saved["commits"].get(config.model.model_name))
+    with closing(join_world(config.hardware, needs_group=False)) as world:
+        config = resolve(config, Surroundings(fastest_precision=fastest_precision(world.device)))
+        task, data = prepare_task(config, stored_inputs(checkpoint.parent.parent))
+        tests = {name: _only(data.tests[name], rows[name]) for name in rows} if rows else data.tests
+        evaluator = Evaluator(task, tests, find_grader(task, tests, config.settings()["metrics"]))
+        schedule = task.make_schedule(data)
+        config = complete_config(task, evaluator.grader, schedule, is_new=True)
+
+        engine = Engine(config, world, schedule.total_steps, task.trained_model().hidden_size)
+        with engine.session():
+            torch.manual_seed(config.optim.seed)
+            budget = task.load(engine.setup, Data(trained_on, tests))
+            task.restore_state(manifest["task"], steps_left=0)
+            engine.prepare(task)
+            engine.tune_process(budget.is_tight)
+            weights = open_for(task, checkpoint)
+            for key, parameter in trained_parameters(task).items():
+                engine.write_span(parameter, "weight", weights.whole("weight", key))
+            batcher = MicroBatcher(task, engine, budget, data.train.shortest(), int(data.train.tokens.max()))
+            inference = EngineInference(task, engine, batcher, PhaseTimer(world.device))
+            return evaluator, evaluator.run(inference, with_losses=True)
+
+
+def _only(examples: Examples, rows: list[int]) -> Examples:
+    """In the order of `rows`, since --max-test-rows takes the first."""
+    (part,) = examples.parts
+    part.positions = part.positions[np.isin(part.column("row"), rows)]
+    places = {row: place for place, row in enumerate(rows)}
+    part.positions = part.positions[np.argsort([places[row] for row in part.column("row")], kind="stable")]
+    return Examples([part])
