@@ -171,7 +171,7 @@ def test_what_has_no_shared_value_is_refused(runs, command, model_folder):
     assert "without --vary. There, --task distill needs a --teacher" in command(
         "sweep", *runs.flags(), "--vary", vary, status=2
     )
-    rows.set_up(runs, "translation", best_metric="perplexity")
-    assert "other tokens" in command(
-        "sweep", *runs.flags(), "--vary", "prompt_format=smugri_mt,smugri_lid,raw", status=2
-    )
+
+    both = [{"instruction": f"say {n}", "output": " the cat", "text": f"say {n} the cat"} for n in range(12)]
+    rows.set_up(runs, "translation", train_path=runs.file("both.jsonl", both), test_path=None, test_size=0.5)
+    assert "other tokens" in command("sweep", *runs.flags(), "--vary", "prompt_format=alpaca,rawlines", status=2)

@@ -23,6 +23,8 @@ from trainloop.sweep.scoring import evaluate_checkpoint
 from trainloop.training.loop import Trainer
 from trainloop.training.run import Run
 
+FEWEST_STEPS_TO_DIVERGE = 4  # with fewer, one hard batch would decide
+
 
 @dataclass
 class Leg:
@@ -107,8 +109,9 @@ class _TrialRun(Run):
     def _stop_if_diverged(self, event: Event) -> None:
         """Halfway, since a spike at the end of the warm-up often passes."""
         assert self.trainer is not None
-        is_halfway = event["event"] == "step" and event["step"] == self._step_at(0.5, self.trainer.batches.total_steps)
-        if is_halfway and (divergence := _divergence(self.folder, self.trainer.config.batch.global_batch_size)):
+        step = max(self._step_at(0.5, self.trainer.batches.total_steps), FEWEST_STEPS_TO_DIVERGE)
+        is_due = event["event"] == "step" and event["step"] == step
+        if is_due and (divergence := _divergence(self.folder, self.trainer.config.batch.global_batch_size)):
             raise Diverged(divergence)
 
     def _step_at(self, share: float, total_steps: int) -> int:
