@@ -156,7 +156,7 @@ class Run:
             task, data = prepare_task(config, history.inputs)
             grader = find_grader(task, data.tests, config.settings()["metrics"])
         schedule = task.make_schedule(data)
-        config = _complete(task, grader, schedule, is_new=manifest is None)
+        config = complete_config(task, grader, schedule, is_new=manifest is None)
         self.data = data
         self.history = history.with_rows(data, task.records_measurements() and not isinstance(data, StreamedData))
         if data.tests and (gaps := History(history.stages[:-1]).describe_gaps("the model that this run starts from")):
@@ -326,7 +326,7 @@ class Run:
                 self.outputs.finish(summarise(self.trainer, status) | {"error": describe(error)})
 
 
-def _complete(task: Task, grader: Grader | None, schedule: Schedule, is_new: bool) -> Config:
+def complete_config(task: Task, grader: Grader | None, schedule: Schedule, is_new: bool) -> Config:
     """The last step in resolving the settings: two defaults that need the run's length and its test answers."""
     config = task.config
     task.config = config.replace(
