@@ -8,10 +8,12 @@ import pytest
 from scipy import stats
 
 from tests import reference, tiny
-from tests.runs import LORA, PYTHON, first_are_quick
+from tests.released import interface
+from tests.runs import LORA, PYTHON, first_are_quick, mostly_slow
 from tests.runs import command as in_a_process
 from tests.tasks.rows import TASKS, set_up
-from trainloop.evaluation.bootstrap import paired_interval
+from trainloop import cli
+from trainloop.evaluation.bootstrap import Interval, paired_interval
 from trainloop.grading.row_metrics import CountTable, RowMetric
 from trainloop.tasks.classification.objectives import Number, OneClass
 
@@ -226,3 +228,84 @@ def test_runs_are_scored_with_the_baselines_beta(runs, command):
     loss = json.loads(command(*flags))[str(strong)]["eval_loss"]
     assert loss == json.loads(command(*flags, "--kl-beta", 0.1))[str(strong)]["eval_loss"]
     assert loss != json.loads(command(*flags, "--kl-beta", 0.5))[str(strong)]["eval_loss"]
+
+
+def test_the_baseline_is_the_model_as_the_run_started(runs, taught, command):
+    rows = runs.file("new.jsonl", [row | {"q": f"a {row['q']}"} for row in PAIRS])
+    settings = {"model_name": str(taught.model), "train_path": runs.file("one.jsonl", PAIRS[:1]), **COLUMNS}
+    run = runs.train(test_path=rows, lr=1e-12, **settings)
+    models = {"start": taught.path, "bare": runs.common["model_name"]}
+    flags = ["--test-path", rows, "--prompt-field", "q", "--completion-field", "a"]
+    losses = {name: json.loads(command("evaluate", model, *flags))["eval_loss"] for name, model in models.items()}
+
+    def compared(*words):
+        found = json.loads(command("compare", *words, "--json", "--max-new-tokens", 1))
+        return {name: values["eval_loss"] for name, values in found.items()}
+
+    assert compared(run.path)["base"] == pytest.approx(losses["start"])
+    assert compared(run.path, "--baseline", "base")["base"] == pytest.approx(losses["bare"])
+    both = compared(taught.path, run.path)
+    assert (both["base"], both[f"start of {run.path}"]) == pytest.approx((losses["bare"], losses["start"]))
+
+
+@pytest.mark.parametrize("task", mostly_slow(["grpo", "kto", "dpo", "grouped-preference"], "grpo"))
+def test_models_that_generate_are_compared_whatever_trained_them(runs, command, task):
+    sft = runs.train("sft", lora_config=LORA, lr=0.02)
+    command("merge", sft.path, "--output-dir", "merged")
+    texts = runs.file("texts.jsonl", [{"text": row["completion"]} for row in tiny.rows(9, seed=5)])
+    set_up(runs, task, model_name="merged", lora_config=LORA, lr=1e-12, max_steps=1)
+    if task == "grpo":
+        rows = [{"prompt": f"a {row['q']}", "answer": row["a"]} for row in PAIRS]
+        runs.common |= {"reward": ["pattern:a"], "test_path": runs.file("test.jsonl", rows)}
+    run = runs.train()
+    flags = ["--baseline", sft.path, "--json", "--test-path", runs.common["test_path"], texts]
+    base, found = json.loads(command("compare", run.path, *flags)).values()
+    assert {f"test/{run.summary['headline']}", "test/f1", "texts/perplexity"} <= base.keys()
+    assert found["texts/perplexity"] == pytest.approx(
+        json.loads(command("evaluate", sft.path, "--test-path", texts))["perplexity"]
+    )
+    unchanged = [name for name in base if "accuracy" not in name]  # rounding decides a tie
+    assert [found[name] for name in unchanged] == pytest.approx([base[name] for name in unchanged], abs=1e-4, rel=1e-4)
+
+
+def test_sets_that_the_run_scored_apart_stay_apart(runs, command):
+    paths = [runs.file(f"{word}.jsonl", [{"text": f"{word} {n}"} for n in range(20)]) for word in ("cat", "dog")]
+    run = runs.train(train_path=paths, test_path=None, test_size=0.5, max_test_rows=7, max_steps=1)
+    found = json.loads(command("compare", run.path, "--json"))[str(run.path)]
+    for name in ("cat/perplexity", "dog/perplexity"):
+        assert found[name] == pytest.approx(run.summary[name])
+
+
+def test_a_slice_that_got_worse_is_named_beside_the_verdict(runs, command):
+    def rows(kind, answer, numbers):
+        return [{"prompt": f"{kind} {number}", "completion": answer, "kind": kind} for number in numbers]
+
+    tests = rows("cat", " yes", range(30)) + rows("dog", " no", range(10)) + rows("tree", " yes", range(3))
+    train = runs.file("train.jsonl", rows("cat", " yes", range(100, 108)))
+    run = runs.train(train_path=train, test_path=runs.file("test.jsonl", tests), lr=0.02, max_steps=40)
+    flags = ["compare", run.path, "--max-new-tokens", 1, "--slice-by"]
+    found = verdicts(command(*flags, "kind"), "perplexity")
+    assert found == ["better; worse on kind=dog", "better", "worse", "too few rows"]
+    dogs = json.loads(command("evaluate", run.path, "--where", "kind=dog"))["perplexity"]
+    assert json.loads(command(*flags, "kind", "--json"))[str(run.path)]["kind=dog/perplexity"] == pytest.approx(dogs)
+    assert "which no test row has" in command(*flags, "knid", status=2)
+
+
+def test_noise_is_rarely_called_a_difference_in_any_of_many_small_slices():
+    generator, slices, size, alarms = np.random.default_rng(0), 10, 10, {"plain": 0, "widened": 0}
+    for _ in range(300):
+        found = {"plain": [], "widened": []}
+        for gains in generator.normal(size=(slices, size)):
+            interval = Interval.of(generator.choice(gains, (500, size)).mean(1), size)
+            found["plain"].append(interval.is_beyond_noise)
+            found["widened"].append(interval.among_slices(slices, gains.mean(), size, size).is_beyond_noise)
+        alarms = {name: count + any(found[name]) for name, count in alarms.items()}
+    assert alarms["plain"] > 150 and 5 < alarms["widened"] < 30  # of 300, where 15 are due
+
+
+@pytest.mark.parametrize("name", ["evaluate", "compare"])
+def test_flags_for_training_are_refused(command, name):
+    assert "--lr only matters in training" in command(name, "run", "--lr", 1, status=2)
+    flags = interface.flags_of(lambda words: cli.main([name, *words]))
+    assert {"--test-path", "--kl-beta", "--max-length"} <= flags.keys()
+    assert not {"--output-dir", "--learning-rate", "--num-generations", "--gradient-checkpointing"} & flags.keys()

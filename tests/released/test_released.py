@@ -311,6 +311,8 @@ def test_every_released_flag_is_still_there_with_its_default(commit):
         for flag, released in flags.items():
             if commit in EARLY and (name, flag) in NEW_MEANINGS:
                 continue
+            if name in ("evaluate", "compare") and flag not in commands[name]:  # they had all of finetune's
+                continue
             today = commands[name][flag]
             default = new_defaults.get(flag, released["default"])
             assert (today["default"], today["nargs"]) == (default, released["nargs"]), flag

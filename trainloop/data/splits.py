@@ -143,6 +143,9 @@ class _Split:
         shuffled = np.random.RandomState(self.seed).permutation(len(sizes))
         shuffled = shuffled[~is_decided[distinct[shuffled]]]
         queue = shuffled[in_proportion(group_strata[shuffled], sizes[shuffled], share)]
+        # A class keeps its last group for training only if no other is certain to train.
+        can_spare_all = np.isin(group_strata[shuffled], group_strata[is_seen[distinct]])
+        queue = np.concatenate([queue, shuffled[can_spare_all & ~np.isin(shuffled, queue)]])
         rows, wanted, taken = sizes[is_held_out[distinct]].sum(), max(round(share * sizes.sum()), 1), []
         for group in queue[~is_seen[distinct[queue]]]:
             if rows == 0 or rows + sizes[group] / 2 < wanted:
