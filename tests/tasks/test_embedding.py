@@ -272,14 +272,23 @@ def test_the_export_ranks_in_sentence_transformers_as_it_was_evaluated(runs, sea
     queries = {row["query"]: row["query"] for row in tests}
     corpus = {text: text for row in tests for text in row["pos"] + row["neg"] + others}
     relevant = {row["query"]: set(row["pos"]) for row in tests}
-    evaluator = InformationRetrievalEvaluator(queries, corpus, relevant, mrr_at_k=[len(corpus)])
+    evaluator = InformationRetrievalEvaluator(queries, corpus, relevant, mrr_at_k=[10, len(corpus)])
     theirs = evaluator(SentenceTransformer(str(run.model), device="cpu"))
     names = {
         "ndcg_at_10": "ndcg@10",
         "recall_at_1": "recall@1",
         "recall_at_10": "recall@10",
+        "mrr_at_10": "mrr@10",
         "mrr": f"mrr@{len(corpus)}",
     }
     evaluated = json.loads(command("evaluate", run.path, "--test-path", settings["test_path"]))
     for ours, name in names.items():
         assert run.summary[ours] == pytest.approx(theirs[f"cosine_{name}"]) == evaluated[ours]
+    assert run.summary["mrr_at_10"] < run.summary["mrr"] and run.summary["ranked_passages"] == len(corpus)
+
+
+def test_each_test_set_says_how_many_passages_were_ranked(runs):
+    sets = [runs.file("a.jsonl", SHARED[:1]), runs.file("b.jsonl", SHARED[1:])]
+    corpus = runs.file("corpus.jsonl", [{"text": "red"}, {"text": "two"}])
+    run = runs.train(train_path=runs.file("rows.jsonl", triples(4)), test_path=sets, test_corpus_path=corpus)
+    assert [run.summary[f"{prefix}ranked_passages"] for prefix in ("a/", "b/", "")] == [4, 5, 5]

@@ -30,6 +30,7 @@ from trainloop.tasks.links import ranking
 from trainloop.tasks.links.contrastive import Contrastive, stored_nodes
 from trainloop.tasks.links.encoder import TextEncoder
 from trainloop.tasks.links.modules import Modules
+from trainloop.tasks.metrics import overall_and_by_set
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ def _mean_over_queries(name: str, of_ranks: Callable[[list[int]], float]) -> Row
 METRICS = (
     _mean_over_queries("ndcg_at_10", _ndcg_at_10),
     _mean_over_queries("mrr", lambda ranks: 1 / ranks[0]),
+    _mean_over_queries("mrr_at_10", lambda ranks: (ranks[0] <= 10) / ranks[0]),
     _mean_over_queries("recall_at_1", lambda ranks: fmean(rank == 1 for rank in ranks)),
     _mean_over_queries("recall_at_10", lambda ranks: fmean(rank <= 10 for rank in ranks)),
     # A mean over pairs, as in training.
@@ -57,6 +59,12 @@ METRICS = (
         "eval_loss", lambda answer: (answer.details["loss"], len(answer.details["ranks"])), higher_is_better=False
     ),
 )
+
+
+def _passages(pairs: list[Example], corpus: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Each distinct one once."""
+    own_passages = [tuple(text.ids) for pair in pairs for text in pair.sequences[1:]]
+    return list(dict.fromkeys(own_passages + corpus))
 
 
 class Embedding(Contrastive):
@@ -126,6 +134,11 @@ class Embedding(Contrastive):
         corpus = self._corpus  # so that a fault in it is found before any training
         return Grader(METRICS, lambda name, inference: self._search(tests[name], corpus, inference))
 
+    def corpus_metrics(self, tests: dict[str, Examples], inference: Inference) -> dict[str, Any]:
+        """A score among 50 passages says less than one among 50,000."""
+        by_set = {name: _passages(pairs.fetch(range(len(pairs))), self._corpus) for name, pairs in tests.items()}
+        return overall_and_by_set(lambda passages: {"ranked_passages": len(set(passages))}, by_set)
+
     @cached_property
     def _corpus(self) -> list[tuple[int, ...]]:
         if self.settings.test_corpus_path is None:
@@ -147,8 +160,7 @@ class Embedding(Contrastive):
     def _search(self, examples: Examples, corpus: list[tuple[int, ...]], inference: Inference) -> list[Answer]:
         """One answer for each query, which is ranked against the passages of all test rows."""
         pairs = examples.fetch(range(len(examples)))
-        own_passages = [tuple(text.ids) for pair in pairs for text in pair.sequences[1:]]
-        passages = list(dict.fromkeys(own_passages + corpus))
+        passages = _passages(pairs, corpus)
         places = {passage: place for place, passage in enumerate(passages)}
         relevant: dict[int, set[int]] = defaultdict(set)
         for pair in pairs:
