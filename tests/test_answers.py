@@ -209,7 +209,7 @@ def test_the_best_metric_implies_its_metric_and_answers_get_room(runs, command):
     runs.train("long", metrics=["f1"], as_test=True, test_path=runs.file("a.jsonl", tiny.rows(4)[3:]))
     assert "max_new_tokens: 64" not in (runs["long"].path / "config.yaml").read_text()
     with pytest.raises(UsageError, match=r"'perplexty' is the --best-metric.*Did you mean perplexity"):
-        runs.train("typo", best_metric="perplexty")
+        runs.train("typo", best_metric="min:perplexty")
     assert not (runs["typo"].path / "metrics.jsonl").exists()  # before any training
     by_set = runs.train(
         "sets",
@@ -239,11 +239,59 @@ def test_two_ranks_score_as_one_does(runs, two_ranks, backend):
         assert run.summary[name] == pytest.approx(alone.summary[name])
 
 
-def test_dpo_scores_against_the_chosen_answer(runs, taught, command):
-    rows = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " no"} for row in FACTS]
-    flags = ["--task", "dpo", "--test-path", runs.file("pairs.jsonl", rows), "--metrics", "exact_match"]
-    found = json.loads(command("evaluate", taught.path, *flags, "--reference-model", runs.common["model_name"]))
-    assert found["exact_match"] == 1
+def as_pair(prompt, right):
+    return [{"prompt": prompt, "chosen": right, "rejected": " yes"}]
+
+
+def as_verdicts(prompt, right):
+    return [{"prompt": prompt, "completion": text, "label": text == right} for text in (right, " yes")]
+
+
+def as_groups(prompt, right):
+    """The right answer ties for the best. The second group has no best one."""
+    tied = {"prompt": prompt, "completions": [" yes", " one", right], "rewards": [0, 1, 1]}
+    return [tied, {"prompt": prompt, "completions": [" yes", " one"], "rewards": [0, 0]}]
+
+
+def as_problems(prompt, right):
+    return [{"prompt": prompt, "answer": [" one", right]}, {"prompt": prompt}]
+
+
+@pytest.mark.parametrize(
+    ("task", "rows_of"),
+    [
+        ("dpo", as_pair),
+        ("kto", as_pair),
+        ("kto", as_verdicts),
+        ("grouped-preference", as_groups),
+        ("grpo", as_problems),
+    ],
+)
+def test_each_task_scores_against_its_good_answers(runs, taught, task, rows_of):
+    """The model knows the facts by heart, and the last row's good answer is another."""
+    facts = [*FACTS, FACTS[0] | {"completion": " no"}]
+    path = runs.file("rows.jsonl", [row for fact in facts for row in rows_of(*fact.values())])
+    settings = {"task": task, "model_name": str(taught.model), "train_path": path, "test_path": path, "num_samples": 0}
+    if task == "grpo":
+        settings |= {"reward": ["pattern:a"], "num_generations": 2, "max_completion_length": 16}
+    run = runs.train(best_metric="exact_match", lr=1e-12, max_steps=1, **settings)
+    assert run.summary["exact_match"] == 3 / 4
+
+
+def test_in_grpo_metrics_share_the_rewards_answers_and_drop_out_without_references(runs, taught, command, tmp_path):
+    settings = {"task": "grpo", "model_name": str(taught.model), "num_generations": 2, "max_completion_length": 16}
+    path = runs.file("rows.jsonl", [*FACTS, {"prompt": "a dog", "completion": " ran 13"}])
+    settings |= {"train_path": path, "test_path": path, "reward": ["exact_match"], "lr": 1e-12, "max_steps": 1}
+    run = runs.train(metrics=["exact_match", "f1"], **settings)
+    assert run.summary["exact_match"] == run.summary["reward_exact_match"] == 3 / 4
+    assert run.summary["f1"] == pytest.approx(3.5 / 4)
+
+    flags = ["--test-path", runs.file("prompts.jsonl", [{"prompt": "one"}]), "--reward", "pattern:a"]
+    found = json.loads(command("compare", run.path, *flags, "--json", "--output", tmp_path / "page.html"))
+    assert found["base"].keys() == {"reward", "reward_pattern", "share_stopped"}
+    assert "f1 has no test row" in command("evaluate", run.path, *flags, "--metrics", "f1", status=2)
+    (tmp_path / "mine.py").write_text("def reward(answer, reference): return 0\n")
+    assert "Rename" in command("evaluate", run.path, "--metrics", f"{tmp_path}/mine.py:reward", status=2)
 
 
 @pytest.mark.parametrize("kind", ["one line of JSON", "csv", "split"])

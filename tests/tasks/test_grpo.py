@@ -266,7 +266,7 @@ def tried(grpo, command, rows, status=0, **settings):
 
 def test_references_are_read_whole_and_any_of_a_list_is_right(grpo, command):
     def value(reward, text, reference):
-        _, extra = read_row({"prompt": "a", "answer": reference}, DataSettings(train_path=[]), True, False, False)
+        _, extra, _ = read_row({"prompt": "a", "answer": reference}, DataSettings(train_path=[]), True, False, False)
         return built_in_score(reward, text, extra)
 
     assert (value("number", "0.00001", 1e-05), value("number", "5", 1e-05), value("number", "1/2", "3/2")) == (1, 0, 0)

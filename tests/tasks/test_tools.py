@@ -6,6 +6,8 @@ import random
 import threading
 from functools import wraps
 
+import numpy as np
+import pydantic
 import pytest
 import torch
 import transformers
@@ -14,11 +16,13 @@ import trainloop
 from tests import tool_chats
 from tests.faults import injected
 from tests.runs import BACKENDS, MAIN_BACKENDS, assert_same_run, first_are_quick
-from tests.tool_chats import CLEAR, TOOLS, chat, look
+from tests.tool_chats import CLEAR, TOOLS, calling, chat, look, said
 from trainloop import TrainingError, UsageError
 from trainloop.config.objects import Objects, take_objects
 from trainloop.data.text.conversation import Call, Turn
-from trainloop.grading.tool_calls import CallTurn
+from trainloop.evaluation.bootstrap import resampled
+from trainloop.grading.row_metrics import Answer, CountTable
+from trainloop.grading.tool_calls import TOOL_CALL_METRICS, CallTurn
 from trainloop.tasks.grpo.task import Grpo
 from trainloop.tasks.tools.settings import ToolSettings
 from trainloop.tasks.tools.toolbox import NO_ENVIRONMENT, Toolbox
@@ -85,7 +89,8 @@ def test_calls_are_graded_at_every_turn(runs, taught, command, tmp_path):
     flags = ["--test-path", runs.file("test.jsonl", rows), "--keep-seen-test-rows"]
     found = json.loads(command("evaluate", taught.path, *flags, "--metrics", "tool_call"))
     assert found["tool_call_name"] == 3 / 4 and found["tool_call_arguments"] == 2 / 4
-    assert found["tool_call_unwanted"] == pytest.approx(1 / 6) and found["tool_call"] == pytest.approx(7 / 10)
+    assert found["tool_call_unwanted"] == pytest.approx(1 / 6)
+    assert found["tool_call"] == pytest.approx((2 / 4 + 5 / 6) / 2)
 
     printed = command("compare", taught.path, *flags, "--max-new-tokens", 30, "--output", tmp_path / "page.html")
     assert "tool_call_arguments" in printed and "→ look(at=&#34;dog&#34;)" in (tmp_path / "page.html").read_text()
@@ -365,7 +370,7 @@ def test_a_built_in_reward_refuses_a_call_as_its_reference(runs, as_text):
     answer = {"content": f"<tool_call>{json.dumps(call)}</tool_call>"} if as_text else {"tool_calls": [call]}
     messages = [{"role": "user", "content": "a"}, {"role": "assistant"} | answer]
     path = runs.file("a.jsonl", [{"messages": messages, "tools": [{"name": "look"}]}])
-    with pytest.raises(UsageError, match="no built-in reward grades calls"):
+    with pytest.raises(UsageError, match="Grade it with --reward tool_call"):
         runs.train(task="grpo", train_path=path, test_path=None, reward=["exact_match"])
 
 
@@ -379,3 +384,94 @@ def test_an_argument_that_is_left_out_equals_its_default():
     bare, metres, feet = (Turn("assistant", (), (Call("look", each),)) for each in ({}, {"unit": "m"}, {"unit": "ft"}))
     for wanted, generated, is_right in [(metres, bare, True), (bare, metres, True), (feet, bare, False)]:
         assert CallTurn([], tools, "", wanted, "", generated).is_right == is_right
+
+
+class Place(pydantic.BaseModel):
+    pier: str
+    unit: str = "m"
+    exact: bool = True
+
+
+class Survey(pydantic.BaseModel):
+    start: Place = Place(pier="north")
+    end: Place | None = None
+    stops: list[Place] = []
+    notes: dict = {}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"start": {"pier": "south", "unit": "m"}}, {"start": {"pier": "south"}}),
+        ({"start": {"pier": "north"}}, {}),
+        ({"start": {"pier": "north", "unit": "ft"}}, {}),
+        ({"end": {"pier": "south", "exact": True}}, {"end": {"pier": "south"}}),
+        ({"end": {"pier": "south", "exact": False}}, {"end": {"pier": "south"}}),
+        ({"stops": [{"pier": "a", "unit": "m"}], "end": None}, {"stops": [{"pier": "a"}]}),
+        ({"stops": [{"pier": "a"}, {"pier": "b"}]}, {"stops": [{"pier": "b"}, {"pier": "a"}]}),
+        ({"notes": {"unit": None}}, {}),
+    ],
+)
+def test_nested_arguments_are_equal_if_the_tool_would_get_the_same(first, second):
+    tools = [{"name": "survey", "parameters": Survey.model_json_schema()}]
+    wanted, generated = (Turn("assistant", (), (Call("survey", each),)) for each in (first, second))
+    assert CallTurn([], tools, "", wanted, "", generated).is_right == (Survey(**first) == Survey(**second))
+
+
+def test_never_calling_gets_half_however_few_turns_want_a_call():
+    metric, silence, call = TOOL_CALL_METRICS[0], Turn("assistant", ()), Turn("assistant", (), (Call("look", {}),))
+    turns = [CallTurn([], [], "", wanted, "", silence) for wanted in [call, *[silence] * 9]]
+    counts = [metric.count(Answer(0, "", "", "", "", details={"call_turns": [turn]})) for turn in turns]
+    assert (metric.over(counts), metric.over(counts[:1]), metric.over(counts[1:])) == (0.5, 0, 1)
+    assert set(np.unique(resampled(metric, CountTable(counts), range(10)))) == {0.5, 1}  # some draws lack the call
+
+
+def asking(question, answer):
+    return {"tools": TOOLS, "messages": [said("user", question), answer]}
+
+
+# The model looks at the cat and at the dog, and greets. Each row comes with what that deserves.
+GRADED = [
+    (asking("the cat", calling(at="cat")), 1),
+    (asking("a dog", said("assistant", '<tool_call>{"name": "look", "arguments": {"at": "dog"}}</tool_call>')), 1),
+    ({"tools": TOOLS, "prompt": "a dog", "completion": [calling(at="dog"), *CLEAR[1]["messages"][2:]]}, 1),
+    (asking("the cat", calling(at="dog")), 0),
+    (asking("Hello", calling(at="cat")), 0),
+    (asking("Hello", said("assistant", "Hello world")), 1),
+    (asking("a dog", said("assistant", "blue")), 0),
+    ({"prompt": "Hello", "answer": "no such thing"}, None),
+]
+
+
+@pytest.mark.parametrize("runs_tools", [False, True])
+def test_the_reward_and_the_metric_grade_a_reference_call(agent, taught, command, monkeypatch, runs_tools):
+    rewards, count = {}, Grpo._count
+
+    def noting(self, name, answer):
+        rewards[answer.row] = answer.details["values"]["tool_call"][0]
+        return count(self, name, answer)
+
+    monkeypatch.setattr(Grpo, "_count", noting)
+    path = agent.file("graded.jsonl", [row for row, _ in GRADED])
+    agent.common |= {"train_path": path, "test_path": path, "reward": ["tool_call", "exact_match"], "lr": 1e-12}
+    agent.common |= {"tools": [LOOK] if runs_tools else None, "max_steps": 1, "num_generations": 2}
+    run = agent.train(metrics=["tool_call", "exact_match"])
+    expected = [reward for _, reward in GRADED]
+    if runs_tools:  # a text is then the episode's last answer, whatever calls lead to it
+        assert list(rewards.values()) == [*expected[:5], None, None, None]
+        assert (run.summary["tool_call"], run.summary["exact_match"]) == (3 / 5, 3 / 4)
+    else:
+        assert list(rewards.values()) == expected
+        assert (run.summary["tool_call"], run.summary["exact_match"]) == ((3 / 5 + 1 / 2) / 2, 1 / 4)
+        output = command("check", *agent.flags("other"))
+        assert """'→ look(at="cat")': tool_call 1.0""" in output and "'': tool_call 0.0" in output
+    assert run.summary["reward_exact_match"] == run.summary["exact_match"]
+
+
+def test_a_preference_task_grades_the_calls_of_its_good_answers(runs, taught, command):
+    rows = [
+        {"tools": TOOLS, "prompt": "the cat", "chosen": [calling(at=at)], "rejected": [said("assistant", "no")]}
+        for at in ("cat", "dog", "mat")
+    ]
+    flags = ["--task", "dpo", "--test-path", runs.file("pairs.jsonl", rows), "--reference-model", taught.model]
+    assert json.loads(command("evaluate", taught.path, *flags, "--metrics", "tool_call"))["tool_call"] == 1 / 3

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Tokens
 from trainloop.data.io.files import Row
+from trainloop.data.text.conversation import Conversation
+from trainloop.errors import UsageError
 from trainloop.grading.row_metrics import Answer, RowMetric
 from trainloop.grading.texts import as_said, final_answer
 from trainloop.grading.tool_calls import CallTurn
@@ -37,6 +39,20 @@ def question_in(sequence: Tokens, model: LanguageModel) -> Question | None:
     )
     prompt, reference = sequence.as_prompt(start), sequence.ids[start : next(beyond, None)]
     return Question(prompt, model.tokenizer.decode(prompt), as_said(model, prompt, reference))
+
+
+def call_turns_in(chat: Conversation, model: LanguageModel) -> list[CallTurn]:
+    """One for each scored answer, if --metrics tool_call asks for them and the chat has tools or calls."""
+    if "tool_call" not in (model.config.settings()["metrics"] or []):
+        return []
+    if not (chat.tools_as_json() and model.replies.form):
+        return []
+    turns = []
+    for index in chat.scored:
+        ids = model.chat.encode_prompt(chat.excerpt(0, index)).as_prompt()
+        rendered = model.chat.render_answer(chat.excerpt(0, index + 1)).answer
+        turns.append(CallTurn(ids, chat.tools, chat.turns[index - 1].describe(), chat.turns[index], rendered))
+    return turns
 
 
 class Questions:
@@ -80,19 +96,18 @@ class Questions:
     def call_turns(self) -> list[CallTurn]:
         return [turn for question in self.questions for turn in question.call_turns]
 
-    def references(self) -> list[str]:
-        return [answer.reference for answer in self.unanswered]
 
-
-def applicable(metrics: Sequence[RowMetric], references: list[str]) -> list[RowMetric]:
-    """`number`, `math` and `json` apply only to references of their kind."""
-    kept = []
-    for metric in metrics:
-        count = len(references)
-        if metric.name in ("number", "math", "json", "json_valid"):
-            count = sum(metric.count(Answer(0, "", "", final_answer(text), "")) is not None for text in references)
-        if 0 < count < len(references) and metric.name != "json_valid":
-            logger.warning("%s scores only the %d of %d answers of its kind.", metric.name, count, len(references))
-        if count:
-            kept.append(metric)
-    return kept
+def applies(metric: RowMetric, unanswered: list[Answer]) -> bool:
+    """To any of these rows. `number`, `math` and `json` apply only to references of their kind."""
+    if not metric.is_judged and (several := [answer for answer in unanswered if answer.other_references]):
+        raise UsageError(
+            f"{several[0].source} has several right answers, and the metric {metric.name} does not say which score "
+            f"is the best. Set {metric.name}.higher_is_better to True or False, below the function."
+        )
+    count = len(unanswered)
+    if metric.name in ("number", "math", "json", "json_valid"):
+        references = (final_answer(answer.reference) for answer in unanswered)
+        count = sum(metric.count(Answer(0, "", "", text, "")) is not None for text in references)
+    if 0 < count < len(unanswered) and metric.name != "json_valid":
+        logger.warning("%s scores only the %d of %d answers of its kind.", metric.name, count, len(unanswered))
+    return count > 0

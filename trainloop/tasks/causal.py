@@ -17,7 +17,7 @@ from trainloop.data.inputs import joined
 from trainloop.data.io.files import Row
 from trainloop.data.text.chat import Chat
 from trainloop.grading.metrics import SHARE_STOPPED, find_metrics
-from trainloop.grading.questions import Question, Questions, applicable, question_in
+from trainloop.grading.questions import Question, Questions, applies, question_in
 from trainloop.grading.row_metrics import Answer
 from trainloop.grading.tool_calls import TOOL_CALL_METRICS, wrong_calls
 from trainloop.models.device_setup import DeviceSetup
@@ -112,7 +112,8 @@ class CausalTask(Task):
             name: Questions(examples, self.config.rows_to_evaluate(len(examples)), self.read_question, self.ctx_len)
             for name, examples in tests.items()
         }
-        references = [text for of_set in questions.values() for text in of_set.references()]
+        unanswered = [answer for of_set in questions.values() for answer in of_set.unanswered]
+        references = [answer.reference for answer in unanswered]
         call_turns = [turn for of_set in questions.values() for turn in of_set.call_turns()]
         limit = self._longest_answer(references + [turn.rendered for turn in call_turns])
 
@@ -120,7 +121,8 @@ class CausalTask(Task):
             generate = partial(self.language_model.answer_ids, max_new_tokens=limit)
             return questions[name].answer(self.language_model, partial(inference.map_over_ranks, generate))
 
-        metrics = applicable([*find_metrics(names, self.config.objects), SHARE_STOPPED], references)
+        metrics = [*find_metrics(names, self.config.objects), SHARE_STOPPED]
+        metrics = [metric for metric in metrics if applies(metric, unanswered)]
         metrics = [metric for metric in metrics if call_turns or metric not in TOOL_CALL_METRICS]
         return Grader(metrics, answer, wrong_calls, max_new_tokens=limit)
 

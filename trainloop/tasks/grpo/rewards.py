@@ -25,9 +25,10 @@ from trainloop.data.text.tool_schemas import read_tools
 from trainloop.errors import TrainingError, UsageError, describe
 from trainloop.grading.metrics import SCORES
 from trainloop.grading.texts import as_said, final_answer
+from trainloop.grading.tool_calls import CallTurn
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.language_model import LanguageModel
-from trainloop.tasks.grpo.rows import references_for
+from trainloop.tasks.grpo.rows import call_turn_for, references_for
 from trainloop.tasks.grpo.settings import GrpoSettings, is_reward_model
 from trainloop.tasks.reward.scorer import RewardModel
 from trainloop.tasks.tools.episodes import Episode
@@ -47,6 +48,7 @@ class Group:
     ids: list[list[int]]
     episodes: Sequence[Episode] = ()  # if tools were run; `texts` are then the last answers
     calls: Sequence[tuple[Call, ...]] = ()  # of each answer, if the prompt shows tools that are not run
+    call_turns: Sequence[CallTurn] = ()  # each answer's first turn, if the row says which calls it should make
 
 
 def group_of(row: Example, episodes: list[Episode], model: LanguageModel) -> Group:
@@ -60,7 +62,16 @@ def group_of(row: Example, episodes: list[Episode], model: LanguageModel) -> Gro
             tools = read_tools(json_list(row.extra["columns"].get("tools") or [], "tools"), "tools", [])
             calls.append(model.replies.parse(before, ids, tools).calls)
     played = [episode for episode in episodes if episode.turns]
-    return Group(row.source, row.extra, texts, [episode.ids for episode in episodes], played, calls)
+    call_turns = [_first_turn(row, episode, model) for episode in episodes if row.extra.get("wanted")]
+    return Group(row.source, row.extra, texts, [episode.ids for episode in episodes], played, calls, call_turns)
+
+
+def _first_turn(row: Example, episode: Episode, model: LanguageModel) -> CallTurn:
+    if episode.turns:
+        return call_turn_for(row.extra, episode.turns[0], episode.stopped)
+    ids = episode.ids[:-1] if episode.stopped else episode.ids
+    generated = model.replies.parse(episode.prompt_ids, ids, row.extra["wanted"]["tools"])
+    return call_turn_for(row.extra, generated, episode.stopped)
 
 
 @dataclass(frozen=True)
@@ -207,6 +218,8 @@ def _built_in(spec: str) -> Callable[[Group, Progress], Values]:
     def values(group: Group, _progress: Progress) -> Values:
         if spec.startswith(PATTERN):
             return [_matches(spec.removeprefix(PATTERN), text) for text in group.texts]
+        if spec == "tool_call":
+            return [float(turn.is_right) for turn in group.call_turns] or [None] * len(group.texts)
         return [built_in_score(spec, text, group.row) for text in group.texts]
 
     return values

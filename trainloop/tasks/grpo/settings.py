@@ -11,6 +11,7 @@ import regex
 from trainloop.config.setting import PATTERN, is_code, setting
 from trainloop.config.task_spec import Settings, TaskSpec
 from trainloop.errors import UsageError, suggest
+from trainloop.grading.settings import AnswerSettings, implied_metrics
 from trainloop.tasks.shared_settings import (
     CompletionSettings,
     DropoutSettings,
@@ -20,8 +21,8 @@ from trainloop.tasks.shared_settings import (
 )
 from trainloop.tasks.tools.settings import ToolSettings
 
-WITH_A_REFERENCE = ("number", "math", "exact_match", "json")
-BUILT_IN = (*WITH_A_REFERENCE, "json_valid")
+WITH_A_REFERENCE = ("number", "math", "exact_match", "json")  # as a text
+BUILT_IN = (*WITH_A_REFERENCE, "json_valid", "tool_call")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,12 +59,14 @@ class GrpoSpec(TaskSpec):
         CompletionSettings,
         ReferenceSettings,
         DropoutSettings,
+        AnswerSettings,
     )
     refuses = ("train_on", "long_rows", "sequence_parallel")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         has_tools = given.get("tools") or given.get("environment")
-        return {"lr": 5e-5 if given.get("lora") else 1e-6, "max_completion_length": 1024 if has_tools else 256}
+        defaults = {"lr": 5e-5 if given.get("lora") else 1e-6, "max_completion_length": 1024 if has_tools else 256}
+        return defaults | implied_metrics(given)
 
     def check(self, config: Settings) -> None:
         config.own(LossSettings).check("dapo", "dr_grpo")

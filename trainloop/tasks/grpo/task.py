@@ -19,11 +19,15 @@ from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens
 from trainloop.data.inputs import joined, turns_given
 from trainloop.data.io.files import Row
+from trainloop.data.text.conversation import Conversation
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
-from trainloop.errors import DropRow
-from trainloop.grading.metrics import SHARE_STOPPED
+from trainloop.data.text.tool_use import check_answers
+from trainloop.errors import BadRow, DropRow, UsageError
+from trainloop.grading.metrics import SHARE_STOPPED, find_metrics
 from trainloop.grading.row_metrics import Answer, Counts, RowMetric
+from trainloop.grading.settings import AnswerSettings
+from trainloop.grading.tool_calls import wrong_calls
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
 from trainloop.models.sampling.choice import Chooser
@@ -38,8 +42,17 @@ from trainloop.tasks.grpo.measurements import (
     measure,
     transcripts,
 )
+from trainloop.tasks.grpo.metrics import fitted_metric
 from trainloop.tasks.grpo.rewards import Progress, Rewards, built_in_score, group_of
-from trainloop.tasks.grpo.rows import REFERENCE_COLUMNS, read_row, with_tools
+from trainloop.tasks.grpo.rows import (
+    REFERENCE_COLUMNS,
+    check_reference,
+    ends_in_a_call,
+    read_row,
+    wanted_turn,
+    with_reply,
+    with_tools,
+)
 from trainloop.tasks.grpo.settings import WITH_A_REFERENCE, GrpoSettings, is_reward_model
 from trainloop.tasks.grpo.trial import trial_episode, trial_rewards
 from trainloop.tasks.policy_terms import advantages, kl_estimate
@@ -77,6 +90,9 @@ class Grpo(CausalTask):
         self.sampler = Sampler(self.language_model)
         self.watch_flat_groups = FlatGroupWatch()
         self.tools = config.own(ToolSettings)
+        self.rewards_calls = "tool_call" in (self.grpo.reward or [])
+        if self.rewards_calls:
+            self.language_model.replies.require_calls("--reward tool_call")
         self.player = None
         if self.tools.has_tools:
             self.language_model.replies.require_calls("--tools" if self.tools.tools else "--environment")
@@ -96,7 +112,8 @@ class Grpo(CausalTask):
 
     def encoding_key(self) -> dict[str, Any]:
         tools = self.player.toolbox.schemas if self.player else None
-        return super().encoding_key() | self._needs | {"with_a_reference": self._with_a_reference, "tools": tools}
+        own = {"with_a_reference": self._with_a_reference, "rewards_calls": self.rewards_calls, "tools": tools}
+        return super().encoding_key() | self._needs | own
 
     @property
     def _with_a_reference(self) -> list[str]:
@@ -107,24 +124,39 @@ class Grpo(CausalTask):
         """Only the user's functions get the other columns. Without one, those are reported as unused."""
         rewards = self.grpo.reward or []
         return {
-            "needs_reference": bool(self._with_a_reference),
+            "needs_reference": bool(self._with_a_reference) or self.rewards_calls,
             "needs_columns": any(map(is_code, rewards)) or bool(self.tools.environment),
             "needs_context": any(map(is_reward_model, rewards)),
             "may_be_empty": bool(self.tools.environment),
         }
 
+    def _read(self, row: Row) -> tuple[str | Conversation, dict[str, Any], Conversation]:
+        """The prompt, what the rewards get, and the chat with its reference."""
+        settings = replace(self.config.data, chat=True) if self.player or self.rewards_calls else self.config.data
+        prompt, extra, reply = read_row(row, settings, **self._needs)
+        if self.player and isinstance(prompt, Conversation):
+            prompt = with_tools(prompt, extra, row, self.player.toolbox)
+        return prompt, extra, with_reply(prompt, reply)
+
     def encode(self, row: Row) -> Example:
-        settings = replace(self.config.data, chat=True) if self.player else self.config.data
-        prompt, extra = read_row(row, settings, **self._needs)
-        drop_if_unwanted(row, has_answer=False, other_uses=named_columns(settings))
+        prompt, extra, answered = self._read(row)
+        drop_if_unwanted(row, has_answer=False, other_uses=named_columns(self.config.data))
         if isinstance(prompt, str):
             ids = self.text.encode_prompt(prompt)
             tokens = Tokens(ids, [False] * len(ids))
         else:
-            prompt = with_tools(prompt, extra, row, self.player.toolbox) if self.player else prompt
             tokens = self.chat.encode_prompt(prompt)
         notes = []
+        if self.rewards_calls:
+            extra |= self._calls_to_grade(answered)
+            if extra["wanted"]:
+                check_answers(replace(answered, scored=answered.scored[:1]))
+            else:
+                notes.append("do not say whether to call a tool, so --reward tool_call does not score them")
+        elif self._with_a_reference and ends_in_a_call(answered):  # silence would match its empty text
+            raise BadRow("the right answer is a tool call, and has no text to match. Grade it with --reward tool_call.")
         for reward in self._with_a_reference:
+            check_reference(reward, extra)
             if built_in_score(reward, "", extra) is None:
                 notes.append(f"have a reference that --reward {reward} cannot read whole, so it does not score them")
         if len(tokens) >= self.ctx_len:
@@ -136,6 +168,10 @@ class Grpo(CausalTask):
         if self.tools.environment:  # any column may set the problem
             given = [joined(*given, json.dumps(extra["columns"], sort_keys=True))]
         return Example([tokens], 1, extra, row_format, notes, given=given)
+
+    def _calls_to_grade(self, answered: Conversation) -> dict[str, Any]:
+        wanted = wanted_turn(answered, runs_tools=self.player is not None)
+        return {"wanted": wanted, "ends_in_a_call": ends_in_a_call(answered)}
 
     def uses_chat(self, data: Data) -> bool:
         return has_chats(data)
@@ -269,14 +305,34 @@ class Grpo(CausalTask):
         tools = [path.rpartition(":")[2] for path in [*(self.tools.tools or []), *(self.tools.environment or [])]]
         return super().identity() | {"list_of_rewards": names, "list_of_tools": tools}
 
-    # Evaluation: the rewards of the greedy answers
+    # Evaluation: the rewards and the --metrics of the greedy answers
 
     def grader(self, tests: dict[str, Examples]) -> Grader:
+        rows = {name: self._test_rows(examples) for name, examples in tests.items()}
         metrics = [RowMetric(event_name(name), partial(self._count, name)) for name in self._reward_names]
-        return Grader([*metrics, SHARE_STOPPED], lambda name, inference: self._answer(tests[name], inference))
+        for metric in find_metrics(self.config.own(AnswerSettings).metrics or [], self.config.objects):
+            if metric.name in map(event_name, self._reward_names):
+                raise UsageError(f"--metrics {metric.name} has the name of a reward's result. Rename the function.")
+            if fitted := fitted_metric(metric, [row for of_set in rows.values() for row in of_set]):
+                metrics.append(fitted)
+        metrics.append(SHARE_STOPPED)
+        return Grader(metrics, lambda name, inference: self._answer(rows[name], inference), wrong_calls)
 
-    def _answer(self, examples: Examples, inference: Inference) -> list[Answer]:
+    def _test_rows(self, examples: Examples) -> list[Example]:
+        """What only --metrics needs is read here, so that the flag changes nothing about the encoded rows."""
         rows = examples.fetch(range(self.config.rows_to_evaluate(len(examples))))
+        if not (names := self.config.own(AnswerSettings).metrics):
+            return rows
+        by_number = {row.row: row for row in rows}
+        for number, _, row in examples.parts[0].read_again(len(rows)):
+            prompt, _, answered = self._read(row)
+            extra = by_number[number].extra
+            extra["ends_in_a_call"] = ends_in_a_call(answered)
+            if "tool_call" in names and isinstance(prompt, Conversation) and self.language_model.replies.form:
+                extra |= self._calls_to_grade(answered)
+        return rows
+
+    def _answer(self, rows: list[Example], inference: Inference) -> list[Answer]:
         progress, world = Progress(inference.total_steps, inference.total_steps), inference.world
         rows_per_round, answers = self.config.batch.eval_batch_size_per_device * world.size, []
         for start in range(0, len(rows), rows_per_round):  # each episode of a round holds an environment
@@ -285,7 +341,13 @@ class Grpo(CausalTask):
             for row, scored in zip(local_rows, groups, strict=True):
                 ((prompt, generated),) = transcripts(scored.group)
                 texts, stopped = (prompt, row.extra.get("reference", ""), generated), scored.episodes[0].stopped
-                answers.append(Answer(row.row, row.source, *texts, stopped, details={"values": scored.values}))
+                details = {
+                    "values": scored.values,
+                    "extra": row.extra,
+                    "last_answer": scored.group.texts[0],
+                    "call_turns": scored.group.call_turns,
+                }
+                answers.append(Answer(row.row, row.source, *texts, stopped, details=details))
             world.wait_for_everyone(may_idle=True)
         return sorted(world.gather_lists(answers), key=attrgetter("row"))
 

@@ -5,10 +5,12 @@ from typing import Any
 
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example
+from trainloop.data.text.conversation import make_turn
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.parallel.devices import choose_device, fastest_precision
 from trainloop.parallel.environment import Position
 from trainloop.tasks.grpo.rewards import Group, Progress, Rewards, group_of
+from trainloop.tasks.grpo.rows import call_turn_for
 from trainloop.tasks.tools.episodes import Player
 
 logger = logging.getLogger(__name__)
@@ -21,9 +23,14 @@ def trial_rewards(rewards: Rewards, tokenizer: Any, data: Data, total_steps: int
     for row in data.train.fetch(range(min(ROWS_TRIED, len(data.train)))):
         texts = [text for text in (row.extra.get("reference"), "I do not know.", "") if text is not None]
         ids = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        (values,) = rewards([Group(row.source, row.extra, texts, ids)], Progress(0, total_steps))
+        group, shown = Group(row.source, row.extra, texts, ids), texts
+        if row.extra.get("wanted"):
+            turns = [call_turn_for(row.extra, make_turn("assistant", text), stopped=True) for text in texts]
+            turns[0].generated = turns[0].wanted
+            group.call_turns, shown = turns, [turn.generated.describe() for turn in turns]
+        (values,) = rewards([group], Progress(0, total_steps))
         lines.append(f"-- {row.source}")
-        for index, text in enumerate(texts):
+        for index, text in enumerate(shown):
             scores = ", ".join(f"{name} {of_answers[index]}" for name, of_answers in values.items())
             lines.append(f"{text[-60:]!r}: {scores}")
     if rewards.reward_models:

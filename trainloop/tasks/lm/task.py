@@ -32,7 +32,7 @@ from trainloop.data.text.tool_use import check_answers
 from trainloop.data.where import filtered_columns
 from trainloop.errors import BadRow, DropRow, UsageError
 from trainloop.export.exported import Export
-from trainloop.grading.questions import Question, question_in
+from trainloop.grading.questions import Question, call_turns_in, question_in
 from trainloop.grading.tool_calls import CallTurn
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.vision.model import VisionLanguageModel
@@ -200,16 +200,11 @@ class LanguageModelling(CausalTask):
         return question and replace(question, other_references=others, call_turns=self._call_turns(content))
 
     def _call_turns(self, chat: Completion | Conversation) -> list[CallTurn]:
-        if "tool_call" not in (self.config.settings()["metrics"] or []) or not isinstance(chat, Conversation):
+        if not isinstance(chat, Conversation):
             return []
-        if not (chat.tools_as_json() and self.language_model.replies.form):
-            return []
-        turns = []
-        for index in chat.scored[-1:] if self.config.data.train_on == "last_turn" else chat.scored:
-            ids = self.chat.encode_prompt(chat.excerpt(0, index)).as_prompt()
-            rendered = self.chat.render_answer(chat.excerpt(0, index + 1)).answer
-            turns.append(CallTurn(ids, chat.tools, chat.turns[index - 1].describe(), chat.turns[index], rendered))
-        return turns
+        if self.config.data.train_on == "last_turn":
+            chat = replace(chat, scored=chat.scored[-1:])
+        return call_turns_in(chat, self.language_model)
 
     def _read_question(self, content: Completion | Conversation) -> Question | None:
         """From the row's text: its tokens may have been cut, or have merged the prompt's end with the answer."""

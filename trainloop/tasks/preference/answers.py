@@ -1,6 +1,6 @@
 """What the two preference objectives share: a row is a prompt with several answers."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from trainloop.data.text.chat import Chat
 from trainloop.data.text.conversation import Conversation
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import named_columns
+from trainloop.grading.questions import Question, call_turns_in, question_in
 from trainloop.models.language_model import LanguageModel
 from trainloop.tasks.preference.cuts import cut_to_limits
 from trainloop.tasks.preference.rows import prompt_of, read_answers
@@ -52,6 +53,22 @@ def encode_answers(
     limits = config.own(PreferenceSettings).max_prompt_length, config.own(CompletionSettings).max_completion_length
     sequences, notes = cut_to_limits(sequences, *limits, model.ctx_len, model.text.opening_ids)
     return Example(sequences, 1, format=row_format, notes=notes, given=prompt_of(replies[0], config.data))
+
+
+def question_for(
+    model: LanguageModel, row: Row, answers: dict[str, Any], right: Sequence[int] = (0,)
+) -> Question | None:
+    """For --metrics. The answers at the places in `right` are its references."""
+    sequences = encode_answers(model, row, answers).sequences
+    questions = [question for place in right if (question := question_in(sequences[place], model))]
+    if not questions:
+        return None
+    first, *others = questions
+    first.other_references = [other.reference for other in others if other.ids == first.ids]
+    reply = read_answers(row, answers, model.config.data)[right[0]]
+    if isinstance(reply, Conversation):
+        first.call_turns = call_turns_in(reply, model)
+    return first
 
 
 def has_chats(data: Data) -> bool:

@@ -10,17 +10,19 @@ from trainloop.data.dataset import Data
 from trainloop.data.example import Example
 from trainloop.data.io.files import Row
 from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
+from trainloop.grading.questions import Question
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.tasks.base import Sums
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.preference import pairs
-from trainloop.tasks.preference.answers import encode_answers, has_chats, with_its_tail
+from trainloop.tasks.preference.answers import encode_answers, has_chats, question_for, with_its_tail
 from trainloop.tasks.preference.pairs import SPLIT_SEED
 from trainloop.tasks.reference import ReferenceModel
 from trainloop.tasks.shared_settings import LossSettings, ReferenceSettings
 
 
 class DirectPreference(CausalTask):
+    metrics_to_maximise = ("pair_accuracy", "chosen_reward")
     split_seed = SPLIT_SEED
     trains_on_stored_rows = True
 
@@ -32,6 +34,9 @@ class DirectPreference(CausalTask):
 
     def encode(self, row: Row) -> Example:
         return pairs.noting_if_alike(encode_answers(self.language_model, row, pairs.answers_in(row), with_its_tail))
+
+    def read_question(self, row: Row) -> Question | None:
+        return question_for(self.language_model, row, pairs.answers_in(row))
 
     def uses_chat(self, data: Data) -> bool:
         return has_chats(data)

@@ -20,12 +20,13 @@ from trainloop.data.prefixes import distinct_tokens
 from trainloop.data.text.messages import json_list
 from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
 from trainloop.errors import BadRow, UsageError, abridge
+from trainloop.grading.questions import Question
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Sums
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.metrics import sequence_ratio
 from trainloop.tasks.policy_terms import advantages, kl_estimate
-from trainloop.tasks.preference.answers import encode_answers, has_chats
+from trainloop.tasks.preference.answers import encode_answers, has_chats, question_for
 from trainloop.tasks.preference.pairs import SPLIT_SEED, with_evaluation_names
 from trainloop.tasks.preference.settings import PreferenceSettings
 from trainloop.tasks.reference import ReferenceModel
@@ -56,7 +57,8 @@ def pair_accuracy(scores: Tensor, advantages: Tensor) -> Tensor:
 class GroupedPreference(CausalTask):
     split_seed = SPLIT_SEED
     trains_on_stored_rows = True
-    unjudged_metrics = ("kl",)  # it only says how far the model has moved
+    metrics_to_maximise = ("pair_accuracy", "mean_weighted_prob")
+    metrics_to_minimise = ("best_nll",)  # not kl, which only says how far the model has moved
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -69,6 +71,19 @@ class GroupedPreference(CausalTask):
         return has_chats(data)
 
     def encode(self, row: Row) -> Example:
+        answers, rewards = self._read_group(row)
+        example = encode_answers(self.language_model, row, answers)
+        example.extra = {"advantages": advantages(rewards, statistics.pstdev), "size": len(rewards)}
+        return example
+
+    def read_question(self, row: Row) -> Question | None:
+        """Each answer with the highest reward is a reference. If all rewards are equal, none is known to be good."""
+        answers, rewards = self._read_group(row)
+        best = [place for place, reward in enumerate(rewards) if reward == max(rewards)]
+        return question_for(self.language_model, row, answers, best) if len(best) < len(rewards) else None
+
+    def _read_group(self, row: Row) -> tuple[dict[str, Any], list[float]]:
+        """The answers by their paths, and their rewards."""
         if missing := [name for name in COLUMNS if name not in row]:
             raise BadRow(f"there is no column {missing[0]!r}; found {abridge(row) or 'none'}.")
         completions, rewards = (json_list(row[name], name) for name in COLUMNS)
@@ -79,9 +94,7 @@ class GroupedPreference(CausalTask):
         if faulty := [reward for reward in rewards if not (isinstance(reward, int | float) and abs(reward) < 1e150)]:
             raise BadRow(f"a reward is {faulty[0]!r}. Give a finite number.")
         answers = {f"completions[{index}]": completion for index, completion in enumerate(completions)}
-        example = encode_answers(self.language_model, row, answers)
-        example.extra = {"advantages": advantages(list(map(float, rewards)), statistics.pstdev), "size": len(rewards)}
-        return example
+        return answers, list(map(float, rewards))
 
     def arrange_data(self, data: Data) -> Data:
         flat_by_part = [

@@ -17,11 +17,12 @@ from trainloop.data.text.marks import VERDICTS
 from trainloop.data.text.prompts import PROMPT_COLUMNS, has_value, is_responses, messages_column, named_columns
 from trainloop.data.text.spans import truncate
 from trainloop.errors import BadRow, DropRow, abridge
+from trainloop.grading.questions import Question
 from trainloop.tasks.base import Inference, Sums, Update
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.metrics import sequence_ratio
 from trainloop.tasks.preference import pairs
-from trainloop.tasks.preference.answers import encode_answers, has_chats, with_its_tail
+from trainloop.tasks.preference.answers import encode_answers, has_chats, question_for, with_its_tail
 from trainloop.tasks.preference.pairs import SPLIT_SEED, with_evaluation_names
 from trainloop.tasks.preference.settings import KtoSettings
 from trainloop.tasks.reference import ReferenceModel
@@ -33,6 +34,7 @@ _ANSWERS = ("completion", "answer", "response", "output")
 
 
 class Kto(CausalTask):
+    metrics_to_maximise = ("label_accuracy", "good_reward")
     split_seed = SPLIT_SEED
 
     def __init__(self, config: Config) -> None:
@@ -48,8 +50,7 @@ class Kto(CausalTask):
         return super().encoding_key() | {"label_names": self.labels.label_names}
 
     def encode(self, row: Row) -> Example | list[Example]:
-        is_a_pair = all(has_value(row, name) for name in pairs.COLUMNS)
-        if is_a_pair and not (self.config.data.completion_field or self.labels.label_field):
+        if self._is_a_pair(row):
             pair = encode_answers(self.language_model, row, pairs.answers_in(row), with_its_tail)
             pairs.noting_if_alike(pair)
             good, bad = (replace(pair, sequences=[sequence]) for sequence in pair.sequences)
@@ -61,6 +62,19 @@ class Kto(CausalTask):
         example = encode_answers(self.language_model, row, {column: row[column]}, with_its_tail, good_ones)
         example.extra = {"is_good": is_good}
         return example
+
+    def read_question(self, row: Row) -> Question | None:
+        """A bad answer is no reference."""
+        if self._is_a_pair(row):
+            return question_for(self.language_model, row, pairs.answers_in(row))
+        if not self._is_good(row):
+            return None
+        column = self._answer_column(row)
+        return question_for(self.language_model, row, {column: row[column]})
+
+    def _is_a_pair(self, row: Row) -> bool:
+        has_both = all(has_value(row, name) for name in pairs.COLUMNS)
+        return has_both and not (self.config.data.completion_field or self.labels.label_field)
 
     def _answer_column(self, row: Row) -> str:
         named = self.config.data.completion_field

@@ -30,14 +30,14 @@ class PreferenceSettings:
 
 class GroupedPreferenceSpec(TaskSpec):
     class_path = "trainloop.tasks.preference.grouped:GroupedPreference"
-    groups = (ReferenceSettings, PreferenceSettings, DropoutSettings, CompletionSettings)
+    groups = (ReferenceSettings, PreferenceSettings, DropoutSettings, CompletionSettings, AnswerSettings)
     refuses = ANSWER_SETTINGS
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults = {"max_new_tokens": 256}
         if given.get("test_path") or given.get("test_size"):
             defaults["num_samples"] = 50
-        return defaults
+        return defaults | implied_metrics(given)
 
     def ignores(self, config: Settings) -> list[str]:
         ignored = [*super().ignores(config), "text_rows"]
@@ -82,11 +82,19 @@ class KtoSettings:
 
 class KtoSpec(TaskSpec):
     class_path = "trainloop.tasks.preference.kto:Kto"
-    groups = (ReferenceSettings, PreferenceSettings, KtoSettings, LabelSettings, DropoutSettings, CompletionSettings)
+    groups = (
+        ReferenceSettings,
+        PreferenceSettings,
+        KtoSettings,
+        LabelSettings,
+        DropoutSettings,
+        CompletionSettings,
+        AnswerSettings,
+    )
     refuses = (*(name for name in ANSWER_SETTINGS if name != "completion_field"), "drop_flat_groups")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {"kl_beta": 0.1}
+        return {"kl_beta": 0.1} | implied_metrics(given)
 
     def check(self, config: Settings) -> None:
         if not config.own(ReferenceSettings).kl_beta:
