@@ -30,6 +30,7 @@ class Retention:
         """Call it once the checkpoint of this state is whole. It removes those that are no longer wanted."""
         self._steps.add(state.step)
         self._note(state, timed)
+        self._scores |= {int(step): score for step, score in state.rescored.items()}
         kept = steps_to_keep(self._steps, self._timed, self._scores, self.limit)
         for step in sorted(self._steps - kept):
             self.checkpoints.remove(step)

@@ -14,6 +14,8 @@ class TrainState:
     skipped_in_a_row: int = 0
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # the best and the last, each with its "step"
     dropped_since_best: int = 0  # how many evaluations lay between those two
+    scoring: dict[str, Any] = field(default_factory=dict)  # all that their scores depend on, besides the weights
+    rescored: dict[str, float] = field(default_factory=dict)  # by step, for checkpoints from before that last changed
     totals: dict[str, dict[str, float]] = field(default_factory=lambda: {"run": {}, "epoch": {}})
     tracker_runs: dict[str, str] = field(default_factory=dict)  # the id of this run at each tracker
 

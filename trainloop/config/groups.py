@@ -329,7 +329,7 @@ class RunSettings:
     save_minutes: float = setting(30.0, "Save when this long has passed without a save; 0 is off.", minimum=0)
     best_metric: str | None = setting(
         None,
-        "The metric that says which evaluation is best. Default: the task's own, such as perplexity.",
+        "The metric that says which evaluation is best, as NAME, min:NAME or max:NAME. Default: the task's own.",
         shapes_run=True,
         needs_test_rows=True,
     )

@@ -70,6 +70,23 @@ def with_implied_settings(saved: Mapping[str, Any], given: DataSettings | None =
     return implied | saved
 
 
+def guessed_direction(metric: str, scores_answers: bool) -> bool:
+    """Whether earlier versions took higher for better, where nothing declared it."""
+    return scores_answers or ("loss" not in metric and metric not in ("perplexity", "kl", "best_nll"))
+
+
+def implied_scoring(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """What is known of how a checkpoint's scores were measured, if its state does not say."""
+    settings, evaluations = manifest["settings"], manifest["state"]["evaluations"]
+    scoring = settings | {"test_data": manifest["data"].get("test_data")}
+    if evaluations:
+        scoring["rows_left_out"] = evaluations[-1].get("training_rows_left_out", 0)
+    metric = (settings.get("best_metric") or "").rpartition("/")[2]
+    if metric.startswith("tool_call") or manifest["identity"].get("task") == "embedding":
+        scoring["metrics_version"] = 1
+    return scoring
+
+
 def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     """With today's entries and names."""
     implied = {"reference_has_adapter": manifest.get("task", {}).get("reference_has_adapter", False)}

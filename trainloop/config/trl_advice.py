@@ -88,7 +88,7 @@ _RULES: list[tuple[str, tuple[Any, ...] | None, str]] = [
     ("prediction_loss_only eval_do_concat_batches eval_use_gather_object eval_accumulation_steps", ANY, ""),
     ("include_for_metrics batch_eval_metrics", ANY, ""),
     ("do_predict", (False,), "run `trainloop generate --file` afterwards"),
-    ("greater_is_better", UNSET, "the direction follows from --best-metric. Drop it"),
+    ("greater_is_better", UNSET, "write --best-metric max:NAME or min:NAME"),
     ("save_only_model save_on_each_node enable_jit_checkpoint restore_callback_states_from_checkpoint", ANY, ""),
     ("resume_from_checkpoint", UNSET, "use --resume, which takes the newest checkpoint in --output-dir"),
     ("push_to_hub", (False,), "run `trainloop export RUN --to hub --repo NAME` afterwards"),

@@ -70,8 +70,10 @@ def with_our_names(settings: Mapping[str, Any]) -> dict[str, Any]:
         _set(ours, "adam_betas", [ours.pop("adam_beta1", 0.9), ours.pop("adam_beta2", 0.999)], "adam_beta1")
     if ours.get("resume_from_checkpoint") in (True, False):
         _set(ours, "resume", ours.pop("resume_from_checkpoint") or None, "resume_from_checkpoint")
-    is_a_loss = any(word in str(ours.get("best_metric") or "loss") for word in ("loss", "perplexity"))
-    if ours.get("greater_is_better") is (not is_a_loss):
+    if ours.get("best_metric") and isinstance(ours.get("greater_is_better"), bool):
+        direction = "max" if ours.pop("greater_is_better") else "min"
+        ours["best_metric"] = f"{direction}:{ours['best_metric']}"
+    if ours.get("greater_is_better") is False:  # without a metric, TRL ranks by the loss
         del ours["greater_is_better"]
     if settings.get("use_peft") is False:  # TRL then ignores these, where here they would imply LoRA
         ours = {name: value for name, value in ours.items() if not name.startswith("lora_")}

@@ -1,7 +1,7 @@
 """Scores models on test rows, encoded as their training rows were. For `evaluate` and `compare`."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
@@ -30,7 +30,7 @@ from trainloop.parallel.world import World, join_world
 from trainloop.tasks.base import Task
 from trainloop.tasks.causal import encoder_of
 from trainloop.tasks.classes import build_unloaded, find_task
-from trainloop.tasks.find import fitted_to_rows, prefers_higher
+from trainloop.tasks.find import declared_directions, fitted_to_rows
 from trainloop.tasks.metrics import overall_and_by_set
 from trainloop.tasks.reference import reference_to_evaluate
 from trainloop.tasks.shared_settings import ReferenceSettings
@@ -59,11 +59,6 @@ class HasGuesses(Protocol):
 
     def guesses(self, test_set: Examples) -> dict[str, list[Answer]]:
         """By name, ways to answer without reading the rows, with their `counts`. No weights are loaded."""
-
-
-@runtime_checkable
-class HasUnjudgedMetrics(Protocol):
-    unjudged_metrics: Collection[str]  # neither more nor less of these is better
 
 
 def join_ranks(given: dict[str, Any]) -> World:
@@ -186,12 +181,10 @@ def score_guesses(evaluator: Evaluator) -> dict[str, Scored]:
 
 def _metrics(evaluator: Evaluator, ratios: Iterable[str]) -> list[RowMetric]:
     """The task's own and, for those that it lacks, plain ratios. They no longer count, so they hold on to no model."""
-    task = evaluator.task
-    unjudged = task.unjudged_metrics if isinstance(task, HasUnjudgedMetrics) else ()
+    directions = declared_directions(evaluator.task, evaluator.grader)
     metrics = {metric.name: replace(metric, count=_no_counts) for metric in evaluator.row_metrics}
     for name in ratios:
-        higher_is_better = prefers_higher(name, task, evaluator.grader)
-        metrics.setdefault(name, RowMetric(name, _no_counts, ratio, higher_is_better, name not in unjudged))
+        metrics.setdefault(name, RowMetric(name, _no_counts, ratio, directions.get(name, True), name in directions))
     return list(metrics.values())
 
 

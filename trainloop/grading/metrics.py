@@ -106,4 +106,6 @@ def _users_metric(path: str, objects: Objects) -> RowMetric:
             )
         return (float(result), 1)
 
-    return RowMetric(name, count, higher_is_better=getattr(function, "higher_is_better", True))
+    if not hasattr(function, "higher_is_better"):
+        return RowMetric(name, count, is_judged=False)
+    return RowMetric(name, count, higher_is_better=bool(function.higher_is_better))

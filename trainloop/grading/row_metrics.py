@@ -64,7 +64,7 @@ class RowMetric:
     count: Callable[[Answer], Counts | None]  # None for a row that it does not apply to
     of_sums: Callable[[Sequence[float]], float] = ratio
     higher_is_better: bool = True
-    is_judged: bool = True  # False if neither more nor less is better
+    is_judged: bool = True  # False if nobody has said whether more or less is better
 
     def over(self, counts: Iterable[Counts]) -> float:
         return float(self.of_sums(CountTable(counts).sums()))

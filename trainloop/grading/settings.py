@@ -41,7 +41,16 @@ def metric_name(metric: str) -> str:
     return metric.rpartition(":")[2]
 
 
+def split_direction(best_metric: str) -> tuple[str, bool | None]:
+    """The name in --best-metric and, if it says so as in min:wer, whether higher is better."""
+    direction, _, name = best_metric.partition(":")
+    if name and direction in ("min", "max"):
+        return name, direction == "max"
+    return best_metric, None
+
+
 def implied_metrics(given: Mapping[str, Any]) -> dict[str, Any]:
     """A default for --metrics: the one that --best-metric names."""
-    name = (given.get("best_metric") or "").rpartition("/")[2].removesuffix("_valid")
+    name, _ = split_direction(given.get("best_metric") or "")
+    name = name.rpartition("/")[2].removesuffix("_valid")
     return {"metrics": [name]} if name in BUILT_IN else {}

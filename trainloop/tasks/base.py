@@ -104,6 +104,9 @@ class Task(nn.Module, ABC):
     columns: Collection[str] = ()  # those that `encode` reads; they tell a table's header from a title above it
     headline: str = "eval_loss"  # the metric that ranks checkpoints
     higher_is_better: bool = False
+    # Of its other metrics. One that is in neither is never called better or worse.
+    metrics_to_maximise: Collection[str] = ()
+    metrics_to_minimise: Collection[str] = ()
     sums_in_evaluation: bool = True  # False if all metrics come from `grader` and `corpus_metrics`
     split_seed: int | None = None  # fixes the rows that --test-size holds out, whatever --seed is
     # Whether the hooks leave an update's examples alone, and `split` and `collate` depend on nothing else.

@@ -14,7 +14,7 @@ from trainloop.config.setting import flag, names_in
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.splits import load_data
 from trainloop.data.streams.streamed import load_streams
-from trainloop.errors import UsageError
+from trainloop.errors import UsageError, suggest
 from trainloop.grading.settings import metric_name
 from trainloop.models.integrity import is_checkpoint
 from trainloop.tasks.base import Grader, Task
@@ -93,9 +93,21 @@ def find_grader(task: Task, tests: dict[str, Examples], required: list[str] | No
     return grader
 
 
+def declared_directions(task: Task, grader: Grader | None) -> dict[str, bool]:
+    """Whether higher is better, for each metric of which someone has said so."""
+    directions = dict.fromkeys(["eval_loss", "eval_aux_loss", "perplexity", *task.metrics_to_minimise], False)
+    directions |= dict.fromkeys(task.metrics_to_maximise, True)
+    if grader:
+        directions |= {metric.name: metric.higher_is_better for metric in grader.metrics if metric.is_judged}
+    return directions | {task.headline.rpartition("/")[2]: task.higher_is_better}
+
+
 def prefers_higher(metric: str, task: Task, grader: Grader | None) -> bool:
     """`metric` may be that of one test set, as in NAME/METRIC."""
-    name = metric.rpartition("/")[2]
-    known = {row_metric.name: row_metric.higher_is_better for row_metric in grader.metrics} if grader else {}
-    known[task.headline.rpartition("/")[2]] = task.higher_is_better
-    return known.get(name, "loss" not in name and name not in ("perplexity", "kl", "best_nll"))
+    name, directions = metric.rpartition("/")[2], declared_directions(task, grader)
+    if name not in directions:
+        raise UsageError(
+            f"Nothing says whether a higher {name} is better.{suggest(name, directions)} "
+            f"Write --best-metric min:{metric} or max:{metric}."
+        )
+    return directions[name]

@@ -61,7 +61,7 @@ class Parent:
         if has_other_rows or saved.get("global_batch_size") != config.batch.global_batch_size:
             logger.warning("With other rows or another batch size, the branch may repeat rows or miss some.")
         position = {} if has_other_rows else state.position
-        return replace(state, position=position, evaluations=[], dropped_since_best=0, tracker_runs={})
+        return replace(state, position=position, evaluations=[], dropped_since_best=0, rescored={}, tracker_runs={})
 
     def check_identity(self, identity: dict[str, Any]) -> None:
         for name in _FIXED_IDENTITY:

@@ -12,14 +12,18 @@ logger = logging.getLogger(__name__)
 
 
 def restore(trainer: Trainer, manifest: Manifest, folder: Path) -> None:
+    restore_weights(trainer, manifest, folder)
+    trainer.checkpointer.restore_optimizer(manifest, folder, trainer.state)
+    logger.info("Resuming after step %d.", trainer.state.step)
+
+
+def restore_weights(trainer: Trainer, manifest: Manifest, folder: Path) -> None:
     trainer.checkpointer.restore_weights(manifest, folder)
     task, task_state = trainer.task, copy.deepcopy(trainer.task.checkpoint_state())
     if not trainer.engine.optimizer_spec.saves_state_dict:
-        _create_optimizer_state(trainer)
+        _create_optimizer_state(trainer)  # under DeepSpeed, only that step brings the weights into the model
     if task.checkpoint_state() != task_state:  # its hooks have counted that step
         task.restore_state(task_state, max(0, trainer.batches.total_steps - trainer.state.step))
-    trainer.checkpointer.restore_optimizer(manifest, folder, trainer.state)
-    logger.info("Resuming after step %d.", trainer.state.step)
 
 
 def _create_optimizer_state(trainer: Trainer) -> None:

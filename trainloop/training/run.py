@@ -47,7 +47,7 @@ from trainloop.parallel.launch_settings import read_launch_settings
 from trainloop.parallel.signals import StopSignal, handling
 from trainloop.parallel.world import World, join_world
 from trainloop.tasks.base import Grader, Task
-from trainloop.tasks.find import find_grader, prefers_higher, prepare_task
+from trainloop.tasks.find import find_grader, prepare_task
 from trainloop.tasks.snapshots import describe_origin
 from trainloop.training.batches import BatchSource, TableSource
 from trainloop.training.branch import Parent
@@ -61,6 +61,7 @@ from trainloop.training.loop import Trainer
 from trainloop.training.measured_budget import can_measure, measure_budget
 from trainloop.training.micro_batches import MicroBatcher
 from trainloop.training.outputs import Outputs
+from trainloop.training.ranking import follow_best_metric, keep_scores_comparable
 from trainloop.training.resume import restore
 from trainloop.training.shared_folder import is_shared, newest_whole_checkpoint
 from trainloop.training.stopping import Callbacks, Stopping, evaluation_ends_run
@@ -159,6 +160,7 @@ class Run:
             task, data = prepare_task(config, earlier_inputs)
             grader = find_grader(task, data.tests, config.settings()["metrics"])
         schedule = task.make_schedule(data)
+        follow_best_metric(task, grader, None if parent else saved_settings.get("best_metric"))
         config = _complete(task, grader, schedule, is_new=manifest is None)
         self.data = data
         state = TrainState(settled=not config.run.eval_at_start)
@@ -194,6 +196,7 @@ class Run:
         can_measure_here = world.device.type == "cuda" and can_measure(trainer)
         if world.any(not keeps_budget) and not world.any(not can_measure_here):  # devices may differ in memory
             measure_budget(trainer, data.train, schedule)
+        keep_scores_comparable(trainer, manifest)
         if manifest:
             restore(trainer, manifest, parent.checkpoint if parent else self.folder.checkpoints[state.step])
         _check_best_metric(trainer)
@@ -323,9 +326,6 @@ def _complete(task: Task, grader: Grader | None, schedule: Schedule, is_new: boo
         warmup_steps=fitting_warmup(config, schedule.total_steps) if is_new else config.optim.warmup_steps,
         max_new_tokens=grader.max_new_tokens if grader and grader.max_new_tokens else config.run.max_new_tokens,
     )
-    if best_metric := config.run.best_metric:
-        task.higher_is_better = prefers_higher(best_metric, task, grader)
-        task.headline = best_metric
     return task.config
 
 
@@ -337,7 +337,8 @@ def _sources(task: Task) -> list[Source]:
 
 def _check_best_metric(trainer: Trainer) -> None:
     """Only an evaluation shows all names. A mistyped one must not wait for the first, which may be hours away."""
-    task, name = trainer.task, trainer.config.run.best_metric
+    task = trainer.task
+    name = task.headline if trainer.config.run.best_metric else None
     known = [None, type(task).headline, *(metric.name for metric in trainer.evaluator.row_metrics)]
     if name not in known and not any(name in evaluation for evaluation in trainer.state.evaluations):
         result = trainer.evaluator.run(replace(trainer.inference, stopping=None))

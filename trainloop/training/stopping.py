@@ -16,6 +16,8 @@ from trainloop.monitor.metrics import Event, to_json
 from trainloop.parallel.signals import StopSignal
 from trainloop.tasks.base import Task
 
+RANKING_SETTINGS = ("patience", "export_best", "num_checkpoints_to_keep")  # they act on which evaluation is best
+
 
 class Interrupted(Exception):
     """All ranks have agreed to save and leave. The run is to be resumed later."""
@@ -61,10 +63,10 @@ class Stopping:
         """One that is never measured never improves, and would end the run as if it had converged."""
         config, task = self.config, self.task
         needed = {metric: "a target" for metric, target in config.targets().items() if target}
-        if asking := config.changed(["patience", "export_best", "num_checkpoints_to_keep"]):
+        if asking := config.changed(RANKING_SETTINGS):
             needed[task.headline] = f"the task's headline, which {flag(asking[0])} needs"
         if config.run.best_metric:
-            needed[config.run.best_metric] = "the --best-metric"
+            needed[task.headline] = "the --best-metric"
         measured = [name for name, value in metrics.items() if isinstance(value, int | float)]
         for metric, role in needed.items():
             if metric not in measured:

@@ -41,6 +41,8 @@ class ContextToLora(CausalTask):
     """With --baseline it has no `generator`, and trains an ordinary adapter."""
 
     columns = ("context", "prompts", "responses")
+    metrics_to_maximise = ("token_accuracy", "token_accuracy_without_end", "prefix_matching")
+    metrics_to_minimise = ("eval_token_loss",)
 
     def __init__(self, config: Config) -> None:
         source = open_source(config)

@@ -29,6 +29,7 @@ class Distillation(LanguageModelling):
     """Without a teacher, as when an export is evaluated far from its run, it only scores the labels."""
 
     headline = "eval_loss"
+    metrics_to_minimise = ("kl",)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -36,6 +36,7 @@ from trainloop.tasks.shared_settings import CompletionSettings, DropoutSettings
 
 
 class RewardModelling(Task):
+    metrics_to_maximise = ("pair_accuracy",)
     split_seed = pairs.SPLIT_SEED
     trains_on_stored_rows = True
 

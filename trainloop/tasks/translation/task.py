@@ -30,6 +30,7 @@ _STARTING_MEANINGS = dict(zip(prompts.MARKERS, ["Text:", "\nLanguage", "\nTask",
 
 class Translation(CausalTask):
     headline = "perplexity"  # until `arrange_data` finds parallel test rows
+    metrics_to_maximise = ("chrf", "bleu", "language_accuracy", "share_stopped")
     trains_on_stored_rows = True
     columns = prompts.COLUMNS
 
