@@ -87,7 +87,7 @@ def test_compare_judges_only_metrics_with_a_direction(runs, command, tmp_path, m
         table = command("compare", run.path, *flags, "--metrics", f"{__name__}:wer", "--output", tmp_path / "page")
         return table[table.index(f"\n{metric} ") + 1 :].splitlines()[1].split()[-1]
 
-    rows = [{"prompt": word, "chosen": " no", "rejected": " the cat sat"} for word in tiny.WORDS[:12]]
+    rows = [{"prompt": f"the {word}", "chosen": " no", "rejected": " the cat sat"} for word in tiny.WORDS[:12]]
     path = runs.file("pairs.jsonl", rows)
     run = runs.train(task="dpo", train_path=path, test_path=None, lr=0.02, max_steps=12)
     flags = ["--test-path", path, "--keep-seen-test-rows", "--max-new-tokens", 1]
