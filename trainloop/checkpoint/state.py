@@ -14,6 +14,8 @@ class TrainState:
     skipped_in_a_row: int = 0
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # the best and the last, each with its "step"
     dropped_since_best: int = 0  # how many evaluations lay between those two
+    scoring: dict[str, Any] = field(default_factory=dict)  # all that their scores depend on, besides the weights
+    rescored: dict[str, float] = field(default_factory=dict)  # by step, for checkpoints from before that last changed
     totals: dict[str, dict[str, float]] = field(default_factory=lambda: {"run": {}, "epoch": {}})
     tracker_runs: dict[str, str] = field(default_factory=dict)  # the id of this run at each tracker
 
@@ -24,6 +26,9 @@ class TrainState:
         counts = [self.step, self.skipped_updates, self.skipped_in_a_row, self.dropped_since_best]
         counts += [evaluation["step"] for evaluation in self.evaluations]
         totals = [total for span in ("run", "epoch") for total in self.totals[span].values()]
+        totals += self.rescored.values()
+        if not (isinstance(self.scoring, dict) and all(map(str.isdecimal, self.rescored))):
+            return False
         if not all(isinstance(run, str) for run in self.tracker_runs.values()):
             return False
         return all(type(count) is int for count in counts) and all(isinstance(total, int | float) for total in totals)

@@ -19,6 +19,7 @@ from trainloop.config.resolve import kept_settings
 from trainloop.config.setting import flag, names_in
 from trainloop.config.tasks import SETTINGS
 from trainloop.errors import UsageError
+from trainloop.grading.settings import split_direction
 from trainloop.training.branch import Parent
 
 logger = logging.getLogger(__name__)
@@ -109,6 +110,8 @@ def _holds_a_sweep(folder: Path, plan: dict[str, Any], config: Config) -> bool:
     defaults = {name: declared.default for name, declared in SETTINGS.items()}
     saved = defaults | unrecorded_in_sweep(folder, saved, plan) | with_implied_settings(saved, config.data)
     saved, plan = with_absolute_paths(saved), with_absolute_paths(plan)
+    if plan["best_metric"] and split_direction(plan["best_metric"])[0] == saved["best_metric"]:
+        saved["best_metric"] = plan["best_metric"]  # its trials refuse a direction that is not theirs
     changed = ", ".join(name for name in plan if saved.get(name) != plan[name])
     if config.run.resume and changed:
         raise UsageError(f"This is not the sweep that was begun: {changed} changed. Undo that, or use --overwrite.")

@@ -11,6 +11,7 @@ from trainloop.config.config import Config
 from trainloop.config.stored import run_settings
 from trainloop.config.tasks import SETTINGS
 from trainloop.errors import TrainingError, UsageError
+from trainloop.grading.settings import split_direction
 from trainloop.monitor.progress import configure_logging
 from trainloop.sweep.folder import as_begun, own_folder, plan_of
 from trainloop.sweep.log import SweepLog
@@ -114,6 +115,7 @@ def _trial_settings(config: Config, run: Outline) -> dict[str, Any]:
         settings["warmup_steps"] = math.ceil(settings["warmup_steps"] * steps / run.total_steps)
     if not config.run.best_metric:
         settings.pop("metrics", None)
-    elif "/" in config.run.best_metric:  # it names a test set
-        settings["best_metric"] = config.run.best_metric.rpartition("/")[2]
+    else:  # without any test set's name
+        name, _ = split_direction(config.run.best_metric)
+        settings["best_metric"] = config.run.best_metric.removesuffix(name) + name.rpartition("/")[2]
     return config.objects.put_back(settings)

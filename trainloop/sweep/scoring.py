@@ -27,6 +27,7 @@ from trainloop.tasks.shared_settings import ReferenceSettings
 from trainloop.training.evaluation import Evaluation, Evaluator
 from trainloop.training.inference import EngineInference
 from trainloop.training.micro_batches import MicroBatcher
+from trainloop.training.ranking import follow_best_metric
 from trainloop.training.run import complete_config
 
 # Besides those that define the score. A user's task may weigh its loss by its options.
@@ -60,6 +61,7 @@ def evaluate_checkpoint(
         tests = {name: _only(data.tests[name], rows[name]) for name in rows} if rows else data.tests
         evaluator = Evaluator(task, tests, find_grader(task, tests, config.settings()["metrics"]))
         schedule = task.make_schedule(data)
+        follow_best_metric(task, evaluator.grader, saved.get("best_metric"))
         config = complete_config(task, evaluator.grader, schedule, is_new=True)
 
         engine = Engine(config, world, schedule.total_steps, task.trained_model().hidden_size)
