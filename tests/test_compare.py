@@ -235,7 +235,7 @@ def test_the_baseline_is_the_model_as_the_run_started(runs, taught, command):
     settings = {"model_name": str(taught.model), "train_path": runs.file("one.jsonl", PAIRS[:1]), **COLUMNS}
     run = runs.train(test_path=rows, lr=1e-12, **settings)
     models = {"start": taught.path, "bare": runs.common["model_name"]}
-    flags = ["--test-path", rows, "--prompt-field", "q", "--completion-field", "a"]
+    flags = ["--test-path", rows, "--prompt-field", "q", "--completion-field", "a", "--mx", "no"]
     losses = {name: json.loads(command("evaluate", model, *flags))["eval_loss"] for name, model in models.items()}
 
     def compared(*words):
