@@ -45,6 +45,8 @@ class Chain:
         settings = self.runs.common
         if (run.model / "hypernetwork.json").exists():
             settings |= {"init_hypernetwork": str(run.model), "lora_config": None}
+        elif (run.model / "adapter").exists() and not merges:
+            settings |= {"init_adapter": str(run.model / "adapter"), "lora_config": None}
         elif (run.model / "config.json").exists():  # this task merges as it exports
             settings["model_name"] = str(run.model)
         elif merges:

@@ -5,6 +5,7 @@ from pathlib import Path
 from trainloop.errors import UsageError
 from trainloop.export.exported import Export
 from trainloop.export.history import start_of
+from trainloop.models.integrity import export_holding
 from trainloop.tasks.snapshots import open_model
 
 
@@ -16,7 +17,7 @@ def model_at_start(run: Export, task: str | None) -> Export:
     elif Path(name).is_absolute() and not Path(name).exists():
         raise UsageError(f"{run.name} started from {name}, which is gone. Give that model, or another, as --baseline.")
     else:
-        start = open_model(name, _base_if_moved(run), run.trust_remote_code, task)
+        start = open_model(str(export_holding(Path(name))), _base_if_moved(run), run.trust_remote_code, task)
     checksum = run.history.stages[-1].start_checksum if run.history.stages else None
     if checksum not in (None, start.history.checksum):
         raise UsageError(

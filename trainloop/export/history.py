@@ -28,7 +28,7 @@ from trainloop.data.dataset import Data
 from trainloop.data.seen import NO_HASHES, training_inputs
 from trainloop.errors import reading
 from trainloop.export.card import describe_rows, public_name
-from trainloop.models.integrity import EXPORT_RECORD, RESTORE, file_checksum, is_checkpoint, read_record
+from trainloop.models.integrity import EXPORT_RECORD, RESTORE, export_holding, file_checksum, is_checkpoint, read_record
 from trainloop.models.lora.saved import WEIGHTS, model_folder
 
 NEVER_UPLOADED = Path(".cache/huggingface/trainloop")  # huggingface_hub passes over all that is in its parent
@@ -130,7 +130,7 @@ def history_of(name: str, revision: str | None = None, visited: Collection[Path]
 def _find(name: str, revision: str | None) -> Path | None:
     """Of a model on the hub, only the record is fetched."""
     if Path(name).expanduser().exists():
-        return model_folder(name)
+        return export_holding(model_folder(name))
     with suppress(OSError, ValueError, EntryNotFoundError):  # it has none, or loading explains the failure
         return Path(hf_hub_download(name, EXPORT_RECORD, revision=revision)).parent
     return None

@@ -42,6 +42,14 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
+def export_holding(folder: Path) -> Path:
+    """The folder itself, unless it is a part of an export, as a classifier's adapter is."""
+    if (folder / EXPORT_RECORD).is_file():
+        return folder
+    is_a_part = any(name.startswith(f"{folder.name}/") for name in read_record(folder.parent).get("files", []))
+    return folder.parent if is_a_part else folder
+
+
 def verify_export(folder: Path) -> None:
     """Only the weights have checksums, since people edit the other files on purpose. Early exports have none."""
     record = read_record(folder)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from trainloop.config.files import read_json_object
 from trainloop.config.migrations import with_implied_settings
 from trainloop.errors import UsageError, abridge, reading
-from trainloop.models.integrity import read_record, verify_export
+from trainloop.models.integrity import export_holding, read_record, verify_export
 
 logger = logging.getLogger(__name__)
 
@@ -52,19 +52,20 @@ class SavedAdapter:
         if not ((self.folder / CONFIG).is_file() and (self.folder / WEIGHTS).is_file()):
             raise UsageError(f"{self.folder} is not a LoRA adapter: it needs {CONFIG} and {WEIGHTS}.")
         verify_export(self.folder)
+        self.record = read_record(export_holding(self.folder))
         self.options = read_json_object(self.folder / CONFIG)
         self.tokenizer_folder = self.folder if (self.folder / "tokenizer_config.json").is_file() else None
 
     def quantisation(self) -> dict[str, Any]:
         """The settings with which its base was held in 4 bits, if it was."""
-        trained = with_implied_settings(read_record(self.folder).get("settings", {}))
+        trained = with_implied_settings(self.record.get("settings", {}))
         if not trained.get("load_in_4bit"):
             return {}
         return {"load_in_4bit": True, "quantize_experts": bool(trained["quantize_experts"])}
 
     def has_other_base(self, fingerprints: Mapping[str, str | None]) -> bool:
         """Another model of the same shape takes the adapter without complaint, and answers badly."""
-        trained_on = read_record(self.folder) | {"base_fingerprint": self._base_fingerprint}
+        trained_on = self.record | {"base_fingerprint": self._base_fingerprint}
         return any(value and trained_on.get(name) not in (None, value) for name, value in fingerprints.items())
 
     def describe_other_base(self, name: str) -> str:
@@ -74,7 +75,7 @@ class SavedAdapter:
     @cached_property
     def _base_fingerprint(self) -> str | None:
         """An early export lacks it, but its run's checkpoints may still lie beside it."""
-        record = read_record(self.folder)
+        record = self.record
         if "base_fingerprint" in record or not record or record["settings"].get("load_in_4bit"):
             return record.get("base_fingerprint")
         for manifest in self.folder.parent.glob("checkpoints/step-*/manifest.json"):
