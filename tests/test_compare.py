@@ -248,6 +248,14 @@ def test_the_baseline_is_the_model_as_the_run_started(runs, taught, command):
     assert (both["base"], both[f"start of {run.path}"]) == pytest.approx((losses["bare"], losses["start"]))
 
 
+def test_each_run_is_set_against_its_start_under_its_own_prompts(runs, command):
+    plain = runs.train("plain", lr=1e-12, max_steps=1)
+    prompted = runs.train("prompted", lr=1e-12, max_steps=1, prompt_template="Hello {prompt}")
+    found = json.loads(command("compare", plain.path, prompted.path, "--json", "--max-new-tokens", 1))
+    base, first, start, second = (values["eval_loss"] for values in found.values())
+    assert (first, second) == pytest.approx((base, start)) and base != pytest.approx(start)
+
+
 @pytest.mark.parametrize("task", mostly_slow(["grpo", "kto", "dpo", "grouped-preference"], "grpo"))
 def test_models_that_generate_are_compared_whatever_trained_them(runs, command, task):
     sft = runs.train("sft", lora_config=LORA, lr=0.02)

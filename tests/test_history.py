@@ -64,6 +64,7 @@ def test_only_rows_that_no_stage_has_trained_on_are_held_out_or_scored(runs, fir
     stages = json.loads((third.model / "trainloop.json").read_text())["stages"]
     names = [(stage["task"], stage["training_data"][0]["name"]) for stage in stages]
     assert names == [("lm", "january"), ("lm", "all"), ("dpo", "one")]
+    assert stages[1]["started_from"] in ("first", "first/step-000002", "merged") and stages[2]["started_from"] == "run"
     card = (third.model / "README.md").read_text()
     assert "january" in card and str(runs.folder) not in card + json.dumps(stages)
 

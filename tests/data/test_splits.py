@@ -240,7 +240,7 @@ def test_a_stored_run_keeps_the_split_that_followed_its_greetings(runs):
 PAIR_MAKERS = {
     "embedding": lambda first, second: {"query": first, "positive": second},
     "link-prediction": lambda first, second: {"q_text": first, "k_text": second},
-    "classification": lambda first, second: {"text": first, "other": second, "label": len(first) % 2},
+    "classification": lambda first, second: {"text": first, "other": second, "label": int(first[-1]) % 2},
     "translation": lambda first, second: (
         {"src_segm": first, "tgt_segm": second} | {"task": "translate", "src_lang": "one", "tgt_lang": "two"}
     ),

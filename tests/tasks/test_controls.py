@@ -78,8 +78,9 @@ def verdicts_in(table):
 
 def test_a_run_that_changed_nothing_is_never_better_or_worse(chain, runs):
     runs.train(lr=1e-12, max_steps=1)
-    table = chain.compare()
-    assert not {"better", "worse"} & set(verdicts_in(table).values()), table
+    runs.file("test.jsonl", [row | {"kind": row.get("label", index % 2)} for index, row in enumerate(chain.fresh)])
+    table = chain.compare("--slice-by", "kind")
+    assert verdicts_in(table) and not re.search(r"(  |; )(better|worse)", table), table
 
 
 def test_random_labels_never_beat_their_baseline_whatever_was_learned_by_heart(chain, runs):

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from statistics import pstdev
 
 import datasets
@@ -303,6 +304,8 @@ def test_the_reference_includes_the_init_adapter(runs, tuned_adapter, command, t
 
     assert json.loads(command("evaluate", run.path))["eval_loss"] == pytest.approx(run.summary["eval_loss"], abs=1e-5)
     flags = ["evaluate", run.model.rename(tmp_path / "moved"), "--test-path", runs.common["test_path"]]
+    assert json.loads(command(*flags))["eval_loss"] == pytest.approx(run.summary["eval_loss"], abs=1e-5)
+    shutil.rmtree(tmp_path / "merged" / ".cache")  # as in a copy from the hub
     assert "--reference-model" in command(*flags, status=2)
     loss = json.loads(command(*flags, "--reference-model", tuned_adapter))["eval_loss"]
     assert loss == pytest.approx(run.summary["eval_loss"], abs=1e-5)
@@ -343,6 +346,8 @@ def test_a_merged_model_is_not_evaluated_against_itself(runs, command, tmp_path)
     run = set_up(runs, "dpo", num_samples=None).train(lora_config=LORA, lr=0.02)
     command("merge", run.path, "--output-dir", tmp_path / "merged")
     flags = ["evaluate", tmp_path / "merged", "--test-path", runs.common["test_path"]]
+    assert json.loads(command(*flags))["eval_loss"] == pytest.approx(run.summary["eval_loss"], abs=1e-5)
+    shutil.rmtree(tmp_path / "merged" / ".cache")  # as in a copy from the hub
     assert "--reference-model" in command(*flags, status=2)
     loss = json.loads(command(*flags, "--reference-model", runs.common["model_name"]))["eval_loss"]
     assert loss == pytest.approx(run.summary["eval_loss"], abs=1e-5) and abs(loss - math.log(2)) > 1e-4

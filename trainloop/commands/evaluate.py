@@ -28,11 +28,12 @@ def main(argv: Sequence[str]) -> int:
         export = open_model(name, base_model, given.get("trust_remote_code", False), given.get("task"))
         if not given.get("test_path"):
             given = own_test_rows([export]) | given
-        for index, flags in enumerate(flags_by_task(export, given, world)):
-            required = flags.get("metrics") if index == 0 else None
+        required = given.get("metrics")
+        for flags in flags_by_task(export, given, world):
             evaluators, _ = prepare_evaluators({name: Candidate.alone(export)}, export, flags, world, required)
             by_task.append(score(evaluators.pop(name), world))
             release_memory()
+            required = None  # the other sets may be plain text
 
     metrics = metrics_of(by_task)
     if generations := [each for scored in by_task for each in scored.evaluation.generations]:

@@ -62,11 +62,11 @@ def _merge(target: ResultFolder, options: dict[str, Any]) -> None:
 
 
 def _publish(target: ResultFolder, export: "Export", write: Callable[[Path], object]) -> None:
-    from trainloop.export.history import forget_history, hand_on_history
+    from trainloop.export.history import forget_history, write_history
 
     with target.publishing() as draft:
         write(draft)
         forget_history(target.path)  # that of an earlier result
     if export.record:
         with explaining_write_errors(target.path, then="run again"):
-            hand_on_history(export.history, export.places, target.path)
+            write_history(export.history, export.start_paths, target.path)

@@ -6,7 +6,8 @@ from typing import Any
 
 from trainloop.evaluation.bootstrap import fewest_differing
 from trainloop.evaluation.common_rows import Account
-from trainloop.evaluation.comparison import Difference, Line, Scored, Slices, compare_on
+from trainloop.evaluation.compare import Results
+from trainloop.evaluation.comparison import Difference, Line, Scored, compare_on
 from trainloop.evaluation.scoring import metrics_of
 from trainloop.grading.metrics import SHARE_STOPPED
 from trainloop.monitor.report import render_page
@@ -14,19 +15,6 @@ from trainloop.monitor.report import render_page
 MOST_ROWS_SHOWN = 1000
 MOST_TEXTS_SHOWN = 20
 SHOWN_CHARACTERS = 4000
-
-
-@dataclass
-class Results:
-    """Of the runs that share a baseline, under one task."""
-
-    base_name: str  # as --json lists it
-    base_label: str
-    base: Scored
-    runs: dict[str, Scored]
-    guesses: list[Scored]
-    accounts: dict[str, Account]  # by test set
-    slices: dict[str, Slices]  # by test set
 
 
 @dataclass
@@ -47,7 +35,9 @@ class ComparedSet:
                 cells.append(["", run, *_cells(found)])
             for run, found in line.runs.items():
                 for name, of_slice in found.slices.items():
-                    cells.append([f"  {name}, {len(of_slice.gain_by_row)} rows", run, *_cells(of_slice)])
+                    cells.append(
+                        [f"  {name}, {len(self.results.slices[self.name][name])} rows", run, *_cells(of_slice)]
+                    )
         return cells
 
     def notes(self) -> list[str]:

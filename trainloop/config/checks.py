@@ -61,6 +61,8 @@ def check_config(config: Settings) -> None:
         raise UsageError(f"--fsdp does not support --mx {config.hardware.mx}. Use --mx bf16, or --ds-config zero3.")
     if config.hardware.sequence_parallel > 1 and "packing" not in config.hardware.techniques:
         raise UsageError("--sequence-parallel needs packed rows. Drop --no-fast-path and --without packing.")
+    if config.data.group_by and config.data.split_by != "input":
+        raise UsageError(f"--split-by {config.data.split_by} would not follow --group-by. Drop one of them.")
     has_test_rows = config.data.test_path or config.data.test_size or config.data.validation_size
     for name in settings_with("needs_test_rows"):
         if settings[name] and not has_test_rows:

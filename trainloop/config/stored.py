@@ -13,9 +13,9 @@ from trainloop.errors import UsageError
 # How rows were encoded and the run was shaped, and which model reads a hypernetwork's contexts.
 # `task` is among them, so whoever uses it must take only a built-in one.
 ALLOWED = frozenset([*ENCODING_SETTINGS, *settings_with("shapes_run"), "encoder_model", *settings_with("names_code")])
-_PLACES = (*settings_with("names_model"), "revision", "start_from")
+_START_PATHS = (*settings_with("names_model"), "revision", "start_from")
 _OF_A_RUN = (
-    *(*_PLACES, "special_token_path", "chat_template", "image_folder"),
+    *(*_START_PATHS, "special_token_path", "chat_template", "image_folder"),
     "test_corpus_path",
     *("train_path", "test_path", "max_test_rows", "max_new_tokens", "sheet", "encoding", "skip_bad_rows"),
 )
@@ -39,9 +39,9 @@ def stored_settings(stored: Any, file: Path, wanted: frozenset[str] = ALLOWED) -
     return settings
 
 
-def places_in(settings: dict[str, Any]) -> dict[str, Any]:
+def start_paths_in(settings: dict[str, Any]) -> dict[str, Any]:
     """Those that say where a run's models are."""
-    return typed({name: settings[name] for name in _PLACES if settings.get(name)})
+    return typed({name: settings[name] for name in _START_PATHS if settings.get(name)})
 
 
 def run_settings(folder: Path) -> dict[str, Any]:

@@ -71,8 +71,8 @@ def with_our_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     if ours.get("resume_from_checkpoint") in (True, False):
         _set(ours, "resume", ours.pop("resume_from_checkpoint") or None, "resume_from_checkpoint")
     if ours.get("best_metric") and isinstance(ours.get("greater_is_better"), bool):
-        direction = "max" if ours.pop("greater_is_better") else "min"
-        ours["best_metric"] = f"{direction}:{ours['best_metric']}"
+        direction = "max:" if ours.pop("greater_is_better") else "min:"
+        ours["best_metric"] = direction + str(ours["best_metric"]).removeprefix(direction)
     if ours.get("greater_is_better") is False:  # without a metric, TRL ranks by the loss
         del ours["greater_is_better"]
     if settings.get("use_peft") is False:  # TRL then ignores these, where here they would imply LoRA

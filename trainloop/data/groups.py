@@ -35,9 +35,9 @@ def _ties(part: Part, split_by: str, openings: np.ndarray, start: int) -> list[T
     if split_by == "row":
         return [pieces]
     inputs, owners = part.hashes("inputs")
-    goes_on_one_way = ~np.isin(inputs, openings)  # so a chat is tied to each that it continues
+    is_no_opening = ~np.isin(inputs, openings)  # so a chat is tied to each that it continues
     ties = [pieces, copies]
-    for hashes, of_examples in [(inputs[goes_on_one_way], owners[goes_on_one_way]), part.hashes("subjects")]:
+    for hashes, of_examples in [(inputs[is_no_opening], owners[is_no_opening]), part.hashes("subjects")]:
         is_own = ~np.isin(hashes, shared_by_all(part, hashes))
         ties.append((hashes[is_own], of_examples[is_own]))
     return ties if split_by == EARLIER_SPLIT else [*ties, part.hashes("aliases")]

@@ -77,7 +77,8 @@ def add_group(example: Example, row: Row, column: str) -> None:
     """For --group-by."""
     name = column_name(column)
     if has_value(row, name):
-        example.aliases = [*example.aliases, joined(name, str(row[name]))]
+        exactly = str(row[name]).strip().encode(errors="surrogatepass").hex()  # ids may differ in case alone
+        example.aliases = [*example.aliases, joined(name, exactly)]
     else:
         example.notes = [*example.notes, NO_GROUP]
 

@@ -81,8 +81,11 @@ class _Split:
     def hold_out_test_rows(self, parts: list[Part], share: float, seen: np.ndarray) -> list[Part]:
         is_test, too_few = self._choose(parts, share, seen)
         if len(too_few) == len(parts):
+            rule = "rows that no stage has trained on"
+            if self.settings.group_by:
+                rule += f", nor on others with their {self.settings.group_by} (--group-by)"
             raise UsageError(
-                f"--test-size holds out only rows that no stage has trained on. {' '.join(too_few)} Give new rows as "
+                f"--test-size holds out only {rule}. {' '.join(too_few)} Give new rows as "
                 "--test-path, lower --test-size, or add --keep-seen-test-rows."
             )
         return _take_out(parts, is_test, share)

@@ -48,7 +48,7 @@ def choose_rows(
 ) -> dict[str, Account]:
     """`tests` holds each model's test sets, which this narrows down."""
     inputs = np.concatenate([history.inputs for history in histories.values()])
-    gaps = [gap for name, history in histories.items() if (gap := history.describe_gaps(name))]
+    gaps = [gap for name, history in histories.items() if (gap := history.describe_unknown_rows(name))]
     for gap in gaps:
         logger.warning("%s", gap)
     accounts = {}

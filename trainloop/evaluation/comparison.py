@@ -122,31 +122,27 @@ class _Pairing:
     metric: RowMetric
     rows: set[int]
     inputs: dict[int, int]  # by row
-    one_of_slices: int = 0  # how many there are, if its rows are a slice
+    num_slices: int = 0  # how many there are, if its rows are a slice
 
     def line(self, base: Scored, runs: dict[str, Scored], guesses: Sequence[Scored], slices: Slices) -> Line:
         line = Line(self.metric.name, self._value(base), {})
-        base_is_a_guess = any(guess is base for guess in guesses)
         guesses = [guess for guess in guesses if self.metric.name in guess.numbers(self.set_name)]
+        slices = {name: rows & self.rows for name, rows in slices.items() if rows & self.rows}
         for name, run in runs.items():
-            found = line.runs[name] = self._difference(base, run)
-            is_in_doubt = found.verdict == "better" or (found.verdict == "worse" and base_is_a_guess)
-            if is_in_doubt and not self._holds_against(guesses, line.base, run, found):
-                found.verdict = "within chance"
-            if found.interval:
-                found.slices = self._by_slice(base, run, slices)
+            found = line.runs[name] = self._judge(base, run, guesses)
+            for of_slice, rows in slices.items():
+                pairing = replace(self, rows=rows, num_slices=len(slices))
+                found.slices[of_slice] = pairing._judge(base, run, guesses)
         return line
 
-    def _holds_against(self, guesses: Sequence[Scored], base: float, run: Scored, found: Difference) -> bool:
-        nearer = [guess for guess in guesses if (self._value(guess) - base) * found.change > 0]
-        return all(self._difference(guess, run).verdict == found.verdict for guess in nearer)
-
-    def _by_slice(self, base: Scored, run: Scored, slices: Slices) -> dict[str, Difference]:
-        slices = {name: rows & self.rows for name, rows in slices.items() if rows & self.rows}
-        return {
-            name: replace(self, rows=rows, one_of_slices=len(slices))._difference(base, run)
-            for name, rows in slices.items()
-        }
+    def _judge(self, base: Scored, run: Scored, guesses: Sequence[Scored]) -> Difference:
+        found = self._difference(base, run)
+        base_is_a_guess = any(guess is base for guess in guesses)
+        if found.verdict == "better" or (found.verdict == "worse" and base_is_a_guess):
+            nearer = [guess for guess in guesses if (self._value(guess) - self._value(base)) * found.change > 0]
+            if any(self._difference(guess, run).verdict != found.verdict for guess in nearer):
+                found.verdict = "within chance"
+        return found
 
     @property
     def _sign(self) -> int:
@@ -171,9 +167,9 @@ class _Pairing:
         differs = ~(np.abs(gains) <= ROUNDING)  # a correlation has no value for a single row
         in_order = [self.inputs[row] for row in sorted(self.rows)]
         interval = paired_interval(self.metric, CountTable(before), CountTable(after), in_order, differs)
-        if self.one_of_slices:
+        if self.num_slices:
             groups = groups_of(in_order)
-            interval = interval.among_slices(self.one_of_slices, change, len(set(groups)), len(set(groups[differs])))
+            interval = interval.among_slices(self.num_slices, change, len(set(groups)), len(set(groups[differs])))
         if not interval.has_enough_rows:
             verdict = "too few rows"
         elif not interval.is_beyond_noise:

@@ -14,6 +14,7 @@ from trainloop.config.stored import run_settings
 from trainloop.config.task_spec import TaskSpec
 from trainloop.config.tasks import SETTINGS, TASKS, settings_with, spec_of
 from trainloop.errors import UsageError
+from trainloop.evaluation.flags import SCORING_SETTINGS
 from trainloop.export.exported import Export
 from trainloop.tasks.classes import find_task
 from trainloop.tasks.reference import reference_to_evaluate
@@ -39,7 +40,7 @@ class Candidate:
     model: Export
     run: Export  # whose prompts it gets: its own, or those of the run that it is the start of
     reference_of: Export  # the run whose reference model it gets, under a task that has one
-    is_of_the_baseline: bool = False  # whether that run is the baseline
+    reference_is_baseline: bool = False  # whether that run is the baseline
 
     @classmethod
     def alone(cls, model: Export) -> "Candidate":
@@ -96,6 +97,14 @@ def config_to_score(candidate: Candidate, lead: Export, given: dict[str, Any]) -
     return config
 
 
+def way_to_run(run: Export, lead: Export, task: str) -> list[Any]:
+    """All that a run passes on to its start and that can move a score, as its prompts can."""
+    settings = _inherited(run, lead, task) | _quantisation(run)
+    template = run.folder / "chat_template.jinja"
+    names = sorted(SCORING_SETTINGS - {"seed", "metrics", "task"})
+    return [*(settings.get(name) or None for name in names), template.is_file() and template.read_bytes()]
+
+
 def _inherited(run: Export, lead: Export, task: str) -> dict[str, Any]:
     spec = spec_of(task)
     of_lead, of_run = _trained_with(lead, task, spec), _trained_with(run, task, spec)
@@ -144,5 +153,5 @@ def _settings_to_load(candidate: Candidate, lead: Export, task: str) -> dict[str
         of_lead = task_class.settings_to_evaluate(lead)
         settings |= {name: value for name, value in of_lead.items() if name in settings_with("defines_score")}
     if ReferenceSettings in spec.groups:
-        settings |= reference_to_evaluate(candidate.model, candidate.reference_of, candidate.is_of_the_baseline)
+        settings |= reference_to_evaluate(candidate.model, candidate.reference_of, candidate.reference_is_baseline)
     return settings

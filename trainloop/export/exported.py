@@ -17,7 +17,7 @@ from trainloop.compat import import_bitsandbytes_offline
 from trainloop.config.stored import stored_settings
 from trainloop.errors import UsageError, reading
 from trainloop.export.card import model_card
-from trainloop.export.history import History, history_of, local_folder, places_of
+from trainloop.export.history import History, history_of, local_folder, start_paths_of
 from trainloop.models.causality import refuse_by_config
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import EXPORT_RECORD, RESTORE, read_record, verify_export
@@ -79,9 +79,9 @@ class Export:
         return folder if self.record and (folder / "metrics.jsonl").is_file() else None
 
     @cached_property
-    def places(self) -> dict[str, Any]:
+    def start_paths(self) -> dict[str, Any]:
         """The settings that name the models which its run began with, if they are at hand."""
-        return places_of(local_folder(self.checkpoint or self.folder)) if self.record else {}
+        return start_paths_of(local_folder(self.checkpoint or self.folder)) if self.record else {}
 
     @cached_property
     def history(self) -> History:
@@ -95,7 +95,7 @@ class Export:
             return self.given_base or self._checkpoints_base
         if self.record.get("base_model_is_local") is False:
             return self.record["base_model"]
-        name = self.places.get("model_name")
+        name = self.start_paths.get("model_name")
         if not (name and Path(name).exists()):
             raise UsageError(f"The model that {self.name} started from is not known. Give it as --model-name.")
         return name

@@ -1,6 +1,6 @@
 """A model's history: the stages of training that it has been through, and the inputs that those have trained on.
 
-The stages are public, in the record and the manifest. The hashes of the inputs and the places of local files stay on
+The stages are public, in the record and the manifest. The hashes of the inputs and the paths of local files stay on
 this machine: in the run's folder or, for a merged model, in a subfolder that no upload takes along.
 """
 
@@ -23,7 +23,7 @@ from trainloop.config.config import Config
 from trainloop.config.files import read_json_object
 from trainloop.config.migrations import upgraded_inputs
 from trainloop.config.outputs import TRAINING_INPUTS
-from trainloop.config.stored import places_in, run_settings
+from trainloop.config.stored import run_settings, start_paths_in
 from trainloop.data.dataset import Data
 from trainloop.data.seen import NO_HASHES, training_inputs
 from trainloop.errors import reading
@@ -32,7 +32,7 @@ from trainloop.models.integrity import EXPORT_RECORD, RESTORE, export_holding, f
 from trainloop.models.lora.saved import WEIGHTS, model_folder
 
 NEVER_UPLOADED = Path(".cache/huggingface/trainloop")  # huggingface_hub passes over all that is in its parent
-PLACES = "places.json"
+START_PATHS = "start_paths.json"
 _STARTS = ("start_from", "init_adapter", "init_hypernetwork", "model_name")  # the first that is given counts
 
 
@@ -65,7 +65,7 @@ class History:
     def files(self) -> dict[str, bytes]:
         return {TRAINING_INPUTS: self.inputs.astype("<u8").tobytes()} if len(self.inputs) else {}
 
-    def describe_gaps(self, name: str) -> str | None:
+    def describe_unknown_rows(self, name: str) -> str | None:
         unknown = [str(number) for number, stage in enumerate(self.stages, 1) if not stage.rows_are_known]
         if not unknown:
             return None
@@ -80,10 +80,10 @@ def start_of(settings: Mapping[str, Any]) -> str | None:
 def history_of_new_run(config: Config) -> History:
     """Its own stage comes last, as yet without rows."""
     settings = config.settings()
-    if config.objects.model is not None:
-        settings["model_name"] = config.objects.model.name_or_path
+    if config.objects.model is not None:  # it has yet to be checked
+        settings["model_name"] = getattr(config.objects.model, "name_or_path", "")
     before = _history_of_start(settings)
-    own = Stage(Path(config.model.task).name, public_name(start_of(settings) or ""), before.checksum)
+    own = Stage(Path(config.model.task).name, _name_of(start_of(settings) or ""), before.checksum)
     return History([*before.stages, own], before.inputs)
 
 
@@ -118,13 +118,23 @@ def history_of(name: str, revision: str | None = None, visited: Collection[Path]
         return History(stages, inputs, checksum)
 
     # An earlier version kept only a run's own inputs, but its config.yaml leads to the others.
-    places = places_of(local)
-    before = History() if local in visited else _history_of_start(places, [*visited, local])
-    started_from = public_name(start_of(places) or record.get("base_model", ""))
+    start_paths = start_paths_of(local)
+    before = History() if local in visited else _history_of_start(start_paths, [*visited, local])
+    started_from = _name_of(start_of(start_paths) or record.get("base_model", ""))
     own = Stage(
         record["settings"].get("task", "lm"), started_from, None, record.get("training_data", []), len(inputs) > 0
     )
     return History([*before.stages, own], np.union1d(before.inputs, upgraded_inputs(inputs)), checksum)
+
+
+def _name_of(start: str) -> str:
+    """It is public, so it is no path. A run's export and its checkpoints go by the run's name."""
+    folder = Path(start).expanduser()
+    if start and folder.exists():
+        run = local_folder(export_holding(folder))
+        if folder.resolve().is_relative_to(run):
+            return f"{run.name}/{folder.name}" if is_checkpoint(folder) else run.name
+    return public_name(start)
 
 
 def _find(name: str, revision: str | None) -> Path | None:
@@ -157,9 +167,11 @@ def local_folder(model: Path) -> Path:
     return run if lies_in_its_run else model / NEVER_UPLOADED
 
 
-def places_of(local: Path) -> dict[str, Any]:
+def start_paths_of(local: Path) -> dict[str, Any]:
     """The settings that name the models which a run began with."""
-    return places_in(read_json_object(local / PLACES) if (local / PLACES).is_file() else run_settings(local))
+    return start_paths_in(
+        read_json_object(local / START_PATHS) if (local / START_PATHS).is_file() else run_settings(local)
+    )
 
 
 def _read_inputs(local: Path) -> np.ndarray:
@@ -173,9 +185,13 @@ def forget_history(model: Path) -> None:
     shutil.rmtree(model / NEVER_UPLOADED, ignore_errors=True)
 
 
-def hand_on_history(history: History, places: dict[str, Any], model: Path) -> None:
+def write_history(history: History, start_paths: dict[str, Any], model: Path) -> None:
     """To a model that was made from an export, outside any run."""
     folder = model / NEVER_UPLOADED
     folder.mkdir(parents=True, exist_ok=True)
-    for name, content in {".gitignore": b"*\n", PLACES: json.dumps(places).encode(), **history.files()}.items():
+    for name, content in {
+        ".gitignore": b"*\n",
+        START_PATHS: json.dumps(start_paths).encode(),
+        **history.files(),
+    }.items():
         write_file(folder / name, content, then="run again")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+METRICS_VERSION = 2  # raise it when a built-in metric, or the choice of the rows that are scored, changes
 Counts = Sequence[float] | dict[int, float]  # a dict holds those that are not 0, by their place
 
 

@@ -9,10 +9,8 @@ import numpy as np
 from trainloop.errors import UsageError
 from trainloop.evaluation.bootstrap import Interval, groups_of, resampled
 from trainloop.evaluation.comparison import LOSS, PERPLEXITY, Scored
-from trainloop.grading.row_metrics import CountTable, RowMetric
+from trainloop.grading.row_metrics import METRICS_VERSION, CountTable, RowMetric
 from trainloop.training.evaluation import Evaluation, Evaluator
-
-DEFINITION = 2  # raise it whenever a metric, or the choice of the rows that are scored, changes
 
 
 @dataclass
@@ -51,7 +49,7 @@ def score_of(steps: int, evaluator: Evaluator, evaluation: Evaluation, prefers_l
         raise UsageError(f"The evaluation does not measure {name}. Name what ranks the trials with --best-metric.")
     if not math.isfinite(value):
         return Score(steps, has_diverged=True, metric=name)
-    score = Score(steps, metric=name, value=value, definition=DEFINITION)
+    score = Score(steps, metric=name, value=value, definition=METRICS_VERSION)
     score.higher_is_better = task.higher_is_better and not takes_loss
 
     set_name, _, own_name = name.rpartition("/")

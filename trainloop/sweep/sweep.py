@@ -14,8 +14,9 @@ from trainloop.config.config import Config
 from trainloop.config.flags import not_overruled
 from trainloop.errors import TrainingError, UsageError
 from trainloop.evaluation.bootstrap import Interval
+from trainloop.grading.row_metrics import METRICS_VERSION
 from trainloop.sweep.outline import TestRows
-from trainloop.sweep.scores import DEFINITION, Score
+from trainloop.sweep.scores import Score
 from trainloop.sweep.scoring import scoring_settings
 from trainloop.sweep.trial import Leg
 from trainloop.sweep.workers import RunLegs
@@ -106,17 +107,16 @@ class Sweep:
         own = {"output_dir": str(trial.folder), "run_name": trial.name, "resume": True, "overwrite": False}
         score_file = self.folder / "scores" / f"{trial.folder.name}-{share:.0%}.json"
         settings = not_overruled(self.shared, by=trial.settings) | trial.settings | own
-        scoring = scoring_settings(self.shared, trial.settings)
         return Leg(
-            settings,
-            share,
-            score_file,
-            self.is_a_search,
-            self.started,
-            self.stop_file,
-            scoring,
-            self.test_rows,
-            self.first_step,
+            settings=settings,
+            share=share,
+            score_file=score_file,
+            is_a_search=self.is_a_search,
+            sweep_started=self.started,
+            stop_file=self.stop_file,
+            scoring_settings=scoring_settings(self.shared, trial.settings),
+            test_rows=self.test_rows,
+            first_step=self.first_step,
         )
 
     def _judge(self) -> None:
@@ -137,12 +137,16 @@ class Sweep:
 
 def _to_run(legs: list[Leg]) -> list[Leg]:
     """Scores of an earlier definition stand only where the whole round has them. Otherwise they are made again."""
-    scores = [leg.score() for leg in legs]
-    definitions = {score and score.definition for score in scores if not (score and score.has_diverged)}
-    if len(definitions) == 1 and None not in definitions:
+    definitions = {}  # by the number of each leg that has not diverged; 0 if it has no score
+    for number, leg in enumerate(legs):
+        score = leg.score()
+        if score is None:
+            definitions[number] = 0
+        elif not score.has_diverged:
+            definitions[number] = score.definition
+    if len(set(definitions.values())) == 1 and 0 not in definitions.values():
         return []
-    is_current = [score and (score.has_diverged or score.definition == DEFINITION) for score in scores]
-    return [leg for leg, is_done in zip(legs, is_current, strict=True) if not is_done]
+    return [legs[number] for number, definition in definitions.items() if definition != METRICS_VERSION]
 
 
 def check_can_be_repeated(config: Config, what: str) -> None:

@@ -5,7 +5,9 @@ from trainloop.sweep.sweep import Sweep
 
 def table_of(sweep: Sweep) -> str:
     assert sweep.best.score
-    rows = [["Trial", "Status", "Updates", sweep.best.score.metric, "Less the leader's then (95% interval)"]]
+    rows = [
+        ["Trial", "Status", "Updates", sweep.best.score.metric, "Difference from the best at the time (95% interval)"]
+    ]
     order = ["completed", "stopped", "diverged"]
     for trial in sorted(sweep.trials, key=lambda each: (order.index(each.status), each.badness)):
         score, difference = trial.score, ""

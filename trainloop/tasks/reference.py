@@ -154,8 +154,13 @@ def _reference_of(run: Export) -> str | None:
     if reference is None and run.record and not run.adapter:  # merged, so there is no adapter to switch off
         reference = LOCAL_FOLDER if run.record.get("base_model_is_local") else run.record.get("base_model")
     if reference == LOCAL_FOLDER:
-        places = run.places
-        return places.get("reference_model") or places.get("init_adapter") or places.get("model_name") or reference
+        start_paths = run.start_paths
+        return (
+            start_paths.get("reference_model")
+            or start_paths.get("init_adapter")
+            or start_paths.get("model_name")
+            or reference
+        )
     return reference
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from trainloop.checkpoint.format import Manifest, read_manifest
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.migrations import guessed_direction, implied_scoring
+from trainloop.grading.row_metrics import METRICS_VERSION
 from trainloop.grading.settings import split_direction
 from trainloop.tasks.base import Grader, Task
 from trainloop.tasks.find import declared_directions, prefers_higher
@@ -19,8 +20,6 @@ from trainloop.training.shared_folder import fault_in_checkpoint
 from trainloop.training.stopping import RANKING_SETTINGS
 
 logger = logging.getLogger(__name__)
-
-METRICS_VERSION = 2  # raise it when a built-in metric gets another definition
 
 
 def follow_best_metric(task: Task, grader: Grader | None, saved: str | None) -> None:

@@ -122,7 +122,7 @@ class Distillation(LanguageModelling):
 
     @classmethod
     def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
-        teacher = export.places.get("teacher") or export.record.get("teacher")
+        teacher = export.start_paths.get("teacher") or export.record.get("teacher")
         return {"teacher": teacher} if teacher else {}
 
 
