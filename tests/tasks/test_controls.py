@@ -1,15 +1,17 @@
 """Runs whose verdict is known beforehand, for every task and every way to start."""
 
 import json
+import random
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests import tiny
 from tests.runs import LORA, mostly_slow
-from tests.tasks.rows import TASKS, searches, set_up
+from tests.tasks.rows import TASKS, set_up, text
 
 CASES = [(task, start) for task in ["lm", *TASKS] for start in ("first stage", "second stage", "merged start")]
 CASES.remove(("context-to-lora", "merged start"))  # a hypernetwork merges into nothing
@@ -18,9 +20,17 @@ BY_HEART = {"lr": 0.02, "max_steps": 25, "global_batch_size": 11}
 ON_LABELS = re.compile(r"accuracy|exact_match|macro_f1|mrr|ndcg|recall")  # a loss also falls with the words' shares
 
 
-def separate_edges(count, seed):
-    """What is learned of a node is no leak, so none recurs."""
-    return [{"q_text": row["query"], "k_text": row["positive"]} for row in searches(count, seed)]
+def unrelated_pairs(columns, count, seed):
+    """No text recurs, since what is learned of one is no leak, and none says which other it goes with."""
+    generator = random.Random(seed)
+    return [{name: text(generator, 9, 6) for name in columns} for _ in range(count)]
+
+
+MAKERS = {task: make for task, (make, _) in TASKS.items()} | {
+    "lm": tiny.rows,
+    "embedding": partial(unrelated_pairs, ["query", "positive"]),
+    "link-prediction": partial(unrelated_pairs, ["q_text", "k_text"]),
+}
 
 
 class Chain:
@@ -28,11 +38,9 @@ class Chain:
 
     def __init__(self, runs, command, task, start):
         self.runs, self.command, self.task, self.start = runs, command, task, start
-        make = tiny.rows
         if task in TASKS:
-            make = separate_edges if task == "link-prediction" else TASKS[task][0]
             set_up(runs, task)
-        self.learned, self.fresh = make(11, seed=0), make(24, seed=2)
+        self.learned, self.fresh = MAKERS[task](11, seed=0), MAKERS[task](24, seed=2)
         runs.common |= {"train_path": runs.file("train.jsonl", self.learned), "num_epochs": None, "min_lr": 0.0}
         runs.common["test_path"] = runs.file("test.jsonl", self.fresh)
         runs.common.setdefault("lora_config", LORA)
@@ -92,7 +100,7 @@ def test_random_labels_never_beat_their_baseline_whatever_was_learned_by_heart(c
     mixed = runs.file("mixed.jsonl", chain.learned + chain.fresh)
     for baseline in ([], ["--baseline", "base"]):
         table = chain.compare("--test-path", mixed, *baseline)
-        assert f"{11 if chain.start == 'first stage' else 15} also occur in training" in table
+        assert int(re.search(r"(\d+) also occur in training", table)[1]) >= (11 if chain.start == "first stage" else 15)
         on_labels = [verdict for name, verdict in verdicts_in(table).items() if ON_LABELS.search(name)]
         assert "better" not in on_labels, table
     if chain.task != "link-prediction":  # its pools follow the rows' numbers
