@@ -181,6 +181,9 @@ def test_a_classifier_that_learned_only_the_shares_is_no_better_than_the_majorit
     run = runs.train(train_path=runs.file("a.jsonl", rows), test_path=None, test_size=0.5, lr=0.01, max_steps=6)
     table = command("compare", run.path)
     assert re.search(r"accuracy +majority +0.8\n", table) and "better" not in table
+    reversed_rows = [{"text": f"dog {index}", "label": "blue"} for index in range(20)]
+    table = command("compare", run.path, "--test-path", runs.file("blue.jsonl", reversed_rows))
+    assert verdicts(table, "eval_loss")[0] == "worse"
     base = json.loads(command("compare", run.path, "--json"))["base"]
     assert base["eval_loss"] == pytest.approx(stats.entropy([0.8, 0.2]))
 
@@ -282,6 +285,15 @@ def test_sets_that_the_run_scored_apart_stay_apart(runs, command):
     found = json.loads(command("compare", run.path, "--json"))[str(run.path)]
     for name in ("cat/perplexity", "dog/perplexity"):
         assert found[name] == pytest.approx(run.summary[name])
+
+
+def test_one_document_is_one_input_and_a_run_without_groups_says_so(runs, command):
+    run = runs.train(lr=0.02)
+    path = runs.file("chunks.jsonl", [row | {"doc": 1} for row in tiny.rows(20, seed=5)])
+    table = command("compare", run.path, "--test-path", path, "--group-by", "doc", "--max-new-tokens", 1)
+    assert (
+        verdicts(table, "perplexity")[0] == "too few rows" and f"The values of doc in {run.path} are unknown" in table
+    )
 
 
 def test_a_slice_that_got_worse_is_named_beside_the_verdict(runs, command):

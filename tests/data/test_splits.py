@@ -220,6 +220,21 @@ def test_the_split_does_not_follow_greetings_and_holds_out_none_alone(runs):
     assert len(test) == 30 and max(test) < 108 and len({row % 12 for row in test}) > 9
 
 
+def test_rows_are_known_however_their_text_is_parted_and_their_system_prompt_is_given(runs):
+    def seen_after(rows, tests, **settings):
+        files = {"train_path": runs.file("a.jsonl", rows), "test_path": None}
+        inputs = training_inputs(prepare_task(config_from_dict(runs.settings(**files)))[1].train.parts)
+        files = {"train_path": runs.file("b.jsonl", tests[-1:]), "test_path": runs.file("c.jsonl", tests)}
+        _, data = prepare_task(config_from_dict(runs.settings(**files, **settings)), inputs)
+        return data.tests["c"].parts[0].seen_left_out - 1
+
+    pairs = [{"chosen": f"{word} sat the red", "rejected": f"{word} sat the no"} for word in ("cat", "dog", "tree")]
+    assert seen_after([{"prompt": "cat sat", "completion": " the red"}], pairs, task="dpo") == 1
+    chats = [exchanges(word, "sat.", "why?", "no") for word in ("cat", "dog", "tree")]
+    with_system = {"messages": said("system", "Be brief.") + chats[0]["messages"]}
+    assert seen_after([with_system], chats, system_prompt="Be brief.") == 1
+
+
 def test_an_answer_that_was_only_shown_is_not_seen(runs):
     train = [exchanges("cat", "sat", "dog", "ran")]
     tests = runs.file("test.jsonl", [exchanges("cat", "sat"), exchanges("tree", "sat")])
@@ -261,7 +276,9 @@ def test_group_by_keeps_a_document_on_one_side(runs):
     rows = [{"text": f"cat {number}", "Doc ID": number % 8} for number in range(32)]
     (train,), (test,) = sides(runs, rows, group_by="Doc ID")
     assert len(test) == 8 and not {row % 8 for row in train} & {row % 8 for row in test}
-    tests = runs.file("test.jsonl", [{"text": "dog", "Doc ID": "0"}, {"text": "dog 1", "Doc ID": 8}, {"text": "dog 2"}])
+    tests = runs.file(
+        "test.jsonl", [{"text": "dog", "Doc ID": "0.0"}, {"text": "dog 1", "Doc ID": 8}, {"text": "dog 2"}]
+    )
     assert sides(runs, rows, group_by="Doc ID", test_size=None, test_path=tests)[1] == [[1, 2]]
     with pytest.raises(UsageError, match="'doc', which no training row has"):
         sides(runs, rows, group_by="doc")

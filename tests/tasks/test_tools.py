@@ -418,6 +418,19 @@ def test_nested_arguments_are_equal_if_the_tool_would_get_the_same(first, second
     assert CallTurn([], tools, "", wanted, "", generated).is_right == (Survey(**first) == Survey(**second))
 
 
+def test_a_turn_that_was_trained_on_is_not_graded_in_a_new_chat(runs, taught, command):
+    path = runs.file("again.jsonl", [chat("the cat", ("cat", "green"), answer="green")])
+    flags = ["evaluate", taught.path, "--test-path", path, "--metrics", "tool_call"]
+    assert "tool_call_name" not in json.loads(command(*flags))
+    assert json.loads(command(*flags, "--keep-seen-test-rows"))["tool_call_name"] == 1
+
+
+def test_a_reward_for_calls_needs_a_row_that_has_one(runs, taught, command):
+    path = runs.file("silent.jsonl", [chat("the cat", answer="[look(at='cat')]")])
+    flags = ["--model-name", taught.model, "--task", "grpo", "--reward", "tool_call", "--train-path", path]
+    assert "would pay for never making one" in command("check", *flags, status=2)
+
+
 def test_never_calling_gets_half_however_few_turns_want_a_call():
     metric, silence, call = TOOL_CALL_METRICS[0], Turn("assistant", ()), Turn("assistant", (), (Call("look", {}),))
     turns = [CallTurn([], [], "", wanted, "", silence) for wanted in [call, *[silence] * 9]]

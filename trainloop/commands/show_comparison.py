@@ -7,7 +7,7 @@ from typing import Any
 from trainloop.evaluation.bootstrap import fewest_differing
 from trainloop.evaluation.common_rows import Account
 from trainloop.evaluation.compare import Results
-from trainloop.evaluation.comparison import Difference, Line, Scored, compare_on
+from trainloop.evaluation.comparison import TOO_FEW, Difference, Line, Scored, compare_on
 from trainloop.evaluation.scoring import metrics_of
 from trainloop.grading.metrics import SHARE_STOPPED
 from trainloop.monitor.report import render_page
@@ -50,7 +50,7 @@ class ComparedSet:
         verdicts = {found.verdict for line in self.lines for found in line.runs.values()}
         if "within chance" in verdicts:
             notes.append('"Within chance" means that a guess, or the untrained head, can score the same.')
-        if "too few rows" in verdicts:
+        if TOO_FEW in verdicts:
             notes.append(f'"Too few rows" means that the two models differ on fewer than {fewest_differing()} inputs.')
         if self.results.slices[self.name]:
             notes.append("The slices' intervals are widened, so that all those of a metric hold together.")

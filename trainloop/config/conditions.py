@@ -48,10 +48,16 @@ def parse_condition(text: str) -> Condition:
     return condition
 
 
-def _comparable(value: Any) -> Decimal | datetime.date | str:
-    """A table has every cell as text, so 4, 4.0 and "4" are one value. True is 1, and a time counts as its day."""
+def value_as_text(value: Any) -> str:
+    """A table with a gap in a column of whole numbers has them as 4.0."""
     is_empty = value is None or (isinstance(value, float) and math.isnan(value))
     text = "" if is_empty else str(value).strip()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+
+
+def _comparable(value: Any) -> Decimal | datetime.date | str:
+    """A table has every cell as text, so 4, 4.0 and "4" are one value. True is 1, and a time counts as its day."""
+    text = value_as_text(value)
     text = {"true": "1", "false": "0"}.get(text.lower(), text)
     with suppress(ArithmeticError):
         if (number := Decimal(text)).is_finite():

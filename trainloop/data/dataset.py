@@ -54,6 +54,7 @@ class Part:
     is_held_out: bool = False
     seen_left_out: int = 0  # rows that also occur in training
     seen_scored: int = 0
+    seen_turns: dict[int, set[int]] = field(default_factory=dict)  # by row; its last scored answer is -1
 
     @property
     def files(self) -> list[Path]:
@@ -204,6 +205,7 @@ def with_identity(encode: Encode, settings: DataSettings) -> Encode:
         for first in encoded[:1] if isinstance(encoded, list) else [encoded]:
             if settings.prompt_template:
                 take_out_template(first, row, settings)
+            first.system_prompt = settings.system_prompt
             if settings.group_by:
                 add_group(first, row, settings.group_by)
         return encoded

@@ -51,6 +51,7 @@ SCHEMA = pa.schema(
         "hash": pa.uint64(),  # of the first five, less the files' names; equal for rows that train alike
         "inputs": pa.list_(pa.uint64()),  # hashes of what the model is given before each answer
         "earlier_scored_inputs": pa.list_(pa.uint64()),  # of those, the ones before a scored answer but the last
+        "input_with_system_prompt": pa.list_(pa.uint64()),  # the last one, had --system-prompt been its own message
         "subjects": pa.list_(pa.uint64()),  # hashes of its images, or of its document
         "aliases": pa.list_(pa.uint64()),  # hashes of its pair of texts, or of its --group-by
         "file": pa.int32(),

@@ -76,10 +76,11 @@ class Example:
     source: str = ""  # file and line; filled in by the reader
     lost_labels: int = 0  # those of its row that were cut off
     row: int = 0  # the number of its row in its data set; filled in by the reader
-    # Test rows are told from training rows by these three. Of a row with several examples, the first one's count.
+    # Test rows are told from training rows by the rest. Of a row with several examples, the first one's count.
     given: list[str] = field(default_factory=list, compare=False)  # the model's input; of a chat, turn by turn
     subjects: list[str] = field(default_factory=list, compare=False)  # rows that share one are held out together
     aliases: list[str] = field(default_factory=list, compare=False)  # rows that share one count as the same row
+    system_prompt: str | None = field(default=None, compare=False)  # the run's, which `given` leaves out
 
     def __post_init__(self) -> None:
         self.notes = list(dict.fromkeys([*self.notes, *(note for each in self.sequences for note in each.notes)]))

@@ -6,12 +6,13 @@ import unicodedata
 import regex
 import xxhash
 
+from trainloop.config.conditions import value_as_text
 from trainloop.config.groups import DataSettings
 from trainloop.config.prompt_template import parse_prompt_template
 from trainloop.data.example import Example, images_of, sequences_of
 from trainloop.data.io.files import Row, column_name
 from trainloop.data.text.conversation import Conversation
-from trainloop.data.text.prompts import cell_as_text, has_value, named_prompt
+from trainloop.data.text.prompts import cell_as_text, named_prompt
 
 NO_GROUP = "have no value for --group-by"
 _IMAGE = "\U0010fffd"  # a character without a meaning, which holds an image's place
@@ -76,8 +77,8 @@ def take_out_template(example: Example, row: Row, settings: DataSettings) -> Non
 def add_group(example: Example, row: Row, column: str) -> None:
     """For --group-by."""
     name = column_name(column)
-    if has_value(row, name):
-        exactly = str(row[name]).strip().encode(errors="surrogatepass").hex()  # ids may differ in case alone
+    if value := value_as_text(row.get(name)):
+        exactly = value.encode(errors="surrogatepass").hex()  # ids may differ in case alone
         example.aliases = [*example.aliases, joined(name, exactly)]
     else:
         example.notes = [*example.notes, NO_GROUP]
@@ -87,20 +88,29 @@ def hash_inputs(pieces: list[Example]) -> dict[str, list[int]]:
     """Of one row, by their columns in the table."""
     first = pieces[0]
     images = sorted({image.digest for image in images_of(sequences_of(pieces))})
-    digest = xxhash.xxh3_64("".join(images).encode())
-    inputs, earlier_inputs = [], []
-    for text in first.given:
-        digest.update(_as_bytes(text) + b"\1")
-        inputs.append(digest.intdigest())
+    inputs, earlier_inputs, with_system_prompt = _hash_turns(first.given, images), [], []
+    if first.given and first.system_prompt:
+        turns = [joined(first.system_prompt, first.given[0]), *first.given[1:]]
+        with_system_prompt = _hash_turns(turns, images)[-1:]
     for text, of_text in zip(first.given[:-1], inputs, strict=False):
         if not isinstance(text, BeforeUnscored):
             earlier_inputs.append(of_text)
     return {
         "inputs": inputs,
         "earlier_scored_inputs": earlier_inputs,
+        "input_with_system_prompt": with_system_prompt,
         "subjects": [xxhash.xxh3_64_intdigest(_as_bytes(subject)) for subject in [*first.subjects, *images]],
-        "aliases": [xxhash.xxh3_64_intdigest(_as_bytes(alias) + b"\1") for alias in first.aliases],  # as an input
+        "aliases": [_hash_turns([alias], images=[])[0] for alias in first.aliases],
     }
+
+
+def _hash_turns(turns: list[str], images: list[str]) -> list[int]:
+    """Each with all those before it."""
+    digest, hashes = xxhash.xxh3_64("".join(images).encode()), []
+    for text in turns:
+        digest.update(_as_bytes(text) + b"\1")
+        hashes.append(digest.intdigest())
+    return hashes
 
 
 def _as_bytes(text: str) -> bytes:

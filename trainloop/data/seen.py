@@ -42,14 +42,27 @@ def training_inputs(parts: Iterable["Part"], earlier: np.ndarray = NO_HASHES) ->
 
 def occurs_in(inputs: np.ndarray, part: "Part") -> np.ndarray:
     """For each of its examples."""
-    hashes, owners = identities(part)
-    return np.isin(np.arange(len(part.positions)), owners[np.isin(hashes, inputs)])
+    is_seen = np.zeros(len(part.positions), dtype=bool)
+    for hashes, owners in (identities(part), part.hashes("input_with_system_prompt")):
+        is_seen[owners[np.isin(hashes, inputs)]] = True
+    return is_seen
 
 
 def leave_out_seen_rows(tests: list["Part"], inputs: np.ndarray, settings: DataSettings) -> None:
     for part in tests:
         if warning := choose_test_rows(part, occurs_in(inputs, part), settings):
             logger.warning("%s", warning)
+        note_seen_turns(part, inputs, settings)
+
+
+def note_seen_turns(part: "Part", inputs: np.ndarray, settings: DataSettings) -> None:
+    """A new chat may hold earlier answers that were trained on. A metric of single turns passes over those."""
+    if settings.keep_seen_test_rows or part.seen_scored:
+        return
+    earlier, owners = part.hashes("earlier_scored_inputs")
+    rows, ends = part.column("row"), owners.searchsorted(owners, "right")
+    for place in np.flatnonzero(np.isin(earlier, inputs)):
+        part.seen_turns.setdefault(int(rows[owners[place]]), set()).add(int(place - ends[place]) - 1)
 
 
 def choose_test_rows(part: "Part", is_seen: np.ndarray, settings: DataSettings) -> str | None:

@@ -68,5 +68,4 @@ def resampled(metric: RowMetric, counts: CountTable, inputs: Sequence[int]) -> n
 
 def groups_of(inputs: Sequence[int]) -> np.ndarray:
     """Rows with the same input are drawn together, since ten copies of a row say no more than one."""
-    _, group_of_row = np.unique(np.array(inputs, dtype=np.uint64), return_inverse=True)
-    return group_of_row if group_of_row.any() else np.arange(len(inputs))  # all rows may have one prompt
+    return np.unique(np.array(inputs, dtype=np.uint64), return_inverse=True)[1]

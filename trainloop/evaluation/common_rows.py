@@ -7,7 +7,7 @@ import numpy as np
 
 from trainloop.config.groups import DataSettings
 from trainloop.data.dataset import Examples, Part
-from trainloop.data.seen import choose_test_rows, occurs_in
+from trainloop.data.seen import choose_test_rows, note_seen_turns, occurs_in
 from trainloop.errors import UsageError
 from trainloop.export.history import History
 
@@ -48,7 +48,7 @@ def choose_rows(
 ) -> dict[str, Account]:
     """`tests` holds each model's test sets, which this narrows down."""
     inputs = np.concatenate([history.inputs for history in histories.values()])
-    gaps = [gap for name, history in histories.items() if (gap := history.describe_unknown_rows(name))]
+    gaps = [gap for name, each in histories.items() for gap in each.describe_unknown_rows(name, settings.group_by)]
     for gap in gaps:
         logger.warning("%s", gap)
     accounts = {}
@@ -78,6 +78,7 @@ def _agree_on_rows(parts: dict[str, Part], inputs: np.ndarray, gaps: list[str], 
         warning = choose_test_rows(part, np.isin(part.column("row"), list(seen)), settings)
         if warning and part is first:
             logger.warning("%s", warning)
+        note_seen_turns(part, inputs, settings)
 
     kept = first.count_rows()
     if kept < len(common):

@@ -14,6 +14,7 @@ from trainloop.tasks.metrics import perplexity_of
 from trainloop.training.evaluation import Evaluation
 
 ROUNDING = 1e-5
+TOO_FEW = "too few rows"
 Slices = dict[str, set[int]]  # the rows of each, by its name
 
 LOSS = RowMetric("eval_loss", lambda answer: None, higher_is_better=False)
@@ -64,7 +65,10 @@ class Scored:
         """By row, a hash that it shares with the rows that a split would keep together with it."""
         (part,) = self.tests[set_name].parts
         _, firsts, groups = np.unique(find_groups([part])[0], return_index=True, return_inverse=True)
-        return dict(zip(part.column("row").tolist(), part.whole_inputs()[firsts][groups].tolist(), strict=True))
+        hashes = part.whole_inputs()[firsts]
+        if len(set(hashes)) < len(hashes):  # all rows have one prompt
+            hashes = part.column("hash")[firsts]
+        return dict(zip(part.column("row").tolist(), hashes[groups].tolist(), strict=True))
 
 
 @dataclass
@@ -92,7 +96,7 @@ def compare_on(
     """A line for each metric that all models have: first those of the answers.
 
     `guesses` answer without reading the rows. A run is better only if it also beats each of them. Where one of
-    them is the baseline, a run is worse only if it is below all, its own untrained start among them.
+    them is the baseline, a run is not worse for answering as another does, such as its own untrained start.
     """
     models = [base, *runs.values()]
     known = {metric.name: metric for metric in [*models[-1].row_metrics, PERPLEXITY, LOSS]}
@@ -137,10 +141,13 @@ class _Pairing:
 
     def _judge(self, base: Scored, run: Scored, guesses: Sequence[Scored]) -> Difference:
         found = self._difference(base, run)
-        base_is_a_guess = any(guess is base for guess in guesses)
-        if found.verdict == "better" or (found.verdict == "worse" and base_is_a_guess):
-            nearer = [guess for guess in guesses if (self._value(guess) - self._value(base)) * found.change > 0]
-            if any(self._difference(guess, run).verdict != found.verdict for guess in nearer):
+        if found.verdict == "better":
+            stronger = [guess for guess in guesses if self._sign * (self._value(guess) - self._value(base)) > 0]
+            if any(self._difference(guess, run).verdict != "better" for guess in stronger):
+                found.verdict = "within chance"
+        elif found.verdict == "worse" and any(guess is base for guess in guesses):
+            answers_as_a_guess = any(self._difference(guess, run).verdict == TOO_FEW for guess in guesses)
+            if answers_as_a_guess:
                 found.verdict = "within chance"
         return found
 
@@ -171,7 +178,7 @@ class _Pairing:
             groups = groups_of(in_order)
             interval = interval.among_slices(self.num_slices, change, len(set(groups)), len(set(groups[differs])))
         if not interval.has_enough_rows:
-            verdict = "too few rows"
+            verdict = TOO_FEW
         elif not interval.is_beyond_noise:
             verdict = "within noise"
         elif not self.metric.is_judged:

@@ -10,12 +10,13 @@ from trainloop.config.groups import CHAT_SETTINGS, ENCODING_SETTINGS, SHARED_GRO
 from trainloop.config.migrations import with_implied_settings
 from trainloop.config.outputs import HELD_OUT
 from trainloop.config.setting import flag, names_in
+from trainloop.config.settings_file import read_settings_file
 from trainloop.config.stored import run_settings
 from trainloop.config.task_spec import TaskSpec
 from trainloop.config.tasks import SETTINGS, TASKS, settings_with, spec_of
 from trainloop.errors import UsageError
 from trainloop.evaluation.flags import SCORING_SETTINGS
-from trainloop.export.exported import Export
+from trainloop.export.exported import CLASSIFIER_TASKS, Export
 from trainloop.tasks.classes import find_task
 from trainloop.tasks.reference import reference_to_evaluate
 from trainloop.tasks.shared_settings import ReferenceSettings
@@ -53,7 +54,7 @@ def own_test_rows(runs: Iterable[Export]) -> dict[str, Any]:
         folder = export.run_folder
         settings = with_implied_settings(run_settings(folder) if folder else {})
         names = ["max_test_rows", "test_sample"]
-        if settings.get("metrics"):
+        if folder and settings and read_settings_file(folder / "config.yaml").get("metrics"):  # the user's own too
             names.append("max_new_tokens")
         if folder and settings.get("test_size") and (folder / HELD_OUT).is_file():
             return {name: settings.get(name) for name in names} | {"test_path": [str(folder / HELD_OUT)]}
@@ -87,6 +88,7 @@ def for_task(task: str, given: dict[str, Any]) -> dict[str, Any]:
 def config_to_score(candidate: Candidate, lead: Export, given: dict[str, Any]) -> Config:
     """The flags that are `given` beat the settings of the candidate's run and of the `lead` one."""
     task = task_to_score(lead, given)
+    _refuse_another_kind(candidate.model, task)
     to_load = _settings_to_load(candidate, lead, task)
     inherited = _inherited(candidate.run, lead, task) | _template(candidate) | _quantisation(candidate.run)
     fallback = {name: value for name, value in inherited.items() if name not in to_load}
@@ -95,6 +97,17 @@ def config_to_score(candidate: Candidate, lead: Export, given: dict[str, Any]) -
         if name in settings_with("names_code") and lead.record.get("settings", {}).get(name) and not value:
             raise UsageError(f"{lead.name} was trained with a {flag(name)}. No export brings code, so name it again.")
     return config
+
+
+def _refuse_another_kind(model: Export, task: str) -> None:
+    """A whole language model can get a new head. Its adapter cannot, and a classifier has none to write with."""
+    if task not in TASKS or model.is_classifier == (task in CLASSIFIER_TASKS):
+        return
+    if model.is_classifier or (model.adapter and model.record):
+        trained = model.settings.get("task")
+        raise UsageError(
+            f"{model.name} is from --task {trained}, and --task {task} cannot score it. Evaluate it alone."
+        )
 
 
 def way_to_run(run: Export, lead: Export, task: str) -> list[Any]:

@@ -1,9 +1,9 @@
 """--slice-by: the test rows that share each value of a column."""
 
+from trainloop.config.conditions import value_as_text
 from trainloop.data.columns import peek
 from trainloop.data.dataset import Examples
 from trainloop.data.io.files import column_name
-from trainloop.data.text.prompts import has_value
 from trainloop.errors import UsageError
 from trainloop.evaluation.comparison import Slices
 
@@ -25,8 +25,8 @@ def _slices_of(examples: Examples, column: str, max_rows: int | None) -> Slices:
     slices: Slices = {}
     without_value = set()
     for number, _, row in part.read_again(max_rows):
-        if has_value(row, column_name(column)):
-            slices.setdefault(f"{column}={peek(row, column_name(column))}", set()).add(number)
+        if value := value_as_text(peek(row, column_name(column))):
+            slices.setdefault(f"{column}={value}", set()).add(number)
         else:
             without_value.add(number)
         if len(slices) > MOST_SLICES:

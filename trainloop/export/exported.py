@@ -24,6 +24,7 @@ from trainloop.models.integrity import EXPORT_RECORD, RESTORE, read_record, veri
 from trainloop.models.loading import Source, load_generation_config, quiet_transformers, weights_fingerprint
 from trainloop.models.lora.saved import CONFIG, SavedAdapter, model_folder, report_other_base
 
+CLASSIFIER_TASKS = ("classification", "reward")
 _NO_LANGUAGE_MODELS = {
     "modules.json": "a text encoder. Load it with sentence_transformers.SentenceTransformer.",
     "hypernetwork.json": "a hypernetwork. Make an adapter from it first, with `trainloop adapt`.",
@@ -123,7 +124,7 @@ class Export:
 
     @property
     def is_classifier(self) -> bool:
-        return self.settings.get("task") in ("classification", "reward")
+        return self.settings.get("task") in CLASSIFIER_TASKS
 
     def require_language_model(self, command: str) -> None:
         if self.is_classifier:

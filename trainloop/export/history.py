@@ -43,6 +43,7 @@ class Stage:
     start_checksum: str | None = None
     training_data: list[dict[str, Any]] = field(default_factory=list)
     rows_are_known: bool = False  # whether the history has the hashes of their inputs
+    group_by: str | None = None  # if so, it has those of this column too
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,20 @@ class History:
     def files(self) -> dict[str, bytes]:
         return {TRAINING_INPUTS: self.inputs.astype("<u8").tobytes()} if len(self.inputs) else {}
 
-    def describe_unknown_rows(self, name: str) -> str | None:
-        unknown = [str(number) for number, stage in enumerate(self.stages, 1) if not stage.rows_are_known]
-        if not unknown:
+    def describe_unknown_rows(self, name: str, group_by: str | None) -> list[str]:
+        sentences = []
+        if whose := self._stages_of(name, [not stage.rows_are_known for stage in self.stages]):
+            sentences.append(f"The training rows of {whose} are unknown, so some of the scored rows may be among them.")
+        lacks_groups = [stage.rows_are_known and stage.group_by != group_by for stage in self.stages]
+        if group_by and (whose := self._stages_of(name, lacks_groups)):
+            sentences.append(f"The values of {group_by} in {whose} are unknown, as it had no --group-by on that.")
+        return sentences
+
+    def _stages_of(self, name: str, is_meant: list[bool]) -> str | None:
+        numbers = [str(number) for number, meant in enumerate(is_meant, 1) if meant]
+        if not numbers:
             return None
-        whose = name if len(unknown) == len(self.stages) else f"stage {' and '.join(unknown)} of {name}"
-        return f"The training rows of {whose} are unknown, so some of the scored rows may be among them."
+        return name if all(is_meant) else f"stage {' and '.join(numbers)} of {name}"
 
 
 def start_of(settings: Mapping[str, Any]) -> str | None:
@@ -83,7 +92,9 @@ def history_of_new_run(config: Config) -> History:
     if config.objects.model is not None:  # it has yet to be checked
         settings["model_name"] = getattr(config.objects.model, "name_or_path", "")
     before = _history_of_start(settings)
-    own = Stage(Path(config.model.task).name, _name_of(start_of(settings) or ""), before.checksum)
+    own = Stage(
+        Path(config.model.task).name, _name_of(start_of(settings) or ""), before.checksum, group_by=config.data.group_by
+    )
     return History([*before.stages, own], before.inputs)
 
 

@@ -68,7 +68,9 @@ class Questions:
             if question and len(question.ids) >= ctx_len:
                 too_long += 1
             elif question:
-                question.call_turns = [turn for turn in question.call_turns if len(turn.ids) < ctx_len]
+                turns = enumerate(question.call_turns, -len(question.call_turns))
+                new_turns = [turn for place, turn in turns if place not in part.seen_turns.get(number, ())]
+                question.call_turns = [turn for turn in new_turns if len(turn.ids) < ctx_len]
                 self.questions.append(question)
                 answer = Answer(number, source, question.prompt, question.reference, generated="")
                 answer.other_references = list(map(final_answer, question.other_references))

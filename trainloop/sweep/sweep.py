@@ -37,7 +37,7 @@ class Trial:
 
     @property
     def name(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in self.settings.items())
+        return " ".join(f"{name}={'default' if value is None else value}" for name, value in self.settings.items())
 
     @property
     def badness(self) -> float:

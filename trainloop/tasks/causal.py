@@ -115,6 +115,8 @@ class CausalTask(Task):
         unanswered = [answer for of_set in questions.values() for answer in of_set.unanswered]
         references = [answer.reference for answer in unanswered]
         call_turns = [turn for of_set in questions.values() for turn in of_set.call_turns()]
+        if call_turns and not any(turn.wants_a_call for turn in call_turns):
+            logger.warning("No new turn of the test rows has a call, so tool_call is best for a model that makes none.")
         limit = self._longest_answer(references + [turn.rendered for turn in call_turns])
 
         def answer(name: str, inference: Inference) -> list[Answer]:

@@ -161,10 +161,9 @@ class Run:
         config = complete_config(task, grader, schedule, is_new=manifest is None)
         self.data = data
         self.history = history.with_rows(data, task.records_measurements() and not isinstance(data, StreamedData))
-        if data.tests and (
-            gaps := History(history.stages[:-1]).describe_unknown_rows("the model that this run starts from")
-        ):
-            logger.warning("%s", gaps)
+        if data.tests:
+            for gap in History(history.stages[:-1]).describe_unknown_rows("the run's start", config.data.group_by):
+                logger.warning("%s", gap)
         state = TrainState(settled=not config.run.eval_at_start)
         if parent:
             state = parent.first_state(config, data, schedule.total_steps)

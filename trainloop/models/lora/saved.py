@@ -49,6 +49,8 @@ class SavedAdapter:
                 )
             except (OSError, ValueError):
                 raise UsageError(f"{name} is neither a folder nor an adapter that the hub serves.") from None
+        if (self.folder / "adapter" / CONFIG).is_file():  # a classifier's export is whole, and has it beside itself
+            self.folder /= "adapter"
         if not ((self.folder / CONFIG).is_file() and (self.folder / WEIGHTS).is_file()):
             raise UsageError(f"{self.folder} is not a LoRA adapter: it needs {CONFIG} and {WEIGHTS}.")
         verify_export(self.folder)

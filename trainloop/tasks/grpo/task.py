@@ -173,6 +173,15 @@ class Grpo(CausalTask):
         wanted = wanted_turn(answered, runs_tools=self.player is not None)
         return {"wanted": wanted, "ends_in_a_call": ends_in_a_call(answered)}
 
+    def arrange_data(self, data: Data) -> Data:
+        extras = (extra for part in data.train.parts for extra in part.extras())
+        if self.rewards_calls and not any(extra.get("wanted", {}).get("calls") for extra in extras):
+            raise UsageError(
+                "No training row has a call as its answer, so --reward tool_call would pay for never making one. "
+                "Write the calls as tool_calls, in Hermes' tags or as bare JSON."
+            )
+        return data
+
     def uses_chat(self, data: Data) -> bool:
         return has_chats(data)
 

@@ -89,6 +89,8 @@ class LanguageModelling(CausalTask):
         else:
             examples = self._encode_completion(content, row_format)
             examples[0].given = [content.prompt.strip() or content.completion]
+            if content.prompt.strip():  # a later stage may part the same text elsewhere
+                examples[0].aliases = [content.prompt + content.completion]
         if is_general_text(row, self.config.data):
             examples[0].notes.append("are plain text, without the columns that the flags name")
         if has_several_answers:

@@ -14,7 +14,7 @@ from trainloop.data.text.prompts import named_columns
 from trainloop.grading.questions import Question, call_turns_in, question_in
 from trainloop.models.language_model import LanguageModel
 from trainloop.tasks.preference.cuts import cut_to_limits
-from trainloop.tasks.preference.rows import prompt_of, read_answers
+from trainloop.tasks.preference.rows import prompt_of, read_answers, text_of
 from trainloop.tasks.preference.settings import PreferenceSettings
 from trainloop.tasks.shared_settings import CompletionSettings
 
@@ -52,7 +52,8 @@ def encode_answers(
     drop_if_unwanted(row, has_answer=False, other_uses=named_columns(config.data))
     limits = config.own(PreferenceSettings).max_prompt_length, config.own(CompletionSettings).max_completion_length
     sequences, notes = cut_to_limits(sequences, *limits, model.ctx_len, model.text.opening_ids)
-    return Example(sequences, 1, format=row_format, notes=notes, given=prompt_of(replies[0], config.data))
+    given, aliases = prompt_of(replies[0], config.data), text_of(replies[0])
+    return Example(sequences, 1, format=row_format, notes=notes, given=given, aliases=aliases)
 
 
 def question_for(

@@ -60,6 +60,11 @@ def prompt_of(answer: Conversation | Completion, settings: DataSettings) -> list
     return turns_given(answer.excerpt(0, answer.scored[0]), settings.system_prompt)
 
 
+def text_of(answer: Conversation | Completion) -> list[str]:
+    """For `Example.aliases`. Without a prompt column, a pair's prompt takes in all that its answers begin with."""
+    return [answer.prompt + answer.completion] if isinstance(answer, Completion) else []
+
+
 def _end_of_prompt(conversations: list[Conversation]) -> int:
     """Behind the last of the user's messages that all share. 0 if they part at such a message."""
     end = 0

@@ -30,7 +30,7 @@ from trainloop.tasks.base import Sums, Task
 from trainloop.tasks.classification.labels import read_number
 from trainloop.tasks.preference import pairs
 from trainloop.tasks.preference.cuts import cut_to_limits
-from trainloop.tasks.preference.rows import prompt_of, read_answers
+from trainloop.tasks.preference.rows import prompt_of, read_answers, text_of
 from trainloop.tasks.preference.settings import PreferenceSettings
 from trainloop.tasks.shared_settings import CompletionSettings, DropoutSettings
 
@@ -58,6 +58,7 @@ class RewardModelling(Task):
         answers = read_answers(row, pairs.answers_in(row), self.config.data)
         example = self.encode_answers(answers)
         example.given = prompt_of(answers[0], self.config.data)
+        example.aliases = text_of(answers[0])
         example.extra["margin"] = read_number(row["margin"], "margin") if has_value(row, "margin") else 0.0
         drop_if_unwanted(row, has_answer=False, other_uses=named_columns(self.config.data))
         return pairs.noting_if_alike(example)
