@@ -61,7 +61,7 @@ def run_leg(leg: Leg) -> Outcome:
 def config_of(settings: dict[str, Any]) -> Config:
     """They hold all that a parent's config.yaml has given, so that file is not read again and need not exist."""
     others = {name: value for name, value in settings.items() if name != "start_from"}
-    return config_from_dict(others, fallback={"start_from": settings.get("start_from")})
+    return config_from_dict(others, fallback={"start_from": settings.get("start_from")}, required=())
 
 
 def _train_and_score(leg: Leg) -> Score | None:
