@@ -114,9 +114,10 @@ def history_of(name: str, revision: str | None = None, visited: Collection[Path]
     """Of a run's folder, an export, a checkpoint or any model. `visited` are the runs that have led here."""
     folder = _find(name, revision)
     record, checksums = _record_of(folder) if folder else ({}, None)
+    if folder and not record and (folder / WEIGHTS).is_file():  # an adapter from elsewhere
+        return History([Stage()], checksum=file_checksum(folder / WEIGHTS))
     if not (folder and record):
-        is_adapter = folder is not None and (folder / WEIGHTS).is_file()
-        return History([Stage()], checksum=file_checksum(folder / WEIGHTS)) if folder and is_adapter else History()
+        return History()
 
     checksum = hashlib.sha256(json.dumps(checksums, sort_keys=True).encode()).hexdigest()[:16]
     local = local_folder(folder)
@@ -131,9 +132,11 @@ def history_of(name: str, revision: str | None = None, visited: Collection[Path]
     # An earlier version kept only a run's own inputs, but its config.yaml leads to the others.
     start_paths = start_paths_of(local)
     before = History() if local in visited else _history_of_start(start_paths, [*visited, local])
-    started_from = _name_of(start_of(start_paths) or record.get("base_model", ""))
     own = Stage(
-        record["settings"].get("task", "lm"), started_from, None, record.get("training_data", []), len(inputs) > 0
+        task=record["settings"].get("task", "lm"),
+        started_from=_name_of(start_of(start_paths) or record.get("base_model", "")),
+        training_data=record.get("training_data", []),
+        rows_are_known=len(inputs) > 0,
     )
     return History([*before.stages, own], np.union1d(before.inputs, upgraded_inputs(inputs)), checksum)
 
@@ -200,9 +203,6 @@ def write_history(history: History, start_paths: dict[str, Any], model: Path) ->
     """To a model that was made from an export, outside any run."""
     folder = model / NEVER_UPLOADED
     folder.mkdir(parents=True, exist_ok=True)
-    for name, content in {
-        ".gitignore": b"*\n",
-        START_PATHS: json.dumps(start_paths).encode(),
-        **history.files(),
-    }.items():
+    files = history.files() | {".gitignore": b"*\n", START_PATHS: json.dumps(start_paths).encode()}
+    for name, content in files.items():
         write_file(folder / name, content, then="run again")
