@@ -268,6 +268,7 @@ def test_several_runs_show_what_differs_and_one_that_diverged_flattens_no_other(
     assert "<details><summary>…</summary>&lt;b&gt;aaa" in render_runs([run])
 
 
+@pytest.mark.slow
 def test_overwriting_a_sweep_loses_neither_its_input_nor_a_users_files(learnable, command):
     flags, folder = (
         ["sweep", *learnable.flags("sweep", max_steps=2), "--vary", "lr=0.01,0.02"],

@@ -9,10 +9,10 @@ import pytest
 from tests.faults import injected
 from tests.runs import LORA
 from trainloop import TrainingError, UsageError, cli
-from trainloop.checkpoint import retention
+from trainloop.checkpoint import checkpoints
+from trainloop.checkpoint.checkpoints import steps_to_keep
 from trainloop.checkpoint.format import read_manifest
 from trainloop.checkpoint.lock import locked
-from trainloop.checkpoint.retention import steps_to_keep
 from trainloop.checkpoint.state import TrainState
 from trainloop.parallel.engines.base import Engine
 from trainloop.tasks.lm.task import LanguageModelling
@@ -209,7 +209,7 @@ def test_neither_a_checkpoint_nor_the_work_of_a_save_grows_with_the_run(runs, mo
     perplexities = iter([9, 8, 3, *range(4, 99)])
     monkeypatch.setattr(LanguageModelling, "metrics", lambda *_: {"perplexity": next(perplexities)})
     reads = []
-    monkeypatch.setattr(retention, "read_manifest", lambda path: reads.append(path) or read_manifest(path))
+    monkeypatch.setattr(checkpoints, "read_manifest", lambda path: reads.append(path) or read_manifest(path))
     settings = {"save_steps": 1, "eval_steps": 1, "max_steps": 50, "patience": 9, "export_best": True, "resume": True}
     with injected("stop", [7]):
         runs.train(**settings)

@@ -18,8 +18,8 @@ from tests.data.test_chats import chat
 from tests.export import vocabularies
 from tests.export.test_portable import CASES
 from tests.runs import LORA, PYTHON, environment
-from trainloop.export.serving import gguf_model, runtimes, verification
-from trainloop.export.serving.dropped_keys import dropped_keys
+from trainloop.export.serving import gguf_file, runtimes, verification
+from trainloop.export.serving.gguf_file import dropped_keys
 
 SYSTEM = 'Say "{{ .Prompt }}" {% raw %}, \\n or """\nÜ'
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "vocab_size": vocabularies.SIZE}
@@ -210,9 +210,9 @@ def test_quantising(runs, base, command, tmp_path, to, kind):
 def test_a_wrong_conversion_is_an_error_and_writes_nothing(runs, base, command, tmp_path, monkeypatch, to, fault):
     run = taught(runs, base, "llama 3", system_prompt="Be kind.")
     if fault == "weights":
-        monkeypatch.setattr(gguf_model, "_ROTATE_NEIGHBOURS", ())
+        monkeypatch.setattr(gguf_file, "_ROTATE_NEIGHBOURS", ())
     if fault == "tokens":
-        monkeypatch.setattr("trainloop.export.serving.gguf_vocabulary._splitter", lambda rules: "qwen2")
+        monkeypatch.setattr("trainloop.export.serving.gguf_file._splitter", lambda rules: "qwen2")
     if fault == "stop":  # at the first token of the right answer
         first = transformers.AutoTokenizer.from_pretrained(run.model).encode("sat", add_special_tokens=False)[0]
         monkeypatch.setattr(gguf.GGUFWriter, "add_eot_token_id", lambda writer, _: writer.add_eom_token_id(first))

@@ -12,15 +12,15 @@ from trainloop.parallel.heartbeat import Beat, lagging_ranks
 
 CASES = {
     "frozen writer": ("SIGSTOP", 0, "saving", "no sign of life"),
-    "hanging writer": ("hang", 0, "saving", "has not got on"),
+    "hanging writer": ("hang", 0, "saving", "has made no progress"),
     "killed writer": ("SIGKILL", 0, "saving", "no sign of life"),
     "frozen in a save": ("SIGSTOP", 1, "saving", "no sign of life"),
-    "hanging in a save": ("hang", 1, "saving", "has not got on"),
+    "hanging in a save": ("hang", 1, "saving", "has made no progress"),
     "frozen in an update": ("SIGSTOP", 1, "training", "no sign of life"),
-    "hanging in an update": ("hang", 1, "training", "has not got on"),
-    "spinning in a save": ("spin", 1, "saving", "has not got on"),
-    "spinning in an update": ("spin", 0, "training", "has not got on"),
-    "hanging under DeepSpeed": ("hang", 1, "training", "has not got on"),
+    "hanging in an update": ("hang", 1, "training", "has made no progress"),
+    "spinning in a save": ("spin", 1, "saving", "has made no progress"),
+    "spinning in an update": ("spin", 0, "training", "has made no progress"),
+    "hanging under DeepSpeed": ("hang", 1, "training", "has made no progress"),
     "killed in an update": ("SIGKILL", 1, "training", "lack of memory"),
 }
 
@@ -49,7 +49,7 @@ def test_no_rank_is_blamed_if_all_wait_for_their_devices(runs):
     fault = {"kind": "spin", "rank": "all", "steps": [2]}
     words = [PYTHON, "-m", "tests.ranks", json.dumps(fault), *runs.flags(collective_timeout=6)]
     for status, output in map(finish, [start(*words, **variables) for variables in positions()]):
-        assert status == 1 and "No rank has got on" in output and "in vain" not in output, output
+        assert status == 1 and "No rank has made progress" in output and "in vain" not in output, output
 
 
 def test_only_the_rank_that_waits_for_nobody_is_blamed():

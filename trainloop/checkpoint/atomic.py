@@ -104,10 +104,10 @@ def delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def free_name(path: Path) -> Path:
-    """`path` itself or, if that is taken, with the first number behind it that is not."""
-    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
-    return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
+def move_to_free_name(path: Path, name: str) -> Path:
+    """To `name` in the same folder or, if that is taken, to it with the first number behind it that is not."""
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return path.rename(next(free for free in map(path.with_name, names) if not os.path.lexists(free)))
 
 
 def let_others_read(draft: Path) -> None:

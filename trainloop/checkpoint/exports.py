@@ -4,11 +4,12 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainloop.checkpoint.atomic import ASIDE, free_name, let_others_read, publishing, remove_folder, write_file
+from trainloop.checkpoint.atomic import ASIDE, let_others_read, move_to_free_name, publishing, remove_folder, write_file
+from trainloop.checkpoint.owned import OwnedFolder, Written
 from trainloop.errors import UsageError
 from trainloop.models.integrity import EXPORT_RECORD, RECORD_VERSION, file_checksum, read_record, verify_export
 from trainloop.monitor.metrics import to_json
@@ -25,74 +26,64 @@ def write_record(draft: Path, record: dict[str, Any]) -> None:
     write_file(draft / EXPORT_RECORD, to_json({"format_version": RECORD_VERSION} | record | contents, indent=2))
 
 
-def fault_in_export(folder: Path) -> str | None:
-    try:
-        verify_export(folder)
-    except UsageError as fault:
-        return str(fault)
-    return None
+class ExportFolder(OwnedFolder):
+    """It is replaced as a whole, in one rename, so that it never holds half of a model."""
 
+    def written(self) -> Written:
+        return dict.fromkeys([EXPORT_RECORD, *read_record(self.path).get("files", [])])
 
-@contextmanager
-def replacing_export(folder: Path, record: dict[str, Any]) -> Iterator[Path]:
-    """Yields the folder to write the model into."""
-    with _keeping_users_files(folder) as draft:
-        yield draft
-        write_record(draft, record)
+    def fault(self) -> str | None:
+        try:
+            verify_export(self.path)
+        except UsageError as fault:
+            return str(fault)
+        return None
+
+    @contextmanager
+    def replacing(self) -> Iterator[Path]:
+        """Yields the folder to fill. Wherever it is unsure what is whose, the old one stays under another name."""
+        with publishing(self.path) as draft:
+            yield draft
+            users_files = []
+            if not self.path.is_symlink():
+                with suppress(UsageError):  # the record is damaged
+                    users_files = self.users_files()
+            has_clash = any(os.path.lexists(draft / name) for name in users_files)
+            if not has_clash:
+                for name in users_files:
+                    _carry_over(self.path / name, draft / name)
+            if has_clash or self.path.is_symlink() or self.fault():
+                _keep_as_earlier(self.path)
+
+    def clear(self) -> None:
+        """Remove the model, and the folder too unless it holds something of the user's."""
+        if not (self.path / EXPORT_RECORD).exists():
+            return
+        if self.path.is_symlink() or self.fault() or self.users_files():
+            with self.replacing():
+                pass
+        else:
+            remove_folder(self.path)
 
 
 @contextmanager
 def exporting_into(folder: Path, record: dict[str, Any]) -> Iterator[Path]:
-    """For a folder that is the user's: it stays in place, and only files of the same names are replaced."""
+    """For a folder that is the user's, and so stays in place."""
     staged = folder / f"{ASIDE}export"
     with publishing(staged, then="export again") as draft:
         yield draft
         write_record(draft, record)
-    for path in list(staged.iterdir()):
-        path.replace(folder / path.name)
+    names = [path.name for path in staged.iterdir()]
+    for name in ExportFolder(folder).taken(names):
+        _keep_as_earlier(folder / name)
+    for name in names:
+        (staged / name).replace(folder / name)
     staged.rmdir()
 
 
-def remove_export(folder: Path) -> None:
-    if not (folder / EXPORT_RECORD).exists():
-        return
-    if _is_as_recorded(folder) and not _users_files(folder):
-        remove_folder(folder)
-        return
-    with _keeping_users_files(folder):
-        pass
-
-
-@contextmanager
-def _keeping_users_files(folder: Path) -> Iterator[Path]:
-    """Wherever it is unsure what is whose, the old folder stays whole under another name."""
-    with publishing(folder) as draft:
-        yield draft
-        users_files = _users_files(folder)
-        has_clash = any(os.path.lexists(draft / name) for name in users_files)
-        is_unsure = has_clash or not _is_as_recorded(folder)
-        if not has_clash:
-            for name in users_files:
-                _carry_over(folder / name, draft / name)
-        if is_unsure:
-            kept = folder.rename(free_name(folder.with_name(f"earlier-{folder.name}")))
-            logger.warning("%s is not as trainloop left it, so it is kept as %s.", folder, kept)
-
-
-def _is_as_recorded(folder: Path) -> bool:
-    return not folder.is_symlink() and fault_in_export(folder) is None
-
-
-def _users_files(folder: Path) -> list[Path]:
-    """Links and empty folders count too. Empty if the record cannot say."""
-    if folder.is_symlink():
-        return []
-    try:
-        ours = {Path(name) for name in [*read_record(folder).get("files", []), EXPORT_RECORD]}
-    except UsageError:
-        return []
-    leaves = [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir() or not any(path.iterdir())]
-    return [path.relative_to(folder) for path in leaves if path.relative_to(folder) not in ours]
+def _keep_as_earlier(path: Path) -> None:
+    kept = move_to_free_name(path, f"earlier-{path.name}")
+    logger.warning("%s is not as trainloop left it, so it is kept as %s.", path, kept)
 
 
 def _carry_over(source: Path, target: Path) -> None:

@@ -1,27 +1,25 @@
-"""The output folder: who may write to it, what in it is trainloop's, and what a start changes in it."""
+"""A run's output folder: whether it may be used, and what a start changes in it."""
 
 import hashlib
-import json
 import logging
-import os
-import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from trainloop.checkpoint.atomic import ASIDE, explaining_write_errors, free_name, tidy, write_file
+from trainloop.checkpoint.atomic import explaining_write_errors, move_to_free_name, tidy, write_file
 from trainloop.checkpoint.checkpoints import Checkpoints
-from trainloop.checkpoint.exports import fault_in_export, remove_export
-from trainloop.checkpoint.lock import LOCK, MADE_BY_THE_DISK
+from trainloop.checkpoint.exports import ExportFolder
+from trainloop.checkpoint.lock import LOCK
+from trainloop.checkpoint.owned import OwnedFolder, Written, read_or_empty
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
 from trainloop.config.files import split_name
 from trainloop.config.outputs import ALWAYS_WRITTEN, HELD_OUT, MARKER, SOMETIMES_WRITTEN, TASK_FILES, TRAINING_INPUTS
 from trainloop.config.setting import flag
-from trainloop.errors import UsageError, abridge
+from trainloop.errors import UsageError
 from trainloop.models.integrity import EXPORT_RECORD, read_record
 from trainloop.monitor.metrics import read_events, to_json, warn_of_missing_steps
 
@@ -31,58 +29,73 @@ RAY_STORAGE, STOP, LR_SEARCH = ".ray", "STOP", ".lr-search"
 FINISHED = ("completed", "early_stopped")
 
 
-class OutputFolder:
+class OutputFolder(OwnedFolder):
+    record_name = MARKER
+
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        super().__init__(Path(path).expanduser())
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.model = self.path / "model"
         self.metrics = self.path / "metrics.jsonl"
         self.stop_file = self.path / STOP
+        self.lr_trials = self.path / LR_SEARCH / "trials"  # they last until a run has taken the folder over
+
+    def written(self) -> Written:
+        if not (self.path / MARKER).exists():
+            return {}
+        return dict.fromkeys(ALWAYS_WRITTEN) | (super().written() or self._written_by_a_release())
+
+    def _written_by_a_release(self) -> Written:
+        """Earlier releases listed only their optional outputs, and the first listed nothing."""
+        marker = self.record()
+        listed = marker["files"] if isinstance(marker.get("files"), list) else set(SOMETIMES_WRITTEN) - {HELD_OUT}
+        written: Written = {name: None for name in SOMETIMES_WRITTEN if name in listed}
+        if HELD_OUT in written:
+            written[HELD_OUT] = marker.get("held_out") or "unknown"
+        if "tensorboard" in written:
+            written |= dict.fromkeys(self.tensorboard_files())
+        return written
+
+    def tensorboard_files(self) -> set[str]:
+        files = self.path.glob("tensorboard/**/events.out.tfevents.*")
+        return {file.relative_to(self.path).as_posix() for file in files}
+
+    def names_in_use(self) -> set[str]:
+        """What a run that never started leaves behind does not count."""
+        ignored = {RAY_STORAGE, LR_SEARCH, STOP}
+        if self.summary().get("started") is False:
+            ignored.add("summary.json")
+        return super().names_in_use() - ignored
 
     def check_usable(self, config: Config) -> None:
         """It only undoes what a crash has interrupted: a run that fails to start must leave the folder as it was."""
         self.refuse_links([*ALWAYS_WRITTEN, MARKER, STOP, LR_SEARCH, *config.spec.files])
-        names = self._names_in_use()
+        names = self.names_in_use()
         if names and not (config.run.resume or config.run.overwrite):
             raise UsageError(
                 f"{self.path} is not empty. Add --resume to go on with its run, or --overwrite to replace it; "
                 "or choose another --output-dir."
             )
-        is_ours = MARKER in names or (config.run.resume and self.checkpoints.steps())
-        if not is_ours:
-            self._refuse_to_replace(names.intersection(ALWAYS_WRITTEN))
+        if not (config.run.resume and self.checkpoints.steps()):
+            self.refuse_to_replace(names.intersection(ALWAYS_WRITTEN))
         for name, start in config.settings_with("names_model").items():
-            if start and Path(start).expanduser().resolve() in (self.model.resolve(), self.path.resolve()):
-                raise UsageError(f"The result would replace {flag(name)} {start}. Choose another --output-dir.")
+            if start:
+                self.refuse_as_input(flag(name), start, self.model.name)
         with explaining_write_errors(self.path, then="run again"):
             tidy(self.path)
             tidy(self.checkpoints.path)
 
-    def refuse_links(self, names: Collection[str]) -> None:
-        if links := [name for name in names if (self.path / name).is_symlink()]:
-            raise UsageError(
-                f"{self.path / links[0]} is a symbolic link, and trainloop neither writes nor deletes through one. "
-                "Remove the link. To keep a run on another disk, make the whole --output-dir a link."
-            )
-
-    def _refuse_to_replace(self, names: Collection[str]) -> None:
-        if names:
-            raise UsageError(
-                f"{self.path} holds {abridge(sorted(names))}, which trainloop did not write and will not replace. "
-                "Move them, or choose another --output-dir."
-            )
-
     def run_id(self) -> str | None:
-        return self._read_json(self.path / MARKER).get("run_id")
+        return self.record().get("run_id")
 
     def summary(self) -> dict[str, Any]:
-        return self._read_json(self.path / "summary.json")
+        return read_or_empty(self.path / "summary.json")
 
     def finished_step(self, has_checkpoint: bool) -> int | None:
         """The last step of the folder's run, if that has finished and its export is whole."""
         if not (self.model / EXPORT_RECORD).exists() and has_checkpoint:
             return None
-        if fault := fault_in_export(self.model):
+        if fault := ExportFolder(self.model).fault():
             if not has_checkpoint:
                 raise UsageError(f"{fault} This folder has no checkpoint, so only --overwrite can train it anew.")
             logger.warning("%s", fault)
@@ -111,34 +124,36 @@ class OutputFolder:
 
         A crash may follow any step of this, so the order is such that what is left still resumes as one run.
         """
-        ours, wanted = self._optional_outputs(state is not None), {*files, *config.optional_outputs()}
+        if state is not None:
+            (self.path / MARKER).touch()  # checkpoints that were copied here come without one
+        wanted: Written = dict.fromkeys([*files, *config.optional_outputs()])
+        if HELD_OUT in files:
+            wanted[HELD_OUT] = hashlib.sha256(files[HELD_OUT]).hexdigest()
+        has_stale_rows = HELD_OUT in self.written() and not _reads(config, self.path / HELD_OUT)
         self.refuse_links(wanted)
-        self._refuse_to_replace([name for name in wanted - ours if os.path.lexists(self.path / name)])
+        self.refuse_to_replace(wanted.keys() - {HELD_OUT} if has_stale_rows else wanted)
+
         with explaining_write_errors(self.path, then="run again"):
-            if HELD_OUT in ours and not _reads(config, self.path / HELD_OUT):
-                self._keep_edited_rows(files.get(HELD_OUT))
-            self._write_marker(run_id, ours)
+            self.claim(dict.fromkeys(ALWAYS_WRITTEN))
+            self.update_record({"run_id": run_id})
             if config.run.overwrite:
-                remove_export(self.model)
-            stale = ours & {"ds_config.json", "profile.json"}
+                ExportFolder(self.model).clear()
+            stale = ["summary.json", "report.html", "ds_config.json", "profile.json"]
+            if has_stale_rows:
+                self._keep_edited_rows(files.get(HELD_OUT))
+                stale.append(HELD_OUT)
             if state is None:
-                stale |= ours & {TRAINING_INPUTS}
-            if HELD_OUT in ours and not _reads(config, self.path / HELD_OUT):
-                stale.add(HELD_OUT)
-            for name in ("summary.json", "report.html", STOP, *stale):
-                (self.path / name).unlink(missing_ok=True)
+                stale += [TRAINING_INPUTS, *self.tensorboard_files()]
+            self.remove(stale)
+            self.stop_file.unlink(missing_ok=True)
             for step in self.checkpoints.steps():
                 if state is None:
                     self.checkpoints.remove(step)
                 elif step > state.step:  # or it would have been chosen
                     self.checkpoints.set_aside_as_damaged(step)
             if config.run.overwrite:  # a resume keeps them, even from step 0
-                for name in ours.intersection(TASK_FILES):
-                    (self.path / name).unlink(missing_ok=True)
-            if state is None and "tensorboard" in ours:
-                self._remove_tensorboard_events()
-            present = {name for name in ours if os.path.lexists(self.path / name)}
-            self._write_marker(run_id, wanted | present, files.get(HELD_OUT))
+                self.remove(TASK_FILES)
+            self.claim(wanted)
 
             events = [event for event in read_events(self.metrics) if state and happened(event, state)]
             warn_of_missing_steps(self.metrics, events, state.step if state else 0)
@@ -146,85 +161,48 @@ class OutputFolder:
             write_file(self.path / "config.yaml", yaml.safe_dump(config.repeatable_settings(), sort_keys=False))
             for name, content in files.items():
                 write_file(self.path / name, content)
-            shutil.rmtree(self.lr_trials, ignore_errors=True)
-
-    @property
-    def lr_trials(self) -> Path:
-        """Those of --lr auto. They last until a run has taken the folder over."""
-        return self.path / LR_SEARCH / "trials"
+            if self.lr_trials.is_dir() and not self.lr_trials.is_symlink():
+                trials = move_to_free_name(self.lr_trials, "earlier-trials")
+                remove_trials(trials, [path.name for path in trials.iterdir()])
 
     def clear(self) -> None:
         """Remove the run, and the folder too unless it holds something of the user's."""
-        ours = self._optional_outputs(is_resumed=False)
-        if HELD_OUT in ours:
+        if HELD_OUT in self.written():
             self._keep_edited_rows(None)
-        remove_export(self.model)
+        ExportFolder(self.model).clear()
         for step in self.checkpoints.steps():
             self.checkpoints.remove(step)
-        self._remove_tensorboard_events()
-        for path in [*(self.path / name for name in (*ALWAYS_WRITTEN, *ours, STOP, MARKER, LOCK)), self.path]:
-            with suppress(OSError):
-                if path.is_dir():
-                    path.rmdir()
-                else:
-                    path.unlink()
-
-    def _optional_outputs(self, is_resumed: bool) -> set[str]:
-        """Those that earlier runs here have written. An early version kept no list of those that it knew."""
-        if not ((self.path / MARKER).exists() or is_resumed):
-            return set()
-        listed = self._read_json(self.path / MARKER).get("files")
-        if not isinstance(listed, list):
-            return set(SOMETIMES_WRITTEN) - {HELD_OUT}
-        return {name for name in SOMETIMES_WRITTEN if name in listed}
-
-    def _write_marker(self, run_id: str | None, optional_outputs: set[str], held_out: bytes | None = None) -> None:
-        checksum = _checksum(held_out) if held_out else self._read_json(self.path / MARKER).get("held_out")
-        marker = {"run_id": run_id, "files": sorted(optional_outputs), "held_out": checksum}
-        write_file(self.path / MARKER, json.dumps(marker))
+        self.remove(self.written())
+        for name in (STOP, MARKER, LOCK):
+            (self.path / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            self.path.rmdir()
 
     def _keep_edited_rows(self, replacement: bytes | None) -> None:
         """Someone may have corrected them by hand."""
         file = self.path / HELD_OUT
-        if not file.is_file() or (content := file.read_bytes()) == replacement:
-            return
-        if _checksum(content) != self._read_json(self.path / MARKER).get("held_out"):
-            kept = file.rename(free_name(self.path / f"edited-{HELD_OUT}"))
+        if file.is_file() and self.taken([HELD_OUT]) and file.read_bytes() != replacement:
+            kept = move_to_free_name(file, f"edited-{HELD_OUT}")
             logger.warning("%s may have been edited, so it is kept as %s.", file, kept.name)
-
-    def _remove_tensorboard_events(self) -> None:
-        if (self.path / "tensorboard").is_symlink():
-            return
-        for folder, _, names in os.walk(self.path / "tensorboard"):  # it follows no links
-            for name in names:
-                if name.startswith("events.out.tfevents."):
-                    Path(folder, name).unlink()
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_file(self.path / "summary.json", to_json(summary, indent=2) + "\n")
 
     def note_failure_to_start(self, message: str) -> None:
         """For launchers that hide the exit status. Only in an unused folder, which stays unused."""
-        if not self._names_in_use():
+        if not self.names_in_use():
             self.write_summary({"status": "failed", "started": False, "steps": 0, "error": message})
 
-    def _names_in_use(self) -> set[str]:
-        """What a run that never started leaves behind does not count."""
-        ignored = {LOCK, RAY_STORAGE, LR_SEARCH, STOP, *MADE_BY_THE_DISK}
-        if self.summary().get("started") is False:
-            ignored.add("summary.json")
-        return {path.name for path in self.path.iterdir() if not path.name.startswith(ASIDE)} - ignored
 
-    @staticmethod
-    def _read_json(path: Path) -> dict[str, Any]:
-        with suppress(OSError, ValueError, RecursionError):
-            if isinstance(content := json.loads(path.read_bytes()), dict):
-                return content
-        return {}
-
-
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def remove_trials(folder: Path, names: Iterable[str]) -> None:
+    """The runs of these names, and their folder too unless it holds something of the user's."""
+    for name in names:
+        if (folder / name).is_dir() and not (folder / name).is_symlink():
+            OutputFolder(folder / name).clear()
+    try:
+        folder.rmdir()
+    except OSError:
+        logger.warning("%s holds files that may be yours, so it is kept.", folder)
 
 
 def _reads(config: Config, file: Path) -> bool:

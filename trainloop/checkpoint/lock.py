@@ -9,7 +9,6 @@ from filelock import FileLock, Timeout
 from trainloop.errors import UsageError
 
 LOCK = ".lock"
-MADE_BY_THE_DISK = ("lost+found", ".DS_Store")  # with these, a folder still counts as empty
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A checkpoint's tensor files. Under every engine a rank holds one run of each flattened tensor, and saves that.
+"""A checkpoint's tensor files. Under every engine a rank holds one slice of each flattened tensor, and saves that.
 
 torch.distributed.checkpoint would take ZeRO's flat fragments only through a planner of our own, and has no checksums.
 """
@@ -18,9 +18,12 @@ from torch import Tensor
 
 from trainloop.checkpoint.atomic import sync
 from trainloop.checkpoint.format import read_manifest
+from trainloop.errors import TrainingError
 from trainloop.models.integrity import file_checksum
 
 BYTES_PER_FILE = 2**28  # bounds what a rank copies from its device at a time, beyond its largest piece
+
+_STATE_DICT = "state_dict"
 
 
 def stable_key(name: str) -> str:
@@ -75,7 +78,7 @@ class _Place:
 
 
 class TensorReader:
-    """Reads any run of elements, and opens only the files that hold some of it."""
+    """Reads any slice of a flattened parameter, and opens only the files that hold some of it."""
 
     def __init__(self, folder: Path) -> None:
         manifest = read_manifest(folder)
@@ -111,3 +114,40 @@ class TensorReader:
     def whole(self, kind: str, key: str) -> Tensor:
         shape = self.shapes[key]
         return self.read(kind, key, range(math.prod(shape))).view(shape)
+
+
+def take_apart(value: Any, tensors: list[Tensor]) -> Any:
+    """An optimiser's `state_dict()` without pickling: as JSON that refers to the `tensors`, which it adds to."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return {"tensor": len(tensors) - 1}
+    if isinstance(value, dict):
+        return {"dict": [[key, take_apart(item, tensors)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return {"list" if isinstance(value, list) else "tuple": [take_apart(item, tensors) for item in value]}
+    if not isinstance(value, int | float | str | None):
+        raise TrainingError(f"The optimiser's state holds a {type(value).__name__}, which no checkpoint can store.")
+    return {"value": value}
+
+
+def as_piece(number: int, tensor: Tensor) -> Piece:
+    return Piece(str(number), range(0), {_STATE_DICT: tensor.detach().to("cpu", copy=True)})
+
+
+def put_together(stored: Any, folder: Path, files: list[str]) -> Any:
+    tensors: dict[str, Tensor] = {}
+    for name in files:
+        with safe_open(folder / name, "pt") as file:
+            tensors |= {key: file.get_tensor(key) for key in file.keys() if key.startswith(f"{_STATE_DICT}/")}  # noqa: SIM118
+
+    def build(node: dict[str, Any]) -> Any:
+        ((kind, content),) = node.items()
+        if kind == "tensor":
+            return tensors[f"{_STATE_DICT}/{content}"].clone()
+        if kind == "dict":
+            return {key: build(item) for key, item in content}
+        if kind == "value":
+            return content
+        return (list if kind == "list" else tuple)(map(build, content))
+
+    return build(stored)

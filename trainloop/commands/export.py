@@ -5,17 +5,14 @@ import shlex
 import signal
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainloop.commands.folders import ResultFolder, add_folder_flags, result_folder
-from trainloop.commands.merge import add_base_flags
+from trainloop.commands.merge import add_base_flags, open_export
 from trainloop.config.parser import Parser
 from trainloop.config.setting import flag
 from trainloop.errors import UsageError
 from trainloop.parallel.signals import handling
-
-if TYPE_CHECKING:
-    from trainloop.export.exported import Export
 
 _FOR_THE_HUB, _FOR_A_RUNTIME = ("repo", "public", "merge"), ("output_dir", "quantize", "no_verify", "converter")
 
@@ -49,21 +46,11 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _open(options: dict[str, Any]) -> "Export":
-    from trainloop.monitor.progress import configure_logging
-    from trainloop.tasks.snapshots import open_model
-
-    configure_logging(is_main=True)
-    return open_model(
-        options["model"], options["model_name"], options["trust_remote_code"], any_base=options["allow_other_base"]
-    )
-
-
 def _upload(options: dict[str, Any]) -> None:
     from trainloop.export.hub import Destination, upload
 
     destination = Destination(options["repo"], options["public"], options["overwrite"])
-    print(*upload(_open(options), destination, options["merge"]), sep="\n")
+    print(*upload(open_export(options), destination, options["merge"]), sep="\n")
 
 
 def _convert(target: ResultFolder, options: dict[str, Any]) -> None:
@@ -72,7 +59,7 @@ def _convert(target: ResultFolder, options: dict[str, Any]) -> None:
     from trainloop.export.serving.runtimes import GGUF, MODELFILE
 
     target.refuse_to_replace([GGUF, MODELFILE] if options["to"] == "ollama" else [GGUF])
-    export = _open(options)
+    export = open_export(options)
     export.require_language_model("export")
     script = Path(options["converter"]).expanduser().absolute() if options["converter"] else None
     conversion = Conversion(export, options["to"], options["quantize"], script)

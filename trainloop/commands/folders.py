@@ -1,22 +1,18 @@
 """The folder or the page that a command writes its result into. Only what trainloop wrote there is ever replaced."""
 
-import json
-import os
 import signal
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from trainloop.checkpoint.atomic import ASIDE, delete, explaining_write_errors, free_name, sync, tidy, write_file
-from trainloop.checkpoint.lock import LOCK, MADE_BY_THE_DISK, locked
-from trainloop.config.files import read_json_object
+from trainloop.checkpoint.atomic import ASIDE, explaining_write_errors, move_to_free_name, sync, tidy
+from trainloop.checkpoint.lock import LOCK, locked
+from trainloop.checkpoint.owned import OwnedFolder, Written, checksum_of
 from trainloop.config.parser import Parser
 from trainloop.errors import TrainingError, UsageError, abridge
-from trainloop.models.integrity import EXPORT_RECORD, file_checksum
+from trainloop.models.integrity import EXPORT_RECORD, read_record
 from trainloop.parallel.signals import handling
 
-WRITTEN = ".trainloop_files"  # by command, the names that it has put into the folder, with checksums
-_LARGEST_EDITED = 2**22  # bytes; nobody edits weights by hand
 _PAGE_TITLE = b"<title>trainloop: "
 
 
@@ -25,68 +21,41 @@ def add_folder_flags(parser: Parser, *, required: bool) -> None:
     parser.add_argument("--overwrite", action="store_true", help="Replace this command's earlier result.")
 
 
-class ResultFolder:
+class ResultFolder(OwnedFolder):
     """The folder itself stays in place, since it may be a mounted volume or someone's working directory."""
 
-    def __init__(self, path: Path, command: str) -> None:
-        self.path = path
-        self.command = command
-
-    def refuse_to_replace(self, names: Collection[str]) -> None:
-        if taken := self._taken(names):
-            raise UsageError(
-                f"{self.path} holds {abridge(taken)}, which `trainloop {self.command}` did not write as they are, and "
-                "will not replace. Move them, or choose another --output-dir."
-            )
-
-    def refuse_as_input(self, *models: str | Path) -> None:
-        if any(Path(model).expanduser().resolve() == self.path for model in models):
-            raise UsageError(f"The result would replace its own input, {self.path}. Choose another --output-dir.")
+    def written(self) -> Written:
+        """A release listed a subfolder as a whole. The export's record has the files in it."""
+        written = super().written()
+        subfolders = tuple(f"{name}/" for name in written if (self.path / name).is_dir())
+        names = read_record(self.path).get("files", []) if subfolders else []
+        return {name: None for name in names if name.startswith(subfolders)} | written
 
     @contextmanager
     def publishing(self) -> Iterator[Path]:
-        """Yields an empty folder to fill. Once its files are on disk, they move into this one."""
+        """Yields an empty folder to fill. Once its files are on disk, they take the place of the earlier result."""
         draft = self.path / f"{ASIDE}result"
         with explaining_write_errors(self.path, then="run again"):
             draft.mkdir()
             yield draft
-            # The record first, since it shows what is missing if a crash stops the move.
-            files = sorted(draft.iterdir(), key=lambda file: file.name != EXPORT_RECORD)
-            for file in files:
-                sync(file)
-            if taken := self._taken([file.name for file in files]):
-                kept = draft.rename(free_name(self.path / "result"))
+            names = [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
+            names.sort(key=lambda name: name != EXPORT_RECORD)  # it shows what is missing if a crash stops the move
+            for name in names:
+                sync(draft / name)
+            folders = {str(folder) for name in names for folder in Path(name).parents}
+            in_the_way = [name for name in folders if (self.path / name).is_symlink() or (self.path / name).is_file()]
+            if taken := self.taken([*names, *in_the_way]):
                 raise TrainingError(
                     f"{self.path} holds {abridge(taken)}, which `trainloop {self.command}` did not write and will "
-                    f"not replace. The whole result is in {kept} instead."
+                    f"not replace. The whole result is in {move_to_free_name(draft, 'result')} instead."
                 )
-            self._remove_earlier_result()
-            written = self._written() | {self.command: {file.name: _checksum(file) for file in files}}
-            write_file(self.path / WRITTEN, json.dumps(written), then="run again")
-            for file in files:
-                file.rename(self.path / file.name)
-            sync(self.path)
-
-    def _written(self) -> dict[str, dict[str, str | None]]:
-        return read_json_object(self.path / WRITTEN) if (self.path / WRITTEN).is_file() else {}
-
-    def _earlier_result(self) -> list[Path]:
-        """A file that has been edited since is the user's."""
-        checksums = self._written().get(self.command, {})
-        files = [path for path in self.path.iterdir() if path.name in checksums and not path.is_symlink()]
-        return [path for path in files if _checksum(path) == checksums[path.name]]
-
-    def _remove_earlier_result(self) -> None:
-        for path in self._earlier_result():
-            delete(path)
-
-    def _taken(self, names: Collection[str]) -> list[str]:
-        ours = {path.name for path in self._earlier_result()}
-        return [name for name in names if os.path.lexists(self.path / name) and name not in ours]
-
-
-def _checksum(path: Path) -> str | None:
-    return file_checksum(path) if path.is_file() and path.stat().st_size < _LARGEST_EDITED else None
+            self.remove(self.written())
+            self.claim({name: checksum_of(draft / name) for name in names})
+            for name in names:
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).rename(self.path / name)
+            for name in folders:
+                sync(self.path / name)
 
 
 @contextmanager
@@ -99,15 +68,15 @@ def result_folder(name: str, command: str, overwrite: bool) -> Iterator[ResultFo
         with handling(signal.default_int_handler), locked(path), ExitStack() as cleanup:
             if not had_lock:
                 cleanup.callback((path / LOCK).unlink, missing_ok=True)
-            names = {file.name for file in path.iterdir() if not file.name.startswith(ASIDE)}
-            if names - {LOCK, WRITTEN, *MADE_BY_THE_DISK} and not overwrite:
+            target = ResultFolder(path, command)
+            if target.names_in_use() and not overwrite:
                 raise UsageError(
                     f"{path} is not empty. Add --overwrite to replace what `trainloop {command}` wrote there, or "
                     "choose another --output-dir."
                 )
             tidy(path)
             cleanup.callback(tidy, path)
-            yield ResultFolder(path, command)
+            yield target
     finally:
         for folder in new_folders:
             with suppress(OSError):  # it holds the result

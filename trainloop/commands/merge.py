@@ -1,12 +1,9 @@
 """`trainloop merge`."""
 
 import shutil
-from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from trainloop.checkpoint.atomic import explaining_write_errors
 from trainloop.commands.folders import ResultFolder, add_folder_flags, result_folder
 from trainloop.config.parser import Parser
 from trainloop.errors import UsageError
@@ -35,38 +32,38 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _merge(target: ResultFolder, options: dict[str, Any]) -> None:
-    from trainloop.export.merging import merge
+def open_export(options: dict[str, Any]) -> "Export":
+    """The command's model, on the base that `add_base_flags` describes."""
     from trainloop.monitor.progress import configure_logging
     from trainloop.tasks.snapshots import open_model
 
     configure_logging(is_main=True)
-    target.refuse_to_replace(["config.json", "model.safetensors", "tokenizer_config.json", "README.md"])
-    export = open_model(
+    return open_model(
         options["model"], options["model_name"], options["trust_remote_code"], any_base=options["allow_other_base"]
     )
-    target.refuse_as_input(export.folder, export.base_name, options["model_name"] or export.base_name)
+
+
+def _merge(target: ResultFolder, options: dict[str, Any]) -> None:
+    from trainloop.export.merging import merge
+
+    target.refuse_to_replace(["config.json", "model.safetensors", "tokenizer_config.json", "README.md"])
+    export = open_export(options)
+    for model in (export.folder, export.base_name, options["model_name"] or export.base_name):
+        target.refuse_as_input("its own input,", model)
     if export.is_classifier and export.checkpoint:  # opening it has made a whole model already
-        _publish(target, export, partial(shutil.copytree, export.folder, dirs_exist_ok=True))
+        with target.publishing() as draft:
+            shutil.copytree(export.folder, draft, dirs_exist_ok=True)
+            export.copy_history(draft)
         print(f"Wrote {target.path}.")
         return
     export.require_language_model("merge")
     if export.adapter is None and export.checkpoint is None:
         raise UsageError(f"{export.folder} holds no adapter, so there is nothing to merge.")
     merged = merge(export, options["dtype"])
-    _publish(target, export, merged.save)
+    with target.publishing() as draft:
+        merged.save(draft)
+        export.copy_history(draft)
     changes = ", ".join(f"{size:.2g} in {name}" for name, size in merged.drift.items())
     print(f"Wrote {target.path}. Largest change in a logit: {changes}.")
     if export.settings.get("load_in_4bit"):
         print("The adapter was trained on a 4-bit base and merged into the unquantised one. Evaluate the result.")
-
-
-def _publish(target: ResultFolder, export: "Export", write: Callable[[Path], object]) -> None:
-    from trainloop.export.history import forget_history, write_history
-
-    with target.publishing() as draft:
-        write(draft)
-        forget_history(target.path)  # that of an earlier result
-    if export.record:
-        with explaining_write_errors(target.path, then="run again"):
-            write_history(export.history, export.start_paths, target.path)

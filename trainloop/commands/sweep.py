@@ -41,17 +41,14 @@ def main(argv: Sequence[str]) -> int:
     grid = _read_grid(varied or [], config)
     variants = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
-    from trainloop.checkpoint.atomic import write_file
     from trainloop.monitor.progress import configure_logging
     from trainloop.monitor.report import render_report
-    from trainloop.sweep.folder import as_begun, first_step, own_folder, plan_of, stored_plan
-    from trainloop.sweep.log import SweepLog
+    from trainloop.sweep.folder import REPORT, as_begun, first_step, own_folder, plan_of, stored_plan
     from trainloop.sweep.outline import outline_trials
     from trainloop.sweep.scoring import scoring_settings
-    from trainloop.sweep.sweep import PRUNING_ROUNDS, Sweep, check_can_be_repeated
-    from trainloop.sweep.table import table_of
+    from trainloop.sweep.sweep import PRUNING_ROUNDS, Sweep, check_can_be_repeated, table_of
     from trainloop.sweep.trial import config_of
-    from trainloop.sweep.workers import workers
+    from trainloop.sweep.workers import SweepLog, workers
 
     configure_logging(is_main=True)
     folder, log = Path(config.run.output_dir).expanduser().absolute(), SweepLog()
@@ -68,17 +65,15 @@ def main(argv: Sequence[str]) -> int:
     begun = stored_plan(folder) if config.run.resume else {}
     prunes, start = prunes or begun.get("prune", False), first_step(config, begun)
     plan = plan_of(config, fingerprints) | {"vary": list(grid.items()), "prune": prunes, "first_step": start}
-    with own_folder(folder, plan, config), workers(config.hardware.num_devices, address, log) as run_legs:
+    with own_folder(folder, plan, config) as owned, workers(config.hardware.num_devices, address, log) as run_legs:
         sweep = Sweep(folder, shared, run_legs, test_rows=test_rows, first_step=start)
         sweep.run(variants, PRUNING_ROUNDS if prunes and not grid.keys() & _SCHEDULE else [1.0])
-        write_file(folder / "report.html", render_report([trial.folder for trial in sweep.trials]))
-        (folder / "best").unlink(missing_ok=True)
-        (folder / "best").symlink_to(sweep.best.folder.relative_to(folder))
-    print(
-        json.dumps(_as_json(sweep), indent=2)
-        if as_json
-        else table_of(sweep) + "\n\n" + "\n".join(_remarks(sweep, grid))
-    )
+        owned.write(REPORT, render_report([trial.folder for trial in sweep.trials]))
+        owned.link_best(sweep.best.folder)
+    if as_json:
+        print(json.dumps(_as_json(sweep), indent=2))
+    else:
+        print(table_of(sweep), "", *_remarks(sweep, grid), sep="\n")
     return 0
 
 

@@ -1,5 +1,6 @@
 """Opens what a run exported, or any model or adapter, for the commands that use one."""
 
+import json
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +17,8 @@ from trainloop.checkpoint.exports import write_record
 from trainloop.compat import import_bitsandbytes_offline
 from trainloop.config.stored import stored_settings
 from trainloop.errors import UsageError, reading
-from trainloop.export.card import model_card
-from trainloop.export.history import History, history_of, local_folder, start_paths_of
+from trainloop.export.card import CARD, model_card
+from trainloop.export.history import NEVER_UPLOADED, START_PATHS, History, history_of, local_folder, start_paths_of
 from trainloop.models.causality import refuse_by_config
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import EXPORT_RECORD, RESTORE, read_record, verify_export
@@ -144,8 +145,17 @@ class Export:
         record = self.record | self.history.to_json() | changes
         with reading(self.folder / EXPORT_RECORD, RESTORE):
             card = model_card(record, draft)
-        (draft / "README.md").write_text(card, encoding="utf-8")
+        (draft / CARD).write_text(card, encoding="utf-8")
         write_record(draft, record)
+
+    def copy_history(self, draft: Path) -> None:
+        """Into a model that was made from this export. Call it after `describe_derived`, as no record may list it."""
+        if not self.record:
+            return
+        (draft / NEVER_UPLOADED).mkdir(parents=True)
+        files = self.history.files() | {".gitignore": b"*\n", START_PATHS: json.dumps(self.start_paths).encode()}
+        for name, content in files.items():
+            (draft / NEVER_UPLOADED / name).write_bytes(content)
 
     def load(self, setup: DeviceSetup) -> tuple[Any, Any]:
         """The plain transformers model, with its adapter if it has one, and the tokenizer. It is for merging."""

@@ -6,7 +6,6 @@ this machine: in the run's folder or, for a merged model, in a subfolder that no
 
 import hashlib
 import json
-import shutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -17,7 +16,6 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
-from trainloop.checkpoint.atomic import write_file
 from trainloop.checkpoint.format import Damaged, read_manifest
 from trainloop.config.config import Config
 from trainloop.config.files import read_json_object
@@ -193,16 +191,3 @@ def _read_inputs(local: Path) -> np.ndarray:
         return NO_HASHES
     with reading(local / TRAINING_INPUTS, "Restore it, or delete it to score all rows."):
         return np.frombuffer((local / TRAINING_INPUTS).read_bytes(), dtype="<u8")
-
-
-def forget_history(model: Path) -> None:
-    shutil.rmtree(model / NEVER_UPLOADED, ignore_errors=True)
-
-
-def write_history(history: History, start_paths: dict[str, Any], model: Path) -> None:
-    """To a model that was made from an export, outside any run."""
-    folder = model / NEVER_UPLOADED
-    folder.mkdir(parents=True, exist_ok=True)
-    files = history.files() | {".gitignore": b"*\n", START_PATHS: json.dumps(start_paths).encode()}
-    for name, content in files.items():
-        write_file(folder / name, content, then="run again")

@@ -1,1 +1,1 @@
-"""AdamW and the learning-rate schedule."""
+"""The optimisers and the learning-rate schedule."""

@@ -1,11 +1,7 @@
 """Picks the optimiser that the settings ask for."""
 
 from trainloop.config.config import Config
-from trainloop.optim.adamw import AdamW
-from trainloop.optim.adamw_8bit import AdamW8bit
-from trainloop.optim.base import OptimizerSpec
-from trainloop.optim.given import GivenOptimizer
-from trainloop.optim.muon import Muon
+from trainloop.optim.base import AdamW, AdamW8bit, GivenOptimizer, Muon, OptimizerSpec
 
 OPTIMIZERS: dict[str, type[OptimizerSpec]] = {"adamw": AdamW, "adamw_8bit": AdamW8bit, "muon": Muon}
 

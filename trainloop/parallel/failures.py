@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from trainloop.config.settings_file import LAUNCHER_PID
 from trainloop.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, describe, exit_status
-from trainloop.parallel.heartbeat import BEATS_TO_LISTEN, lagging_ranks, read_beats, silent_ranks
+from trainloop.parallel.heartbeat import BEATS_TO_LISTEN, GONE, blame, missing_ranks, read_beats, silent_ranks
 from trainloop.parallel.launcher import tell_launcher
-from trainloop.parallel.world import GONE, POLL_SECONDS, STUCK, World, missing_ranks, wait_until
+from trainloop.parallel.world import POLL_SECONDS, World, wait_until
 
 SECONDS_TO_FAIL_ALIKE = 1.5  # bad data makes every rank raise, each at its own pace
 SECONDS_TO_LISTEN = 2.0  # for the ranks' heartbeats, after a collective has failed
@@ -59,7 +59,7 @@ def _announce(world: World, error: BaseException) -> BaseException:
     """Tell the others, and return the run's first error: a later one is mostly its echo."""
     try:
         if _is_broken_collective(error) and not world.store.check(["error"]):
-            error = _blame(world, error)
+            error = _explain(world, error)
     except dist.DistError:
         return missing_ranks([0], GONE)
     local = _announcement(world, error)
@@ -88,18 +88,14 @@ def _is_broken_collective(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or _BROKEN_COLLECTIVE.search(str(error)) is not None
 
 
-def _blame(world: World, error: BaseException) -> TrainingError:
+def _explain(world: World, error: BaseException) -> TrainingError:
     """The libraries say that a connection broke or timed out, but not with whom."""
     world.heartbeat.is_waiting = True
     time.sleep(POLL_SECONDS)
     earlier = read_beats(world.store, world.size)
     time.sleep(SECONDS_TO_LISTEN)
-    beats = read_beats(world.store, world.size)
-    if silent := silent_ranks(earlier, beats):
-        return missing_ranks(silent, GONE)
-    if absent := lagging_ranks(beats):
-        return missing_ranks(absent, STUCK)
-    return TrainingError(f"The ranks have lost touch: {error}. Check the network, and run again with --resume.")
+    lost_touch = TrainingError(f"The ranks have lost touch: {error}. Check the network, and run again with --resume.")
+    return blame(earlier, read_beats(world.store, world.size)) or lost_touch
 
 
 def _watch(
@@ -153,15 +149,13 @@ def _overdue_collective(world: World) -> TrainingError | None:
         return None
     beats, silent = heard[-1], silent_ranks(heard[0], heard[-1])
     is_ahead = any(map(beats[world.rank].is_ahead_of, beats))
-    all_are_idle = all(beat.idle_seconds > world.timeout or rank in silent for rank, beat in enumerate(beats))
-    if not (is_ahead or all_are_idle):
+    are_overdue = [beat.has_deadline and beat.idle_seconds > world.timeout for beat in beats]
+    all_are_stuck = all(is_overdue or rank in silent for rank, is_overdue in enumerate(are_overdue))
+    if not (is_ahead or all_are_stuck):
         return None  # whoever waits for this rank decides
-    if silent:
-        return missing_ranks(silent, GONE)
-    if lagging := lagging_ranks(beats):
-        return missing_ranks(lagging, STUCK)
-    return TrainingError(
-        "No rank has got on within --collective-timeout. A device or the network may hang. Run again with --resume."
+    return blame(heard[0], beats) or TrainingError(
+        "No rank has made progress within --collective-timeout. A device, a disk or the network may hang. "
+        "Run again with --resume."
     )
 
 

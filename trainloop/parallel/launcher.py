@@ -4,7 +4,6 @@ import gc
 import math
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from trainloop.config.settings_file import LAUNCHER_PID
 from trainloop.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, describe, report
 from trainloop.parallel.environment import Position
 from trainloop.parallel.signals import handling
+from trainloop.processes import free_port
 
 ERROR_FILE = "TRAINLOOP_ERROR_FILE"
 _RESUME = "Run again with --resume."
@@ -39,11 +39,6 @@ def garbage_collection_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def tell_launcher(error: BaseException) -> None:

@@ -1,4 +1,4 @@
-"""The processes of a run, and all that they say to each other outside a forward. It knows no model."""
+"""The processes of a run, and the sums, votes and results that they exchange. It knows no model."""
 
 import itertools
 import json
@@ -16,11 +16,11 @@ import torch.distributed as dist
 
 from trainloop import compat
 from trainloop.config.groups import HardwareSettings
-from trainloop.errors import TrainingError, UsageError, abridge
+from trainloop.errors import TrainingError, UsageError
 from trainloop.models.sequence_group import SequenceGroup
 from trainloop.parallel.devices import choose_device, share_cores
 from trainloop.parallel.environment import Position, find_position
-from trainloop.parallel.heartbeat import Beat, Heartbeat, read_beats, silent_ranks
+from trainloop.parallel.heartbeat import GONE, STUCK, Beat, Heartbeat, missing_ranks, read_beats, silent_ranks
 
 T = TypeVar("T")
 
@@ -28,8 +28,6 @@ POLL_SECONDS = 0.25
 LOOKS_PER_TIMEOUT = 4
 SECONDS_TO_JOIN = 600.0
 SECONDS_TO_FIND_THE_CAUSE = 20.0
-GONE = "which gives no sign of life. It is frozen or was killed, perhaps for lack of memory"
-STUCK = "which is alive, but has not got on within --collective-timeout. Its disk or its device may hang"
 _runs_in_this_process = itertools.count()
 
 
@@ -67,6 +65,19 @@ class World:
         if self.size > 1:
             self.heartbeat.stop()
 
+    @contextmanager
+    def deadline(self) -> Iterator[None]:
+        """For short work. Entering counts as progress, and the run ends if all ranks stay inside beyond the timeout."""
+        if self.size == 1:
+            yield
+            return
+        self.heartbeat.deadlines += 1
+        self.heartbeat.has_deadline = True
+        try:
+            yield
+        finally:
+            self.heartbeat.has_deadline = False
+
     # Collectives. They are fast, and fail after --collective-timeout.
 
     def gather(self, values: Mapping[str, Any]) -> dict[str, list[float]]:
@@ -76,8 +87,9 @@ class World:
         self.num_exchanges += 1
         local = torch.stack([self._on_device(value) for value in values.values()])
         by_rank = [torch.empty_like(local) for _ in range(self.size)]
-        dist.all_gather(by_rank, local)
-        return dict(zip(values, torch.stack(by_rank, dim=1).tolist(), strict=True))
+        with self.deadline():  # here the host waits for its device
+            dist.all_gather(by_rank, local)
+            return dict(zip(values, torch.stack(by_rank, dim=1).tolist(), strict=True))
 
     def _on_device(self, value: Any) -> torch.Tensor:
         """Without waiting for the device, as reading a tensor or copying a number there would."""
@@ -185,10 +197,6 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
         time.sleep(pause)
         pause = min(2 * pause, POLL_SECONDS)
     return True
-
-
-def missing_ranks(ranks: list[int], why: str) -> TrainingError:
-    return TrainingError(f"Waited in vain for rank {abridge(ranks)}, {why}. Run again with --resume.")
 
 
 def join_world(hardware: HardwareSettings, needs_group: bool) -> World:

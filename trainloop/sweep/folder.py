@@ -2,14 +2,16 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainloop.checkpoint.atomic import free_name, write_file
-from trainloop.checkpoint.folder import STOP, OutputFolder
-from trainloop.checkpoint.lock import MADE_BY_THE_DISK, locked
+from trainloop.checkpoint.atomic import move_to_free_name, write_file
+from trainloop.checkpoint.folder import STOP, remove_trials
+from trainloop.checkpoint.lock import locked
+from trainloop.checkpoint.owned import OwnedFolder, Written, checksum_of
 from trainloop.config.config import Config
 from trainloop.config.files import read_json_object, with_absolute_paths
 from trainloop.config.groups import SHARED_GROUPS
@@ -24,7 +26,7 @@ from trainloop.training.branch import Parent
 
 logger = logging.getLogger(__name__)
 
-PLAN = "sweep.json"
+PLAN, REPORT, BEST = "sweep.json", "report.html", "best"
 # A resume may change these. The rows are compared by their fingerprints, so their files may move.
 _HARMLESS = (
     *("output_dir", "run_name", "resume", "overwrite", "allow_changes", "max_time", "train_path", "test_path"),
@@ -67,48 +69,82 @@ def stored_plan(folder: Path) -> dict[str, Any]:
     return upgraded_sweep_plan(saved) if "training_data" in saved else {}
 
 
+class SweepFolder(OwnedFolder):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "sweep")
+
+    def written(self) -> Written:
+        return super().written() or self._written_by_a_release()
+
+    def _written_by_a_release(self) -> Written:
+        """Earlier releases kept no record, so their files are known by their names."""
+        plan = stored_plan(self.path)
+        if not plan:
+            return {}
+        names = [file.name for file in self.path.glob("scores/*")]
+        scores = [f"scores/{name}" for name in names if re.fullmatch(r"\d+-\S+=\S*-(25|50|100)%\.json", name)]
+        written: Written = dict.fromkeys([PLAN, REPORT, *scores])
+        if plan.get("start_from"):
+            written[PARENTS_CONFIG] = None
+        if (self.path / BEST).is_symlink():
+            written[BEST] = checksum_of(self.path / BEST)
+        return written
+
+    def write(self, name: str, content: str | bytes) -> None:
+        self.reserve([name])
+        write_file(self.path / name, content)
+
+    def link_best(self, trial: Path) -> None:
+        target = trial.relative_to(self.path)
+        self.refuse_to_replace([BEST])
+        self.remove([BEST])
+        self.claim({BEST: str(target)})
+        (self.path / BEST).symlink_to(target)
+
+
 @contextmanager
-def own_folder(folder: Path, plan: dict[str, Any], config: Config) -> Iterator[None]:
+def own_folder(path: Path, plan: dict[str, Any], config: Config) -> Iterator[SweepFolder]:
     """It holds the lock. An earlier sweep's trials are removed only once this one has ended well."""
-    plan = json.loads(json.dumps(plan, default=str))
-    with locked(folder):
+    folder, plan = SweepFolder(path), json.loads(json.dumps(plan, default=str))
+    with locked(path):
         holds_one = _holds_a_sweep(folder, plan, config)
+        folder.refuse_to_replace([REPORT, BEST, *([PARENTS_CONFIG] if config.run.start_from else [])])
         earlier = _set_trials_aside(folder) if holds_one and config.run.overwrite else None
-        (folder / STOP).unlink(missing_ok=True)
+        (path / STOP).unlink(missing_ok=True)
         if not (holds_one and config.run.resume):  # a trial may yet refuse a change that the stored plan cannot show
-            write_file(folder / PLAN, json.dumps(plan, indent=2))
-        _copy_parents_config(folder / PARENTS_CONFIG, config)
-        yield
-        write_file(folder / PLAN, json.dumps(plan, indent=2))
+            folder.write(PLAN, json.dumps(plan, indent=2))
+        _copy_parents_config(folder, config)
+        yield folder
+        folder.write(PLAN, json.dumps(plan, indent=2))
         if earlier:
-            _remove_trials(*earlier)
+            remove_trials(*earlier)
 
 
-def _copy_parents_config(copy: Path, config: Config) -> None:
+def _copy_parents_config(folder: SweepFolder, config: Config) -> None:
     if not config.run.resume:
-        copy.unlink(missing_ok=True)
-    if config.run.start_from and not copy.exists():
+        folder.remove([PARENTS_CONFIG])
+    if config.run.start_from and not (folder.path / PARENTS_CONFIG).exists():
         original = Path(config.run.start_from).expanduser().absolute().parent.parent / "config.yaml"
         if original.is_file():
-            write_file(copy, original.read_bytes())
+            folder.write(PARENTS_CONFIG, original.read_bytes())
 
 
-def _holds_a_sweep(folder: Path, plan: dict[str, Any], config: Config) -> bool:
+def _holds_a_sweep(folder: SweepFolder, plan: dict[str, Any], config: Config) -> bool:
     """It raises if the folder is not this command's to use."""
-    OutputFolder(folder).refuse_links([PLAN, PARENTS_CONFIG, "trials", "scores", "report.html"])
+    folder.refuse_links([PLAN, PARENTS_CONFIG, "trials", "scores", REPORT])
     for name, start in (config.settings_with("names_model") | {"start_from": config.run.start_from}).items():
-        if start and Path(start).expanduser().resolve().is_relative_to(folder.resolve()):
-            raise UsageError(f"The sweep would replace {flag(name)} {start}. Choose another --output-dir.")
-    saved = stored_plan(folder)
+        if start:
+            folder.refuse_as_input(flag(name), start, ".")
+    saved = stored_plan(folder.path)
     if not saved:
-        if any(not path.name.startswith(".") and path.name not in MADE_BY_THE_DISK for path in folder.iterdir()):
-            raise UsageError(f"{folder} is not empty, and holds no sweep. Choose another --output-dir.")
+        if any(not name.startswith(".") for name in folder.names_in_use()):
+            raise UsageError(f"{folder.path} is not empty, and holds no sweep. Choose another --output-dir.")
         return False
     if not (config.run.resume or config.run.overwrite):
-        raise UsageError(f"{folder} holds a sweep. Add --resume to go on with it, or --overwrite to replace it.")
+        raise UsageError(f"{folder.path} holds a sweep. Add --resume to go on with it, or --overwrite to replace it.")
     # A sweep from before a setting existed ran with that setting's default.
     defaults = {name: declared.default for name, declared in SETTINGS.items()}
-    saved = defaults | unrecorded_in_sweep(folder, saved, plan) | with_implied_settings(saved, config.data)
+    saved = defaults | unrecorded_in_sweep(folder.path, saved, plan) | with_implied_settings(saved, config.data)
     saved, plan = with_absolute_paths(saved), with_absolute_paths(plan)
     if plan["best_metric"] and split_direction(plan["best_metric"])[0] == saved["best_metric"]:
         saved["best_metric"] = plan["best_metric"]  # its trials refuse a direction that is not theirs
@@ -118,26 +154,12 @@ def _holds_a_sweep(folder: Path, plan: dict[str, Any], config: Config) -> bool:
     return True
 
 
-def _set_trials_aside(folder: Path) -> tuple[Path, set[str]] | None:
-    """Their new folder, and the names of those that the sweep has scored."""
-    if (folder / "best").is_symlink():
-        (folder / "best").unlink()
-    names = set()
-    for score in folder.glob("scores/*-*%.*"):  # first, so that none outlasts its trial
-        names.add(score.name.rpartition("-")[0])
-        score.unlink()
-    if not (folder / "trials").is_dir():
+def _set_trials_aside(folder: SweepFolder) -> tuple[Path, set[str]] | None:
+    """Their new folder, and the names of those that the sweep has begun."""
+    scores = [name for name in folder.written() if name.startswith("scores/")]
+    folder.remove([BEST, *scores])  # first, so that none outlasts its trial
+    if not (folder.path / "trials").is_dir():
         return None
-    aside = (folder / "trials").rename(free_name(folder / "earlier-trials"))
-    logger.info("The earlier trials stay in %s until this sweep has ended.", aside)
-    return aside, names
-
-
-def _remove_trials(folder: Path, names: set[str]) -> None:
-    for name in names:
-        if (folder / name).is_dir() and not (folder / name).is_symlink():
-            OutputFolder(folder / name).clear()
-    with suppress(OSError):
-        folder.rmdir()
-    if folder.exists():
-        logger.warning("%s holds files that may be yours, so it is kept.", folder)
+    earlier = move_to_free_name(folder.path / "trials", "earlier-trials")
+    logger.info("The earlier trials stay in %s until this sweep has ended.", earlier)
+    return earlier, {Path(name).name.rpartition("-")[0] for name in scores}

@@ -14,11 +14,9 @@ from trainloop.errors import TrainingError, UsageError
 from trainloop.grading.settings import split_direction
 from trainloop.monitor.progress import configure_logging
 from trainloop.sweep.folder import as_begun, own_folder, plan_of
-from trainloop.sweep.log import SweepLog
 from trainloop.sweep.outline import Outline, outline
-from trainloop.sweep.sweep import Sweep, Trial, check_can_be_repeated
-from trainloop.sweep.table import table_of
-from trainloop.sweep.workers import workers
+from trainloop.sweep.sweep import Sweep, Trial, check_can_be_repeated, table_of
+from trainloop.sweep.workers import SweepLog, workers
 
 logger = logging.getLogger(__name__)
 

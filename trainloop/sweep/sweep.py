@@ -15,6 +15,7 @@ from trainloop.config.flags import not_overruled
 from trainloop.errors import TrainingError, UsageError
 from trainloop.evaluation.bootstrap import Interval
 from trainloop.grading.row_metrics import METRICS_VERSION
+from trainloop.sweep.folder import SweepFolder
 from trainloop.sweep.outline import TestRows
 from trainloop.sweep.scores import Score
 from trainloop.sweep.scoring import scoring_settings
@@ -83,6 +84,7 @@ class Sweep:
         for share in rounds:
             taking_part = self._taking_part()
             legs = [self._leg(trial, share) for trial in taking_part]
+            SweepFolder(self.folder).reserve([f"scores/{leg.score_file.name}" for leg in legs])
             if to_run := _to_run(legs):
                 if not self.is_a_search:
                     logger.info("Sweep: training %d trials up to %.0f%% of their length.", len(to_run), 100 * share)
@@ -156,3 +158,21 @@ def check_can_be_repeated(config: Config, what: str) -> None:
         raise UsageError(f"{what} trains several times, and model= is trained in place. Give model_name= instead.")
     if config.hardware.sequence_parallel > 1 or config.hardware.fsdp or config.hardware.ds_config:
         raise UsageError(f"{what} gives each trial one device. Drop --fsdp, --ds-config and --sequence-parallel.")
+
+
+def table_of(sweep: Sweep) -> str:
+    """The ranking, for people to read."""
+    assert sweep.best.score
+    metric = sweep.best.score.metric
+    rows = [["Trial", "Status", "Updates", metric, "Difference from the best at the time (95% interval)"]]
+    order = ["completed", "stopped", "diverged"]
+    for trial in sorted(sweep.trials, key=lambda each: (order.index(each.status), each.badness)):
+        score, difference = trial.score, ""
+        assert score
+        if trial is not sweep.best and trial.status != "diverged" and trial.leader:
+            difference = f"{(score.value or 0) - (trial.leader.value or 0):+.3g}"
+            difference += f" ({trial.behind.low:+.3g} to {trial.behind.high:+.3g})" if trial.behind else ""
+        value = "-" if score.value is None else f"{score.value:.4g}"
+        rows.append([trial.name, trial.status, str(score.steps), value, difference])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

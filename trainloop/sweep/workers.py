@@ -1,9 +1,10 @@
 """Runs the legs of one round: in this process, side by side on its devices, or with Ray Tune."""
 
+import logging
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
@@ -14,12 +15,42 @@ import torch
 
 from trainloop.errors import TrainingError, UsageError
 from trainloop.models.kept import keeping_models, start_keeping_models
+from trainloop.monitor.progress import collecting_warnings
 from trainloop.parallel.ray_cluster import start_ray
 from trainloop.processes import end_with_parent
-from trainloop.sweep.log import SweepLog
 from trainloop.sweep.trial import Leg, Outcome, run_leg
 
+logger = logging.getLogger(__name__)
+
 RunLegs = Callable[[list[Leg]], bool]  # False if one was interrupted
+
+
+class SweepLog:
+    """What a sweep shows of its trials: a line for each, and each warning once."""
+
+    def __init__(self) -> None:
+        self.shown: set[str] = set()
+
+    @contextmanager
+    def only_warnings(self) -> Iterator[None]:
+        with collecting_warnings() as warnings:
+            yield
+        self._warn(warnings)
+
+    def show(self, leg: Leg, outcome: Outcome) -> None:
+        name, score = leg.settings["run_name"], outcome.score
+        if score and score.has_diverged:  # its warnings say the same, with advice for a single run
+            logger.info("%s: diverged after %d updates.", name, score.steps)
+            return
+        if score:
+            logger.info("%s: %s %.4g after %d updates.", name, score.metric, score.value, score.steps)
+        self._warn(outcome.warnings, prefix=f"{name}: ")
+
+    def _warn(self, warnings: Iterable[str], prefix: str = "") -> None:
+        for warning in warnings:
+            if warning not in self.shown:
+                self.shown.add(warning)
+                logger.warning("%s%s", prefix, warning)
 
 
 @contextmanager

@@ -14,16 +14,15 @@ from torch import Tensor, nn
 
 from trainloop import __version__
 from trainloop.checkpoint.atomic import aside, explaining_write_errors, let_others_read, publishing
-from trainloop.checkpoint.exports import replacing_export
+from trainloop.checkpoint.checkpoints import Retention
+from trainloop.checkpoint.exports import ExportFolder, write_record
 from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.format import Manifest, read_manifest, write_manifest
 from trainloop.checkpoint.parameters import open_for, trained_parameters
-from trainloop.checkpoint.retention import Retention
 from trainloop.checkpoint.state import TrainState
-from trainloop.checkpoint.state_dicts import as_piece, put_together, take_apart
-from trainloop.checkpoint.tensors import Piece, TensorReader, write_pieces
+from trainloop.checkpoint.tensors import Piece, as_piece, put_together, take_apart, write_pieces
 from trainloop.errors import Diverged, TrainingError, UsageError
-from trainloop.export.card import model_card
+from trainloop.export.card import CARD, model_card
 from trainloop.models.device_setup import full_shape
 from trainloop.models.memory.budget import Budget
 from trainloop.monitor.metrics import MetricsFile
@@ -151,7 +150,7 @@ class Checkpointer:
         """Returns the files of all ranks. If one rank fails, all do, but only once none is writing any more."""
         files, failure = {}, None
         try:
-            with explaining_write_errors(path):
+            with explaining_write_errors(path), self.world.deadline():
                 files = write_pieces(aside(path), self._pieces(), self.world.rank)
         except TrainingError as error:
             if self.engine.shards_state and not self.folder_is_shared:  # the others are inside a collective
@@ -226,7 +225,9 @@ class Checkpointer:
 
     def export(self, record: dict[str, Any], from_step: int | None) -> None:
         """Exports the present weights, or those in the checkpoint of an earlier step."""
-        earlier = self._open(from_step) if from_step is not None and self.world.is_main else None
+        earlier = None
+        if from_step is not None and self.world.is_main:
+            earlier = open_for(self.task, self.folder.checkpoints[from_step])
         keys = {parameter: key for key, parameter in trained_parameters(self.task).items()}
         weights = {}
         for parameter in self.task.exported_parameters():
@@ -241,14 +242,12 @@ class Checkpointer:
             if self.world.is_main:
                 weights[parameter] = whole.to("cpu", torch.float32).contiguous()
         if self.world.is_main:
-            with replacing_export(self.folder.model, record) as draft:
+            with ExportFolder(self.folder.model).replacing() as draft:
                 self.task.export(weights, draft)
                 card = model_card(record, draft, card_sections(self.task))
-                (draft / "README.md").write_text(card, encoding="utf-8")
+                (draft / CARD).write_text(card, encoding="utf-8")
+                write_record(draft, record)
         self.world.wait_for_everyone()
-
-    def _open(self, step: int) -> TensorReader:
-        return open_for(self.task, self.folder.checkpoints[step])
 
     def _layout(self) -> dict[str, Any]:
         return {

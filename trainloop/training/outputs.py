@@ -29,7 +29,10 @@ class Outputs:
         self.metrics = MetricsFile(folder.metrics)
         self.total_steps = total_steps
         self._next_report = self._last_report = 0.0
+        earlier_files = folder.tensorboard_files()
         self.trackers = Trackers(config, folder.path, first_step, state.tracker_runs)
+        if new_files := folder.tensorboard_files() - earlier_files:  # it chooses their names itself
+            folder.claim(dict.fromkeys(new_files))
         self.displays: list[Any] = [Progress(first_step, total_steps)]
         self.profiler = None
         if config.run.profile:

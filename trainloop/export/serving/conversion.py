@@ -10,14 +10,11 @@ from trainloop.data.text.conversation import Conversation
 from trainloop.errors import BadRow, TrainingError, UsageError, abridge
 from trainloop.export.exported import Export
 from trainloop.export.merging import Standalone, merge
-from trainloop.export.serving import gguf_model, gguf_vocabulary, their_converter
-from trainloop.export.serving.dropped_keys import dropped_keys
-from trainloop.export.serving.go_tools import tools_in_go
-from trainloop.export.serving.modelfile import modelfile
+from trainloop.export.serving import gguf_file
+from trainloop.export.serving.modelfile import modelfile, tools_in_go
 from trainloop.export.serving.prompting import Prompt, Prompting
 from trainloop.export.serving.runtimes import CONTEXT, GGUF, MODELFILE, LlamaCpp, Ollama, Server, running
-from trainloop.export.serving.tool_check import ToolCheck
-from trainloop.export.serving.verification import ANSWER_TOKENS, Verifier, standard_prompts
+from trainloop.export.serving.verification import ANSWER_TOKENS, ToolCheck, Verifier, standard_prompts
 
 logger = logging.getLogger(__name__)
 
@@ -71,13 +68,13 @@ class Conversion:
     def _write_files(self, merged: Standalone, prompting: Prompting, folder: Path, name: str) -> int:
         """Returns the context length."""
         context = self.export.source.context_length(None, default=2**31)
-        if window := gguf_model.unsupported_window(merged.model.config):
+        if window := gguf_file.unsupported_window(merged.model.config):
             logger.warning("The runtimes have no sliding window for this family, so its context is %d tokens.", window)
             context = window
         if self.script:
-            their_converter.write_gguf(self.script, merged, prompting, name, folder / GGUF)
+            gguf_file.write_with_script(self.script, merged, prompting, name, folder / GGUF)
         else:
-            gguf_model.write_gguf(merged.model, prompting, name, folder / GGUF)
+            gguf_file.write_gguf(merged.model, prompting, name, folder / GGUF)
         if self.runtime is Ollama:
             trained_length = min(context, self.export.settings.get("ctx_len") or 0)
             (folder / MODELFILE).write_text(modelfile(prompting, GGUF, trained_length), encoding="utf-8")
@@ -114,12 +111,12 @@ class Conversion:
 def _refuse_unsupported(export: Export) -> None:
     config = export.source.config
     tokenizer = export.source.tokenizer(export.adapter.tokenizer_folder if export.adapter else None)
-    if what := gguf_model.unsupported(config) or gguf_vocabulary.unsupported(tokenizer):
+    if what := gguf_file.unsupported_model(config) or gguf_file.unsupported_tokenizer(tokenizer):
         raise UsageError(
             f"trainloop converts Llama, Mistral, Qwen 2 and 3 and SmolLM, but not {what}. Clone llama.cpp's "
             "repository, and add --converter llama.cpp/convert_hf_to_gguf.py."
         )
-    if keys := dropped_keys(config):
+    if keys := gguf_file.dropped_keys(config):
         raise UsageError(
             f"The config of {export.base_name} sets {abridge(keys)}, which the runtimes would not follow, so they "
             "would run another model. Serve it with vLLM or transformers, after `trainloop merge`."

@@ -1,12 +1,214 @@
-"""Ollama's Modelfile."""
+"""Ollama's Modelfile. Its Go template is built from what our chat template writes around marked messages.
 
+Ollama before 0.30 reads no other. Later ones take the GGUF's Jinja instead, if that mentions tools or reasoning.
+"""
+
+import json
 import re
+from contextlib import suppress
+from string import Template
+from typing import Any
 
-from trainloop.export.serving.go_template import go_template
-from trainloop.export.serving.go_tools import tools_in_go
+from trainloop.data.text.calls import JsonForm, json_at
+from trainloop.data.text.conversation import Call, Turn, function_of, make_turn
+from trainloop.errors import BadRow, UsageError
 from trainloop.export.serving.prompting import Prompting
 
+MARK = "trainloop_{}_mark"
+
+_QUESTION, _CONTENT, _NAME, _RESULT = (MARK.format(part) for part in ("question", "content", "name", "result"))
+_RESULT_TURN = make_turn("tool", _RESULT, tool_name=_NAME)
+_ARGUMENTS = {"a": 1, "b": 2}
+_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+
+_CHAT = Template("""\
+{{- $$first := true }}
+{{- $$newest := 0 }}
+{{- range $$i, $$message := .Messages }}{{ if eq .Role "user" }}{{ $$newest = $$i }}{{ end }}{{ end }}
+{{- range $$i, $$message := .Messages }}
+{{- $$last := eq (len (slice $$.Messages $$i)) 1 }}
+{{- if eq .Role "assistant" }}$answer
+$results
+{{- else if ne .Role "system" }}
+{{- if $$first }}$before_first_question
+{{- else }}$before_later_question
+{{- end }}
+{{- $$first = false }}{{ .Content }}$before_answer
+{{- end }}
+{{- end }}""")
+
 SMALLEST_DEFAULT_CONTEXT = 4096  # Ollama raises it on a larger GPU, unless the Modelfile names one
+
+
+def quoted(text: str) -> str:
+    """As a Go string, in which nothing can end the action or the Modelfile's quotes."""
+    escaped = json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', "\\x22")
+    return f'"{escaped}"' if text else "``"
+
+
+def printing(text: str) -> str:
+    return f"{{{{ {quoted(text)} }}}}" if text else ""
+
+
+def either(condition: str, then: str, otherwise: str) -> str:
+    return then if then == otherwise else f"{{{{ if {condition} }}}}{then}{{{{ else }}}}{otherwise}{{{{ end }}}}"
+
+
+class Unfit(Exception):
+    """Ollama's template cannot say what ours does."""
+
+
+def tools_in_go(prompting: Prompting) -> "GoTools | None":
+    if prompting.uses_tools and prompting.replies and isinstance(prompting.replies.form, JsonForm):
+        with suppress(Unfit, BadRow):
+            return GoTools(prompting, prompting.replies.form)
+    return None
+
+
+class GoTools:
+    """The parts of the template that show tools, calls and results. Ollama reads only calls that are JSON."""
+
+    def __init__(self, prompting: Prompting, form: JsonForm) -> None:
+        self.prompting, self.form = prompting, form
+        function = {"name": MARK.format("tool"), "description": "a", "parameters": _PARAMETERS}
+        self.marked = [{"type": "function", "function": function}]
+        self._marked_text, self._listing = self._list_of_tools()
+        self.answer, self.results = self._answer(), self._results()
+
+    def printing(self, text: str) -> str:
+        """With the request's tools in the place of the marked one."""
+        return self._listing.join(map(printing, text.split(self._marked_text)))
+
+    def _list_of_tools(self) -> tuple[str, str]:
+        """Ollama drops some keys of a tool and reorders others. So those of the run are written as in training."""
+        (tool,) = self.marked
+        twice = self._render([], [tool, tool])
+        spans = _spans_of(twice, tool)
+        if len(spans) != 2:
+            raise Unfit
+        (start, end), (second_start, second_end) = spans
+        each = "{{ $tool }}"
+        for known in self.prompting.tools:
+            function = function_of(known)
+            text = self._render([], [known]).removeprefix(twice[:start]).removesuffix(twice[second_end:])
+            is_named = f"eq $tool.Function.Name {quoted(str(function.get('name')))}"
+            is_described = f"eq $tool.Function.Description {quoted(str(function.get('description') or ''))}"
+            each = either(f"and ({is_named}) ({is_described})", printing(text), each)
+        separator = either("$n", printing(twice[end:second_start]), "")
+        return twice[start:end], f"{{{{ range $n, $tool := $.Tools }}}}{separator}{each}{{{{ end }}}}"
+
+    def _answer(self) -> str:
+        """Ollama takes the plain text right after the first `if .ToolCalls` for what opens a call."""
+        form, as_text = self.form, self._between_question_and_result(make_turn("assistant", _CONTENT), None)
+        with_content = self._between_question_and_result(_calling(_CONTENT), _RESULT_TURN)
+        without = self._between_question_and_result(_calling(""), _RESULT_TURN)
+        start = without.rfind("{", 0, without.find(f'"{form.name_key}"'))
+        members, end = json_at(without, start)
+        header = as_text.partition(_CONTENT)[0]
+        if not (isinstance(members, dict) and without.startswith(header)):
+            raise Unfit
+        opening, call = without[len(header) : start], without[start:end]
+        if re.search(r'\{\{|"""', opening + call):
+            raise Unfit
+
+        ((first, last),) = _spans_of(call, _ARGUMENTS)
+        _, colon, comma = re.split(r'\{"a"|1|"b"', call[first:last])[:3]
+        pair = f"{{{{ $comma }}}}{{{{ json $key }}}}{colon}{{{{ json $value }}}}{{{{ $comma = {quoted(comma)} }}}}"
+        arguments = f"{{{{ $comma := `` }}}}{{{{ range $key, $value := .Function.Arguments }}}}{pair}{{{{ end }}}}"
+        call = call[:first] + printing("{") + arguments + printing("}") + call[last:]
+        call = call.replace(f'"{_NAME}"', "{{ json .Function.Name }}")
+        separator = either("$n", printing(form.separator or ""), "")
+        calls = f"{{{{ range $n, $call := .ToolCalls }}}}{separator}{call}{{{{ end }}}}"
+
+        content = ""
+        if _CONTENT in with_content:
+            after_content = with_content.partition(_CONTENT)[2].removesuffix(without[len(header) :])
+            content = either(".Content", "{{ .Content }}" + printing(after_content), "")
+        content = "{{ $calls := .ToolCalls }}" + either("$calls", content, "{{ .Content }}")
+        return content + either(".ToolCalls", opening + calls + printing(without[end:]), "")
+
+    def _results(self) -> str:
+        """Each is followed by what leads to the next message."""
+        result = _RESULT_TURN
+        once = self._render([_calling(""), result]).partition(_RESULT)[2]
+        answered = self._render([_calling(""), result, make_turn("assistant", _CONTENT), make_turn("user", "a")])
+        between = once
+        if self.form.separator is not None:
+            between = self._render([_calling("", 2), result, result]).split(_RESULT)[1]
+        before_old_answer = answered.partition(_RESULT)[2].partition(_CONTENT)[0]
+        is_quoted = _RESULT + "\\n" in self._render([_calling(""), result.with_parts(_RESULT + "\nx")])
+        content = "{{ slice (json .Content) 1 }}" if is_quoted else "{{ .Content }}"
+        gaps = [printing(gap.removeprefix('"') if is_quoted else gap) for gap in (once, between, before_old_answer)]
+        before_a_result = 'eq (index (slice $.Messages $i) 1).Role "tool"'
+        return '{{- else if eq .Role "tool" }}' + content + either("$last", gaps[0], either(before_a_result, *gaps[1:]))
+
+    def _between_question_and_result(self, answer: Turn, result: Turn | None) -> str:
+        return (
+            self._render([answer, result or make_turn("user", _RESULT)]).partition(_QUESTION)[2].partition(_RESULT)[0]
+        )
+
+    def _render(self, turns: list[Turn], tools: list[Any] | None = None) -> str:
+        return self.prompting.render([make_turn("user", _QUESTION), *turns], tools or self.marked)
+
+
+def _calling(content: str, count: int = 1) -> Turn:
+    return make_turn("assistant", content, calls=(Call(_NAME, _ARGUMENTS),) * count)
+
+
+def _spans_of(text: str, value: Any) -> list[tuple[int, int]]:
+    """Where the text holds it as JSON."""
+    found = ((brace.start(), *json_at(text, brace.start())) for brace in re.finditer(r"\{", text))
+    return [(start, end) for start, members, end in found if members == value]
+
+
+def go_template(prompting: Prompting, tools: GoTools | None) -> str:
+    """Whether a question is the newest can matter, as some templates put the system prompt before that one."""
+    if prompting.chat is None:
+        return "{{ .Prompt }}" + printing(prompting.suffix)
+    only, before_new_answer = _gaps_in_go(prompting, ["question"], tools)
+    first, before_old_answer, middle, _, last, _ = _gaps_in_go(prompting, ["first", "a", "middle", "b", "last"], tools)
+    return _CHAT.substitute(
+        before_first_question=either("eq $i $newest", only, first),
+        before_later_question=either("eq $i $newest", last, middle),
+        before_answer=either("$last", before_new_answer, before_old_answer),
+        answer=tools.answer if tools else "{{ .Content }}",
+        results=tools.results if tools else "",
+    )
+
+
+def _gaps_in_go(prompting: Prompting, turns: list[str], tools: GoTools | None) -> list[str]:
+    plain = _by_system_prompt(prompting, turns, None)
+    if tools is None:
+        return plain
+    return [either("$.Tools", *pair) for pair in zip(_by_system_prompt(prompting, turns, tools), plain, strict=True)]
+
+
+def _by_system_prompt(prompting: Prompting, turns: list[str], tools: GoTools | None) -> list[str]:
+    def in_go(gap: str) -> str:
+        in_parts = tools.printing if tools else printing
+        return "{{ $.System }}".join(map(in_parts, gap.split(MARK.format("system"))))
+
+    pairs = zip(_gaps(prompting, turns, True, tools), _gaps(prompting, turns, False, tools), strict=True)
+    return [either("$.System", in_go(given), in_go(default)) for given, default in pairs]
+
+
+def _gaps(prompting: Prompting, turns: list[str], with_system: bool, tools: GoTools | None) -> list[str]:
+    """What our template writes before each of these turns, and after the last."""
+    marks = [MARK.format(turn) for turn in turns]
+    messages = [make_turn(("user", "assistant")[index % 2], mark) for index, mark in enumerate(marks)]
+    opening = [make_turn("system", MARK.format("system"))] if with_system else []
+    try:
+        text = prompting.render(opening + messages, tools.marked if tools else None)
+    except BadRow:
+        if with_system:  # it takes none
+            return _gaps(prompting, turns, False, tools)
+        raise
+    if re.findall("|".join(marks), text) != marks:
+        raise UsageError(
+            "The chat template does not write each message once and in order, so Ollama cannot follow it. "
+            "Use --to gguf with llama.cpp, which reads the template itself."
+        )
+    return re.split("|".join(marks), text)
 
 
 def modelfile(prompting: Prompting, gguf_name: str, trained_length: int) -> str:

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -24,7 +23,7 @@ from trainloop.data.text.calls import json_at
 from trainloop.data.text.conversation import Call, Conversation, function_of, with_call_ids
 from trainloop.errors import TrainingError
 from trainloop.export.serving.prompting import Prompt, Prompting
-from trainloop.processes import end_with_parent
+from trainloop.processes import end_with_parent, free_port
 
 GGUF, MODELFILE = "model.gguf", "Modelfile"
 CONTEXT = 2048
@@ -45,8 +44,7 @@ class Server:
 
     def __init__(self, folder: Path, prompting: Prompting, scratch: Path) -> None:
         self.folder, self.prompting, self.scratch = folder, prompting, scratch
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.session = requests.Session()
         self.session.trust_env = False  # no proxy
         self.session.headers["Connection"] = "close"  # llama.cpp closes it after a stream, without saying so

@@ -1,4 +1,4 @@
-"""Holds a runtime's prompt tokens, answers and stops against ours."""
+"""Holds a runtime's prompt tokens, answers, stops and tool calls against ours."""
 
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trainloop.data.text.conversation import Call, Conversation, make_turn
 from trainloop.export.serving.prompting import Prompt, Prompting
 from trainloop.export.serving.runtimes import Reply, Server
 from trainloop.models.generation import generate
@@ -19,6 +20,8 @@ _TEXTS = [
     "What is the capital of France?",
     'Zoë paid $1,234.50 for 12 "cafés" in 東京; she\'ll want:\n\n  - a receipt\n\t- 2025 points 🙂',
 ]
+
+CALL_TOKENS = 512
 
 
 def standard_prompts(prompting: Prompting) -> list[Prompt]:
@@ -84,7 +87,7 @@ class Verifier:
             elif self._parts_at_a_near_tie(expected, reply):
                 agreement.near_ties += 1
             else:
-                answers = [_describe(reply.text, reply.stopped), _describe(ours, expected.stopped)]
+                answers = [_describe_answer(reply.text, reply.stopped), _describe_answer(ours, expected.stopped)]
                 prompt = self.tokenizer.decode(expected.prompt_ids)[-200:]
                 agreement.faults.append("To {!r} it answers {}, and we answer {}.".format(prompt, *answers))
         return agreement
@@ -135,5 +138,61 @@ def _printable(text: str) -> str:
     return text.replace("\N{REPLACEMENT CHARACTER}", "").strip()
 
 
-def _describe(text: str, stopped: bool) -> str:
+def _describe_answer(text: str, stopped: bool) -> str:
     return f"{text!r} and {'stops' if stopped else 'goes on'}"
+
+
+class ToolCheck:
+    """Sends a runtime a request with tools, to which it must return the call that our model makes.
+
+    It uses the first of the `requests` that our model answers with a call, and without a near-tie.
+    """
+
+    request: Conversation
+    limit: int
+
+    def __init__(self, model: Any, prompting: Prompting, requests: list[Conversation], context: int) -> None:
+        assert prompting.replies is not None
+        self.prompting = prompting
+        self.calls: list[Call] = []
+        for request in requests:
+            prompt = prompting.encode_chat(request)
+            if len(prompt) < context:
+                self.request, self.limit = request, min(CALL_TOKENS, context - len(prompt))
+                ((ids, stopped),) = generate(model, [prompt], prompting.stop_ids, self.limit)
+                if stopped and _is_decided(model, prompt, ids):
+                    self.calls = list(prompting.replies.parse(prompt, ids, request.tools).calls)
+            if self.calls:
+                break
+
+    def fault(self, server: Server) -> str | None:
+        found = server.calls(self.request, self.limit)
+        if found == self.calls:
+            return None
+        theirs, ours = _describe_calls(found) or "no call", _describe_calls(self.calls)
+        return f"To a request with tools it returns {theirs}, and we call {ours}."
+
+    def describe(self, server: Server) -> str:
+        """Call it if there is no fault."""
+        calling = make_turn("assistant", calls=tuple(self.calls))
+        results = [make_turn("tool", "42", tool_name=call.name) for call in self.calls]
+        answered = Conversation([*self.request.turns, calling, *results], tools=self.request.tools)
+        sentence = f"To a request with tools it returns our call, {_describe_calls(self.calls)}."
+        for request in (self.request, answered):
+            ours, theirs = self.prompting.encode_chat(request), server.prompt_ids(request)
+            if ours != theirs:
+                start = max(0, len(commonprefix([ours, theirs])) - 3)  # noqa: RUF071 (tokens, not paths)
+                texts = (self.prompting.tokenizer.decode(ids[start : start + 12]) for ids in (theirs, ours))
+                return sentence + " But in a chat with tools it writes {!r}, where training has {!r}.".format(*texts)
+        return f"{sentence} That prompt and the one after the result have the same token ids."
+
+
+@torch.no_grad()
+def _is_decided(model: Any, prompt: list[int], answer: list[int]) -> bool:
+    logits = model(input_ids=torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 :].float()
+    first, second = logits.topk(2).values.T
+    return bool((first - second > NEAR_TIE * logits.std(1)).all())
+
+
+def _describe_calls(calls: list[Call]) -> str:
+    return ", ".join(call.describe() for call in calls)

@@ -164,6 +164,10 @@ class Engine:
         return send_to_device(batch, self.device, non_blocking=self.device.type == "cuda")
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
+        with self.world.deadline():
+            return self._forward(batch)
+
+    def _forward(self, batch: Any) -> dict[str, Tensor]:
         return self.model(batch)
 
     def outside_forward(self) -> AbstractContextManager[Any]:

@@ -31,7 +31,7 @@ class DataParallel(Engine):
             warnings.filterwarnings("ignore", message="`broadcast_buffers`")  # accelerate has no other way to say it
             super().prepare(_ForwardOrReduction(module))
 
-    def forward(self, batch: Any) -> dict[str, Tensor]:
+    def _forward(self, batch: Any) -> dict[str, Tensor]:
         with self.model.no_sync():
             return self.model(batch)
 
