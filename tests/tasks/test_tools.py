@@ -19,12 +19,12 @@ from tests.runs import BACKENDS, MAIN_BACKENDS, assert_same_run, first_are_quick
 from tests.tool_chats import CLEAR, TOOLS, calling, chat, look, said
 from trainloop import TrainingError, UsageError
 from trainloop.config.objects import Objects, take_objects
+from trainloop.config.tasks.grpo import ToolSettings
 from trainloop.data.text.conversation import Call, Turn
 from trainloop.evaluation.bootstrap import resampled
 from trainloop.grading.row_metrics import Answer, CountTable
 from trainloop.grading.tool_calls import TOOL_CALL_METRICS, CallTurn
 from trainloop.tasks.grpo.task import Grpo
-from trainloop.tasks.tools.settings import ToolSettings
 from trainloop.tasks.tools.toolbox import NO_ENVIRONMENT, Toolbox
 
 LOOK = "tests.tool_chats:look"

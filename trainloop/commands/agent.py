@@ -6,11 +6,11 @@ from typing import Any
 
 from trainloop.commands.prompter import Prompter
 from trainloop.config.objects import Objects
+from trainloop.config.tasks.grpo import ToolSettings
 from trainloop.data.example import PromptIds
 from trainloop.data.text.conversation import Conversation, Turn, function_of
 from trainloop.errors import UsageError
 from trainloop.export.exported import Export
-from trainloop.tasks.tools.settings import ToolSettings
 from trainloop.tasks.tools.toolbox import NO_ENVIRONMENT, Toolbox
 
 

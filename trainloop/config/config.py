@@ -9,8 +9,8 @@ from trainloop.config.checks import check_config, refuse_other_tasks_settings
 from trainloop.config.files import with_absolute_paths
 from trainloop.config.objects import Objects
 from trainloop.config.setting import names_in
-from trainloop.config.task_spec import TaskSpec
 from trainloop.config.tasks import SETTINGS, settings_with, spec_of
+from trainloop.config.tasks.shared import TaskSpec
 
 Group = TypeVar("Group")
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from trainloop.config.tasks import spec_of
+from trainloop.config.tasks.shared import AnswerSettings
 from trainloop.evaluation.baselines import Group, group_by_baseline
 from trainloop.evaluation.common_rows import Account
 from trainloop.evaluation.comparison import Scored, Slices
@@ -13,7 +14,6 @@ from trainloop.evaluation.scoring import HasGuesses, flags_by_task, prepare_eval
 from trainloop.evaluation.settings import own_test_rows, scored_like, task_to_score
 from trainloop.evaluation.slices import find_slices
 from trainloop.export.exported import Export
-from trainloop.grading.settings import AnswerSettings
 from trainloop.models.memory.allocator import release_memory
 from trainloop.parallel.world import World
 from trainloop.tasks.snapshots import open_model

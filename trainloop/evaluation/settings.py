@@ -12,14 +12,13 @@ from trainloop.config.outputs import HELD_OUT
 from trainloop.config.setting import flag, names_in
 from trainloop.config.settings_file import read_settings_file
 from trainloop.config.stored import run_settings
-from trainloop.config.task_spec import TaskSpec
 from trainloop.config.tasks import SETTINGS, TASKS, settings_with, spec_of
+from trainloop.config.tasks.shared import ReferenceSettings, TaskSpec
 from trainloop.errors import UsageError
 from trainloop.evaluation.flags import SCORING_SETTINGS
 from trainloop.export.exported import CLASSIFIER_TASKS, Export
 from trainloop.tasks.classes import find_task
 from trainloop.tasks.reference import reference_to_evaluate
-from trainloop.tasks.shared_settings import ReferenceSettings
 
 # They say how to read the test rows, so they are the same for all models.
 _OF_THE_ROWS = ("prompt_field", "completion_field", "text_rows", "train_on", "where", "group_by")

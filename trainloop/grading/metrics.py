@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from trainloop.config.objects import Objects
+from trainloop.config.tasks.shared import metric_name
 from trainloop.config.user_code import find_function
 from trainloop.errors import UsageError, describe
 from trainloop.grading import scores
 from trainloop.grading.mathematics import equal_in_math
 from trainloop.grading.row_metrics import Answer, Counts, RowMetric
-from trainloop.grading.settings import metric_name
 from trainloop.grading.tool_calls import TOOL_CALL_METRICS
 
 Score = Callable[[str, str], float | None]

@@ -18,8 +18,8 @@ from trainloop.config.outputs import PARENTS_CONFIG
 from trainloop.config.resolve import kept_settings
 from trainloop.config.setting import flag, names_in
 from trainloop.config.tasks import SETTINGS
+from trainloop.config.tasks.shared import split_direction
 from trainloop.errors import UsageError
-from trainloop.grading.settings import split_direction
 from trainloop.training.branch import Parent
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from trainloop.checkpoint.lock import locked
 from trainloop.config.config import Config
 from trainloop.config.stored import run_settings
 from trainloop.config.tasks import SETTINGS
+from trainloop.config.tasks.shared import split_direction
 from trainloop.errors import TrainingError, UsageError
-from trainloop.grading.settings import split_direction
 from trainloop.monitor.progress import configure_logging
 from trainloop.sweep.folder import as_begun, own_folder, plan_of
 from trainloop.sweep.log import SweepLog

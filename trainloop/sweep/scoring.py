@@ -15,6 +15,7 @@ from trainloop.config.groups import ModelSettings
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.config.setting import names_in
 from trainloop.config.tasks import settings_with, spec_of
+from trainloop.config.tasks.shared import ReferenceSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.export.history import history_of
 from trainloop.monitor.timers import PhaseTimer
@@ -23,7 +24,6 @@ from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.world import join_world
 from trainloop.sweep.outline import TestRows
 from trainloop.tasks.find import find_grader, prepare_task
-from trainloop.tasks.shared_settings import ReferenceSettings
 from trainloop.training.evaluation import Evaluation, Evaluator
 from trainloop.training.inference import EngineInference
 from trainloop.training.micro_batches import MicroBatcher

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
+from trainloop.config.tasks.shared import DropoutSettings
 from trainloop.data.code_version import class_fingerprint, code_version
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
@@ -23,7 +24,6 @@ from trainloop.models.dropout import disable_dropout
 from trainloop.models.memory.budget import Budget
 from trainloop.models.trained import TrainedModel
 from trainloop.parallel.world import World
-from trainloop.tasks.shared_settings import DropoutSettings
 
 Sums = dict[str, Tensor]
 BatchFunction = Callable[[list[Any]], Sequence[Any]]  # one result for each item of its batch

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
+from trainloop.config.tasks.shared import DropoutSettings, ReferenceSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.encoding import Encode
 from trainloop.data.example import Example
@@ -29,7 +30,6 @@ from trainloop.models.language_model import LanguageModel
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Grader, Inference, Sums, Task
 from trainloop.tasks.reference import references_of
-from trainloop.tasks.shared_settings import DropoutSettings, ReferenceSettings
 
 logger = logging.getLogger(__name__)
 

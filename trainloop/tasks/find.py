@@ -11,12 +11,12 @@ import numpy as np
 from trainloop.config.config import Config
 from trainloop.config.own_settings import with_declared_defaults
 from trainloop.config.setting import flag, names_in
+from trainloop.config.tasks.shared import SamplingSettings, metric_name
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.splits import load_data
 from trainloop.data.streams.streamed import load_streams
 from trainloop.errors import UsageError, suggest
 from trainloop.export.history import history_of_new_run
-from trainloop.grading.settings import metric_name
 from trainloop.models.integrity import is_checkpoint
 from trainloop.models.lora.saved import SavedAdapter
 from trainloop.tasks.base import Grader, Task
@@ -24,7 +24,6 @@ from trainloop.tasks.causal import encoder_of
 from trainloop.tasks.classes import find_task, refuse_removed_names
 from trainloop.tasks.reference import references_of
 from trainloop.tasks.sampler import Sampler
-from trainloop.tasks.shared_settings import SamplingSettings
 from trainloop.tasks.snapshots import open_model
 
 logger = logging.getLogger(__name__)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainloop import compat
+from trainloop.config.tasks.shared import ReferenceSettings
 from trainloop.data.dataset import Data
 from trainloop.errors import UsageError
 from trainloop.export.exported import Export
@@ -21,7 +22,6 @@ from trainloop.models.lora.adapter import Lora, read_lora_options
 from trainloop.models.lora.saved import WEIGHTS, SavedAdapter
 from trainloop.models.memory.rehearsal import fake_model
 from trainloop.models.tokens import add_token_rows, grow_embeddings
-from trainloop.tasks.shared_settings import ReferenceSettings
 
 LOCAL_FOLDER = "a local folder"  # an export names no local path
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainloop.config.tasks.shared import CompletionSettings, SamplingSettings
 from trainloop.data.example import Example, Tokens
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
@@ -21,7 +22,6 @@ from trainloop.models.sampling.choice import Chooser
 from trainloop.models.sampling.decoders import OwnCacheDecoder, SharedCacheDecoder
 from trainloop.models.sampling.sampler import TOKENS_PER_READ, DecodeLoop, Request, Sample
 from trainloop.tasks.base import Inference
-from trainloop.tasks.shared_settings import CompletionSettings, SamplingSettings
 
 # A token's keys and values take less than this share of its activations, for which the budget was chosen.
 CACHED_TOKENS_PER_BUDGET_TOKEN = 16

@@ -10,8 +10,8 @@ from typing import Any
 from trainloop.checkpoint.format import Manifest, read_manifest
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.migrations import guessed_direction, implied_scoring
+from trainloop.config.tasks.shared import split_direction
 from trainloop.grading.row_metrics import METRICS_VERSION
-from trainloop.grading.settings import split_direction
 from trainloop.tasks.base import Grader, Task
 from trainloop.tasks.find import declared_directions, prefers_higher
 from trainloop.training.loop import Trainer

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
+from trainloop.config.tasks.classification import USUAL_LR, USUAL_WIDTH, ClassificationSettings, ClassWeightSettings
+from trainloop.config.tasks.shared import DropoutSettings, LabelSettings
 from trainloop.data.columns import restore_empty_cells
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.example import Example, Tokens
@@ -31,9 +33,7 @@ from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Grader, Inference, Sums, Task
 from trainloop.tasks.classification import label_forms, labels, metrics
 from trainloop.tasks.classification.objectives import Number, Objective, OneClass, SeveralClasses
-from trainloop.tasks.classification.settings import USUAL_LR, USUAL_WIDTH, ClassificationSettings, ClassWeightSettings
 from trainloop.tasks.metrics import overall_and_by_set
-from trainloop.tasks.shared_settings import DropoutSettings, LabelSettings
 
 logger = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainloop.config.config import Config
 from trainloop.config.setting import flag
+from trainloop.config.tasks.context import ContextSettings
 from trainloop.data.dataset import Data
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
@@ -23,7 +24,6 @@ from trainloop.tasks.context.adapters import Targets, read_options
 from trainloop.tasks.context.encoder import ContextEncoder
 from trainloop.tasks.context.hypernetwork import Factors, Hypernetwork, Sizes
 from trainloop.tasks.context.saved import SavedHypernetwork, save_hypernetwork
-from trainloop.tasks.context.settings import ContextSettings
 
 logger = logging.getLogger(__name__)
 

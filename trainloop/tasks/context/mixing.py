@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from trainloop.config.tasks.context import ContextSettings
 from trainloop.data.dataset import DerivedPart, Part
 from trainloop.data.example import Example, Tokens
 from trainloop.errors import UsageError
 from trainloop.tasks.context.rows import units_of
-from trainloop.tasks.context.settings import ContextSettings
 
 SMALLEST_SHARE = 0.01
 

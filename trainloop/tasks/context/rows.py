@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from trainloop.config.tasks.context import ContextSettings
 from trainloop.data.example import Example, Tokens
 from trainloop.data.inputs import joined
 from trainloop.data.io.files import Row
@@ -11,7 +12,6 @@ from trainloop.data.text.messages import json_list
 from trainloop.data.text.prompts import Prompt, as_turns, text_field, text_or_messages
 from trainloop.errors import BadRow, DropRow
 from trainloop.tasks.context.encoder import ContextEncoder
-from trainloop.tasks.context.settings import ContextSettings
 
 REPEAT_PROMPT = "Repeat the text."
 

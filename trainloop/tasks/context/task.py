@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
+from trainloop.config.tasks.context import NOT_IN_BASELINE, ContextSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.io.files import Row
@@ -32,7 +33,6 @@ from trainloop.tasks.context.generator import AdapterGenerator
 from trainloop.tasks.context.hypernetwork import l1_terms
 from trainloop.tasks.context.rows import encode_row
 from trainloop.tasks.context.saved import SavedHypernetwork
-from trainloop.tasks.context.settings import NOT_IN_BASELINE, ContextSettings
 
 MOST_TOKENS_WITH_LOGITS = 4096  # accuracy and distillation hold a whole row of logits for each label
 

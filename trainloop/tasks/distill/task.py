@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from trainloop.config.config import Config
+from trainloop.config.tasks.language import DistillationSettings
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.errors import UsageError
@@ -17,7 +18,6 @@ from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.rehearsal import fake_model
 from trainloop.tasks.base import Inference, Sums, Update
 from trainloop.tasks.distill.divergence import Divergence
-from trainloop.tasks.distill.settings import DistillationSettings
 from trainloop.tasks.distill.teacher import Teacher
 from trainloop.tasks.lm.task import LanguageModelling
 from trainloop.tasks.metrics import perplexity_of, sequence_ratio

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trainloop.config.config import Config
 from trainloop.config.stored import run_settings
+from trainloop.config.tasks.embedding import EmbeddingSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.inputs import either_way_round
@@ -26,7 +27,6 @@ from trainloop.export.exported import Export
 from trainloop.grading.row_metrics import Answer, RowMetric
 from trainloop.tasks.base import Grader, Inference
 from trainloop.tasks.embedding.rows import SearchRows
-from trainloop.tasks.embedding.settings import EmbeddingSettings
 from trainloop.tasks.links import ranking
 from trainloop.tasks.links.contrastive import Contrastive, stored_nodes
 from trainloop.tasks.links.encoder import TextEncoder

@@ -15,6 +15,7 @@ import regex
 
 from trainloop.config.config import Config
 from trainloop.config.setting import PATTERN, is_code
+from trainloop.config.tasks.grpo import GrpoSettings, is_reward_model
 from trainloop.config.user_code import find_function
 from trainloop.data.columns import arguments_for
 from trainloop.data.dataset import Data
@@ -29,7 +30,6 @@ from trainloop.grading.tool_calls import CallTurn
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.language_model import LanguageModel
 from trainloop.tasks.grpo.rows import call_turn_for, references_for
-from trainloop.tasks.grpo.settings import GrpoSettings, is_reward_model
 from trainloop.tasks.reward.scorer import RewardModel
 from trainloop.tasks.tools.episodes import Episode
 from trainloop.tasks.tools.workers import wait_for

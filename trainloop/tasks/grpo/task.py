@@ -15,6 +15,8 @@ from torch import nn
 
 from trainloop.config.config import Config
 from trainloop.config.setting import is_code
+from trainloop.config.tasks.grpo import WITH_A_REFERENCE, GrpoSettings, ToolSettings, is_reward_model
+from trainloop.config.tasks.shared import AnswerSettings, LossSettings, ReferenceSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens
 from trainloop.data.inputs import joined, turns_given
@@ -26,7 +28,6 @@ from trainloop.data.text.tool_use import check_answers
 from trainloop.errors import BadRow, DropRow, UsageError
 from trainloop.grading.metrics import SHARE_STOPPED, find_metrics
 from trainloop.grading.row_metrics import Answer, Counts, RowMetric
-from trainloop.grading.settings import AnswerSettings
 from trainloop.grading.tool_calls import wrong_calls
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
@@ -53,16 +54,13 @@ from trainloop.tasks.grpo.rows import (
     with_reply,
     with_tools,
 )
-from trainloop.tasks.grpo.settings import WITH_A_REFERENCE, GrpoSettings, is_reward_model
 from trainloop.tasks.grpo.trial import trial_episode, trial_rewards
 from trainloop.tasks.policy_terms import advantages, kl_estimate
 from trainloop.tasks.preference.answers import has_chats
 from trainloop.tasks.preference.pairs import SPLIT_SEED
 from trainloop.tasks.reference import ReferenceModel
 from trainloop.tasks.sampler import PlannedSampling, Sampler
-from trainloop.tasks.shared_settings import LossSettings, ReferenceSettings
 from trainloop.tasks.tools.episodes import Episode, Player, one_turn
-from trainloop.tasks.tools.settings import ToolSettings
 from trainloop.tasks.tools.toolbox import Toolbox
 
 LARGEST_IMPORTANCE_WEIGHT = 3.0

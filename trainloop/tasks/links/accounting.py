@@ -13,10 +13,10 @@ import numpy as np
 from trainloop.checkpoint.atomic import write_file
 from trainloop.config.config import Config
 from trainloop.config.files import read_json_object
+from trainloop.config.tasks.embedding import LEDGER, PrivacySettings
 from trainloop.data.schedule import Schedule
 from trainloop.errors import UsageError, reading
 from trainloop.tasks.links.secure_random import SecureRandom
-from trainloop.tasks.links.settings import LEDGER, PrivacySettings
 
 logger = logging.getLogger(__name__)
 

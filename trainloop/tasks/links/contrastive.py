@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainloop.config.tasks.shared import DropoutSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, sequences_of
 from trainloop.export.exported import Export
@@ -21,7 +22,6 @@ from trainloop.tasks.links import ranking
 from trainloop.tasks.links.corpus import plain_text
 from trainloop.tasks.links.encoder import TextEncoder, own_modules
 from trainloop.tasks.links.modules import write_modules
-from trainloop.tasks.shared_settings import DropoutSettings
 
 
 class Contrastive(Task):

@@ -10,6 +10,7 @@ from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as QUE
 from torch import Tensor
 
 from trainloop.config.config import Config
+from trainloop.config.tasks.embedding import EncoderSettings
 from trainloop.data.dataset import Data
 from trainloop.data.example import Tokens
 from trainloop.data.text.spans import check_characters
@@ -23,7 +24,6 @@ from trainloop.models.memory.rehearsal import Rehearsal
 from trainloop.models.pretrained import PretrainedModel
 from trainloop.tasks.links import ranking
 from trainloop.tasks.links.modules import Modules, read_modules
-from trainloop.tasks.links.settings import EncoderSettings
 
 LONGEST_DEFAULT = 2**20  # a tokenizer without a limit gives 1e30
 

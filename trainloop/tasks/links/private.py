@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from trainloop.config.config import Config
+from trainloop.config.tasks.embedding import PrivacySettings
 from trainloop.data.cache import cache_root
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
@@ -24,7 +25,6 @@ from trainloop.tasks.links.contrastive import stored_nodes
 from trainloop.tasks.links.corpus import Corpus
 from trainloop.tasks.links.private_gradient import PrivateGradient
 from trainloop.tasks.links.secure_random import SecureRandom
-from trainloop.tasks.links.settings import PrivacySettings
 from trainloop.tasks.links.task import LinkPrediction
 
 

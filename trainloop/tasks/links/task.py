@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from trainloop.config.config import Config
+from trainloop.config.tasks.embedding import LinkSettings
+from trainloop.config.tasks.shared import DropoutSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, sequences_of
 from trainloop.data.inputs import either_way_round
@@ -20,8 +22,6 @@ from trainloop.tasks.links import ranking
 from trainloop.tasks.links.contrastive import Contrastive
 from trainloop.tasks.links.encoder import TextEncoder
 from trainloop.tasks.links.modules import Modules
-from trainloop.tasks.links.settings import LinkSettings
-from trainloop.tasks.shared_settings import DropoutSettings
 
 
 class LinkPrediction(Contrastive):

@@ -4,6 +4,7 @@ import transformers
 
 from trainloop.config.config import Config
 from trainloop.config.setting import flag, names_in
+from trainloop.config.tasks.language import ImageSettings
 from trainloop.errors import UsageError
 from trainloop.models.given import open_source
 from trainloop.models.integrity import read_record
@@ -11,7 +12,6 @@ from trainloop.models.language_model import LanguageModel
 from trainloop.models.lora.saved import SavedAdapter
 from trainloop.models.towers import has_tower
 from trainloop.models.vision.model import VisionLanguageModel
-from trainloop.tasks.lm.settings import ImageSettings
 
 
 def open_language_model(config: Config, frozen: bool = False) -> LanguageModel:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from trainloop.config.tasks.preference import PreferenceSettings
+from trainloop.config.tasks.shared import CompletionSettings
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens
 from trainloop.data.io.files import Row
@@ -15,8 +17,6 @@ from trainloop.grading.questions import Question, call_turns_in, question_in
 from trainloop.models.language_model import LanguageModel
 from trainloop.tasks.preference.cuts import cut_to_limits
 from trainloop.tasks.preference.rows import prompt_of, read_answers, text_of
-from trainloop.tasks.preference.settings import PreferenceSettings
-from trainloop.tasks.shared_settings import CompletionSettings
 
 
 def encode_reply(chat: Chat, conversation: Conversation) -> Tokens:

@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from trainloop.config.config import Config
+from trainloop.config.tasks.shared import LossSettings, ReferenceSettings
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example
 from trainloop.data.io.files import Row
@@ -18,7 +19,6 @@ from trainloop.tasks.preference import pairs
 from trainloop.tasks.preference.answers import encode_answers, has_chats, question_for, with_its_tail
 from trainloop.tasks.preference.pairs import SPLIT_SEED
 from trainloop.tasks.reference import ReferenceModel
-from trainloop.tasks.shared_settings import LossSettings, ReferenceSettings
 
 
 class DirectPreference(CausalTask):

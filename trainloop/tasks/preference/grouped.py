@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from trainloop.config.config import Config
+from trainloop.config.tasks.preference import PreferenceSettings
+from trainloop.config.tasks.shared import ReferenceSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.io.files import Row
@@ -28,9 +30,7 @@ from trainloop.tasks.metrics import sequence_ratio
 from trainloop.tasks.policy_terms import advantages, kl_estimate
 from trainloop.tasks.preference.answers import encode_answers, has_chats, question_for
 from trainloop.tasks.preference.pairs import SPLIT_SEED, with_evaluation_names
-from trainloop.tasks.preference.settings import PreferenceSettings
 from trainloop.tasks.reference import ReferenceModel
-from trainloop.tasks.shared_settings import ReferenceSettings
 
 logger = logging.getLogger(__name__)
 

@@ -10,6 +10,8 @@ import torch
 
 from trainloop.config.conditions import Condition
 from trainloop.config.config import Config
+from trainloop.config.tasks.preference import KtoSettings
+from trainloop.config.tasks.shared import LabelSettings, ReferenceSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens
 from trainloop.data.io.files import Row, column_name
@@ -24,9 +26,7 @@ from trainloop.tasks.metrics import sequence_ratio
 from trainloop.tasks.preference import pairs
 from trainloop.tasks.preference.answers import encode_answers, has_chats, question_for, with_its_tail
 from trainloop.tasks.preference.pairs import SPLIT_SEED, with_evaluation_names
-from trainloop.tasks.preference.settings import KtoSettings
 from trainloop.tasks.reference import ReferenceModel
-from trainloop.tasks.shared_settings import LabelSettings, ReferenceSettings
 
 logger = logging.getLogger(__name__)
 

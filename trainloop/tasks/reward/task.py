@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from trainloop.config.config import Config
+from trainloop.config.tasks.preference import PreferenceSettings
+from trainloop.config.tasks.shared import CompletionSettings, DropoutSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.io.files import Row
@@ -31,8 +33,6 @@ from trainloop.tasks.classification.labels import read_number
 from trainloop.tasks.preference import pairs
 from trainloop.tasks.preference.cuts import cut_to_limits
 from trainloop.tasks.preference.rows import prompt_of, read_answers, text_of
-from trainloop.tasks.preference.settings import PreferenceSettings
-from trainloop.tasks.shared_settings import CompletionSettings, DropoutSettings
 
 
 class RewardModelling(Task):

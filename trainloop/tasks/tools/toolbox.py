@@ -13,11 +13,11 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from trainloop.config.objects import Objects
+from trainloop.config.tasks.grpo import ToolSettings
 from trainloop.config.user_code import find_function
 from trainloop.data.columns import arguments_for
 from trainloop.data.text.conversation import Call, Turn, make_turn
 from trainloop.errors import BadRow, TrainingError, UsageError, abridge, describe
-from trainloop.tasks.tools.settings import ToolSettings
 from trainloop.tasks.tools.workers import Worker
 
 logger = logging.getLogger(__name__)

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 from trainloop.config.config import Config
+from trainloop.config.tasks.language import TranslationSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.inputs import either_way_round, joined
@@ -21,7 +22,6 @@ from trainloop.tasks.metrics import cross_entropy_metrics, cross_entropy_sums, o
 from trainloop.tasks.translation import prompts
 from trainloop.tasks.translation.metrics import Outcome, measure
 from trainloop.tasks.translation.prompts import field
-from trainloop.tasks.translation.settings import TranslationSettings
 
 DEFAULT_CTX_LEN = 2000
 # A new token starts as the mean of its text's pieces, and the markers' own texts differ in just one of theirs.

@@ -1,15 +1,17 @@
-"""The settings of --task link-prediction, and what a private run refuses."""
+"""The settings of --task link-prediction and embedding, and what a private run refuses."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.config.setting import flag, names_in, setting
-from trainloop.config.task_spec import Settings, TaskSpec
+from trainloop.config.tasks.language import ROW_FORMAT_SETTINGS
+from trainloop.config.tasks.shared import DropoutSettings, TaskSpec
 from trainloop.errors import UsageError
-from trainloop.tasks.lm.settings import ROW_FORMAT_SETTINGS
-from trainloop.tasks.shared_settings import DropoutSettings
+
+if TYPE_CHECKING:
+    from trainloop.config.config import Config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +73,6 @@ _NOT_IN_PRIVATE = {
 
 
 class LinkPredictionSpec(TaskSpec):
-    class_path = "trainloop.tasks.links.task:LinkPrediction"
     groups = (EncoderSettings, LinkSettings, PrivacySettings, DropoutSettings)
     training_only = (PrivacySettings,)
     refuses = (
@@ -91,7 +92,7 @@ class LinkPredictionSpec(TaskSpec):
             defaults |= {"global_batch_size": 64, "lr": 5e-5, "lr_scheduler": "linear", "max_grad_norm": 0.0}
         return defaults
 
-    def check(self, config: Settings) -> None:
+    def check(self, config: "Config") -> None:
         if config.hardware.compile is True:
             raise UsageError("--compile has no effect with --task link-prediction. Drop it, or choose another task.")
         if config.own(PrivacySettings).private:
@@ -99,19 +100,14 @@ class LinkPredictionSpec(TaskSpec):
         elif needless := config.changed(names_in(PrivacySettings)):
             raise UsageError(f"{flag(needless[0])} has no effect without --private. Add that, or drop it.")
 
-    def ignores(self, config: Settings) -> list[str]:
+    def ignores(self, config: "Config") -> list[str]:
         return [*super().ignores(config), "text_rows", "max_new_tokens", "router_aux_loss_coef"]
 
-    def outputs(self, config: Settings) -> list[str]:
+    def outputs(self, config: "Config") -> list[str]:
         return [LEDGER] if config.own(PrivacySettings).private else []
 
-    def choose_class(self, config: Settings) -> str:
-        if config.own(PrivacySettings).private:
-            return "trainloop.tasks.links.private:PrivateLinkPrediction"
-        return self.class_path
 
-
-def _check_private_run(config: Settings) -> None:
+def _check_private_run(config: "Config") -> None:
     privacy, precision = config.own(PrivacySettings), config.hardware.mx
     if refused := config.changed(_NOT_IN_PRIVATE):
         raise UsageError(f"--private excludes {flag(refused[0])}: {_NOT_IN_PRIVATE[refused[0]]}. Drop it.")
@@ -121,3 +117,35 @@ def _check_private_run(config: Settings) -> None:
         raise UsageError("--private needs --corpus-path: the public nodes to draw negatives from, as id<TAB>text.")
     if precision in ("fp16", "fp8"):
         raise UsageError(f"--private excludes --mx {precision}: its scaling depends on the edges. Use bf16 or no.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingSettings:
+    """--task embedding"""
+
+    negative_field: list[str] | None = setting(
+        None,
+        "The columns of hard negatives. Default: negative, negative_1, neg and the like.",
+        encodes=True,
+        defines_score=True,
+    )
+    query_prompt: str | None = setting(None, "Put before each query. Default: the model's own.", encodes=True)
+    document_prompt: str | None = setting(None, "Put before each passage. Default: the model's own.", encodes=True)
+    test_corpus_path: str | None = setting(
+        None, "Further passages to rank against.", needs_test_rows=True, defines_score=True
+    )
+
+
+class EmbeddingSpec(TaskSpec):
+    groups = (EncoderSettings, EmbeddingSettings, DropoutSettings)
+    refuses = tuple(name for name in LinkPredictionSpec.refuses if name not in ("prompt_field", "completion_field"))
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"global_batch_size": 64, "lr": 2e-4 if given.get("lora") else 2e-5, "warmup_ratio": 0.1}
+
+    def check(self, config: "Config") -> None:
+        if config.hardware.compile is True:
+            raise UsageError("--compile has no effect with --task embedding. Drop it, or choose another task.")
+
+    def ignores(self, config: "Config") -> list[str]:
+        return [*super().ignores(config), "max_new_tokens", "router_aux_loss_coef"]

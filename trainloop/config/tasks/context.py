@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainloop.config.setting import flag, setting
-from trainloop.config.task_spec import Settings, TaskSpec
+from trainloop.config.tasks.language import ROW_FORMAT_SETTINGS, PerplexitySettings
+from trainloop.config.tasks.shared import TaskSpec
 from trainloop.errors import UsageError
-from trainloop.tasks.lm.settings import ROW_FORMAT_SETTINGS, PerplexitySettings
+
+if TYPE_CHECKING:
+    from trainloop.config.config import Config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +67,6 @@ _ONLY_IN_BASELINE = ("init_adapter", "num_samples")
 
 
 class ContextToLoraSpec(TaskSpec):
-    class_path = "trainloop.tasks.context.task:ContextToLora"
     groups = (PerplexitySettings, ContextSettings)
     refuses = (*ROW_FORMAT_SETTINGS, "unfreeze", "load_in_4bit", "special_token_path", "sequence_parallel")
 
@@ -78,14 +80,14 @@ class ContextToLoraSpec(TaskSpec):
             "max_test_rows": 1000,
         }
 
-    def check(self, config: Settings) -> None:
+    def check(self, config: "Config") -> None:
         if config.own(ContextSettings).baseline:
             if refused := config.changed(NOT_IN_BASELINE):
                 raise UsageError(f"{flag(refused[0])} has no effect with --baseline. Drop it.")
         elif refused := config.changed(_ONLY_IN_BASELINE):
             raise UsageError(f"{flag(refused[0])} has no effect on a hypernetwork. Drop it.")
 
-    def ignores(self, config: Settings) -> list[str]:
+    def ignores(self, config: "Config") -> list[str]:
         ignored = [*super().ignores(config), "text_rows", "router_aux_loss_coef"]
         if not config.own(ContextSettings).baseline:
             ignored.append("max_new_tokens")

@@ -1,28 +1,27 @@
 """The table of built-in tasks, and with it the list of all settings."""
 
 from dataclasses import fields
-from pkgutil import resolve_name
 
 from trainloop.config.groups import SHARED_GROUPS
-from trainloop.config.task_spec import TaskSpec
+from trainloop.config.tasks import classification, context, embedding, grpo, language, preference
+from trainloop.config.tasks.shared import TaskSpec
 from trainloop.errors import UsageError, suggest
 
-_SPEC_PATHS = {
-    "lm": "lm.settings:LanguageModellingSpec",
-    "translation": "translation.settings:TranslationSpec",
-    "grouped-preference": "preference.settings:GroupedPreferenceSpec",
-    "dpo": "preference.settings:DirectPreferenceSpec",
-    "kto": "preference.settings:KtoSpec",
-    "grpo": "grpo.settings:GrpoSpec",
-    "distill": "distill.settings:DistillationSpec",
-    "reward": "reward.settings:RewardSpec",
-    "classification": "classification.settings:ClassificationSpec",
-    "embedding": "embedding.settings:EmbeddingSpec",
-    "link-prediction": "links.settings:LinkPredictionSpec",
-    "context-to-lora": "context.settings:ContextToLoraSpec",
+TASKS: dict[str, TaskSpec] = {
+    "lm": language.LanguageModellingSpec(),
+    "translation": language.TranslationSpec(),
+    "grouped-preference": preference.GroupedPreferenceSpec(),
+    "dpo": preference.DirectPreferenceSpec(),
+    "kto": preference.KtoSpec(),
+    "grpo": grpo.GrpoSpec(),
+    "distill": language.DistillationSpec(),
+    "reward": preference.RewardSpec(),
+    "classification": classification.ClassificationSpec(),
+    "embedding": embedding.EmbeddingSpec(),
+    "link-prediction": embedding.LinkPredictionSpec(),
+    "context-to-lora": context.ContextToLoraSpec(),
 }
-TASKS: dict[str, TaskSpec] = {name: resolve_name(f"trainloop.tasks.{path}")() for name, path in _SPEC_PATHS.items()}
-_OWN_TASK: TaskSpec = resolve_name("trainloop.tasks.own:OwnTaskSpec")()
+_OWN_TASK = language.OwnTaskSpec()
 
 TASK_GROUPS = tuple(dict.fromkeys(group for spec in TASKS.values() for group in spec.groups))
 GROUPS = (*SHARED_GROUPS.values(), *TASK_GROUPS)

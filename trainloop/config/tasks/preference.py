@@ -1,21 +1,25 @@
-"""The settings of --task grouped-preference and --task dpo."""
+"""The settings of --task grouped-preference, dpo, kto and reward."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainloop.config.setting import setting
-from trainloop.config.task_spec import Settings, TaskSpec
-from trainloop.errors import UsageError
-from trainloop.grading.settings import AnswerSettings, implied_metrics
-from trainloop.tasks.lm.settings import ANSWER_SETTINGS
-from trainloop.tasks.shared_settings import (
+from trainloop.config.tasks.language import ANSWER_SETTINGS
+from trainloop.config.tasks.shared import (
+    AnswerSettings,
     CompletionSettings,
     DropoutSettings,
     LabelSettings,
     LossSettings,
     ReferenceSettings,
+    TaskSpec,
+    implied_metrics,
 )
+from trainloop.errors import UsageError
+
+if TYPE_CHECKING:
+    from trainloop.config.config import Config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +37,6 @@ class PreferenceSettings:
 
 
 class GroupedPreferenceSpec(TaskSpec):
-    class_path = "trainloop.tasks.preference.grouped:GroupedPreference"
     groups = (ReferenceSettings, PreferenceSettings, DropoutSettings, CompletionSettings, AnswerSettings)
     refuses = ANSWER_SETTINGS
 
@@ -43,7 +46,7 @@ class GroupedPreferenceSpec(TaskSpec):
             defaults["num_samples"] = 50
         return defaults | implied_metrics(given)
 
-    def ignores(self, config: Settings) -> list[str]:
+    def ignores(self, config: "Config") -> list[str]:
         ignored = [*super().ignores(config), "text_rows"]
         if not config.own(ReferenceSettings).kl_beta:
             ignored.append("reference_model")
@@ -51,7 +54,6 @@ class GroupedPreferenceSpec(TaskSpec):
 
 
 class DirectPreferenceSpec(TaskSpec):
-    class_path = "trainloop.tasks.preference.dpo:DirectPreference"
     streams = True
     groups = (ReferenceSettings, PreferenceSettings, DropoutSettings, CompletionSettings, AnswerSettings, LossSettings)
     refuses = (*ANSWER_SETTINGS, "drop_flat_groups")
@@ -59,12 +61,12 @@ class DirectPreferenceSpec(TaskSpec):
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"kl_beta": 0.1} | implied_metrics(given)
 
-    def check(self, config: Settings) -> None:
+    def check(self, config: "Config") -> None:
         config.own(LossSettings).check("sigmoid", "ipo")
         if not config.own(ReferenceSettings).kl_beta:
             raise UsageError("With --kl-beta 0, DPO's loss is a constant. Give a number above 0, such as 0.1.")
 
-    def ignores(self, config: Settings) -> list[str]:
+    def ignores(self, config: "Config") -> list[str]:
         return [*super().ignores(config), "text_rows"]
 
 
@@ -85,7 +87,6 @@ class KtoSettings:
 
 
 class KtoSpec(TaskSpec):
-    class_path = "trainloop.tasks.preference.kto:Kto"
     groups = (
         ReferenceSettings,
         PreferenceSettings,
@@ -100,12 +101,24 @@ class KtoSpec(TaskSpec):
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"kl_beta": 0.1} | implied_metrics(given)
 
-    def check(self, config: Settings) -> None:
+    def check(self, config: "Config") -> None:
         if not config.own(ReferenceSettings).kl_beta:
             raise UsageError("With --kl-beta 0, KTO's loss is a constant. Give a number above 0, such as 0.1.")
         names = config.own(LabelSettings).label_names
         if names and (len(names) != 2 or names[0] == names[1]):
             raise UsageError("--label-names needs two labels here: that of a bad answer, and then that of a good one.")
 
-    def ignores(self, config: Settings) -> list[str]:
+    def ignores(self, config: "Config") -> list[str]:
         return [*super().ignores(config), "text_rows"]
+
+
+class RewardSpec(TaskSpec):
+    streams = True
+    groups = (PreferenceSettings, DropoutSettings, CompletionSettings)
+    refuses = (*ANSWER_SETTINGS, "drop_flat_groups", "sequence_parallel", "num_samples")
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"lr": 2e-4 if given.get("lora") else 1e-5}
+
+    def ignores(self, config: "Config") -> list[str]:
+        return [*super().ignores(config), "text_rows", "max_new_tokens", "router_aux_loss_coef"]

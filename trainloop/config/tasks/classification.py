@@ -3,14 +3,17 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.config.setting import flag, setting
-from trainloop.config.task_spec import Settings, TaskSpec
+from trainloop.config.tasks.language import ROW_FORMAT_SETTINGS
+from trainloop.config.tasks.shared import DropoutSettings, LabelSettings, TaskSpec
 from trainloop.errors import UsageError
-from trainloop.tasks.lm.settings import ROW_FORMAT_SETTINGS
-from trainloop.tasks.shared_settings import DropoutSettings, LabelSettings
+
+if TYPE_CHECKING:
+    from trainloop.config.config import Config
+
 
 BALANCED = "balanced"
 USUAL_LR, USUAL_WIDTH = 5e-5, 768  # as for BERT-base
@@ -45,7 +48,6 @@ class ClassWeightSettings:
 
 
 class ClassificationSpec(TaskSpec):
-    class_path = "trainloop.tasks.classification.task:Classification"
     groups = (ClassificationSettings, LabelSettings, ClassWeightSettings, DropoutSettings)
     training_only = (ClassWeightSettings,)
     refuses = (*ROW_FORMAT_SETTINGS, *CHAT_SETTINGS, "chat_template", "sequence_parallel", "num_samples")
@@ -56,7 +58,7 @@ class ClassificationSpec(TaskSpec):
             defaults |= {"batch_size_per_device": 32, "global_batch_size": 32}
         return defaults
 
-    def check(self, config: Settings) -> None:
+    def check(self, config: "Config") -> None:
         settings, weights = config.own(ClassificationSettings), config.own(ClassWeightSettings).class_weights
         labels = config.own(LabelSettings)
         if len(settings.text_field or []) > 2:
@@ -74,5 +76,5 @@ class ClassificationSpec(TaskSpec):
         if isinstance(weights, dict) and not all(0 <= weight < math.inf for weight in weights.values()):
             raise UsageError("--class-weights needs finite numbers of at least 0.")
 
-    def ignores(self, config: Settings) -> list[str]:
+    def ignores(self, config: "Config") -> list[str]:
         return [*super().ignores(config), "text_rows", "max_new_tokens", "router_aux_loss_coef"]

@@ -4,22 +4,26 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import regex
 
-from trainloop.config.setting import PATTERN, is_code, setting
-from trainloop.config.task_spec import Settings, TaskSpec
-from trainloop.errors import UsageError, suggest
-from trainloop.grading.settings import AnswerSettings, implied_metrics
-from trainloop.tasks.shared_settings import (
+from trainloop.config.setting import PATTERN, flag, is_code, setting
+from trainloop.config.tasks.shared import (
+    AnswerSettings,
     CompletionSettings,
     DropoutSettings,
     LossSettings,
     ReferenceSettings,
     SamplingSettings,
+    TaskSpec,
+    implied_metrics,
 )
-from trainloop.tasks.tools.settings import ToolSettings
+from trainloop.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from trainloop.config.config import Config
+
 
 WITH_A_REFERENCE = ("number", "math", "exact_match", "json")  # as a text
 BUILT_IN = (*WITH_A_REFERENCE, "json_valid", "tool_call")
@@ -55,8 +59,36 @@ class GrpoSettings:
     mask_truncated_completions: bool = setting(False, "Do not train on answers that were cut off.", shapes_run=True)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ToolSettings:
+    """--task grpo with tools"""
+
+    tools: list[str] | None = setting(
+        None, "Functions that the model may call, as file.py:function.", names_code=True, defines_score=True
+    )
+    environment: list[str] | None = setting(
+        None, "A class with reset() and tools as methods, as file.py:Class.", names_code=True, defines_score=True
+    )
+    max_turns: int = setting(10, "The most answers in one episode.", minimum=1, shapes_run=True, defines_score=True)
+    tool_timeout: float = setting(
+        60.0, "Seconds after which a call counts as failed.", minimum=0.001, defines_score=True
+    )
+    parallel_tools: bool = setting(
+        True, "false runs all calls in the main thread, and without a timeout.", defines_score=True
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("tools", "environment"):
+            for value in getattr(self, name) or []:
+                if not is_code(value):
+                    raise UsageError(f"{flag(name)} {value} names no code. Write it as file.py:name.")
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment)
+
+
 class GrpoSpec(TaskSpec):
-    class_path = "trainloop.tasks.grpo.task:Grpo"
     groups = (
         GrpoSettings,
         ToolSettings,
@@ -74,7 +106,7 @@ class GrpoSpec(TaskSpec):
         defaults = {"lr": 5e-5 if given.get("lora") else 1e-6, "max_completion_length": 1024 if has_tools else 256}
         return defaults | implied_metrics(given)
 
-    def check(self, config: Settings) -> None:
+    def check(self, config: "Config") -> None:
         config.own(LossSettings).check("dapo", "dr_grpo")
         settings = config.own(GrpoSettings)
         for reward in settings.reward or []:
@@ -89,7 +121,7 @@ class GrpoSpec(TaskSpec):
         if weights and count and (len(weights) != count or not all(map(math.isfinite, weights))):
             raise UsageError(f"--reward-weights needs one finite number for each of the {count} rewards.")
 
-    def ignores(self, config: Settings) -> list[str]:
+    def ignores(self, config: "Config") -> list[str]:
         ignored = [*super().ignores(config), "max_new_tokens"]
         if not config.own(ToolSettings).has_tools:
             ignored += ["max_turns", "tool_timeout", "parallel_tools"]
