@@ -23,7 +23,7 @@ from trainloop.config.groups import TECHNIQUES
 from trainloop.data.schedule import Schedule
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.tasks.find import prepare_task
-from trainloop.training.plan import memory_model_of
+from trainloop.training.memory_plan import memory_model_of
 
 LORA = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}  # what a bare --lora means
 # The allocator is no setting of TRL's, but it speeds TRL up too, so its best runs get it.

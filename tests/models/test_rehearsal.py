@@ -24,7 +24,7 @@ from trainloop.models.memory.phantom import Phantom
 from trainloop.models.miniature import shallow_config
 from trainloop.tasks.lm.task import LanguageModelling
 from trainloop.tasks.preference.dpo import DirectPreference
-from trainloop.training.plan import memory_model_of
+from trainloop.training.memory_plan import memory_model_of
 
 H100 = DeviceSetup(torch.device("cuda"), "bf16", memory_limit=80, world_size=8)
 

@@ -22,7 +22,7 @@ from trainloop.models.pretrained import PretrainedModel
 from trainloop.models.sequence_group import SequenceGroup
 from trainloop.optim.choice import choose_optimizer
 from trainloop.tasks.base import Task
-from trainloop.training.plan import OWN_DS_CONFIG, Plan, backends, plan_backends, recommend, worth_choosing
+from trainloop.training.memory_plan import OWN_DS_CONFIG, MemoryPlan, backends, plan_backends, recommend, worth_choosing
 
 logger = logging.getLogger(__name__)
 
@@ -37,19 +37,19 @@ HEADER = "method       backend          device       host  checkpoint  token bud
 @dataclass
 class MethodPlan:
     name: str  # for people
-    plans: dict[str, Plan]  # by backend
+    plans: dict[str, MemoryPlan]  # by backend
     backend: str  # the recommended one or, if none fits, the one that comes nearest
     command: str | None  # if it fits
 
     @classmethod
-    def of(cls, name: str, plans: dict[str, Plan], given: Config, setup: DeviceSetup) -> "MethodPlan":
+    def of(cls, name: str, plans: dict[str, MemoryPlan], given: Config, setup: DeviceSetup) -> "MethodPlan":
         if backend := recommend(plans, setup.world_size):
             return cls(name, plans, backend, recommended_command(given, setup, backend))
         nearest = min(worth_choosing(plans, setup.world_size), key=lambda backend: plans[backend].peak_gb)
         return cls(name, plans, nearest, None)
 
     @property
-    def best(self) -> Plan:
+    def best(self) -> MemoryPlan:
         return self.plans[self.backend]
 
     def to_json(self) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _without_warnings() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _until_the_best(task: Task, data: Data | None, schedule: Schedule | None, setup: DeviceSetup) -> dict[str, Plan]:
+def _until_the_best(task: Task, data: Data | None, schedule: Schedule | None, setup: DeviceSetup) -> dict[str, MemoryPlan]:
     model: Any = task.trained_model()
     model.blueprint.in_4bit = False  # it changes only the start-up check, which then needs no bitsandbytes
     plans = {}

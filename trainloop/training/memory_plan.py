@@ -31,7 +31,7 @@ OWN_DS_CONFIG = "ds_config"
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     """For one backend."""
 
     peak_gb: float  # on one device
@@ -99,7 +99,7 @@ def memory_model_of(task: Task, setup: DeviceSetup, data: Data | None) -> Memory
 
 def plan_backends(
     task: Task, data: Data | None, schedule: Schedule | None, setup: DeviceSetup
-) -> Iterator[tuple[str, Plan]]:
+) -> Iterator[tuple[str, MemoryPlan]]:
     """Nothing for a task that has no memory model. Without `data`, all rows are as long as --ctx-len.
 
     It leaves the task with fake weights.
@@ -123,7 +123,7 @@ def plan_backends(
         yield name, _plan(task, memory, updates)
 
 
-def _plan(task: Task, memory: MemoryModel, updates: HeavyUpdates | None) -> Plan:
+def _plan(task: Task, memory: MemoryModel, updates: HeavyUpdates | None) -> MemoryPlan:
     config, setup = task.config, memory.setup
     model: Any = task.trained_model()
     budget = model.budget_within(memory)
@@ -151,7 +151,7 @@ def _plan(task: Task, memory: MemoryModel, updates: HeavyUpdates | None) -> Plan
         budget = lowered(budget, heaviest, share_that_fits, config, setup)  # as the run will, once it has measured
 
     count_flops = FlopCounter(model.blueprint.trained_skeleton)
-    return Plan(
+    return MemoryPlan(
         peak_gb=round(peak / 1e9, 3),
         host_gb=round(memory.host_peak(cost, peak) / 1e9, 3),
         checkpoint_gb=checkpoint_bytes(memory.weights, setup) / 1e9,
@@ -217,14 +217,14 @@ def _share_recomputed(config: Config, memory: MemoryModel, budget: Budget, token
     return budget.share_in_lockstep(memory.rows.longest_row)
 
 
-def worth_choosing(plans: dict[str, Plan], ranks: int) -> dict[str, Plan]:
+def worth_choosing(plans: dict[str, MemoryPlan], ranks: int) -> dict[str, MemoryPlan]:
     """On one device there is nothing to shard over."""
     if ranks > 1:
         return plans
     return {name: plan for name, plan in plans.items() if plan.offloads or name in ("single", OWN_DS_CONFIG)}
 
 
-def recommend(plans: dict[str, Plan], ranks: int) -> str | None:
+def recommend(plans: dict[str, MemoryPlan], ranks: int) -> str | None:
     """The backend that should be fastest, if any fits."""
     fitting = [name for name, plan in worth_choosing(plans, ranks).items() if plan.fits]
     return min(fitting, key=lambda name: plans[name].slowness, default=None)
