@@ -3,17 +3,17 @@
 import sys
 
 from trainloop.config.flags import parse_config
-from trainloop.config.resolve import Surroundings, resolve
 from trainloop.data.example import sequences_of
 from trainloop.data.packing import pack
 from trainloop.models.fast.batch import packed_batch
 from trainloop.models.fast.sizes import padded_to_size
 from trainloop.models.memory.model import DEVICE_KINDS
-from trainloop.tasks.find import prepare_task
+from trainloop.training.plan import make_plan
 
 if __name__ == "__main__":
-    task, data = prepare_task(resolve(parse_config([*sys.argv[1:], "--output-dir", "unused"]), Surroundings()))
-    schedule, max_rows = task.make_schedule(data), task.config.batch.batch_size_per_device
+    plan = make_plan(parse_config([*sys.argv[1:], "--output-dir", "unused"]))
+    task, data, schedule = plan.task, plan.data, plan.schedule
+    max_rows = plan.config.batch.batch_size_per_device
     shares_prefixes = task.language_model.row_shape(data).shared_prefix > 0
     sizes, real, padded = set(), 0, 0
     for step in range(1, schedule.total_steps + 1):

@@ -22,8 +22,8 @@ from trainloop.config.flags import config_from_dict
 from trainloop.config.groups import TECHNIQUES
 from trainloop.data.schedule import Schedule
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.tasks.find import prepare_task
 from trainloop.training.memory_plan import memory_model_of
+from trainloop.training.plan import make_plan
 
 LORA = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}  # what a bare --lora means
 # The allocator is no setting of TRL's, but it speeds TRL up too, so its best runs get it.
@@ -101,7 +101,8 @@ def make_spec(workload, options, folder):
     path.write_text("".join(json.dumps(row) + "\n" for row in make_rows(workload.data, options, count)))
     settings |= {"train_path": str(path)}
     config = config_from_dict(settings | {"output_dir": folder})
-    task, data = prepare_task(config)
+    plan = make_plan(config)
+    task, data = plan.task, plan.data
     setup = DeviceSetup(DEVICE, settings["mx"], memory_limit=settings.get("memory_limit"))
     memory_model_of(task, setup, data).budget(None, may_recompute=True)  # which warms the caches of the start-up check
     train = data.train

@@ -17,7 +17,7 @@ from benchmarks.race import ALLOCATOR, LORA, spread
 from trainloop.config.flags import config_from_dict
 from trainloop.data.schedule import Schedule
 from trainloop.monitor.timers import peak_memory
-from trainloop.tasks.find import prepare_task
+from trainloop.training.plan import make_plan
 
 STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 COMMON = {"lora_config": LORA, "mx": "no", "lr": 1e-5, "lr_scheduler": "constant", "warmup_steps": 0, "chat": True}
@@ -92,7 +92,7 @@ def make_spec(task, data, folder):
             "".join(islice(file, settings["global_batch_size"] * COMMON["max_steps"]))
         )
     config = config_from_dict(settings | {"output_dir": folder})
-    train = prepare_task(config)[1].train
+    train = make_plan(config).data.train
     schedule = Schedule.from_config(train.sizes, config)
     rows = []
     for example in train.fetch(row for step in range(1, schedule.total_steps + 1) for row in schedule.rows(step)):

@@ -11,7 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from trainloop.export.history import History, Stage
 from trainloop.finetune import training_function
+from trainloop.training.plan import make_plan
 
 ROOT = Path(__file__).parent.parent
 PYTHON = sys.executable
@@ -182,3 +184,9 @@ def assert_same_gradients(run, reference, tolerance):
     error = torch.nn.utils.get_total_norm([found[name] - expected[name] for name in expected])
     norm = torch.nn.utils.get_total_norm(expected.values())
     assert norm > 0 and error <= tolerance * norm
+
+
+def planned(config, earlier_inputs=None):
+    """The task and its data, as a run would have them before it loads."""
+    plan = make_plan(config, history=None if earlier_inputs is None else History([Stage()], earlier_inputs))
+    return plan.task, plan.data

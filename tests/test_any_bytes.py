@@ -124,7 +124,7 @@ FULL_ROWS = {
 @pytest.mark.parametrize("name", FULL_ROWS)
 def test_the_rows_of_a_task(runs, model_folder, name):
     config = config_from_dict(runs.settings(task=name, model_name=model_folder(chat_template=None)))
-    task = find_task(TASKS[name].class_path)(config)
+    task = find_task(name)(config)
     assert task.encode(FULL_ROWS[name]).units
 
     @settings(seeded, max_examples=200)
@@ -181,7 +181,7 @@ def test_a_deepspeed_config(data):
 def test_a_lora_config(model_folder, name, value):
     settings = {"model_name": model_folder(), "lora_config": {"target_modules": ["q_proj"], name: value}}
     with suppress(UsageError):
-        find_task(TASKS["lm"].class_path)(resolve(config_from_dict(REQUIRED | settings), Surroundings()))
+        find_task("lm")(resolve(config_from_dict(REQUIRED | settings), Surroundings()))
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 
 from tests import large
-from tests.runs import LORA, first_are_quick
+from tests.runs import LORA, first_are_quick, planned
 from tests.tasks.rows import TASKS, set_up
 from trainloop.config.flags import parse_config
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.rehearsal import Rehearsal
-from trainloop.tasks.find import prepare_task
 from trainloop.training.heaviest import Heaviest, HeavyUpdates
 
 
@@ -76,7 +75,7 @@ def test_the_heaviest_micro_batch_is_found_without_cutting_every_update(runs, to
     rows = [{"text": "cat " * length} for length in lengths]
     flags = runs.flags(train_path=runs.file("rows.jsonl", rows), test_path=None, ctx_len=128, without="shared_prefixes")
     config = resolve(parse_config([*map(str, flags), "--global-batch-size", "16", "-bs", "16"]), Surroundings())
-    task, data = prepare_task(config)
+    task, data = planned(config)
     task.language_model.plan_fast_path(DeviceSetup(), data)
     schedule, budget = task.make_schedule(data), Budget(tokens, tokens)
 

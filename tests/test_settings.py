@@ -194,7 +194,7 @@ def test_resolving_is_pure_and_the_groups_are_frozen(monkeypatch):
     config = parse_config([*REQUIRED, "-bs", "3"])
     before = config.settings()
     fresh = resolve(config, Surroundings(world_size=2, fastest_precision="bf16"))
-    resumed = resolve(config, Surroundings(2, "bf16", checkpoint_settings={"mx": "no", "global_batch_size": 5}))
+    resumed = resolve(config, Surroundings(2, fastest_precision="bf16"), {"mx": "no", "global_batch_size": 5})
     assert [(each.hardware.mx, each.batch.global_batch_size) for each in (fresh, resumed)] == [("bf16", 6), ("no", 5)]
     assert config.settings() == before
     with pytest.raises(FrozenInstanceError):

@@ -82,9 +82,9 @@ def encode_rows(model: nn.Module, rows: Any) -> Examples:
         spec = str(rows)
     else:
         objects, settings = take_objects({"train_data": rows})
-        config = config.build(config.settings(), config.explicit, objects)
+        config = config.with_objects(objects)
         spec = settings["train_path"]
-    examples = Examples([load_part(spec, "train", config, encoder_of(task), task.encoding_key(), task.columns)])
+    examples = Examples([load_part(spec, "train", config, encoder_of(task))])
 
     data = Data(examples, tests={})
     task.language_model.check_token_ids(data)

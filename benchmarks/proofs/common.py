@@ -8,7 +8,7 @@ import numpy as np
 
 from trainloop.config.flags import config_from_dict
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.tasks.find import prepare_task
+from trainloop.training.plan import make_plan
 
 
 def arguments(description, model, data):
@@ -35,9 +35,9 @@ def write_rows(path, rows):
 
 def loaded_task(**settings):
     """A task with its weights, for scoring row by row."""
-    task, data = prepare_task(config_from_dict(settings | {"output_dir": "unused"}))
-    task.load(DeviceSetup(), data)
-    return task.eval()
+    plan = make_plan(config_from_dict(settings | {"output_dir": "unused"}))
+    plan.task.load(DeviceSetup(), plan.data)
+    return plan.task.eval()
 
 
 def interval(totals, counts=None):

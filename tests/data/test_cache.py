@@ -1,20 +1,16 @@
 import json
 import os
 import signal
-import sys
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
 from tests import tiny
-from tests.runs import PYTHON, command
+from tests.runs import PYTHON, command, planned
 from trainloop import TrainingError, UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.data import cache, encoding
-from trainloop.data.code_version import code_version
-from trainloop.tasks.classes import find_task
-from trainloop.tasks.find import prepare_task
 from trainloop.tasks.lm.task import LanguageModelling
 
 CHAT = {"messages": [{"role": "user", "content": "a <X> cat"}, {"role": "assistant", "content": "yes"}] * 2}
@@ -22,7 +18,7 @@ CHAT = {"messages": [{"role": "user", "content": "a <X> cat"}, {"role": "assista
 
 def encoded(runs, **settings):
     config = config_from_dict(runs.settings(test_path=None, **settings))
-    train = prepare_task(config)[1].train
+    train = planned(config)[1].train
     return [example.sequences for example in train.fetch(range(len(train)))]
 
 
@@ -90,51 +86,27 @@ def test_a_damaged_cache_entry_is_rebuilt(runs, tmp_path, capsys, name, damage):
     assert "are damaged" in capsys.readouterr().err and file.read_bytes() == content
 
 
-def test_the_key_covers_the_modules_that_a_task_imports(runs, tmp_path, monkeypatch):
-    (tmp_path / "own_words").mkdir()
-    (tmp_path / "own_words" / "__init__.py").write_text("from .endings import ENDING")
-    (tmp_path / "own_task.py").write_text(
-        "from trainloop.tasks.lm.task import LanguageModelling\n"
-        "class Own(LanguageModelling):\n"
-        "    def encode(self, row):\n"
-        "        from own_words import ENDING\n"
-        "        return super().encode({'text': row['prompt'] + ENDING})\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
+OWN_TASK = """
+from trainloop.tasks.lm.task import LanguageModelling
+
+class Own(LanguageModelling):
+    cache_key = KEY
+
+    def encode(self, row):
+        return super().encode({"text": row["prompt"] + open("ending.txt").read()})
+"""
+
+
+@pytest.mark.parametrize(("keys", "is_reused"), [((None, None), False), (("v1", "v1"), True), (("v1", "v2"), False)])
+def test_a_users_task_is_tokenised_anew_unless_it_gives_a_cache_key(runs, tmp_path, monkeypatch, keys, is_reused):
+    monkeypatch.chdir(tmp_path)
     results = []
-    for ending in (" cat", " cat sat"):
-        (tmp_path / "own_words" / "endings.py").write_text(f"ENDING = {ending!r}")
-        results.append(encoded(runs, task=f"{tmp_path}/own_task.py:Own"))
-        del sys.modules["own_words"], sys.modules["own_words.endings"]
-    assert results[0] != results[1]
-
-
-def test_tokens_of_a_module_that_was_edited_after_its_import_are_not_kept_for_the_new_code(runs, tmp_path):
-    (tmp_path / "task.py").write_text(
-        "from trainloop.tasks.lm.task import LanguageModelling\n"
-        "class Own(LanguageModelling):\n"
-        "    def encode(self, row):\n"
-        "        from beside_it import ENDING\n"
-        "        return super().encode({'text': row['prompt'] + ENDING})\n"
-    )
-    results = []
-    for ending in (" cat", " cat sat"):
-        (tmp_path / "beside_it.py").write_text(f"ENDING = {ending!r}")
-        results.append(encoded(runs, task=f"{tmp_path}/task.py:Own"))
-    del sys.modules["beside_it"]  # as in a new process
-    assert results[0] == results[1] != encoded(runs, task=f"{tmp_path}/task.py:Own")
-
-
-def test_the_key_holds_beside_a_folder_that_is_named_like_a_library(runs, tmp_path):
-    (tmp_path / "wandb").mkdir()
-    (tmp_path / "my.task.py").write_text(
-        "from trainloop import CausalTask\nclass Own(CausalTask):\n    def log(self):\n        import wandb.run\n"
-    )
-    task_class = find_task(f"{tmp_path}/my.task.py:Own")
-    first = code_version(task_class)
-    assert code_version(task_class) == first
-    (tmp_path / "wandb" / "run.py").write_text("ENDING = 1")
-    assert code_version(task_class) != first
+    for key, ending in zip(keys, (" cat", " cat sat"), strict=True):
+        (tmp_path / "task.py").write_text(OWN_TASK.replace("KEY", repr(key)))
+        (tmp_path / "ending.txt").write_text(ending)
+        results.append(encoded(runs, task="task.py:Own", cache_dir="cache"))
+    assert (results[0] == results[1]) == is_reused
+    assert len(list(tmp_path.glob("cache/*/*.arrow"))) == len(set(keys) - {None})
 
 
 def test_a_tokenising_process_that_is_killed_is_explained(runs, tmp_path, monkeypatch):

@@ -11,13 +11,13 @@ import pytest
 from PIL import Image, ImageCms
 
 from tests import tiny_vision
+from tests.runs import planned
 from tests.tasks.rows import pairs, said
 from tests.tiny_vision import picture
 from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.data.held_out import held_out_lines
 from trainloop.data.images.pixels import decode
-from trainloop.tasks.find import prepare_task
 
 
 @pytest.fixture(scope="session")
@@ -33,7 +33,7 @@ def prepared(runs, seeing_model, tmp_path):
         given = {"train_path": runs.file("rows.jsonl", rows)} if isinstance(rows, list) else {"train_path": rows}
         if isinstance(rows, datasets.Dataset):
             given = {"train_path": None, "train_data": rows}
-        return prepare_task(config_from_dict(runs.settings(model_name=seeing_model, test_path=None) | given | settings))
+        return planned(config_from_dict(runs.settings(model_name=seeing_model, test_path=None) | given | settings))
 
     return prepare
 

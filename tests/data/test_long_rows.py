@@ -8,7 +8,6 @@ from tests.data.test_cache import encoded
 from tests.data.test_labels import labels
 from tests.data.test_nothing_vanishes import said
 from tests.runs import ROOT
-from trainloop.checkpoint.compatibility import check_settings
 from trainloop.config.flags import config_from_dict
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.config.tasks import SETTINGS
@@ -65,7 +64,7 @@ def test_splitting_never_parts_an_answer_from_its_prompt(runs):
 
 def test_a_resumed_run_keeps_the_cuts_that_it_began_with(runs):
     def resumed(saved, **settings):
-        return resolve(config_from_dict(runs.settings(**settings)), Surroundings(checkpoint_settings=saved))
+        return resolve(config_from_dict(runs.settings(**settings)), Surroundings(), saved)
 
     manifest = json.loads(
         (ROOT / "tests/released/f0214ef/lm/interrupted/checkpoints/step-000002/manifest.json").read_text()
@@ -74,7 +73,6 @@ def test_a_resumed_run_keeps_the_cuts_that_it_began_with(runs):
     given = {name: value for name, value in earlier.items() if name in SETTINGS}
     config = resumed(earlier, **given, long_rows="split")
     assert config.split_prompts and not resumed(earlier).split_prompts
-    check_settings(config, manifest, manifest["total_steps"], {})
     assert not resumed({"split_by": "input", "split_prompts": False}, long_rows="split").split_prompts
     assert resumed(earlier, task="grpo").cut_judged_prompts and not resumed({}, task="grpo").cut_judged_prompts
     assert resumed({"max_prompt_length": 512}, task="dpo").max_prompt_length == 512

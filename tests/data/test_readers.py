@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.data.test_cache import encoded
-from tests.runs import first_are_quick
+from tests.runs import first_are_quick, planned
 from trainloop import BadRow, UsageError, cli
 from trainloop.config.flags import config_from_dict
 from trainloop.data import encoding
@@ -25,7 +25,6 @@ from trainloop.data.dataset import open_reader
 from trainloop.data.io import json_rows
 from trainloop.data.io.readers import Reader
 from trainloop.data.text.formats import COLUMNS
-from trainloop.tasks.find import prepare_task
 
 ROWS = [
     {"prompt": "007", "completion": "NaN"},
@@ -341,7 +340,7 @@ def test_a_test_file_trains_only_if_it_is_named_outright(runs, splits):
 @pytest.mark.parametrize("streaming", [False, True])
 def test_the_log_names_the_test_file_that_is_passed_over(runs, splits, capsys, streaming):
     settings = runs.settings(train_path="d", test_path="d/test.jsonl", streaming=streaming, max_steps=1)
-    assert len(prepare_task(config_from_dict(settings))[1].train) == 2
+    assert len(planned(config_from_dict(settings))[1].train) == 2
     assert "passed over: test.jsonl (a --test-path)" in capsys.readouterr().err
 
 

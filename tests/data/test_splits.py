@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from tests import tiny
-from tests.runs import ROOT
+from tests.runs import ROOT, planned
 from tests.tasks import rows as task_rows
 from tests.tasks.rows import said, set_up
 from trainloop.config.flags import config_from_dict
@@ -17,7 +17,6 @@ from trainloop.config.resolve import Surroundings, resolve
 from trainloop.data.inputs import in_plain_form
 from trainloop.data.seen import training_inputs
 from trainloop.errors import UsageError
-from trainloop.tasks.find import prepare_task
 
 SPELLINGS = ["the cat {} sat", "The Cat {} sat.", " the  cat {}\nsat ?!", "THE CAT {} SAT…"]
 
@@ -27,7 +26,7 @@ def sides(runs, *files, **settings):
     paths = [runs.file(f"set{index}.jsonl", rows) for index, rows in enumerate(files)]
     settings = {"train_path": paths, "test_path": None, "test_size": 0.25} | settings
     config = config_from_dict(runs.settings(**settings))
-    _, data = prepare_task(config)
+    _, data = planned(config)
     tests = [examples.parts[0].column("row")[: config.data.max_test_rows].tolist() for examples in data.tests.values()]
     return [part.column("row").tolist() for part in data.train.parts], tests
 
@@ -132,7 +131,7 @@ def test_a_share_that_the_groups_miss_widely_is_named(runs, capsys):
 
 def test_a_run_of_an_earlier_version_resumes_with_its_split_and_its_first_rows(runs):
     rows = [{"prompt": f"cat {index % 10}", "completion": " yes"} for index in range(40)]
-    config = resolve(config_from_dict(runs.settings()), Surroundings(checkpoint_settings={"seed": 42}))
+    config = resolve(config_from_dict(runs.settings()), Surroundings(), {"seed": 42})
     kept = {name: getattr(config.data, name) for name in ("split_by", "keep_seen_test_rows", "test_sample")}
     _, (test,) = sides(runs, rows, max_test_rows=6, **kept)
     assert test == [4, 6, 12, 15, 16, 19]  # as f0214ef chose them
@@ -223,9 +222,9 @@ def test_the_split_does_not_follow_greetings_and_holds_out_none_alone(runs):
 def test_rows_are_known_however_their_text_is_parted_and_their_system_prompt_is_given(runs):
     def seen_after(rows, tests, **settings):
         files = {"train_path": runs.file("a.jsonl", rows), "test_path": None}
-        inputs = training_inputs(prepare_task(config_from_dict(runs.settings(**files)))[1].train.parts)
+        inputs = training_inputs(planned(config_from_dict(runs.settings(**files)))[1].train.parts)
         files = {"train_path": runs.file("b.jsonl", tests[-1:]), "test_path": runs.file("c.jsonl", tests)}
-        _, data = prepare_task(config_from_dict(runs.settings(**files, **settings)), inputs)
+        _, data = planned(config_from_dict(runs.settings(**files, **settings)), inputs)
         return data.tests["c"].parts[0].seen_left_out - 1
 
     pairs = [{"chosen": f"{word} sat the red", "rejected": f"{word} sat the no"} for word in ("cat", "dog", "tree")]
@@ -246,7 +245,7 @@ def test_a_stored_run_keeps_the_split_that_followed_its_greetings(runs):
     settings = runs.settings(test_path=None, test_size=0.25, split_by="input")
     saved = {"split_by": "input", "test_size": 0.25}
     for _ in range(2):
-        config = resolve(config_from_dict(settings), Surroundings(checkpoint_settings=saved))
+        config = resolve(config_from_dict(settings), Surroundings(), saved)
         saved = config.run_shaping_settings()
     _, (test,) = sides(runs, greeted(108, "cat"), split_by=config.split_by)
     assert len(test) == 27 and {row % 12 for row in test} == {0, 9, 10}  # as 8bd1146 chose them
@@ -294,8 +293,8 @@ def test_a_split_is_the_same_again_once_its_other_rows_are_trained_on(runs, sett
     settings = settings | {"train_path": runs.file("rows.jsonl", rows), "test_path": None, "test_size": 0.2}
     for seed in range(6):
         config = config_from_dict(runs.settings(seed=seed, **settings))
-        _, first = prepare_task(config)
-        _, again = prepare_task(config, training_inputs(first.train.parts))
+        _, first = planned(config)
+        _, again = planned(config, training_inputs(first.train.parts))
         assert first.identity() == again.identity()
         assert [part.positions.tolist() for part in first.parts] == [part.positions.tolist() for part in again.parts]
 

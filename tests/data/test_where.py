@@ -7,11 +7,10 @@ import pytest
 from tests import tiny
 from tests.data.test_cache import encoded
 from tests.data.test_nothing_vanishes import shown  # noqa: F401 (a fixture)
-from tests.runs import first_are_quick
+from tests.runs import first_are_quick, planned
 from tests.tasks.rows import TASKS, set_up
 from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
-from trainloop.tasks.find import prepare_task
 
 CELLS = [
     {"feedback": "up", "Stars": 5, "meta": {"day": "2025-03-01T09:30:00Z"}, "ok": True},
@@ -67,7 +66,7 @@ def test_every_task_splits_and_trains_as_if_the_other_rows_were_not_there(runs, 
     sides = []
     for where, its_rows in [(["thumb=up"], rows), (None, [row for row in rows if row["thumb"] == "up"])]:
         given = {"train_path": runs.file("a.jsonl", its_rows), "test_path": None, "test_size": 0.34, "where": where}
-        data = prepare_task(config_from_dict(runs.settings(**given)))[1]
+        data = planned(config_from_dict(runs.settings(**given)))[1]
         sides.append([part.column("hash").tolist() for part in data.parts])
     assert sides[0] == sides[1]
 

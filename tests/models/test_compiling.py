@@ -3,6 +3,7 @@
 import os
 import random
 import re
+from pathlib import Path
 
 import peft
 import pytest
@@ -17,13 +18,15 @@ from tests.runs import BACKENDS, LORA, PYTHON, assert_same_run, command, first_a
 from tests.tasks.rows import set_up
 from trainloop.config import groups
 from trainloop.config.flags import config_from_dict, parse_config
+from trainloop.config.resolve import Surroundings
 from trainloop.errors import UsageError
 from trainloop.models.fast import attention, compiling, techniques
 from trainloop.models.fast.batch import packed_batch
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.sizes import padded_to_size
-from trainloop.training.compile_choice import should_compile
+from trainloop.training.plan import make_plan, should_compile
+from trainloop.training.resume import Checkpoint
 
 COMPILED = FastPath("packed", True, frozenset({"compile", "folded_lora", "fused_norm"}))
 GEMMA_3 = {"sliding_window": 8, "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -175,16 +178,21 @@ def test_the_flag_takes_auto_true_and_false():
         parse_config([*required, "--compile", "sometimes"])
 
 
-def test_auto_compiles_long_runs_on_a_gpu_and_a_resume_keeps_the_choice():
-    def choice(device="cuda", steps=5000, row_tokens=200, manifest=None, **settings):
+def test_auto_compiles_long_runs_on_a_gpu():
+    def choice(device="cuda", steps=5000, row_tokens=200, **settings):
         required = {"model_name": "m", "train_path": "t", "output_dir": "o", "global_batch_size": 16}
         config = config_from_dict(required | settings)
-        return should_compile(config, torch.device(device), 1, steps, row_tokens, manifest)
+        return should_compile(config, Surroundings(device_type=device), steps, row_tokens)
 
     assert choice() and not choice(device="cpu") and choice(device="cpu", compile=True) and not choice(compile=False)
     assert not choice(steps=100) and choice(steps=100, row_tokens=4000) and choice(steps=100, global_batch_size=256)
-    assert choice(steps=1, manifest={"settings": {"compile": True}})
-    assert not choice(manifest={"settings": {"compile": False}}) and not choice(manifest={"settings": {}})
+
+
+@pytest.mark.parametrize(("saved", "compiles"), [({"compile": True}, True), ({"compile": False}, False), ({}, False)])
+def test_a_resume_keeps_the_choice_to_compile(runs, saved, compiles):
+    config = config_from_dict(runs.settings(max_steps=5000))
+    gpu = Surroundings(device_type="cuda")
+    assert make_plan(config, gpu, Checkpoint(Path(), {"settings": saved})).compiles == compiles
 
 
 @pytest.mark.slow

@@ -140,7 +140,7 @@ def test_a_run_keeps_the_defaults_of_its_release_over_a_second_resume(release):
     trainloop.train(**settings, allow_changes=True)
     newest = max(Path("link-prediction/interrupted/checkpoints").glob("step-*"))
     saved = json.loads((newest / "manifest.json").read_text())["settings"]
-    config = resolve(config_from_dict(settings), Surroundings(checkpoint_settings=saved))
+    config = resolve(config_from_dict(settings), Surroundings(), saved)
     assert (config.ctx_len, config.disable_dropout, config.split_by) == (32, False, "row")
 
 
@@ -199,7 +199,7 @@ def test_released_streams_keep_their_order_and_equal_weights_over_two_resumes(re
     saved = json.loads(Path("stream/interrupted/checkpoints/step-000002/manifest.json").read_text())["settings"]
     saved["train_weights"] = None
     for _ in range(2):
-        config = resolve(config_from_dict(settings), Surroundings(checkpoint_settings=saved))
+        config = resolve(config_from_dict(settings), Surroundings(), saved)
         assert (config.train_weights, config.open_shards, config.long_rows) == ([1, 1], 1, "cut")
         saved = config.run_shaping_settings()
 

@@ -14,14 +14,13 @@ from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from tests import tiny
-from tests.runs import BACKENDS, LORA, assert_same_run, mostly_slow
+from tests.runs import BACKENDS, LORA, assert_same_run, mostly_slow, planned
 from tests.tasks.rows import labelled, set_up, text
 from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.grading.row_metrics import Answer
 from trainloop.models.classifier.unpadding import Unpadding, attend_side_by_side, unpadded_attention
 from trainloop.tasks.classification.metrics import macro_f1
-from trainloop.tasks.find import prepare_task
 
 CLASSES = ["blue", "green", "red"]
 
@@ -195,7 +194,7 @@ def test_test_size_keeps_the_shares_and_a_row_of_every_class(runs):
 )
 def test_labels_as_tables_hold_them(runs, tmp_path, capsys, cells, listing, warning):
     (tmp_path / "rows.csv").write_text("Text,Label\n" + "".join(f"a cat,{cell}\n" for cell in cells))
-    task, _ = prepare_task(config_from_dict(runs.settings(train_path=tmp_path / "rows.csv", test_path=None)))
+    task, _ = planned(config_from_dict(runs.settings(train_path=tmp_path / "rows.csv", test_path=None)))
     assert task.describe()["Labels"] == listing
     log = capsys.readouterr().err
     assert warning in log and ("warning" in log) == bool(warning)

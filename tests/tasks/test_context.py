@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tests import reference
-from tests.runs import assert_same_run
+from tests.runs import assert_same_run, planned
 from tests.tasks.rows import SMALL_HYPERNETWORK, contexts, said, set_up
 from trainloop import TrainingError, UsageError
 from trainloop.config.flags import config_from_dict
@@ -16,7 +16,6 @@ from trainloop.optim.base import parameter_groups
 from trainloop.tasks.context import losses, mixing
 from trainloop.tasks.context.adapters import RowAdapters, Targets
 from trainloop.tasks.context.hypernetwork import Hypernetwork, l1_terms, lora_scale
-from trainloop.tasks.find import prepare_task
 from trainloop.training.loop import Trainer
 
 WITHOUT_SIZES = dict.fromkeys(SMALL_HYPERNETWORK)
@@ -28,7 +27,7 @@ def hypernetwork(runs):
 
 
 def loaded(runs, **settings):
-    task, data = prepare_task(config_from_dict(runs.settings(**settings)))
+    task, data = planned(config_from_dict(runs.settings(**settings)))
     task.load(DeviceSetup(), data)
     return task, data
 
@@ -62,7 +61,7 @@ def test_the_mix_of_data_sets(runs):
     assert mixing.mixing_probabilities([1] * 100 + [100]) == pytest.approx([0.005] * 100 + [0.5])
     assert mixing.draws_per_epoch([9000, 950, 50]) == [9000, 950, 101]
     paths = [runs.file("large.jsonl", contexts(250)), runs.file("tiny.jsonl", contexts(1))]
-    task, data = prepare_task(config_from_dict(runs.settings(train_path=paths)))
+    task, data = planned(config_from_dict(runs.settings(train_path=paths)))
     schedule = task.make_schedule(data)
     rows = [row for step in range(1, schedule.steps_per_epoch + 1) for row in schedule.rows(step)]
     assert sorted(rows) == [*range(250), 250, 250, 250]
@@ -72,9 +71,7 @@ def test_the_sizes_for_smollm2s_shape(runs, model_folder, tmp_path):
     shape = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
     transformers.LlamaConfig(**shape, num_key_value_heads=3).save_pretrained(tmp_path / "shape")
     transformers.AutoTokenizer.from_pretrained(model_folder()).save_pretrained(tmp_path / "shape")
-    task, _ = prepare_task(
-        config_from_dict(runs.settings(model_name=tmp_path / "shape", latent_size=128, lora_config=None))
-    )
+    task, _ = planned(config_from_dict(runs.settings(model_name=tmp_path / "shape", latent_size=128, lora_config=None)))
     with torch.device("meta"):
         (head,) = task.generator._new_network().heads
     assert (task.generator.encoder.layers, head.weight.numel()) == (7, 8_110_080)

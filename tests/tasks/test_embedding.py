@@ -9,13 +9,12 @@ import torch
 import transformers
 
 import trainloop
-from tests.runs import assert_same_run
+from tests.runs import assert_same_run, planned
 from tests.tasks.rows import searches
 from tests.tasks.test_links import plain_embedder
 from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.config.resolve import Surroundings, resolve
-from trainloop.tasks.find import prepare_task
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PROMPTS = {"query": "one: ", "document": "two: "}
@@ -42,7 +41,7 @@ def prepare(runs):
 
     def prepared(rows, **settings):
         path = runs.file("rows.jsonl", rows) if isinstance(rows, list) else str(rows)
-        return prepare_task(resolve(config_from_dict(runs.settings(train_path=path, **settings)), Surroundings()))
+        return planned(resolve(config_from_dict(runs.settings(train_path=path, **settings)), Surroundings()))
 
     return prepared
 

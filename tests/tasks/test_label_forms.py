@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 from tests.data.test_spreadsheets import workbook
+from tests.runs import planned
 from tests.tasks.rows import set_up
 from trainloop import UsageError
 from trainloop.commands import predict
@@ -14,7 +15,6 @@ from trainloop.config.flags import config_from_dict
 from trainloop.data.held_out import held_out_lines
 from trainloop.data.io.in_memory import InMemoryReader
 from trainloop.data.io.label_columns import ClassColumn
-from trainloop.tasks.find import prepare_task
 
 MOODS = datasets.ClassLabel(names=["calm", "angry", "sad"])
 
@@ -39,7 +39,7 @@ def parquet_of(path, labels, feature=MOODS):
 
 
 def prepared(runs, path, **settings):
-    task, data = prepare_task(config_from_dict(runs.settings(**{"train_path": path, "test_path": None} | settings)))
+    task, data = planned(config_from_dict(runs.settings(**{"train_path": path, "test_path": None} | settings)))
     task.grader(data.tests)
     return task, data
 

@@ -10,7 +10,7 @@ import torch
 
 from tests import reference, tiny
 from tests.faults import injected
-from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, first_are_quick
+from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, first_are_quick, planned
 from tests.tasks.rows import groups, pairs, said, set_up
 from trainloop import UsageError
 from trainloop.checkpoint.format import read_manifest, write_manifest
@@ -18,7 +18,6 @@ from trainloop.config.flags import config_from_dict
 from trainloop.config.groups import DataSettings
 from trainloop.data.text.formats import Completion
 from trainloop.models.fast.scoring import Scores
-from trainloop.tasks.find import prepare_task
 from trainloop.tasks.preference.grouped import advantages, pair_accuracy, token_terms
 from trainloop.tasks.preference.rows import read_answers
 
@@ -30,7 +29,7 @@ def grouped(runs):
 
 def prepared(runs, rows=None, **settings):
     files = {"train_path": runs.file("rows.jsonl", rows), "test_path": None} if rows else {}
-    return prepare_task(config_from_dict(runs.settings(**files | settings)))
+    return planned(config_from_dict(runs.settings(**files | settings)))
 
 
 def shown(task, example):

@@ -9,12 +9,11 @@ import transformers
 
 from tests import tiny
 from tests.faults import injected
-from tests.runs import BACKENDS, assert_same_run
+from tests.runs import BACKENDS, assert_same_run, planned
 from tests.tasks.rows import pairs, said, set_up
 from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.tasks.find import prepare_task
 from trainloop.tasks.grpo.rewards import Group
 from trainloop.tasks.reward.scorer import RewardModel
 
@@ -50,7 +49,7 @@ def test_loss_and_gradient_are_trls(runs, tmp_path, chat, pad_token):
 
 def test_the_prompt_is_computed_once(runs):
     row = {"prompt": " the cat sat" * 20, "chosen": " yes yes", "rejected": " no"}
-    task, data = prepare_task(config_from_dict(set_up(runs, "reward").settings(train_path=runs.file("a.jsonl", [row]))))
+    task, data = planned(config_from_dict(set_up(runs, "reward").settings(train_path=runs.file("a.jsonl", [row]))))
     task.load(DeviceSetup(), data)
     embedded = []
     task.classifier.model.get_input_embeddings().register_forward_hook(
@@ -87,7 +86,7 @@ def test_a_judge_sees_the_system_prompt_and_the_history_of_its_row(runs):
     run = set_up(runs, "reward").baseline()
     row = {"prompt": "the cat", "system": "a dog", "history": [["sat", "yes"]]}
     settings = set_up(runs, "grpo", reward=[str(run.path)]).settings(train_path=runs.file("a.jsonl", [row]))
-    task, data = prepare_task(config_from_dict(settings))
+    task, data = planned(config_from_dict(settings))
     task.load(DeviceSetup(), data)
     (example,) = data.train.fetch([0])
 

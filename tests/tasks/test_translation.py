@@ -6,10 +6,9 @@ import torch
 import transformers
 
 from tests import reference
-from tests.runs import LORA
+from tests.runs import LORA, planned
 from tests.tasks.rows import set_up, translations
 from trainloop.config.flags import config_from_dict
-from trainloop.tasks.find import prepare_task
 from trainloop.tasks.translation.metrics import Outcome, measure
 
 A, B, C, D = (f"<|reserved_special_token_{number}|>" for number in range(12, 16))
@@ -31,7 +30,7 @@ def translating(runs):
 def shown(runs, rows, **settings):
     """Each row's text, with its scored tokens in brackets."""
     path = rows if isinstance(rows, str) else runs.file("rows.jsonl", rows)
-    task, data = prepare_task(config_from_dict(runs.settings(train_path=path, test_path=None, **settings)))
+    task, data = planned(config_from_dict(runs.settings(train_path=path, test_path=None, **settings)))
     examples = data.train.fetch(range(len(data.train)))
     return ["".join(f"[{text}]" if scored else text for text, scored in task.show(example)) for example in examples]
 
@@ -49,7 +48,7 @@ def test_the_marker_texts_and_what_is_scored(runs, model_folder, prompt_format):
 @pytest.mark.parametrize(("loss_on", "labels"), [("all", 13), ("target", 3)])
 def test_the_french_row_is_14_tokens_for_smollm2(runs, loss_on, labels):
     settings = {"model_name": "HuggingFaceTB/SmolLM2-135M", "train_path": runs.file("a.jsonl", [FRENCH])}
-    task, data = prepare_task(config_from_dict(runs.settings(loss_on=loss_on, **settings)))
+    task, data = planned(config_from_dict(runs.settings(loss_on=loss_on, **settings)))
     assert (data.train.tokens[0], data.train.units[0], task.ctx_len) == (14, labels, 2000)
 
 

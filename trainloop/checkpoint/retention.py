@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from trainloop.checkpoint.checkpoints import Checkpoints
 from trainloop.checkpoint.format import Damaged, read_manifest
-from trainloop.checkpoint.state import TrainState
+from trainloop.checkpoint.state import Ranking, TrainState
 
 TIMED_SAVES_KEPT = 2
 
@@ -13,10 +13,10 @@ TIMED_SAVES_KEPT = 2
 class Retention:
     """It reads the folder once, so that a save costs the same however many came before."""
 
-    def __init__(self, checkpoints: Checkpoints, limit: int | None, metric: str, higher_is_better: bool) -> None:
+    def __init__(self, checkpoints: Checkpoints, limit: int | None, ranking: Ranking) -> None:
         self.checkpoints = checkpoints
         self.limit = limit
-        self.ranking = (metric, higher_is_better)
+        self.ranking = ranking
         self._steps: set[int] = set()  # without a limit, only those that may still be removed, and the newest
         self._timed: set[int] = set()
         self._scores: dict[int, float] = {}
@@ -45,7 +45,7 @@ class Retention:
             self._timed.add(state.step)
         else:
             self._timed.discard(state.step)
-        score = state.scores(*self.ranking).get(state.step)
+        score = state.scores(self.ranking).get(state.step)
         if score is not None:
             self._scores[state.step] = score
 

@@ -2,7 +2,14 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Ranking(NamedTuple):
+    """What says which evaluation is best."""
+
+    metric: str
+    higher_is_better: bool
 
 
 @dataclass
@@ -42,28 +49,28 @@ class TrainState:
             self.skipped_updates += 1
             self.skipped_in_a_row += 1
 
-    def add_evaluation(self, metrics: dict[str, Any], metric: str, higher_is_better: bool) -> None:
+    def add_evaluation(self, metrics: dict[str, Any], ranking: Ranking) -> None:
         """Of this step. Every checkpoint holds the list, so it must not grow with the run; metrics.jsonl has all."""
         self.evaluations.append({"step": self.step} | metrics)
-        best_step = self.best_step(metric, higher_is_better)
-        since_best = 0 if best_step == self.step else self.evaluations_since_best(metric, higher_is_better)
+        best_step = self.best_step(ranking)
+        since_best = 0 if best_step == self.step else self.evaluations_since_best(ranking)
         self.evaluations = [kept for kept in self.evaluations if kept["step"] in (best_step, self.step)]
         self.dropped_since_best = max(0, since_best - 1)
 
-    def evaluations_since_best(self, metric: str, higher_is_better: bool) -> int:
-        best_step = self.best_step(metric, higher_is_better) or 0
+    def evaluations_since_best(self, ranking: Ranking) -> int:
+        best_step = self.best_step(ranking) or 0
         return self.dropped_since_best + sum(later["step"] > best_step for later in self.evaluations)
 
-    def scores(self, metric: str, higher_is_better: bool) -> dict[int, float]:
+    def scores(self, ranking: Ranking) -> dict[int, float]:
         """By step, with the best lowest. A result that is not finite is no score."""
-        values = {evaluation["step"]: evaluation.get(metric) for evaluation in self.evaluations}
-        sign = -1 if higher_is_better else 1
+        values = {evaluation["step"]: evaluation.get(ranking.metric) for evaluation in self.evaluations}
+        sign = -1 if ranking.higher_is_better else 1
         numbers = {step: value for step, value in values.items() if isinstance(value, int | float)}
         return {step: sign * value for step, value in numbers.items() if math.isfinite(value)}
 
-    def best_step(self, metric: str, higher_is_better: bool) -> int | None:
+    def best_step(self, ranking: Ranking) -> int | None:
         """The earliest of the best evaluated steps, the untrained start aside."""
-        scores = self.scores(metric, higher_is_better)
+        scores = self.scores(ranking)
         return min(sorted(scores.keys() - {0}), key=scores.__getitem__, default=None)
 
     def evaluation_at(self, step: int) -> dict[str, Any]:

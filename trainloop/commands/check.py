@@ -1,4 +1,4 @@
-"""`trainloop check`: what a run would train on and need, without loading weights."""
+"""`trainloop check`: a run's plan, and the memory that it would need."""
 
 import json
 import logging
@@ -14,6 +14,7 @@ from trainloop.config.config import Config
 from trainloop.config.flags import config_from_dict
 from trainloop.config.parser import settings_parser
 from trainloop.config.resolve import resolve
+from trainloop.config.setting import flag
 from trainloop.parallel.launch_settings import read_launch_settings
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from trainloop.data.schedule import Schedule
     from trainloop.models.device_setup import DeviceSetup
     from trainloop.tasks.base import Task
+    from trainloop.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -55,28 +57,31 @@ def main(argv: Sequence[str]) -> int:
     from trainloop.monitor.progress import configure_logging
     from trainloop.parallel.devices import check_precision, fastest_precision
     from trainloop.tasks.find import build_task, fitted_to_rows
+    from trainloop.training.plan import make_plan
 
     configure_logging(is_main=True)
     setup = planned_hardware(given, plan_for)
     precision = "bf16" if setup.is_planned else fastest_precision(setup.device)
     launch = read_launch_settings(given.hardware)
-    surroundings = replace(launch, world_size=setup.world_size, fastest_precision=precision)
-    config = resolve(given, surroundings)
-    setup.precision = config.hardware.mx
+    surroundings = replace(
+        launch, world_size=setup.world_size, device_type=setup.device.type, fastest_precision=precision
+    )
+
+    plan = make_plan(given, surroundings) if _has_rows_to_check(given) else None
+    task = plan.task if plan else build_task(resolve(_with_any_tokenizer(given), surroundings))
+    data, schedule = (plan.data, plan.schedule) if plan else (None, None)
+    setup = replace(setup, precision=task.config.hardware.mx, compiles=bool(plan and plan.compiles))
     if not setup.is_planned:
         check_precision(setup.precision, setup.device)
-
-    task, data = _prepare(config)
-    schedule = task.make_schedule(data) if data else None
-    sections = (_data_sections(task, data, schedule) if data and schedule else {}) | _task_sections(
-        task, data, schedule
-    )
+    sections = (_plan_sections(given, plan) if plan else {}) | _task_sections(task, data, schedule)
 
     def build(settings: dict[str, Any]) -> tuple["Task", Config]:
         other = config_from_dict(settings, required=())
-        config = resolve(other, surroundings)
-        other_task = build_task(config.build(config.settings(), config.explicit, task.config.objects))
-        return fitted_to_rows(other_task, data.train, data.tests, build_task) if data else other_task, other
+        config = resolve(other.with_objects(task.config.objects), surroundings)
+        other_task = build_task(config)
+        if data:
+            other_task, _ = fitted_to_rows(other_task, config, data.train, data.tests)
+        return other_task, other
 
     try:
         methods = plan_methods(task, given, build, data, schedule, setup)
@@ -107,25 +112,24 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _prepare(config: Config) -> tuple["Task", "Data | None"]:
-    """A plan needs only the model's config. Without rows to read, a tokenizer of one token stands in."""
-    import tokenizers
-    import transformers
-
-    from trainloop.tasks.find import build_task, find_grader, prepare_task
-
+def _has_rows_to_check(config: Config) -> bool:
+    """The memory plan needs only the model's config."""
     folder = Path(config.model.model_name).expanduser()
     is_config_alone = folder.is_dir() and [path.name for path in folder.iterdir()] == ["config.json"]
     if config.data.train_path and not is_config_alone:
-        task, data = prepare_task(config)
-        find_grader(task, data.tests, config.settings()["metrics"])
-        return task, data
+        return True
     reason = f"{folder} holds no tokenizer" if config.data.train_path else "There is no --train-path"
     logger.warning("%s, so no rows are checked. The plan is for rows as long as --ctx-len.", reason)
+    return False
+
+
+def _with_any_tokenizer(config: Config) -> Config:
+    import tokenizers
+    import transformers
+
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<unk>": 0}, unk_token="<unk>"))
     stand_in = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<unk>")
-    config = config.build(config.settings(), config.explicit, replace(config.objects, tokenizer=stand_in))
-    return build_task(config), None
+    return config.with_objects(replace(config.objects, tokenizer=stand_in))
 
 
 def _task_sections(task: "Task", data: "Data | None", schedule: "Schedule | None") -> dict[str, str]:
@@ -152,13 +156,24 @@ def _fast_path_section(task: "Task", setup: "DeviceSetup", data: "Data | None") 
     return {"Fast path, without sharding": "\n".join([f"{verdict.fast_path}.", *verdict.warnings])}
 
 
-def _data_sections(task: "Task", data: "Data", schedule: "Schedule") -> dict[str, str]:
-    updates = f"{schedule.total_steps} of {schedule.global_batch_size} rows; {schedule.steps_per_epoch} per epoch."
+def _plan_sections(given: Config, plan: "Plan") -> dict[str, str]:
+    schedule, data = plan.schedule, plan.data
+    updates = f"{schedule.total_steps} of {schedule.global_batch_size} rows"
+    if plan.streams:
+        roles = ["streamed; a sample of it"] * len(data.train.parts)
+    else:
+        roles = [f"training, {draws:,} drawn per epoch" for draws in schedule.draws]
+        updates += f"; {schedule.steps_per_epoch} per epoch"
+    settings = plan.config.settings()
+    chosen = [name for name in plan.config.changed(settings) if name not in given.explicit and name != "output_dir"]
     return {
-        "Sample rows, with the scored tokens between [[ and ]]": _samples(task, data),
+        "Sample rows, with the scored tokens between [[ and ]]": _samples(plan.task, data),
         "Tokens per training row": _histogram(data.train.tokens),
-        "Rows": _rows(data, schedule.draws),
-        "Updates": updates,
+        "Rows": _rows(data, roles),
+        "Updates": f"{updates}.",
+        "Settings that follow from the others": "\n".join(
+            f"{flag(name)} {json.dumps(settings[name])}" for name in chosen
+        ),
     }
 
 
@@ -197,13 +212,13 @@ def _histogram(tokens: Any) -> str:
     return "\n".join([*bars, f"Median {np.median(tokens):.0f}, longest {high}, {tokens.sum():,} in all."])
 
 
-def _rows(data: "Data", draws: list[int]) -> str:
+def _rows(data: "Data", training_roles: list[str]) -> str:
     import numpy as np
 
     lines = []
     for index, part in enumerate(data.parts):
         statistics, rows = part.statistics, len(part.positions)
-        role = f"training, {draws[index]:,} drawn per epoch" if index < len(draws) else "test"
+        role = training_roles[index] if index < len(training_roles) else "test"
         lines.append(f"{part.name} ({role}): {rows:,} rows, {statistics.describe_formats()}")
         findings = [*part.findings.facts, *part.findings.warnings]
         if statistics.bad:

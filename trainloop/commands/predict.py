@@ -119,15 +119,14 @@ def _open(name: str, given: dict[str, Any]) -> tuple[Any, "DeviceSetup", object]
     from trainloop.parallel.devices import choose_device
     from trainloop.parallel.environment import Position
     from trainloop.tasks.classification.task import Classification
-    from trainloop.tasks.find import fitted_to_rows
     from trainloop.tasks.snapshots import open_model
 
     export = open_model(name, None, given.get("trust_remote_code", False))
     if (trained := export.settings.get("task", "classification")) != "classification":
         raise UsageError(f"`trainloop predict` needs a classifier, and {name} is from --task {trained}.")
     given = given | {"task": "classification", "mx": "no"}
-    task: Any = Classification(config_to_score(Candidate.alone(export), export, given))
-    task = fitted_to_rows(task, None, {}, Classification)
+    task = Classification(config_to_score(Candidate.alone(export), export, given))
+    task.settings_for(None, {})  # it takes its labels from the model
     return task, DeviceSetup(choose_device(Position())), export
 
 

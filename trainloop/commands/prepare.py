@@ -4,15 +4,17 @@ from collections.abc import Sequence
 
 from trainloop.config.flags import config_from_dict
 from trainloop.config.parser import settings_parser
+from trainloop.config.tasks import TASKS
+from trainloop.errors import UsageError
 
 
 def main(argv: Sequence[str]) -> int:
     parser = settings_parser("trainloop prepare", "Fill the token cache for a later run. Needs no GPU and no weights.")
     config = config_from_dict(parser.parse(argv), required=["train_path"])
     from trainloop.monitor.progress import configure_logging
-    from trainloop.tasks.find import find_grader, prepare_task
+    from trainloop.training.plan import make_plan
 
     configure_logging(is_main=True)
-    task, data = prepare_task(config)
-    find_grader(task, data.tests, config.settings()["metrics"])
+    if make_plan(config).task.cache_key is None and config.model.task not in TASKS:
+        raise UsageError("The rows are in order, but none were kept. Give the task a cache_key, such as 'v1'.")
     return 0

@@ -111,7 +111,9 @@ def _without_warnings() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _until_the_best(task: Task, data: Data | None, schedule: Schedule | None, setup: DeviceSetup) -> dict[str, MemoryPlan]:
+def _until_the_best(
+    task: Task, data: Data | None, schedule: Schedule | None, setup: DeviceSetup
+) -> dict[str, MemoryPlan]:
     model: Any = task.trained_model()
     model.blueprint.in_4bit = False  # it changes only the start-up check, which then needs no bitsandbytes
     plans = {}

@@ -49,6 +49,9 @@ class Config:
         """A checked copy with other values, given by their flat names."""
         return self.build(self.settings() | changes, self.explicit, self.objects)
 
+    def with_objects(self, objects: Objects) -> "Config":
+        return self.build(self.settings(), self.explicit, objects)
+
     def has(self, group: type) -> bool:
         return group in self.spec.groups
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from trainloop.config.config import Config
 from trainloop.config.setting import flag
 from trainloop.config.tasks import SETTINGS
 from trainloop.errors import UsageError
@@ -48,11 +47,13 @@ def lookup(ds: dict[str, Any], key: str, default: Any = AUTO) -> Any:
     return value
 
 
-def adopt_deepspeed_file(config: Config, file: DeepSpeedFile, world_size: int) -> Config:
-    """In the result, `ds_config` holds the file's content. At stage 0 it is None: that is plain data parallelism."""
+def adopt_deepspeed_file(
+    settings: dict[str, Any], explicit: frozenset[str], file: DeepSpeedFile, world_size: int
+) -> tuple[dict[str, Any], frozenset[str]]:
+    """Returns both anew. `ds_config` then holds the file's content or, at stage 0, None: that is plain DDP."""
     _check_supported(file)
-    ds, values = file.content, config.settings()
-    fixed_by = {name: f"{flag(name)} {values[name]}" for name in config.explicit}
+    ds, values = file.content, dict(settings)
+    fixed_by = {name: f"{flag(name)} {values[name]}" for name in explicit}
     if values["mx"] == AUTO:
         fixed_by.pop("mx", None)
 
@@ -93,7 +94,7 @@ def adopt_deepspeed_file(config: Config, file: DeepSpeedFile, world_size: int) -
             adopt("mx", "no", f"{precision}.enabled = false")
 
     factors_are_fixed = "batch_size_per_device" in fixed_by and "grad_accum" in fixed_by
-    if factors_are_fixed and "global_batch_size" not in config.explicit:
+    if factors_are_fixed and "global_batch_size" not in explicit:
         product = values["batch_size_per_device"] * values["grad_accum"] * world_size
         if lookup(ds, "train_batch_size") not in (AUTO, product):
             raise UsageError(
@@ -102,7 +103,7 @@ def adopt_deepspeed_file(config: Config, file: DeepSpeedFile, world_size: int) -
                 f'which make {product}. Write "auto" for one of them.'
             )
     values["ds_config"] = ds if zero_stage(ds) else None
-    return config.build(values, config.explicit | fixed_by.keys(), config.objects)
+    return values, explicit.union(fixed_by)
 
 
 def zero_stage(ds: dict[str, Any]) -> Any:

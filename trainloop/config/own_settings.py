@@ -37,17 +37,17 @@ def _refuse_taken(names: Iterable[str], task: str) -> None:
         )
 
 
-def with_declared_defaults(config: Config, own_settings: type | None) -> Config:
+def declared_defaults(config: Config, own_settings: type | None) -> dict[str, Any]:
     """They are stored too, so that a resume notices if one has changed."""
     if own_settings is None:
-        return config
+        return {}
     _refuse_taken(_fields_of(own_settings), config.model.task)
     declared, given = _fields_of(own_settings), config.model.task_options or {}
     for name, field in declared.items():
         if name not in given and field.default is MISSING and field.default_factory is MISSING:
             raise UsageError(f"Missing {flag(name)}, which the task needs.")
     values = own_settings(**{name: given[name] for name in declared if name in given})
-    return config.replace(task_options=given | vars(values))
+    return {"task_options": given | vars(values)}
 
 
 def _fields_of(own_settings: Any) -> dict[str, Field[Any]]:

@@ -6,7 +6,10 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import datasets
@@ -32,17 +35,30 @@ def cache_root(cache_dir: str | None) -> Path:
     return Path(cache_dir).expanduser() if cache_dir else Path(datasets.config.HF_DATASETS_CACHE) / "trainloop"
 
 
+@cache
+def code_version() -> str:
+    """Of trainloop and of the libraries that tokenise."""
+    digest = hashlib.sha256(repr([version(name) for name in ("transformers", "tokenizers", "jinja2")]).encode())
+    package = Path(__file__).parent.parent
+    for file in sorted([*package.rglob("*.py"), *package.rglob("*.jinja")]):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
 def encode_data_set(
-    reader: Reader, encode: Encode, encoding_key: dict[str, Any], cache_dir: str | None, skip_bad_rows: bool
+    reader: Reader, encode: Encode, cache_key: dict[str, Any] | None, cache_dir: str | None, skip_bad_rows: bool
 ) -> tuple[datasets.Dataset, Statistics]:
-    """`encoding_key` must hold everything, besides the row, that `encode` depends on."""
+    """`cache_key` must hold everything, besides the row, that `encode` depends on. Without one, nothing is kept."""
     root = cache_root(cache_dir)
-    key = json.dumps([reader.key(), encoding_key, skip_bad_rows], sort_keys=True)
+    key = json.dumps([reader.key(), code_version(), cache_key, skip_bad_rows], sort_keys=True)
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
-        if not (
-            cached := _open_if_current(folder, reader)
-        ):  # without the lock first, so that all ranks verify it at once
+        if cache_key is None:
+            root.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as scratch:  # a mapped file outlives its name
+                return _build(reader, encode, Path(scratch), skip_bad_rows)
+        cached = _open_if_current(folder, reader)  # without the lock first, so that all ranks verify it at once
+        if not cached:
             root.mkdir(parents=True, exist_ok=True)
             with _locked(folder):
                 cached = _open_if_current(folder, reader)

@@ -38,6 +38,15 @@ def example_of(record: dict[str, Any], source: str) -> Example:
     return Example(sequences, record["units"], json.loads(record["extra"]), source=source, row=record["row"])
 
 
+@dataclass(frozen=True)
+class Encoder:
+    """How a task turns rows into examples."""
+
+    encode: Encode
+    cache_key: dict[str, Any] | None  # all that `encode` depends on besides the row; None if that is not known
+    columns: Collection[str]
+
+
 @dataclass
 class Part:
     """Some or all rows of one encoded data set."""
@@ -150,7 +159,7 @@ class Examples:
 
 @dataclass
 class Data:
-    train: Examples
+    train: Examples  # or, beside `Streams`, the sample of them that the checks and the memory plan look at
     tests: dict[str, Examples]  # by name
     held_out: list[Part] = field(default_factory=list, kw_only=True)  # by --test-size, even if others are scored
 
@@ -220,13 +229,13 @@ def log_findings(location: str, findings: Findings) -> None:
         logger.warning("%s: %s.", location, warning)
 
 
-def load_part(
-    spec: str, split: str, config: Config, encode: Encode, key: dict[str, Any], columns: Collection[str]
-) -> Part:
+def load_part(spec: str, split: str, config: Config, encoder: Encoder) -> Part:
     settings = config.data
-    name, reader = open_reader(spec, split, config, columns)
-    location, encode_row = reader.spec, with_identity(encode, settings)
-    table, statistics = encode_data_set(reader, encode_row, key, settings.cache_dir, settings.skip_bad_rows)
+    name, reader = open_reader(spec, split, config, encoder.columns)
+    location, encode_row = reader.spec, with_identity(encoder.encode, settings)
+    table, statistics = encode_data_set(
+        reader, encode_row, encoder.cache_key, settings.cache_dir, settings.skip_bad_rows
+    )
     findings = collect_findings(reader, statistics)
     part = Part(name, reader, table, statistics, np.arange(len(table), dtype=np.int32), findings)
     formats = statistics.describe_formats() or config.model.task

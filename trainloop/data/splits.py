@@ -2,17 +2,15 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from trainloop.config.config import Config
 from trainloop.config.groups import DataSettings
 from trainloop.config.migrations import EARLIER_SPLIT
-from trainloop.data.dataset import Data, Examples, Part, load_part, name_test_sets
-from trainloop.data.encoding import Encode
+from trainloop.data.dataset import Data, Encoder, Examples, Part, load_part, name_test_sets
 from trainloop.data.groups import find_groups, find_openings, in_proportion, rarest_in_groups, shared_by_all
 from trainloop.data.inputs import NO_GROUP
 from trainloop.data.seen import NO_HASHES, identities, leave_out_seen_rows, training_inputs
@@ -25,17 +23,15 @@ Strata = Callable[[Part], np.ndarray | None]
 
 def load_data(
     config: Config,
-    encode: Encode,
-    key: dict[str, Any],
-    columns: Collection[str],
+    encoder: Encoder,
     split_seed: int,
     strata: Strata = lambda part: None,
     earlier_inputs: np.ndarray = NO_HASHES,
 ) -> Data:
     """`earlier_inputs` are those that the model has trained on so far, in this run or an earlier stage."""
     settings = config.data
-    train = [load_part(spec, "train", config, encode, key, columns) for spec in settings.train_path]
-    tests = [load_part(spec, "test", config, encode, key, columns) for spec in settings.test_path or []]
+    train = [load_part(spec, "train", config, encoder) for spec in settings.train_path]
+    tests = [load_part(spec, "test", config, encoder) for spec in settings.test_path or []]
     if absent := set.intersection(*(set(part.statistics.not_filtered_by) for part in train)):
         raise UsageError(f"--where names the column {min(absent)!r}, which no training row has. Correct the name.")
     if settings.group_by and all(part.statistics.notes.get(NO_GROUP) == part.count_rows() for part in train):

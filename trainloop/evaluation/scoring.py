@@ -2,9 +2,12 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
+
+import torch
 
 from trainloop.config.config import Config
 from trainloop.config.groups import HardwareSettings
@@ -82,13 +85,14 @@ def flags_by_task(lead: Export, given: dict[str, Any], world: World) -> list[dic
 
 def _readable_rows(task: Task, spec: str) -> Iterator[bool]:
     _, reader = open_reader(spec, "test", task.config, task.columns)
+    encode = encoder_of(task).encode
     for number, (file, record) in enumerate(reader):
-        batch, _ = encode_chunk([(number, file, reader.folder_of(file), record)], encoder_of(task))
+        batch, _ = encode_chunk([(number, file, reader.folder_of(file), record)], encode)
         yield len(batch) > 0
 
 
 def _build(config: Config, world: World) -> Task:
-    config = resolve(config, Surroundings(world.size, fastest_precision(world.device)))
+    config = resolve(config, Surroundings(world.size, fastest_precision=fastest_precision(world.device)))
     check_precision(config.hardware.mx, world.device)
     return build_unloaded(config)
 
@@ -112,10 +116,11 @@ def _open_tests(config: Config, world: World) -> tuple[Task, dict[str, Examples]
     task = _build(config, world)
     parts = []
     for spec in config.data.test_path or []:
-        part = load_part(spec, "test", task.config, encoder_of(task), task.encoding_key(), task.columns)
+        part = load_part(spec, "test", task.config, encoder_of(task))
         parts += as_held_out(part) if [file.name for file in part.files] == [HELD_OUT] else [part]
     tests = name_test_sets(parts)
-    return fitted_to_rows(task, None, tests, build_unloaded), tests
+    task, _ = fitted_to_rows(task, task.config, None, tests)
+    return task, tests
 
 
 def metrics_of(by_task: list[Scored]) -> dict[str, Any]:
@@ -130,16 +135,24 @@ def metrics_of(by_task: list[Scored]) -> dict[str, Any]:
     return metrics
 
 
-def score(evaluator: Evaluator, world: World) -> Scored:
-    task, tests = evaluator.task, evaluator.tests
-    rows = Examples([examples.parts[0] for examples in tests.values()])
-    engine = Engine(task.config, world, total_steps=0, hidden_size=task.trained_model().hidden_size)
+@contextmanager
+def loaded(task: Task, data: Data, world: World, total_steps: int = 0) -> Iterator[EngineInference]:
+    """The task with its weights, whole on each rank. The token budget is for the training rows of `data`."""
+    engine = Engine(task.config, world, total_steps, task.trained_model().hidden_size)
     with engine.session():
-        budget = task.load(engine.setup, Data(rows, tests))  # the budget is for these rows
+        torch.manual_seed(task.config.optim.seed)
+        budget = task.load(engine.setup, data)
         engine.prepare(task)
         engine.tune_process(budget.is_tight)
-        batcher = MicroBatcher(task, engine, budget, rows.shortest(), int(rows.tokens.max()))
-        result = evaluator.run(EngineInference(task, engine, batcher, PhaseTimer(world.device)), with_losses=True)
+        batcher = MicroBatcher(task, engine, budget, data.train.shortest(), int(data.train.tokens.max()))
+        yield EngineInference(task, engine, batcher, PhaseTimer(world.device))
+
+
+def score(evaluator: Evaluator, world: World) -> Scored:
+    tests = evaluator.tests
+    rows = Examples([examples.parts[0] for examples in tests.values()])
+    with loaded(evaluator.task, Data(rows, tests), world) as inference:
+        result = evaluator.run(inference, with_losses=True)
     ratios = [name for losses in result.losses.values() for loss in losses[:1] for name in loss.ratios]
     return Scored(result, _metrics(evaluator, ratios), tests)
 

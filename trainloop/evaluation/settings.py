@@ -158,7 +158,7 @@ def _quantisation(run: Export) -> dict[str, Any]:
 
 def _settings_to_load(candidate: Candidate, lead: Export, task: str) -> dict[str, Any]:
     spec, settings = spec_of(task), candidate.model.settings_to_load()
-    task_class = find_task(spec.class_path or task)
+    task_class = find_task(task)
     if issubclass(task_class, OpensItsExport):
         for export in (candidate.run, candidate.model):
             settings |= task_class.settings_to_evaluate(export)

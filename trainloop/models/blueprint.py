@@ -15,8 +15,7 @@ from typing import Any
 
 import torch
 
-from trainloop.data.cache import cache_root
-from trainloop.data.code_version import code_version
+from trainloop.data.cache import cache_root, code_version
 from trainloop.errors import is_out_of_memory
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.dropout import disable_dropout
@@ -161,7 +160,7 @@ class Blueprint:
 
     def remembered(self, question: list[Any], answer: Callable[[], Any]) -> Any:
         """`answer()`, a JSON value, unless it is known for this question about this model, under these versions."""
-        if isinstance(self.source, GivenModel):  # an object has no name by which another run could know it
+        if isinstance(self.source, GivenModel) or self.source.trust_remote_code:  # another run could not know its code
             if repr(question) not in self._answers:
                 self._answers[repr(question)] = answer()
             return self._answers[repr(question)]
@@ -180,14 +179,13 @@ class Blueprint:
     def _fingerprint(self) -> list[Any]:
         classes = dict.fromkeys(type(module) for module in self.skeleton.modules())
         patches = [(kind.__name__, kind.forward.__module__, kind.forward.__qualname__) for kind in classes]
-        code = code_version(type(self.skeleton) if self.source.trust_remote_code else Blueprint)
         trained = self.lora.options if self.lora else sorted(self._trained_kinds())
         shapes = {name: tensor.shape for name, tensor in self.trial_inputs.items()}
         return [
             self.source.name,
             self.skeleton.config.to_json_string(),
             patches,
-            code,
+            code_version(),
             _versions(),
             trained,
             shapes,

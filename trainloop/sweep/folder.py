@@ -20,7 +20,7 @@ from trainloop.config.setting import flag, names_in
 from trainloop.config.tasks import SETTINGS
 from trainloop.config.tasks.shared import split_direction
 from trainloop.errors import UsageError
-from trainloop.training.branch import Parent
+from trainloop.training.resume import Parent
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def first_step(config: Config, begun: dict[str, Any]) -> int:
         return 0
     if "first_step" in begun:
         return begun["first_step"]
-    return Parent(config).manifest["state"]["step"]
+    return Parent.of(config).manifest["state"]["step"]
 
 
 def as_begun(config: Config, folder: Path) -> Config:

@@ -15,10 +15,11 @@ from trainloop.errors import TrainingError, UsageError
 from trainloop.monitor.progress import configure_logging
 from trainloop.sweep.folder import as_begun, own_folder, plan_of
 from trainloop.sweep.log import SweepLog
-from trainloop.sweep.outline import Outline, outline
+from trainloop.sweep.outline import plan_trial
 from trainloop.sweep.sweep import Sweep, Trial, check_can_be_repeated
 from trainloop.sweep.table import table_of
 from trainloop.sweep.workers import workers
+from trainloop.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -53,11 +54,11 @@ def with_found_rate(config: Config) -> Config:
 def _search(config: Config, folder: Path) -> float:
     log = SweepLog()
     with log.only_warnings():
-        run = outline(config, config.hardware.num_devices or 1)
+        run = plan_trial(config, config.hardware.num_devices or 1)
     default = run.config.optim.lr
     devices = 1 if config.objects.given() else config.hardware.num_devices or 1
     anew = config.replace(overwrite=not config.run.resume)
-    with own_folder(folder, plan_of(config, run.fingerprints), anew), workers(devices, log=log) as run_legs:
+    with own_folder(folder, plan_of(config, run.data.fingerprints()), anew), workers(devices, log=log) as run_legs:
         sweep = Sweep(folder, _trial_settings(config, run), run_legs, is_a_search=True)
         sweep.stop_file.unlink(missing_ok=True)
         logger.info("--lr auto tries rates around %g in short runs.", default)
@@ -103,16 +104,17 @@ def _rounded(rate: float) -> float:
     return float(f"{rate:.2g}")
 
 
-def _trial_settings(config: Config, run: Outline) -> dict[str, Any]:
+def _trial_settings(config: Config, run: Plan) -> dict[str, Any]:
     """Each trial is a whole run, with its own warm-up and decay."""
-    steps = min(run.total_steps, max(FEWEST_STEPS, math.ceil(SHARE_OF_THE_RUN * run.total_steps)))
+    total_steps = run.schedule.total_steps
+    steps = min(total_steps, max(FEWEST_STEPS, math.ceil(SHARE_OF_THE_RUN * total_steps)))
     settings: dict[str, Any] = config.explicit_settings()
     settings |= {name: SETTINGS[name].default for name in _NOT_IN_TRIALS}
     del settings["num_epochs"], settings["grad_accum"]
     settings |= {"max_steps": steps, "global_batch_size": run.config.batch.global_batch_size, "min_lr": 0.0}
-    settings["validation_size"] = min(SHARE_HELD_OUT, MOST_HELD_OUT / run.training_rows)
+    settings["validation_size"] = min(SHARE_HELD_OUT, MOST_HELD_OUT / len(run.data.train))
     if "warmup_steps" in settings:
-        settings["warmup_steps"] = math.ceil(settings["warmup_steps"] * steps / run.total_steps)
+        settings["warmup_steps"] = math.ceil(settings["warmup_steps"] * steps / total_steps)
     if not config.run.best_metric:
         settings.pop("metrics", None)
     else:  # without any test set's name

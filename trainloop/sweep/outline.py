@@ -3,48 +3,37 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from trainloop.config.config import Config
-from trainloop.config.resolve import Surroundings, resolve
+from trainloop.config.resolve import Surroundings
 from trainloop.data.dataset import Examples
 from trainloop.errors import UsageError
 from trainloop.evaluation.comparison import LOSS, PERPLEXITY
 from trainloop.parallel.environment import find_position
-from trainloop.tasks.find import find_grader, prepare_task
-from trainloop.training.run import complete_config
+from trainloop.training.plan import Plan, make_plan
 
 logger = logging.getLogger(__name__)
 
 TestRows = dict[str, list[int]]  # by test set, the rows' numbers in the order in which they are scored
 
 
-@dataclass
-class Outline:
-    config: Config  # with the defaults that the task, the model and the rows settle
-    total_steps: int
-    training_rows: int
-    fingerprints: dict[str, Any]
-    headline: str
-    test_targets: dict[str, Counter[int]]  # by test set and row, what the row's loss is a mean over
-
-    @property
-    def test_rows(self) -> TestRows:
-        return {name: list(by_row) for name, by_row in self.test_targets.items()}
-
-
-def outline(config: Config, world_size: int = 1) -> Outline:
+def plan_trial(config: Config, world_size: int = 1) -> Plan:
     if find_position() is not None:
         raise UsageError("Trials start their own processes. Use the `trainloop` command, without a launcher.")
     # The precision changes nothing of this, and asking a GPU for it would take up memory there.
-    task, data = prepare_task(resolve(config, Surroundings(world_size, "bf16" if torch.cuda.is_available() else "no")))
-    grader, schedule = find_grader(task, data.tests, config.settings()["metrics"]), task.make_schedule(data)
-    config = complete_config(task, grader, schedule, is_new=True)
-    targets = {name: _targets_by_row(examples) for name, examples in data.tests.items()}
-    return Outline(config, schedule.total_steps, len(data.train), data.fingerprints(), task.headline, targets)
+    return make_plan(config, Surroundings(world_size, fastest_precision="bf16" if torch.cuda.is_available() else "no"))
+
+
+def _test_targets(plan: Plan) -> dict[str, Counter[int]]:
+    """By test set and row, what the row's loss is a mean over."""
+    return {name: _targets_by_row(examples) for name, examples in plan.data.tests.items()}
+
+
+def _test_rows(plan: Plan) -> TestRows:
+    return {name: list(by_row) for name, by_row in _test_targets(plan).items()}
 
 
 def _targets_by_row(examples: Examples) -> Counter[int]:
@@ -56,29 +45,29 @@ def _targets_by_row(examples: Examples) -> Counter[int]:
 
 def outline_trials(trials: Sequence[Config], scorings: Sequence[Config]) -> tuple[dict[str, Any], TestRows | None]:
     """The fingerprints of the data, and the rows to score if those are not simply all test rows."""
-    found: dict[str, Outline] = {}
+    found: dict[str, Plan] = {}
 
-    def outline_once(config: Config) -> Outline:
+    def plan_once(config: Config) -> Plan:
         key = repr((config.model, config.task_groups))  # no other setting that may vary changes the rows
         if key not in found:
-            found[key] = outline(config)
+            found[key] = plan_trial(config)
         return found[key]
 
-    of_trials = list(map(outline_once, trials))
+    of_trials = list(map(plan_once, trials))
     try:
-        of_scorings = list(map(outline_once, scorings))
+        of_scorings = list(map(plan_once, scorings))
     except UsageError as error:
         raise UsageError(f"All trials are scored under the sweep's own flags, without --vary. There, {error}") from None
     rows = _common_rows([*of_scorings, *of_trials])
     _refuse_losses_on_other_tokens(of_scorings, rows)
-    return of_trials[-1].fingerprints, None if all(each.test_rows == rows for each in found.values()) else rows
+    return of_trials[-1].data.fingerprints(), None if all(_test_rows(each) == rows for each in found.values()) else rows
 
 
-def _common_rows(outlines: Sequence[Outline]) -> TestRows:
+def _common_rows(plans: Sequence[Plan]) -> TestRows:
     """A setting that drops a row also changes the split, and then one trial may train on another's test rows."""
-    common = {}
-    for name, rows in outlines[0].test_rows.items():
-        common[name] = [row for row in rows if all(row in each.test_targets.get(name, ()) for each in outlines)]
+    common, targets = {}, list(map(_test_targets, plans))
+    for name, rows in _test_rows(plans[0]).items():
+        common[name] = [row for row in rows if all(row in each.get(name, ()) for each in targets)]
         if not common[name]:
             raise UsageError(f"The varied values leave no row of {name} that all trials hold out. Give a --test-path.")
         if len(common[name]) < len(rows):
@@ -90,9 +79,9 @@ def _common_rows(outlines: Sequence[Outline]) -> TestRows:
     return common
 
 
-def _refuse_losses_on_other_tokens(outlines: Sequence[Outline], rows: TestRows) -> None:
+def _refuse_losses_on_other_tokens(plans: Sequence[Plan], rows: TestRows) -> None:
     """Each model is run as it was trained, as in its own --prompt-format."""
-    metric = outlines[0].headline
-    targets = {tuple(each.test_targets[name][row] for name in rows for row in rows[name]) for each in outlines}
+    metric = plans[0].ranking.metric
+    targets = {tuple(each[name][row] for name in rows for row in rows[name]) for each in map(_test_targets, plans)}
     if len(targets) > 1 and metric.rpartition("/")[2] in (LOSS.name, PERPLEXITY.name):
         raise UsageError(f"The trials' {metric} would be over other tokens. Name a --best-metric of their answers.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trainloop.checkpoint.state import Ranking
 from trainloop.errors import UsageError
 from trainloop.evaluation.bootstrap import Interval, groups_of, resampled
 from trainloop.evaluation.comparison import LOSS, PERPLEXITY, Scored
@@ -41,16 +42,17 @@ class Score:
         return Interval.of(np.subtract(self.resampled, other.resampled), differing)
 
 
-def score_of(steps: int, evaluator: Evaluator, evaluation: Evaluation, prefers_loss: bool) -> Score:
-    task = evaluator.task
-    takes_loss = prefers_loss and not task.config.run.best_metric and LOSS.name in evaluation.metrics
-    name = LOSS.name if takes_loss else task.headline
+def score_of(steps: int, ranking: Ranking, evaluator: Evaluator, evaluation: Evaluation, prefers_loss: bool) -> Score:
+    if prefers_loss and not evaluator.task.config.run.best_metric and LOSS.name in evaluation.metrics:
+        ranking = Ranking(LOSS.name, higher_is_better=False)
+    name = ranking.metric
     if not isinstance(value := evaluation.metrics.get(name), int | float):
         raise UsageError(f"The evaluation does not measure {name}. Name what ranks the trials with --best-metric.")
     if not math.isfinite(value):
         return Score(steps, has_diverged=True, metric=name)
-    score = Score(steps, metric=name, value=value, definition=METRICS_VERSION)
-    score.higher_is_better = task.higher_is_better and not takes_loss
+    score = Score(
+        steps, metric=name, value=value, higher_is_better=ranking.higher_is_better, definition=METRICS_VERSION
+    )
 
     set_name, _, own_name = name.rpartition("/")
     scored, counts, inputs = Scored(evaluation, evaluator.row_metrics, evaluator.tests), [], []

@@ -5,30 +5,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from trainloop.checkpoint.format import read_manifest
 from trainloop.checkpoint.parameters import open_for, trained_parameters
+from trainloop.checkpoint.state import Ranking
 from trainloop.config.config import Config
 from trainloop.config.flags import not_overruled
 from trainloop.config.groups import ModelSettings
-from trainloop.config.resolve import Surroundings, resolve
+from trainloop.config.resolve import Surroundings
 from trainloop.config.setting import names_in
 from trainloop.config.tasks import settings_with, spec_of
 from trainloop.config.tasks.shared import ReferenceSettings
 from trainloop.data.dataset import Data, Examples
+from trainloop.evaluation.scoring import loaded
 from trainloop.export.history import history_of
-from trainloop.monitor.timers import PhaseTimer
 from trainloop.parallel.devices import fastest_precision
-from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.world import join_world
 from trainloop.sweep.outline import TestRows
-from trainloop.tasks.find import find_grader, prepare_task
+from trainloop.tasks.find import find_grader
 from trainloop.training.evaluation import Evaluation, Evaluator
-from trainloop.training.inference import EngineInference
-from trainloop.training.micro_batches import MicroBatcher
-from trainloop.training.ranking import follow_best_metric
-from trainloop.training.run import complete_config
+from trainloop.training.plan import make_plan
 
 # Besides those that define the score. A user's task may weigh its loss by its options.
 _ALWAYS_SHARED = ("task_options", "router_aux_loss_coef", "reference_has_adapter")
@@ -49,34 +45,26 @@ def scoring_settings(shared: dict[str, Any], varied: dict[str, Any]) -> dict[str
 
 def evaluate_checkpoint(
     checkpoint: Path, config: Config, trained_on: Examples, rows: TestRows | None
-) -> tuple[Evaluator, Evaluation]:
+) -> tuple[Ranking, Evaluator, Evaluation]:
     """`trained_on` are the trial's own rows, since those decide which tokens its adapter holds."""
     manifest = read_manifest(checkpoint)
     saved = manifest["settings"]
     config = config.replace(chat_date=saved["chat_date"], revision=saved["commits"].get(config.model.model_name))
     with closing(join_world(config.hardware, needs_group=False)) as world:
-        config = resolve(config, Surroundings(fastest_precision=fastest_precision(world.device)))
         # Unless the trials differ in their rows, each knows the history that led to the split, even without its parent.
-        task, data = prepare_task(config, None if rows else history_of(str(checkpoint)).inputs)
-        tests = {name: _only(data.tests[name], rows[name]) for name in rows} if rows else data.tests
-        evaluator = Evaluator(task, tests, find_grader(task, tests, config.settings()["metrics"]))
-        schedule = task.make_schedule(data)
-        follow_best_metric(task, evaluator.grader, saved.get("best_metric"))
-        config = complete_config(task, evaluator.grader, schedule, is_new=True)
-
-        engine = Engine(config, world, schedule.total_steps, task.trained_model().hidden_size)
-        with engine.session():
-            torch.manual_seed(config.optim.seed)
-            budget = task.load(engine.setup, Data(trained_on, tests))
+        history = None if rows else history_of(str(checkpoint))
+        plan = make_plan(config, Surroundings(fastest_precision=fastest_precision(world.device)), history=history)
+        task, tests, grader = plan.task, plan.data.tests, plan.grader
+        if rows:
+            tests = {name: _only(tests[name], rows[name]) for name in rows}
+            grader = find_grader(task, tests, config.settings()["metrics"])
+        evaluator = Evaluator(task, tests, grader)
+        with loaded(task, Data(trained_on, tests), world, plan.schedule.total_steps) as inference:
             task.restore_state(manifest["task"], steps_left=0)
-            engine.prepare(task)
-            engine.tune_process(budget.is_tight)
             weights = open_for(task, checkpoint)
             for key, parameter in trained_parameters(task).items():
-                engine.write_span(parameter, "weight", weights.whole("weight", key))
-            batcher = MicroBatcher(task, engine, budget, data.train.shortest(), int(data.train.tokens.max()))
-            inference = EngineInference(task, engine, batcher, PhaseTimer(world.device))
-            return evaluator, evaluator.run(inference, with_losses=True)
+                inference.engine.write_span(parameter, "weight", weights.whole("weight", key))
+            return plan.ranking, evaluator, evaluator.run(inference, with_losses=True)
 
 
 def _only(examples: Examples, rows: list[int]) -> Examples:

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,9 +66,10 @@ def config_of(settings: dict[str, Any]) -> Config:
 
 
 def _train_and_score(leg: Leg) -> Score | None:
-    run = _TrialRun(leg)
+    started = time.monotonic() - (time.time() - leg.sweep_started)
+    run = Run(config_of(leg.settings), started, stop_file=leg.stop_file)
     try:
-        summary = run.execute()
+        summary = run.execute(train=partial(_train, leg))
     except Diverged:
         assert run.trainer is not None
         return Score(run.trainer.state.step, has_diverged=True)
@@ -76,12 +78,12 @@ def _train_and_score(leg: Leg) -> Score | None:
     checkpoint = run.folder.checkpoints[summary["exported_step"] or summary["steps"]]
     if not checkpoint.is_dir():
         raise UsageError(f"{checkpoint} is gone, so its trial cannot be scored. Begin anew with --overwrite.")
-    folder, trained_on = run.folder, run.data.train
+    folder, trained_on = run.folder, run.plan.data.train
     del run
     release_memory()
 
-    evaluator, evaluation = evaluate_checkpoint(checkpoint, config_of(leg.scoring_settings), trained_on, leg.test_rows)
-    score = score_of(summary["steps"], evaluator, evaluation, prefers_loss=leg.is_a_search)
+    scored = evaluate_checkpoint(checkpoint, config_of(leg.scoring_settings), trained_on, leg.test_rows)
+    score = score_of(summary["steps"], *scored, prefers_loss=leg.is_a_search)
     score.is_finished = leg.is_a_search or summary["status"] in FINISHED
     score.has_diverged |= _divergence(folder, read_manifest(checkpoint)["settings"]["global_batch_size"]) is not None
     return score
@@ -92,27 +94,16 @@ def _divergence(folder: OutputFolder, rows_per_update: int) -> str | None:
     return describe_divergence(steps, rows_per_update)
 
 
-class _TrialRun(Run):
-    def __init__(self, leg: Leg) -> None:
-        started = time.monotonic() - (time.time() - leg.sweep_started)
-        super().__init__(config_of(leg.settings), started, sinks=[self._stop_if_diverged])
-        self.leg = leg
+def _train(leg: Leg, trainer: Trainer) -> str:
+    def step_at(share: float) -> int:
+        return leg.first_step + math.ceil(share * (trainer.batches.total_steps - leg.first_step))
 
-    def pause_at(self, total_steps: int) -> int:
-        return self._step_at(self.leg.share, total_steps)
-
-    def train(self, trainer: Trainer) -> str:
-        trainer.stopping.stop_file = self.leg.stop_file
-        status = trainer.train()
-        return "paused" if self.leg.is_a_search and status != "interrupted" else status
-
-    def _stop_if_diverged(self, event: Event) -> None:
+    def stop_if_diverged(event: Event) -> None:
         """Halfway, since a spike at the end of the warm-up often passes."""
-        assert self.trainer is not None
-        step = max(self._step_at(0.5, self.trainer.batches.total_steps), FEWEST_STEPS_TO_DIVERGE)
-        is_due = event["event"] == "step" and event["step"] == step
-        if is_due and (divergence := _divergence(self.folder, self.trainer.config.batch.global_batch_size)):
+        is_due = event["event"] == "step" and event["step"] == max(step_at(0.5), FEWEST_STEPS_TO_DIVERGE)
+        if is_due and (divergence := _divergence(trainer.checkpointer.folder, trainer.config.batch.global_batch_size)):
             raise Diverged(divergence)
 
-    def _step_at(self, share: float, total_steps: int) -> int:
-        return self.leg.first_step + math.ceil(share * (total_steps - self.leg.first_step))
+    trainer.log.recorder.sinks.append(stop_if_diverged)
+    status = trainer.train(pause_at=step_at(leg.share))
+    return "paused" if leg.is_a_search and status != "interrupted" else status

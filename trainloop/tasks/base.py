@@ -1,5 +1,8 @@
 """The interface between the loop and an objective."""
 
+import hashlib
+import inspect
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence, Sized
 from contextlib import AbstractContextManager
@@ -12,7 +15,6 @@ from torch import Tensor, nn
 
 from trainloop.config.config import Config
 from trainloop.config.tasks.shared import DropoutSettings
-from trainloop.data.code_version import class_fingerprint, code_version
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.io.files import Row
@@ -102,6 +104,7 @@ class Task(nn.Module, ABC):
 
     own_settings: type | None = None  # a dataclass, whose fields become flags
     columns: Collection[str] = ()  # those that `encode` reads; they tell a table's header from a title above it
+    cache_key: str | None = None  # a version of `encode`; without one, a user's task is tokenised anew at each start
     headline: str = "eval_loss"  # the metric that ranks checkpoints
     higher_is_better: bool = False
     # Of its other metrics. One that is in neither is never called better or worse.
@@ -150,9 +153,8 @@ class Task(nn.Module, ABC):
     # Rows
 
     def encoding_key(self) -> dict[str, Any]:
-        """All that `encode` depends on besides the row, as JSON values. It keys the token cache."""
-        code = {"task": [type(self).__name__, code_version(type(self))]}
-        return self.config.encoding_settings() | code | self.trained_model().encoding_key()
+        """The settings and files that `encode` depends on, as JSON values. The token cache is keyed by them too."""
+        return self.config.encoding_settings() | self.trained_model().encoding_key()
 
     def settings_for(self, train: Examples | None, tests: dict[str, Examples]) -> dict[str, Any]:
         """Settings that follow from the rows, such as the classes. If any is new, the task is built again with it."""
@@ -248,3 +250,16 @@ class Task(nn.Module, ABC):
     def facts(self) -> dict[str, Any]:
         """Anything to add to summary.json and to the export's record."""
         return self.trained_model().facts()
+
+
+def class_fingerprint(task_class: type) -> str | None:
+    """Of the user's classes behind a task, whatever they are called. None if there are none, or no source."""
+    libraries = ("builtins", "abc", "torch", "trainloop")
+    classes = [kind for kind in task_class.__mro__ if kind.__module__.partition(".")[0] not in libraries]
+    try:
+        source = "".join(map(inspect.getsource, classes))
+    except (OSError, TypeError):
+        return None
+    for kind in classes:
+        source = re.sub(rf"\b{kind.__name__}\b", "", source)
+    return hashlib.sha256(source.encode()).hexdigest() if classes else None

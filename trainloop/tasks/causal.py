@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
+from trainloop.config.tasks import TASKS
 from trainloop.config.tasks.shared import DropoutSettings, ReferenceSettings
-from trainloop.data.dataset import Data, Examples
+from trainloop.data.dataset import Data, Encoder, Examples
 from trainloop.data.encoding import Encode
 from trainloop.data.example import Example
 from trainloop.data.inputs import joined
@@ -28,7 +29,7 @@ from trainloop.models.fast.scoring import Scorer
 from trainloop.models.given import open_source
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.memory.budget import Budget
-from trainloop.tasks.base import Grader, Inference, Sums, Task
+from trainloop.tasks.base import Grader, Inference, Sums, Task, class_fingerprint
 from trainloop.tasks.reference import references_of
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class CausalTask(Task):
         self.tokenizer = language_model.tokenizer
         self.text = language_model.text
         self.ctx_len = language_model.ctx_len
+        self._sample_tokens = config.run.max_new_tokens
         language_model.shares_prefixes = self.shares_prefixes
         self.register_forward_pre_hook(_start_balancing_loss)
         self.register_forward_hook(_add_balancing_loss, always_call=True)
@@ -117,7 +119,7 @@ class CausalTask(Task):
         call_turns = [turn for of_set in questions.values() for turn in of_set.call_turns()]
         if call_turns and not any(turn.wants_a_call for turn in call_turns):
             logger.warning("No new turn of the test rows has a call, so tool_call is best for a model that makes none.")
-        limit = self._longest_answer(references + [turn.rendered for turn in call_turns])
+        limit = self._sample_tokens = self._longest_answer(references + [turn.rendered for turn in call_turns])
 
         def answer(name: str, inference: Inference) -> list[Answer]:
             generate = partial(self.language_model.answer_ids, max_new_tokens=limit)
@@ -140,7 +142,7 @@ class CausalTask(Task):
         return limit
 
     def sample(self, example: Example) -> dict[str, str] | None:
-        return self.language_model.continue_row(example.sequences[-1], self.config.run.max_new_tokens)
+        return self.language_model.continue_row(example.sequences[-1], self._sample_tokens)
 
     # Saving
 
@@ -172,10 +174,15 @@ def _add_balancing_loss(task: Any, _: Any, sums: Sums | None) -> Sums | None:
     return sums | {"aux_loss": torch.stack(list(terms.values())).sum()}
 
 
-def encoder_of(task: Task) -> Encode:
+def encoder_of(task: Task) -> Encoder:
+    key = None
+    if task.config.model.task in TASKS or task.cache_key is not None:
+        key = task.encoding_key() | {"code": [task.cache_key, class_fingerprint(type(task))]}
+    return Encoder(_with_prompt_as_input(task) if isinstance(task, CausalTask) else task.encode, key, task.columns)
+
+
+def _with_prompt_as_input(task: CausalTask) -> Encode:
     """Its `encode`. Unless that says otherwise, a language model is given all that precedes the last answer."""
-    if not isinstance(task, CausalTask):
-        return task.encode
 
     def encode(row: Row) -> Example | list[Example]:
         encoded = task.encode(row)

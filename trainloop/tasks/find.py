@@ -1,27 +1,27 @@
-"""Builds the task that the settings name, with its data."""
+"""Builds the task that the settings name, and reads its rows."""
 
 import logging
 import weakref
-from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from trainloop.config.config import Config
-from trainloop.config.own_settings import with_declared_defaults
 from trainloop.config.setting import flag, names_in
+from trainloop.config.tasks import TASKS
 from trainloop.config.tasks.shared import SamplingSettings, metric_name
 from trainloop.data.dataset import Data, Examples, Part
+from trainloop.data.seen import NO_HASHES
 from trainloop.data.splits import load_data
-from trainloop.data.streams.streamed import load_streams
-from trainloop.errors import UsageError, suggest
-from trainloop.export.history import history_of_new_run
+from trainloop.data.streams.streamed import Streams, load_streams
+from trainloop.errors import UsageError
 from trainloop.models.integrity import is_checkpoint
+from trainloop.models.loading import Source
 from trainloop.models.lora.saved import SavedAdapter
 from trainloop.tasks.base import Grader, Task
 from trainloop.tasks.causal import encoder_of
-from trainloop.tasks.classes import find_task, refuse_removed_names
+from trainloop.tasks.classes import build_unloaded
 from trainloop.tasks.reference import references_of
 from trainloop.tasks.sampler import Sampler
 from trainloop.tasks.snapshots import open_model
@@ -35,65 +35,67 @@ class Stratified(Protocol):
         """A class for each row. --test-size then keeps the classes' shares."""
 
 
-def prepare_task(config: Config, earlier_inputs: np.ndarray | None = None) -> tuple[Task, Data]:
-    """The task and its encoded rows; no weights are loaded. `task.config` has what the model and the rows settle."""
-    for name in config.changed(config.spec.ignores(config)):
-        logger.warning("%s has no effect with --task %s.", flag(name), config.model.task)
-    task = build_task(config)
-    if not (config.spec.class_path or references_of(task)) and config.changed(["reference_model"]):
-        raise UsageError("--reference-model has no effect, as the task has no trainloop.ReferenceModel. Drop it.")
-    has_sampler = any(isinstance(member, Sampler) for member in vars(task).values())
-    if not (config.spec.class_path or has_sampler):
-        for name in config.changed(names_in(SamplingSettings)):
-            logger.warning("%s has no effect unless the task reads it, as it has no trainloop.Sampler.", flag(name))
-    split_seed = config.optim.seed if task.split_seed is None else task.split_seed
-    strata = task.strata if isinstance(task, Stratified) else lambda part: None
-    encoding = encoder_of(task), task.encoding_key(), task.columns
-    if earlier_inputs is None:
-        earlier_inputs = history_of_new_run(config).inputs
-    if config.data.streaming:
-        data: Data = load_streams(task.config, *encoding, earlier_inputs)
-    else:
-        data = load_data(config, *encoding, split_seed, strata, earlier_inputs)
-    task = fitted_to_rows(task, data.train, data.tests, build_task)
-    arranged = task.arrange_data(data)
-    arranged.held_out = data.held_out
-    return task, arranged
-
-
 def build_task(config: Config) -> Task:
-    task_class, start = find_task(config.spec.choose_class(config)), config.model.init_adapter
-    config = with_declared_defaults(config, task_class.own_settings)
-    if not (start and is_checkpoint(Path(start).expanduser())):
-        task = task_class(_quantised_as_its_adapter(config))
-        refuse_removed_names(task)
-        return task
+    """The one that a run trains. It has no weights yet."""
+    start = config.model.init_adapter
+    if not start:
+        return build_unloaded(config)
+    if not is_checkpoint(Path(start).expanduser()):
+        return build_unloaded(config, **_quantisation_of(start, config))
     export = open_model(start, config.model.model_name, config.model.trust_remote_code)
     if export.adapter is None:
         raise UsageError(f"{start} holds no adapter. Make a model of it with `trainloop merge`, for --model-name.")
-    task = build_task(config.replace(init_adapter=str(export.folder)))
-    task.config = task.config.replace(init_adapter=start)  # as it is to be stored
+    task = build_unloaded(config, init_adapter=str(export.folder), **_quantisation_of(str(export.folder), config))
     weakref.finalize(task, export.close)  # its files are read when the task loads
     return task
 
 
-def _quantised_as_its_adapter(config: Config) -> Config:
+def _quantisation_of(adapter: str, config: Config) -> dict[str, Any]:
     """An adapter has learned on the rounded weights, and the others may not fit the device."""
-    if not config.model.init_adapter or "load_in_4bit" in config.explicit:
-        return config
-    settings = SavedAdapter(config.model.init_adapter).quantisation()
-    if not settings:
-        return config
-    logger.info("The adapter was trained on a 4-bit base, and so is this run. --load-in-4bit false changes that.")
-    return config.replace(**{name: value for name, value in settings.items() if name not in config.explicit})
+    if "load_in_4bit" in config.explicit:
+        return {}
+    settings = SavedAdapter(adapter).quantisation()
+    if settings:
+        logger.info("The adapter was trained on a 4-bit base, and so is this run. --load-in-4bit false changes that.")
+    return {name: value for name, value in settings.items() if name not in config.explicit}
+
+
+def warn_of_unused_settings(config: Config, task: Task) -> None:
+    for name in config.changed(config.spec.ignores(config)):
+        logger.warning("%s has no effect with --task %s.", flag(name), config.model.task)
+    if config.model.task in TASKS:
+        return
+    if config.changed(["reference_model"]) and not references_of(task):
+        raise UsageError("--reference-model has no effect, as the task has no trainloop.ReferenceModel. Drop it.")
+    if not any(isinstance(member, Sampler) for member in vars(task).values()):
+        for name in config.changed(names_in(SamplingSettings)):
+            logger.warning("%s has no effect unless the task reads it, as it has no trainloop.Sampler.", flag(name))
+
+
+def load_rows(task: Task, earlier_inputs: np.ndarray = NO_HASHES) -> tuple[Data, Streams | None]:
+    """`earlier_inputs` are those that the model has trained on so far."""
+    config = task.config
+    if config.data.streaming:
+        return load_streams(config, encoder_of(task), earlier_inputs)
+    split_seed = config.optim.seed if task.split_seed is None else task.split_seed
+    strata = task.strata if isinstance(task, Stratified) else lambda part: None
+    return load_data(config, encoder_of(task), split_seed, strata, earlier_inputs), None
 
 
 def fitted_to_rows(
-    task: Task, train: Examples | None, tests: dict[str, Examples], build: Callable[[Config], Task]
-) -> Task:
-    """A task is built from its settings alone. So one whose rows change a setting is built again."""
-    config = task.config.replace(**task.settings_for(train, tests))
-    return task if config.settings() == task.config.settings() else build(config)
+    task: Task, config: Config, train: Examples | None, tests: dict[str, Examples]
+) -> tuple[Task, dict[str, Any]]:
+    """With the settings that follow from the rows and that its config lacks. `config` is what it was built from."""
+    derived, settings = dict(task.settings_for(train, tests)), task.config.settings()
+    if config.model.task in TASKS or settings | derived == settings:
+        return task, derived
+    return build_task(config.replace(**derived)), {}  # a user's constructor may read them
+
+
+def sources_of(task: Task) -> list[Source]:
+    """Of all its pretrained models. That of the trained one comes last, so its commit counts if two share a name."""
+    sources = [getattr(module, "source", None) for module in task.modules()]
+    return [source for source in reversed(sources) if isinstance(source, Source)]
 
 
 def find_grader(task: Task, tests: dict[str, Examples], required: list[str] | None) -> Grader | None:
@@ -116,14 +118,3 @@ def declared_directions(task: Task, grader: Grader | None) -> dict[str, bool]:
     if grader:
         directions |= {metric.name: metric.higher_is_better for metric in grader.metrics if metric.is_judged}
     return directions | {task.headline.rpartition("/")[2]: task.higher_is_better}
-
-
-def prefers_higher(metric: str, task: Task, grader: Grader | None) -> bool:
-    """`metric` may be that of one test set, as in NAME/METRIC."""
-    name, directions = metric.rpartition("/")[2], declared_directions(task, grader)
-    if name not in directions:
-        raise UsageError(
-            f"Nothing says whether a higher {name} is better.{suggest(name, directions)} "
-            f"Write --best-metric min:{metric} or max:{metric}."
-        )
-    return directions[name]

@@ -54,11 +54,11 @@ _LEFT_OUT = (
 )
 
 
-def describe_origin(task: Task, data: Data) -> dict[str, Any] | None:
+def describe_origin(config: Config, task: Task, data: Data) -> dict[str, Any] | None:
     """What a manifest needs so that the checkpoint opens far from its run's folder and data."""
     if not isinstance(task, CausalTask):
         return None
-    model, config = task.language_model, task.config
+    model = task.language_model
     has_other_template = config.data.chat_template or config.model.init_adapter
     facts = task.facts() if config.model.task in TASKS else model.facts()  # a user's may need a finished run
     unlearned = model.vocabulary.unlearned_ids
@@ -181,7 +181,7 @@ def _config(folder: Path, manifest: Manifest, given: dict[str, Any], scratch: Pa
 def _training_data(task: Task) -> Data:
     if not task.config.data.train_path:
         raise UsageError("The run's config.yaml names no rows. Restore it.")
-    return load_data(task.config, encoder_of(task), task.encoding_key(), task.columns, split_seed=0)
+    return load_data(task.config, encoder_of(task), split_seed=0)
 
 
 def _was_chat(task: CausalTask) -> bool:

@@ -19,7 +19,7 @@ from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.format import Manifest, read_manifest, write_manifest
 from trainloop.checkpoint.parameters import open_for, trained_parameters
 from trainloop.checkpoint.retention import Retention
-from trainloop.checkpoint.state import TrainState
+from trainloop.checkpoint.state import Ranking, TrainState
 from trainloop.checkpoint.state_dicts import as_piece, put_together, take_apart
 from trainloop.checkpoint.tensors import Piece, TensorReader, write_pieces
 from trainloop.errors import Diverged, TrainingError, UsageError
@@ -67,6 +67,7 @@ class Checkpointer:
         self,
         folder: OutputFolder,
         task: Task,
+        ranking: Ranking,
         engine: Engine,
         batcher: MicroBatcher,
         description: dict[str, Any],
@@ -76,6 +77,7 @@ class Checkpointer:
         self.folder_is_shared = folder_is_shared
         self.folder = folder
         self.task = task
+        self.ranking = ranking
         self.engine = engine
         self.world = engine.world
         self.batcher = batcher
@@ -85,8 +87,7 @@ class Checkpointer:
 
     @cached_property
     def _retention(self) -> Retention:
-        limit = self.task.config.run.num_checkpoints_to_keep
-        return Retention(self.folder.checkpoints, limit, self.task.headline, self.task.higher_is_better)
+        return Retention(self.folder.checkpoints, self.task.config.run.num_checkpoints_to_keep, self.ranking)
 
     def is_overdue(self) -> bool:
         """By this rank's clock."""

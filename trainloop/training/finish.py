@@ -67,7 +67,7 @@ def summarise(trainer: Trainer, status: str, exported_step: int | None = None) -
         "expected_lora_parameters": None,
         "skipped_updates": state.skipped_updates,
         "token_budget": trainer.batcher.budget.tokens if task.records_measurements() else None,
-        "headline": task.headline,
+        "headline": trainer.stopping.ranking.metric,
         **evaluation,
         **task.facts(),
         **trainer.log.recorder.summary(),

@@ -29,7 +29,7 @@ from trainloop.training.votes import Votes
 
 @dataclass
 class Trainer:
-    """Every rank has one. run.py builds it."""
+    """Every rank has one. build.py builds it."""
 
     config: Config
     task: Task
@@ -45,7 +45,7 @@ class Trainer:
     timer: PhaseTimer
     log: EventLog
 
-    def train(self) -> str:
+    def train(self, pause_at: int | None = None) -> str:
         """Train from wherever `state` stands to the end, and return the status."""
         state = self.state
         self.task.train()
@@ -56,7 +56,7 @@ class Trainer:
             while state.step < self.batches.total_steps and not self.should_stop_early():
                 if self.votes.leave:
                     raise Interrupted
-                if state.step >= self.stopping.pause_at:  # a sweep compares its trials here
+                if pause_at is not None and state.step >= pause_at:  # a sweep compares its trials here
                     self.save()
                     return "paused"
                 self.train_step(state.step + 1)
@@ -161,7 +161,7 @@ class Trainer:
             result = self.evaluator.run(self.inference)
             self.stopping.check_metric_names(result.metrics)
             self.log.evaluation(self.state.step, result, started)
-        self.state.add_evaluation(result.metrics, self.task.headline, self.task.higher_is_better)
+        self.state.add_evaluation(result.metrics, self.stopping.ranking)
         self.votes.all_gather()
 
     def save(self, timed: bool = False) -> None:

@@ -24,7 +24,6 @@ from trainloop.models.pretrained import PlannedModule, PretrainedModel
 from trainloop.parallel.engines.deepspeed_config import sharding_of
 from trainloop.tasks.base import Task
 from trainloop.tasks.sampler import PlannedSampling
-from trainloop.training.compile_choice import should_compile
 from trainloop.training.heaviest import MOST_CORRECTIONS, Heaviest, HeavyUpdates, lowered
 
 OWN_DS_CONFIG = "ds_config"
@@ -105,14 +104,7 @@ def plan_backends(
     It leaves the task with fake weights.
     """
     replicas = setup.world_size // setup.ranks_per_row
-    updates = None
-    if data and schedule:
-        updates = HeavyUpdates(data.train, schedule, replicas)
-        length = schedule.total_steps, float(data.train.tokens.mean())
-        compiles = should_compile(
-            task.config, setup.device, replicas, *length, None, task.trained_model().sampled_tokens
-        )
-        setup = replace(setup, compiles=compiles)
+    updates = HeavyUpdates(data.train, schedule, replicas) if data and schedule else None
     for name, choice in backends(task.config, setup).items():
         sharding = Sharding("fsdp" if "fsdp" in choice else "none")
         if "ds_config" in choice:

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainloop.checkpoint.state import TrainState
+from trainloop.checkpoint.state import Ranking, TrainState
 from trainloop.config.config import Config
 from trainloop.config.setting import flag
 from trainloop.errors import UsageError, abridge, suggest
 from trainloop.monitor.metrics import Event, to_json
 from trainloop.parallel.signals import StopSignal
-from trainloop.tasks.base import Task
 
 RANKING_SETTINGS = ("patience", "export_best", "num_checkpoints_to_keep")  # they act on which evaluation is best
 
@@ -40,33 +39,39 @@ class Callbacks:
 @dataclass
 class Stopping:
     config: Config
-    task: Task
+    ranking: Ranking
     state: TrainState
     callbacks: Callbacks
     any_rank_has_callbacks: bool
     signal: StopSignal
     stop_file: Path
     deadline: float  # on the monotonic clock
-    pause_at: int  # the update after which the run only saves
 
     def wants_to_leave(self) -> bool:
         """This rank's own view."""
         return bool(self.signal.received) or time.monotonic() > self.deadline or self.stop_file.exists()
 
     def evaluation_ends_run(self) -> bool:
-        return evaluation_ends_run(self.config, self.task, self.state)
+        """Whether this step's evaluation has reached a target, or used up the patience."""
+        config, state = self.config, self.state
+        evaluation = state.evaluation_at(state.step)
+        if state.step == 0 or not evaluation:
+            return False
+        if any(evaluation.get(metric, math.inf) < target for metric, target in config.targets().items()):
+            return True
+        return config.run.patience is not None and state.evaluations_since_best(self.ranking) >= config.run.patience
 
     def best_step(self) -> int | None:
-        return self.state.best_step(self.task.headline, self.task.higher_is_better)
+        return self.state.best_step(self.ranking)
 
     def check_metric_names(self, metrics: dict[str, Any]) -> None:
         """One that is never measured never improves, and would end the run as if it had converged."""
-        config, task = self.config, self.task
+        config = self.config
         needed = {metric: "a target" for metric, target in config.targets().items() if target}
         if asking := config.changed(RANKING_SETTINGS):
-            needed[task.headline] = f"the task's headline, which {flag(asking[0])} needs"
+            needed[self.ranking.metric] = f"the task's headline, which {flag(asking[0])} needs"
         if config.run.best_metric:
-            needed[task.headline] = "the --best-metric"
+            needed[self.ranking.metric] = "the --best-metric"
         measured = [name for name, value in metrics.items() if isinstance(value, int | float)]
         for metric, role in needed.items():
             if metric not in measured:
@@ -74,15 +79,3 @@ class Stopping:
                     f"{metric!r} is {role}, but the evaluation does not measure it.{suggest(metric, measured)} "
                     f"It measures {abridge(measured, 20)}."
                 )
-
-
-def evaluation_ends_run(config: Config, task: Task, state: TrainState) -> bool:
-    """Whether this step's evaluation has reached a target, or used up the patience."""
-    evaluation = state.evaluation_at(state.step)
-    if state.step == 0 or not evaluation:
-        return False
-    reached_target = any(evaluation.get(metric, math.inf) < target for metric, target in config.targets().items())
-
-    evaluations_since_best = state.evaluations_since_best(task.headline, task.higher_is_better)
-    out_of_patience = config.run.patience is not None and evaluations_since_best >= config.run.patience
-    return reached_target or out_of_patience

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainloop.data.streams.stream import Place
-from trainloop.data.streams.streamed import Encoded, StreamedData
+from trainloop.data.streams.streamed import Encoded, Streams
 from trainloop.errors import UsageError
 from trainloop.tasks.base import Update
 from trainloop.training.batches import BadData
@@ -27,7 +27,7 @@ class _Prepared:
 class StreamSource:
     """A row that is left out makes its update shorter, since the other ranks have not seen its tokens."""
 
-    def __init__(self, data: StreamedData, total_steps: int, inference: EngineInference, saved: dict[str, Any]) -> None:
+    def __init__(self, data: Streams, total_steps: int, inference: EngineInference, saved: dict[str, Any]) -> None:
         """`saved` is an earlier `position`."""
         self.data, self.total_steps, self.inference = data, total_steps, inference
         self.config, self.world = inference.task.config, inference.world

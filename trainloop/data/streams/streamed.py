@@ -1,7 +1,6 @@
-"""The data of a run with --streaming. The first rows of each stream stand for it in the checks and the memory plan."""
+"""The training rows of --streaming, which are encoded as the run goes."""
 
 import logging
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +12,7 @@ from trainloop.config.config import Config
 from trainloop.data.cache import why_unusable
 from trainloop.data.dataset import (
     Data,
+    Encoder,
     Examples,
     Part,
     example_of,
@@ -25,7 +25,7 @@ from trainloop.data.dataset import (
 from trainloop.data.encoding import Encode, Statistics, encode_chunk
 from trainloop.data.example import Example
 from trainloop.data.findings import collect_findings
-from trainloop.data.seen import NO_HASHES, identities, leave_out_seen_rows
+from trainloop.data.seen import identities, leave_out_seen_rows
 from trainloop.data.streams.shards import fingerprint
 from trainloop.data.streams.stream import Stream, StreamRow
 from trainloop.errors import UsageError
@@ -44,7 +44,7 @@ class Encoded:
 
 
 @dataclass
-class StreamedData(Data):
+class Streams:
     streams: list[Stream]
     encode: Encode
     test_inputs: set[int]
@@ -70,25 +70,20 @@ def _is_a_test_row(record: dict[str, Any], test_inputs: set[int]) -> bool:
     return not test_inputs.isdisjoint(trained_on)
 
 
-def load_streams(
-    config: Config,
-    encode: Encode,
-    key: dict[str, Any],
-    columns: Collection[str],
-    earlier_inputs: np.ndarray = NO_HASHES,
-) -> StreamedData:
+def load_streams(config: Config, encoder: Encoder, earlier_inputs: np.ndarray) -> tuple[Data, Streams]:
+    """The data has the test sets, and a sample of each stream."""
     settings = config.data
     if len(settings.train_path) > 1 and not settings.train_weights:
         raise UsageError(
             "The streams' sizes are not known before they are read. Give each its share of the rows with "
             "--train-weights, such as its number of rows, or name all files with one folder or glob."
         )
-    tests = [load_part(spec, "test", config, encode, key, columns) for spec in settings.test_path or []]
+    tests = [load_part(spec, "test", config, encoder) for spec in settings.test_path or []]
     leave_out_seen_rows(tests, earlier_inputs, settings)  # a streamed row that is a test row is not trained on instead
 
-    encode, streams, samples = with_identity(encode, settings), [], []
+    encode, streams, samples = with_identity(encoder.encode, settings), [], []
     for index, spec in enumerate(settings.train_path):
-        name, reader = open_reader(spec, "train", config, columns)
+        name, reader = open_reader(spec, "train", config, encoder.columns)
         seed = [config.optim.seed, index]
         streams.append(Stream(reader, seed, settings.shuffle_buffer, settings.open_shards, settings.row_wise_functions))
         samples.append(_sample(name, streams[-1], encode, config))
@@ -96,7 +91,7 @@ def load_streams(
     train = Examples(samples)
     # The memory plan must allow for a later row that is as long as --ctx-len.
     train.tokens[train.tokens.argmax()] = max(train.tokens.max(), settings.ctx_len or 0)
-    return StreamedData(train, name_test_sets(tests), streams, encode, test_inputs)
+    return Data(train, name_test_sets(tests)), Streams(streams, encode, test_inputs)
 
 
 def _inputs_to_keep_out(tests: list[Part], samples: list[Part]) -> set[int]:

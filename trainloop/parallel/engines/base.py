@@ -35,7 +35,9 @@ class Engine:
     # Of the last step, before clipping. If it is not finite, that step changed nothing. Reading it waits for a GPU.
     grad_norm: Tensor
 
-    def __init__(self, config: Config, world: World, total_steps: int, hidden_size: int) -> None:
+    def __init__(
+        self, config: Config, world: World, total_steps: int, hidden_size: int, compiles: bool = False
+    ) -> None:
         self.optim = config.optim
         self.optimizer_spec = choose_optimizer(config)
         self.hardware = config.hardware
@@ -50,6 +52,7 @@ class Engine:
             world_size=world.size,
             sequence_group=world.sequence_group,
             deterministic=self.hardware.deterministic,
+            compiles=compiles,
             optimizer_bytes=self.optimizer_spec.state_bytes,
             optimizer_bytes_elsewhere=self.optimizer_spec.state_bytes_elsewhere,
         )

@@ -63,8 +63,10 @@ class DeepSpeed(Engine):
     shards_state = True
     can_discard_gradients = False
 
-    def __init__(self, config: Config, world: World, total_steps: int, hidden_size: int) -> None:
-        super().__init__(config, world, total_steps, hidden_size)
+    def __init__(
+        self, config: Config, world: World, total_steps: int, hidden_size: int, compiles: bool = False
+    ) -> None:
+        super().__init__(config, world, total_steps, hidden_size, compiles)
         self.ds = complete_deepspeed_config(config, world.size, total_steps, hidden_size, self.device.type == "cuda")
         stage = self.ds["zero_optimization"]["stage"]
         self.name = f"deepspeed-zero{stage}"

@@ -47,7 +47,7 @@ class Classification(Task):
     trains_on_stored_rows = True
     higher_is_better = True
     sums_in_evaluation = False
-    objective: Objective  # if the settings name the labels
+    objective: Objective  # once the settings or the rows have named the labels
 
     def __init__(self, config: Config) -> None:
         classifier = Classifier(config, DEFAULT_CTX_LEN)
@@ -58,7 +58,8 @@ class Classification(Task):
         self._given_classes = frozenset(self.given_labels.label_names or [])
         self.columns = (*self.text_columns, *self.label_columns)
         self.class_weights: Tensor | None = None
-        if self.settings.regression or self.given_labels.label_names:
+        self.classes, self.multi_label = self.given_labels.label_names or [], self.settings.multi_label
+        if self.settings.regression or self.classes:
             self._set_objective()
 
     @property
@@ -133,11 +134,11 @@ class Classification(Task):
     def _settle_labels(self, part: Part, is_one_class: bool = False) -> None:
         if part.corrections:  # before --test-size split it
             return
-        names = self.given_labels.label_names
+        names = self.classes or None
         if label_forms.read_vectors(part, self.settings.label_columns or names, is_one_class):
             return
         label_forms.keep_codes_apart(part, names, partial(self._read_label, as_written=True))
-        if self.settings.multi_label:
+        if self.multi_label:
             label_forms.split_lists(part, names)
 
     def _classes_of(self, train: Examples) -> list[str]:
@@ -154,26 +155,31 @@ class Classification(Task):
         return list(dict.fromkeys([*declared, *sorted(labels.count_classes(train))]))
 
     def settings_for(self, train: Examples | None, tests: dict[str, Examples]) -> dict[str, Any]:
-        if self.settings.regression or (train is None and self.given_labels.label_names):
+        """The classes, and whether a row may have several. The model's head is made for them."""
+        if self.settings.regression or (train is None and self.classes):
             return {}
-        if train is None:
-            return self._stored_labels()
+        found = self._stored_labels() if train is None else self._labels_in(train)
+        if found != (self.classes, self.multi_label):
+            self.classes, self.multi_label = found
+            self._set_objective()
+        return {"label_names": self.classes, "multi_label": self.multi_label}
+
+    def _labels_in(self, train: Examples) -> tuple[list[str], bool]:
         for part in train.parts:
             self._settle_labels(part)
         has_lists = any(isinstance(label, list) for label in labels.labels_in(train))
-        classes = self.given_labels.label_names or self._classes_of(train)
-        return {"label_names": classes, "multi_label": self.settings.multi_label or has_lists}
+        return self.classes or self._classes_of(train), self.multi_label or has_lists
 
-    def _stored_labels(self) -> dict[str, Any]:
+    def _stored_labels(self) -> tuple[list[str], bool]:
         """Those of a classifier that was trained elsewhere."""
         stored, source = self.classifier.stored_labels, self.classifier.source
         if stored is None or len(stored) == 1:
             raise UsageError(f"{source.name} has no head for classes. Train it, or add --regression for one output.")
-        return {"label_names": stored, "multi_label": source.config.problem_type == SeveralClasses.problem_type}
+        return stored, source.config.problem_type == SeveralClasses.problem_type
 
     def arrange_data(self, data: Data) -> Data:
         if not self.settings.regression:
-            labels.refuse_unknown(data.train, self.objective.outputs, self.settings.multi_label)
+            labels.refuse_unknown(data.train, self.objective.outputs, self.multi_label)
             self._class_weights(data.train)  # to refuse wrong ones before any weights are read
         elif (largest := np.abs(list(labels.labels_in(data.train))).mean()) > LARGEST_EASY_NUMBER:
             logger.warning("The labels are about %.3g, which takes long to learn. Scale them to about 1.", largest)
@@ -182,10 +188,10 @@ class Classification(Task):
     def _set_objective(self) -> None:
         if self.settings.regression:
             self.objective = Number([str(self.label_columns[0])])
-        elif self.settings.multi_label:
-            self.objective = SeveralClasses(self.given_labels.label_names or [])
+        elif self.multi_label:
+            self.objective = SeveralClasses(self.classes)
         else:
-            self.objective = OneClass(self.given_labels.label_names or [])
+            self.objective = OneClass(self.classes)
         self.classifier.set_labels(self.objective.outputs, self.objective.problem_type)
         self.answer_metrics = [*self.objective.metrics, metrics.LOSS]
         self.headline, self.higher_is_better = self.answer_metrics[0].name, self.answer_metrics[0].higher_is_better
@@ -230,8 +236,8 @@ class Classification(Task):
         if not self.settings.regression:
             for examples in tests.values():
                 for part in examples.parts:
-                    self._settle_labels(part, is_one_class=not self.settings.multi_label)
-                labels.refuse_unknown(examples, self.objective.outputs, self.settings.multi_label)
+                    self._settle_labels(part, is_one_class=not self.multi_label)
+                labels.refuse_unknown(examples, self.objective.outputs, self.multi_label)
         return Grader(self.answer_metrics, lambda name, inference: self._answers(tests[name], inference), self._tables)
 
     def _answers(self, examples: Examples, inference: Inference) -> list[Answer]:
@@ -296,7 +302,7 @@ class Classification(Task):
         return [*super().show(example), ("\n", False), (_as_text(example.extra["label"]), True)]
 
     def describe(self) -> dict[str, str]:
-        classes = self.given_labels.label_names
+        classes = self.classes
         return {"Labels": f"{len(classes)}: {abridge(classes, 100)}"} if classes else {}
 
     # Saving

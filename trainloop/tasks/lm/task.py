@@ -7,6 +7,7 @@ from typing import Any
 
 from trainloop.config.config import Config
 from trainloop.config.stored import run_settings
+from trainloop.config.tasks.language import ImageSettings
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.example import Example, sequences_of
 from trainloop.data.images.folder import ImageFolder
@@ -163,7 +164,12 @@ class LanguageModelling(CausalTask):
 
     def settings_for(self, train: Examples | None, tests: dict[str, Examples]) -> dict[str, Any]:
         parts = [part for examples in (train, *tests.values()) if examples for part in examples.parts]
-        return {"with_images": True} if any(part.statistics.images for part in parts) else {}
+        if not (isinstance(self.language_model, VisionLanguageModel) and any(part.statistics.images for part in parts)):
+            return {}
+        if not self.language_model.uses_images:
+            self.language_model.use_images(self.config.own(ImageSettings).train_tower)
+            self.trains_on_stored_rows = False
+        return {"with_images": True}
 
     def arrange_data(self, data: Data) -> Data:
         if self.config.settings()["train_tower"] and not any(part.statistics.images for part in data.train.parts):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -116,7 +116,8 @@ class Kto(CausalTask):
         if good in (0, 1):
             logger.warning("All training rows have the same label, so KTO has nothing to tell apart.")
             return {}
-        return {"desirable_weight": 0.5 / good, "undesirable_weight": 0.5 / (1 - good)}
+        self.settings = KtoSettings(desirable_weight=0.5 / good, undesirable_weight=0.5 / (1 - good))
+        return asdict(self.settings)
 
     def make_examples(self, update: Update, inference: Inference) -> Update:
         """Finds the baseline: the mean log-ratio of each prompt with the answer of the row before it in the update."""
