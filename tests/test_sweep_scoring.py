@@ -48,7 +48,6 @@ VALUES = {
     "reward": "pattern:a,pattern:.",
     "reward_weights": "1,2",
     "reward_format": "auto,messages",
-    "cut_judged_prompts": "true,false",
     "num_generations": "2,3",
     "scale_rewards": "true,false",
     "mask_truncated_completions": "true,false",

@@ -10,7 +10,6 @@ from tests.data.test_nothing_vanishes import said
 from tests.runs import ROOT
 from trainloop.config.flags import config_from_dict
 from trainloop.config.resolve import Surroundings, resolve
-from trainloop.config.tasks import SETTINGS
 from trainloop.data.text import spans
 from trainloop.data.text.chat import Chat
 
@@ -58,7 +57,6 @@ def test_splitting_never_parts_an_answer_from_its_prompt(runs):
         {"prompt": [document, said("assistant", "one"), follow_up[0]], "completion": "yes"},
     ]
     assert trained(*long_prompts) == []
-    assert trained(*long_prompts, split_prompts=True) == ["yes</s>", "yes<|im_end|>", "yes<|im_end|>"]
     assert trained({"prompt": " red" * 10, "completion": " cat" * 50}) == [" cat" * 30]
 
 
@@ -70,11 +68,6 @@ def test_a_resumed_run_keeps_the_cuts_that_it_began_with(runs):
         (ROOT / "tests/released/f0214ef/lm/interrupted/checkpoints/step-000002/manifest.json").read_text()
     )
     earlier = manifest["settings"]
-    given = {name: value for name, value in earlier.items() if name in SETTINGS}
-    config = resumed(earlier, **given, long_rows="split")
-    assert config.split_prompts and not resumed(earlier).split_prompts
-    assert not resumed({"split_by": "input", "split_prompts": False}, long_rows="split").split_prompts
-    assert resumed(earlier, task="grpo").cut_judged_prompts and not resumed({}, task="grpo").cut_judged_prompts
     assert resumed({"max_prompt_length": 512}, task="dpo").max_prompt_length == 512
     assert resumed({"max_prompt_length": 512}, task="dpo", max_prompt_length=9).max_prompt_length == 9
     assert resumed({}, task="dpo").max_prompt_length is None

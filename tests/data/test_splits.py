@@ -154,7 +154,8 @@ def test_pools_of_edges_do_not_follow_a_sorted_file(runs, command):
     rows = [{"q_text": f"{task_rows.text(generator)} {index}", "k_text": f"cat {index // 4}"} for index in range(64)]
     flags = ["evaluate", runs.common["model_name"], "--task", "link-prediction", "--pool-size", 4]
     flags += ["--test-path", runs.file("sorted.jsonl", rows)]
-    assert json.loads(command(*flags, "--test-sample", "first"))["mrr"] == 1
+    (runs.folder / "first.yaml").write_text("test_sample: first")  # as an early run has it
+    assert json.loads(command(*flags, "--config", runs.folder / "first.yaml"))["mrr"] == 1
     assert json.loads(command(*flags))["mrr"] < 0.75
 
 
@@ -243,7 +244,7 @@ def test_an_answer_that_was_only_shown_is_not_seen(runs):
 
 def test_a_stored_run_keeps_the_split_that_followed_its_greetings(runs):
     settings = runs.settings(test_path=None, test_size=0.25, split_by="input")
-    saved = {"split_by": "input", "test_size": 0.25}
+    saved = {"split_by": "input", "keep_seen_test_rows": False, "test_size": 0.25}
     for _ in range(2):
         config = resolve(config_from_dict(settings), Surroundings(), saved)
         saved = config.run_shaping_settings()

@@ -64,7 +64,7 @@ def check_config(config: "Config") -> None:
     if config.hardware.sequence_parallel > 1 and "packing" not in config.hardware.techniques:
         raise UsageError("--sequence-parallel needs packed rows. Drop --no-fast-path and --without packing.")
     if config.data.group_by and config.data.split_by != "input":
-        raise UsageError(f"--split-by {config.data.split_by} would not follow --group-by. Drop one of them.")
+        raise UsageError("This stored run has a split of its own, which would not follow --group-by. Start a new run.")
     has_test_rows = config.data.test_path or config.data.test_size or config.data.validation_size
     for name in settings_with("needs_test_rows"):
         if settings[name] and not has_test_rows:

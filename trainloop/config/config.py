@@ -102,7 +102,9 @@ class Config:
     def repeatable_settings(self) -> dict[str, Any]:
         """The settings in a form that repeats this run from any directory."""
         for_one_start = {"resume": False, "overwrite": False, "allow_changes": False, "allow_other_base": False}
-        return with_absolute_paths(self.settings() | for_one_start)
+        settings = self.settings() | for_one_start
+        kept = [*settings_with("is_flag"), *self.changed(settings)]
+        return with_absolute_paths({name: value for name, value in settings.items() if name in kept})
 
     def optional_outputs(self) -> list[str]:
         """What these settings add to the output folder."""

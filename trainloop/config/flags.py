@@ -9,6 +9,7 @@ from typing import Any
 
 from trainloop.config.config import Config
 from trainloop.config.files import refuse_if_no_checkpoint
+from trainloop.config.migrations import without_dropped_settings
 from trainloop.config.objects import take_objects
 from trainloop.config.own_settings import declared_fields
 from trainloop.config.parser import settings_parser, typed
@@ -34,9 +35,12 @@ def config_from_dict(
     """
     arguments = {str(name).replace("-", "_"): value for name, value in arguments.items()}
     path = arguments.pop("config", None)
-    file_settings = _plain(read_settings_file(Path(str(path)))) if path else {}
+    file_settings = _plain(without_dropped_settings(read_settings_file(Path(str(path))))) if path else {}
     if not path and (path := _parents_config(arguments.get("start_from"))):
-        file_settings = _plain(read_settings_file(path)) | {"output_dir": None, "run_name": None}
+        file_settings = _plain(without_dropped_settings(read_settings_file(path))) | {
+            "output_dir": None,
+            "run_name": None,
+        }
     named_task = _plain({"task": arguments.get("task")})["task"]
     task = str(named_task or file_settings.get("task") or (fallback or {}).get("task") or "lm")
     if path and not arguments.get("task"):

@@ -38,7 +38,7 @@ TECHNIQUES = (
 # How rows are encoded. They key the token cache, and an export records them for `evaluate` and `generate`.
 CHAT_SETTINGS = ("chat", "system_prompt", "chat_template_kwargs")
 ENCODING_SETTINGS = (
-    *("task", "task_options", "ctx_len", "long_rows", "split_prompts", "train_on", "text_rows"),
+    *("task", "task_options", "ctx_len", "long_rows", "train_on", "text_rows"),
     *("prompt_field", "completion_field", "prompt_template", *CHAT_SETTINGS, "chat_date", "where", "group_by"),
 )
 TRACKERS = ("tensorboard", "wandb", "mlflow")
@@ -94,9 +94,7 @@ class ModelSettings:
         instead_of=("lora",),
     )
     special_token_path: str | None = setting(None, 'A JSON file {"tokens": [...]} of tokens to add and train.')
-    train_unlearned_tokens: bool = setting(
-        True, "Under LoRA, train the chat tokens that the base model never learned to write.", shapes_run=True
-    )
+    train_unlearned_tokens: bool = setting(True, "An early run did not.", is_flag=False, shapes_run=True)
     router_aux_loss_coef: float | None = setting(
         None, "Weight of a mixture of experts' balancing loss. Default: the model's own.", minimum=0, shapes_run=True
     )
@@ -137,10 +135,7 @@ class DataSettings:
         instead_of=("test_path",),
     )
     split_by: Literal["input", "row", "opening"] = setting(
-        "input",
-        "What --test-size keeps on one side: all rows with the same input, or each row alone. A stored run may have "
-        "opening, for chats that open alike.",
-        shapes_run=True,
+        "input", "What --test-size keeps on one side. A stored run keeps its split.", is_flag=False, shapes_run=True
     )
     group_by: str | None = setting(
         None, "A column, such as doc_id. Rows with one value are all training rows, or all test rows.", shapes_run=True
@@ -148,7 +143,7 @@ class DataSettings:
     keep_seen_test_rows: bool = setting(False, "Also score test rows that occur in training.", shapes_run=True)
     max_test_rows: int | None = setting(None, "Evaluate only N rows of each test set.", minimum=1)
     test_sample: Literal["random", "first"] = setting(
-        "random", "Which rows --max-test-rows and each of link prediction's pools take.", shapes_run=True
+        "random", "Which rows --max-test-rows takes. A stored run keeps its own.", is_flag=False, shapes_run=True
     )
     validation_size: float | None = setting(
         None,
@@ -184,9 +179,6 @@ class DataSettings:
         "What becomes of a row beyond --ctx-len. auto splits plain text, and cuts other rows.",
         encodes=True,
         defines_score=True,
-    )
-    split_prompts: bool = setting(
-        False, "With --long-rows split, also train answers that are parted from their prompt.", encodes=True
     )
     chat: bool = setting(False, "Make a user's and an assistant's turn of each prompt and completion.")
     system_prompt: str | None = setting(
@@ -240,7 +232,7 @@ class OptimizerSettings:
     lr: float = setting(
         None, "Peak learning rate. Default: 2e-4 with LoRA; else 1.5e-5 for lm, or 5e-6.", shapes_run=True
     )
-    find_lr: bool = setting(False, "The same as --lr auto: find the rate by short trials.", instead_of=("lr",))
+    find_lr: bool = setting(False, "Set by --lr auto.", is_flag=False, instead_of=("lr",))
     lr_scheduler: Literal["linear", "cosine", "constant", "wsd"] = setting(
         "linear", "How the rate falls after warm-up.", shapes_run=True
     )

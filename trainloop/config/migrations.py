@@ -1,5 +1,6 @@
 """Every migration of stored runs: what earlier versions called things, and what they did unasked."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,22 @@ from trainloop.config.files import find_lora_config, read_json_object
 from trainloop.config.groups import DataSettings, ModelSettings
 from trainloop.config.settings_file import read_settings_file
 from trainloop.config.tasks import SETTINGS
+from trainloop.config.tasks.grpo import is_reward_model
+
+logger = logging.getLogger(__name__)
 
 # Their config.yaml holds these for every task, also for one that does not take the setting.
 EARLIER_DEFAULTS = {"max_prompt_length": 512, "similarity": "dot", "long_rows": "cut"}
 # A resumed run keeps its checkpoint's value of these, unless the user gives another.
 KEPT_ON_RESUME = (
-    *("max_prompt_length", "split_prompts", "split_by", "keep_seen_test_rows", "test_sample", "warmup_steps"),
+    *("max_prompt_length", "split_by", "keep_seen_test_rows", "test_sample", "warmup_steps"),
     *("pooling", "similarity", "disable_dropout", "ctx_len", "train_unlearned_tokens", "label_names"),
-    *("cut_judged_prompts", "reference_has_adapter", "quantize_experts", "ignore_labels", "lr"),
+    *("reference_has_adapter", "quantize_experts", "ignore_labels", "lr"),
     *("long_rows", "open_shards", "row_wise_functions"),
 )
-# As --split-by: chats that opened alike were held out together, unless `was_a_common_opening`.
+# As `split_by`: chats that opened alike were held out together, unless `was_a_common_opening`.
 EARLIER_SPLIT = "opening"
+_DROPPED = ("split_prompts", "cut_judged_prompts")
 _LEFT_AS_GIVEN = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "max_test_rows", "patience")
 # Checkpoint format 1. Its tensors are whole, and need no migration.
 _ENTRIES = {
@@ -47,7 +52,7 @@ _TASKS_BY_CLASS = {
 
 
 def is_earlier(saved: Mapping[str, Any]) -> bool:
-    return bool(saved) and "split_by" not in saved
+    return bool(saved) and "keep_seen_test_rows" not in saved
 
 
 def ignored_then(saved: Mapping[str, Any]) -> set[str]:
@@ -56,6 +61,21 @@ def ignored_then(saved: Mapping[str, Any]) -> set[str]:
     if with_implied_settings(saved).get("split_by") == EARLIER_SPLIT:
         ignored.add("split_by")
     return ignored
+
+
+def without_dropped_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config.yaml holds every setting of its version."""
+    for name in _DROPPED:
+        if settings.get(name):
+            logger.warning("There is no %s any more. Prompts now stay whole, and with their answers.", name)
+    return {name: value for name, value in settings.items() if name not in _DROPPED}
+
+
+def dropped_behaviour(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """What a resume cannot keep up. That `split_prompts` is gone shows in the fingerprint of the tokens."""
+    if saved.get("cut_judged_prompts") and any(map(is_reward_model, now["reward"] or [])):
+        return ["the reward model read only the end of a long prompt, and now reads it whole"]
+    return []
 
 
 def was_a_common_opening(chats: Any, rows: int) -> Any:
@@ -80,7 +100,7 @@ def with_implied_settings(saved: Mapping[str, Any], given: DataSettings | None =
     if not is_earlier(saved):
         return saved
     implied: dict[str, Any] = {"split_by": "row", "keep_seen_test_rows": True, "test_sample": "first"}
-    implied |= {"train_unlearned_tokens": False, "split_prompts": long_rows == "split", "cut_judged_prompts": True}
+    implied |= {"train_unlearned_tokens": False, "cut_judged_prompts": True}
     implied["ignore_labels"] = True
     if saved.get("load_in_4bit"):
         implied["quantize_experts"] = False

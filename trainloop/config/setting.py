@@ -11,6 +11,7 @@ def setting(
     help: str,
     *,
     short: str | None = None,
+    is_flag: bool = True,
     minimum: float | None = None,
     is_share: bool = False,
     shapes_run: bool = False,
@@ -26,6 +27,7 @@ def setting(
     """Declare a field of a settings group, which is also a flag.
 
     short: a second flag, such as -bs.
+    is_flag: if not, only a stored run or trainloop itself sets it.
     is_share: it may not be above 1.
     shapes_run: it changes the result, so a resume compares it with the checkpoint's.
     encodes: it changes how a task encodes rows, so it keys the token cache and shapes the run.
@@ -40,6 +42,7 @@ def setting(
     metadata = {
         "help": help,
         "short": short,
+        "is_flag": is_flag,
         "minimum": minimum,
         "is_share": is_share,
         "shapes_run": shapes_run or encodes,

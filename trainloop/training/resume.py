@@ -14,7 +14,7 @@ from trainloop.checkpoint.format import Damaged, Manifest, verify_checkpoint
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
 from trainloop.config.files import refuse_if_no_checkpoint
-from trainloop.config.migrations import with_implied_settings
+from trainloop.config.migrations import dropped_behaviour, with_implied_settings
 from trainloop.config.setting import flag
 from trainloop.config.tasks import SETTINGS
 from trainloop.errors import UsageError
@@ -38,7 +38,7 @@ class Checkpoint:
 
     def first_state(self, config: Config, plan: dict[str, Any]) -> TrainState:
         """Compares the stored plan with this one, which is in the same form."""
-        changes = []
+        changes = dropped_behaviour(with_implied_settings(self.manifest["settings"]), config.settings())
         for name, (before, now) in self._changed_settings(config).items():
             if name == "task_options" and before and now:  # a task's own flags
                 keys = [key for key in before | now if before.get(key) != now.get(key)]

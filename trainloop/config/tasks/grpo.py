@@ -48,12 +48,6 @@ class GrpoSettings:
         shapes_run=True,
         defines_score=True,
     )
-    cut_judged_prompts: bool = setting(
-        False,
-        "A reward model cuts long prompts at their start, to 512 tokens or its own limit.",
-        shapes_run=True,
-        defines_score=True,
-    )
     num_generations: int = setting(8, "Answers to sample for each prompt.", minimum=2, shapes_run=True)
     scale_rewards: bool = setting(True, "Divide advantages by their group's standard deviation.", shapes_run=True)
     mask_truncated_completions: bool = setting(False, "Do not train on answers that were cut off.", shapes_run=True)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 # Shared settings for the row formats of this task, which not every built-in task reads.
-ANSWER_SETTINGS = ("completion_field", "train_on", "long_rows", "split_prompts")
+ANSWER_SETTINGS = ("completion_field", "train_on", "long_rows")
 ROW_FORMAT_SETTINGS = ("prompt_field", "prompt_template", *ANSWER_SETTINGS)
 
 

@@ -69,7 +69,7 @@ class ReferenceSettings:
         defines_score=True,
     )
     reference_has_adapter: bool = setting(
-        True, "Whether the default reference includes --init-adapter.", shapes_run=True
+        True, "Whether the default reference includes --init-adapter.", is_flag=False, shapes_run=True
     )
 
 

@@ -15,12 +15,9 @@ from trainloop.errors import DropRow
 class LongRows:
     policy: str  # the value of --long-rows
     ctx_len: int
-    split_prompts: bool = False
 
     def fit_text(self, tokens: Tokens, opening_ids: list[int], has_prompt: bool) -> list[Example]:
-        may_split = self.policy in ("auto", "split")
-        if has_prompt:  # later pieces lack the prompt
-            may_split = self.policy == "split" and self.split_prompts
+        may_split = self.policy in ("auto", "split") and not has_prompt  # later pieces would lack it
         if not may_split or len(tokens) <= self.ctx_len:
             return [self._fit([tokens])]
         pieces = [piece for piece in self._pieces(tokens, opening_ids) if piece.labels]
@@ -37,7 +34,7 @@ class LongRows:
                 examples.append(example)
             else:  # the answers that follow may be about what this excerpt says
                 lost_labels += _estimate_labels(chat, excerpt, excerpt.scored)
-                has_lost_context = not self.split_prompts
+                has_lost_context = True
         if not examples:
             raise self._nothing_left(lost_labels)
         if lost_labels:
@@ -54,7 +51,7 @@ class LongRows:
         except DropRow:
             return None
         lacks_image = not images_of(example.sequences) and images_of(sequences_of(earlier[-1:]))
-        return None if lacks_image and not self.split_prompts else example
+        return None if lacks_image else example
 
     def last_turn_that_starts_within(self, chat: Chat, conversation: Conversation) -> int:
         """The first scored turn, if none does."""

@@ -148,8 +148,7 @@ class Rewards:
             return spec.rpartition(":")[2], self._users(find_function(spec, "--reward", "reward", config.objects))
         if not is_reward_model(spec):
             return "pattern" if spec.startswith(PATTERN) else spec, _built_in(spec)
-        cuts_prompts = config.own(GrpoSettings).cut_judged_prompts
-        model = RewardModel(spec, config.model.trust_remote_code, config.data.cache_dir, cuts_prompts)
+        model = RewardModel(spec, config.model.trust_remote_code, config.data.cache_dir)
         self.reward_models.append(model)
         return "model", lambda group, _progress: model(group.row["prompt"], group.row.get("context", {}), group.texts)
 

@@ -56,7 +56,7 @@ class LanguageModelling(CausalTask):
         super().__init__(config, open_language_model(config))
         self.columns = (*COLUMNS, "input_ids", *named_columns(config.data))
         self.columns_of_text = (*COLUMNS, *named_columns(config.data))
-        self.long_rows = LongRows(config.data.long_rows, self.ctx_len, config.data.split_prompts)
+        self.long_rows = LongRows(config.data.long_rows, self.ctx_len)
         folder = config.settings()["image_folder"]
         self.image_folder = ImageFolder(folder) if folder else None
         if self.config.settings()["with_images"]:

@@ -27,17 +27,14 @@ _HOW_IT_READS = ("ctx_len", "max_prompt_length", "max_completion_length", "chat_
 class RewardModel:
     """It reads a prompt with its own tokenizer and chat template. Each rank holds all of it."""
 
-    def __init__(self, name: str, trust_remote_code: bool, cache_dir: str | None, cuts_prompts: bool = False) -> None:
+    def __init__(self, name: str, trust_remote_code: bool, cache_dir: str | None) -> None:
         self.export = open_model(name, None, trust_remote_code)  # kept, since a checkpoint's files go with it
         trained = self.export.settings
         settings = {key: trained.get(key) for key in (*_HOW_IT_READS, "system_prompt")}
         settings |= {"task": "reward", "model_name": self.export.base_name, "cache_dir": cache_dir}
         settings |= {"trust_remote_code": trust_remote_code}
-        earlier_limit = EARLIER_DEFAULTS["max_prompt_length"]
-        if cuts_prompts:
-            settings["max_prompt_length"] = settings["max_prompt_length"] or earlier_limit
-        elif is_earlier(trained) and settings["max_prompt_length"] == earlier_limit:  # nobody chose it
-            settings["max_prompt_length"] = None
+        if is_earlier(trained) and settings["max_prompt_length"] == EARLIER_DEFAULTS["max_prompt_length"]:
+            settings["max_prompt_length"] = None  # nobody chose it
         if self.export.adapter or trained.get("task", "reward") != "reward":
             raise UsageError(f"--reward {name} is no whole reward model. Train one with --task reward.")
         self.task = RewardModelling(config_from_dict(settings, required=()))
@@ -45,9 +42,9 @@ class RewardModel:
         if len(self.classifier.stored_labels or []) != 1:
             raise UsageError(f"--reward {name} has no head with one score. Train it with --task reward.")
         self.reads_chats = self.export.record.get("chat", bool(self.classifier.tokenizer.chat_template))
-        if not cuts_prompts:  # GRPO's rows may be longer than those that it was trained on
-            classifier = self.classifier
-            classifier.ctx_len = max(classifier.ctx_len, classifier.source.context_length(None, LONGEST_READ))
+        # GRPO's rows may be longer than those that it was trained on.
+        longest = self.classifier.source.context_length(None, LONGEST_READ)
+        self.classifier.ctx_len = max(self.classifier.ctx_len, longest)
         self._setup: DeviceSetup | None = None
         self.has_warned = False
 
