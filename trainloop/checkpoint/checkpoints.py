@@ -11,7 +11,7 @@ from pathlib import Path
 from trainloop.checkpoint.atomic import move_to_free_name, publishing, remove_folder
 from trainloop.checkpoint.format import MANIFEST, Damaged, read_manifest, verify_checkpoint
 from trainloop.checkpoint.owned import OwnedFolder, Written
-from trainloop.checkpoint.state import TrainState
+from trainloop.checkpoint.state import Ranking, TrainState
 from trainloop.errors import UsageError
 
 TIMED_SAVES_KEPT = 2
@@ -77,10 +77,10 @@ class Checkpoints:
 class Retention:
     """It reads the folder once, so that a save costs the same however many came before."""
 
-    def __init__(self, checkpoints: Checkpoints, limit: int | None, metric: str, higher_is_better: bool) -> None:
+    def __init__(self, checkpoints: Checkpoints, limit: int | None, ranking: Ranking) -> None:
         self.checkpoints = checkpoints
         self.limit = limit
-        self.ranking = (metric, higher_is_better)
+        self.ranking = ranking
         self._steps: set[int] = set()  # without a limit, only those that may still be removed, and the newest
         self._timed: set[int] = set()
         self._scores: dict[int, float] = {}
@@ -109,7 +109,7 @@ class Retention:
             self._timed.add(state.step)
         else:
             self._timed.discard(state.step)
-        score = state.scores(*self.ranking).get(state.step)
+        score = state.scores(self.ranking).get(state.step)
         if score is not None:
             self._scores[state.step] = score
 

@@ -9,8 +9,8 @@ from trainloop.config.checks import check_config, refuse_other_tasks_settings
 from trainloop.config.files import with_absolute_paths
 from trainloop.config.objects import Objects
 from trainloop.config.setting import names_in
-from trainloop.config.task_spec import TaskSpec
 from trainloop.config.tasks import SETTINGS, settings_with, spec_of
+from trainloop.config.tasks.shared import TaskSpec
 
 Group = TypeVar("Group")
 
@@ -48,6 +48,9 @@ class Config:
     def replace(self, **changes: Any) -> "Config":
         """A checked copy with other values, given by their flat names."""
         return self.build(self.settings() | changes, self.explicit, self.objects)
+
+    def with_objects(self, objects: Objects) -> "Config":
+        return self.build(self.settings(), self.explicit, objects)
 
     def has(self, group: type) -> bool:
         return group in self.spec.groups
@@ -99,7 +102,9 @@ class Config:
     def repeatable_settings(self) -> dict[str, Any]:
         """The settings in a form that repeats this run from any directory."""
         for_one_start = {"resume": False, "overwrite": False, "allow_changes": False, "allow_other_base": False}
-        return with_absolute_paths(self.settings() | for_one_start)
+        settings = self.settings() | for_one_start
+        kept = [*settings_with("is_flag"), *self.changed(settings)]
+        return with_absolute_paths({name: value for name, value in settings.items() if name in kept})
 
     def optional_outputs(self) -> list[str]:
         """What these settings add to the output folder."""

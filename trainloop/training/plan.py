@@ -1,230 +1,163 @@
-"""How a run would fare on each backend, worked out without its weights and without its hardware."""
+"""Everything about a run that can be decided without its weights. build.py then only carries it out."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
+import logging
+import math
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
-from torch import Tensor
-
+from trainloop.checkpoint.state import Ranking
 from trainloop.config.config import Config
-from trainloop.config.files import find_preset, read_json_object
+from trainloop.config.migrations import guessed_direction
+from trainloop.config.resolve import Surroundings, fitting_warmup, resolve
+from trainloop.config.tasks.shared import split_direction
+from trainloop.data.cache import ENCODING_VERSION
 from trainloop.data.dataset import Data
-from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.schedule import Schedule
-from trainloop.errors import UsageError
-from trainloop.models.device_setup import DeviceSetup, Sharding
-from trainloop.models.flops import FlopCounter
-from trainloop.models.memory.budget import NEVER, Budget
-from trainloop.models.memory.model import MemoryModel
-from trainloop.models.memory.rehearsal import CannotRehearse, Cost
-from trainloop.models.memory.state import checkpoint_bytes
-from trainloop.models.pretrained import PlannedModule, PretrainedModel
-from trainloop.parallel.engines.deepspeed_config import sharding_of
-from trainloop.tasks.base import Task
-from trainloop.tasks.sampler import PlannedSampling
-from trainloop.training.compile_choice import should_compile
-from trainloop.training.heaviest import MOST_CORRECTIONS, Heaviest, HeavyUpdates, lowered
+from trainloop.data.streams.streamed import Streams
+from trainloop.errors import UsageError, suggest
+from trainloop.export.history import History, history_of_new_run
+from trainloop.tasks.base import Grader, Task
+from trainloop.tasks.find import (
+    build_task,
+    declared_directions,
+    find_grader,
+    fitted_to_rows,
+    load_rows,
+    sources_of,
+    warn_of_unused_settings,
+)
+from trainloop.training.resume import Checkpoint
 
-OWN_DS_CONFIG = "ds_config"
+logger = logging.getLogger(__name__)
+
+# Compiling takes up to a minute. It is expected to save 50 ms or more on each micro-batch, or on each so many tokens.
+PASSES_THAT_REPAY_COMPILING = 1000
+TOKENS_PER_PASS = 4096
+DECODE_STEPS_PER_PASS = 8  # each saves less, and most answers end before their limit
 
 
 @dataclass(frozen=True)
 class Plan:
-    """For one backend."""
+    """`trainloop check` prints it, a checkpoint stores it, and a resume compares it."""
 
-    peak_gb: float  # on one device
-    host_gb: float  # on one machine
-    checkpoint_gb: float
-    token_budget: int
-    fits: bool  # on the device
-    offloads: bool  # weights or the optimiser's state
-    share_recomputed: float  # of the layers
-    keeps_device_busy: bool
-    counts_own_loss: bool  # of the task, or else cross-entropy
-    tflop: float  # of the heaviest micro-batch, without what is recomputed
+    config: Config  # no setting is left open
+    task: Task  # without weights
+    data: Data
+    streams: Streams | None  # with --streaming, the training rows; `data` then has only a sample of them
+    schedule: Schedule
+    grader: Grader | None
+    ranking: Ranking
+    compiles: bool
+    history: History  # this run is its last stage
+    checkpoint: Checkpoint | None  # to go on from
 
-    @property
-    def slowness(self) -> tuple[bool, bool, int]:
-        """Offloading costs most, and then an idle device."""
-        return self.offloads, not self.keeps_device_busy, round(2 * self.share_recomputed)
-
-
-@runtime_checkable
-class Samples(Protocol):
-    def plan_sampling(self, examples: list[Example]) -> PlannedSampling | None:
-        """The most that `make_examples` would make of a rank's rows."""
-
-
-def backends(config: Config, setup: DeviceSetup) -> dict[str, dict[str, Any]]:
-    """Those that these settings allow, each with the settings that choose it. The least traffic comes first."""
-    choices: dict[str, dict[str, Any]] = {"ddp" if setup.world_size > 1 else "single": {}}
-    choices |= {name: {"ds_config": name} for name in ("zero1", "zero2")}
-    if setup.precision in ("no", "bf16"):
-        choices["fsdp"] = {"fsdp": True}
-    choices["zero3"] = {"ds_config": "zero3"}
-    if setup.device.type == "cuda":
-        choices |= {name: {"ds_config": name} for name in ("zero2_offload", "zero3_offload")}
-    own = config.hardware.ds_config
-    if own is not None and all(
-        own != _ds_config(choice["ds_config"]) for choice in choices.values() if "ds_config" in choice
-    ):
-        choices[OWN_DS_CONFIG] = {"ds_config": own}
-    return {name: choice for name, choice in choices.items() if _is_allowed(config, choice)}
+    def to_json(self) -> dict[str, Any]:
+        """Its entries in a checkpoint's manifest."""
+        config = self.config
+        kept_on_resume = {
+            "chat_date": config.data.chat_date,
+            "ctx_len": config.data.ctx_len,
+            "compile": self.compiles,
+            "deterministic": config.hardware.deterministic,
+            "commits": {source.name: source.revision for source in sources_of(self.task) if source.revision},
+        }
+        return {
+            "settings": config.run_shaping_settings() | kept_on_resume,
+            "encoding_version": ENCODING_VERSION,
+            "total_steps": self.schedule.total_steps,
+            "data": self.data.fingerprints(),
+            **self.history.to_json(),
+        }
 
 
-def _ds_config(given: str | dict[str, Any]) -> dict[str, Any]:
-    return given if isinstance(given, dict) else read_json_object(find_preset("ds_configs", given))
+def make_plan(
+    given: Config,
+    surroundings: Surroundings = Surroundings(),  # noqa: B008 (it is frozen)
+    checkpoint: Checkpoint | None = None,
+    history: History | None = None,
+) -> Plan:
+    """It reads the model's config and the rows, and writes only to the cache. It talks to no other rank."""
+    saved = checkpoint.settings_to_keep(given) if checkpoint else {}
+    resolved = resolve(given, surroundings, saved)
+    task = build_task(resolved)
+    warn_of_unused_settings(resolved, task)
 
+    history = history or history_of_new_run(resolved)
+    data, streams = load_rows(task, history.inputs)
+    task, derived = fitted_to_rows(task, resolved, data.train, data.tests)
+    data = _arranged(task, data, streams)
+    schedule = task.make_schedule(data)
+    grader = find_grader(task, data.tests, resolved.settings()["metrics"])
+    if data.tests:
+        for gap in History(history.stages[:-1]).describe_unknown_rows("the run's start", given.data.group_by):
+            logger.warning("%s", gap)
 
-def _is_allowed(config: Config, choice: dict[str, Any]) -> bool:
-    try:
-        config.replace(**{"ds_config": None, "fsdp": False} | choice)
-    except UsageError:
-        return False
-    return True
+    resumed_metric = saved.get("best_metric") if checkpoint and not checkpoint.is_parent else None
+    ranking, derived["best_metric"] = _choose_ranking(task, grader, resumed_metric)
+    if grader and grader.max_new_tokens:
+        derived["max_new_tokens"] = grader.max_new_tokens
+    if checkpoint is None:
+        derived["warmup_steps"] = fitting_warmup(resolved, schedule.total_steps)
+    derived["init_adapter"] = resolved.model.init_adapter  # the task reads a checkpoint from a temporary export
 
+    row_tokens, sampled_tokens = float(data.train.tokens.mean()), task.trained_model().sampled_tokens
+    compiles = should_compile(resolved, surroundings, schedule.total_steps, row_tokens, sampled_tokens)
+    if checkpoint and resolved.hardware.compile == "auto":  # compiled kernels round in their own way
+        compiles = saved.get("compile", False)
 
-def memory_model_of(task: Task, setup: DeviceSetup, data: Data | None) -> MemoryModel | None:
-    """None unless the task has a pretrained model, and something trains. No weights are loaded."""
-    model = task.trained_model()
-    if not isinstance(model, PretrainedModel):
-        return None
-    others = [child for child in task.children() if isinstance(child, PlannedModule)]
-    beside = [parameter for other in others for parameter in other.planned_parameters(setup, data)]
-    memory = model.memory_model(setup, data, beside, task)
-    return memory if memory.weights.trained else None
-
-
-def plan_backends(
-    task: Task, data: Data | None, schedule: Schedule | None, setup: DeviceSetup
-) -> Iterator[tuple[str, Plan]]:
-    """Nothing for a task that has no memory model. Without `data`, all rows are as long as --ctx-len.
-
-    It leaves the task with fake weights.
-    """
-    replicas = setup.world_size // setup.ranks_per_row
-    updates = None
-    if data and schedule:
-        updates = HeavyUpdates(data.train, schedule, replicas)
-        length = schedule.total_steps, float(data.train.tokens.mean())
-        compiles = should_compile(
-            task.config, setup.device, replicas, *length, None, task.trained_model().sampled_tokens
-        )
-        setup = replace(setup, compiles=compiles)
-    for name, choice in backends(task.config, setup).items():
-        sharding = Sharding("fsdp" if "fsdp" in choice else "none")
-        if "ds_config" in choice:
-            sharding = sharding_of(_ds_config(choice["ds_config"]), task.trained_model().hidden_size)
-        memory = memory_model_of(task, replace(setup, sharding=sharding), data)
-        if memory is None:
-            return
-        yield name, _plan(task, memory, updates)
-
-
-def _plan(task: Task, memory: MemoryModel, updates: HeavyUpdates | None) -> Plan:
-    config, setup = task.config, memory.setup
-    model: Any = task.trained_model()
-    budget = model.budget_within(memory)
-    if budget.is_tight:
-        memory = memory.tightened()
-    own_loss = _with_own_loss(task, memory)
-    is_measured = setup.device.type == "cuda" and task.trains_on_stored_rows and budget.lean_above == NEVER
-    corrections = MOST_CORRECTIONS if is_measured and setup.sharding.kind in ("none", "fsdp") else 0
-
-    for corrections_left in range(corrections, -1, -1):
-        shares = updates.shares(budget, config) if updates else [_full_rows(task, memory)]
-        shares, sampling = _after_sampling(task, shares, setup, budget)
-        heaviest = Heaviest.of(task, shares, budget)
-        share = _share_recomputed(config, memory, budget, heaviest.tokens)
-        has_gradients = heaviest.accumulates or setup.compiles  # CUDA graphs keep them between updates
-        options = share, heaviest.tokens > budget.lean_above, has_gradients
-        try:
-            cost, counts_own_loss = own_loss.cost(heaviest.examples, *options), True
-        except CannotRehearse:  # the task needs real values, or something that only its `load` makes
-            cost, counts_own_loss = memory.cost(sequences_of(heaviest.examples), *options), False
-        peak = memory.peak(cost, has_gradients, sampling)
-        share_that_fits = 1 - (peak - memory.limit) / (memory.fragmentation * cost.peak_bytes)
-        if not (corrections_left and 0 < share_that_fits < 1):
-            break
-        budget = lowered(budget, heaviest, share_that_fits, config, setup)  # as the run will, once it has measured
-
-    count_flops = FlopCounter(model.blueprint.trained_skeleton)
     return Plan(
-        peak_gb=round(peak / 1e9, 3),
-        host_gb=round(memory.host_peak(cost, peak) / 1e9, 3),
-        checkpoint_gb=checkpoint_bytes(memory.weights, setup) / 1e9,
-        token_budget=budget.tokens,
-        fits=peak <= setup.memory,
-        offloads=setup.sharding.offloads_optimizer or setup.sharding.offloads_weights,
-        share_recomputed=round(share, 2),
-        keeps_device_busy=budget.tokens >= min(memory.device.busy_budget, config.batch.token_budget or NEVER),
-        counts_own_loss=counts_own_loss,
-        tflop=count_flops(sequences_of(heaviest.examples), heaviest.tokens) / setup.ranks_per_row / 1e12,
+        config=task.config.replace(**derived),
+        task=task,
+        data=data,
+        streams=streams,
+        schedule=schedule,
+        grader=grader,
+        ranking=ranking,
+        compiles=compiles,
+        history=history.with_rows(data, keeps_hashes=task.records_measurements() and streams is None),
+        checkpoint=checkpoint,
     )
 
 
-def _with_own_loss(task: Task, memory: MemoryModel) -> MemoryModel:
-    """One whose dry run takes examples through the task's `collate` and `forward`."""
-
-    def loss_of(batch: Any) -> Tensor:
-        sums = task(batch)
-        return sums["loss"] + sums.get("aux_loss", 0)
-
-    def objective(model: Any) -> Callable[[Sequence[Example]], Callable[[], Tensor]]:
-        task.load_fake(model, memory.setup)
-        return lambda examples: partial(loss_of, task.train().collate(examples))
-
-    own = copy.copy(memory)
-    route = repr([memory.rehearsal.route, task.encoding_key(), task.config.settings()])
-    own.rehearsal = replace(memory.rehearsal, objective=objective, route=route, owner=task)
-    return own
+def _arranged(task: Task, data: Data, streams: Streams | None) -> Data:
+    arranged = task.arrange_data(data)
+    if streams and arranged.train is not data.train:
+        raise UsageError("The task's arrange_data changes the training rows, so it needs them all. Drop --streaming.")
+    return replace(arranged, held_out=data.held_out)
 
 
-def _full_rows(task: Task, memory: MemoryModel) -> list[Example]:
-    batch, setup = task.config.batch, memory.setup
-    rows = -(-batch.global_batch_size * setup.ranks_per_row // setup.world_size)
-    length = memory.rows.longest_sequence
-    scored = [True] * length
-    if sampled_tokens := task.trained_model().sampled_tokens:  # the rows are prompts, which leave room for an answer
-        length = max(3, length - sampled_tokens)
-        scored = [False] * (length - 1) + [True]
-    else:
-        rows = min(rows, 2 * batch.batch_size_per_device)  # two micro-batches cost what any number do
-    return [Example([Tokens([row] * length, scored)], units=length) for row in range(rows)]
+def _choose_ranking(task: Task, grader: Grader | None, resumed: str | None) -> tuple[Ranking, str | None]:
+    """With --best-metric as it is to be stored. `resumed` is how the run's checkpoint has it."""
+    given = task.config.run.best_metric
+    if not given:
+        return Ranking(task.headline, task.higher_is_better), None
+    metric, higher_is_better = split_direction(given)
+    name, directions = metric.rpartition("/")[2], declared_directions(task, grader)  # less any test set's name
+    if metric == resumed:
+        scores_answers = grader is not None and any(each.name == name for each in grader.metrics)
+        as_before = directions.get(name, guessed_direction(name, scores_answers))
+        if higher_is_better in (None, as_before):  # spelling the direction out is no change
+            return Ranking(metric, as_before), resumed
+    if higher_is_better is not None:
+        return Ranking(metric, higher_is_better), given
+    if name not in directions:
+        raise UsageError(
+            f"Nothing says whether a higher {name} is better.{suggest(name, directions)} "
+            f"Write --best-metric min:{metric} or max:{metric}."
+        )
+    return Ranking(metric, directions[name]), given
 
 
-def _after_sampling(
-    task: Task, shares: list[list[Example]], setup: DeviceSetup, budget: Budget
-) -> tuple[list[list[Example]], Cost | None]:
-    """What the task trains on instead of these rows, and what it costs to sample that."""
-    samplings = list(filter(None, map(task.plan_sampling, shares))) if isinstance(task, Samples) else []
-    if not samplings:
-        return shares, None
-
-    def padded_tokens(sampling: PlannedSampling) -> int:
-        return len(sampling.prompts) * max((prompt.tokens for prompt in sampling.prompts), default=0)
-
-    return [each.examples for each in samplings], max(samplings, key=padded_tokens).cost(setup, budget)
-
-
-def _share_recomputed(config: Config, memory: MemoryModel, budget: Budget, tokens: int) -> float:
-    if config.hardware.no_grad_ckpt:
-        return 0.0
-    if memory.setup.sharding.kind == "none":
-        return budget.share_to_recompute(tokens)
-    return budget.share_in_lockstep(memory.rows.longest_row)
-
-
-def worth_choosing(plans: dict[str, Plan], ranks: int) -> dict[str, Plan]:
-    """On one device there is nothing to shard over."""
-    if ranks > 1:
-        return plans
-    return {name: plan for name, plan in plans.items() if plan.offloads or name in ("single", OWN_DS_CONFIG)}
-
-
-def recommend(plans: dict[str, Plan], ranks: int) -> str | None:
-    """The backend that should be fastest, if any fits."""
-    fitting = [name for name, plan in worth_choosing(plans, ranks).items() if plan.fits]
-    return min(fitting, key=lambda name: plans[name].slowness, default=None)
+def should_compile(
+    config: Config, surroundings: Surroundings, total_steps: int, row_tokens: float, sampled_tokens: int = 0
+) -> bool:
+    """`row_tokens` is the mean length of a row."""
+    if config.hardware.compile != "auto":
+        return bool(config.hardware.compile)
+    if surroundings.device_type != "cuda":
+        return False
+    rows_per_rank = config.batch.global_batch_size * config.hardware.sequence_parallel / surroundings.world_size
+    micro_batches = math.ceil(rows_per_rank / config.batch.batch_size_per_device)
+    passes_per_update = max(micro_batches, rows_per_rank * row_tokens / TOKENS_PER_PASS)
+    passes_per_update += sampled_tokens / DECODE_STEPS_PER_PASS
+    return total_steps * passes_per_update >= PASSES_THAT_REPAY_COMPILING

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import torch
 
 from trainloop.config.conditions import Condition
 from trainloop.config.config import Config
+from trainloop.config.tasks.preference import KtoSettings
+from trainloop.config.tasks.shared import LabelSettings, ReferenceSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens
 from trainloop.data.io.files import Row, column_name
@@ -24,9 +26,7 @@ from trainloop.tasks.metrics import sequence_ratio
 from trainloop.tasks.preference import pairs
 from trainloop.tasks.preference.answers import encode_answers, has_chats, question_for, with_its_tail
 from trainloop.tasks.preference.pairs import SPLIT_SEED, with_evaluation_names
-from trainloop.tasks.preference.settings import KtoSettings
 from trainloop.tasks.reference import ReferenceModel
-from trainloop.tasks.shared_settings import LabelSettings, ReferenceSettings
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,8 @@ class Kto(CausalTask):
         if good in (0, 1):
             logger.warning("All training rows have the same label, so KTO has nothing to tell apart.")
             return {}
-        return {"desirable_weight": 0.5 / good, "undesirable_weight": 0.5 / (1 - good)}
+        self.settings = KtoSettings(desirable_weight=0.5 / good, undesirable_weight=0.5 / (1 - good))
+        return asdict(self.settings)
 
     def make_examples(self, update: Update, inference: Inference) -> Update:
         """Finds the baseline: the mean log-ratio of each prompt with the answer of the row before it in the update."""
