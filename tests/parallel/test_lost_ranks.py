@@ -52,6 +52,27 @@ def test_no_rank_is_blamed_if_all_wait_for_their_devices(runs):
         assert status == 1 and "No rank has made progress" in output and "in vain" not in output, output
 
 
+BUSY_BEYOND_THE_TIMEOUT = """
+import time
+from trainloop.config.groups import HardwareSettings
+from trainloop.parallel.failures import failing_together
+from trainloop.parallel.world import join_world
+world = join_world(HardwareSettings(collective_timeout=4), needs_group=False)
+with failing_together(world, print):
+    world.any(True)
+    time.sleep(12)
+    world.any(True)
+"""
+
+
+@pytest.mark.slow
+def test_work_that_all_ranks_do_at_once_may_outlast_the_timeout():
+    """As generating the answers of an evaluation may."""
+    processes = [start(PYTHON, "-c", BUSY_BEYOND_THE_TIMEOUT, **variables) for variables in positions()]
+    for status, output in map(finish, processes):
+        assert status == 0, output
+
+
 def test_only_the_rank_that_waits_for_nobody_is_blamed():
     """Ranks 0 and 1 share rows. 0 waits for 1 in their group, and 2 and 3 wait for both."""
     counts = [{"all": 5, "a": 9}, {"all": 5, "a": 8}, {"all": 6, "b": 3}, {"all": 6, "b": 3}]
