@@ -13,7 +13,7 @@ from trainloop.checkpoint import checkpoints
 from trainloop.checkpoint.checkpoints import steps_to_keep
 from trainloop.checkpoint.format import read_manifest
 from trainloop.checkpoint.lock import locked
-from trainloop.checkpoint.state import TrainState
+from trainloop.checkpoint.state import Ranking, TrainState
 from trainloop.parallel.engines.base import Engine
 from trainloop.tasks.lm.task import LanguageModelling
 
@@ -81,8 +81,8 @@ def test_the_best_and_the_newest_are_kept_across_a_resume(runs, monkeypatch):
 def test_retention():
     values = {1: math.nan, 2: 3.0, 3: 1.0, 4: math.inf, 5: 2.0, 6: 9.0}
     state = TrainState(evaluations=[{"step": step, "score": value} for step, value in values.items()])
-    assert steps_to_keep(values, [], state.scores("score", higher_is_better=False), 2) == {3, 5, 6}
-    assert steps_to_keep(values, [], state.scores("score", higher_is_better=True), 2) == {2, 6}
+    assert steps_to_keep(values, [], state.scores(Ranking("score", higher_is_better=False)), 2) == {3, 5, 6}
+    assert steps_to_keep(values, [], state.scores(Ranking("score", higher_is_better=True)), 2) == {2, 6}
     assert steps_to_keep([9, 10, 100], [], {}, 2) == {10, 100}
     assert steps_to_keep([1, 2, 3, 4, 5], [1, 3, 4, 5], {}, None) == {2, 4, 5}
 
