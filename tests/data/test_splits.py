@@ -148,14 +148,14 @@ def test_the_sample_is_spread_over_the_file_and_held_out_rows_are_scored_again_a
     assert json.loads(command("evaluate", run.path))["eval_loss"] == pytest.approx(run.summary["eval_loss"])
 
 
-def test_pools_of_edges_do_not_follow_a_sorted_file(runs, command):
+def test_pools_of_edges_do_not_follow_a_sorted_file(runs, command, tmp_path):
     generator = random.Random(0)
     # Next to each other, a query's edges have equal keys, which are masked: a pool of those alone is always right.
     rows = [{"q_text": f"{task_rows.text(generator)} {index}", "k_text": f"cat {index // 4}"} for index in range(64)]
     flags = ["evaluate", runs.common["model_name"], "--task", "link-prediction", "--pool-size", 4]
     flags += ["--test-path", runs.file("sorted.jsonl", rows)]
-    (runs.folder / "first.yaml").write_text("test_sample: first")  # as an early run has it
-    assert json.loads(command(*flags, "--config", runs.folder / "first.yaml"))["mrr"] == 1
+    (tmp_path / "first.yaml").write_text("test_sample: first")  # as an early run has it
+    assert json.loads(command(*flags, "--config", tmp_path / "first.yaml"))["mrr"] == 1
     assert json.loads(command(*flags))["mrr"] < 0.75
 
 
