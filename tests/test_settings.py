@@ -1,7 +1,9 @@
 import json
 import re
+import shlex
 import shutil
 from dataclasses import MISSING, FrozenInstanceError, fields
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,11 +15,12 @@ from tests.runs import PYTHON, ROOT, as_flags, assert_same_run, command
 from trainloop import UsageError, cli
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve
-from trainloop.config.setting import flag
-from trainloop.config.tasks import SETTINGS
-from trainloop.config.trl_advice import RULES
-from trainloop.config.trl_names import TRL_NAMES
+from trainloop.config.setting import flag, names_in
+from trainloop.config.tasks import SETTINGS, TASKS
+from trainloop.config.trl_names import RULES, TRL_NAMES
+from trainloop.data.missing import refuse_missing_files
 from trainloop.finetune import main, training_function
+from trainloop.training.finish import next_command
 
 REQUIRED = ["--model_name", "m", "--train-path", "t", "--output_dir", "o"]
 
@@ -93,6 +96,22 @@ def test_a_warm_up_longer_than_the_run_gets_a_warning(runs, capsys):
     for warmup_steps in (3, 4):
         assert cli.main(["check", *runs.flags(warmup_steps=warmup_steps)]) == 0
         assert ("longer than the run of 3" in capsys.readouterr().err) == (warmup_steps == 4)
+
+
+def test_a_flag_a_file_and_a_keyword_give_the_same_types(tmp_path):
+    words = {"lr": "1e-4", "mx": "no", "lora_alpha": "16", "lora_config": '{"r": 2}'}
+    words |= {"train_weights": "2", "compile": "false", "max_steps": "null"}
+    (tmp_path / "run.yaml").write_text("".join(f"{name}: {word}\n" for name, word in words.items()))
+    values = {"lr": 1e-4, "mx": "no", "lora_alpha": 16, "lora_config": {"r": 2}, "train_weights": [2.0]}
+    values |= {"compile": False, "max_steps": None}
+    for config in (
+        parse_config([*REQUIRED, *as_flags(words)]),
+        parse_config([*REQUIRED, "--config", str(tmp_path / "run.yaml")]),
+        config_from_dict(values | {"model_name": "m", "train_path": "t"}, required=()),
+    ):
+        assert repr({name: config.settings()[name] for name in values}) == repr(values)
+    with pytest.raises(UsageError, match="--seed is 'True'"):
+        parse_config([*REQUIRED, "--seed", "true"])
 
 
 @pytest.mark.parametrize("text", ["1", "no", "a: b", "[x]", "a_b"])
@@ -177,10 +196,122 @@ def test_the_saved_config_repeats_the_run(runs):
     assert_same_run(runs["again"], first, tolerance=0)
 
 
-def test_help_imports_no_torch():
-    code = "import sys, trainloop.cli as c\ntry: c.main(['finetune', '--help'])\nfinally: print('torch' in sys.modules)"
+def test_help_and_a_missing_file_import_no_torch():
+    code = f"""
+import contextlib, sys, trainloop.cli as cli
+with contextlib.suppress(SystemExit):
+    cli.main(["finetune", "--help-all"])
+for name in ("finetune", "check", "prepare"):
+    cli.main([name, *{REQUIRED}, "--train-path", "nowhere/rows.jsonl"])
+cli.main(["evaluate", "m", "--test-path", "nowhere/rows.jsonl"])
+cli.main(["predict", "m", "--file", "nowhere/rows.jsonl"])
+print("torch:", "torch" in sys.modules)"""
     output = command(PYTHON, "-c", code)
-    assert "--stop-perplexity" in output and output.endswith("False\n")
+    assert "--stop-perplexity" in output and "torch: False" in output
+    assert output.count("There is no data file at nowhere/rows.jsonl") == 5
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--model-name ./gone",
+        "--init-adapter ./gone",
+        "--test-path name=gone.csv",
+        "--lora-config gone.json",
+        "--ds-config gone.json",
+        "--special-token-path gone.json",
+        "--chat-template gone.jinja",
+        "--task gone.py:Task",
+        "--task grpo --reward gone.py:score",
+    ],
+)
+def test_a_missing_file_is_refused_before_the_run_begins(runs, command, flags):
+    assert "gone" in command("finetune", *runs.flags(), *flags.split(), status=2)
+    assert not runs["run"].path.exists()
+
+
+def test_globs_and_hub_names_are_no_missing_files(tmp_path):
+    (tmp_path / "a.jsonl").touch()
+    rows = [str(tmp_path / "*.jsonl"), "owner/name:subset@train", "hf:name"]
+    refuse_missing_files({"model_name": "owner/model", "train_path": rows, "chat_template": "default"})
+    refuse_missing_files({"init_adapter": "./gone", "resume": True})
+
+
+@pytest.fixture
+def help_of(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def run(*words):
+        with pytest.raises(SystemExit):
+            cli.main(words)
+        return capsys.readouterr().out
+
+    return run
+
+
+def listed_in(help):
+    """Each flag's entry, on one line."""
+    return {entry.split()[0].rstrip(","): " ".join(entry.split()) for entry in re.split(r"\n  (?=-)", help)[1:]}
+
+
+def test_help_is_short_and_its_example_parses(help_of):
+    help = help_of("finetune", "--help")
+    assert len(help.splitlines()) <= 100 and 20 <= len(listed_in(help)) <= 30
+    example = help.partition("  trainloop finetune")[2].partition("\n\n")[0]
+    assert parse_config(example.replace("\\", "").split()).model.lora
+    assert set(map(flag, SETTINGS)) | {"--learning-rate"} <= listed_in(help_of("finetune", "--help-all")).keys()
+    for name in cli.COMMANDS:
+        assert not re.search("null|None|0x|<function|<class", help_of(name, "--help")), name
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_tasks_help_has_its_flags_and_the_defaults_that_a_run_gets(help_of, task):
+    listed = listed_in(help_of("finetune", "--task", task, "--help"))
+    config = parse_config([*REQUIRED, "--task", task])
+    assert {flag(name) for name in names_in(*config.spec.groups) if name not in config.spec.refuses} <= listed.keys()
+    assert ("--num-generations" in listed) == (task == "grpo")
+    for name, value in config.settings().items():
+        if flag(name) in listed and type(value) in (int, float):
+            assert f"Default: {value}." in listed[flag(name)]
+    with_lora = parse_config([*REQUIRED, "--task", task, "--lora"]).optim.lr
+    assert (f"With --lora: {with_lora}." in listed["--lr"]) == (with_lora != config.optim.lr)
+
+
+@pytest.mark.parametrize(
+    ("words", "pointer"),
+    [
+        ("train", "mean finetune?"),
+        ("finetune --model m", "mean --model-name?"),
+        ("finetune --data rows.csv", "mean --train-path?"),
+        ("finetune --epochs=2", "mean --num-epochs?"),
+        ("finetune --task sft", "mean lm?"),
+        ("generate --model m", "Give MODEL without a flag"),
+    ],
+)
+def test_other_programs_words_point_to_ours(command, words, pointer):
+    assert pointer in command(*words.split(), status=2)
+
+
+def test_a_run_ends_with_its_report_and_a_command_that_works(runs, command, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = runs.train("a run", max_steps=1)
+    *_, report, last = capsys.readouterr().err.splitlines()
+    assert report == f"trainloop: The report is in {run.path / 'report.html'}."
+    assert shlex.split(last) == ["trainloop:", "Next:", "trainloop", "compare", str(run.path)]
+    assert "perplexity" in command(*shlex.split(last)[3:], "--max-new-tokens", 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", "generate o"),
+        ("--task reward", "compare o --test-path FILE"),
+        ("--task a.py:B --test-path t", "compare o --task a.py:B"),
+        ("--task grpo --test-path t --reward number a.py:b", "compare o --reward number a.py:b"),
+    ],
+)
+def test_the_next_command_names_what_the_export_lacks(flags, expected):
+    assert next_command(parse_config([*REQUIRED, *flags.split()]), Path("o")) == ["trainloop", *expected.split()]
 
 
 def test_every_setting_is_documented():
@@ -245,7 +376,8 @@ def test_every_name_of_trls_is_followed_or_explained(tmp_path):
     names = {field.name for kinds in trl_configs().values() for kind in kinds for field in fields(kind) if field.init}
     assert names - SETTINGS.keys() - TRL_NAMES == set()
     refusable = dict.fromkeys((name for name, (accepted, _) in RULES.items() if accepted is not None), "odd")
-    del refusable["beta"]
+    for name in ("beta", "pad_token", "use_bnb_nested_quant"):  # these depend on other settings
+        del refusable[name]
     (tmp_path / "trl.yaml").write_text(yaml.safe_dump(refusable))
     for flags in (as_flags(refusable), ["--config", str(tmp_path / "trl.yaml")]):
         with pytest.raises(UsageError) as error:
@@ -258,6 +390,8 @@ def test_every_name_of_trls_is_followed_or_explained(tmp_path):
 @pytest.mark.parametrize("task", ["lm", "dpo", "grpo", "reward"])
 def test_trls_own_defaults_are_accepted_unless_they_ask_for_something_else(task):
     defaults = {f.name: f.default for kind in trl_configs()[task] for f in fields(kind) if f.default is not MISSING}
+    if defaults.get("shuffle_dataset") is False:
+        del defaults["shuffle_dataset"]
     # TRL would score a chat's questions too, evaluate on a split that nobody named, and correct its KL term.
     for name in ("assistant_only_loss", "dataset_test_split", "use_bias_correction_kl", "do_train", "output_dir"):
         defaults.pop(name, None)
@@ -290,6 +424,28 @@ def test_names_that_ask_for_what_happens_anyway_change_nothing_and_the_others_ar
     ):
         with pytest.raises(UsageError, match="which is not followed"):
             parse_config([*REQUIRED, *flags.split()])
+
+
+@pytest.mark.parametrize(
+    ("harmless", "changes_the_result"),
+    [
+        ("--shuffle_dataset true", "--shuffle_dataset false"),
+        ("--task grpo --shuffle_dataset", "--task grpo --shuffle_dataset False"),
+        ("--group_by_length false", "--group_by_length"),
+        ("--train_sampling_strategy random", "--train_sampling_strategy group_by_length"),
+        ("--packing_strategy bfd", "--packing_strategy wrapped"),
+        ("--pad_token a", "--task reward --pad_token a"),
+        ("--use_bnb_nested_quant false", "--load_in_4bit --use_bnb_nested_quant false"),
+        ("--task dpo --ld_alpha None", "--task dpo --ld_alpha 0.0"),
+        ("--task grpo --delta 2", "--task grpo --delta 0.5"),
+        ("--task grpo --cache_implementation static", "--task grpo --cache_implementation quantized"),
+        ("--eval_delay 0", "--eval_delay 100"),
+    ],
+)
+def test_a_name_of_trls_that_changes_what_is_learned_is_never_ignored(harmless, changes_the_result):
+    parse_config([*REQUIRED, *harmless.split()])
+    with pytest.raises(UsageError, match=r"is not followed|--delta has no effect"):
+        parse_config([*REQUIRED, *changes_the_result.split()])
 
 
 def test_trls_batch_for_grpo_counts_answers(tmp_path):

@@ -13,6 +13,18 @@ EXIT_FAILED = 1
 EXIT_USAGE = 2
 EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: try again
 EXIT_CLOSED_PIPE = 141  # as if SIGPIPE had ended the process
+ONLY_TYPOS = 0.85  # for `suggest`, where another program's name for something else may look much like one of ours
+# What other programs call a command, a task or a setting of ours.
+_OUR_WORDS = {
+    "train": "finetune",
+    "sft": "lm",
+    "--model": "--model-name",
+    "--data": "--train-path",
+    "--epochs": "--num-epochs",
+    "model": "model_name",
+    "data": "train_path",
+    "epochs": "num_epochs",
+}
 _PATH_FAULTS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP, errno.EIO, errno.ESTALE)
 
 
@@ -130,9 +142,12 @@ def flush_output(status: int) -> int:
     return status
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], similarity: float = 0.6) -> str:
     """A sentence, with a leading space, that offers the nearest known names; empty if none is near."""
-    nearest = difflib.get_close_matches(name, sorted(set(known)), n=3, cutoff=0.6)
+    names = sorted(set(known))
+    if _OUR_WORDS.get(name) in names:
+        return f" Did you mean {_OUR_WORDS[name]}?"
+    nearest = difflib.get_close_matches(name, names, n=3, cutoff=similarity)
     return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
 
 

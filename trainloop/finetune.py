@@ -14,6 +14,7 @@ from typing import Any
 from trainloop.config.config import Config
 from trainloop.config.files import read_json_object
 from trainloop.config.flags import config_from_dict, parse_config
+from trainloop.data.missing import refuse_missing_files
 from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, flush_output, report
 from trainloop.parallel.cores import spin_briefly_if_busy
 from trainloop.parallel.environment import find_position, processes_to_start
@@ -108,6 +109,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Until training starts there is nothing to save, so any signal to stop acts as Ctrl-C does.
         with handling(signal.default_int_handler):
             config = parse_config(flags)
+            if find_position() is None:  # a rank fails together with the others, once it has joined them
+                refuse_missing_files(config.settings())
             count = processes_to_start(config.hardware)
             if count > 1 and not config.optim.find_lr:
                 status, _ = launch_ranks(count, flags)

@@ -137,7 +137,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--max-failures", type=int, default=3, help="How often Ray restarts failed workers.")
     try:
         given = parser.parse(sys.argv[1:] if argv is None else argv)
-        address, max_failures = given.pop("ray_address", None), given.pop("max_failures", 3)
+        address, max_failures = given.pop("ray_address", None), given.pop("max_failures")
         config = config_from_dict(given)
         settings = with_absolute_paths(config.explicit_settings())
         start_ray(address, config.hardware.num_devices or 1)

@@ -1,14 +1,16 @@
 """Describes what programs are written against: each command's flags, and the public names with their arguments."""
 
+import argparse
 import dataclasses
 import inspect
 from unittest.mock import patch
 
-import jsonargparse
 from torch import nn
 
 import trainloop
 from trainloop import cli, finetune, ray_train
+from trainloop.config.schema import choices
+from trainloop.config.tasks import SETTINGS
 
 
 class Captured(BaseException):
@@ -20,16 +22,25 @@ def flags_of(main):
         raise Captured(parser)
 
     try:
-        with patch.object(jsonargparse.ArgumentParser, "parse_args", capture):
+        with patch.object(argparse.ArgumentParser, "parse_args", capture):
             main([])
     except Captured as captured:
         (parser,) = captured.args
     flags = {}
-    for action in parser._actions:
-        for name in action.option_strings or [action.dest]:
-            choices = sorted(action.choices) if action.choices else None
-            flags[name] = {"default": action.default, "nargs": action.nargs, "choices": choices}
+    for name, action in parser.flags.items():
+        allowed = action.choices or choices(parser.types.get(action.dest))
+        flags[name] = {"default": default_of(action), "nargs": action.nargs, "choices": sorted(allowed) or None}
     return flags
+
+
+def default_of(action):
+    """A parser of settings leaves out what was not given, and the Config fills it in."""
+    if action.default != argparse.SUPPRESS or action.dest == "help":
+        return action.default
+    if action.nargs == 0:
+        return False
+    default = SETTINGS[action.dest].default if action.dest in SETTINGS else None
+    return None if default is dataclasses.MISSING else default
 
 
 def describe_flags():

@@ -1,4 +1,4 @@
-"""`trainloop check`: what a run would train on and need, without loading weights."""
+"""`trainloop check`: what a run would train on and need, without training."""
 
 import json
 import logging
@@ -14,6 +14,7 @@ from trainloop.config.config import Config
 from trainloop.config.flags import config_from_dict
 from trainloop.config.parser import settings_parser
 from trainloop.config.resolve import resolve
+from trainloop.data.missing import refuse_missing_files
 from trainloop.parallel.launch_settings import read_launch_settings
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ def main(argv: Sequence[str]) -> int:
     arguments = parser.parse(argv)
     plan_for, as_json = arguments.pop("plan_for", None), arguments.pop("json", False)
     given = config_from_dict(arguments, fallback={"output_dir": "runs/first"}, required=())
+    refuse_missing_files(given.settings())
     from trainloop.commands.show_plan import method_of, plan_methods, plan_table, plan_title, planned_hardware
     from trainloop.models.memory.model import device_kind
     from trainloop.models.memory.rehearsal import CannotRehearse

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from trainloop.config.parser import settings_parser
+from trainloop.data.missing import refuse_missing_files, refuse_missing_model
 from trainloop.evaluation.flags import SCORING_SETTINGS
 from trainloop.parallel.environment import find_position
 from trainloop.parallel.launcher import launch_ranks
@@ -14,6 +15,8 @@ def main(argv: Sequence[str]) -> int:
     parser = settings_parser("trainloop evaluate", description, only=SCORING_SETTINGS)
     parser.add_argument("model", metavar="MODEL", help="A run's output folder, a checkpoint, an adapter, or any model.")
     given = parser.parse(argv)
+    refuse_missing_model(given["model"])
+    refuse_missing_files(given)
     if (given.get("num_devices") or 1) > 1 and find_position() is None:
         return launch_ranks(given["num_devices"], ["evaluate", *argv], module="trainloop")[0]
     from trainloop.evaluation.scoring import flags_by_task, join_ranks, metrics_of, prepare_evaluators, score

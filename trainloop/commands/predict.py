@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainloop.config.parser import Parser
+from trainloop.data.missing import refuse_missing_model, refuse_missing_rows
 from trainloop.errors import BadRow, DropRow, UsageError, abridge
 
 if TYPE_CHECKING:
@@ -36,7 +37,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--sheet", help="The sheet of an .xlsx file.")
     parser.add_argument("--encoding", help="The encoding of a CSV, TSV or plain text file, such as cp1252.")
     parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the model.")
-    given = parser.parse(argv)
+    given = {name: value for name, value in parser.parse(argv).items() if value is not None}
+    refuse_missing_model(given["model"])
+    refuse_missing_rows(given["file"])
     from trainloop.data.io.readers import Reader
     from trainloop.monitor.progress import configure_logging
 

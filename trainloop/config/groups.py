@@ -238,7 +238,9 @@ class OptimizerSettings:
     )
     optimizer: str = setting("adamw", f"One of {', '.join(OPTIMIZERS)}.", shapes_run=True)
     lr: float = setting(
-        None, "Peak learning rate. Default: 2e-4 with LoRA; else 1.5e-5 for lm, or 5e-6.", shapes_run=True
+        None,
+        "Peak learning rate, or auto to find it. Full tuning of a classifier scales the default to its width.",
+        shapes_run=True,
     )
     find_lr: bool = setting(False, "The same as --lr auto: find the rate by short trials.", instead_of=("lr",))
     lr_scheduler: Literal["linear", "cosine", "constant", "wsd"] = setting(

@@ -49,11 +49,6 @@ def _check_size(settings: dict[str, Any], path: Path) -> None:
     raise UsageError(f"--config {path} is nested too deeply, or holds over {MAX_VALUES:,} values. Simplify it.")
 
 
-def announce_overruled(path: Path, names: list[str]) -> None:
-    if names:
-        announce(f"flags overrule {', '.join(names)} in the config {path}")
-
-
 @cache  # both the parser and the config may ask
 def announce_task(path: Path, task: str) -> None:
     if task not in TASKS:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.config.groups import ENCODING_SETTINGS
-from trainloop.config.parser import typed
+from trainloop.config.schema import typed
 from trainloop.config.setting import is_code
 from trainloop.config.settings_file import read_settings_file
 from trainloop.config.tasks import settings_with

@@ -2,12 +2,18 @@
 
 import logging
 import math
+import shlex
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from trainloop.checkpoint.folder import FINISHED
+from trainloop.config.config import Config
+from trainloop.config.objects import GIVEN_FUNCTION
+from trainloop.config.outputs import HELD_OUT
+from trainloop.config.setting import flag, is_code, names_in
+from trainloop.config.tasks import TASKS
 from trainloop.data.dataset import Data
 from trainloop.errors import TrainingError
 from trainloop.export.card import export_record
@@ -42,12 +48,36 @@ def finish(trainer: Trainer, data: Data, status: str, outputs: Outputs | None, l
     summary = world.on_main(lambda: outputs.finish(summary) if outputs else {})
 
     log_summary(summary, card_sections(task))
+    folder = trainer.checkpointer.folder.path
     if status in FINISHED:
         guide = task if isinstance(task, ExplainsItsExport) else task.trained_model()
         logger.info("%s", guide.how_to_load(trainer.checkpointer.folder.model))
+        logger.info("The report is in %s.", folder / "report.html")
+        logger.info("Next: %s", shlex.join(next_command(trainer.config, folder)))
     elif status == "interrupted":
+        logger.info("The report is in %s.", folder / "report.html")
         logger.info("To go on from step %d, run the same command with --resume (and no --overwrite).", summary["steps"])
     return summary
+
+
+def next_command(config: Config, folder: Path) -> list[str]:
+    """`compare`, unless the run has left no test rows and its model can be asked instead."""
+    has_test_files = config.data.test_path and config.objects.test_data is None
+    has_test_rows = has_test_files or (config.data.test_size and (folder / HELD_OUT).is_file())
+    answers_prompts = "metrics" in names_in(*config.spec.groups)
+    if answers_prompts and not has_test_rows:
+        return ["trainloop", "generate", str(folder)]
+
+    words = ["trainloop", "compare", str(folder)]
+    if not has_test_rows:
+        words += ["--test-path", "FILE"]
+    # An export never brings code along, so the command has to name it again.
+    if config.model.task not in TASKS:
+        words += ["--task", config.model.task]
+    for name, values in config.settings_with("names_code").items():
+        if any(map(is_code, values or [])):
+            words += [flag(name), *(value.replace(GIVEN_FUNCTION, "FILE.py") for value in values)]
+    return words
 
 
 def summarise(trainer: Trainer, status: str, exported_step: int | None = None) -> dict[str, Any]:
