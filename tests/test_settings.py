@@ -99,11 +99,11 @@ def test_a_warm_up_longer_than_the_run_gets_a_warning(runs, capsys):
 
 
 def test_a_flag_a_file_and_a_keyword_give_the_same_types(tmp_path):
-    words = {"lr": "1e-4", "mx": "no", "lora_alpha": "16", "lora_config": '{"r": 2}'}
+    words = {"lr": "1e-4", "mx": "no", "lora_alpha": "16", "lora_config": "{lora_dropout: 1e-2}"}
     words |= {"train_weights": "2", "compile": "false", "max_steps": "null"}
     (tmp_path / "run.yaml").write_text("".join(f"{name}: {word}\n" for name, word in words.items()))
-    values = {"lr": 1e-4, "mx": "no", "lora_alpha": 16, "lora_config": {"r": 2}, "train_weights": [2.0]}
-    values |= {"compile": False, "max_steps": None}
+    values = {"lr": 1e-4, "mx": "no", "lora_alpha": 16, "lora_config": {"lora_dropout": 0.01}}
+    values |= {"train_weights": [2.0], "compile": False, "max_steps": None}
     for config in (
         parse_config([*REQUIRED, *as_flags(words)]),
         parse_config([*REQUIRED, "--config", str(tmp_path / "run.yaml")]),
@@ -112,6 +112,8 @@ def test_a_flag_a_file_and_a_keyword_give_the_same_types(tmp_path):
         assert repr({name: config.settings()[name] for name in values}) == repr(values)
     with pytest.raises(UsageError, match="--seed is 'True'"):
         parse_config([*REQUIRED, "--seed", "true"])
+    weighted = parse_config([*REQUIRED, "--task", "classification", "--class-weights", "{0: 5}"])
+    assert repr(weighted.class_weights) == "{0: 5.0}"
 
 
 @pytest.mark.parametrize("text", ["1", "no", "a: b", "[x]", "a_b"])

@@ -39,7 +39,8 @@ def default_of(action):
         return action.default
     if action.nargs == 0:
         return False
-    default = SETTINGS[action.dest].default if action.dest in SETTINGS else None
+    is_a_setting = action.dest in SETTINGS and action.metavar != "RUN"  # compare has a --baseline of its own
+    default = SETTINGS[action.dest].default if is_a_setting else None
     return None if default is dataclasses.MISSING else default
 
 

@@ -177,7 +177,10 @@ class DataSettings:
         None, 'Build the prompt from columns, as in "{context}\\n\\nQ: {question}".', instead_of=("prompt_field",)
     )
     ctx_len: int = setting(
-        None, "Longest example in tokens; 0 is the model's limit. Default: that or 2048, whichever is less.", minimum=0
+        None,
+        "Longest example in tokens; 0 is the model's limit. Default: at most 2048. For translation it is 2000, "
+        "for classification 512, for embedding 256 and for link-prediction 32, unless the model has its own.",
+        minimum=0,
     )
     long_rows: Literal["auto", "cut", "split", "drop"] = setting(
         "auto",

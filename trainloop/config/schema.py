@@ -1,6 +1,7 @@
 """What the declarations of the settings imply: the type of each value, the defaults, and what overrules what."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -23,6 +24,7 @@ _TYPE_NAMES = {
     str: "text",
     dict: 'a JSON object, as in {"a": 1}',
 }
+_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")  # as in 1e-4, which YAML takes for text
 _adapter = cache(TypeAdapter)
 
 
@@ -49,8 +51,12 @@ def _convert(value: Any, kind: Any) -> Any:
         return "no"
     if isinstance(value, bool) and not {bool, Any} & set(alternatives(kind)):
         raise TypeError("pydantic would take it for a number")
+    if kind is Any:
+        return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
     if isinstance(value, str) and value.lstrip().startswith("{") and takes(kind, dict):
         value = read_value(value)
+    if isinstance(value, dict) and (entry_types := _arguments(kind, dict)):  # a key may be a number, as a class is
+        return {key: _convert(entry, entry_types[1]) for key, entry in value.items()}
     return _adapter(kind).validate_python(value)
 
 
@@ -77,7 +83,11 @@ def choices(kind: Any) -> list[Any]:
 
 def item_type(kind: Any) -> Any:
     """str for `list[str]` and for `list[str] | None`; None if it is no list."""
-    return next((get_args(each)[0] for each in alternatives(kind) if get_origin(each) is list), None)
+    return next(iter(_arguments(kind, list)), None)
+
+
+def _arguments(kind: Any, container: type) -> tuple[Any, ...]:
+    return next((get_args(each) for each in alternatives(kind) if get_origin(each) is container), ())
 
 
 def _describe(kind: Any) -> str:
