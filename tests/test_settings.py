@@ -237,6 +237,8 @@ def test_globs_and_hub_names_are_no_missing_files(tmp_path):
     rows = [str(tmp_path / "*.jsonl"), "owner/name:subset@train", "hf:name"]
     refuse_missing_files({"model_name": "owner/model", "train_path": rows, "chat_template": "default"})
     refuse_missing_files({"init_adapter": "./gone", "resume": True})
+    with pytest.raises(UsageError, match="got train_data= as a Python object"):
+        refuse_missing_files({"train_path": ["<train_data>"]})
 
 
 @pytest.fixture

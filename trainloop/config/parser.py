@@ -53,7 +53,7 @@ class Parser(argparse.ArgumentParser):
         kind = None if "choices" in options else options.pop("type", None)
         if options.get("default", argparse.SUPPRESS) != argparse.SUPPRESS:
             options["help"] = options.get("help", "") + " Default: %(default)s."
-        action = (section or super()).add_argument(*names, **options)
+        action = section.add_argument(*names, **options) if section else super().add_argument(*names, **options)
         self.flags |= dict.fromkeys(names, action)
         if kind:
             self.types[action.dest] = list[kind] if action.nargs == "+" else kind  # type: ignore[valid-type]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.config.files import find_preset, split_name
+from trainloop.config.objects import Objects
 from trainloop.config.setting import flag, is_code
 from trainloop.config.tasks import settings_with
 from trainloop.errors import UsageError
@@ -13,17 +14,19 @@ from trainloop.errors import UsageError
 def refuse_missing_files(settings: Mapping[str, Any]) -> None:
     """Whoever reads a file still reports what is wrong inside it."""
     given = {name: value for name, value in settings.items() if value}
-    for name in ["model_name"] if given.get("resume") else settings_with("names_model"):  # a start may be gone by then
+    has_a_checkpoint = "resume" in given or "start_from" in given  # the adapter that it began as may be gone
+    for name in ["model_name"] if has_a_checkpoint else settings_with("names_model"):
         refuse_missing_model(given.get(name, ""))
     for spec in [*given.get("train_path", []), *given.get("test_path", [])]:
-        refuse_missing_rows(split_name(spec)[1])
+        if not Objects().behind(spec):  # it refuses the <train_data> of a run that got its rows from Python
+            refuse_missing_rows(split_name(spec)[1])
     if "test_corpus_path" in given:
         refuse_missing_rows(given["test_corpus_path"])
     for name in ("lora_config", "ds_config"):
         if isinstance(given.get(name), str):
             find_preset(f"{name}s", given[name])
 
-    files = [(name, given[name]) for name in ("special_token_path", "corpus_path") if name in given]
+    files = [(name, file) for name, file in given.items() if name in ("special_token_path", "corpus_path")]
     if given.get("chat_template", "default") != "default":
         files.append(("chat_template", given["chat_template"]))
     code = [(name, value) for name in settings_with("names_code") for value in given.get(name, []) if is_code(value)]
