@@ -296,6 +296,7 @@ def test_other_programs_words_point_to_ours(command, words, pointer):
     assert pointer in command(*words.split(), status=2)
 
 
+@pytest.mark.slow
 def test_a_run_ends_with_its_report_and_a_command_that_works(runs, command, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = runs.train("a run", max_steps=1)
