@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from trainloop.config.flags import config_from_dict
 from trainloop.config.parser import settings_parser
 from trainloop.config.tasks import TASKS
+from trainloop.data.missing import refuse_missing_files
 from trainloop.errors import UsageError
 
 
 def main(argv: Sequence[str]) -> int:
     parser = settings_parser("trainloop prepare", "Fill the token cache for a later run. Needs no GPU and no weights.")
     config = config_from_dict(parser.parse(argv), required=["train_path"])
+    refuse_missing_files(config.settings())
     from trainloop.monitor.progress import configure_logging
     from trainloop.training.plan import make_plan
 

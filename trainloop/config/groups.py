@@ -172,7 +172,10 @@ class DataSettings:
         None, 'Build the prompt from columns, as in "{context}\\n\\nQ: {question}".', instead_of=("prompt_field",)
     )
     ctx_len: int = setting(
-        None, "Longest example in tokens; 0 is the model's limit. Default: that or 2048, whichever is less.", minimum=0
+        None,
+        "Longest example in tokens; 0 is the model's limit. Default: at most 2048. For translation it is 2000, "
+        "for classification 512, for embedding 256 and for link-prediction 32, unless the model has its own.",
+        minimum=0,
     )
     long_rows: Literal["auto", "cut", "split", "drop"] = setting(
         "auto",
@@ -230,7 +233,9 @@ class OptimizerSettings:
     )
     optimizer: str = setting("adamw", f"One of {', '.join(OPTIMIZERS)}.", shapes_run=True)
     lr: float = setting(
-        None, "Peak learning rate. Default: 2e-4 with LoRA; else 1.5e-5 for lm, or 5e-6.", shapes_run=True
+        None,
+        "Peak learning rate, or auto to find it. Full tuning of a classifier scales the default to its width.",
+        shapes_run=True,
     )
     find_lr: bool = setting(False, "Set by --lr auto.", is_flag=False, instead_of=("lr",))
     lr_scheduler: Literal["linear", "cosine", "constant", "wsd"] = setting(
