@@ -16,12 +16,13 @@ from trainloop import UsageError, cli
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.config.setting import flag, names_in
-from trainloop.config.tasks import SETTINGS, TASKS
+from trainloop.config.tasks import SETTINGS, TASKS, settings_with
 from trainloop.config.trl_names import RULES, TRL_NAMES
 from trainloop.data.missing import refuse_missing_files
 from trainloop.finetune import main, training_function
 from trainloop.training.finish import next_command
 
+FLAGS = settings_with("is_flag")
 REQUIRED = ["--model_name", "m", "--train-path", "t", "--output_dir", "o"]
 
 
@@ -192,7 +193,7 @@ def test_remote_code_runs_only_when_asked_for(runs, tmp_path):
 def test_the_saved_config_repeats_the_run(runs):
     first = runs.train(lora=True, global_batch_size=None, batch_size_per_device=3, lr=None)
     saved = yaml.safe_load((first.path / "config.yaml").read_text())
-    assert saved.keys() == SETTINGS.keys()
+    assert saved.keys() == set(FLAGS)
     assert (saved["lr"], saved["ctx_len"], saved["global_batch_size"], saved["lora_config"]["r"]) == (2e-4, 256, 3, 8)
     assert main(["--config", str(first.path / "config.yaml"), "--output_dir", str(runs["again"].path)]) == 0
     assert_same_run(runs["again"], first, tolerance=0)
@@ -263,7 +264,7 @@ def test_help_is_short_and_its_example_parses(help_of):
     assert len(help.splitlines()) <= 100 and 20 <= len(listed_in(help)) <= 30
     example = help.partition("  trainloop finetune")[2].partition("\n\n")[0]
     assert parse_config(example.replace("\\", "").split()).model.lora
-    assert set(map(flag, SETTINGS)) | {"--learning-rate"} <= listed_in(help_of("finetune", "--help-all")).keys()
+    assert set(map(flag, FLAGS)) | {"--learning-rate"} <= listed_in(help_of("finetune", "--help-all")).keys()
     for name in cli.COMMANDS:
         assert not re.search("null|None|0x|<function|<class", help_of(name, "--help")), name
 
@@ -272,7 +273,9 @@ def test_help_is_short_and_its_example_parses(help_of):
 def test_a_tasks_help_has_its_flags_and_the_defaults_that_a_run_gets(help_of, task):
     listed = listed_in(help_of("finetune", "--task", task, "--help"))
     config = parse_config([*REQUIRED, "--task", task])
-    assert {flag(name) for name in names_in(*config.spec.groups) if name not in config.spec.refuses} <= listed.keys()
+    assert {
+        flag(name) for name in set(names_in(*config.spec.groups)).intersection(FLAGS) - set(config.spec.refuses)
+    } <= listed.keys()
     assert ("--num-generations" in listed) == (task == "grpo")
     for name, value in config.settings().items():
         if flag(name) in listed and type(value) in (int, float):
@@ -322,7 +325,7 @@ def test_the_next_command_names_what_the_export_lacks(flags, expected):
 def test_every_setting_is_documented():
     pages = ["docs/settings.md", "docs/tools.md"]
     reference = "".join(page.read_text() for page in [*map(ROOT.joinpath, pages), *ROOT.glob("docs/tasks/*.md")])
-    assert [name for name in SETTINGS if f"`{flag(name)}`" not in reference] == []
+    assert [name for name in FLAGS if f"`{flag(name)}`" not in reference] == []
 
 
 def test_resolving_is_pure_and_the_groups_are_frozen(monkeypatch):
@@ -389,7 +392,7 @@ def test_every_name_of_trls_is_followed_or_explained(tmp_path):
             parse_config([*REQUIRED, *flags])
         assert [name for name in refusable if f"TRL's {name} is 'odd', which is not" not in str(error.value)] == []
     advised = set(re.findall(r"--[\w-]+", str(error.value))) - {"--config", "--file", "--to", "--repo"}
-    assert advised <= set(map(flag, SETTINGS))
+    assert advised <= set(map(flag, FLAGS))
 
 
 @pytest.mark.parametrize("task", ["lm", "dpo", "grpo", "reward"])

@@ -26,7 +26,8 @@ EARLY = (FORMAT_1, FORMAT_2)
 NEW_DEFAULTS = {"--compile": "auto", "--max-prompt-length": None, "--similarity": "auto"}
 NEW_IN_ALL = {"--long-rows": "auto"}
 NEW_MEANINGS = {("compare", "--baseline")}
-AS_RELEASED = ["--test-sample", "first"]
+DROPPED = {"split-by", "test-sample", "split-prompts", "cut-judged-prompts", "train-unlearned-tokens", "find-lr"}
+DROPPED |= {"reference-has-adapter"}
 
 
 def each_run(quick, releases=RELEASES):
@@ -178,7 +179,8 @@ def test_todays_example_task_resumes_the_released_ones_run(release):
 
 @each_run(dict.fromkeys(EARLY, ("lm", "translation", "reward", "grpo", "context-to-lora")) | {WITH_SWEEPS: ("kto",)})
 def test_an_export_evaluates_as_it_did_and_its_run_gives_a_report(release, command, name):
-    found = json.loads(command(*release[name]["evaluate"], *(AS_RELEASED if is_early() else [])))
+    Path("as_released.yaml").write_text("test_sample: first" if is_early() else "{}")
+    found = json.loads(command(*release[name]["evaluate"], "--config", "as_released.yaml"))
     assert found.get("generations") == release[name]["evaluation"].get("generations")
     assert_same_results(found, release[name]["evaluation"])
     command("report", f"{name}/finished")
@@ -309,7 +311,7 @@ def test_every_released_flag_is_still_there_with_its_default(commit):
     new_defaults = NEW_IN_ALL | (NEW_DEFAULTS if commit in EARLY else {})
     for name, flags in INTERFACES[commit]["flags"].items():
         for flag, released in flags.items():
-            if commit in EARLY and (name, flag) in NEW_MEANINGS:
+            if flag.lstrip("-").replace("_", "-") in DROPPED or (commit in EARLY and (name, flag) in NEW_MEANINGS):
                 continue
             if name in ("evaluate", "compare") and flag not in commands[name]:  # they had all of finetune's
                 continue
