@@ -7,7 +7,7 @@ EMULATED := PYTHONPATH=$(GPU_LIBRARIES) TRITON_INTERPRET=1 $(BIN)/pytest -n 2 te
 NULL_CUDA := .venv/null-cuda
 NULL_DEVICE := $(NULL_CUDA)/lib/libcuda.so.1
 
-.PHONY: demo test test-all test-emulated test-null test-gpu null-cuda null-cuda-setup lint bench bench-gpu gpu-kit
+.PHONY: demo test test-promises test-all test-emulated test-null test-gpu null-cuda null-cuda-setup lint bench bench-gpu gpu-kit
 
 $(READY): setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -28,6 +28,11 @@ $(GPU_LIBRARIES): $(READY)
 test: $(GPU_LIBRARIES)
 	$(EMULATED) -m "not slow"
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow and not cuda"
+
+# The slow tests that stand behind the README: real launchers, kills, runtimes and its own commands.
+test-promises: $(READY)
+	command -v llama-server && command -v ollama  # or their tests would be skipped; see docs/architecture.md
+	$(BIN)/pytest -n 2 --dist loadgroup @tests/promises.txt
 
 test-all: null-cuda-setup test-emulated
 	$(BIN)/pytest -n 2 tests/null_cuda

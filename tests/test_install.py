@@ -1,5 +1,6 @@
 """What a new user does: install the package, and type the documented commands. These use a real model."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -8,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.runs import PYTHON, ROOT, Output, command, environment
+from tests.runs import PYTHON, ROOT, Output, command, environment, write_rows
+from tests.tasks.rows import said
 from trainloop.parallel.launcher import free_port
 
 pytestmark = pytest.mark.slow
@@ -34,6 +36,17 @@ def test_an_installed_package_runs_outside_the_checkout(runs, tmp_path, route):
         python.with_name("trainloop"), "finetune", *runs.flags(as_test=True, **settings), cwd=tmp_path, PYTHONPATH=""
     )
     assert runs["run"].summary["status"] == "completed" and (runs["run"].path / "report.html").exists()
+
+
+@pytest.mark.skipif(not shutil.which("ollama"), reason="needs Ollama")
+def test_the_readmes_commands_run_as_written(tmp_path):
+    orders = map(json.loads, (ROOT / "examples" / "orders_train.jsonl").read_text().splitlines()[:160])
+    chats = [said("user", order["prompt"]) + said("assistant", order["completion"].strip()) for order in orders]
+    write_rows(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats])
+    (block,) = re.findall(r"```bash\npip install .*?\n(.*?)```", Path(ROOT, "README.md").read_text(), re.DOTALL)
+    output = command("bash", "-euc", block, cwd=tmp_path, timeout=580)
+    assert Output(tmp_path / "runs" / "chat").summary["status"] == "completed"
+    assert "better" in output and "Verified with Ollama" in output
 
 
 @pytest.mark.skipif(not shutil.which("ollama"), reason="needs Ollama")
