@@ -1,4 +1,4 @@
-"""One side of a race, in a process of its own: `python -m benchmarks.contenders TOOL`.
+"""One side of a benchmark, in a process of its own: `python -m benchmarks.contenders TOOL`.
 
 It imports its libraries, reads the path of a spec from its input, runs that, and prints its result.
 """
@@ -126,7 +126,7 @@ def run_trl(spec, folder):
         )
     model = transformers.AutoModelForCausalLM.from_pretrained(settings["model_name"], device_map=DEVICE, **loading)
     if options.pop("varlen", False):
-        import_module("trainloop.models.fast.attention")  # it brings that kernel for a rehearsal on a CPU
+        import_module("trainloop.models.fast.attention")  # it brings that kernel for a trial on a CPU
         transformers.AttentionInterface.register(VARLEN, varlen_attention)
         model.set_attn_implementation(VARLEN)
     if settings["lora_config"]:

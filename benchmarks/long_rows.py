@@ -1,4 +1,4 @@
-"""Memory on one long row under LoRA: within a limit, beside TRL at its leanest, and split over two ranks.
+"""Memory on one long row under LoRA: within a limit, beside TRL as it saves most memory, and split over two ranks.
 
 Attention makes a row that fills 8 GB take hours on a CPU, so its length is extrapolated from two shorter ones.
 """
@@ -14,7 +14,7 @@ from benchmarks import race
 from tests.runs import as_flags
 
 # TRL recomputes every layer and chunks its loss by default. It also gets the allocator that trainloop uses here.
-LEANEST_TRL = {"rows_at_once": 1}, {"MALLOC_MMAP_THRESHOLD_": str(2**18), "THP_MEM_ALLOC_ENABLE": "1"}
+SMALLEST_TRL = {"rows_at_once": 1}, {"MALLOC_MMAP_THRESHOLD_": str(2**18), "THP_MEM_ALLOC_ENABLE": "1"}
 TOO_LITTLE_GB = 0.5  # so that trainloop does all it can, as it would on a row that fills its limit
 
 
@@ -33,7 +33,7 @@ def longest_rows(options, folder):
     for tokens in options.tokens:
         spec = one_row(options, folder, tokens, memory_limit=TOO_LITTLE_GB)
         results["trainloop"].append(race.run(spec, folder, "trainloop"))
-        results["trl"].append(race.run(spec, folder, "trl", LEANEST_TRL[0], **LEANEST_TRL[1]))
+        results["trl"].append(race.run(spec, folder, "trl", SMALLEST_TRL[0], **SMALLEST_TRL[1]))
     for tool, runs in results.items():
         low, high = (run["training_peak_gb"] for run in runs)
         per_token = (high - low) / (options.tokens[1] - options.tokens[0])

@@ -14,7 +14,7 @@ from trainloop.config.resolve import Surroundings, resolve
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.rehearsal import Rehearsal
-from trainloop.training.heaviest import Heaviest, HeavyUpdates
+from trainloop.training.measured_budget import Heaviest, HeavyUpdates
 
 
 def settings_of(command_line):

@@ -1,4 +1,4 @@
-"""The measures for rows that do not fit although every layer is recomputed."""
+"""Tiles and offloading, for rows that do not fit although every layer is recomputed."""
 
 import tempfile
 import weakref
@@ -22,12 +22,12 @@ TOO_LITTLE = {"memory_limit": 0.001}
 
 
 @pytest.mark.parametrize("family", mostly_slow(["llama", "gpt2", "qwen3_moe", "bloom"], "llama"))
-def test_a_lean_run_is_the_same_run_and_says_what_it_would_need(runs, model_folder, family, capsys):
+def test_a_memory_saving_run_is_the_same_run_and_says_what_it_would_need(runs, model_folder, family, capsys):
     run = runs.train(model_name=model_folder(family), **TOO_LITTLE)
-    assert all(measure in run.summary["route"] for measure in long_rows.MEASURES)
+    assert all(name in run.summary["route"] for name in long_rows.MEASURES)
     assert "and --memory-limit is 0.001 GB" in capsys.readouterr().err
     plain = runs.baseline(model_name=model_folder(family))
-    assert not any(measure in plain.summary["route"] for measure in long_rows.MEASURES)
+    assert not any(name in plain.summary["route"] for name in long_rows.MEASURES)
     assert_same_run(run, plain)
 
 
@@ -52,7 +52,7 @@ def test_a_row_that_does_not_fit_although_it_is_recomputed_turns_them_on_for_goo
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks_per_row", [1, 2])
 @pytest.mark.parametrize("backend", MAIN_BACKENDS)
-def test_every_backend_runs_lean_as_one_process_runs_plainly(runs, two_ranks, backend, ranks_per_row):
+def test_every_backend_saves_memory_and_trains_as_one_plain_process(runs, two_ranks, backend, ranks_per_row):
     settings = {"lora_config": LORA, "max_steps": 1}
     run = two_ranks.train(runs, "run", sequence_parallel=ranks_per_row, **TOO_LITTLE, **settings, **BACKENDS[backend])
     assert "tiled_mlp" in run.summary["route"]
@@ -60,15 +60,15 @@ def test_every_backend_runs_lean_as_one_process_runs_plainly(runs, two_ranks, ba
 
 
 @pytest.mark.no_shortcuts
-def test_a_measure_can_be_switched_off_and_a_wrong_one_is_dropped(runs, monkeypatch, capsys):
+def test_a_technique_can_be_switched_off_and_a_wrong_one_is_dropped(runs, monkeypatch, capsys):
     monkeypatch.setattr("trainloop.models.fast.kernels.in_tiles", lambda mlp, hidden: mlp(hidden).flip(1))
     route = runs.train(as_test=True, without=["offloading"], **TOO_LITTLE).summary["route"]
     assert "offloading" not in route and "tiled_mlp" not in route
     assert "tiled_mlp is left out" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("length", "is_lean"), [(40, False), (80, True)])
-def test_only_long_micro_batches_are_tiled_and_keep_no_layers_input(length, is_lean):
+@pytest.mark.parametrize(("length", "is_tiled"), [(40, False), (80, True)])
+def test_only_long_micro_batches_are_tiled_and_keep_no_layers_input(length, is_tiled):
     model = tiny.model(num_hidden_layers=4).train()
     compat.enable_activation_checkpointing(model)
     scorer = Scorer(model, FastPath("packed", True))
@@ -78,8 +78,8 @@ def test_only_long_micro_batches_are_tiled_and_keep_no_layers_input(length, is_l
         layer.register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))
         layer.mlp.up_proj.register_forward_pre_hook(lambda _, args: widths.add(args[0].shape[1]))
     scores = scorer(scorer.collate([Tokens([5] * (length + 1), [True] * (length + 1))]))
-    assert [storage() is None for storage in inputs] == [is_lean] * 3
-    assert widths == {length // long_rows.TILES if is_lean else length}
+    assert [storage() is None for storage in inputs] == [is_tiled] * 3
+    assert widths == {length // long_rows.TILES if is_tiled else length}
     scores.total.backward()
     assert model.model.embed_tokens.weight.grad.any()
 

@@ -20,7 +20,7 @@ from trainloop.models.device_setup import DeviceSetup, Sharding
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.self_check import probe_rows
-from trainloop.models.memory.phantom import Phantom
+from trainloop.models.memory.meter import FakeTensor, dry_run
 from trainloop.models.miniature import shallow_config
 from trainloop.tasks.lm.task import LanguageModelling
 from trainloop.tasks.preference.dpo import DirectPreference
@@ -71,7 +71,7 @@ def real_peak(run):
         ],
     ),
 )
-def test_a_rehearsal_of_two_layers_finds_the_peak_of_eight_real_ones(model_folder, family, lora, mx, recompute):
+def test_a_dry_run_of_two_layers_finds_the_peak_of_eight_real_ones(model_folder, family, lora, mx, recompute):
     folder = model_folder(family, num_hidden_layers=8, hidden_size=128, intermediate_size=256)
     task, setup = task_for(folder, lora_config=lora, without=["onednn", "blocked_attention"]), DeviceSetup(precision=mx)
     opening = list(range(100))
@@ -91,9 +91,20 @@ def test_a_rehearsal_of_two_layers_finds_the_peak_of_eight_real_ones(model_folde
     assert cost.peak_bytes == pytest.approx(real_peak(one_pass), rel=0.1)
 
 
-def test_a_phantom_cannot_leak_into_real_work():
+def test_a_fake_tensor_cannot_leak_into_real_work():
     with pytest.raises(RuntimeError, match="no values"):
-        torch.ones(6) + Phantom(torch.empty(6, device="meta"))
+        torch.ones(6) + FakeTensor(torch.empty(6, device="meta"))
+
+
+def test_a_dry_run_counts_new_storages_while_they_live_and_takes_the_largest_size_that_values_allow():
+    with dry_run(DeviceSetup()) as meter:
+        values = torch.empty(10, 100)
+        values.T[3:].mul_(2).unsqueeze_(0)
+        assert meter.live_bytes == 4000
+        assert values[values > 0].shape == (1000,)
+        assert (meter.live_bytes, meter.peak_bytes) == (4000, 4000 + 1000 + 4000)
+        counts = values.long()
+        assert [(counts * factor).dtype for factor in (2, 2.0)] == [torch.long, torch.float32]  # though 2 == 2.0
 
 
 def test_the_checked_layers_include_every_kind():
@@ -129,7 +140,7 @@ def test_the_verdict_is_remembered_until_something_changes(runs, model_folder, m
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", mostly_slow(large.MODELS, "gemma3-27b"))
-def test_the_check_needs_less_than_the_leanest_training(large_task, name):
+def test_the_check_needs_less_than_the_smallest_training(large_task, name):
     """In full tuning, with two sets of gradients, against the frozen weights alone in 4 bits."""
     blueprint = large_task(name).language_model.blueprint
     model = blueprint.miniature()
@@ -176,14 +187,14 @@ def test_every_micro_batch_within_the_budget_really_fits(model_folder, family):
     peak_of(128, 0)  # the gradients now exist
     room = (peak_of(512, 0) + peak_of(512, 1)) / 2
     memory = memory_model_of(task, replace(setup, memory_limit=1), None)
-    memory.limit = memory._held + memory.fragmentation * room
+    memory.limit = memory._without_activations + memory.fragmentation * room
     budget = memory.budget(512, may_recompute=True)
     assert 0.3 < budget.share_to_recompute(512) < 0.8
     for tokens in (128, 384, 512):
         assert peak_of(tokens, budget.share_to_recompute(tokens)) <= 1.02 * room
 
 
-def test_a_model_that_cannot_be_rehearsed_still_trains(runs, command, monkeypatch, tmp_path, capsys):
+def test_a_model_without_a_dry_run_still_trains(runs, command, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(Blueprint, "shallow_skeleton", lambda *_: torch.zeros(1, device="meta").numpy())
     assert runs.train(as_test=True, cache_dir=tmp_path / "cache").summary["token_budget"] == 512
     assert "cannot be worked out in advance" in capsys.readouterr().err

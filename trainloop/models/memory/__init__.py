@@ -1,1 +1,1 @@
-"""How much fits in memory: the memory model, its rehearsals, the budget, and the allocator."""
+"""How much fits in memory: the memory model, its dry runs on fake tensors, the budget, and the allocator."""

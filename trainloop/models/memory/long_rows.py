@@ -1,4 +1,4 @@
-"""Two measures for rows that do not fit although every layer is recomputed. Both cost time."""
+"""Two ways to save memory on rows that do not fit although every layer is recomputed. Both cost time."""
 
 import tempfile
 from collections.abc import Callable
@@ -25,15 +25,15 @@ def in_tiles(mlp: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
 def offloading(batch_shape: torch.Size) -> AbstractContextManager[Any]:
     """Inside, hidden states that wait for the backward pass leave the device. That is each recomputed layer's input."""
 
-    def put_away(tensor: Tensor) -> Tensor | _OnHost | _OnDisk:
+    def pack(tensor: Tensor) -> Tensor | _OnHost | _OnDisk:
         if tensor.dim() != 3 or tensor.shape[:2] != batch_shape:
             return tensor.detach()
         return _OnDisk(tensor.detach()) if tensor.is_cpu else _OnHost(tensor.detach())
 
-    def bring_back(saved: Tensor | _OnHost | _OnDisk) -> Tensor:
+    def unpack(saved: Tensor | _OnHost | _OnDisk) -> Tensor:
         return saved if isinstance(saved, Tensor) else saved.load()
 
-    return torch.autograd.graph.saved_tensors_hooks(put_away, bring_back)
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 class _OnHost:

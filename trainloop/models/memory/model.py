@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 SMALLEST_BUDGET = 512
 WITH_A_PREFIX = 4  # times the budget, if that fits
 ROWS_SAMPLED = 64
-MOST_SEQUENCES = 256  # behind one prefix, in a rehearsal
+MOST_SEQUENCES = 256  # behind one prefix, in a dry run
 USABLE_MEMORY = 0.92
 HOST_MEMORY_FOR_SPEED = 0.5  # other programs need it too, so only a limit or a long row makes a run take more
 
@@ -77,7 +77,7 @@ class RowShape:
         endings = [segments[path[-1]] for path in paths if path]
         shared = sum(ending.depth for ending in endings) / len(endings)
         own = sum(len(ending.ids) for ending in endings) / len(endings)
-        # Rounded to the costly side, so that one rehearsal serves data of like shape.
+        # Rounded to the costly side, so that one dry run serves data of like shape.
         longest_sequence = min(256 * math.ceil(longest_row / 256), ctx_len)
         most = min(max_rows * max(len(example.sequences) for example in sample), MOST_SEQUENCES)
         return cls(longest_row, longest_sequence, 64 * math.ceil(int(shared) / 64), 2 ** int(math.log2(own)), most)
@@ -100,6 +100,8 @@ class RowShape:
 
 
 class MemoryModel:
+    """A rank's peak is what its engine holds, plus the activations that a dry run finds."""
+
     def __init__(self, weights: Weights, rehearsal: Rehearsal, rows: RowShape, setup: DeviceSetup) -> None:
         self.weights = weights
         self.rehearsal = rehearsal
@@ -109,7 +111,7 @@ class MemoryModel:
         self.state = engine_state(weights, setup)
         self.limit = USABLE_MEMORY * setup.memory
         self._overhead = self.device.runtime_bytes + self.device.workspace_bytes
-        self._held = self._overhead + self.state.lasting + self.state.gradients + self.state.in_passes
+        self._without_activations = self._overhead + self.state.persistent + self.state.gradients + self.state.in_passes
         # A heap that is kept goes on growing, so it could not hold a limit. Engines that shard leave it full of holes.
         self.is_tight = setup.memory_limit is not None or setup.sharding.kind != "none"
 
@@ -122,20 +124,19 @@ class MemoryModel:
         tight.is_tight = True
         return tight
 
-    def cost(self, rows: Sequence[Any], share_recomputed: float, lean: bool = False, accumulates: bool = True) -> Cost:
+    def cost(
+        self, rows: Sequence[Any], share_recomputed: float, saves_memory: bool = False, accumulates: bool = True
+    ) -> Cost:
         """`accumulates` says whether an update has several micro-batches."""
-        cost = partial(self.rehearsal.cost, rows, is_first=self._counts_gradients(accumulates))
-        if lean or share_recomputed == 1:
-            return cost(recompute=True, lean=lean)
+        has_gradient_buffers = self.setup.world_size > 1 or self.setup.sharding.kind != "none"
+        cost = partial(self.rehearsal.cost, rows, is_first=not accumulates and not has_gradient_buffers)
+        if saves_memory or share_recomputed == 1:
+            return cost(recompute=True, saves_memory=saves_memory)
         if share_recomputed == 0:
             return cost(recompute=False)
         kept, recomputed = cost(recompute=False), cost(recompute=True)
         saved = round(share_recomputed * (kept.kept_bytes - recomputed.kept_bytes))
         return Cost(max(kept.peak_bytes - saved, recomputed.peak_bytes))
-
-    def _counts_gradients(self, accumulates: bool) -> bool:
-        """Whether the dry run does. Any other engine has buffers of its own for them."""
-        return not accumulates and self.setup.world_size == 1 and self.setup.sharding.kind == "none"
 
     def peak(self, cost: Cost, accumulates: bool = True, sampling: Cost | None = None) -> float:
         """Bytes, over the whole run. If an update has one micro-batch, its gradients grow as its activations go."""
@@ -146,10 +147,10 @@ class MemoryModel:
             in_passes = max(in_passes + sampling.kept_bytes, state.gradients + self.fragmentation * sampling.peak_bytes)
         elif sampling:
             in_passes = max(in_passes, self.fragmentation * sampling.peak_bytes)
-        phases = [state.lasting + state.in_passes + in_passes, state.lasting + state.gradients + state.in_step]
+        phases = [state.persistent + state.in_passes + in_passes, state.persistent + state.gradients + state.in_step]
         if self.setup.device.type == "cpu":
             loaded = self.weights.frozen_bytes + 4 * self.weights.trained
-            phases += [state.lasting + state.in_export, self.weights.stored_bytes + min(loaded, state.lasting)]
+            phases += [state.persistent + state.in_export, self.weights.stored_bytes + min(loaded, state.persistent)]
         return self._overhead + max(phases)
 
     def host_peak(self, cost: Cost, peak: float) -> float:
@@ -173,10 +174,13 @@ class MemoryModel:
             )
             return Budget(tokens, tokens, tokens, is_tight=self.is_tight)
 
+    def least_needed(self, budget: Budget, may_recompute: bool) -> float:
+        """Bytes for the largest micro-batch, with all that the budget allows to save them."""
+        largest = self.rows.micro_batch(max(budget.tokens_with_prefix, self.rows.longest_row))
+        return self.tightened().peak(self.cost(largest, float(may_recompute), saves_memory=budget.lean_above < NEVER))
+
     def _budget(self, requested: int | None, may_recompute: bool) -> Budget:
-        tokens = requested or self.device.largest_budget
-        if not requested:
-            tokens = self._largest_that_fits(tokens, may_recompute)
+        tokens = requested or self._largest_that_fits(may_recompute)
         with_prefix = tokens
         if not requested and self.rows.shared_prefix and self._fits(tokens, recompute=False):
             with_prefix = self._largest_kept(WITH_A_PREFIX * tokens, at_least=tokens)
@@ -185,13 +189,13 @@ class MemoryModel:
             return Budget(tokens, with_prefix, is_tight=self.is_tight)
         if not self.is_tight:
             return self.tightened()._budget(requested, may_recompute)
-        lean_above = self._lean_above(largest) if may_recompute else NEVER
-        kept = self._tokens_kept(min(largest, lean_above)) if lean_above else (0, 0)
-        return Budget(tokens, with_prefix, *kept, lean_above=lean_above, is_tight=True)
+        recomputable = self._largest_recomputed(largest) if may_recompute else NEVER
+        kept = self._tokens_kept(min(largest, recomputable)) if recomputable else (0, 0)
+        return Budget(tokens, with_prefix, *kept, lean_above=recomputable, is_tight=True)
 
-    def _lean_above(self, largest: int) -> int:
-        """These measures cost so much time that no reserve is kept before they are taken."""
-        if self._in_passes(largest, recompute=True) <= self.setup.memory or not self.rehearsal.lean_measures:
+    def _largest_recomputed(self, largest: int) -> int:
+        """Above it come tiles and offloading. They cost so much time that no reserve is kept before they are used."""
+        if self._needed(largest, recompute=True) <= self.setup.memory or not self.rehearsal.memory_savers:
             return NEVER
         if self.setup.gathers_per_module:  # all ranks must then tile alike, whatever each one's micro-batch
             return 0
@@ -200,15 +204,11 @@ class MemoryModel:
             tokens //= 2
         return tokens if self._fits(tokens, recompute=True) else 0
 
-    def least_needed(self, budget: Budget, may_recompute: bool) -> float:
-        """Bytes for the largest micro-batch, with all that the budget allows to save them."""
-        largest = self.rows.micro_batch(max(budget.tokens_with_prefix, self.rows.longest_row))
-        return self.tightened().peak(self.cost(largest, float(may_recompute), lean=budget.lean_above < NEVER))
-
-    def _largest_that_fits(self, tokens: int, may_recompute: bool) -> int:
+    def _largest_that_fits(self, may_recompute: bool) -> int:
+        tokens = self.device.largest_budget
         busy = min(tokens, busy_budget(self.setup))
         tokens = self._largest_kept(tokens, at_least=busy if may_recompute else SMALLEST_BUDGET)
-        if self._held >= self.limit:
+        if self._without_activations >= self.limit:
             return SMALLEST_BUDGET
         while tokens > SMALLEST_BUDGET and not (self._fits(tokens, False) or self._fits(tokens, may_recompute)):
             tokens //= 2
@@ -219,26 +219,27 @@ class MemoryModel:
         limit = self.limit
         if self.setup.device.type != "cuda" and self.setup.memory_limit is None:
             limit = HOST_MEMORY_FOR_SPEED * self.setup.memory
-        while tokens > at_least and self._in_passes(tokens, recompute=False) > limit:
-            activations = self._in_passes(tokens, recompute=False) - self._held
-            while tokens > at_least and self._held + activations > limit:
+        while tokens > at_least and self._needed(tokens, recompute=False) > limit:
+            activations = self._needed(tokens, recompute=False) - self._without_activations
+            while tokens > at_least and self._without_activations + activations > limit:
                 tokens, activations = tokens // 2, activations / 2
         return tokens
 
     def _fits(self, tokens: int, recompute: bool) -> bool:
-        return self._in_passes(tokens, recompute) <= self.limit
+        return self._needed(tokens, recompute) <= self.limit
 
-    def _in_passes(self, tokens: int, recompute: bool) -> float:
+    def _needed(self, tokens: int, recompute: bool) -> float:
+        """Bytes during the passes of the costliest micro-batch of that size."""
         cost = self.rehearsal.cost(self.rows.micro_batch(tokens), recompute)
-        return self._held + self.fragmentation * cost.peak_bytes
+        return self._without_activations + self.fragmentation * cost.peak_bytes
 
     def _tokens_kept(self, tokens: int) -> tuple[int, int]:
         """Budget's `tokens_kept` and `fixed_tokens`, for micro-batches of up to `tokens`."""
 
         def cost_of_keeping(tokens: int) -> float:
-            return max(1.0, self._in_passes(tokens, recompute=False) - self._in_passes(tokens, recompute=True))
+            return max(1.0, self._needed(tokens, recompute=False) - self._needed(tokens, recompute=True))
 
-        room = self.limit - self._in_passes(tokens, recompute=True)
+        room = self.limit - self._needed(tokens, recompute=True)
         if room <= 0:
             return 0, 0
         whole, half = cost_of_keeping(tokens), cost_of_keeping(max(1, tokens // 2))

@@ -1,4 +1,4 @@
-"""Runs the real forward and backward pass on tensors without values, to learn what a micro-batch costs."""
+"""Runs the real forward and backward pass on fake tensors, to learn what a micro-batch costs."""
 
 import math
 import weakref
@@ -19,13 +19,12 @@ from trainloop.errors import describe
 from trainloop.models.blueprint import Blueprint
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.kernels import tile_mlps
-from trainloop.models.memory.meter import Meter, dry_run, fake_autocast
-from trainloop.models.memory.phantom import make_phantom
+from trainloop.models.memory.meter import Meter, dry_run, fake_autocast, make_fake
 from trainloop.models.memory.state import Size
 from trainloop.models.miniature import text_layers
 
-# Given a model: a function that lays rows out as a batch, and returns one that computes the batch's loss.
-Objective = Callable[[Any], Callable[[Sequence[Any]], Callable[[], Tensor]]]
+# Lays rows out as a batch, and returns a function that computes the batch's loss.
+Collate = Callable[[Sequence[Any]], Callable[[], Tensor]]
 
 
 class CannotRehearse(Exception):
@@ -44,7 +43,7 @@ class Cost:
 def fake_model(blueprint: Blueprint, setup: DeviceSetup) -> Any:
     """The first layers, with fake weights."""
     model = blueprint.shallow_skeleton(setup)
-    make_phantom(model)
+    make_fake(model)
     return model
 
 
@@ -54,64 +53,54 @@ class Rehearsal:
 
     blueprint: Blueprint
     setup: DeviceSetup
-    objective: Objective
+    objective: Callable[[Any], Collate]  # of the fake model
     route: str  # says how `objective` computes, so that results for one route are not taken for another's
-    lean_measures: frozenset[str] = frozenset()
+    memory_savers: frozenset[str] = frozenset()  # those for long rows that the run may use
     owner: nn.Module | None = None  # of the model, if the objective also trains other parameters of it
 
-    def cost(self, rows: Sequence[Any], recompute: bool, lean: bool = False, is_first: bool = False) -> Cost:
-        """With the activations of all layers recomputed, or of none. `lean` adds the measures for long rows.
+    def cost(self, rows: Sequence[Any], recompute: bool, saves_memory: bool = False, is_first: bool = False) -> Cost:
+        """With the activations of all layers recomputed, or of none. `saves_memory` adds tiles and offloading.
 
         The first micro-batch of an update allocates the gradients, while its activations go.
         """
         setup = self.setup
-        measures = sorted(self.lean_measures) if lean else []
+        savers = sorted(self.memory_savers) if saves_memory else []
         hardware = [setup.device.type, setup.precision, setup.dtype_in_forward(), setup.sharded, setup.ranks_per_row]
         new_gradients = Size.of(self.blueprint.trained_skeleton.parameters()).trained if is_first else None
-
-        def measure() -> dict[str, Any]:
-            try:
-                with torch.enable_grad():
-                    return asdict(self._measure(rows, recompute, measures, new_gradients))
-            except Exception as error:  # a model may do anything with the values that it asks for
-                return {"failure": describe(error).splitlines()[0]}
-
-        question = ["cost", self.route, hardware, rows, recompute, measures, new_gradients]
-        found = self.blueprint.remembered(question, measure)
-        if "failure" in found:
-            raise CannotRehearse(found["failure"])
-        return Cost(**found)
+        arguments = rows, recompute, savers, new_gradients
+        question = ["cost", self.route, hardware, *arguments]
+        try:
+            return Cost(**self.blueprint.remembered(question, lambda: asdict(self._measure(*arguments))))
+        except Exception as error:  # a model may do anything with the values that it asks for
+            raise CannotRehearse(describe(error).splitlines()[0]) from None
 
     @cached_property
-    def _model(self) -> Any:
+    def _prepared(self) -> tuple[Any, Collate, list[Any]]:
+        """The fake model, its objective, and the modules that can recompute their activations."""
         model = fake_model(self.blueprint, self.setup).train()
         if model.supports_gradient_checkpointing:
             compat.enable_activation_checkpointing(model)
         if self.blueprint.is_frozen:  # what the task trains lies in front of its layers, or among them
             model.enable_input_require_grads()
-        self._prepare = self.objective(model)
-        self._checkpointing = compat.checkpointing_modules(model)
-        return model
+        return model, self.objective(model), compat.checkpointing_modules(model)
 
-    def _measure(self, rows: Sequence[Any], recompute: bool, measures: list[str], new_gradients: int | None) -> Cost:
-        model = self._model
-        tile_mlps(model, above=0 if "tiled_mlp" in measures else math.inf)
-        for module in self._checkpointing:
+    @torch.enable_grad()
+    def _measure(self, rows: Sequence[Any], recompute: bool, savers: list[str], new_gradients: int | None) -> Cost:
+        model, collate, recomputable = self._prepared
+        tile_mlps(model, above=0 if "tiled_mlp" in savers else math.inf)
+        for module in recomputable:
             module.gradient_checkpointing = recompute
         for parameter in (self.owner or model).parameters():
             if parameter.requires_grad:
                 parameter.grad = torch.empty_like(parameter) if new_gradients is None else None
-        compute_loss = self._prepare(rows)
+        compute_loss = collate(rows)
 
-        offloads = "offloading" in measures and bool(self._checkpointing)
+        offloads = "offloading" in savers and bool(recomputable)
         gradient_bytes = 0 if new_gradients is None else 4 * (new_gradients - Size.of(model.parameters()).trained)
         with dry_run(self.setup) as meter:
             layers = _LayersLeftOut(meter, text_layers(model), Counter(self.blueprint.layers_left_out), gradient_bytes)
-            with (
-                layers.in_forward(),
-                fake_autocast(self.setup),
-                _dropping_hidden_states() if offloads else nullcontext(),
-            ):
+            offloading = _dropping_hidden_states() if offloads else nullcontext()
+            with layers.in_forward(), fake_autocast(self.setup), offloading:
                 loss = compute_loss()
                 kept_bytes = layers.kept_bytes()
             if loss.requires_grad:
@@ -135,8 +124,8 @@ class _LayersLeftOut:
         """`copies` says for each layer how many it stands for. Their backward pass allocates `gradient_bytes`."""
         self.meter, self.layers, self.copies, self.gradient_bytes = meter, layers, copies, gradient_bytes
         self.hidden_bytes = 0  # of the inputs of all layers
-        self._held_bytes = 0
-        self._kept: list[tuple[weakref.finalize, int]] = []
+        self._held_bytes = 0  # by the layers that are left out
+        self._kept: list[tuple[weakref.finalize, int]] = []  # for each storage, its bytes in all layers of its kind
 
     @contextmanager
     def in_forward(self) -> Iterator[None]:
@@ -145,7 +134,7 @@ class _LayersLeftOut:
                 hooks.enter_context(layer.register_forward_pre_hook(self._enter))
                 hooks.enter_context(layer.register_forward_hook(partial(self._leave, index), with_kwargs=True))
             yield
-        for finalizer, _ in self._kept:
+        for finalizer, _ in self._kept:  # from here on, `_after_backward` frees the copies
             finalizer.detach()
 
     def kept_bytes(self) -> int:

@@ -96,16 +96,11 @@ def _largest(sizes: Iterable[Size]) -> Size:
 class State:
     """Bytes on one rank's device."""
 
-    lasting: float  # all through the run
-    gradients: float  # from an update's first backward pass to its step
-    in_passes: float  # weights that are gathered, and gradients on their way to other ranks
-    in_step: float
+    persistent: float  # weights and the optimiser's state
+    gradients: float = 0  # from an update's first backward pass to its step
+    in_passes: float = 0  # weights that are gathered, and gradients on their way to other ranks
+    in_step: float = 0  # of the optimiser
     in_export: float = 0  # whole weights, which are put together in the host's memory
-
-
-def engine_state(weights: Weights, setup: DeviceSetup) -> State:
-    state = _state_by_engine(weights, setup)
-    return replace(state, lasting=state.lasting + weights.unsharded_bytes)
 
 
 def checkpoint_bytes(weights: Weights, setup: DeviceSetup) -> float:
@@ -137,22 +132,26 @@ def host_bytes(weights: Weights, setup: DeviceSetup, offloaded_activations: floa
     return max(local_ranks * (loading + weights.unsharded_bytes), at_the_end)
 
 
-def _state_by_engine(weights: Weights, setup: DeviceSetup) -> State:
-    sharding, ranks = setup.sharding, setup.world_size
+def engine_state(weights: Weights, setup: DeviceSetup) -> State:
+    sharding, ranks, unsharded = setup.sharding, setup.world_size, weights.unsharded_bytes
     trained, frozen, width = weights.trained, weights.frozen_bytes, setup.compute_dtype.itemsize
     kept = checkpoint_bytes(weights, setup) / max(trained, 1)  # an fp32 weight and its state
-    if sharding.kind == "none":  # DDP's gradients stay in its buckets
+    if sharding.kind == "none":
+        persistent = unsharded + frozen + kept * trained
         if ranks == 1:
-            return State(frozen + kept * trained, 4 * trained, 0, 0)
-        return State(frozen + (kept + 4) * trained, 0, 0, 0)
+            return State(persistent, gradients=4 * trained)
+        return State(persistent + 4 * trained)  # DDP's gradients stay in its buckets
 
     if sharding.kind == "fsdp":
         root, layer = weights.outside_layers, weights.largest_layer
         # One layer runs while the next arrives. Gradients are copied to fp32 to be reduced.
         layers = 3 * width * layer.total + (width + 4) * layer.trained
-        gathered = width * root.total + layers
         return State(
-            (frozen + kept * trained) / ranks, 4 * trained / ranks, gathered, (width + 4) * root.trained, 4 * trained
+            persistent=unsharded + (frozen + kept * trained) / ranks,
+            gradients=4 * trained / ranks,
+            in_passes=width * root.total + layers,
+            in_step=(width + 4) * root.trained,
+            in_export=4 * trained,
         )
 
     # DeepSpeed keeps fp32 master weights beside those that the model computes with.
@@ -160,11 +159,10 @@ def _state_by_engine(weights: Weights, setup: DeviceSetup) -> State:
     share = trained / ranks if on_device else 0
     model, largest = frozen + width * trained, weights.largest_tensor
     reducing = max((width + 4) * min(sharding.bucket_size, trained), 4 * largest.trained)  # a bucket, and its fp32 copy
-    if sharding.kind == "zero1":  # every rank adds up all gradients
-        return State(model + kept * share, 4 * trained, reducing, 4 * share, 4 * trained)
-    if sharding.kind == "zero2":
-        return State(model + kept * share, 4 * share, reducing, 4 * share, 4 * trained)
+    if sharding.kind in ("zero1", "zero2"):
+        gradients = 4 * trained if sharding.kind == "zero1" else 4 * share  # under ZeRO-1 every rank adds up all
+        return State(unsharded + model + kept * share, gradients, reducing, in_step=4 * share, in_export=4 * trained)
     shard = 0 if sharding.offloads_weights and setup.device.type != "cpu" else model / ranks
     gathered = width * (largest.total + 2 * weights.largest_layer.total)
     travelling = max(width * largest.total, reducing)
-    return State(shard + (kept + 4) * share, 0, gathered + travelling, 0, 4 * trained)
+    return State(unsharded + shard + (kept + 4) * share, in_passes=gathered + travelling, in_export=4 * trained)
