@@ -24,7 +24,7 @@ from trainloop.models.pretrained import PlannedModule, PretrainedModel
 from trainloop.parallel.engines.deepspeed_config import sharding_of
 from trainloop.tasks.base import Task
 from trainloop.tasks.sampler import PlannedSampling
-from trainloop.training.heaviest import MOST_CORRECTIONS, Heaviest, HeavyUpdates, lowered
+from trainloop.training.measured_budget import MOST_CORRECTIONS, Heaviest, HeavyUpdates, lowered
 
 OWN_DS_CONFIG = "ds_config"
 

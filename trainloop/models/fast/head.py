@@ -15,6 +15,7 @@ from trainloop.models.device_setup import full_shape
 from trainloop.models.fast.linear import compute_dtype
 from trainloop.models.fast.matmul import add_product, product
 from trainloop.models.fast.swapping import own_class, swap_forward
+from trainloop.models.memory.meter import FakeTensor
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,8 @@ def _score_chunk(
 ) -> tuple[Tensor, Tensor | None]:
     """Log-probabilities, and each one's weighted derivative by its own row of raw logits. It overwrites those."""
     transform, dtype = options.transform, logits.dtype
+    if options.fused_softmax and isinstance(logits, FakeTensor):  # Triton needs values, and may be missing
+        return logits.new_empty(len(logits), dtype=torch.float32), logits if with_slope else None
     if options.fused_softmax:
         from trainloop.models.fast.softmax_kernel import score_in_place
 

@@ -12,7 +12,7 @@ from trainloop.data.text.spans import check_characters
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.loading import Source, weights_fingerprint, with_first_layers
-from trainloop.models.memory.phantom import Phantom
+from trainloop.models.memory.meter import FakeTensor
 
 ANY_DAY = "2025-01-01"  # for a template that prints the date; a document must give the same adapter every day
 CACHE_BYTES = 2e9  # in the host's memory. Once it is full, further contexts are encoded each time.
@@ -63,7 +63,7 @@ class ContextEncoder(nn.Module):
         if ids in self._cache:
             return self._cache[ids]
         features = self.model(input_ids=torch.tensor([ids], device=self.model.device)).last_hidden_state[0]
-        if self._cached_bytes < CACHE_BYTES and not isinstance(features, Phantom):
+        if self._cached_bytes < CACHE_BYTES and not isinstance(features, FakeTensor):
             self._cache[ids] = features.cpu()
             self._cached_bytes += features.nbytes
         return features

@@ -18,7 +18,7 @@ from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.given import open_source
 from trainloop.models.loading import Source, with_first_layers
-from trainloop.models.memory.phantom import make_phantom
+from trainloop.models.memory.meter import make_fake
 from trainloop.models.tokens import Vocabulary
 from trainloop.tasks.context.adapters import Targets, read_options
 from trainloop.tasks.context.encoder import ContextEncoder
@@ -78,7 +78,7 @@ class AdapterGenerator(nn.Module):
 
     def load_fake(self, setup: DeviceSetup) -> None:
         self.encoder.model, self.network = self._skeletons(setup)
-        make_phantom(self)
+        make_fake(self)
 
     def _skeletons(self, setup: DeviceSetup) -> tuple[nn.Module, Hypernetwork]:
         source = self.encoder.source
