@@ -12,8 +12,8 @@ from transformers.integrations import hub_kernels
 from tests import tiny
 from tests.models.test_fast_path import FAST, gradients, own_logprobs, rows, score
 from trainloop.data.example import Tokens
-from trainloop.models.fast import recurrent, recurrent_packages
-from trainloop.models.fast.self_check import recurrent_problems
+from trainloop.models.fast import recurrent
+from trainloop.models.fast.kernel_choice import recurrent_problems
 
 if sys.platform != "linux":
     pytest.skip("Triton is built for Linux only", allow_module_level=True)
@@ -56,17 +56,17 @@ def use_kernels(monkeypatch):
         if name.startswith("fla.ops."):
             monkeypatch.setattr(module, "range", lambda *ends: list(map(LoopCounter, range(*ends))), raising=False)
     monkeypatch.setattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {})
-    functions = recurrent_packages._functions_with_kernels(modeling)
+    functions = recurrent._functions_with_kernels(modeling)
 
     def use(convolution=convolution):
         monkeypatch.setitem(sys.modules, "causal_conv1d", SimpleNamespace(causal_conv1d_fn=convolution))
         for attribute, package in (("torch_chunk_gated_delta_rule", "fla"), ("causal_conv1d_fn", "causal_conv1d")):
             wrap = hub_kernels.use_kernel_func_from_hub_with_fallback(attribute.removeprefix("torch_"), package)
             monkeypatch.setattr(modeling, attribute, wrap(functions[attribute][1]))
-        recurrent_packages._functions_with_kernels.cache_clear()
+        recurrent._functions_with_kernels.cache_clear()
 
     yield use
-    recurrent_packages._functions_with_kernels.cache_clear()
+    recurrent._functions_with_kernels.cache_clear()
 
 
 @pytest.fixture
@@ -141,7 +141,7 @@ def test_the_check_notices_a_gradient_that_is_wrong_row_by_row_too(use_kernels, 
 @pytest.mark.slow
 def test_a_run_on_a_cpu_keeps_to_plain_pytorch(use_kernels, kernel_calls, runs, model_folder, monkeypatch):
     """Even where transformers would not, as before 5.25."""
-    monkeypatch.setattr(recurrent_packages, "find_spec", lambda name: name)
+    monkeypatch.setattr(recurrent, "find_spec", lambda name: name)
     use_kernels()
     run = runs.train(model_name=model_folder("qwen3_5_text"), max_steps=1, test_path=None)
     assert run.summary["route"].startswith("packed") and not kernel_calls

@@ -15,7 +15,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.mark.parametrize(("vocabulary", "scale", "cap"), [(11, 1.0, None), (9001, 0.5, 2.0)])
-def test_it_gives_autograds_log_probabilities_and_slopes(vocabulary, scale, cap):
+def test_it_gives_autograds_log_probabilities_and_gradients(vocabulary, scale, cap):
     from trainloop.models.fast.softmax_kernel import score_in_place
 
     torch.manual_seed(0)

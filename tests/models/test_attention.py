@@ -10,10 +10,11 @@ from tests import tiny
 from tests.models.test_fast_path import gradients, own_logprobs, rows, score
 from trainloop import compat
 from trainloop.data.example import Tokens
+from trainloop.models import path_chooser
 from trainloop.models.fast import kernel_choice, kernels
-from trainloop.models.fast.path import FastPath
-from trainloop.models.fast.self_check import head_widths, varlen_problem
-from trainloop.models.fast.techniques import TECHNIQUES
+from trainloop.models.fast.kernel_choice import check_varlen, head_widths
+from trainloop.models.fast.path import TECHNIQUES, FastPath
+from trainloop.models.fast.self_check import problem_in
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])  # plain, with a window, and with capped scores
@@ -49,8 +50,8 @@ def flash_stand_in(window_error=0, aligns_with_the_end=True):
 def test_the_check_of_the_variable_length_kernel_tells_rounding_from_faults(monkeypatch):
     def problem(tolerance=None, **faults):
         monkeypatch.setattr(compat, "varlen_attention", flash_stand_in(**faults))
-        monkeypatch.setattr("trainloop.models.fast.self_check.KERNEL_TOLERANCE", tolerance)
-        return varlen_problem([64, 256], torch.device("cpu"), torch.bfloat16)
+        monkeypatch.setattr(kernel_choice, "KERNEL_TOLERANCE", tolerance)
+        return problem_in(check_varlen, [64, 256], torch.device("cpu"), torch.bfloat16)
 
     assert problem(tolerance=0.01) is None
     assert "off by" in problem(tolerance=0.15, window_error=1)
@@ -75,13 +76,13 @@ def test_the_check_notices_a_kernel_that_fails_at_one_width(monkeypatch):
         return flash_stand_in(window_error=query.shape[-1] == 256)(query, *args, **options)
 
     monkeypatch.setattr(compat, "varlen_attention", attend)
-    assert "width 256" in varlen_problem([64, 256], torch.device("cpu"), torch.float16)
+    assert "width 256" in problem_in(check_varlen, [64, 256], torch.device("cpu"), torch.float16)
 
 
 def test_a_kernel_that_cannot_run_is_dropped_alone(runs, monkeypatch, capsys, tmp_path):
     """The CPU plays a GPU's part in the choice of kernels."""
     monkeypatch.setattr(compat, "varlen_attention", None)
-    monkeypatch.setattr(kernel_choice, "_is_on_gpu", lambda setup: True)
+    monkeypatch.setattr(path_chooser, "_is_on_gpu", lambda setup: True)
     for name in ("varlen", "grouped_attention"):
         monkeypatch.setitem(TECHNIQUES, name, replace(TECHNIQUES[name], applies=lambda run: True))
     route = runs.train(max_steps=1, cache_dir=tmp_path / "cache").summary["route"]

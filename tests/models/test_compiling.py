@@ -18,9 +18,9 @@ from tests.tasks.rows import set_up
 from trainloop.config import groups
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.errors import UsageError
-from trainloop.models.fast import attention, compiling, techniques
+from trainloop.models.fast import attention, compiling
 from trainloop.models.fast.batch import packed_batch
-from trainloop.models.fast.path import FastPath
+from trainloop.models.fast.path import TECHNIQUES, FastPath
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.fast.sizes import padded_to_size
 from trainloop.training.compile_choice import should_compile
@@ -36,7 +36,7 @@ def adapted(family="llama", **overrides):
 
 
 def test_every_technique_that_can_be_switched_off_has_a_row():
-    assert set(groups.TECHNIQUES) == set(techniques.TECHNIQUES) - {"compile"}
+    assert set(groups.TECHNIQUES) == set(TECHNIQUES) - {"compile"}
 
 
 @pytest.mark.parametrize(("shortest", "longest", "count"), [(90, 300, 16), (150, 1200, 16), (90, 300, 96)])
@@ -202,7 +202,7 @@ def test_real_kernels_resume_bit_for_bit_in_a_process_with_a_cold_cache(runs, tm
 
 @pytest.mark.slow
 def test_real_kernels_take_onednns_products(runs, monkeypatch):
-    monkeypatch.setattr(techniques, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr("trainloop.models.fast.path.onednn_is_faster", lambda: True)
     run = runs.train(lora_config=LORA, compile=True)
     assert "compile" in run.summary["route"] and "onednn" in run.summary["route"]
     assert_same_run(run, runs.train("plain", lora_config=LORA, no_fast_path=True))

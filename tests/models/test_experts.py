@@ -16,7 +16,8 @@ from tests.runs import BACKENDS, LORA, assert_same_run, first_are_quick, mostly_
 from trainloop import UsageError
 from trainloop.compat import adapter_switched_off
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.fast import experts, self_check
+from trainloop.models.fast import experts, kernel_choice
+from trainloop.models.fast.self_check import problem_in
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
 GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8}  # transposed, and with biases
@@ -70,9 +71,9 @@ def test_the_check_of_the_grouped_kernel_notices_a_gradient_for_an_expert_withou
         stack.register_hook(lambda gradient: gradient.masked_fill(is_empty[:, None, None], 1))
         return grouped_mm(rows, stack, offs=offs)
 
-    assert self_check.grouped_kernel_problem(torch.device("cpu")) is None
-    monkeypatch.setattr(self_check, "grouped_mm", faulty)
-    assert "off by" in self_check.grouped_kernel_problem(torch.device("cpu"))
+    assert problem_in(kernel_choice.check_grouped_kernel, torch.device("cpu")) is None
+    monkeypatch.setattr(kernel_choice, "grouped_mm", faulty)
+    assert "off by" in problem_in(kernel_choice.check_grouped_kernel, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("backend", mostly_slow(["ddp", "fsdp", "zero2"], "fsdp"))

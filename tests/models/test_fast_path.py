@@ -5,12 +5,13 @@ import torch
 from tests import reference, tiny
 from tests.runs import LORA, first_are_quick
 from trainloop.data.example import Tokens
+from trainloop.models import path_chooser
 from trainloop.models.fast import attention, head, scoring
 from trainloop.models.fast.batch import Layout
 from trainloop.models.fast.head import LogitTransform
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
-from trainloop.models.fast.self_check import choose_fast_path
+from trainloop.models.fast.self_check import probe_rows
 
 pytestmark = pytest.mark.no_shortcuts
 
@@ -33,6 +34,15 @@ def own_logprobs(model, sequences):
     return torch.cat(
         [model(input_ids=i[None]).logits[0, :-1].log_softmax(-1).gather(1, i[1:, None])[:, 0] for i in ids]
     )
+
+
+def checked_path(model):
+    """The layout and the head that the start-up check chooses."""
+    probes = probe_rows(model.eval(), 100)
+    own = path_chooser.own_logprobs(model, probes)
+    return path_chooser.choose_fast_path(
+        model, FAST.techniques, own, lambda path: path_chooser.scored_by(Scorer(model, path), probes)
+    ).fast_path
 
 
 def gradients(model, loss):
@@ -132,8 +142,8 @@ def attention_with_a_wrong_backward(module, query, key, *arguments, **options):
     first_are_quick(
         1,
         [
-            (leaky_attention, "loss is off"),
-            (windowless_attention, "loss is off"),
+            (leaky_attention, "output is off"),
+            (windowless_attention, "output is off"),
             (attention_with_a_wrong_backward, "gradient"),
         ],
     ),
@@ -151,8 +161,7 @@ def test_the_check_catches_wrong_attention_and_the_run_stays_right(
 
 def test_the_check_catches_a_logit_scale_that_it_does_not_know(monkeypatch):
     monkeypatch.setattr(LogitTransform, "of", lambda config: LogitTransform())
-    verdict = choose_fast_path(tiny.model("granite"), 100, frozenset({"packing", "chunked_head"}))
-    assert verdict.fast_path == FastPath("packed", False)
+    assert checked_path(tiny.model("granite")) == FastPath("packed", False)
 
 
 def test_the_check_uses_an_adapter_that_is_not_zero(runs, monkeypatch):

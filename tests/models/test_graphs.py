@@ -11,7 +11,8 @@ from tests.models.test_compiling import COMPILED, adapted
 from tests.models.test_fast_path import gradients, own_logprobs, rows
 from tests.runs import LORA, assert_same_run, first_are_quick
 from tests.tasks.rows import set_up
-from trainloop.models.fast import compiling, graphs, techniques
+from trainloop.models.fast import compiling, graphs
+from trainloop.models.fast.path import TECHNIQUES
 from trainloop.models.fast.scoring import Scorer
 from trainloop.tasks.lm.task import LanguageModelling
 
@@ -75,8 +76,8 @@ def captures(monkeypatch):
     monkeypatch.setattr(graphs, "Pool", Pool)
     monkeypatch.setattr(graphs, "release_memory", lambda: None)
     monkeypatch.setattr(compiling, "_compiled", lambda kind: kind.forward)
-    everywhere = replace(techniques.TECHNIQUES["cuda_graph"], applies=lambda run: True)
-    monkeypatch.setitem(techniques.TECHNIQUES, "cuda_graph", everywhere)
+    everywhere = replace(TECHNIQUES["cuda_graph"], applies=lambda run: True)
+    monkeypatch.setitem(TECHNIQUES, "cuda_graph", everywhere)
     return recordings
 
 

@@ -8,16 +8,14 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.models.test_fast_path import FAST, gradients, own_logprobs, rows, score
+from tests.models.test_fast_path import FAST, checked_path, gradients, own_logprobs, rows, score
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
 from trainloop import UsageError
 from trainloop.data.example import Tokens
 from trainloop.models.fast import recurrent
-from trainloop.models.fast.recurrent_packages import refuse_faulty_fla
-from trainloop.models.fast.self_check import choose_fast_path, recurrent_problems
+from trainloop.models.fast.kernel_choice import recurrent_problems
+from trainloop.models.fast.recurrent import refuse_faulty_fla
 from trainloop.models.miniature import randomise
-
-PACKING = frozenset({"packing", "chunked_head"})
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "falcon_h1"])
@@ -34,7 +32,7 @@ def test_a_pack_gives_each_row_what_it_gets_alone(family, shared):
 
 def test_the_check_notices_a_state_that_leaks(monkeypatch):
     monkeypatch.setattr(recurrent, "row_by_row", lambda forward, pack, whole: forward(pack))
-    assert choose_fast_path(tiny.model("qwen3_5_text"), 64, PACKING).fast_path.layout == "padded"
+    assert checked_path(tiny.model("qwen3_5_text")).layout == "padded"
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_sl
 from trainloop.config.groups import TECHNIQUES
 from trainloop.data.example import Tokens
 from trainloop.data.prefixes import find_segments
-from trainloop.models.fast import blocked_attention, kernels, matmul, rotary
+from trainloop.models.fast import blocked_attention, kernels, linear, matmul
 from trainloop.models.fast.batch import packed_batch
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
@@ -125,7 +125,7 @@ def test_a_system_prompt_is_computed_once_and_the_run_is_unchanged(runs, model_f
 
 def test_folded_dropout_drops_at_its_rate_and_uses_one_mask_both_ways():
     model = peft.get_peft_model(tiny.model(), peft.LoraConfig(**LORA, lora_dropout=0.25, init_lora_weights=False))
-    kernels.install_folded_lora(model.train())
+    linear.install_folded_lora(model.train())
     layer = model.get_base_model().model.layers[0].mlp.up_proj
     a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
     x = torch.randn(1, 500, 32, requires_grad=True)
@@ -141,8 +141,8 @@ def test_folded_dropout_drops_at_its_rate_and_uses_one_mask_both_ways():
 
 def mlp_with_a_fused_gate(**options):
     model = peft.get_peft_model(tiny.model(), peft.LoraConfig(**LORA, init_lora_weights=False, **options))
-    kernels.install_folded_lora(model.train())
-    kernels.install_fused_gate(model)
+    linear.install_folded_lora(model.train())
+    linear.install_fused_gate(model)
     return model.get_base_model().model.layers[0].mlp
 
 
@@ -193,15 +193,15 @@ def test_no_technique_passes_over_a_hook_inside_a_block(family, names):
 
 @pytest.mark.parametrize(("family", "is_fused"), [("llama", True), ("qwen3", True), ("cohere", False), ("gpt2", False)])
 def test_only_attention_that_rotates_as_llamas_does_gets_our_rotation(family, is_fused, monkeypatch):
-    model, calls, backward = tiny.model(family), [], rotary._Rotation.backward
-    monkeypatch.setattr(rotary._Rotation, "backward", lambda *given: calls.append(1) or backward(*given))
+    model, calls, backward = tiny.model(family), [], kernels._Rotation.backward
+    monkeypatch.setattr(kernels._Rotation, "backward", lambda *given: calls.append(1) or backward(*given))
     score(model, FastPath("packed", True, frozenset({"fused_rotary"})), rows(9, 20)).total.backward()
     assert len(calls) == (4 if is_fused else 0)
 
 
 def test_the_rotations_gradient_holds_for_any_table():
     x, cos, sin = torch.randn(3, 1, 2, 3, 8, dtype=torch.float64)
-    assert torch.autograd.gradcheck(rotary._Rotation.apply, (x.requires_grad_(), cos, sin))
+    assert torch.autograd.gradcheck(kernels._Rotation.apply, (x.requires_grad_(), cos, sin))
 
 
 @pytest.mark.slow
@@ -210,7 +210,7 @@ def test_each_technique_is_on_until_it_is_switched_off(runs, monkeypatch):
     """test_cuda.py does the same for those that need a GPU. Long rows, experts and hybrids have files of their own."""
     expected, *_ = reference.train(runs.common["model_name"], runs.common["train_path"], 3, lora=LORA)
     allocator_calls = []
-    monkeypatch.setattr("trainloop.models.fast.techniques.onednn_is_faster", lambda: True)
+    monkeypatch.setattr("trainloop.models.fast.path.onednn_is_faster", lambda: True)
     monkeypatch.setattr("trainloop.parallel.engines.base.keep_freed_memory", lambda: allocator_calls.append(1))
     on_cpu = set(TECHNIQUES) - {
         "varlen",

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from trainloop.errors import UsageError
+from trainloop.models.fast.self_check import Expected, compare, problem_in
 from trainloop.models.loading import Source
 
 TOLERANCE = 1e-4  # relative to the largest logit
@@ -44,8 +45,9 @@ def refuse_if_it_sees_ahead(model: Any, name: str) -> None:
     first, second = (
         model(input_ids=row[None].to(model.device), use_cache=False).logits[0, : length // 2] for row in rows
     )
-    finite = first.isfinite()
-    if (first - second)[finite].abs().gt(TOLERANCE * first.nan_to_num(0, 0, 0).abs().max()).any():
+    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)  # a model may ban tokens
+    expected = Expected(first, tolerance=TOLERANCE * float(first.abs().max()))
+    if problem_in(compare, {"a logit": second}, {"a logit": expected}):
         raise _sees_ahead(name, model.config.model_type)
 
 

@@ -26,16 +26,13 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
-from trainloop.models.fast.self_check import Verdict
-from trainloop.models.fast.splitting import split_for, tokens_computed
-from trainloop.models.fast.techniques import for_dry_run
 from trainloop.models.flops import FlopCounter
 from trainloop.models.generation import generate, room_after, stop_tokens
 from trainloop.models.loading import Source, load_generation_config, quiet_transformers
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.model import RowShape
 from trainloop.models.memory.rehearsal import Rehearsal
-from trainloop.models.path_chooser import PathChooser
+from trainloop.models.path_chooser import PathChooser, Verdict
 from trainloop.models.pretrained import PretrainedModel
 from trainloop.models.sampling.choice import Chooser
 from trainloop.models.sampling.folding import folded
@@ -158,9 +155,9 @@ class LanguageModel(PretrainedModel):
         return budget
 
     def save_memory_above(self, tokens: int) -> bool:
-        measures = self._chooser.lean_measures(self.fast_path)
-        self.score.make_lean(measures, tokens)
-        return bool(measures)
+        techniques = self._chooser.exact_memory_savers(self.fast_path)
+        self.score.make_lean(techniques, tokens)
+        return bool(techniques)
 
     def _path_chooser(self, setup: DeviceSetup, data: Data | None) -> PathChooser:
         longest = self._grown(data.longest) if data else self.ctx_len
@@ -190,11 +187,11 @@ class LanguageModel(PretrainedModel):
 
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
             scorer = self.fake_scorer(model, setup)
-            return lambda sequences: partial(_rehearsed_loss, scorer, scorer.collate(sequences))
+            return lambda sequences: partial(_dry_run_loss, scorer, scorer.collate(sequences))
 
         route = f"{self._dry_run_path(setup)}, {self.config.model.router_aux_loss_coef}"
-        lean_measures = self._path_chooser(setup, data).possible_lean_measures()
-        return Rehearsal(self.blueprint, setup, objective, route, lean_measures)
+        memory_savers = self._path_chooser(setup, data).possible_memory_savers()
+        return Rehearsal(self.blueprint, setup, objective, route, memory_savers)
 
     def load_fake(self, model: Any, setup: DeviceSetup) -> None:
         self.model, self.score = model, self.fake_scorer(model, setup)
@@ -208,15 +205,15 @@ class LanguageModel(PretrainedModel):
 
     def _dry_run_path(self, setup: DeviceSetup) -> FastPath:
         """The dry run has a stand-in for the fused softmax. A GPU that is only planned is taken to have Triton."""
-        fast_path = for_dry_run(self.fast_path, setup)
+        fast_path = self.fast_path.for_dry_run(setup)
         available = self.config.hardware.techniques if setup.is_planned else self.fast_path.extras
         return fast_path.adding("fused_softmax") if "fused_softmax" in available else fast_path
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
-        return split_for(self.fast_path, examples, budget, max_rows)
+        return self.fast_path.split(examples, budget, max_rows)
 
     def computed_tokens(self, examples: Sequence[Example]) -> int:
-        return tokens_computed(self.fast_path, examples)
+        return self.fast_path.computed_tokens(examples)
 
     def flops(self, examples: Sequence[Example]) -> float:
         without_padding = min(self.computed_tokens(examples), sum(example.tokens for example in examples))
@@ -298,6 +295,6 @@ class LanguageModel(PretrainedModel):
         return super().facts() | {"route": str(self.score.fast_path), "chat": self.is_chat} | self._tool_facts
 
 
-def _rehearsed_loss(scorer: Scorer, batches: list[TokenBatch]) -> Tensor:
+def _dry_run_loss(scorer: Scorer, batches: list[TokenBatch]) -> Tensor:
     scores = scorer(batches, summed=True)
     return scores.total if scores.balancing is None else scores.total + scores.balancing.sum()

@@ -10,7 +10,6 @@ from torch import Tensor
 from trainloop.data.example import Tokens
 from trainloop.models.causality import is_decoder
 from trainloop.models.classifier.unpadding import UNPADDED_ATTENTION, Unpadding, layer_stack, without_padding
-from trainloop.models.fast import techniques
 from trainloop.models.fast.attention import use_attention
 from trainloop.models.fast.backbone import Backbone
 from trainloop.models.fast.graphs import Graphs
@@ -34,7 +33,7 @@ class PaddedLogits:
         self.fast_path = fast_path
         config = model.config.get_text_config()
         self._options = {"use_cache": False} if getattr(config, "use_cache", False) else {}
-        techniques.install(model, fast_path)
+        fast_path.install(model)
 
     def collate(self, sequences: Sequence[Tokens]) -> list[Inputs]:
         if self.fast_path.layout == "single":

@@ -3,7 +3,7 @@
 import copy
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
@@ -19,19 +20,18 @@ from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.errors import UsageError, abridge
 from trainloop.models.causality import is_decoder
-from trainloop.models.classifier import head
-from trainloop.models.classifier.check import ClassifierPathChooser
 from trainloop.models.classifier.logits import PaddedLogits, logits_by
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.fast.path import FastPath
-from trainloop.models.fast.splitting import split_for, tokens_computed
-from trainloop.models.fast.techniques import for_dry_run
+from trainloop.models.fast.path import TECHNIQUES, FastPath
+from trainloop.models.fast.self_check import probe_rows
 from trainloop.models.flops import FlopCounter
 from trainloop.models.given import open_source
+from trainloop.models.loading import is_inside, name_of
 from trainloop.models.lora.saved import SavedAdapter
 from trainloop.models.lora.targets import has_suffix
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.rehearsal import Rehearsal
+from trainloop.models.path_chooser import Forwards, PathChooser
 from trainloop.models.portable import save_tokenizer
 from trainloop.models.pretrained import PretrainedModel
 from trainloop.models.saving import save_model
@@ -40,6 +40,7 @@ from trainloop.models.tokens import add_token_rows
 logger = logging.getLogger(__name__)
 
 ADAPTER_FOLDER, ADAPTER_LABELS = "adapter", "labels.json"
+PADDING = 0  # in the miniature, whose weights mean nothing
 
 
 class Classifier(PretrainedModel):
@@ -54,13 +55,13 @@ class Classifier(PretrainedModel):
         if source.config.is_encoder_decoder:
             raise UsageError(f"{source.name} has an encoder and a decoder. Use a model that is one or the other.")
         skeleton = source.skeleton()
-        source.head_modules = head.head_modules(skeleton)
+        source.head_modules = _head_modules(skeleton)
         if patterns := config.model.unfreeze:  # a new head that stayed frozen could learn nothing
             config = config.replace(unfreeze=list(dict.fromkeys([*patterns, *source.head_modules])))
         super().__init__(config, source, default_ctx_len=default_ctx_len)
         self.is_decoder = self.shares_prefixes = is_decoder(skeleton)
         self._stored_config = copy.deepcopy(source.config)
-        self.stored_labels = head.stored_labels(source.config)
+        self.stored_labels = _stored_labels(source.config)
         self.labels = self.stored_labels or []
         if self.is_decoder:  # transformers finds a row's last token by the padding behind it
             self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
@@ -74,7 +75,7 @@ class Classifier(PretrainedModel):
         self.labels = labels
         if self.init_adapter and (file := self.init_adapter.folder / ADAPTER_LABELS).is_file():
             saved = read_json_object(file).get("labels")
-            if not head.means_the_same(saved, labels):
+            if not _means_the_same(saved, labels):
                 raise UsageError(f"--init-adapter has a head for other labels: {abridge(saved or [])}. Drop it.")
         self.plan_what_trains()
 
@@ -117,16 +118,16 @@ class Classifier(PretrainedModel):
         # For the checkpoint's own labels first: ZeRO-3 cannot pass over a layer of another size.
         model = self._relabelled(self.source.weights_to_train(dtype, config=self._stored_config, **options))
         new = {name for name, _ in model.named_parameters() if name in self.source.not_loaded}
-        if not head.means_the_same(self.stored_labels, self.labels):
-            layer = head.output_layer(model)
+        if not _means_the_same(self.stored_labels, self.labels):
+            layer = _output_layer(model)
             new |= {name for name, _ in model.get_submodule(layer).named_parameters(prefix=layer)}
-        head.start_afresh(model, new, self.config.optim.seed, setup)
+        _start_afresh(model, new, self.config.optim.seed, setup)
         if new and not self.init_adapter:
             logger.info("These weights are new: %s.", abridge(sorted(new)))
         return model
 
     def _relabelled(self, model: Any) -> Any:
-        head.relabel(model, self.source.config)
+        _relabel(model, self.source.config)
         for name in self.source.head_modules:
             model.get_submodule(name).requires_grad_(True)
         return self._with_padding_token(model)
@@ -137,16 +138,16 @@ class Classifier(PretrainedModel):
             model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         return model
 
-    def _path_chooser(self, setup: DeviceSetup, data: Data | None) -> ClassifierPathChooser:
+    def _path_chooser(self, setup: DeviceSetup, data: Data | None) -> PathChooser:
         longest = data.longest if data else self.ctx_len
-        return ClassifierPathChooser(self.blueprint, self.config, setup, longest, self.shares_prefixes)
+        return _ClassifierCheck(self.blueprint, self.config, setup, longest, self.shares_prefixes)
 
     # Micro-batches
 
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
         if not self.is_loaded:
             self.fast_path = self._path_chooser(setup, data).verdict().fast_path
-        fast_path = for_dry_run(self._counted_path, setup)
+        fast_path = self._counted_path.for_dry_run(setup)
 
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
             logits = logits_by(self._with_padding_token(model), fast_path)
@@ -161,7 +162,7 @@ class Classifier(PretrainedModel):
 
     def load_fake(self, model: Any, setup: DeviceSetup) -> None:
         self.model = self._with_padding_token(model)
-        self.logits = logits_by(model, for_dry_run(self.fast_path, setup))
+        self.logits = logits_by(model, self.fast_path.for_dry_run(setup))
 
     @property
     def _counted_path(self) -> FastPath:
@@ -171,10 +172,10 @@ class Classifier(PretrainedModel):
         return self.fast_path
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
-        return split_for(self._counted_path, examples, budget, max_rows)
+        return self._counted_path.split(examples, budget, max_rows)
 
     def computed_tokens(self, examples: Sequence[Example]) -> int:
-        return tokens_computed(self._counted_path, examples)
+        return self._counted_path.computed_tokens(examples)
 
     def flops(self, examples: Sequence[Example]) -> float:
         without_padding = min(self.computed_tokens(examples), sum(example.tokens for example in examples))
@@ -202,3 +203,95 @@ class Classifier(PretrainedModel):
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"route": str(self.fast_path)}
+
+
+# The head
+
+
+def _head_modules(model: Any) -> list[str]:
+    """All that lies behind the layers. It includes BERT's pooler, which many checkpoints lack."""
+    modules = [child for child in model.children() if child is not model.base_model]
+    if isinstance(pooler := getattr(model.base_model, "pooler", None), nn.Module):
+        modules.insert(0, pooler)
+    return [str(name_of(model, module)) for module in modules if list(module.parameters())]
+
+
+def _output_layer(model: Any) -> str:
+    head = _head_modules(model)
+    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    return [name for name in layers if name in head or is_inside(name, head)][-1]
+
+
+def _stored_labels(config: Any) -> list[str] | None:
+    """Those of a checkpoint that is a classifier already."""
+    if not any(name.endswith("ForSequenceClassification") for name in config.architectures or []):
+        return None
+    return [str(config.id2label[index]) for index in sorted(config.id2label)]
+
+
+def _means_the_same(stored: list[str] | None, labels: list[str]) -> bool:
+    """Whether a stored output layer serves for these labels. A single output, or one without a name, fits any."""
+    if stored is None or len(stored) != len(labels):
+        return False
+    return len(labels) == 1 or stored in (labels, [f"LABEL_{index}" for index in range(len(labels))])
+
+
+def _relabel(model: Any, config: Any) -> None:
+    """Give it the labels of `config`, and an output layer of that size."""
+    name = _output_layer(model)
+    layer = model.get_submodule(name)
+    if layer.out_features != config.num_labels:
+        like = {"device": layer.weight.device, "dtype": layer.weight.dtype}
+        model.set_submodule(name, nn.Linear(layer.in_features, config.num_labels, layer.bias is not None, **like))
+    model.num_labels = config.num_labels
+    for setting in ("id2label", "label2id", "problem_type"):
+        setattr(model.config, setting, getattr(config, setting))
+
+
+@torch.no_grad()
+def _start_afresh(model: Any, names: Collection[str], seed: int, setup: DeviceSetup) -> None:
+    """From a generator of their own, because engines draw differently while they load."""
+    generator = torch.Generator().manual_seed(seed)
+    spread = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
+    for name in sorted(names):
+        parameter = model.get_parameter(name)
+        with setup.gathered([parameter]):
+            if parameter.dim() > 1:
+                parameter.copy_(spread * torch.randn(parameter.shape, generator=generator))
+            else:  # a bias, or a norm's gain
+                parameter.fill_(0.0 if name.endswith("bias") else 1.0)
+
+
+# The start-up check
+
+
+class _ClassifierCheck(PathChooser):
+    """The reference is the model's own forward on one row at a time."""
+
+    def _techniques(self) -> frozenset[str]:
+        techniques = super()._techniques() - {"chunked_head"}
+        if is_decoder(self.blueprint.skeleton):
+            return techniques
+        return frozenset(name for name in techniques if TECHNIQUES[name].for_encoders)
+
+    def _forwards(self, model: Any) -> tuple[Forwards, Callable[[FastPath], Forwards]]:
+        config = model.config.get_text_config()
+        if config.pad_token_id is None:
+            config.pad_token_id = PADDING
+        rows = [_without_padding_token(row, config.pad_token_id) for row in probe_rows(model, self.longest)]
+        own = torch.cat([model(input_ids=torch.tensor([row.ids], device=model.device)).logits for row in rows])
+        # Weights that differ, so that the gradients show whether each row has its own logits.
+        weights = torch.randn(own.shape, generator=torch.Generator().manual_seed(0))
+
+        def weighted(logits: Tensor) -> Forwards:
+            yield logits.flatten(), (logits * weights.to(logits)).sum()
+
+        def by_path(fast_path: FastPath) -> Forwards:
+            logits = logits_by(model, fast_path)
+            return weighted(logits(send_to_device(logits.collate(rows), model.device)))
+
+        return weighted(own), by_path
+
+
+def _without_padding_token(row: Tokens, padding: int) -> Tokens:
+    return Tokens([int(token == 0) if token == padding else token for token in row.ids], [False] * len(row))

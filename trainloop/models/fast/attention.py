@@ -1,9 +1,13 @@
 """Attention for packed rows: each attends to itself and its shared prefixes, so no mask over the pack is built."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
@@ -11,19 +15,19 @@ from transformers import AttentionInterface
 
 from trainloop import compat
 from trainloop.models.fast import varlen_cpu
-from trainloop.models.fast.batch import Layout, RowBounds
+from trainloop.models.fast.batch import Layout, RowBounds, to_device
 from trainloop.models.fast.blocked_attention import blocked_attention
-from trainloop.models.fast.pack_indices import padded_groups
 from trainloop.models.fast.swapping import own_class
-from trainloop.models.fast.ulysses import attend_across_ranks
 from trainloop.models.loading import quiet_transformers
-from trainloop.models.sequence_group import SequenceGroup
+from trainloop.models.sequence_group import SequenceGroup, attend_across_ranks
 
 PACKED_ATTENTION = "trainloop_packed"
 SHORT_ROW = 256
 WIDEST_FLASH_HEAD = 256
 
 Options = dict[str, Any]
+
+SHORTEST_GROUP = 32  # shorter segments are cheaper to pad than to launch apart
 
 
 class Cache(Protocol):
@@ -107,7 +111,7 @@ def _attend_in_groups(
     def pick(tensor: Tensor, places: Tensor) -> Tensor:
         return tensor[0].transpose(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
 
-    groups, found_at = padded_groups(layout, query.device)
+    groups, found_at = _padded_groups(layout, query.device)
     attended = []
     for group in groups:
         inputs = pick(query, group.queries), pick(key, group.keys), pick(value, group.keys)
@@ -187,6 +191,49 @@ def _fits_one_kernel(query: Tensor, value: Tensor, options: Options) -> bool:
         return False
     width = value.shape[-1]
     return query.shape[-1] == width and width % 8 == 0 and width <= WIDEST_FLASH_HEAD
+
+
+# The indices for attention in groups. They are made once for all layers.
+
+
+@dataclass
+class _Group:
+    """Segments of like length, each padded with copies of its last token."""
+
+    queries: Tensor  # (segments, queries) places in the pack
+    keys: Tensor  # (segments, keys)
+    positions: Tensor | None  # (segments, queries) each query's index among its keys, if a prefix comes before it
+
+
+@lru_cache(maxsize=2)
+def _padded_groups(layout: Layout, device: torch.device) -> tuple[list[_Group], Tensor]:
+    """The groups, and where each token of the pack is among their queries. Padding at most doubles a length."""
+    contexts = layout.key_places()
+    members = defaultdict(list)
+    for length, context in zip(layout.lengths, contexts, strict=True):
+        members[_size_class(length), _size_class(len(context))].append((length, context))
+
+    groups, found_at, padded_tokens = [], np.empty(sum(layout.lengths), dtype=np.int64), 0
+    for segments in members.values():
+        queries = _padded([context[-length:] for length, context in segments])
+        keys = _padded([context for _, context in segments])
+        positions = None
+        if any(len(context) > length for length, context in segments):
+            positions = to_device(_padded([np.arange(len(context))[-length:] for length, context in segments]), device)
+        groups.append(_Group(to_device(queries, device), to_device(keys, device), positions))
+        for length, context in segments:
+            found_at[context[-length:]] = padded_tokens + np.arange(length)
+            padded_tokens += queries.shape[1]
+    return groups, to_device(found_at, device)
+
+
+def _size_class(length: int) -> int:
+    return (max(length, SHORTEST_GROUP) - 1).bit_length()
+
+
+def _padded(rows: list[np.ndarray]) -> np.ndarray:
+    width = max(map(len, rows))
+    return np.stack([np.pad(row, (0, width - len(row)), mode="edge") for row in rows]).astype(np.int64)
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

@@ -10,7 +10,6 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from trainloop.data.example import Tokens
-from trainloop.models.fast import techniques
 from trainloop.models.fast.attention import PACKED_ATTENTION, use_attention
 from trainloop.models.fast.batch import TokenBatch, packed_batch
 from trainloop.models.fast.compiling import Compiler
@@ -34,7 +33,7 @@ class Backbone:
         if fast_path.layout == "packed":
             use_attention(model, PACKED_ATTENTION)
             self.options["extras"] = fast_path.extras
-        techniques.install(model, fast_path)
+        fast_path.install(model)
 
         self._module = _without_head(model)
         self._blocks = text_layers(model) if "compile" in fast_path.extras else []

@@ -28,7 +28,15 @@ from trainloop.models.fast.graphs import Graphs
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.recurrent import recurrent_layers
 from trainloop.models.fast.scoring import Scorer, balancing_weight_of
-from trainloop.models.fast.self_check import GRADIENT_TOLERANCE, ROW_LENGTH, probe_rows
+from trainloop.models.fast.self_check import (
+    GRADIENT_TOLERANCE,
+    ROW_LENGTH,
+    Results,
+    by_norm,
+    compare,
+    gradients_of,
+    probe_rows,
+)
 from trainloop.models.memory.model import RowShape
 from trainloop.models.quantisation import stays_quantised
 from trainloop.models.sampling.decoders import SharedCacheDecoder
@@ -43,7 +51,6 @@ ROUNDING_ALLOWANCE = 3
 # same in a resume.
 TOKENS = {"cpu": 256, "cuda": 4096}
 
-Results = dict[str, Tensor]
 Exercise = Callable[[Any, FastPath, DeviceSetup, Graphs], Results]  # it gets the model first
 
 
@@ -115,42 +122,29 @@ def _why_not_compile(fast_path: FastPath, blueprint: Blueprint, config: Config, 
     return None
 
 
-class Mismatch(Exception):
-    pass
-
-
 class _Trial:
-    """Holds an exercise's results on a further path against those in fp32."""
+    """An exercise whose reference is `fast_path` in fp32, with a tolerance from that path's own rounding."""
 
     def __init__(self, exercise: Exercise, model: Any, fast_path: FastPath, setup: DeviceSetup) -> None:
         self.exercise, self.model, self.setup = exercise, model, setup
-        self.exact = exercise(copy.deepcopy(model).float(), fast_path, replace(setup, precision="no"), Graphs())
-        rounding = self.errors(self.run(fast_path))
+        exact = exercise(copy.deepcopy(model).float(), fast_path, replace(setup, precision="no"), Graphs())
+        self.reference = by_norm(exact, GRADIENT_TOLERANCE)
+        rounded = self._run(fast_path)
+        rounding = {name: expected.error(rounded[name]) for name, expected in self.reference.items()}
         usual = statistics.median(rounding.values())
-        self.tolerances = {
-            name: GRADIENT_TOLERANCE + ROUNDING_ALLOWANCE * max(error, usual) for name, error in rounding.items()
-        }
+        for name, expected in self.reference.items():
+            expected.tolerance += ROUNDING_ALLOWANCE * max(rounding[name], usual)
 
     def checked(self, fast_path: FastPath) -> FastPath:
-        for name, error in self.errors(self.run(fast_path)).items():
-            if not error <= self.tolerances[name]:
-                raise Mismatch(f"{name} is off by {error:.1%}.")
+        compare(self._run(fast_path), self.reference)
         return fast_path
 
-    def run(self, fast_path: FastPath) -> Results:
+    def _run(self, fast_path: FastPath) -> Results:
         graphs = Graphs(falls_back=False)
         try:
             return self.exercise(self.model, fast_path, self.setup, graphs)
         finally:
             graphs.clear()
-
-    def errors(self, found: Results) -> dict[str, float]:
-        """Relative to each tensor's norm. Some gradients are zero but for rounding, such as that of a key's bias."""
-        floor = 1e-3 * max(float(exact.norm()) for exact in self.exact.values())
-        return {
-            name: float((found[name] - exact).norm()) / max(float(exact.norm()), floor)
-            for name, exact in self.exact.items()
-        }
 
 
 def _two_packs(model: Any, setup: DeviceSetup, longest: int) -> list[list[Tokens]]:
@@ -167,11 +161,8 @@ def _train(packs: list[list[Tokens]], model: Any, fast_path: FastPath, setup: De
     backbone = Backbone(model.train(), fast_path, graphs)
     backbone.compiler = Compiler(falls_back=False)
     model.zero_grad()
-    results = {f"output {index}": _one_pass(backbone, rows, setup) for index, rows in enumerate(packs)}
-    for name, parameter in model.named_parameters():
-        if parameter.grad is not None:
-            results[f"the gradient of {name}"] = parameter.grad
-    return results
+    outputs = {f"output {index}": _one_pass(backbone, rows, setup) for index, rows in enumerate(packs)}
+    return outputs | gradients_of(model)
 
 
 def _one_pass(backbone: Backbone, rows: list[Tokens], setup: DeviceSetup) -> Tensor:

@@ -15,8 +15,7 @@ from torch.nn.functional import grouped_mm, pad
 from trainloop.models.fast.grouped_product import as_offsets
 from trainloop.models.fast.linear import compute_dtype
 from trainloop.models.fast.swapping import hooks_of, swap_forward
-from trainloop.models.four_bit import unpack
-from trainloop.models.quantisation import is_plain_experts, stack_names
+from trainloop.models.quantisation import is_plain_experts, stack_names, unpack
 
 ALIGNMENT = 8  # the grouped product needs rows of whole 16 bytes
 

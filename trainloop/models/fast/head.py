@@ -116,29 +116,29 @@ def as_matrix(head: Any) -> tuple[Tensor, Tensor | None] | None:
 
 
 def _score_chunk(
-    logits: Tensor, targets: Tensor, options: HeadOptions, with_slope: bool, row_weights: Tensor | None
+    logits: Tensor, targets: Tensor, options: HeadOptions, with_gradient: bool, row_weights: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """Log-probabilities, and each one's weighted derivative by its own row of raw logits. It overwrites those."""
     transform, dtype = options.transform, logits.dtype
     if options.fused_softmax:
         from trainloop.models.fast.softmax_kernel import score_in_place
 
-        logprobs = score_in_place(logits, targets, transform.scale, transform.cap, with_slope, row_weights)
-        return logprobs, logits if with_slope else None
+        logprobs = score_in_place(logits, targets, transform.scale, transform.cap, with_gradient, row_weights)
+        return logprobs, logits if with_gradient else None
 
     logits = transform(logits)
-    uncapped_share = 1 - (logits / transform.cap).square_() if with_slope and transform.cap else None
+    uncapped_share = 1 - (logits / transform.cap).square_() if with_gradient and transform.cap else None
     all_logprobs = torch.log_softmax(logits, dim=1, out=logits)
     logprobs = all_logprobs.gather(1, targets[:, None])
-    if not with_slope:
+    if not with_gradient:
         return logprobs[:, 0], None
-    # The negative of the slope: this way it takes one pass over the logits, not two.
-    slope = all_logprobs.exp_().scatter_(1, targets[:, None], logprobs.expm1())
+    # The negative of the gradient: this way it takes one pass over the logits, not two.
+    gradient = all_logprobs.exp_().scatter_(1, targets[:, None], logprobs.expm1())
     if uncapped_share is not None:
-        slope *= uncapped_share
+        gradient *= uncapped_share
     if row_weights is not None:
-        slope *= row_weights[:, None]
-    return logprobs[:, 0], slope.to(dtype)
+        gradient *= row_weights[:, None]
+    return logprobs[:, 0], gradient.to(dtype)
 
 
 class HeadGradients:
@@ -150,14 +150,13 @@ class HeadGradients:
         self.by_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
         self.by_bias = weight.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
 
-    def add(self, chunk: slice, slope: Tensor) -> None:
-        """`slope` is the derivative by that chunk's logits."""
+    def add(self, chunk: slice, by_logits: Tensor) -> None:
         if self.by_hidden is not None:
-            self.by_hidden[chunk] = product(slope, self.weight, self.onednn)
+            self.by_hidden[chunk] = product(by_logits, self.weight, self.onednn)
         if self.by_weight is not None:
-            add_product(self.by_weight, slope.T, self.hidden[chunk])
+            add_product(self.by_weight, by_logits.T, self.hidden[chunk])
         if self.by_bias is not None:
-            self.by_bias += slope.sum(0, dtype=torch.float32)
+            self.by_bias += by_logits.sum(0, dtype=torch.float32)
 
     def result(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         return self.by_hidden, self.by_weight, self.by_bias
@@ -184,21 +183,21 @@ def _sweep(
     for start in range(0, len(hidden), rows):
         chunk = slice(start, start + rows)
         row_weights = None if label_weights is None else label_weights.expand(len(hidden))[chunk]
-        logprobs[chunk], slope = _score_chunk(
+        logprobs[chunk], by_logits = _score_chunk(
             product(hidden[chunk], weight.T, options.onednn, bias),  # unnamed, so that a copy in fp32 frees it
             targets[chunk],
             options,
             for_hidden or for_head,
             row_weights,
         )
-        if slope is not None:
-            gradients.add(chunk, slope)
-        del slope
+        if by_logits is not None:
+            gradients.add(chunk, by_logits)
+        del by_logits
     return logprobs, *gradients.result()
 
 
 def _label_weights(ctx: Any, by_logprobs: Tensor | None, by_sum: Tensor | None) -> Any:
-    """What each label's slope counts for, or one number for all."""
+    """What each label's gradient counts for, or one number for all."""
     return -ctx.options.transform.scale * sum(upstream for upstream in (by_logprobs, by_sum) if upstream is not None)
 
 

@@ -1,49 +1,18 @@
-"""Swaps a model's layers for faster ones that compute the same. The start-up check holds them to that."""
+"""Swaps a model's norms, MLPs and rotary embeddings for faster ones that compute the same."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainloop.models.fast.linear import (
-    FoldedLoraLinear,
-    OneDnnLinear,
-    TokenRowsLayer,
-    folded_product,
-    four_bit_forward,
-    has_hooks_inside,
-    is_folded,
-    is_in_4bit,
-    is_plain_lora,
-)
-from trainloop.models.fast.swapping import hooks_of, own_class, swap_forward
+from trainloop.models.fast.swapping import own_class, swap_forward
 from trainloop.models.memory.long_rows import in_tiles
 
-
-def install_onednn(model: Any) -> None:
-    for module in _outside_head(model):
-        if type(module) is nn.Linear:
-            module.__class__ = OneDnnLinear
-
-
-def install_folded_lora(model: Any) -> None:
-    for module in _outside_head(model):
-        if FoldedLoraLinear.fits(module):
-            module.__class__ = FoldedLoraLinear
-        elif is_in_4bit(module) or (is_in_4bit(getattr(module, "base_layer", module)) and is_plain_lora(module)):
-            swap_forward(module, four_bit_forward)
-    for module in model.modules():
-        if type(module) is TokenRowsLayer.replaces:
-            module.__class__ = TokenRowsLayer
-
-
-def install_fused_gate(model: Any) -> None:
-    for module in model.modules():
-        if _is_swiglu(module) and is_folded(module.down_proj):
-            swap_forward(module, _mlp_with_fused_gate)
+ROTARY_FUNCTION = "apply_rotary_pos_emb"  # transformers' attention layers find it among their module's globals
 
 
 def install_fused_norm(model: Any) -> None:
@@ -56,14 +25,8 @@ def install_liger(model: Any) -> None:
     for module in model.modules():
         if _repeats_llama(module, "RMSNorm"):
             swap_forward(module, _liger_norm)
-        elif _is_swiglu(module):
+        elif is_swiglu(module):
             swap_forward(module, _liger_mlp)
-
-
-def _outside_head(model: Any) -> Iterator[Any]:
-    head = model.get_output_embeddings()
-    in_head = set() if head is None else set(head.modules())
-    return (module for module in model.modules() if module not in in_head)
 
 
 def tile_mlps(model: nn.Module, above: float) -> None:
@@ -104,21 +67,11 @@ def _repeats_llama(module: Any, part: str) -> bool:
     return (ours.co_code, ours.co_names, ours.co_consts) == (llamas.co_code, llamas.co_names, llamas.co_consts)
 
 
-def _is_swiglu(module: Any) -> bool:
+def is_swiglu(module: Any) -> bool:
     return _repeats_llama(module, "MLP") and "SiLU" in type(module.act_fn).__name__
 
 
 # The compiler fuses a plain layer with its neighbours, which it cannot do with these.
-
-
-def _mlp_with_fused_gate(self: Any, x: Tensor) -> Tensor:
-    """It keeps two wide tensors for the backward pass, not four. But it calls neither `act_fn` nor `down_proj`."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return self.replaces.forward(self, x)
-    if any(hooks_of([self.act_fn, self.down_proj])) or has_hooks_inside(self.down_proj):
-        return self.replaces.forward(self, x)
-    gate = self.gate_proj(x)
-    return folded_product(self.down_proj, self.up_proj(x), gate)
 
 
 def _liger_norm(self: Any, hidden_states: Tensor) -> Tensor:
@@ -171,3 +124,78 @@ class _RmsNorm(torch.autograd.Function):
         along = (by_gain @ weight.float()).unsqueeze_(-1).div_(-x.shape[-1])
         by_x = normed.mul_(along).addcmul_(upstream, weight).mul_(inverse_rms)
         return by_x, by_gain.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None, None
+
+
+# Rotary embeddings in three kernels each way, where transformers' function and its gradient take fifteen.
+
+
+def install_fused_rotary(model: Any) -> None:
+    for module in model.modules():
+        if _forward_with_our_function(own_class(module)):
+            swap_forward(module, _attention_with_fused_rotary)
+
+
+def _attention_with_fused_rotary(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only packed rows come with `extras`, and the start-up check has tried no others."""
+    if torch.compiler.is_compiling() or "extras" not in kwargs:
+        return self.replaces.forward(self, *args, **kwargs)
+    return _forward_with_our_function(self.replaces)(self, *args, **kwargs)
+
+
+@cache
+def _forward_with_our_function(kind: Any) -> Any:
+    """The layer's own code, with other globals. None unless it rotates as Llama does."""
+    forward = inspect.unwrap(kind.forward)
+    if not isinstance(forward, FunctionType) or ROTARY_FUNCTION not in forward.__code__.co_names:
+        return None
+    own_function: Any = forward.__globals__.get(ROTARY_FUNCTION)
+    if not _rotates_halves(own_function):
+        return None
+    names = forward.__globals__ | {ROTARY_FUNCTION: partial(_rotate_both, own_function)}
+    changed = FunctionType(forward.__code__, names, argdefs=forward.__defaults__, closure=forward.__closure__)
+    changed.__kwdefaults__ = forward.__kwdefaults__
+    return changed
+
+
+def _rotates_halves(function: Any) -> bool:
+    """Other families pair neighbouring features, or take other arguments."""
+    x, cos, sin = torch.randn(3, 1, 1, 3, 8, generator=torch.Generator().manual_seed(0), device="cpu")
+    try:
+        return torch.allclose(function(x, x, cos[0], sin[0])[0], _Rotation.apply(x, cos, sin), atol=1e-5)
+    except Exception:
+        return False
+
+
+def _rotate_both(own_function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if options or len(arguments) != 4:
+        return own_function(*arguments, **options)
+    query, key, cos, sin = arguments
+    if cos.shape[-1] != query.shape[-1]:  # only a part of each head turns
+        return own_function(*arguments)
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    return _Rotation.apply(query, cos, sin), _Rotation.apply(key, cos, sin)
+
+
+class _Rotation(torch.autograd.Function):
+    """x cos + [-second half, first half] sin."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        first_sin, second_sin = sin.chunk(2, dim=-1)
+        return _mix_halves(x, cos, first_sin, second_sin, sign=-1)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        first_sin, second_sin = sin.chunk(2, dim=-1)
+        return _mix_halves(upstream, cos, second_sin, first_sin, sign=1), None, None
+
+
+def _mix_halves(x: Tensor, cos: Tensor, into_first: Tensor, into_second: Tensor, sign: int) -> Tensor:
+    mixed = x * cos
+    first, second = x.chunk(2, dim=-1)
+    mixed_first, mixed_second = mixed.chunk(2, dim=-1)
+    mixed_first.addcmul_(second, into_first, value=sign)
+    mixed_second.addcmul_(first, into_second, value=-sign)
+    return mixed

@@ -1,5 +1,6 @@
 """A linear layer and its LoRA factors as one autograd step, with no full-width temporaries."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,41 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from trainloop.models.fast.batch import to_device
+from trainloop.models.fast.kernels import is_swiglu
 from trainloop.models.fast.matmul import product, scaled_product, transposed_product
-from trainloop.models.fast.swapping import hooks_of
-from trainloop.models.four_bit import product_with_packed
+from trainloop.models.fast.swapping import hooks_of, swap_forward
+from trainloop.models.quantisation import product_with_packed
 
 FEW_ROWS = 64  # for which bitsandbytes has kernels that unpack no whole matrix
+
+
+def install_onednn(model: Any) -> None:
+    for module in _outside_head(model):
+        if type(module) is nn.Linear:
+            module.__class__ = OneDnnLinear
+
+
+def install_folded_lora(model: Any) -> None:
+    for module in _outside_head(model):
+        if FoldedLoraLinear.fits(module):
+            module.__class__ = FoldedLoraLinear
+        elif _is_in_4bit(module) or (_is_in_4bit(getattr(module, "base_layer", module)) and _is_plain_lora(module)):
+            swap_forward(module, _four_bit_forward)
+    for module in model.modules():
+        if type(module) is TokenRowsLayer.replaces:
+            module.__class__ = TokenRowsLayer
+
+
+def install_fused_gate(model: Any) -> None:
+    for module in model.modules():
+        if is_swiglu(module) and _is_folded(module.down_proj):
+            swap_forward(module, _mlp_with_fused_gate)
+
+
+def _outside_head(model: Any) -> Iterator[Any]:
+    head = model.get_output_embeddings()
+    in_head = set() if head is None else set(head.modules())
+    return (module for module in model.modules() if module not in in_head)
 
 
 def compute_dtype(inputs: Tensor, weight: Tensor) -> torch.dtype:
@@ -22,7 +53,7 @@ def compute_dtype(inputs: Tensor, weight: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
-def is_plain_lora(module: Any) -> bool:
+def _is_plain_lora(module: Any) -> bool:
     return isinstance(module, lora.LoraLayer) and not module.lora_variant and not module.lora_bias["default"]
 
 
@@ -43,19 +74,19 @@ class FoldedLoraLinear(lora.Linear):
     @staticmethod
     def fits(module: Any) -> bool:
         is_linear = type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, OneDnnLinear)
-        return is_linear and is_plain_lora(module)
+        return is_linear and _is_plain_lora(module)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.disable_adapters or self.merged or has_hooks_inside(self):
             return super().forward(x, *args, **kwargs)
-        return folded_product(self, x)
+        return _folded_product(self, x)
 
 
-def is_in_4bit(module: nn.Module) -> bool:
+def _is_in_4bit(module: nn.Module) -> bool:
     return getattr(module, "quant_state", None) is not None
 
 
-def four_bit_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _four_bit_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """For bitsandbytes' layer, and for peft's around one. It keeps only the packed weight for the backward pass."""
     if has_hooks_inside(self):
         return self.replaces.forward(self, x, *args, **kwargs)
@@ -63,7 +94,7 @@ def four_bit_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         is_decoding = x.is_cuda and not torch.is_grad_enabled() and x.shape[:-1].numel() <= FEW_ROWS
         if is_decoding and hasattr(getattr(self, "base_layer", self).weight, "quant_state"):
             return self.replaces.forward(self, x, *args, **kwargs)
-    return folded_product(self, x)
+    return _folded_product(self, x)
 
 
 def has_hooks_inside(layer: Any) -> bool:
@@ -73,11 +104,11 @@ def has_hooks_inside(layer: Any) -> bool:
     return any(hooks_of([layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]]))
 
 
-def is_folded(module: nn.Module) -> bool:
-    return isinstance(module, FoldedLoraLinear) or type(module).forward is four_bit_forward
+def _is_folded(module: nn.Module) -> bool:
+    return isinstance(module, FoldedLoraLinear) or type(module).forward is _four_bit_forward
 
 
-def folded_product(layer: Any, x: Tensor, gate: Tensor | None = None) -> Tensor:
+def _folded_product(layer: Any, x: Tensor, gate: Tensor | None = None) -> Tensor:
     """A folded layer's output for `x` or, with a gate, for silu(gate) * x."""
     base = getattr(layer, "base_layer", layer)
     weight, quant_state = base.weight, getattr(base, "quant_state", None)
@@ -92,6 +123,16 @@ def folded_product(layer: Any, x: Tensor, gate: Tensor | None = None) -> Tensor:
     gate = None if gate is None else gate.to(dtype)
     onednn = isinstance(base, OneDnnLinear)
     return _Linear.apply(x.to(dtype), gate, weight, bias, *_adapter_of(layer), onednn, quant_state)
+
+
+def _mlp_with_fused_gate(self: Any, x: Tensor) -> Tensor:
+    """It keeps two wide tensors for the backward pass, not four. But it calls neither `act_fn` nor `down_proj`."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return self.replaces.forward(self, x)
+    if any(hooks_of([self.act_fn, self.down_proj])) or has_hooks_inside(self.down_proj):
+        return self.replaces.forward(self, x)
+    gate = self.gate_proj(x)
+    return _folded_product(self.down_proj, self.up_proj(x), gate)
 
 
 def _adapter_of(layer: Any) -> tuple[Tensor | None, Tensor | None, float, float]:

@@ -3,12 +3,13 @@
 import inspect
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,17 +17,19 @@ from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.errors import UsageError
 from trainloop.models.fast.attention import PACKED_ATTENTION, use_attention
 from trainloop.models.fast.backbone import Backbone
-from trainloop.models.fast.balancing import balancing_by_row, is_usual_loss
-from trainloop.models.fast.batch import TokenBatch, padded_batch
+from trainloop.models.fast.batch import TokenBatch, padded_batch, to_device
 from trainloop.models.fast.graphs import Graphs
 from trainloop.models.fast.head import HeadOptions, HeadReplacement, LogitTransform, head_logprobs, pick_logprobs
 from trainloop.models.fast.kernels import tile_mlps
 from trainloop.models.fast.path import COMPILED, FastPath
-from trainloop.models.fast.ulysses import whole_logprobs, whole_pack, with_own_part
 from trainloop.models.memory.long_rows import offloading
-from trainloop.models.sequence_group import SequenceGroup
+from trainloop.models.sequence_group import SequenceGroup, whole_logprobs, whole_pack, with_own_part
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
+
+T = TypeVar("T")
+
+LossFunction = Callable[[tuple[Tensor, ...], int, int], Tensor]
 
 
 @dataclass
@@ -65,13 +68,12 @@ class Scorer:
         self._own_attention = model.config._attn_implementation
         self._balancing_loss = _own_balancing_loss(model)
         self.balancing_weight = balancing_weight_of(model, balancing_weight)
-        # While it is a dict, it gets each batch's weighted sum: once, however often the batch is scored.
-        self.balancing_terms: dict[Tensor, Tensor] | None = None
+        self.balancing_terms: dict[Tensor, Tensor] | None = None  # by batch, during `with_balancing_loss`
 
         options: dict[str, Any] = {}
         if self.balancing_weight:
             options["output_router_logits"] = True
-            is_usual_loss(self._balancing_loss)  # settled now, and not in the middle of a forward
+            _is_usual_loss(self._balancing_loss)  # settled now, and not in the middle of a forward
         if sequence_group:
             options["sequence_group"] = sequence_group
         self.backbone = Backbone(model, fast_path, graphs, **options)
@@ -125,6 +127,19 @@ class Scorer:
             label_counts=[part.label_counts[0] for part in parts],
             balancing=torch.cat(balancing) if balancing else None,
         )
+
+    def with_balancing_loss(self, forward: Callable[..., T], *args: Any, **kwargs: Any) -> tuple[T, Tensor | None]:
+        """What `forward` returns, and the balancing loss of the batches of `collate_examples` that it scores.
+
+        Each batch counts once, however often it is scored. The loss is None if there is none.
+        """
+        terms: dict[Tensor, Tensor] = {}
+        self.balancing_terms = terms
+        try:
+            result = forward(*args, **kwargs)
+        finally:
+            self.balancing_terms = None
+        return result, torch.stack(list(terms.values())).sum() if terms else None
 
     def distribution(self, batch: TokenBatch) -> Tensor:
         """Log-probabilities of the whole vocabulary at each label: (labels, vocabulary). They are not chunked."""
@@ -216,20 +231,21 @@ class Scorer:
     def _balancing(self, outputs: Any, batch: TokenBatch) -> Tensor | None:
         if not self.balancing_weight:
             return None
-        losses = self._balancing_by_sequence(outputs, batch)
+        layers = [logits.flatten(0, -2) for logits in outputs.router_logits if isinstance(logits, Tensor)]
+        if self.sequence_group:
+            layers = [whole_pack(logits, self.sequence_group) for logits in layers]
+        if layers:
+            chosen = self.model.num_experts_per_tok
+            losses = self.balancing_weight * _balancing_by_row(self._balancing_loss, layers, batch.places, chosen)
+        else:
+            losses = batch.positions.new_zeros(len(batch.places), dtype=torch.float32)
         terms, weights = self.balancing_terms, batch.balancing_weights
         if terms is not None and weights is not None and (losses.requires_grad or weights not in terms):
             terms[weights] = (losses * weights).sum()
         return losses
 
-    def _balancing_by_sequence(self, outputs: Any, batch: TokenBatch) -> Tensor:
-        layers = [logits.flatten(0, -2) for logits in outputs.router_logits if isinstance(logits, Tensor)]
-        if not layers:
-            return batch.positions.new_zeros(len(batch.places), dtype=torch.float32)
-        if self.sequence_group:
-            layers = [whole_pack(logits, self.sequence_group) for logits in layers]
-        chosen = self.model.num_experts_per_tok
-        return self.balancing_weight * balancing_by_row(self._balancing_loss, layers, batch.places, chosen)
+
+# A mixture of experts' balancing loss is taken for each row. Over a whole batch it would depend on how rows are split.
 
 
 def _units_by_sequence(example: Example) -> list[float]:
@@ -248,3 +264,40 @@ def balancing_weight_of(model: Any, requested: float | None) -> float:
 
 def _own_balancing_loss(model: Any) -> Any:
     return getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
+
+
+def _balancing_by_row(own_loss: LossFunction, layers: list[Tensor], places: list[np.ndarray], chosen: int) -> Tensor:
+    """`layers` has each layer's router logits, (tokens, experts), and `places` each row's tokens."""
+    if _is_usual_loss(own_loss):
+        return _usual_loss(layers, places, chosen)
+    experts, device = layers[0].shape[-1], layers[0].device
+    rows = [to_device(place, device) for place in places]
+    return torch.stack([own_loss(tuple(logits[row] for logits in layers), experts, chosen) for row in rows]).float()
+
+
+@cache
+def _is_usual_loss(own_loss: LossFunction) -> bool:
+    layers = list(torch.randn(3, 10, 5, generator=torch.Generator().manual_seed(0)))
+    return torch.allclose(own_loss(tuple(layers), 5, 2), _usual_loss(layers, [np.arange(10)], 2))
+
+
+def _usual_loss(layers: list[Tensor], places: list[np.ndarray], chosen: int) -> Tensor:
+    """The Switch Transformer's, for all rows at once: experts x the sum of (share of tokens x mean probability)."""
+    (tokens, experts), device = layers[0].shape, layers[0].device
+    choices = torch.zeros(tokens, experts, device=device)
+    probabilities = torch.zeros(tokens, experts, device=device)
+    for logits in layers:
+        routing = logits.softmax(-1)
+        best = routing.topk(chosen, dim=-1).indices
+        choices.scatter_add_(1, best, choices.new_ones(best.shape))
+        probabilities = probabilities + routing
+
+    lengths = np.array([len(place) for place in places])
+    members = to_device(np.concatenate(places), device)
+    owners = to_device(np.repeat(np.arange(len(places)), lengths), device)
+    counts = to_device((len(layers) * lengths[:, None]).astype(np.float32), device)
+
+    def mean_by_row(values: Tensor) -> Tensor:
+        return values.new_zeros(len(places), experts).index_add(0, owners, values.index_select(0, members)) / counts
+
+    return experts * (mean_by_row(choices) * mean_by_row(probabilities)).sum(-1)

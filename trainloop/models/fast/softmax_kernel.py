@@ -12,9 +12,9 @@ BLOCK = 8192  # logits at a time
 
 
 def score_in_place(
-    logits: Tensor, targets: Tensor, scale: float, cap: float | None, with_slope: bool, row_weights: Tensor | None
+    logits: Tensor, targets: Tensor, scale: float, cap: float | None, with_gradient: bool, row_weights: Tensor | None
 ) -> Tensor:
-    """Each target's log-probability. `with_slope` replaces each row of logits by its weighted negative slope."""
+    """Each target's log-probability. `with_gradient` replaces each row of logits by its weighted negative gradient."""
     rows, vocabulary = logits.shape
     logprobs = logits.new_empty(rows, dtype=torch.float32)
     block = min(BLOCK, triton.next_power_of_2(vocabulary))
@@ -26,7 +26,7 @@ def score_in_place(
         vocabulary,
         SCALE=scale,
         CAP=cap,
-        WITH_SLOPE=with_slope,
+        WITH_GRADIENT=with_gradient,
         BLOCK=block,
         num_warps=max(1, block // 512),
     )
@@ -50,7 +50,7 @@ def _score_row(
     VOCABULARY: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
-    WITH_SLOPE: tl.constexpr,
+    WITH_GRADIENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0)
@@ -70,15 +70,15 @@ def _score_row(
         largest = new_largest
     tl.store(logprobs + index, of_target - largest - tl.log(total))
 
-    if WITH_SLOPE:
+    if WITH_GRADIENT:
         tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
         for start in range(0, VOCABULARY, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             inside = columns < VOCABULARY
             logits = _transformed(tl.load(row + columns, mask=inside, other=0), SCALE, CAP)
-            slope = tl.exp(logits - largest) / total - tl.where(columns == target, 1.0, 0.0)
+            gradient = tl.exp(logits - largest) / total - tl.where(columns == target, 1.0, 0.0)
             if CAP is not None:
-                slope *= 1 - (logits / CAP) * (logits / CAP)
+                gradient *= 1 - (logits / CAP) * (logits / CAP)
             if row_weights is not None:
-                slope *= tl.load(row_weights + index)
-            tl.store(row + columns, slope, mask=inside)
+                gradient *= tl.load(row_weights + index)
+            tl.store(row + columns, gradient, mask=inside)

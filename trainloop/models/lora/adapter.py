@@ -112,7 +112,7 @@ class Lora:
         self.plan = plan_lora(skeleton, self.options)
         self.trains_embeddings = name_of(skeleton, skeleton.get_input_embeddings()) in plan.counts
         self.base_parameters = sum(parameter.numel() for parameter in skeleton.parameters())
-        # A rehearsal without weights, so that a refusal or a mismatch comes before the download.
+        # A dry run without weights, so that a refusal or a mismatch comes before the download.
         with torch.device("meta"):
             adapted = self.inject(copy.deepcopy(skeleton))
         self.skeleton = adapted.get_base_model()

@@ -1,6 +1,6 @@
 """The start-up check with images: our batch against the model's own forward on what its processor makes of each row."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +12,8 @@ from trainloop.data.example import ImageRef, Tokens
 from trainloop.models.causality import refuse_if_it_sees_ahead
 from trainloop.models.fast.head import pick_logprobs
 from trainloop.models.fast.path import FastPath
-from trainloop.models.fast.self_check import (
-    Outcome,
-    Verdict,
-    differentiate,
-    fastest_exact,
-    own_logprobs,
-    probe_rows,
-    through,
-)
-from trainloop.models.path_chooser import PathChooser
+from trainloop.models.fast.self_check import probe_rows
+from trainloop.models.path_chooser import Forwards, PathChooser, own_logprobs, scored_by
 from trainloop.models.vision.processor import ImageProcessor, Pixels
 from trainloop.models.vision.scoring import ImageScorer
 
@@ -37,10 +29,10 @@ class ImagePathChooser(PathChooser):
         """An image may change its row's positions and mask, which only the model's own code knows how to do."""
         return super()._techniques() - {"packing"}
 
-    def _check(self, miniature: Any, techniques: frozenset[str]) -> Verdict:
+    def _forwards(self, model: Any) -> tuple[Forwards, Callable[[FastPath], Forwards]]:
         from PIL import Image
 
-        model, processor = miniature.eval(), self.processor
+        processor = self.processor
         refuse_if_it_sees_ahead(model, self.blueprint.source.name)
         text_rows = probe_rows(model, self.longest)
         for row in text_rows:
@@ -58,19 +50,19 @@ class ImagePathChooser(PathChooser):
             image_rows.append(Tokens(ids, scored, images=tuple(ImageRef("", name) for name in shown)))
             pictures |= {name: processor.pixels_of(picture) for name, picture in shown.items()}
 
-        def own_results() -> Iterator[tuple[Tensor, Tensor]]:
+        def own() -> Forwards:
             yield from own_logprobs(model, text_rows)
             for inputs in own_inputs:
                 logits = model(**inputs.to(model.device), use_cache=False, logits_to_keep=LABELS + 1).logits
                 logprobs = pick_logprobs(logits[0, -LABELS - 1 : -1], inputs["input_ids"][0, -LABELS:])
                 yield logprobs, logprobs.sum()
 
-        def run(fast_path: FastPath) -> Outcome:
+        def by_path(fast_path: FastPath) -> Forwards:
             weight = self.config.model.router_aux_loss_coef
             scorer = ImageScorer(model, fast_path, weight, processor=processor, pixels=lambda ref: pictures[ref.digest])
-            return through(scorer, text_rows + image_rows)
+            return scored_by(scorer, text_rows + image_rows)
 
-        return fastest_exact(model, techniques, differentiate(model, own_results()), run)
+        return own(), by_path
 
 
 def blank_inputs(processor: ImageProcessor) -> dict[str, Tensor]:
