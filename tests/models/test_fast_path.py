@@ -142,8 +142,8 @@ def attention_with_a_wrong_backward(module, query, key, *arguments, **options):
     first_are_quick(
         1,
         [
-            (leaky_attention, "output is off"),
-            (windowless_attention, "output is off"),
+            (leaky_attention, "loss is off"),
+            (windowless_attention, "loss is off"),
             (attention_with_a_wrong_backward, "gradient"),
         ],
     ),

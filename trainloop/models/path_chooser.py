@@ -323,7 +323,7 @@ def _differentiate(model: Any, forwards: Forwards) -> Results:
     for output, total in forwards:
         total.backward()
         outputs.append(output.detach())
-    return {"an output": torch.cat(outputs)}
+    return {"a token's loss": torch.cat(outputs)}
 
 
 def _reference(model: Any, own: Forwards) -> Reference:
