@@ -209,7 +209,7 @@ def run_sft_trainer(model, spec, options, folder):
 
 def fastest_product(spec, _folder):
     """FLOP/s of the best kernel on a product of the size that the model's MLP has."""
-    from trainloop.models.fast.matmul import onednn_works, product
+    from trainloop.models.fast.linear import onednn_works, product
     from trainloop.models.memory.allocator import keep_freed_memory
 
     keep_freed_memory()

@@ -15,7 +15,7 @@ import torch
 import trainloop
 from benchmarks import random_model
 from benchmarks.race import spread
-from trainloop.models.fast import sizes
+from trainloop.models.fast import batch as batch_module
 
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 UPDATES, WARM_UP = 40, 5
@@ -51,7 +51,7 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.backends.mkldnn.enabled = False  # its set-up for each product in bf16 is the CPU's arithmetic too
-    sizes.SMALLEST_STEP = TOKENS  # so that compiling adds no padding
+    batch_module.SMALLEST_STEP = TOKENS  # so that compiling adds no padding
     logging.disable(logging.INFO)
     print(torch.cpu.get_capabilities()["cpu_name"])
     print("| Shape | Update, ms | Compiled | Ratio | Forward and backward, ms | Compiled | Ratio |")

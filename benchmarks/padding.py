@@ -5,8 +5,7 @@ import sys
 from trainloop.config.flags import parse_config
 from trainloop.data.example import sequences_of
 from trainloop.data.packing import pack
-from trainloop.models.fast.batch import packed_batch
-from trainloop.models.fast.sizes import padded_to_size
+from trainloop.models.fast.batch import packed_batch, padded_to_size
 from trainloop.models.memory.model import DEVICE_KINDS
 from trainloop.training.plan import make_plan
 

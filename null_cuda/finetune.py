@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 from trainloop import compat, finetune
-from trainloop.models import path_chooser
-from trainloop.models.fast import compile_check, self_check
+from trainloop.models.check import self_check
+from trainloop.models.check.compare import Expected
 from trainloop.models.sampling.sampler import Decoding
 from trainloop.parallel.engines.ddp import DataParallel
 from trainloop.parallel.environment import Position
@@ -82,14 +82,8 @@ def count_each_update() -> None:
 
 def compare_nothing() -> None:
     """Every read gives zeros. So the start-up checks run their passes, and fail only by an exception."""
-
-    def no_problem_in_16_bits(run: Any, expected: Any) -> None:
-        run()
-
-    self_check._difference = lambda outcome, reference: None
-    self_check._problem_in_16_bits = no_problem_in_16_bits
-    compile_check._Trial.errors = lambda trial, found: dict.fromkeys(found, 0.0)
-    path_chooser.refuse_if_it_sees_ahead = lambda *_: None
+    Expected.error = lambda expected, found: 0.0
+    self_check.refuse_if_it_sees_ahead = lambda *_: None
     os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"  # it counts an image's tokens
 
 

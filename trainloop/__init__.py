@@ -21,7 +21,7 @@ _PUBLIC = {
     "DropRow": "trainloop.errors",
     "UsageError": "trainloop.errors",
     "TrainingError": "trainloop.errors",
-    "get_expected_lora_num_parameters": "trainloop.models.lora.count",
+    "get_expected_lora_num_parameters": "trainloop.models.lora.guard",
     "load_model": "trainloop.toolkit",
     "encode_rows": "trainloop.toolkit",
     "pack_rows": "trainloop.toolkit",

@@ -12,8 +12,8 @@ from transformers.integrations import hub_kernels
 from tests import tiny
 from tests.models.test_fast_path import FAST, gradients, own_logprobs, rows, score
 from trainloop.data.example import Tokens
+from trainloop.models.check.kernels import recurrent_problems
 from trainloop.models.fast import recurrent
-from trainloop.models.fast.kernel_choice import recurrent_problems
 
 if sys.platform != "linux":
     pytest.skip("Triton is built for Linux only", allow_module_level=True)

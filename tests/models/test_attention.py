@@ -10,11 +10,11 @@ from tests import tiny
 from tests.models.test_fast_path import gradients, own_logprobs, rows, score
 from trainloop import compat
 from trainloop.data.example import Tokens
-from trainloop.models import path_chooser
-from trainloop.models.fast import kernel_choice, kernels
-from trainloop.models.fast.kernel_choice import check_varlen, head_widths
+from trainloop.models.check import self_check
+from trainloop.models.check.compare import problem_in
+from trainloop.models.check.kernels import check_varlen, head_widths
+from trainloop.models.fast import kernels
 from trainloop.models.fast.path import TECHNIQUES, FastPath
-from trainloop.models.fast.self_check import problem_in
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])  # plain, with a window, and with capped scores
@@ -50,7 +50,7 @@ def flash_stand_in(window_error=0, aligns_with_the_end=True):
 def test_the_check_of_the_variable_length_kernel_tells_rounding_from_faults(monkeypatch):
     def problem(tolerance=None, **faults):
         monkeypatch.setattr(compat, "varlen_attention", flash_stand_in(**faults))
-        monkeypatch.setattr(kernel_choice, "KERNEL_TOLERANCE", tolerance)
+        monkeypatch.setattr("trainloop.models.check.kernels.KERNEL_TOLERANCE", tolerance)
         return problem_in(check_varlen, [64, 256], torch.device("cpu"), torch.bfloat16)
 
     assert problem(tolerance=0.01) is None
@@ -82,7 +82,7 @@ def test_the_check_notices_a_kernel_that_fails_at_one_width(monkeypatch):
 def test_a_kernel_that_cannot_run_is_dropped_alone(runs, monkeypatch, capsys, tmp_path):
     """The CPU plays a GPU's part in the choice of kernels."""
     monkeypatch.setattr(compat, "varlen_attention", None)
-    monkeypatch.setattr(path_chooser, "_is_on_gpu", lambda setup: True)
+    monkeypatch.setattr(self_check, "_is_on_gpu", lambda setup: True)
     for name in ("varlen", "grouped_attention"):
         monkeypatch.setitem(TECHNIQUES, name, replace(TECHNIQUES[name], applies=lambda run: True))
     route = runs.train(max_steps=1, cache_dir=tmp_path / "cache").summary["route"]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from trainloop.models.fast.self_check import Expected, by_norm, compare, problem_in
+from trainloop.models.check.compare import Expected, by_norm, compare, problem_in
 
 RIGHT = torch.tensor([3.0, 4.0])
 BY_ENTRY, BY_NORM = {"x": Expected(RIGHT, 0.11, relative_to=RIGHT)}, by_norm({"x": RIGHT}, 0.11)

@@ -21,10 +21,9 @@ from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings
 from trainloop.errors import UsageError
 from trainloop.models.fast import attention, compiling
-from trainloop.models.fast.batch import packed_batch
+from trainloop.models.fast.batch import packed_batch, padded_to_size
 from trainloop.models.fast.path import TECHNIQUES, FastPath
 from trainloop.models.fast.scoring import Scorer
-from trainloop.models.fast.sizes import padded_to_size
 from trainloop.training.plan import make_plan, should_compile
 from trainloop.training.resume import Checkpoint
 
@@ -140,7 +139,7 @@ def bounds_of_the_first_pack(attend):
 def test_the_check_catches_bounds_that_were_compiled_in(runs, traced, monkeypatch, capsys, mx):
     wrong, noting = bounds_of_the_first_pack(attention.attend_in_one_kernel)
     monkeypatch.setattr(attention, "attend_in_one_kernel", wrong)
-    monkeypatch.setattr("trainloop.models.fast.backbone.padded_to_size", noting)
+    monkeypatch.setattr("trainloop.models.fast.scoring.padded_to_size", noting)
     run = runs.train(compile=True, mx=mx)
     assert "going on without compiling. Mismatch: output 1 is off" in capsys.readouterr().err
     assert_same_run(run, runs.baseline(mx=mx), tolerance=0)

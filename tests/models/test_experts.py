@@ -15,9 +15,10 @@ from tests.models.test_quantised import task_for
 from tests.runs import BACKENDS, LORA, assert_same_run, first_are_quick, mostly_slow
 from trainloop import UsageError
 from trainloop.compat import adapter_switched_off
+from trainloop.models.check.compare import problem_in
+from trainloop.models.check.kernels import check_grouped_kernel
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.fast import experts, kernel_choice
-from trainloop.models.fast.self_check import problem_in
+from trainloop.models.fast import experts
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
 GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8}  # transposed, and with biases
@@ -71,9 +72,9 @@ def test_the_check_of_the_grouped_kernel_notices_a_gradient_for_an_expert_withou
         stack.register_hook(lambda gradient: gradient.masked_fill(is_empty[:, None, None], 1))
         return grouped_mm(rows, stack, offs=offs)
 
-    assert problem_in(kernel_choice.check_grouped_kernel, torch.device("cpu")) is None
-    monkeypatch.setattr(kernel_choice, "grouped_mm", faulty)
-    assert "off by" in problem_in(kernel_choice.check_grouped_kernel, torch.device("cpu"))
+    assert problem_in(check_grouped_kernel, torch.device("cpu")) is None
+    monkeypatch.setattr("trainloop.models.check.kernels.grouped_mm", faulty)
+    assert "off by" in problem_in(check_grouped_kernel, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("backend", mostly_slow(["ddp", "fsdp", "zero2"], "fsdp"))

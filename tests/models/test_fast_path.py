@@ -5,13 +5,13 @@ import torch
 from tests import reference, tiny
 from tests.runs import LORA, first_are_quick
 from trainloop.data.example import Tokens
-from trainloop.models import path_chooser
+from trainloop.models.check import self_check
 from trainloop.models.fast import attention, head, scoring
 from trainloop.models.fast.batch import Layout
 from trainloop.models.fast.head import LogitTransform
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
-from trainloop.models.fast.self_check import probe_rows
+from trainloop.models.miniature import probe_rows
 
 pytestmark = pytest.mark.no_shortcuts
 
@@ -39,9 +39,9 @@ def own_logprobs(model, sequences):
 def checked_path(model):
     """The layout and the head that the start-up check chooses."""
     probes = probe_rows(model.eval(), 100)
-    own = path_chooser.own_logprobs(model, probes)
-    return path_chooser.choose_fast_path(
-        model, FAST.techniques, own, lambda path: path_chooser.scored_by(Scorer(model, path), probes)
+    own = self_check.own_logprobs(model, probes)
+    return self_check.choose_fast_path(
+        model, FAST.techniques, own, lambda path: self_check.scored_by(Scorer(model, path), probes)
     ).fast_path
 
 

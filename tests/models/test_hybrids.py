@@ -12,8 +12,8 @@ from tests.models.test_fast_path import FAST, checked_path, gradients, own_logpr
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
 from trainloop import UsageError
 from trainloop.data.example import Tokens
+from trainloop.models.check.kernels import recurrent_problems
 from trainloop.models.fast import recurrent
-from trainloop.models.fast.kernel_choice import recurrent_problems
 from trainloop.models.fast.recurrent import refuse_faulty_fla
 from trainloop.models.miniature import randomise
 

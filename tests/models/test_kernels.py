@@ -15,7 +15,7 @@ from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_sl
 from trainloop.config.groups import TECHNIQUES
 from trainloop.data.example import Tokens
 from trainloop.data.prefixes import find_segments
-from trainloop.models.fast import blocked_attention, kernels, linear, matmul
+from trainloop.models.fast import blocked_attention, kernels, linear
 from trainloop.models.fast.batch import packed_batch
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
@@ -23,7 +23,7 @@ from trainloop.models.memory import long_rows
 from trainloop.models.memory.budget import Budget
 from trainloop.training.micro_batches import MicroBatcher
 
-needs_onednn = pytest.mark.skipif(not matmul.onednn_works(), reason="this torch has no oneDNN")
+needs_onednn = pytest.mark.skipif(not linear.onednn_works(), reason="this torch has no oneDNN")
 HOOKED_IN_AN_MLP = ["act_fn", "down_proj", "down_proj.base_layer", "gate_proj.base_layer", "up_proj.lora_B.default"]
 SYSTEM = "the cat sat on the mat under a red tree " * 4
 
@@ -249,7 +249,7 @@ def test_a_wrong_kernel_is_dropped_and_the_others_stay(runs, monkeypatch, capsys
 
 def test_a_missing_private_operator_is_noticed(monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", object())
-    assert not matmul.onednn_works()
+    assert not linear.onednn_works()
 
 
 def test_only_as_many_layers_are_recomputed_as_memory_requires(runs, model_folder, monkeypatch):

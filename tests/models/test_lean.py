@@ -72,7 +72,7 @@ def test_only_long_micro_batches_are_tiled_and_keep_no_layers_input(length, is_t
     model = tiny.model(num_hidden_layers=4).train()
     compat.enable_activation_checkpointing(model)
     scorer = Scorer(model, FastPath("packed", True))
-    scorer.make_lean(long_rows.MEASURES, above=50)
+    scorer.save_memory_with(long_rows.MEASURES, above=50)
     inputs, widths = [], set()
     for layer in model.model.layers[1:]:
         layer.register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))

@@ -9,8 +9,7 @@ import torch
 from tests import reference, tiny
 from tests.runs import LORA, ROOT, mostly_slow
 from trainloop import TrainingError, UsageError, get_expected_lora_num_parameters, get_number_of_params
-from trainloop.models.lora.count import plan_lora
-from trainloop.models.lora.guard import check_injection
+from trainloop.models.lora.guard import check_injection, plan_lora
 
 LLAMA = ["q_proj", "v_proj", "down_proj", "embed_tokens", "lm_head", "model.layers.1.mlp.up_proj"]
 NAMES = {

@@ -14,14 +14,13 @@ from tests.tasks.rows import set_up
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.data.example import Tokens
-from trainloop.models import path_chooser
 from trainloop.models.blueprint import Blueprint
+from trainloop.models.check import self_check
 from trainloop.models.device_setup import DeviceSetup, Sharding
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
-from trainloop.models.fast.self_check import probe_rows
 from trainloop.models.memory.meter import FakeTensor, dry_run
-from trainloop.models.miniature import shallow_config
+from trainloop.models.miniature import probe_rows, shallow_config
 from trainloop.tasks.lm.task import LanguageModelling
 from trainloop.tasks.preference.dpo import DirectPreference
 from trainloop.training.memory_plan import memory_model_of
@@ -115,8 +114,8 @@ def test_the_checked_layers_include_every_kind():
 
 @pytest.mark.slow
 def test_the_verdict_is_remembered_until_something_changes(runs, model_folder, monkeypatch, tmp_path, capsys):
-    checks, choose = [], path_chooser.choose_fast_path
-    monkeypatch.setattr(path_chooser, "choose_fast_path", lambda *given: checks.append(1) or choose(*given))
+    checks, choose = [], self_check.choose_fast_path
+    monkeypatch.setattr(self_check, "choose_fast_path", lambda *given: checks.append(1) or choose(*given))
     settings = {
         "model_name": model_folder("bloom"),
         "cache_dir": tmp_path / "cache",

@@ -9,9 +9,12 @@ from tests.runs import ROOT, command
 LAYERS, EXPERTS = 2, 128
 WITH_A_FAULTY_KERNEL = """
 from null_cuda import finetune
-from trainloop.models.fast import kernel_choice
+from trainloop.models.check import compare, kernels
 
-kernel_choice.grouped_kernel_problem = lambda device: "it is off by half"
+def faulty(device):
+    raise compare.Mismatch("it is off by half")
+
+kernels.check_grouped_kernel = faulty
 finetune.main()
 """
 

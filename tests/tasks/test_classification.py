@@ -19,7 +19,7 @@ from tests.tasks.rows import labelled, set_up, text
 from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.grading.row_metrics import Answer
-from trainloop.models.classifier.unpadding import Unpadding, attend_side_by_side, unpadded_attention
+from trainloop.models.classifier.logits import Unpadding, attend_side_by_side, unpadded_attention
 from trainloop.tasks.classification.metrics import macro_f1
 
 CLASSES = ["blue", "green", "red"]

@@ -11,7 +11,7 @@ from trainloop.config.setting import setting
 from trainloop.errors import UsageError
 
 OPTIMIZERS = ("adamw", "adamw_8bit", "muon")
-# What --without can switch off. None of them changes the result. models/fast/techniques.py has their table.
+# What --without can switch off. None of them changes the result. models/fast/path.py has their table.
 TECHNIQUES = (
     "packing",
     "chunked_head",

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from trainloop.errors import UsageError
-from trainloop.models.fast.self_check import Expected, compare, problem_in
+from trainloop.models.check.compare import Expected, compare, problem_in
 from trainloop.models.loading import Source
 
 TOLERANCE = 1e-4  # relative to the largest logit

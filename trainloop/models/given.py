@@ -14,7 +14,7 @@ from torch import nn
 from trainloop import compat
 from trainloop.config.config import Config
 from trainloop.errors import UsageError
-from trainloop.models.fast.swapping import restore_classes
+from trainloop.models.fast.kernels import restore_classes
 from trainloop.models.loading import Source, quiet_transformers
 
 

@@ -22,6 +22,7 @@ from trainloop.data.text.replies import Replies
 from trainloop.data.text.spans import PlainText
 from trainloop.errors import UsageError
 from trainloop.models.causality import refuse_by_config
+from trainloop.models.check.self_check import SelfCheck, Verdict
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.path import FastPath
@@ -32,7 +33,6 @@ from trainloop.models.loading import Source, load_generation_config, quiet_trans
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.model import RowShape
 from trainloop.models.memory.rehearsal import Rehearsal
-from trainloop.models.path_chooser import PathChooser, Verdict
 from trainloop.models.pretrained import PretrainedModel
 from trainloop.models.sampling.choice import Chooser
 from trainloop.models.sampling.folding import folded
@@ -103,10 +103,10 @@ class LanguageModel(PretrainedModel):
             }
 
     def _choose_path(self, setup: DeviceSetup, data: Data | None) -> None:
-        self._chooser = self._path_chooser(setup, data)
-        self.fast_path = self._chooser.path_to_train_on(partial(self.row_shape, data), samples=self.sampled_tokens > 0)
+        self._check = self._self_check(setup, data)
+        self.fast_path = self._check.path_to_train_on(partial(self.row_shape, data), samples=self.sampled_tokens > 0)
         if setup.sequence_group:
-            self._chooser.check_across_ranks(self.fast_path)
+            self._check.check_across_ranks(self.fast_path)
 
     def _unlearned_tokens(self, model: Any, setup: DeviceSetup, data: Data) -> list[int]:
         """A frozen token that looks like any other unused one cannot be written, so the model would never stop."""
@@ -155,13 +155,13 @@ class LanguageModel(PretrainedModel):
         return budget
 
     def save_memory_above(self, tokens: int) -> bool:
-        techniques = self._chooser.exact_memory_savers(self.fast_path)
-        self.score.make_lean(techniques, tokens)
+        techniques = self._check.exact_memory_savers(self.fast_path)
+        self.score.save_memory_with(techniques, tokens)
         return bool(techniques)
 
-    def _path_chooser(self, setup: DeviceSetup, data: Data | None) -> PathChooser:
+    def _self_check(self, setup: DeviceSetup, data: Data | None) -> SelfCheck:
         longest = self._grown(data.longest) if data else self.ctx_len
-        return PathChooser(self.blueprint, self.config, setup, longest, self.shares_prefixes)
+        return SelfCheck(self.blueprint, self.config, setup, longest, self.shares_prefixes)
 
     def _grown(self, tokens: int) -> int:
         return max(tokens, min(tokens + self.sampled_tokens, self.ctx_len))
@@ -180,7 +180,7 @@ class LanguageModel(PretrainedModel):
             self.fast_path = self.verdict(setup, data).fast_path
 
     def verdict(self, setup: DeviceSetup, data: Data | None) -> Verdict:
-        return self._path_chooser(setup, data).verdict()
+        return self._self_check(setup, data).verdict()
 
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
         self.plan_fast_path(setup, data)
@@ -190,7 +190,7 @@ class LanguageModel(PretrainedModel):
             return lambda sequences: partial(_dry_run_loss, scorer, scorer.collate(sequences))
 
         route = f"{self._dry_run_path(setup)}, {self.config.model.router_aux_loss_coef}"
-        memory_savers = self._path_chooser(setup, data).possible_memory_savers()
+        memory_savers = self._self_check(setup, data).possible_memory_savers()
         return Rehearsal(self.blueprint, setup, objective, route, memory_savers)
 
     def load_fake(self, model: Any, setup: DeviceSetup) -> None:
@@ -230,7 +230,7 @@ class LanguageModel(PretrainedModel):
     @cached_property
     def decode_loop(self) -> DecodeLoop | None:
         """None if no way to decode passes the start-up check."""
-        decoder_class = replace(self._chooser, longest=self.ctx_len).decoder_class(self.fast_path)
+        decoder_class = replace(self._check, longest=self.ctx_len).decoder_class(self.fast_path)
         return DecodeLoop(self.score, decoder_class, self.stop_tokens(), self.score.sharded) if decoder_class else None
 
     @contextmanager

@@ -12,6 +12,9 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
+from trainloop.data.example import Tokens
+from trainloop.data.prefixes import MIN_SHARED_TOKENS
+from trainloop.models.fast.attention import SHORT_ROW
 from trainloop.models.loading import per_layer_lists, quiet_transformers, transformer_blocks, with_first_layers
 
 MOST_LAYERS_TRIED = 16
@@ -19,6 +22,18 @@ NARROW = 64
 NARROW_HEAD = 16
 LOGIT_SIZE = 3.0  # as in a trained model, so that a cap on the logits shows
 _INNER_WIDTH = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|^n_inner$|^d_ff$")
+# Lengths at which a model starts to behave differently.
+THRESHOLDS = (
+    "sliding_window",
+    "attention_chunk_size",
+    "window_size",
+    "attention_window_size",
+    "keep_window_size",
+    "original_max_position_embeddings",
+    "index_topk",
+    "floor_scale",
+)
+ROW_LENGTH = 48
 
 
 def text_layers(model: Any) -> list[nn.Module]:
@@ -127,3 +142,30 @@ def _lower(config: Any, names: re.Pattern[str], limit: int) -> None:
             setattr(config, name, min(value, limit))
         elif names.search(name) and isinstance(value, list):
             setattr(config, name, [min(item, limit) for item in value])
+
+
+# The rows that a check runs
+
+
+def probe_lengths(config: Any, longest: int) -> list[int]:
+    """Unequal, and one of them past every threshold that the data crosses."""
+    config = config.get_text_config()
+    settings = vars(config) | (getattr(config, "rope_parameters", None) or {})
+    crossed = [value for name in THRESHOLDS if type(value := settings.get(name)) is int and 0 < value < longest]
+    if longest > SHORT_ROW:  # where our own attention changes its kernel
+        crossed.append(SHORT_ROW)
+    return [min(length, longest) for length in (11, max(crossed, default=0) + ROW_LENGTH, 3, 23)]
+
+
+def probe_rows(model: Any, longest: int) -> list[Tokens]:
+    """The two ends of each are scored."""
+    config = model.config.get_text_config()
+    generator = torch.Generator().manual_seed(0)
+    rows = []
+    for length in probe_lengths(config, longest):
+        ids = torch.randint(config.vocab_size, (length,), generator=generator).tolist()
+        rows.append(Tokens(ids, [i < 6 or i > length - ROW_LENGTH // 2 for i in range(length)]))
+    rows[0].ids[-2:] = [config.vocab_size - 1] * 2  # added tokens come last
+    if len(rows[1]) > MIN_SHARED_TOKENS + 4:  # it shares a prefix, with labels in it, and then goes its own way
+        rows.append(Tokens(rows[1].ids[:-4] + rows[2].ids, rows[1].scored[:-4] + [True] * len(rows[2])))
+    return rows

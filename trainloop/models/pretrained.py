@@ -27,8 +27,8 @@ from trainloop.models.fast.experts import install_expert_lora
 from trainloop.models.fast.recurrent import call_output_projections
 from trainloop.models.loading import Source, is_inside, weights_fingerprint
 from trainloop.models.lora.adapter import Lora, read_lora_options, without_towers
+from trainloop.models.lora.guard import passed_over_by_peft
 from trainloop.models.lora.saved import SavedAdapter, report_other_base
-from trainloop.models.lora.targets import passed_over_by_peft
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.model import MemoryModel, RowShape
 from trainloop.models.memory.rehearsal import Rehearsal

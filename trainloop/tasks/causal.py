@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
@@ -50,8 +49,13 @@ class CausalTask(Task):
         self.ctx_len = language_model.ctx_len
         self._sample_tokens = config.run.max_new_tokens
         language_model.shares_prefixes = self.shares_prefixes
-        self.register_forward_pre_hook(_start_balancing_loss)
-        self.register_forward_hook(_add_balancing_loss, always_call=True)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Sums:
+        """The sums of `forward`. A mixture of experts adds its balancing loss, unless they have an "aux_loss"."""
+        sums, balancing_loss = self.score.with_balancing_loss(super().__call__, *args, **kwargs)
+        if balancing_loss is None or "aux_loss" in sums:
+            return sums
+        return sums | {"aux_loss": balancing_loss}
 
     def __getattr__(self, name: str) -> Any:
         """`self.model` is the loaded model, unless the task has put something of its own there."""
@@ -160,18 +164,6 @@ class CausalTask(Task):
         if not self.config.has(ReferenceSettings):
             return super().facts()
         return super().facts() | {"reference_model": next((each.name for each in references_of(self)), None)}
-
-
-def _start_balancing_loss(task: Any, _: Any) -> None:
-    task.score.balancing_terms = {}
-
-
-def _add_balancing_loss(task: Any, _: Any, sums: Sums | None) -> Sums | None:
-    """A mixture of experts' own loss becomes "aux_loss", unless the task returns one itself."""
-    terms, task.score.balancing_terms = task.score.balancing_terms, None
-    if sums is None or not terms or "aux_loss" in sums:
-        return sums
-    return sums | {"aux_loss": torch.stack(list(terms.values())).sum()}
 
 
 def encoder_of(task: Task) -> Encoder:

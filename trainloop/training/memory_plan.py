@@ -1,6 +1,7 @@
 """How a run would fare on each backend, worked out without its weights and without its hardware."""
 
 import copy
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from trainloop.config.config import Config
 from trainloop.config.files import find_preset, read_json_object
+from trainloop.config.tasks import TASKS
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.schedule import Schedule
@@ -169,7 +171,8 @@ def _with_own_loss(task: Task, memory: MemoryModel) -> MemoryModel:
         return lambda examples: partial(loss_of, task.train().collate(examples))
 
     own = copy.copy(memory)
-    route = repr([memory.rehearsal.route, task.encoding_key(), task.config.settings()])
+    code = None if task.config.model.task in TASKS else uuid.uuid4()  # a user's may have changed since the last time
+    route = repr([memory.rehearsal.route, code, task.encoding_key(), task.config.settings()])
     own.rehearsal = replace(memory.rehearsal, objective=objective, route=route, owner=task)
     return own
 

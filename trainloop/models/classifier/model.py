@@ -20,18 +20,18 @@ from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.errors import UsageError, abridge
 from trainloop.models.causality import is_decoder
+from trainloop.models.check.self_check import Forwards, SelfCheck
 from trainloop.models.classifier.logits import PaddedLogits, logits_by
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.path import TECHNIQUES, FastPath
-from trainloop.models.fast.self_check import probe_rows
 from trainloop.models.flops import FlopCounter
 from trainloop.models.given import open_source
 from trainloop.models.loading import is_inside, name_of
+from trainloop.models.lora.guard import has_suffix
 from trainloop.models.lora.saved import SavedAdapter
-from trainloop.models.lora.targets import has_suffix
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.rehearsal import Rehearsal
-from trainloop.models.path_chooser import Forwards, PathChooser
+from trainloop.models.miniature import probe_rows
 from trainloop.models.portable import save_tokenizer
 from trainloop.models.pretrained import PretrainedModel
 from trainloop.models.saving import save_model
@@ -104,8 +104,8 @@ class Classifier(PretrainedModel):
     # Loading
 
     def load(self, setup: DeviceSetup, data: Data | None) -> None:
-        chooser = self._path_chooser(setup, data)
-        self.fast_path = chooser.path_to_train_on(partial(self.row_shape, data))
+        check = self._self_check(setup, data)
+        self.fast_path = check.path_to_train_on(partial(self.row_shape, data))
         super().load(setup, data)
         self.logits = logits_by(self.transformer, self.fast_path, setup.graphs)
         self._count_flops = FlopCounter(self.transformer)
@@ -138,7 +138,7 @@ class Classifier(PretrainedModel):
             model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         return model
 
-    def _path_chooser(self, setup: DeviceSetup, data: Data | None) -> PathChooser:
+    def _self_check(self, setup: DeviceSetup, data: Data | None) -> SelfCheck:
         longest = data.longest if data else self.ctx_len
         return _ClassifierCheck(self.blueprint, self.config, setup, longest, self.shares_prefixes)
 
@@ -146,7 +146,7 @@ class Classifier(PretrainedModel):
 
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
         if not self.is_loaded:
-            self.fast_path = self._path_chooser(setup, data).verdict().fast_path
+            self.fast_path = self._self_check(setup, data).verdict().fast_path
         fast_path = self._counted_path.for_dry_run(setup)
 
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
@@ -265,7 +265,7 @@ def _start_afresh(model: Any, names: Collection[str], seed: int, setup: DeviceSe
 # The start-up check
 
 
-class _ClassifierCheck(PathChooser):
+class _ClassifierCheck(SelfCheck):
     """The reference is the model's own forward on one row at a time."""
 
     def _techniques(self) -> frozenset[str]:

@@ -1,1 +1,1 @@
-"""The fast path: packed rows, the chunked head, faster layers, and the check that they are exact."""
+"""The fast path: packed rows, the chunked head, faster layers and compiling. Begin with scoring.py."""

@@ -17,7 +17,7 @@ from trainloop import compat
 from trainloop.models.fast import varlen_cpu
 from trainloop.models.fast.batch import Layout, RowBounds, to_device
 from trainloop.models.fast.blocked_attention import blocked_attention
-from trainloop.models.fast.swapping import own_class
+from trainloop.models.fast.kernels import own_class
 from trainloop.models.loading import quiet_transformers
 from trainloop.models.sequence_group import SequenceGroup, attend_across_ranks
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainloop.models.fast.matmul import product
+from trainloop.models.fast.linear import product
 
 QUERIES_PER_BLOCK = 256
 SCORES_PER_BLOCK = 2**20  # they should stay in the cache

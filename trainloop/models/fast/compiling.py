@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from trainloop.errors import describe
-from trainloop.models.fast.swapping import swap_forward
+from trainloop.models.fast.kernels import swap_forward
 from trainloop.models.miniature import text_layers
 
 logger = logging.getLogger(__name__)

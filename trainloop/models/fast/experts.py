@@ -12,12 +12,13 @@ from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from torch.nn.functional import grouped_mm, pad
 
-from trainloop.models.fast.grouped_product import as_offsets
+from trainloop.models.fast.kernels import hooks_of, swap_forward
 from trainloop.models.fast.linear import compute_dtype
-from trainloop.models.fast.swapping import hooks_of, swap_forward
 from trainloop.models.quantisation import is_plain_experts, stack_names, unpack
 
 ALIGNMENT = 8  # the grouped product needs rows of whole 16 bytes
+
+_overrides: list[torch.library.Library] = []  # torch undoes an override when its library is dropped
 
 
 def install_expert_lora(model: nn.Module) -> None:
@@ -56,7 +57,7 @@ def _forward(
     # Each token goes to several experts. Sorted by expert, those pairs form one group of rows for each.
     chosen, order = top_k_index.flatten().sort(stable=True)
     ends = torch.searchsorted(chosen, torch.arange(1, experts.num_experts + 1, device=chosen.device), out_int32=True)
-    ends = as_offsets(ends)
+    ends = _as_offsets(ends)
 
     def project(name: str, rows: Tensor) -> Tensor:
         result = _frozen_product(experts, name, rows, ends)
@@ -147,3 +148,34 @@ class _Permuted(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         return upstream.index_select(0, *ctx.saved_tensors), None, None
+
+
+# How torch's `grouped_mm` runs on a GPU: as one kernel, or as a loop with one product for each group.
+
+
+def has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """torch's own condition, in aten/src/ATen/native/cuda/GroupedBlas.cpp: bf16, on Hopper or a B200's kind."""
+    if device.type != "cuda" or not torch.cuda.is_available() or torch.version.hip:
+        return False
+    return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def set_looping(is_looping: bool) -> None:
+    """Whether all of this process's `grouped_mm` on a GPU, transformers' too, take torch's loop."""
+    _overrides.clear()
+    if is_looping:
+        _loop_on_cuda()
+
+
+def _loop_on_cuda() -> None:
+    loop = torch.library.get_kernel("aten::_grouped_mm", "CPU")  # it only calls `mm`, so it runs on any device
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_grouped_mm", loop.call_boxed, "CUDA", with_keyset=True)
+    _overrides.append(library)
+
+
+def _as_offsets(ends: Tensor) -> Tensor:
+    """The loop reads the groups' ends on the host. One copy spares each product, forward and backward, that wait."""
+    if _overrides and not torch.compiler.is_compiling():
+        return ends.cpu()
+    return ends

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from trainloop.models.device_setup import full_shape
-from trainloop.models.fast.linear import compute_dtype
-from trainloop.models.fast.matmul import add_product, product
-from trainloop.models.fast.swapping import own_class, swap_forward
+from trainloop.models.fast.kernels import own_class, swap_forward
+from trainloop.models.fast.linear import add_product, compute_dtype, product
 from trainloop.models.memory.meter import FakeTensor
 
 
@@ -122,7 +121,7 @@ def _score_chunk(
     """Log-probabilities, and each one's weighted derivative by its own row of raw logits. It overwrites those."""
     transform, dtype = options.transform, logits.dtype
     if options.fused_softmax and isinstance(logits, FakeTensor):  # Triton needs values, and may be missing
-        return logits.new_empty(len(logits), dtype=torch.float32), logits if with_slope else None
+        return logits.new_empty(len(logits), dtype=torch.float32), logits if with_gradient else None
     if options.fused_softmax:
         from trainloop.models.fast.softmax_kernel import score_in_place
 

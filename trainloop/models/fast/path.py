@@ -18,8 +18,7 @@ from trainloop.models.fast.compiling import compile_blocks
 from trainloop.models.fast.experts import install_expert_lora, mask_expert_lora
 from trainloop.models.fast.head import install_head
 from trainloop.models.fast.kernels import install_fused_norm, install_fused_rotary, install_liger
-from trainloop.models.fast.linear import install_folded_lora, install_fused_gate, install_onednn
-from trainloop.models.fast.matmul import onednn_is_faster
+from trainloop.models.fast.linear import install_folded_lora, install_fused_gate, install_onednn, onednn_is_faster
 from trainloop.models.fast.recurrent import separate_rows
 from trainloop.models.memory.budget import Budget
 

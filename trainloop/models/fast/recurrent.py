@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from trainloop.errors import UsageError
 from trainloop.models.fast.batch import Layout, to_device
-from trainloop.models.fast.swapping import own_class, swap_forward
+from trainloop.models.fast.kernels import own_class, swap_forward
 from trainloop.models.miniature import text_layers
 
 Forward = Callable[..., Tensor]

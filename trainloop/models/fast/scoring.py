@@ -12,17 +12,27 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
 
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.errors import UsageError
 from trainloop.models.fast.attention import PACKED_ATTENTION, use_attention
-from trainloop.models.fast.backbone import Backbone
-from trainloop.models.fast.batch import TokenBatch, padded_batch, to_device
+from trainloop.models.fast.batch import (
+    TokenBatch,
+    is_padded_to_size,
+    packed_batch,
+    padded_batch,
+    padded_to_size,
+    to_device,
+)
+from trainloop.models.fast.compiling import Compiler
 from trainloop.models.fast.graphs import Graphs
 from trainloop.models.fast.head import HeadOptions, HeadReplacement, LogitTransform, head_logprobs, pick_logprobs
-from trainloop.models.fast.kernels import tile_mlps
+from trainloop.models.fast.kernels import hooks_of, tile_mlps
 from trainloop.models.fast.path import COMPILED, FastPath
 from trainloop.models.memory.long_rows import offloading
+from trainloop.models.miniature import text_layers
 from trainloop.models.sequence_group import SequenceGroup, whole_logprobs, whole_pack, with_own_part
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
@@ -46,7 +56,7 @@ class Scores:
 
 
 class Scorer:
-    """`model` is the transformers model, with any adapter already in place."""
+    """Making one installs the fast path in `model`, the transformers model with any adapter in place."""
 
     def __init__(
         self,
@@ -58,6 +68,9 @@ class Scorer:
         graphs: Graphs | None = None,
     ) -> None:
         self.model = model
+        self.fast_path = fast_path
+        self.graphs = graphs
+        self.compiler = Compiler()
         self.sharded = sharded
         self.sequence_group = sequence_group
         self.transform = LogitTransform.of(model.config)
@@ -70,17 +83,21 @@ class Scorer:
         self.balancing_weight = balancing_weight_of(model, balancing_weight)
         self.balancing_terms: dict[Tensor, Tensor] | None = None  # by batch, during `with_balancing_loss`
 
-        options: dict[str, Any] = {}
+        self._options: dict[str, Any] = {"use_cache": False}  # for each forward
         if self.balancing_weight:
-            options["output_router_logits"] = True
-            _is_usual_loss(self._balancing_loss)  # settled now, and not in the middle of a forward
+            self._options["output_router_logits"] = True
+            _is_usual_loss(self._balancing_loss)  # cached now, and not in the middle of a forward
         if sequence_group:
-            options["sequence_group"] = sequence_group
-        self.backbone = Backbone(model, fast_path, graphs, **options)
+            self._options["sequence_group"] = sequence_group
+        if fast_path.layout == "packed":
+            use_attention(model, PACKED_ATTENTION)
+            self._options["extras"] = fast_path.extras
+        fast_path.install(model)
 
-    @property
-    def fast_path(self) -> FastPath:
-        return self.backbone.fast_path
+        self._backbone = _without_head(model)
+        self._blocks = text_layers(model) if "compile" in fast_path.extras else []
+        self._hooks_in_blocks = hooks_of(inner for block in self._blocks for inner in list(block.modules())[1:])
+        self._all_hooks = hooks_of(self._backbone.modules())
 
     def for_model(self, model: Any) -> "Scorer":
         """One for another model of the same architecture. It takes the same batches."""
@@ -88,21 +105,30 @@ class Scorer:
         scorer.temperature = self.temperature
         return scorer
 
-    def make_lean(self, measures: frozenset[str], above: int) -> None:
-        """Use these measures for long rows in micro-batches of more than so many tokens. They do not compile."""
-        self.backbone.fast_path = self.fast_path.adding(*measures).without(*COMPILED)
+    def save_memory_with(self, techniques: frozenset[str], above: int) -> None:
+        """Use these techniques for long rows in micro-batches of more than so many tokens. They do not compile."""
+        self.fast_path = self.fast_path.adding(*techniques).without(*COMPILED)
         above_on_this_rank = above / (self.sequence_group.size if self.sequence_group else 1)
-        if "tiled_mlp" in measures:
+        if "tiled_mlp" in techniques:
             tile_mlps(self.model, above_on_this_rank)
-        if "offloading" in measures:
+        if "offloading" in techniques:
             self._offloads_above = above_on_this_rank
+
+    # Laying rows out
+
+    def pack(self, sequences: Sequence[Tokens], trim: bool = False) -> TokenBatch:
+        shares_prefixes = "shared_prefixes" in self.fast_path.extras
+        batch = packed_batch(sequences, shares_prefixes, trim)
+        if "compile" in self.fast_path.extras and self.model.training:
+            return replace(batch, inputs=padded_to_size(batch.inputs, shares_prefixes))
+        return batch
 
     def collate(self, sequences: Sequence[Tokens]) -> list[TokenBatch]:
         if self.fast_path.layout == "single":
             return [padded_batch([sequence]) for sequence in sequences]
         if self.fast_path.layout == "padded":
             return [padded_batch(sequences)]
-        batch = self.backbone.pack(sequences, trim=not self.balancing_weight)  # the balancing loss needs every token
+        batch = self.pack(sequences, trim=not self.balancing_weight)  # the balancing loss needs every token
         return [with_own_part(batch, self.sequence_group) if self.sequence_group else batch]
 
     def collate_examples(self, examples: Sequence[Example]) -> list[TokenBatch]:
@@ -113,6 +139,8 @@ class Scorer:
             for batch, of_batch in zip(batches, weights.split([len(each.places) for each in batches]), strict=True):
                 batch.balancing_weights = of_batch
         return batches
+
+    # Scoring
 
     def __call__(self, batches: list[TokenBatch], *, summed: bool = False) -> Scores:
         """`summed` promises nothing; it is a hint that the loss will be built from `Scores.total`."""
@@ -211,7 +239,7 @@ class Scorer:
         with offloading(shape) if shape.numel() > self._offloads_above else nullcontext():
             if self.fast_path.chunked_head:
                 return self.backbone(inputs)
-            return self.model(**inputs, **self.backbone.options)
+            return self.model(**inputs, **self._options)
 
     def _states(self, outputs: Any) -> Tensor:
         """For each place of the flattened batch: its hidden state or, where the head is the model's own, its logits."""
@@ -243,6 +271,52 @@ class Scorer:
         if terms is not None and weights is not None and (losses.requires_grad or weights not in terms):
             terms[weights] = (losses * weights).sum()
         return losses
+
+    # Running the backbone
+
+    @property
+    def compiles_decoding(self) -> bool:
+        """Compiled code would pass over a hook that was added later, and a graph over any."""
+        return "compiled_decoding" in self.fast_path.extras and not any(self._hooks_in_blocks)
+
+    def usable_graphs(self) -> Graphs | None:
+        """Without those that hold a weight's old address."""
+        graphs = self.graphs
+        if graphs is None or graphs.is_off or "cuda_graph" not in self.fast_path.extras or any(self._all_hooks):
+            return None
+        graphs.follow_weights(self._backbone)
+        return graphs
+
+    def backbone(self, inputs: dict[str, Any]) -> Any:
+        """The model up to its head: as it is, compiled, or as a replay. Its outputs have `last_hidden_state`."""
+        if not (is_padded_to_size(inputs) and torch.is_grad_enabled()) or any(self._hooks_in_blocks):
+            return self._backbone(**inputs, **self._options)
+        if self._recomputes():
+            if self.graphs and not self.graphs.passes:
+                self.graphs.clear()  # the activations need the room of the sampler's cache
+        elif graphs := self.usable_graphs():
+            hidden: Any = graphs.replay(self._compiled_forward, inputs)
+            if hidden is not None:
+                return BaseModelOutput(last_hidden_state=hidden)
+        outputs = self._backbone(**inputs, **self._options, compiler=self.compiler)
+        if self.compiler.has_failed:
+            self.fast_path = self.fast_path.without(*COMPILED)
+        return outputs
+
+    def _compiled_forward(self, parameters: dict[str, Tensor], inputs: dict[str, Any]) -> Tensor:
+        keywords = inputs | self._options | {"compiler": self.compiler}
+        return torch.func.functional_call(self._backbone, parameters, kwargs=keywords).last_hidden_state
+
+    def _recomputes(self) -> bool:
+        """Then memory is short, and the device has enough to do."""
+        return any(getattr(block, "gradient_checkpointing", False) for block in self._blocks)
+
+
+def _without_head(model: Any) -> nn.Module:
+    if model.base_model is not model:
+        return model.base_model
+    # Some families name their backbone wrongly.
+    return next((child for child in model.children() if isinstance(child, PreTrainedModel)), model)
 
 
 # A mixture of experts' balancing loss is taken for each row. Over a whole batch it would depend on how rows are split.

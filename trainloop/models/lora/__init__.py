@@ -1,1 +1,1 @@
-"""LoRA: the adapter, the arithmetic that predicts its size, and the guard that compares the two."""
+"""LoRA: a new adapter, a saved one, and the guard that predicts what should train."""

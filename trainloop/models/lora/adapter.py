@@ -17,10 +17,16 @@ from trainloop.compat import import_bitsandbytes_offline
 from trainloop.config.files import find_lora_config, read_json_object
 from trainloop.errors import UsageError, abridge, describe_size, suggest
 from trainloop.models.loading import name_of
-from trainloop.models.lora.count import LoraPlan, check_options, plan_lora, tied_embeddings
-from trainloop.models.lora.guard import check_injection
+from trainloop.models.lora.guard import (
+    LoraPlan,
+    check_injection,
+    check_options,
+    find_targets,
+    has_suffix,
+    plan_lora,
+    tied_embeddings,
+)
 from trainloop.models.lora.saved import SavedAdapter
-from trainloop.models.lora.targets import find_targets, has_suffix
 from trainloop.models.quantisation import packable_experts, with_expert_shapes
 from trainloop.models.tokens import Vocabulary
 from trainloop.models.towers import tower_pattern

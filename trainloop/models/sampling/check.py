@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainloop.models.check.compare import Expected, compare
 from trainloop.models.fast.path import COMPILED, FastPath
 from trainloop.models.fast.scoring import Scorer
-from trainloop.models.fast.self_check import Expected, compare, probe_rows
+from trainloop.models.miniature import probe_rows
 from trainloop.models.sampling.decoders import Decoder
 
 STEPS = 3

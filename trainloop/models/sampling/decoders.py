@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from trainloop.data.example import Tokens
-from trainloop.models.fast.batch import packed_batch, to_device
+from trainloop.models.fast.batch import KEY_SIZES_PER_DOUBLING, packed_batch, round_up, to_device
 from trainloop.models.fast.compiling import Compiler
 from trainloop.models.fast.scoring import Scorer
-from trainloop.models.fast.sizes import KEY_SIZES_PER_DOUBLING, round_up
 from trainloop.models.sampling.key_values import Insertion, KeyValues, LayerStep, Step
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the family and the version of transformers
@@ -34,8 +33,8 @@ class SharedCacheDecoder:
     def __init__(self, scorer: Scorer, prompts: list[list[int]], answers_per_prompt: int, has_turns: bool) -> None:
         """With `has_turns`, an answer that has ended keeps its keys and values."""
         self.scorer, self.device, self.has_turns = scorer, scorer.model.device, has_turns
-        self.has_fixed_shapes = scorer.backbone.compiles_decoding
-        self.graphs = scorer.backbone.usable_graphs() if self.has_fixed_shapes else None
+        self.has_fixed_shapes = scorer.compiles_decoding
+        self.graphs = scorer.usable_graphs() if self.has_fixed_shapes else None
         sequences = [Tokens(ids, [False] * len(ids)) for ids in prompts]
         self.batch = packed_batch(sequences, "shared_prefixes" in scorer.fast_path.extras).to(self.device)
         width = max(map(len, prompts))
@@ -77,7 +76,7 @@ class SharedCacheDecoder:
         inputs: dict[str, Any] = {"input_ids": tokens[None], "position_ids": positions[None]}
         inputs["key_values"] = Step(self.cache, seats, slots, positions, self.span)
         if self.has_fixed_shapes:
-            inputs["compiler"] = _StepCompiler(self.scorer.backbone.compiler)
+            inputs["compiler"] = _StepCompiler(self.scorer.compiler)
         return self.scorer.logits_at(inputs)
 
     def insert(self, written: Written, new: Written) -> Tensor:

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainloop.models.fast.linear import FoldedLoraLinear, has_hooks_inside
-from trainloop.models.fast.matmul import laid_out_for_onednn
-from trainloop.models.fast.swapping import own_class
+from trainloop.models.fast.kernels import own_class
+from trainloop.models.fast.linear import FoldedLoraLinear, has_hooks_inside, laid_out_for_onednn
 
 
 @contextmanager

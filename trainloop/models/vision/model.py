@@ -19,17 +19,16 @@ from trainloop.data.images.files import read_again
 from trainloop.data.images.pixels import decode
 from trainloop.data.text.chat import Chat
 from trainloop.errors import UsageError
+from trainloop.models.check.self_check import SelfCheck
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.loading import Source
-from trainloop.models.path_chooser import PathChooser
 from trainloop.models.towers import PROCESSOR_FILES
-from trainloop.models.vision.check import ImagePathChooser, blank_inputs
 from trainloop.models.vision.generation import generate_with_images
 from trainloop.models.vision.prefetch import Prefetcher
 from trainloop.models.vision.processor import ImageProcessor
-from trainloop.models.vision.scoring import ImageScorer
+from trainloop.models.vision.scoring import ImageScorer, ImageSelfCheck, blank_inputs
 
 THUMBNAIL = (160, 160)
 
@@ -61,9 +60,9 @@ class VisionLanguageModel(LanguageModel):
 
     # Training
 
-    def _path_chooser(self, setup: DeviceSetup, data: Data | None) -> PathChooser:
-        chooser = super()._path_chooser(setup, data)
-        return ImagePathChooser(**vars(chooser), processor=self.processor) if self.uses_images else chooser
+    def _self_check(self, setup: DeviceSetup, data: Data | None) -> SelfCheck:
+        check = super()._self_check(setup, data)
+        return ImageSelfCheck(**vars(check), processor=self.processor) if self.uses_images else check
 
     def _scorer(self, setup: DeviceSetup) -> Scorer:
         if not self.uses_images:

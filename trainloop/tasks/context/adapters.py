@@ -11,8 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from trainloop.config.files import find_preset, read_json_object
 from trainloop.config.groups import ModelSettings
 from trainloop.errors import TrainingError, UsageError, abridge
-from trainloop.models.lora.count import plan_lora
-from trainloop.models.lora.targets import has_suffix
+from trainloop.models.lora.guard import has_suffix, plan_lora
 from trainloop.tasks.context.hypernetwork import Factors, lora_scale
 
 _MLP_OUTPUTS = ("down_proj", "mlp.c_proj", "fc2", "dense_4h_to_h")

@@ -10,8 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trainloop.config.tasks.language import DistillationSettings
 from trainloop.models.fast.head import HeadGradients, HeadOptions, LogitTransform, as_matrix, pick_logprobs
-from trainloop.models.fast.linear import compute_dtype
-from trainloop.models.fast.matmul import product
+from trainloop.models.fast.linear import compute_dtype, product
 
 TENSORS_PER_CHUNK = 4  # as many times the memory that cross-entropy needs for one, so chunks are that much smaller
 

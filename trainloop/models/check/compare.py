@@ -8,25 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainloop.data.example import Tokens
-from trainloop.data.prefixes import MIN_SHARED_TOKENS
 from trainloop.errors import TrainingError, describe, is_out_of_memory
-from trainloop.models.fast.attention import SHORT_ROW
 
 GRADIENT_TOLERANCE = 1e-3  # in fp32, for any one tensor, relative to its norm
-
-# Lengths at which a model starts to behave differently.
-THRESHOLDS = (
-    "sliding_window",
-    "attention_chunk_size",
-    "window_size",
-    "attention_window_size",
-    "keep_window_size",
-    "original_max_position_embeddings",
-    "index_topk",
-    "floor_scale",
-)
-ROW_LENGTH = 48
 
 
 class Mismatch(Exception):
@@ -81,27 +65,3 @@ def problem_in(check: Callable[..., None], *arguments: Any) -> str | None:
 
 def gradients_of(model: torch.nn.Module) -> Results:
     return {f"the gradient of {name}": p.grad for name, p in model.named_parameters() if p.grad is not None}
-
-
-def probe_lengths(config: Any, longest: int) -> list[int]:
-    """Unequal, and one of them past every threshold that the data crosses."""
-    config = config.get_text_config()
-    settings = vars(config) | (getattr(config, "rope_parameters", None) or {})
-    crossed = [value for name in THRESHOLDS if type(value := settings.get(name)) is int and 0 < value < longest]
-    if longest > SHORT_ROW:  # where our own attention changes its kernel
-        crossed.append(SHORT_ROW)
-    return [min(length, longest) for length in (11, max(crossed, default=0) + ROW_LENGTH, 3, 23)]
-
-
-def probe_rows(model: Any, longest: int) -> list[Tokens]:
-    """The two ends of each are scored."""
-    config = model.config.get_text_config()
-    generator = torch.Generator().manual_seed(0)
-    rows = []
-    for length in probe_lengths(config, longest):
-        ids = torch.randint(config.vocab_size, (length,), generator=generator).tolist()
-        rows.append(Tokens(ids, [i < 6 or i > length - ROW_LENGTH // 2 for i in range(length)]))
-    rows[0].ids[-2:] = [config.vocab_size - 1] * 2  # added tokens come last
-    if len(rows[1]) > MIN_SHARED_TOKENS + 4:  # it shares a prefix, with labels in it, and then goes its own way
-        rows.append(Tokens(rows[1].ids[:-4] + rows[2].ids, rows[1].scored[:-4] + [True] * len(rows[2])))
-    return rows

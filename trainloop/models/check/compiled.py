@@ -21,23 +21,15 @@ from trainloop.data.example import Tokens
 from trainloop.errors import describe
 from trainloop.models.blueprint import FEW_TOKENS, Blueprint
 from trainloop.models.causality import is_decoder
+from trainloop.models.check.compare import GRADIENT_TOLERANCE, Results, by_norm, compare, gradients_of
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.fast.backbone import Backbone
 from trainloop.models.fast.compiling import Compiler, keep_compiled_code_in
 from trainloop.models.fast.graphs import Graphs
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.recurrent import recurrent_layers
 from trainloop.models.fast.scoring import Scorer, balancing_weight_of
-from trainloop.models.fast.self_check import (
-    GRADIENT_TOLERANCE,
-    ROW_LENGTH,
-    Results,
-    by_norm,
-    compare,
-    gradients_of,
-    probe_rows,
-)
 from trainloop.models.memory.model import RowShape
+from trainloop.models.miniature import ROW_LENGTH, probe_rows
 from trainloop.models.quantisation import stays_quantised
 from trainloop.models.sampling.decoders import SharedCacheDecoder
 from trainloop.models.sampling.sampler import DecodeLoop, Request
@@ -158,17 +150,17 @@ def _two_packs(model: Any, setup: DeviceSetup, longest: int) -> list[list[Tokens
 
 def _train(packs: list[list[Tokens]], model: Any, fast_path: FastPath, setup: DeviceSetup, graphs: Graphs) -> Results:
     """The gradients add up over the packs, as over an update's micro-batches."""
-    backbone = Backbone(model.train(), fast_path, graphs)
-    backbone.compiler = Compiler(falls_back=False)
+    scorer = Scorer(model.train(), fast_path, balancing_weight=0, graphs=graphs)
+    scorer.compiler = Compiler(falls_back=False)
     model.zero_grad()
-    outputs = {f"output {index}": _one_pass(backbone, rows, setup) for index, rows in enumerate(packs)}
+    outputs = {f"output {index}": _one_pass(scorer, rows, setup) for index, rows in enumerate(packs)}
     return outputs | gradients_of(model)
 
 
-def _one_pass(backbone: Backbone, rows: list[Tokens], setup: DeviceSetup) -> Tensor:
-    batch = backbone.pack(rows).to(setup.device, non_blocking=setup.device.type == "cuda")
+def _one_pass(scorer: Scorer, rows: list[Tokens], setup: DeviceSetup) -> Tensor:
+    batch = scorer.pack(rows).to(setup.device, non_blocking=setup.device.type == "cuda")
     with setup.autocast():
-        hidden = backbone(batch.inputs).last_hidden_state[0].index_select(0, batch.positions).float()
+        hidden = scorer.backbone(batch.inputs).last_hidden_state[0].index_select(0, batch.positions).float()
     # Weights that differ, so that every label and every feature counts in its own way.
     weights = torch.arange(hidden.numel(), device=setup.device).sin().view_as(hidden)
     (hidden * weights).sum().backward()
@@ -181,7 +173,7 @@ def _decode(model: Any, fast_path: FastPath, setup: DeviceSetup, graphs: Graphs)
     One answer to each prompt, as an evaluation has, is compiled apart from any larger number.
     """
     scorer = Scorer(model.eval(), fast_path, graphs=graphs)
-    scorer.backbone.compiler = Compiler(falls_back=False)
+    scorer.compiler = Compiler(falls_back=False)
     loop, results = DecodeLoop(scorer, SharedCacheDecoder, stop_ids=()), {}
     prompt_lengths = [(5, 19, 2, 11, 7), (13, 3, 8, 23, 4)]
     for count, batch in product((2, 1), (0, 1)):

@@ -15,10 +15,11 @@ from torch.nn.functional import grouped_mm
 
 from trainloop.errors import describe
 from trainloop.models.blueprint import Blueprint
+from trainloop.models.check.compare import Reference, Results, by_norm, compare, problem_in
 from trainloop.models.device_setup import DeviceSetup, device_name
 from trainloop.models.fast.attention import WIDEST_FLASH_HEAD, attend_in_one_kernel, attend_row_by_row
 from trainloop.models.fast.batch import Layout, RowBounds
-from trainloop.models.fast.grouped_product import has_grouped_kernel, set_looping
+from trainloop.models.fast.experts import has_grouped_kernel, set_looping
 from trainloop.models.fast.recurrent import (
     WholeRows,
     allow_kernels,
@@ -28,7 +29,6 @@ from trainloop.models.fast.recurrent import (
     refuse_faulty_fla,
     row_by_row,
 )
-from trainloop.models.fast.self_check import Reference, Results, by_norm, compare, problem_in
 from trainloop.models.loading import quiet_transformers
 from trainloop.models.miniature import text_layers
 from trainloop.models.quantisation import fused_experts

@@ -23,31 +23,29 @@ from trainloop.data.example import Tokens
 from trainloop.errors import UsageError, abridge
 from trainloop.models.blueprint import Blueprint
 from trainloop.models.causality import refuse_if_it_sees_ahead
-from trainloop.models.device_setup import DeviceSetup, device_name
-from trainloop.models.fast.compile_check import with_compiling
-from trainloop.models.fast.grouped_product import has_grouped_kernel
-from trainloop.models.fast.head import pick_logprobs
-from trainloop.models.fast.kernel_choice import choose_kernels
-from trainloop.models.fast.path import TECHNIQUES, FastPath, RunFacts
-from trainloop.models.fast.recurrent import allow_kernels, installed_kernels, missing_kernels, recurrent_layers
-from trainloop.models.fast.scoring import Scorer
-from trainloop.models.fast.self_check import (
+from trainloop.models.check.compare import (
     GRADIENT_TOLERANCE,
-    ROW_LENGTH,
     Expected,
     Reference,
     Results,
     by_norm,
     compare,
     gradients_of,
-    probe_lengths,
-    probe_rows,
     problem_in,
 )
-from trainloop.models.fast.swapping import restore_classes
+from trainloop.models.check.compiled import with_compiling
+from trainloop.models.check.kernels import choose_kernels
+from trainloop.models.device_setup import DeviceSetup, device_name
+from trainloop.models.fast.experts import has_grouped_kernel
+from trainloop.models.fast.head import pick_logprobs
+from trainloop.models.fast.kernels import restore_classes
+from trainloop.models.fast.path import TECHNIQUES, FastPath, RunFacts
+from trainloop.models.fast.recurrent import allow_kernels, installed_kernels, missing_kernels, recurrent_layers
+from trainloop.models.fast.scoring import Scorer
 from trainloop.models.memory import long_rows
 from trainloop.models.memory.allocator import release_memory
 from trainloop.models.memory.model import RowShape
+from trainloop.models.miniature import ROW_LENGTH, probe_lengths, probe_rows
 from trainloop.models.quantisation import is_plain_experts, unpacking_buffer
 from trainloop.models.sampling.check import check_decoder
 from trainloop.models.sampling.decoders import Decoder, OwnCacheDecoder, SharedCacheDecoder
@@ -81,7 +79,7 @@ class Verdict:
 
 
 @dataclass
-class PathChooser:
+class SelfCheck:
     """For a language model. Another kind of model overrides `_techniques` and `_forwards`."""
 
     blueprint: Blueprint
@@ -227,7 +225,7 @@ class PathChooser:
 
         def scorer_with(technique: str, model: Any) -> Scorer:
             scorer = self._scorer(model, fast_path)
-            scorer.make_lean(frozenset({technique}), above=0)
+            scorer.save_memory_with(frozenset({technique}), above=0)
             return scorer
 
         miniature = partial(self.blueprint.miniature, built_anew=True)  # a user's own object is adapted by now
