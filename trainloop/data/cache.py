@@ -14,10 +14,10 @@ import pyarrow as pa
 import xxhash
 from filelock import FileLock, Timeout
 
-from trainloop.data.encoding import SCHEMA, Encode, Statistics, encode_in_chunks, stamp
-from trainloop.data.io.label_columns import NO_LABEL, describe_unlabelled
+from trainloop.data.encoding import SCHEMA, Encode, encode_in_chunks, stamp
+from trainloop.data.findings import Statistics, why_unusable
 from trainloop.data.io.readers import Reader
-from trainloop.errors import TrainingError, UsageError, abridge
+from trainloop.errors import TrainingError, UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +40,8 @@ def encode_data_set(
     key = json.dumps([reader.key(), encoding_key, skip_bad_rows], sort_keys=True)
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
-        if not (
-            cached := _open_if_current(folder, reader)
-        ):  # without the lock first, so that all ranks verify it at once
+        cached = _open_if_current(folder, reader)  # without the lock first, so that all ranks verify it at once
+        if not cached:
             root.mkdir(parents=True, exist_ok=True)
             with _locked(folder):
                 cached = _open_if_current(folder, reader)
@@ -89,15 +88,6 @@ def _build(reader: Reader, encode: Encode, folder: Path, skip_bad_rows: bool) ->
     summary = {"statistics": vars(statistics), "checksum": _checksum(folder, vars(statistics))}
     (folder / SUMMARY).write_text(json.dumps(summary))
     return datasets.Dataset.from_file(str(folder / TABLE)), statistics
-
-
-def list_bad_rows(reader: Reader, statistics: Statistics) -> str:
-    """Each fault once, with the count of its rows."""
-    lines = []
-    for fault, count in statistics.faults.items():
-        first, *others = [reader.source(file, line) for file, line, each in statistics.bad_rows if each == fault]
-        lines.append(f"{first}: {fault}" + (f" ({count:,} rows, such as {', '.join(others)})" if others else ""))
-    return "\n".join(lines)
 
 
 def _open_if_current(folder: Path, reader: Reader) -> tuple[datasets.Dataset, Statistics] | None:
@@ -159,17 +149,3 @@ def _write(reader: Reader, encode: Encode, target: Path, skip_bad_rows: bool) ->
         statistics.folders = _folders(reader)
     statistics.fingerprint = digest.hexdigest()
     return statistics
-
-
-def why_unusable(reader: Reader, statistics: Statistics, skip_bad_rows: bool) -> str | None:
-    if statistics.bad and not (skip_bad_rows and statistics.rows):
-        listing = list_bad_rows(reader, statistics)
-        if not statistics.rows and len(statistics.faults) == 1:
-            return listing  # the file as a whole is wrong
-        return f"{listing}\nCorrect such rows, or add --skip-bad-rows to leave them out."
-    if statistics.rows:
-        return None
-    if list(statistics.dropped) == [NO_LABEL]:
-        return describe_unlabelled(reader.spec)
-    dropped = abridge(f"{count} dropped because {reason}" for reason, count in statistics.dropped.items())
-    return f"{reader.spec} has no usable rows: {dropped or 'it is empty'}."

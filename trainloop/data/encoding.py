@@ -8,23 +8,22 @@ import os
 import signal
 import sys
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from trainloop.data.columns import FEW_VALUES, WatchedRow
 from trainloop.data.example import Example, UnusedKey, images_of, sequences_of
+from trainloop.data.findings import Statistics
 from trainloop.data.inputs import hash_inputs
-from trainloop.data.io.columnar import count_characters
-from trainloop.data.io.files import Record, Row
 from trainloop.data.io.readers import Reader
+from trainloop.data.rows import Record, Row, WatchedRow, count_characters
 from trainloop.errors import BadRow, DropRow, TrainingError
 from trainloop.processes import end_with_parent
 
@@ -37,9 +36,6 @@ ROWS_PER_CHUNK, CHARACTERS_PER_CHUNK = 500, 2**20
 CHUNKS_WORTH_NO_POOL = 4
 MAX_WORKERS = 16  # one process reads the file, and cannot feed more
 SECONDS_BETWEEN_LINES = 5
-MAX_LISTED_FAULTS, LINES_PER_FAULT = 20, 4
-LONGEST_VALUE = 60  # characters; a column with a longer one holds texts, and no categories
-TOOL_SETS_KEPT = 3  # enough to tell whether any row has tools, and whether all have the same
 SCHEMA = pa.schema(
     {
         "ids": pa.list_(pa.list_(pa.int32())),
@@ -62,82 +58,7 @@ SCHEMA = pa.schema(
 )
 
 
-@dataclass
-class Statistics:
-    rows: int = 0  # examples; a long row that is split counts once for each piece
-    labels: int = 0
-    lost_labels: int = 0  # to --ctx-len
-    longest: int = 0  # tokens in the longest sequence
-    largest_id: int = 0
-    images: int = 0
-    folders: list[str] = field(default_factory=list)  # of the data files, if their rows name further files
-    files_named: dict[str, str] = field(default_factory=dict)  # by the rows, each with its `stamp`
-    formats: dict[str, int] = field(default_factory=Counter)
-    notes: dict[str, int] = field(default_factory=Counter)
-    dropped: dict[str, int] = field(default_factory=Counter)  # by reason
-    unused: dict[str, int] = field(default_factory=Counter)  # for each column, the rows in which nothing read it
-    values: dict[str, Any] = field(default_factory=dict)  # of those columns, with their counts; None for too many
-    unused_keys: dict[str, int] = field(default_factory=Counter)  # inside the columns that are read, by their paths
-    not_filtered_by: list[str] = field(default_factory=list)  # columns of --where that no row has
-    remarks: list[Any] = field(default_factory=list)  # the reader's: file index and text
-    tool_sets: list[str] = field(default_factory=list)  # the first few different `Tokens.tools`
-    bad: int = 0
-    bad_rows: list[Any] = field(default_factory=list)  # the first few with each fault: file index, line and fault
-    faults: dict[str, int] = field(default_factory=Counter)  # the first few different ones, with their counts
-    fingerprint: str = ""  # of the encoded rows, so it ignores how and where they were saved
-
-    def describe_formats(self) -> str:
-        if len(self.formats) == 1:
-            return next(iter(self.formats))
-        return ", ".join(f"{count} {name}" for name, count in self.formats.items() if name)
-
-    def count(self, example: Example) -> None:
-        self.rows += 1
-        self.formats[example.format] += 1
-        self.lost_labels += example.lost_labels
-        for sequence in example.sequences:
-            self.labels += sequence.labels
-            self.images += len(sequence.images)
-            self._note_tool_sets([sequence.tools])
-            self.longest = max(self.longest, len(sequence))
-            self.largest_id = max(self.largest_id, max(sequence.ids))
-
-    def add(self, other: "Statistics") -> None:
-        self.rows += other.rows
-        self.labels += other.labels
-        self.lost_labels += other.lost_labels
-        self.images += other.images
-        self._note_tool_sets(other.tool_sets)
-        self.bad += other.bad
-        for file, line, fault in other.bad_rows:
-            self._list_bad_row(file, line, fault)
-        for column, values in other.values.items():
-            self._count_values(column, values)
-        self.longest = max(self.longest, other.longest)
-        self.largest_id = max(self.largest_id, other.largest_id)
-        for name in ("formats", "notes", "dropped", "unused", "unused_keys", "files_named"):
-            getattr(self, name).update(getattr(other, name))
-
-    def count_unused(self, cells: dict[str, Any]) -> None:
-        for column, value in cells.items():
-            self.unused[column] += 1
-            is_short = isinstance(value, str | int | float) and len(str(value)) <= LONGEST_VALUE
-            self._count_values(column, {str(value): 1} if is_short else None)
-
-    def _count_values(self, column: str, further: dict[str, int] | None) -> None:
-        values = self.values.setdefault(column, Counter())
-        if values is not None:
-            values.update(further or {})
-            self.values[column] = values if further and len(values) <= FEW_VALUES else None
-
-    def _list_bad_row(self, file: int, line: int, fault: str) -> None:
-        if fault in self.faults or len(self.faults) < MAX_LISTED_FAULTS:
-            self.faults[fault] += 1
-            if self.faults[fault] <= LINES_PER_FAULT:
-                self.bad_rows.append([file, line, fault])
-
-    def _note_tool_sets(self, tool_sets: list[str]) -> None:
-        self.tool_sets = list(dict.fromkeys(self.tool_sets + tool_sets))[:TOOL_SETS_KEPT]
+_worker_encode: list[Encode] = []
 
 
 def stamp(path: str | Path) -> str:
@@ -199,9 +120,6 @@ def _encode_all(chunks: Iterator[Chunk], encode: Encode) -> Iterator[tuple[pa.Re
                 yield pending.popleft().result()
         for result in pending:
             yield result.result()
-
-
-_worker_encode: list[Encode] = []
 
 
 def _start_worker(encode: Encode) -> None:

@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from trainloop.data.columns import peek
 from trainloop.data.dataset import Data, Part
-from trainloop.data.images.in_rows import from_any_folder
-from trainloop.data.io.files import spelling_of
+from trainloop.data.images.in_chats import from_any_folder
+from trainloop.data.rows import peek, spelling_of
 from trainloop.errors import BadRow
 
 HELD_OUT_FROM = "held_out_from"  # the column that names a row's set, if there are several

@@ -10,9 +10,9 @@ from trainloop.config.conditions import value_as_text
 from trainloop.config.groups import DataSettings
 from trainloop.config.prompt_template import parse_prompt_template
 from trainloop.data.example import Example, images_of, sequences_of
-from trainloop.data.io.files import Row, column_name
+from trainloop.data.rows import Row, cell_as_text, column_name
 from trainloop.data.text.conversation import Conversation
-from trainloop.data.text.prompts import cell_as_text, named_prompt
+from trainloop.data.text.prompts import named_prompt
 
 NO_GROUP = "have no value for --group-by"
 _IMAGE = "\U0010fffd"  # a character without a meaning, which holds an image's place

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 from trainloop.config.conditions import Condition, parse_condition
 from trainloop.config.groups import DataSettings
-from trainloop.data.columns import FEW_VALUES, peek
-from trainloop.data.io.files import Record, Row, column_name
+from trainloop.data.rows import FEW_VALUES, Record, Row, column_name, peek
 from trainloop.errors import BadRow, DropRow
 
 

@@ -8,7 +8,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet
 
-from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, column_in_file, column_name, too_long
+from trainloop.data.rows import MAX_ROW_CHARACTERS, Record, column_in_file, column_name, count_characters, too_long
 
 ROWS_AT_A_TIME = 64
 
@@ -24,7 +24,7 @@ def read_parquet(path: Path, only_group: int | None = None, rows: range = range(
                 raise too_long(path, first_row)
             if only_group in (None, index):
                 batches = _within(rows, file.iter_batches(ROWS_AT_A_TIME, [index]))
-                yield from read_columnar(path, rows_of(batches), first_row + rows.start)
+                yield from read_columnar(path, _rows_of(batches), first_row + rows.start)
             first_row += group.num_rows
 
 
@@ -46,7 +46,7 @@ def read_arrow(path: Path) -> Iterator[Record]:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pa.ipc.open_stream(file)
-        yield from read_columnar(path, rows_of(batches))
+        yield from read_columnar(path, _rows_of(batches))
 
 
 def stored_features(path: Path, kind: str) -> datasets.Features:
@@ -70,7 +70,7 @@ def rows_as_stored(rows: datasets.Dataset) -> Iterable[dict[str, Any]]:
     return (row for table in rows.with_format("arrow").iter(ROWS_AT_A_TIME) for row in table.to_pylist())
 
 
-def rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
+def _rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
     for batch in batches:
         batch.validate(full=True)  # or damaged offsets would point outside the file
         for start in range(0, len(batch), ROWS_AT_A_TIME):
@@ -83,12 +83,6 @@ def read_columnar(path: Path, rows: Iterable[dict[str, Any]], first_row: int = 1
             raise too_long(path, number)
         if filled := _without_nulls(row):
             yield Record(number, filled, tuple(column_in_file(name) for name in row if name not in filled))
-
-
-def count_characters(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(count_characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str | bytes) else 1
 
 
 def _without_nulls(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Reads JSON Lines a row at a time, and a JSON array as a whole."""
+"""Reads JSON: lines a row at a time, an array as a whole, and a value that a cell holds as text."""
 
 import json
 import re
@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from trainloop.data.io.columnar import count_characters
-from trainloop.data.io.files import MAX_ROW_CHARACTERS, Record, read_lines, read_pieces, read_whole
+from trainloop.data.io.files import read_lines, read_pieces, read_whole
+from trainloop.data.rows import MAX_ROW_CHARACTERS, OVER_THE_LIMIT, Record, count_characters, kind
 from trainloop.errors import BadRow, UsageError
 
 MAX_ARRAY_BYTES = 2**30  # unpacked; its rows take several times as much memory
@@ -19,23 +19,15 @@ _NO_OBJECT = "not a JSON object. Write each row as {...}."
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")  # files that were joined keep their marks
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
-        repeated = Counter(name for name, _ in pairs).most_common(1)[0][0]
-        raise BadRow(f"the key {repeated!r} occurs twice in one object. Keep one.")
-    return members
-
-
 def _object_or_fault(pairs: list[tuple[str, Any]]) -> dict[str, Any] | BadRow:
-    """So that one item of an array does not spoil the others."""
-    try:
-        return _without_repeats(pairs)
-    except BadRow as fault:
-        return fault
+    """The fault is returned, so that one item of an array does not spoil the others."""
+    if len(members := dict(pairs)) == len(pairs):
+        return members
+    repeated = Counter(name for name, _ in pairs).most_common(1)[0][0]
+    return BadRow(f"the key {repeated!r} occurs twice in one object. Keep one.")
 
 
-_ROW_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
-_ARRAY_DECODER = json.JSONDecoder(object_pairs_hook=_object_or_fault)
+_DECODER = json.JSONDecoder(object_pairs_hook=_object_or_fault)
 
 
 def is_json_array(path: Path) -> bool:
@@ -58,7 +50,7 @@ def read_json_array(path: Path) -> Iterator[Record]:
         elif not isinstance(item, dict):
             item = BadRow(_NO_OBJECT)
         elif count_characters(item) > MAX_ROW_CHARACTERS:
-            item = BadRow(f"it is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it.")
+            item = BadRow(OVER_THE_LIMIT)
         yield Record(number, item)
 
 
@@ -73,7 +65,7 @@ def _load_items(path: Path) -> list[Any]:
     # Several values may follow each other, as jq prints them.
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         try:
-            value, end = _ARRAY_DECODER.raw_decode(text, gap.end())
+            value, end = _DECODER.raw_decode(text, gap.end())
         except RecursionError:
             raise UsageError(f"{path}: {_TOO_DEEP}") from None
         except ValueError as error:
@@ -87,16 +79,14 @@ def _load_items(path: Path) -> list[Any]:
 def parse_json(text: str) -> Any:
     """Raises BadRow."""
     try:
-        value = _ROW_DECODER.decode(text)
+        value = _DECODER.decode(text)
     except RecursionError:
         raise BadRow(_TOO_DEEP) from None
-    except BadRow:
-        raise
     except ValueError as error:
         lines_down = getattr(error, "lineno", 1) - 1
         further_down = f", {lines_down} lines further down" if lines_down else ""
         raise BadRow(f"not valid JSON: {_describe(error)}{further_down}.") from None
-    if text.count("[") + text.count("{") > MAX_NESTING and (fault := _fault_in(value)):
+    if fault := _fault_in(value):
         raise fault
     return value
 
@@ -131,3 +121,20 @@ def as_row(text: str) -> dict[str, Any] | BadRow:
     except BadRow as error:
         return error
     return row if isinstance(row, dict) else BadRow(_NO_OBJECT)
+
+
+def json_value(value: Any, path: str) -> Any:
+    """The value itself, or the one that a string writes as JSON."""
+    try:
+        return parse_json(value) if isinstance(value, str) else value
+    except BadRow as fault:
+        raise BadRow(f"{path}: {fault}") from None
+
+
+def json_list(value: Any, name: str) -> list[Any]:
+    """A list, or one written as JSON in a cell."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = json_value(value, name)
+    if not isinstance(value, list):
+        raise BadRow(f"{name!r} is {kind(value)}, not a list. Write it as a JSON list.")
+    return value

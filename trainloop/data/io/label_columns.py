@@ -5,7 +5,7 @@ from typing import Any
 
 import datasets
 
-from trainloop.data.io.files import Record, column_name
+from trainloop.data.rows import Record, column_name
 from trainloop.errors import BadRow, DropRow
 
 NO_LABEL = "the label is -1, which stands for none"

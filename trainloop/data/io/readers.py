@@ -1,32 +1,26 @@
-"""Reads rows from whatever a data path names: files of any known kind, or a data set on the hub."""
+"""Reads rows from whatever a data path names: files of any known kind, a data set on the hub, or a Python object."""
 
 import hashlib
+import pickle
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import datasets
+import pandas as pd
 import pyarrow as pa
 
+from trainloop.config.objects import is_an_iterable_dataset
 from trainloop.data.io.columnar import read_arrow, read_columnar, read_parquet, rows_as_stored, stored_features
-from trainloop.data.io.csv_rows import read_csv
-from trainloop.data.io.files import (
-    MAX_ROW_CHARACTERS,
-    Record,
-    column_name,
-    damaged,
-    plain_names,
-    read_lines,
-    read_pieces,
-    too_long,
-)
-from trainloop.data.io.folders import KINDS, Listing, find_files, suffix_of
+from trainloop.data.io.files import KINDS, Listing, damaged, find_files, read_lines, read_pieces, suffix_of
 from trainloop.data.io.json_rows import is_json_array, read_json_array, read_json_lines
 from trainloop.data.io.label_columns import ClassColumn, declared_classes, with_class_names
+from trainloop.data.io.tables import read_csv
+from trainloop.data.rows import MAX_ROW_CHARACTERS, Record, column_name, count_characters, plain_names, too_long
 from trainloop.data.where import RowFilter
 from trainloop.errors import BadRow, UsageError, abridge, refuse_lfs_pointers
 
@@ -72,7 +66,7 @@ class Reader:
         """How messages name a row."""
         path = self.files[file]
         if file not in self._is_array:
-            self._is_array[file] = path.is_file() and self._kind(path) == "json array"
+            self._is_array[file] = path.is_file() and self.kind(path) == "json array"
         return f"{path}, item {line}" if self._is_array[file] else f"{path}:{line}"
 
     def key(self) -> list[Any]:
@@ -90,8 +84,13 @@ class Reader:
 
     def __iter__(self) -> Iterator[tuple[int, Record]]:
         """Each row that --where keeps, with the index of its file."""
-        self.where.start(record for _, record in self._all_rows())
-        for index, record in self._all_rows():
+        rows = self._all_rows()
+        first = list(islice(rows, 1))
+        self.where.start(record for _, record in first)
+        if self.where.absent:  # later rows may have the column, and only then are the files read twice
+            self.where.start(record for _, record in chain(first, rows))
+            first, rows = [], self._all_rows()
+        for index, record in chain(first, rows):
             if kept := self.where.apply(record):
                 yield index, kept
 
@@ -120,7 +119,7 @@ class Reader:
     def read(self, path: Path) -> Iterator[Record]:
         if self.on_hub:
             return read_columnar(path, rows_as_stored(self._hub_rows))
-        kind, remark = self._kind(path), partial(self._remark, path)
+        kind, remark = self.kind(path), partial(self._remark, path)
         if kind == "parquet":
             return read_parquet(path)
         if kind == "arrow":
@@ -139,7 +138,8 @@ class Reader:
             return _read_text(path, self.text_rows, self.encoding)
         raise UsageError(f"Cannot tell what kind of file {path} is. End its name in one of {abridge(KINDS, 20)}.")
 
-    def _kind(self, path: Path) -> str | None:
+    def kind(self, path: Path) -> str | None:
+        """One of `KINDS`, or "json array". Plain text may turn out to be JSON or a table."""
         kind = KINDS.get(suffix_of(path))
         if kind in ("text", None):
             opening = "".join(text for _, text in islice(read_pieces(path, 4096, self.encoding), 10)).lstrip()
@@ -164,9 +164,8 @@ class Reader:
             return record
         names = list(map(column_name, record.row))
         if repeated := [name for name in self.known_columns if names.count(name) > 1]:
-            return Record(
-                record.line, BadRow(f"two columns are named {repeated[0]!r}, but for case or spaces. Keep one.")
-            )
+            fault = BadRow(f"two columns are named {repeated[0]!r}, but for case or spaces. Keep one.")
+            return Record(record.line, fault)
         return record._replace(row=dict(zip(plain_names(record.row), record.row.values(), strict=True)))
 
     @cached_property
@@ -203,3 +202,72 @@ def _read_text(path: Path, unit: str, encoding: str | None) -> Iterator[Record]:
             lines = []
     if lines:
         yield Record(start, {"text": "".join(lines).rstrip()})
+
+
+class InMemoryReader(Reader):
+    """Messages name a row as NAME:NUMBER, counted from 1."""
+
+    def __init__(self, name: str, rows: Any, known_columns: Collection[str]) -> None:
+        if isinstance(rows, datasets.DatasetDict):
+            raise UsageError(f"{name}= holds the splits {', '.join(map(str, rows))}. Choose one, as in data['train'].")
+        self.is_iterable = is_an_iterable_dataset(rows)
+        if not (self.is_iterable or isinstance(rows, Sequence | datasets.Dataset | pd.DataFrame)):
+            raise UsageError(
+                f"{name}= is a {type(rows).__name__}. Give a list of dicts, a datasets.Dataset or a pandas DataFrame."
+            )
+        super().__init__(name, known_columns)
+        self.rows: Any = rows
+        self.listing = Listing([Path(name)])
+
+    def source(self, file: int, line: int) -> str:
+        return f"{self.spec}:{line}"
+
+    def key(self) -> list[Any]:
+        """By content, since the object may have changed since the last run."""
+        digest = hashlib.sha256()
+        for _, (number, *content) in self:
+            try:
+                digest.update(pickle.dumps(content))
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                raise UsageError(f"{self.spec}:{number}: a value is not data ({error}). Drop its column.") from None
+        return ["in memory", digest.hexdigest()]
+
+    def _features(self, path: Path) -> datasets.Features:
+        return self.rows.features if isinstance(self.rows, datasets.Dataset) else datasets.Features()
+
+    def read(self, path: Path) -> Iterator[Record]:
+        if isinstance(self.rows, datasets.Dataset):
+            return read_columnar(path, map(plain, rows_as_stored(self.rows)))
+        if isinstance(self.rows, pd.DataFrame):
+            return read_columnar(path, self._frame_rows())
+        return self._list_rows(path)
+
+    def _frame_rows(self) -> Iterator[dict[str, Any]]:
+        columns = [str(column) for column in self.rows.columns]
+        if repeated := [column for column in columns if columns.count(column) > 1]:
+            raise UsageError(f"{self.spec}= has two columns named {repeated[0]!r}. Rename one.")
+        for cells in self.rows.itertuples(index=False, name=None):
+            # pandas writes an empty cell as NaN, NA or NaT.
+            values = [None if pd.isna(cell) is True else plain(cell) for cell in cells]
+            yield dict(zip(columns, values, strict=True))
+
+    def _list_rows(self, path: Path) -> Iterator[Record]:
+        for number, item in enumerate(self.rows, 1):
+            if not isinstance(item, Mapping):
+                yield Record(number, BadRow(f"it is a {type(item).__name__}. Write each row as a dict."))
+                continue
+            row = plain(item)
+            if count_characters(row) > MAX_ROW_CHARACTERS:
+                raise too_long(path, number)
+            yield Record(number, row)
+
+
+def plain(value: Any) -> Any:
+    """A copy in the types that a JSON file would give."""
+    if isinstance(value, Mapping):
+        return {str(name): plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist"):  # arrays, tensors and their scalars
+        return plain(value.tolist())
+    return value

@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from trainloop.config.groups import DataSettings
-from trainloop.data.io.columnar import count_characters
-from trainloop.data.io.files import Record, damaged
+from trainloop.data.io.files import damaged
 from trainloop.data.io.readers import Reader
+from trainloop.data.rows import Record, count_characters
 from trainloop.data.streams.shards import Shard, find_shards, line_at
 from trainloop.errors import UsageError, abridge, describe
 
@@ -144,7 +144,7 @@ class Stream:
                 yield group, counts, StreamRow(shards[slot], self.reader.with_plain_names(record))
 
     def _deal_shards(self, passes: int) -> np.ndarray:
-        """Each run of neighbouring shards gives one to every group, so that a group spans a sorted data set."""
+        """Each block of neighbouring shards gives one to every group, so that a group spans a sorted data set."""
         random = np.random.RandomState([*self.key, passes])
         starts = range(0, max(1, len(self.shards)), self.num_groups)
         return np.transpose([start + random.permutation(self.num_groups) for start in starts])
@@ -152,9 +152,9 @@ class Stream:
     def _read_shard(self, shard: Shard, slot: int, skipped: int) -> Iterator[tuple[float, int, Record]]:
         """Each row comes with the share of the shard that lies before its middle."""
         try:
-            rows = max(1, shard.estimate_rows())
-            for number, record in enumerate(shard.read(skipped), skipped):
-                yield (number + 0.5) / rows, slot, record
+            num_rows, records = shard.open(skipped)
+            for number, record in enumerate(records, skipped):
+                yield (number + 0.5) / max(1, num_rows), slot, record
         except (OSError, UnicodeError, pa.ArrowException) as error:
             path = self.reader.files[shard.file]
             if path.is_file():

@@ -8,13 +8,10 @@ from itertools import pairwise
 from typing import Any
 
 from trainloop.data.example import Tokens
-from trainloop.data.images.in_chats import PreparedImage, Processor, images_in, with_images
-from trainloop.data.images.in_rows import with_tagged_images
-from trainloop.data.images.sources import ImageSource
-from trainloop.data.io.files import Row
-from trainloop.data.text.answers import RenderedTurn, render_turn
+from trainloop.data.images.files import ImageSource
+from trainloop.data.images.in_chats import PreparedImage, Processor, images_in, with_images, with_tagged_images
+from trainloop.data.rows import Row
 from trainloop.data.text.completeness import Completeness
-from trainloop.data.text.control import ControlTokens
 from trainloop.data.text.conversation import (
     Conversation,
     Image,
@@ -25,9 +22,8 @@ from trainloop.data.text.conversation import (
     with_reasoning_split_off,
 )
 from trainloop.data.text.messages import read_item
-from trainloop.data.text.spans import PlainText
-from trainloop.data.text.template import Template
-from trainloop.data.text.turn_end import TurnEnd
+from trainloop.data.text.template import RenderedTurn, Template, TurnEnd, render_turn
+from trainloop.data.text.tokens import ControlTokens, PlainText
 from trainloop.errors import BadRow
 
 FEW_TURNS = 16  # up to here, rendering the whole conversation again for each turn costs little
@@ -94,7 +90,7 @@ class Chat:
                 turn, answer = conversation.turns[index], sequence.text[start:end]
                 notes += completeness.check_answer(turn, answer)
                 spans += [(start + first, start + stop) for first, stop in _scored_spans(answer, turn)]
-            encoded.append(self._showing(self._tokenize(sequence, spans), conversation.turns[:last]))
+            encoded.append(self._with_images(self._tokenize(sequence, spans), conversation.turns[:last]))
         return [replace(each, notes=tuple(dict.fromkeys([*each.notes, *notes])), tools=tools) for each in encoded]
 
     def encode_prompt(self, conversation: Conversation) -> Tokens:
@@ -103,7 +99,7 @@ class Chat:
         template, completeness, conversation = self._prepare(conversation)
         prompt = template.render(conversation.turns, prompt=True, tools=conversation.tools)
         notes = completeness.check_context(conversation, len(conversation.turns), prompt)
-        tokens = self._showing(self._control.tokenize(prompt, []), conversation.turns)
+        tokens = self._with_images(self._control.tokenize(prompt, []), conversation.turns)
         return replace(tokens, notes=(*conversation.notes, *notes), tools=tools)
 
     def encode_unscored(self, conversation: Conversation) -> list[int]:
@@ -123,7 +119,7 @@ class Chat:
         """With a row's own, beside the run's."""
         return self._with_variables(json.dumps(self._control.escape(variables)))[0]
 
-    def _showing(self, tokens: Tokens, turns: list[Turn]) -> Tokens:
+    def _with_images(self, tokens: Tokens, turns: list[Turn]) -> Tokens:
         """As a processor would give them. Unlike a tokenizer, it adds a BOS that the template has left out."""
         if self.processor is None:
             return tokens
@@ -136,7 +132,7 @@ class Chat:
         if self.processor is None:
             raise BadRow(
                 "the row has an image, which this model or task cannot be shown, so it would learn to guess. Use "
-                "--task lm with a model that sees, such as SmolVLM. If no answer depends on the image, remove it."
+                "--task lm with a vision-language model, such as SmolVLM. If no answer depends on the image, remove it."
             )
         return self.processor.prepare_image(source)
 
@@ -180,9 +176,8 @@ class Chat:
         )
 
     def _build_with_variables(self, row_variables: str) -> tuple[Template, Completeness]:
-        template = Template(
-            self.tokenizer, self.template.variables | json.loads(row_variables), self.template.date, self.processor
-        )
+        variables = self.template.variables | json.loads(row_variables)
+        template = Template(self.tokenizer, variables, self.template.date, self.processor)
         return template, Completeness(template)
 
     def _without_end_token(self, content: str) -> str:
@@ -238,9 +233,8 @@ class Chat:
         length = len(pieces[0])
         answers = {turns[0]: (len(first.prompt), length)}
         for earlier, later in pairwise(turns):
-            excerpt = replace(conversation, scored=[earlier, later]).excerpt(
-                conversation.exchange_of(earlier), later + 1
-            )
+            pair = replace(conversation, scored=[earlier, later])
+            excerpt = pair.excerpt(conversation.exchange_of(earlier), later + 1)
             before, after = (self._render_turn(template, excerpt, turn) for turn in excerpt.scored)
             if not after.prompt.startswith(before.prompt + before.answer):
                 return None

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 
 Message = dict[str, Any]  # a turn as OpenAI's API, chat templates and users' functions take it
 Tool = dict[str, Any]  # as a server sends it: {"type": "function", "function": {"name", "description", "parameters"}}

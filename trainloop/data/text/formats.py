@@ -3,22 +3,24 @@
 from dataclasses import dataclass, replace
 
 from trainloop.config.groups import DataSettings
-from trainloop.data.columns import peek, restore_empty_cells
-from trainloop.data.images.in_rows import has_images
-from trainloop.data.images.in_text import image_tags
-from trainloop.data.io.files import Row, column_name
+from trainloop.data.example import Tokens
+from trainloop.data.images.in_chats import has_images, image_tags
+from trainloop.data.io.json_rows import json_list
+from trainloop.data.rows import Row, column_name, has_value, peek, restore_empty_cells, text_field
 from trainloop.data.text import prompts
 from trainloop.data.text.conversation import Conversation, Turn
 from trainloop.data.text.marks import drop_if_unwanted
-from trainloop.data.text.messages import TurnBuilder, json_list, read_turns
-from trainloop.data.text.prompts import Prompt, as_turns, has_value, text_field
-from trainloop.errors import BadRow, abridge
+from trainloop.data.text.messages import TurnBuilder, read_turns
+from trainloop.data.text.prompts import Prompt, as_turns
+from trainloop.errors import BadRow, DropRow, abridge
 
 COLUMNS = ("text", "completion", "output", *prompts.PROMPT_COLUMNS)
 PLAIN_FORMATS = ("text", "prompt and completion", "token ids")  # all others are chats
 GOES_ON = "go on after the assistant's last turn, and those messages are not used"
 _ANSWERS = ("completion", "output", "response", "answer", "target")
 _NAME_THEM = "name your columns with --prompt-field and --completion-field"
+IGNORED = -100
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
 @dataclass
@@ -27,8 +29,10 @@ class Completion:
     completion: str
 
 
-def recognise(row: Row, settings: DataSettings) -> tuple[str, Completion | Conversation]:
-    """The format's name, and the row's content."""
+Recognised = tuple[str, Completion | Conversation]  # the format's name, and the row's content
+
+
+def recognise(row: Row, settings: DataSettings) -> Recognised:
     restore_empty_cells(row)
     row_format, content = _recognise(row, settings)
     drop_if_unwanted(row, has_answer=row_format != "text", other_uses=prompts.named_columns(settings))
@@ -52,7 +56,7 @@ def is_general_text(row: Row, settings: DataSettings) -> bool:
     return list(row) == ["text"] and "text" not in named and bool(named or settings.prompt_template)
 
 
-def _recognise(row: Row, settings: DataSettings) -> tuple[str, Completion | Conversation]:
+def _recognise(row: Row, settings: DataSettings) -> Recognised:
     if (prompts.named_columns(settings) or settings.prompt_template) and not is_general_text(row, settings):
         return _from_named_columns(row, settings)
     if name := prompts.messages_column(row):
@@ -77,7 +81,7 @@ def _recognise(row: Row, settings: DataSettings) -> tuple[str, Completion | Conv
     return _text_alone(row, _text_column(row), settings)
 
 
-def _text_alone(row: Row, column: str, settings: DataSettings) -> tuple[str, Completion | Conversation]:
+def _text_alone(row: Row, column: str, settings: DataSettings) -> Recognised:
     """Beside an image it is a caption, which the assistant gives when it is shown the image."""
     if not has_images(row):
         return "text", Completion("", text_field(row, column))
@@ -101,7 +105,7 @@ def _text_column(row: Row) -> str:
     )
 
 
-def _from_named_columns(row: Row, settings: DataSettings) -> tuple[str, Completion | Conversation]:
+def _from_named_columns(row: Row, settings: DataSettings) -> Recognised:
     if settings.completion_field:
         completion = column_name(settings.completion_field)
     else:
@@ -115,9 +119,7 @@ def _from_named_columns(row: Row, settings: DataSettings) -> tuple[str, Completi
     return _prompt_and_completion(row, prompt, completion, settings)
 
 
-def _prompt_and_completion(
-    row: Row, prompt: Prompt, column: str, settings: DataSettings
-) -> tuple[str, Completion | Conversation]:
+def _prompt_and_completion(row: Row, prompt: Prompt, column: str, settings: DataSettings) -> Recognised:
     if column == "answers" and prompts.is_xlam(row):
         calls = TurnBuilder(column)
         calls.add_calls(row[column], column)
@@ -167,3 +169,36 @@ def read_prompt(row: Row, settings: DataSettings) -> str | Conversation:
             return prompt
     turns, _ = prompts.split_off_answer(as_turns(prompt))
     return replace(prompts.make_conversation(row, turns, settings), scored=[])
+
+
+# Rows that are tokenised already: `input_ids`, with optional `labels` or a mask of the tokens to learn
+
+
+def has_token_ids(row: Row, text_columns: tuple[str, ...]) -> bool:
+    """Beside their text they may be another tokenizer's, so they count only if they say what to learn."""
+    says_what_to_learn = any(isinstance(dict.get(row, name), list) for name in ("labels", *_MASKS))
+    return "input_ids" in row and (says_what_to_learn or not any(has_value(row, name) for name in text_columns))
+
+
+def read_token_ids(row: Row, vocabulary: int) -> Tokens:
+    ids = json_list(row["input_ids"], "input_ids")
+    if not all(type(token) is int and 0 <= token < vocabulary for token in ids):
+        raise BadRow(f"input_ids must be whole numbers from 0 to {vocabulary - 1}. Use this model's tokenizer.")
+
+    def column(name: str, default: list[int]) -> list[int]:
+        values = json_list(row[name], name) if has_value(row, name) else default
+        if len(values) != len(ids):
+            raise BadRow(f"it has {len(ids)} input_ids and {len(values)} {name}. Give one for each token.")
+        return values
+
+    ones = [1] * len(ids)
+    labels, is_real = column("labels", ids), column("attention_mask", ones)
+    masks = [column(name, ones) for name in _MASKS]
+    kept = [index for index in range(len(ids)) if is_real[index]]
+    if any(labels[index] not in (ids[index], IGNORED) for index in kept):
+        raise BadRow(f"each of its labels must be the token in the same place, or {IGNORED}. Do not shift them.")
+    scored = [labels[index] != IGNORED and all(mask[index] for mask in masks) for index in kept]
+    tokens = Tokens([ids[index] for index in kept], scored)
+    if not tokens.labels:
+        raise DropRow("it has no token to learn")
+    return tokens

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from trainloop.data.example import Example, Tokens, images_of, sequences_of
 from trainloop.data.text.chat import FEW_TURNS, Chat
 from trainloop.data.text.conversation import Conversation
-from trainloop.data.text.spans import truncate
+from trainloop.data.text.tokens import truncate
 from trainloop.errors import DropRow
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from trainloop.data.io.files import Row
 from trainloop.data.io.json_rows import parse_json
+from trainloop.data.rows import Row
 from trainloop.data.text.conversation import Span
 from trainloop.errors import BadRow, DropRow
 
@@ -14,15 +14,14 @@ _MARKS = {"masked": False, "mask": False} | dict.fromkeys(
     ("train", "training", "trainable", "weight", "loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"),
     True,
 )
+_SWITCHES = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 _DETAILS = ("train_detail", "training_detail", "train_details")
 
 
 def as_switch(value: Any) -> bool | None:
     """A table has every cell as text."""
     if isinstance(value, str):
-        return {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}.get(
-            value.strip().lower()
-        )
+        return _SWITCHES.get(value.strip().lower())
     return bool(value) if isinstance(value, int | float) and value in (0, 1) else None
 
 

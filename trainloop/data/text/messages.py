@@ -11,9 +11,10 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
-from trainloop.data.images.in_rows import as_list, is_image_part
-from trainloop.data.images.sources import SOURCE_KEYS, source_in
-from trainloop.data.io.json_rows import parse_json
+from trainloop.data.images.files import SOURCE_KEYS, source_in
+from trainloop.data.images.in_chats import as_list, is_image_part
+from trainloop.data.io.json_rows import json_value
+from trainloop.data.rows import kind
 from trainloop.data.text.conversation import REASONING_KEYS, Call, Image, Part, Reasoning, Span, Text, Turn, make_turn
 from trainloop.data.text.marks import take_marks, take_scored_spans
 from trainloop.errors import BadRow
@@ -86,28 +87,6 @@ class Result(Item):
 
 
 T = TypeVar("T", bound=Item)
-
-
-def kind(value: Any) -> str:
-    names = {type(None): "null", bool: "true or false", int: "a number", float: "a number", dict: "an object"}
-    return "text" if isinstance(value, str) else names.get(type(value), f"a {type(value).__name__}")
-
-
-def json_value(value: Any, path: str) -> Any:
-    """The value itself, or the one that a string writes as JSON."""
-    try:
-        return parse_json(value) if isinstance(value, str) else value
-    except BadRow as fault:
-        raise BadRow(f"{path}: {fault}") from None
-
-
-def json_list(value: Any, name: str) -> list[Any]:
-    """A list, or one written as JSON in a cell."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        value = json_value(value, name)
-    if not isinstance(value, list):
-        raise BadRow(f"{name!r} is {kind(value)}, not a list. Write it as a JSON list.")
-    return value
 
 
 def as_object(value: Any, path: str) -> dict[str, Any]:

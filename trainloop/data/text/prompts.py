@@ -1,20 +1,18 @@
 """Reads a row's prompt, in the forms that every task takes, with its system prompt, tools and history."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
 from trainloop.config.groups import DataSettings
 from trainloop.config.prompt_template import parse_prompt_template
-from trainloop.data.columns import peek
 from trainloop.data.example import UnusedKey
-from trainloop.data.images.in_rows import has_images, place_images
-from trainloop.data.io.files import Row, column_name
+from trainloop.data.images.in_chats import has_images, place_images
+from trainloop.data.io.json_rows import json_list, json_value
+from trainloop.data.rows import Row, cell_as_text, column_name, has_value, kind, optional_text, peek, text_field
 from trainloop.data.text.conversation import Conversation, Tool, Turn, function_of, make_turn
-from trainloop.data.text.messages import json_list, json_value, kind, read_content, read_item, read_turns
-from trainloop.data.text.tool_schemas import read_tools
-from trainloop.data.text.tool_use import arrange_calls, read_markup, take_listed_tools
-from trainloop.errors import BadRow, abridge, suggest
+from trainloop.data.text.messages import read_content, read_item, read_turns
+from trainloop.data.text.tools import arrange_calls, read_markup, read_tools, take_listed_tools
+from trainloop.errors import BadRow
 
 Prompt = str | list[Turn]
 
@@ -30,27 +28,6 @@ def named_columns(settings: DataSettings) -> list[str]:
     if settings.prompt_template:
         names += [column for _, column in parse_prompt_template(settings.prompt_template)]
     return [column_name(name) for name in names if name]
-
-
-def text_field(row: Row, name: str, *, may_be_empty: bool = False) -> str:
-    if name not in row:
-        raise BadRow(f"there is no column {name!r}; found {abridge(row) or 'none'}.{suggest(name, row)}")
-    value = row[name]
-    if not isinstance(value, str):
-        raise BadRow(f"{name!r} is {kind(value)}, not text. Write it as a string.")
-    if not (may_be_empty or value.strip()):
-        raise BadRow(f"{name!r} is empty. Fill it in or remove the row.")
-    return value
-
-
-def optional_text(row: Row, name: str) -> str:
-    return "" if row.get(name) is None else text_field(row, name, may_be_empty=True)
-
-
-def has_value(row: Row, name: str) -> bool:
-    """Asking does not count as using the column. A table of mixed formats has empty cells for the other ones."""
-    value = peek(row, name)
-    return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
 
 
 def holds_messages(value: Any) -> bool:
@@ -76,14 +53,6 @@ def named_prompt(row: Row, settings: DataSettings) -> Prompt | None:
     if settings.prompt_field:
         return text_or_messages(row, column_name(settings.prompt_field))
     return None
-
-
-def cell_as_text(row: Row, name: str) -> str:
-    if isinstance(row.get(name), int | float):
-        return json.dumps(row[name])
-    if name in row and row[name] is None:
-        return ""
-    return text_field(row, name, may_be_empty=True)
 
 
 def messages_column(row: Row) -> str | None:

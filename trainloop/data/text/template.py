@@ -4,7 +4,9 @@ import datetime
 import inspect
 import json
 import os
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from trainloop.data.io.files import read_lines
 from trainloop.data.text.conversation import (
     REASONING_KEYS,
     Call,
+    Conversation,
     Image,
     Message,
     Reasoning,
@@ -25,7 +28,7 @@ from trainloop.data.text.conversation import (
     make_turn,
     with_call_ids,
 )
-from trainloop.data.text.spans import PlainText
+from trainloop.data.text.tokens import PlainText
 from trainloop.errors import BadRow, UsageError
 
 PROBE = "trainloop_probe"
@@ -56,15 +59,18 @@ _KNOWN_TOOLS = """\
 {%- set tools = trainloop.tools -%}
 {%- endif -%}"""
 
+_OPEN_BLOCK = re.compile(r"([<\[])([\w:]*think\w*[>\]])(\s*)\Z", re.IGNORECASE)
+_CLOSED_BLOCK = re.compile(r"</think>\s*\Z")
 
-def plain_template(tokenizer: Any) -> str:
+
+def _plain_template(tokenizer: Any) -> str:
     opening = "{{- bos_token -}}" if PlainText(tokenizer).opening_ids else ""
     return opening + Path(__file__).with_name("default_chat.jinja").read_text(encoding="utf-8")
 
 
 def read_template(name: str, tokenizer: Any) -> str:
     if name == "default":
-        return plain_template(tokenizer)
+        return _plain_template(tokenizer)
     try:
         return "".join(read_lines(Path(name).expanduser()))
     except OSError as error:
@@ -77,7 +83,11 @@ def prints_the_date(tokenizer: Any) -> bool:
     return "strftime_now" in str(tokenizer.chat_template)
 
 
-def common_prefix(first: str, second: str) -> str:
+def between(text: str, first: str, second: str) -> str:
+    return text.partition(first)[2].partition(second)[0]
+
+
+def _common_prefix(first: str, second: str) -> str:
     return os.path.commonprefix([first, second])  # noqa: RUF071 (characters, not paths)
 
 
@@ -92,7 +102,7 @@ class Template:
         self.variables = variables
         self.date = date
         self.processor = processor
-        self.default = None if tokenizer.chat_template else plain_template(tokenizer)
+        self.default = None if tokenizer.chat_template else _plain_template(tokenizer)
         self.source: str = self.default or str(tokenizer.chat_template)
 
         self._pinned_date = _date_macro(date) if date else ""
@@ -219,34 +229,6 @@ class Template:
         prompts = [self.probe(turns, prompt=True) for turns in conversations]
         return "".join([*prompts, self.probe([_QUESTION, _ANSWER])])
 
-    # How a turn ends. Each of these is what the template writes at one place.
-
-    def after_last_answer(self) -> str:
-        try:
-            _, found, tail = self.render([_QUESTION, _ANSWER]).rpartition(PROBE)
-        except BadRow as error:
-            raise UsageError(f"The chat template cannot render a simple exchange: {error}") from None
-        if not found:
-            raise UsageError(
-                "The chat template leaves out the assistant's text, so there is nothing to train on. "
-                "Give another with --chat-template."
-            )
-        return tail
-
-    def between_answer_and_question(self) -> str:
-        text = self.probe([_QUESTION, _ANSWER, _FOLLOW_UP], prompt=True)
-        return text.partition(PROBE)[2].partition(_FOLLOW_UP.text)[0]
-
-    def after_question(self) -> str:
-        return self.probe([_QUESTION], prompt=True).partition(_QUESTION.text)[2]
-
-    def between_call_and_result(self) -> str:
-        """From where a conversation that ends in the call would stop."""
-        as_last = self.probe([_QUESTION, _CALL]).partition(PROBE)[2]
-        with_result = self.probe([_QUESTION, _CALL, _RESULT], prompt=True).partition(PROBE)[2]
-        before_result, found, _ = with_result.partition(_RESULT.text)
-        return before_result.removeprefix(common_prefix(as_last.rstrip(), before_result)) if found else ""
-
 
 def _literal(value: Any) -> str:
     """A JSON value in Jinja."""
@@ -267,3 +249,123 @@ def _date_macro(date: str) -> str:
 
 def _part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
+
+
+class TurnEnd:
+    """The token at which a model must stop. Most templates close an answer with it, and GLM's opens the next role."""
+
+    def __init__(self, template: Template) -> None:
+        self._tokenizer: Any = template.tokenizer
+        after_last = _after_last_answer(template)
+        before_next = between(template.probe([_QUESTION, _ANSWER, _FOLLOW_UP], prompt=True), PROBE, _FOLLOW_UP.text)
+        after_question = template.probe([_QUESTION], prompt=True).partition(_QUESTION.text)[2]
+        self._closing = self._find_closing(after_last, before_next, after_question)
+
+        # For a template without a closing token: what to put after an answer, and after a tool call.
+        self._after_answer = self._through_first_token(before_next) or self._tokenizer.eos_token or ""
+        self._after_call = self._through_first_token(_between_call_and_result(template)) or self._after_answer
+        if self._closing:
+            self.tokens = [self._closing]
+        else:
+            self.tokens = list(dict.fromkeys(self._tokens_in(self._after_answer + self._after_call)))
+        if not self.tokens:
+            raise UsageError("Neither the chat template nor the tokenizer has a token to end a turn. Set an EOS token.")
+
+    def finish(self, answer: str, is_call: bool) -> str:
+        """`answer` is all that the template wrote after the generation prompt."""
+        if not self._closing:
+            return answer.rstrip() + (self._after_call if is_call else self._after_answer)
+        before, found, _ = answer.rpartition(self._closing)
+        return before + found if found else answer.rstrip()  # a tool call may end in a token of its own
+
+    def _find_closing(self, after_last: str, before_next: str, after_question: str) -> str | None:
+        # Only what follows every answer can end a turn. Phi-3, for one, adds its EOS after the last.
+        always = self._tokens_in(_common_prefix(after_last, before_next))
+        if not always:
+            return next(iter(self._tokens_in(after_last)), None)
+        if self._tokenizer.eos_token in always:
+            return self._tokenizer.eos_token
+        # Cohere closes the response first, and then the turn. It may go on to open the next, as after a question.
+        openers = self._tokens_in(after_question)[1:]
+        return next((token for token in reversed(always) if token not in openers), always[0])
+
+    def _through_first_token(self, text: str) -> str:
+        tokens = self._tokens_in(text)
+        return text[: text.index(tokens[0]) + len(tokens[0])] if tokens else ""
+
+    def _tokens_in(self, text: str) -> list[str]:
+        added = self._tokenizer.added_tokens_decoder
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        return [added[i].content for i in ids if i in added and added[i].content.strip() and added[i].content in text]
+
+
+def _after_last_answer(template: Template) -> str:
+    try:
+        _, found, tail = template.render([_QUESTION, _ANSWER]).rpartition(PROBE)
+    except BadRow as error:
+        raise UsageError(f"The chat template cannot render a simple exchange: {error}") from None
+    if not found:
+        raise UsageError(
+            "The chat template leaves out the assistant's text, so there is nothing to train on. "
+            "Give another with --chat-template."
+        )
+    return tail
+
+
+def _between_call_and_result(template: Template) -> str:
+    """From where a conversation that ends in the call would stop."""
+    as_last = template.probe([_QUESTION, _CALL]).partition(PROBE)[2]
+    with_result = template.probe([_QUESTION, _CALL, _RESULT], prompt=True).partition(PROBE)[2]
+    before_result, found, _ = with_result.partition(_RESULT.text)
+    return before_result.removeprefix(_common_prefix(as_last.rstrip(), before_result)) if found else ""
+
+
+@dataclass
+class RenderedTurn:
+    prompt: str
+    answer: str
+
+
+def render_turn(template: Template, conversation: Conversation, index: int) -> RenderedTurn:
+    """As the model meets it at inference: exactly the generation prompt, and then the answer."""
+    context, turn, tools = conversation.turns[:index], conversation.turns[index], conversation.tools
+
+    def finished(context: list[Turn], turn: Turn) -> str:
+        return template.render([*context, turn], tools=tools)
+
+    prompt = template.render(context, prompt=True, tools=tools)
+    answer = _continuation(prompt, finished(context, turn))
+    if answer is None:
+        # Finishing the turn changes what comes before it, as when Mistral drops the system prompt.
+        # A mark at the end of the context shows where the turn's own text begins.
+        marked = [*context[:-1], context[-1].with_parts(*context[-1].parts, PROBE)]
+        _, found, header = template.render(marked, prompt=True, tools=tools).partition(PROBE)
+        if found:
+            answer = _continuation(header, finished(marked, turn).partition(PROBE)[2])
+
+    reasoning = turn.reasoning.text if turn.reasoning else ""
+    opened = _OPEN_BLOCK.search(prompt[-100:])
+    closing_tag = f"{opened[1]}/{opened[2]}" if opened else ""
+    if turn.reasoning and _CLOSED_BLOCK.search(prompt[-100:]):
+        answer = None  # the prompt has switched thinking off, and a second block must not follow
+    if answer is not None and (not opened or (closing_tag in answer and reasoning.strip() in answer)):
+        return RenderedTurn(prompt, answer)
+
+    # The generation prompt is not how the template writes a finished turn. So take the answer alone.
+    lead, found, _ = finished(context, make_turn("assistant", PROBE)).rpartition(PROBE)
+    if not found:
+        raise BadRow(f"the chat template leaves out {turn.path}. Give another template with --chat-template.")
+    whole = finished(context, turn.with_parts(turn.text))
+    answer = whole[len(_common_prefix(lead, whole)) :]
+    if not opened:
+        return RenderedTurn(prompt, answer)
+
+    # The prompt has opened a reasoning block, so the answer must fill and close it.
+    before_tag, after_tag = ("\n", "\n\n") if "\n" in opened[3] else ("", "")
+    if lead.rstrip().endswith(closing_tag):
+        after_tag = lead[len(lead.rstrip()) :]
+    return RenderedTurn(prompt, reasoning.strip() + before_tag + closing_tag + after_tag + answer.lstrip("\n"))
+
+
+def _continuation(start: str, whole: str) -> str | None:
+    return whole[len(start) :] if whole.startswith(start) else None

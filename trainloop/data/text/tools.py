@@ -1,20 +1,109 @@
-"""Gives a chat's calls and results one form, and refuses a chat that would teach a model to misuse its tools."""
+"""Gives a chat's tools, calls and results one form, and refuses a chat that would teach a model to misuse them."""
 
+import ast
 import json
 import re
+import warnings
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from itertools import groupby, takewhile, zip_longest
-from typing import Any
+from typing import Any, Literal
 
-from trainloop.data.images.in_text import MARKDOWN_CODE
+import regex
+from jsonschema import Draft202012Validator, ValidationError, validators
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from trainloop.data.images.in_chats import MARKDOWN_CODE
+from trainloop.data.io.json_rows import json_value
+from trainloop.data.rows import kind
 from trainloop.data.text.conversation import Call, Conversation, Tool, Turn, function_of, make_turn
-from trainloop.data.text.literals import read_literal
-from trainloop.data.text.messages import TurnBuilder
-from trainloop.data.text.tool_schemas import fault_in_arguments, read_tools
+from trainloop.data.text.messages import Item, TurnBuilder, one_of, parse
 from trainloop.errors import BadRow, abridge
 
+SECONDS_PER_PATTERN = 1.0
+_JSON_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
+_PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
+_PYTHON_TYPES |= {"list": "array", "tuple": "array", "dict": "object"}
+_WORDS = {"true": True, "false": False, "null": None}
 _CORRECT_OR_MARK = 'Correct it, or mark that message with "train": false'
+
+
+class ToolItem(Item):
+    type: Literal["function", "custom"] = "function"
+    name: str
+    description: str | None = None
+    parameters: Any = one_of("parameters", "input_schema", "inputSchema", default=None)
+
+
+def read_tools(items: list[Any], path: str, unused: list[str]) -> list[Tool]:
+    """Those of OpenAI, Anthropic, MCP and xLAM, wrapped or bare. `unused` gets the paths of keys that are left out."""
+    return [_read_tool(json_value(item, path), f"{path}[{index}]", unused) for index, item in enumerate(items)]
+
+
+def _read_tool(item: Any, path: str, unused: list[str]) -> Tool:
+    if not isinstance(item, dict):
+        raise BadRow(f'{path} is {kind(item)}. Write a tool as {{"type": "function", "function": {{"name": "f"}}}}.')
+    if isinstance(item.get("function"), dict):
+        unused += [f"{path}.{key}" for key in item if key != "function" and item[key] != "function"]
+        item, path = item["function"], f"{path}.function"
+    elif item.get("type") not in (None, "function", "custom"):  # built in, as web_search is
+        return item
+    function = parse(ToolItem, item, path).model_dump(exclude_none=True, exclude={"type"})
+    if function.pop("cache_control", None):
+        unused.append(f"{path}.cache_control")
+    if "parameters" in function:
+        function["parameters"] = _as_schema(json_value(function["parameters"] or {}, f"{path}.parameters"))
+    return {"type": "function", "function": function}
+
+
+def _as_schema(parameters: Any) -> Any:
+    """xLAM lists only the parameters, by name, with types such as "int, optional" and "List[str]"."""
+    listed = parameters if isinstance(parameters, dict) else {}
+    if not (listed and all(isinstance(each, dict) and isinstance(each.get("type"), str) for each in listed.values())):
+        return parameters
+    properties, required = {}, []
+    for name, parameter in listed.items():
+        parameter = dict(parameter)
+        type_name = parameter["type"].removesuffix(", optional")
+        if parameter.pop("required", type_name == parameter["type"] and "default" not in parameter):
+            required.append(name)
+        properties[name] = parameter | _json_type(type_name)
+    return {"type": "object", "properties": properties, "required": required}
+
+
+def _json_type(name: str) -> dict[str, Any]:
+    if found := regex.fullmatch(r"[Ll]ist\[(.{1,200})\]", name):
+        return {"type": "array", "items": _json_type(found[1])}
+    return {"type": _PYTHON_TYPES.get(name.lower(), name)}
+
+
+# Values in calls, which templates write as JSON, as Python, or as a mix of the two
+
+
+def read_literal(text: str, quote: str = "") -> Any:
+    """Raises ValueError. A `quote` of several characters is a token that stands around a string, as in Gemma 4."""
+    if len(quote) > 1:
+        text = "".join(repr(part) if index % 2 else part for index, part in enumerate(text.split(quote)))
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, strict=False)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of a stray backslash
+            tree = _AsPython().visit(ast.parse(text.strip(), mode="eval"))
+        return json.loads(json.dumps(ast.literal_eval(tree)))
+    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        raise ValueError(str(error)) from None
+
+
+class _AsPython(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_WORDS[node.id]) if node.id in _WORDS else node
+
+    def visit_Dict(self, node: ast.Dict) -> ast.AST:
+        node.keys = [ast.Constant(key.id) if isinstance(key, ast.Name) else key for key in node.keys]
+        return self.generic_visit(node)
 
 
 # Hermes' tags, and other text that spells tools, calls or results
@@ -96,13 +185,12 @@ def _as_results(turn: Turn, results: list[dict[str, Any]]) -> list[Turn]:
         text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
         name, call_id = result.get("name", turn.tool_name), str(result.get("tool_call_id") or "") or turn.call_id
         as_written = turn.with_parts() if index else turn
-        turns.append(
-            replace(turn.with_parts(text), role="tool", tool_name=name, call_id=call_id, as_written=as_written)
-        )
+        answer = turn.with_parts(text)
+        turns.append(replace(answer, role="tool", tool_name=name, call_id=call_id, as_written=as_written))
     return turns
 
 
-# One form
+# One form of calls and results
 
 
 def arrange_calls(turns: list[Turn]) -> list[Turn]:
@@ -186,9 +274,8 @@ def check_answers(conversation: Conversation) -> None:
     for turn in conversation.answers():
         for call in turn.calls:
             _check_call(call, turn.path, conversation)
-        if conversation.tools and re.search(
-            r"<tool_call>\s*\{", MARKDOWN_CODE.sub("", turn.text.rpartition("</think>")[2])
-        ):
+        outside_code = MARKDOWN_CODE.sub("", turn.text.rpartition("</think>")[2])
+        if conversation.tools and re.search(r"<tool_call>\s*\{", outside_code):
             raise BadRow(f"{turn.path} has <tool_call> tags, but no name and arguments in JSON. {_CORRECT_OR_MARK}.")
     check_results(conversation, conversation.scored[-1])
 
@@ -231,3 +318,76 @@ def check_results(conversation: Conversation, last: int) -> None:
                 f"{turn.path} is a tool's result, but no call with its name and id is waiting for one. "
                 "Add the call before it, as tool_calls, or remove the result."
             )
+
+
+# Arguments against their JSON schema, in the dialects that data sets write
+
+
+def fault_in_arguments(arguments: dict[str, Any], schema: Any) -> str | None:
+    """None if they fit, or if the schema is none that could say."""
+    if not isinstance(schema, dict):
+        return None
+    try:
+        fault = next(_validator_for(json.dumps(schema)).iter_errors(arguments), None)
+    except Unresolvable as error:
+        raise BadRow(
+            f"a tool's schema refers to {error.ref:.200}, which it does not hold, and nothing is fetched. "
+            "Put that definition into the schema."
+        ) from None
+    except TimeoutError:
+        raise BadRow("a pattern in a tool's schema takes too long to match. Simplify it.") from None
+    except Exception:  # a malformed schema fails in any way, and says nothing against the call
+        return None
+    if fault is None:
+        return None
+    place = ".".join(map(str, fault.absolute_path))
+    return f"in {place}, {fault.message:.200}" if place else f"{fault.message:.200}"
+
+
+@lru_cache(maxsize=1024)  # rows repeat their tools
+def _validator_for(schema: str) -> Any:
+    return _Validator(_tidy(json.loads(schema)), registry=Registry())  # jsonschema's own registry would fetch a $ref
+
+
+def _tidy(schema: Any) -> Any:
+    """Without the nulls that a column store fills in, and without a $schema, which would choose another validator."""
+    if isinstance(schema, list):
+        return list(map(_tidy, schema))
+    if not isinstance(schema, dict):
+        return schema
+    return {key: _tidy(value) for key, value in schema.items() if value is not None and key != "$schema"}
+
+
+def _type(validator: Any, names: Any, value: Any, schema: dict[str, Any]) -> Iterator[ValidationError]:
+    """A name that is not known, such as `any`, allows everything."""
+    if value is None and schema.get("nullable"):
+        return
+    listed = [str(name).lower() for name in (names if isinstance(names, list) else [names])]
+    listed = [_PYTHON_TYPES.get(name, name) for name in listed]
+    if all(name in _JSON_TYPES for name in listed):
+        yield from Draft202012Validator.VALIDATORS["type"](validator, listed, value, schema)
+
+
+def _required(validator: Any, names: Any, value: Any, schema: dict[str, Any]) -> Iterator[ValidationError]:
+    """Some write `"required": true` beside a parameter instead."""
+    if isinstance(names, list):
+        yield from Draft202012Validator.VALIDATORS["required"](validator, names, value, schema)
+
+
+def _properties(validator: Any, properties: Any, value: Any, schema: dict[str, Any]) -> Iterator[ValidationError]:
+    """A null for an optional parameter leaves it out."""
+    required = schema["required"] if isinstance(schema.get("required"), list) else []
+    if isinstance(value, dict):
+        value = {name: item for name, item in value.items() if item is not None or name in required}
+    yield from Draft202012Validator.VALIDATORS["properties"](validator, properties, value, schema)
+
+
+def _pattern(validator: Any, pattern: Any, value: Any, schema: dict[str, Any]) -> Iterator[ValidationError]:
+    """With a time limit, which `re` does not have."""
+    if isinstance(value, str) and not regex.search(pattern, value, timeout=SECONDS_PER_PATTERN):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+_Validator = validators.extend(
+    Draft202012Validator, {"type": _type, "required": _required, "properties": _properties, "pattern": _pattern}
+)
