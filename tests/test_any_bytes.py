@@ -1,4 +1,7 @@
-"""Any bytes give a result or a clear error: never a traceback, and never a hang."""
+"""Any bytes give a result or a clear error: never a traceback, and never a hang.
+
+For each kind of input, some must be accepted, or refusing everything would pass.
+"""
 
 import gzip
 import json
@@ -26,9 +29,9 @@ from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.config.setting import flag
 from trainloop.config.tasks import SETTINGS, TASKS
-from trainloop.data.columns import WatchedRow
-from trainloop.data.io.cell_formats import shown_text
 from trainloop.data.io.readers import Reader
+from trainloop.data.io.spreadsheets import shown_text
+from trainloop.data.rows import WatchedRow
 from trainloop.data.text.formats import COLUMNS
 from trainloop.tasks.classes import find_task
 
@@ -87,15 +90,31 @@ def samples(tmp_path_factory):
     return files | {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
 
 
-@settings(seeded, max_examples=1000)
-@given(st.data(), splices, st.none() | st.binary(max_size=30))
-def test_the_readers(samples, tmp_path, data, edits, noise):
-    name = data.draw(st.sampled_from(list(samples)))
-    (tmp_path / name).write_bytes(spliced(samples[name], edits) if noise is None else noise)
-    try:
-        assert all(isinstance(record.row, dict | UsageError) for _, record in Reader(str(tmp_path / name), COLUMNS))
-    except UsageError as error:
-        assert name in str(error) and (edits or noise is not None)
+def test_the_readers(samples, tmp_path):
+    def read(name, content):
+        (tmp_path / name).write_bytes(content)
+        return [record.row for _, record in Reader(str(tmp_path / name), COLUMNS)]
+
+    texts = {"a.txt": [{"text": "a"}, {"text": "b"}], "a.xlsx": [{"text": "a"}, {"text": "007"}]}
+    for name, content in samples.items():
+        assert read(name, content) == texts.get(name, ROWS), name
+    read_despite_edits = set()
+
+    @settings(seeded, max_examples=1000)
+    @given(st.sampled_from(list(samples)), splices, st.none() | st.binary(max_size=30))
+    def check(name, edits, noise):
+        content = spliced(samples[name], edits) if noise is None else noise
+        try:
+            rows = read(name, content)
+        except UsageError as error:
+            assert name in str(error)
+            return
+        assert all(isinstance(row, dict | UsageError) for row in rows)
+        if content != samples[name] and any(isinstance(row, dict) for row in rows):
+            read_despite_edits.add(name)
+
+    check()
+    assert {"a.jsonl", "a.csv", "a.txt"} <= read_despite_edits
 
 
 @seeded
@@ -103,6 +122,7 @@ def test_the_readers(samples, tmp_path, data, edits, noise):
     st.floats(allow_nan=False, allow_infinity=False) | st.datetimes(), st.text('0#.,%;"\\[]$eE+-@ymdh:?_ ', max_size=8)
 )
 def test_a_cells_format(value, number_format):
+    assert shown_text(1200, "#,##0.00") == "1,200.00"
     assert isinstance(shown_text(value, number_format), str | None)
 
 
@@ -126,15 +146,19 @@ def test_the_rows_of_a_task(runs, model_folder, name):
     config = config_from_dict(runs.settings(task=name, model_name=model_folder(chat_template=None)))
     task = find_task(TASKS[name].class_path)(config)
     assert task.encode(FULL_ROWS[name]).units
+    accepted = []
 
     @settings(seeded, max_examples=200)
     @given(st.data())
     def check(data):
         row = with_one_value_replaced(FULL_ROWS[name], data)
-        with suppress(UsageError, DropRow):
-            assert not isinstance(row, dict) or task.encode(WatchedRow(row)).units
+        if isinstance(row, dict):
+            with suppress(UsageError, DropRow):
+                assert task.encode(WatchedRow(row)).units
+                accepted.append(row)
 
     check()
+    assert any(row != FULL_ROWS[name] for row in accepted)
 
 
 def settle(make_config, surroundings=None):
@@ -166,14 +190,26 @@ def test_a_config_file(tmp_path, edits, noise):
     settle(lambda: config_from_dict(REQUIRED | {"config": tmp_path / "a.yaml"}))
 
 
-@seeded
-@given(st.data())
-def test_a_deepspeed_config(data):
-    content = with_one_value_replaced(
-        json.loads((ROOT / "ds_configs" / "zero3_deepspeed_optimizer.json").read_text()), data
-    )
-    if isinstance(content, dict):
-        settle(lambda: config_from_dict(REQUIRED), Surroundings(deepspeed_file=DeepSpeedFile("a.json", content)))
+def test_a_valid_config_file_is_accepted():
+    assert settle(lambda: config_from_dict(REQUIRED | {"config": ROOT / "examples" / "demo.yaml"}))
+
+
+def test_a_deepspeed_config():
+    def accepts(content):
+        surroundings = Surroundings(deepspeed_file=DeepSpeedFile("a.json", content))
+        return settle(lambda: config_from_dict(REQUIRED), surroundings)
+
+    preset = json.loads((ROOT / "ds_configs" / "zero3_deepspeed_optimizer.json").read_text())
+    assert accepts(preset)
+
+    @seeded
+    @given(st.data())
+    def check(data):
+        content = with_one_value_replaced(preset, data)
+        if isinstance(content, dict):
+            accepts(content)
+
+    check()
 
 
 @settings(seeded, max_examples=100)
@@ -184,12 +220,18 @@ def test_a_lora_config(model_folder, name, value):
         find_task(TASKS["lm"].class_path)(resolve(config_from_dict(REQUIRED | settings), Surroundings()))
 
 
+def test_a_valid_lora_config_is_accepted(model_folder):
+    settings = {"model_name": model_folder(), "lora_config": {"target_modules": ["q_proj"], "r": 4}}
+    assert find_task(TASKS["lm"].class_path)(resolve(config_from_dict(REQUIRED | settings), Surroundings()))
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_manifest(runs, tmp_path, version):
     source = ROOT / "tests" / "released" / "253f81a" / "lm-lora-dropout" / "interrupted" / "checkpoints" / "step-000002"
     if version == 2:
         source = runs.baseline().path / "checkpoints" / "step-000003"
     folder, whole = shutil.copytree(source, tmp_path / "step"), read_manifest(source)
+    assert verify_checkpoint(folder) == whole
 
     @settings(seeded, max_examples=150)
     @given(st.data(), splices)

@@ -10,7 +10,7 @@ from tests.data.test_labels import labels
 from trainloop import BadRow
 from trainloop.config.flags import config_from_dict
 from trainloop.data.text.chat import Chat
-from trainloop.data.text.spans import PlainText
+from trainloop.data.text.tokens import PlainText
 from trainloop.tasks.lm.task import LanguageModelling
 
 OPEN = "{% for m in messages %}<|im_start|>{{ m.role }}\n"

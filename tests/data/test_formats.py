@@ -13,10 +13,10 @@ from tests.data.test_nothing_vanishes import said, shown  # noqa: F401 (a fixtur
 from tests.data.test_published_templates import TEMPLATES, chat_for, stretches
 from trainloop import BadRow, UsageError
 from trainloop.config.groups import DataSettings
-from trainloop.data.columns import WatchedRow
+from trainloop.data.rows import WatchedRow
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.formats import recognise
-from trainloop.data.text.tool_use import check_answers
+from trainloop.data.text.tools import check_answers
 
 DEFAULT = Chat(tiny.tokenizer(chat_template=None))
 BY_NAME = {path.stem: path for path in TEMPLATES}
@@ -225,6 +225,7 @@ def with_marker(value, keys, is_whole):
 )
 def test_a_marker_in_any_string_reaches_the_tokens_in_its_role_or_is_reported_by_its_path(row, is_whole):
     (clean,), _ = encode(row)
+    reached = set()
     for keys in strings_in(row):
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)[1:]
         try:
@@ -240,6 +241,8 @@ def test_a_marker_in_any_string_reaches_the_tokens_in_its_role_or_is_reported_by
         changed = {old[0] for old, new in zip(by_role(clean)[0], sections, strict=False) if old != new}
         assert len(roles) == 1 and roles <= changed and (MARKER in scored) == (roles == {"Assistant"}), path
         assert roles == {role_of(row, keys)}, path
+        reached |= roles
+    assert "User" in reached
 
 
 def role_of(row, keys):

@@ -4,10 +4,10 @@ import pytest
 import transformers
 
 from tests import tiny
-from trainloop import UsageError
+from trainloop import Tokens, UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.data.text.chat import Chat
-from trainloop.data.text.spans import PlainText, tokenize_spans
+from trainloop.data.text.tokens import PlainText, tokenize_spans
 from trainloop.errors import DropRow
 from trainloop.models.fast.batch import padded_batch
 from trainloop.tasks.lm.task import LanguageModelling
@@ -73,7 +73,7 @@ def test_a_token_across_the_seam_is_scored():
 def test_a_tokenizer_without_offsets_gives_the_same_labels():
     tokenizer = transformers.ByT5Tokenizer()
     assert not tokenizer.is_fast
-    assert labels(tokenizer, tokenize_spans(tokenizer, "one two three", [(2, 5), (8, 13)])) == "e tthree"
+    assert labels(tokenizer, Tokens(*tokenize_spans(tokenizer, "one two three", [(2, 5), (8, 13)]))) == "e tthree"
 
 
 def test_a_template_without_an_end_token_gets_the_eos():

@@ -12,8 +12,9 @@ from trainloop.checkpoint.compatibility import check_settings
 from trainloop.config.flags import config_from_dict
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.config.tasks import SETTINGS
-from trainloop.data.text import spans
+from trainloop.data.example import Tokens
 from trainloop.data.text.chat import Chat
+from trainloop.data.text.tokens import tokenize_spans
 
 DOCUMENT = {"text": " ".join(row["completion"] for row in tiny.rows(9)) + " é😀"}
 
@@ -124,10 +125,10 @@ def test_by_default_a_chat_and_a_prompt_with_its_completion_are_cut(runs):
 
 
 def test_windows_give_the_tokens_of_the_whole_text(monkeypatch):
-    monkeypatch.setattr(spans, "CHARACTERS_PER_WINDOW", 200)
-    monkeypatch.setattr(spans, "WINDOW_MARGIN", 30)
+    monkeypatch.setattr("trainloop.data.text.tokens.CHARACTERS_PER_WINDOW", 200)
+    monkeypatch.setattr("trainloop.data.text.tokens.WINDOW_MARGIN", 30)
     tokenizer, text = tiny.tokenizer(), DOCUMENT["text"] * 5 + "😀" * 300
-    tokens = spans.tokenize_spans(tokenizer, text, [(len(text) - 300, len(text))])
+    tokens = Tokens(*tokenize_spans(tokenizer, text, [(len(text) - 300, len(text))]))
     assert tokens.ids == tokenizer.encode(text) and labels(tokenizer, tokens) == "😀" * 300
 
 

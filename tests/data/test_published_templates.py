@@ -1,4 +1,4 @@
-"""Every chat template that TRL ships gives the right tokens for each kind of chat, or refuses it. None is wrong.
+"""Every chat template that TRL ships gives the right tokens for each kind of chat, but for the refusals listed here.
 
 `python -m tests.data.test_published_templates` prints the counts.
 """
@@ -80,6 +80,27 @@ PHRASES = re.compile(
     r"\w+ ask|Ask \d+\.|Elm \d+\.|Oak|Yew|Speak softly|Ponder \w+|Glenmore|Nine millimetres|Reads a rain gauge"
 )
 
+# For a kind of chat and the cause in the message, the templates that refuse it, each with its twin for training.
+REFUSALS = {
+    ("system", "System role not supported"): "gemma",
+    ("system", "roles must alternate"): "mistral_v3",
+    ("tools", "roles must alternate"): "cohere cohere2 gemma gemma3 mistral mistral_v3",
+    ("tools", "Only user and assistant roles"): "llava_next",
+    ("tools", "Unexpected role 'tool'"): "mistral_v2",
+    ("tools", "leaves out the row's tools"): "deepseekv3 deepseekv3_v2 deepseekv3_v4 deepseekv3_v5 deepseekv3_v6",
+    ("tools", "leaves out tool calls"): (
+        "deepseek_r1_distill deepseek_r1_distill_v2 deepseekv3_v3 idefics2 idefics3 lfm2 lfm2_v3 llama3 llama3_1_v2 "
+        "olmo3_think olmo3_think_v2 olmo3_think_v3 phi3 phi3_5 phi4 phi4_mini phi4_mini_reasoning "
+        "qwen2 qwen2_5_vl qwen2_base smollm2 smolvlm smolvlm_v2"
+    ),
+}
+
+
+def cause_of_refusal(name, kind):
+    """None if the template must take that kind of chat."""
+    kind, name = kind.replace("developer", "system"), name.removesuffix("_training")
+    return next((cause for (each, cause), names in REFUSALS.items() if each == kind and name in names.split()), None)
+
 
 @cache
 def chat_for(template):
@@ -124,15 +145,15 @@ class ThatDay(datetime.datetime):
 
 
 def verdict(template, kind):
-    """One of right, warned and refused. Fails if it is wrong."""
-    row = CHATS[kind]
-    try:
-        chat = chat_for(template)
-        sequences = chat.encode_conversation(recognise(row, DataSettings(train_path=[]))[1])
-    except UsageError as error:
-        assert "--chat-template" in str(error)
+    """One of right, warned and refused. Fails if it is wrong, or if it is not refused as listed."""
+    row, chat = CHATS[kind], chat_for(template)
+    _, conversation = recognise(row, DataSettings(train_path=[]))
+    if cause := cause_of_refusal(template.stem, kind):
+        with pytest.raises(UsageError, match=f"{cause}.*--chat-template"):
+            chat.encode_conversation(conversation)
         return "refused"
 
+    sequences = chat.encode_conversation(conversation)
     tokenizer, messages, tools = chat.tokenizer, row["messages"], row.get("tools")
     turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     answers = sorted((pair for tokens in sequences for pair in stretches(tokens)), key=lambda pair: len(pair[0]))
@@ -162,26 +183,18 @@ def verdict(template, kind):
     return "warned" if missing else "right"
 
 
-MUST_TAKE = {
-    "tools": r"(qwen2_5|qwen3|qwen3_5|llama3_[12]|gptoss|glm4moe)(_training)?",
-    "system": r"(qwen|llama|gptoss|glm|deepseek|phi|gemma3).*",
-    "reasoning": r"qwen3",
-}
 QUICK = [template for template in TEMPLATES if not re.search(r"_training|_v\d+$", template.stem)]
 
 
 @pytest.mark.parametrize("template", mostly_slow(TEMPLATES, *QUICK[::3]), ids=lambda path: path.stem)
-def test_each_kind_of_chat_is_right_or_refused(template):
-    verdicts = {kind: verdict(template, kind) for kind in CHATS}
-    assert verdicts["plain"] == verdicts["long"] == "right"
-    for kind, pattern in MUST_TAKE.items():
-        if re.fullmatch(pattern, template.stem):
-            assert verdicts[kind] == "right", kind
+def test_each_kind_of_chat_is_right_or_refused_as_listed(template):
+    for kind in CHATS:
+        may_lose_reasoning = "reasoning" in kind and template.stem != "qwen3"
+        assert verdict(template, kind) != "warned" or may_lose_reasoning, kind
 
 
-def test_the_templates_that_must_take_a_kind_exist():
-    for pattern in MUST_TAKE.values():
-        assert any(re.fullmatch(pattern, template.stem) for template in QUICK)
+def test_the_listed_templates_exist():
+    assert {"qwen3", *" ".join(REFUSALS.values()).split()} <= {template.stem for template in TEMPLATES}
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from trainloop.data.dataset import open_reader
 from trainloop.data.io import json_rows
 from trainloop.data.io.readers import Reader
 from trainloop.data.text.formats import COLUMNS
+from trainloop.data.where import RowFilter
 from trainloop.tasks.find import prepare_task
 
 ROWS = [
@@ -209,6 +210,17 @@ def test_an_array_past_the_limit_is_refused_by_its_unpacked_size(tmp_path, monke
     monkeypatch.setattr(json_rows, "MAX_ARRAY_BYTES", len(content) - 1)
     with pytest.raises(UsageError, match="Save it as JSON Lines"):
         read(tmp_path / "a.json.gz")
+
+
+@pytest.mark.parametrize(
+    ("condition", "kept", "loads"), [("prompt=null", [2], 1), ("late=1", [3], 2), ("no=1", [0, 1, 2, 3], 2)]
+)
+def test_where_loads_an_array_again_only_if_row_1_lacks_the_column(tmp_path, monkeypatch, condition, kept, loads):
+    rows, loaded, load = [*ROWS, ROWS[0] | {"late": 1}], [], json_rows.read_whole
+    monkeypatch.setattr(json_rows, "read_whole", lambda *arguments: loaded.append(1) or load(*arguments))
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    assert read(tmp_path / "a.json", where=RowFilter([condition])) == [rows[index] for index in kept]
+    assert len(loaded) == loads
 
 
 def test_a_short_row_is_bad_since_it_may_be_half_of_one(runs, tmp_path):

@@ -4,13 +4,11 @@ import pytest
 import trl.chat_template_utils
 
 from tests import tiny
-from tests.data.test_published_templates import CHATS, TEMPLATES, chat_for, said
+from tests.data.test_published_templates import TEMPLATES, cause_of_refusal, chat_for, said
 from tests.runs import mostly_slow
 from trainloop import UsageError
-from trainloop.config.groups import DataSettings
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.conversation import Conversation
-from trainloop.data.text.formats import recognise
 from trainloop.data.text.messages import read_turns
 from trainloop.data.text.replies import Replies
 
@@ -28,6 +26,7 @@ QUESTION = said("user", "Rain?")
 ONE_OF_EACH_FORM = ["deepseekv4_1_flash", "gemma4", "glm4moe", "gptoss", "inkling", "lfm2_2_5", "llama3_1", "qwen3"]
 ONE_OF_EACH_FORM += ["mistral_large_4", "muse_spark", "olmo3_instruct", "qwen3_5_think"]
 BY_NAME = {path.stem: path for path in TEMPLATES}
+WITH_TOOLS = [name for name in BY_NAME if not cause_of_refusal(name, "tools")]
 
 
 def answer(content="", calls=(), reasoning=None):
@@ -50,26 +49,32 @@ def generated(chat, message):
 
 
 def replies_for(name):
-    try:
-        chat = chat_for(BY_NAME[name])
-        chat.encode_conversation(recognise(CHATS["tools"], DataSettings(train_path=[]))[1])
-    except UsageError:
-        assert name not in ONE_OF_EACH_FORM
-        pytest.skip("chats with tools are refused")
-    return Replies(chat)
+    return Replies(chat_for(BY_NAME[name]))
 
 
-@pytest.mark.parametrize("name", mostly_slow(BY_NAME, *ONE_OF_EACH_FORM))
+def cause_of_refused_answer(name, content, calls, reasoning):
+    """None if the template must take it."""
+    if name.startswith("gptoss") and calls and content and reasoning:
+        return "Cannot pass both content and thinking"
+    if name.startswith("gptoss") and len(calls) > 1:
+        return "leaves out tool calls"
+    if name.startswith(("llama3_1", "llama3_2")) and len(calls) > 1:
+        return "only supports single tool-calls"
+    return None
+
+
+@pytest.mark.parametrize("name", mostly_slow(WITH_TOOLS, *ONE_OF_EACH_FORM))
 def test_what_is_rendered_is_parsed_back(name):
-    replies, tried = replies_for(name), 0
+    replies = replies_for(name)
     for calls in ([], [GAUGE], [NOW], [GAUGE, NOW], [NOW, GAUGE]):
         for content, reasoning in [("", None), ("Let me see, [1].", None), ("", "Ponder"), ("Oak", "Ponder")]:
-            try:
-                prompt, ids = generated(replies.chat, answer(content, calls, reasoning))
-            except UsageError:  # such as two calls at once
-                continue
             if not (calls or content):
                 continue
+            if cause := cause_of_refused_answer(name, content, calls, reasoning):
+                with pytest.raises(UsageError, match=cause):
+                    generated(replies.chat, answer(content, calls, reasoning))
+                continue
+            prompt, ids = generated(replies.chat, answer(content, calls, reasoning))
             text, message = replies.tokenizer.decode(ids), replies.parse(prompt, ids[:-1], TOOLS)
             assert calls_of(message) == calls, text
             if content in text and "analysis<|message|>" + content not in text:  # gpt-oss takes it for reasoning
@@ -77,11 +82,9 @@ def test_what_is_rendered_is_parsed_back(name):
             if reasoning:
                 assert message.as_message().get("reasoning_content") == (reasoning if reasoning in text else None), text
             assert ids[-1] == (replies.end_of_call if calls else replies.chat.end_of_turn_id)
-            tried += bool(calls)
-    assert tried >= 4
 
 
-@pytest.mark.parametrize("name", mostly_slow(BY_NAME, *ONE_OF_EACH_FORM))
+@pytest.mark.parametrize("name", mostly_slow(WITH_TOOLS, *ONE_OF_EACH_FORM))
 def test_results_go_on_as_the_template_does(name):
     replies, result = replies_for(name), said("tool", "Nine", name="now")
     messages = [QUESTION, answer(calls=[NOW]), result | {"tool_call_id": "abcdefgh0"}]

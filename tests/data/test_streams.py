@@ -18,8 +18,8 @@ from tests import tiny
 from tests.faults import injected
 from tests.runs import BACKENDS, MAIN_BACKENDS, assert_same_run, mostly_slow
 from trainloop import UsageError
-from trainloop.data.io.in_memory import InMemoryReader
-from trainloop.data.io.readers import Reader
+from trainloop.data.io import json_rows
+from trainloop.data.io.readers import InMemoryReader, Reader
 from trainloop.data.streams import shards, streamed
 from trainloop.data.streams.stream import Stream
 from trainloop.tasks.lm.task import LanguageModelling
@@ -135,6 +135,14 @@ def test_large_compressed_files_of_unequal_size_end_together(tmp_path, monkeypat
     stream = Stream(Reader(str(tmp_path), ["text"]), [1], 200)
     assert len(stream.shards) == 2
     assert sum(text[0] == "b" for text in take_texts(stream, 1600)) == pytest.approx(400, rel=0.15)
+
+
+def test_a_pass_loads_a_json_array_once(tmp_path, small_shards, monkeypatch):
+    loaded, load = [], json_rows.read_whole
+    monkeypatch.setattr(json_rows, "read_whole", lambda *arguments: loaded.append(1) or load(*arguments))
+    (tmp_path / "a.json").write_text(json.dumps(ROWS, indent=1))
+    texts = take_texts(Stream(Reader(str(tmp_path / "a.json"), ["text"]), [1], 32, open_shards=1), len(ROWS))
+    assert sorted(texts) == sorted(row["text"] for row in ROWS) and len(loaded) == 1
 
 
 def test_a_stream_that_cannot_be_cut_says_so(tmp_path, small_shards, caplog):

@@ -8,9 +8,8 @@ from tests.data.test_cache import encoded
 from tests.data.test_nothing_vanishes import said
 from trainloop import UsageError
 from trainloop.config.groups import DataSettings
-from trainloop.data.text import tool_schemas
 from trainloop.data.text.formats import recognise
-from trainloop.data.text.tool_use import check_answers
+from trainloop.data.text.tools import check_answers, fault_in_arguments, read_tools
 from trainloop.tasks.preference.rows import read_answers
 
 PLAIN = DataSettings(train_path=[])
@@ -72,20 +71,20 @@ def test_sound_forms():
     ],
 )
 def test_dialects_of_schemas(schema):
-    schema = tool_schemas.read_tools([{"name": "f", "parameters": schema}], "tools", [])[0]["function"]["parameters"]
-    assert tool_schemas.fault_in_arguments({"b": [1], "a": 1.5, "c": 1}, schema) is None
-    assert "is not of type" in tool_schemas.fault_in_arguments({"b": [1], "a": "one"}, schema)
+    schema = read_tools([{"name": "f", "parameters": schema}], "tools", [])[0]["function"]["parameters"]
+    assert fault_in_arguments({"b": [1], "a": 1.5, "c": 1}, schema) is None
+    assert "is not of type" in fault_in_arguments({"b": [1], "a": "one"}, schema)
 
 
 def test_a_schema_fetches_nothing_and_its_patterns_have_a_time_limit(monkeypatch):
     fetched = []
     monkeypatch.setattr(urllib.request, "urlopen", fetched.append)
     with pytest.raises(UsageError, match="nothing is fetched"):
-        tool_schemas.fault_in_arguments({"a": 1}, {"properties": {"a": {"$ref": "https://example.invalid/a"}}})
+        fault_in_arguments({"a": 1}, {"properties": {"a": {"$ref": "https://example.invalid/a"}}})
     assert not fetched
-    monkeypatch.setattr(tool_schemas, "SECONDS_PER_PATTERN", 0.01)
+    monkeypatch.setattr("trainloop.data.text.tools.SECONDS_PER_PATTERN", 0.01)
     with pytest.raises(UsageError, match="takes too long"):
-        tool_schemas.fault_in_arguments({"a": "a" * 60 + "!"}, {"properties": {"a": {"pattern": "^(a|aa)+$"}}})
+        fault_in_arguments({"a": "a" * 60 + "!"}, {"properties": {"a": {"pattern": "^(a|aa)+$"}}})
 
 
 def test_tasks_check_what_they_learn_and_a_rejected_answer_may_be_wrong(runs):
