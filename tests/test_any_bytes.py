@@ -180,6 +180,10 @@ def test_settings_as_values_and_as_flags(chosen, task):
     settle(lambda: parse_config([f"{flag(name)}={value}" for name, value in chosen.items()]))
 
 
+def test_a_valid_config_file_is_accepted():
+    assert settle(lambda: config_from_dict(REQUIRED | {"config": ROOT / "examples" / "demo.yaml"}))
+
+
 @seeded
 @given(splices, st.none() | st.binary(max_size=30))
 @example([], b"lr: &a [*a]")
@@ -188,10 +192,6 @@ def test_settings_as_values_and_as_flags(chosen, task):
 def test_a_config_file(tmp_path, edits, noise):
     (tmp_path / "a.yaml").write_bytes(noise or spliced((ROOT / "examples" / "demo.yaml").read_bytes(), edits))
     settle(lambda: config_from_dict(REQUIRED | {"config": tmp_path / "a.yaml"}))
-
-
-def test_a_valid_config_file_is_accepted():
-    assert settle(lambda: config_from_dict(REQUIRED | {"config": ROOT / "examples" / "demo.yaml"}))
 
 
 def test_a_deepspeed_config():
@@ -212,17 +212,17 @@ def test_a_deepspeed_config():
     check()
 
 
+def test_a_valid_lora_config_is_accepted(model_folder):
+    settings = {"model_name": model_folder(), "lora_config": {"target_modules": ["q_proj"], "r": 4}}
+    assert find_task(TASKS["lm"].class_path)(resolve(config_from_dict(REQUIRED | settings), Surroundings()))
+
+
 @settings(seeded, max_examples=100)
 @given(st.sampled_from([field.name for field in fields(peft.LoraConfig)]), values)
 def test_a_lora_config(model_folder, name, value):
     settings = {"model_name": model_folder(), "lora_config": {"target_modules": ["q_proj"], name: value}}
     with suppress(UsageError):
         find_task(TASKS["lm"].class_path)(resolve(config_from_dict(REQUIRED | settings), Surroundings()))
-
-
-def test_a_valid_lora_config_is_accepted(model_folder):
-    settings = {"model_name": model_folder(), "lora_config": {"target_modules": ["q_proj"], "r": 4}}
-    assert find_task(TASKS["lm"].class_path)(resolve(config_from_dict(REQUIRED | settings), Surroundings()))
 
 
 @pytest.mark.parametrize("version", [1, 2])
