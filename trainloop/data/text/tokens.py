@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 
 from trainloop.data.example import Tokens
-from trainloop.data.text.conversation import Call, Reasoning, Span, Text, Turn
+from trainloop.data.text.conversation import Call, Reasoning, Span, Text, Turn, strings_in
 from trainloop.errors import BadRow, UsageError
 
 EncodeWithOffsets = Callable[[str], tuple[list[int], list[Span]]]
@@ -178,6 +178,11 @@ class ControlTokens:
         return value
 
     def escape_turn(self, turn: Turn) -> Turn:
+        texts = [turn.text, turn.tool_name or "", turn.call_id or ""]
+        if turn.reasoning or turn.calls or turn.extras:
+            texts += strings_in([turn.extras, *(vars(item) for item in (turn.reasoning, *turn.calls) if item)])
+        if not self._real.search("\0".join(texts)):  # as in nearly all turns
+            return turn
         held = {name: getattr(turn, name) for name in ("parts", "calls", "tool_name", "call_id", "extras")}
         escaped = {name: self.escape(value, turn.role == "assistant") for name, value in held.items() if value}
         return replace(turn, **escaped)
