@@ -14,7 +14,7 @@ from tests.models.test_fast_path import gradients, own_logprobs, rows, score
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
 from trainloop.config.groups import TECHNIQUES
 from trainloop.data.example import Tokens
-from trainloop.data.prefixes import find_segments
+from trainloop.data.packing import find_segments
 from trainloop.models.fast import blocked_attention, kernels, linear
 from trainloop.models.fast.batch import packed_batch
 from trainloop.models.fast.path import FastPath

@@ -88,7 +88,8 @@ def _adapt(document: str, target: ResultFolder, options: dict[str, Any]) -> None
 
 
 def _read_document(name: str) -> str:
-    from trainloop.data.io.files import MAX_ROW_CHARACTERS, read_lines, too_long
+    from trainloop.data.io.files import read_lines
+    from trainloop.data.rows import MAX_ROW_CHARACTERS, too_long
 
     path, text = Path(name).expanduser(), ""
     try:

@@ -9,8 +9,8 @@ from typing import Any
 from trainloop.config.files import split_name
 from trainloop.config.groups import DataSettings
 from trainloop.config.stored import run_settings
-from trainloop.data.io.files import Row
 from trainloop.data.io.readers import Reader
+from trainloop.data.rows import Row
 from trainloop.data.text.conversation import Conversation, Turn, make_turn
 from trainloop.data.text.formats import COLUMNS, read_prompt
 from trainloop.data.text.prompts import as_turns, find_prompt, make_conversation, named_columns

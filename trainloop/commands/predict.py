@@ -12,8 +12,8 @@ from trainloop.errors import BadRow, DropRow, UsageError, abridge
 
 if TYPE_CHECKING:
     from trainloop.data.example import Example
-    from trainloop.data.io.files import Row
     from trainloop.data.io.readers import Reader
+    from trainloop.data.rows import Row
     from trainloop.models.device_setup import DeviceSetup
     from trainloop.tasks.classification.task import Classification
 
@@ -70,7 +70,7 @@ def main(argv: Sequence[str]) -> int:
 
 def _read(task: "Classification", reader: "Reader") -> list[Input]:
     """All rows are checked before the first is labelled."""
-    from trainloop.data.columns import WatchedRow
+    from trainloop.data.rows import WatchedRow
 
     inputs = []
     for file, (line, row, empty_columns) in reader:
@@ -89,7 +89,7 @@ def _read(task: "Classification", reader: "Reader") -> list[Input]:
 
 def _output(row: Input, result: dict[str, Any], text_columns: list[str]) -> dict[str, Any]:
     """A column that has the name of something added, as the true `label` does, is kept as `input_label`."""
-    from trainloop.data.io.files import spelling_of
+    from trainloop.data.rows import spelling_of
 
     about_row = row.place | {"cut": bool(row.example.notes)}
     # The text keeps its name, also if that is `line`.

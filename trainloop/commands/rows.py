@@ -4,9 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-from trainloop.data.columns import WatchedRow
-from trainloop.data.io.files import Row
 from trainloop.data.io.readers import Reader
+from trainloop.data.rows import Row, WatchedRow
 from trainloop.errors import BadRow, UsageError
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Tokens
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 from trainloop.data.text.conversation import Conversation
 from trainloop.errors import UsageError
 from trainloop.grading.row_metrics import Answer, RowMetric

@@ -19,7 +19,7 @@ from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.replies import Replies
-from trainloop.data.text.spans import PlainText
+from trainloop.data.text.tokens import PlainText
 from trainloop.errors import UsageError
 from trainloop.models.causality import refuse_by_config
 from trainloop.models.check.self_check import SelfCheck, Verdict

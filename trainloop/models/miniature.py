@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from trainloop.data.example import Tokens
-from trainloop.data.prefixes import MIN_SHARED_TOKENS
+from trainloop.data.packing import MIN_SHARED_TOKENS
 from trainloop.models.fast.attention import SHORT_ROW
 from trainloop.models.loading import per_layer_lists, quiet_transformers, transformer_blocks, with_first_layers
 

@@ -15,7 +15,7 @@ from trainloop.data.dataset import Data, Encoder, Examples
 from trainloop.data.encoding import Encode
 from trainloop.data.example import Example
 from trainloop.data.inputs import joined
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 from trainloop.data.text.chat import Chat
 from trainloop.grading.metrics import SHARE_STOPPED, find_metrics
 from trainloop.grading.questions import Question, Questions, applies, question_in

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 
 from trainloop.config.config import Config
-from trainloop.data.cache import why_unusable
 from trainloop.data.dataset import (
     Data,
     Encoder,
@@ -22,9 +21,9 @@ from trainloop.data.dataset import (
     open_reader,
     with_identity,
 )
-from trainloop.data.encoding import Encode, Statistics, encode_chunk
+from trainloop.data.encoding import Encode, encode_chunk
 from trainloop.data.example import Example
-from trainloop.data.findings import collect_findings
+from trainloop.data.findings import Statistics, collect_findings, why_unusable
 from trainloop.data.seen import identities, leave_out_seen_rows
 from trainloop.data.streams.shards import fingerprint
 from trainloop.data.streams.stream import Stream, StreamRow

@@ -4,8 +4,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from trainloop.data.text.calls import JsonForm, json_at
 from trainloop.data.text.conversation import Call, Turn, function_of, make_turn
+from trainloop.data.text.replies import JsonForm, json_at
 from trainloop.errors import BadRow
 from trainloop.export.serving.go_text import MARK, either, printing, quoted
 from trainloop.export.serving.prompting import Prompting

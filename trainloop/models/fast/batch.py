@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trainloop.data.example import Tokens
-from trainloop.data.prefixes import find_segments
+from trainloop.data.packing import find_segments
 
 SMALLEST_STEP = 64  # tokens
 TOKEN_SIZES_PER_DOUBLING = 8  # padding adds 4% on average, and an eighth at most

@@ -11,8 +11,7 @@ from typing import Any, Literal, Self
 import torch
 
 from trainloop.data.example import Example, sequences_of
-from trainloop.data.packing import group_by_length, pack
-from trainloop.data.prefixes import distinct_tokens, pack_by_prefix
+from trainloop.data.packing import distinct_tokens, group_by_length, pack, pack_by_prefix
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.compiling import compile_blocks
 from trainloop.models.fast.experts import install_expert_lora, mask_expert_lora

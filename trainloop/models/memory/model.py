@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Tokens, sequences_of
-from trainloop.data.prefixes import find_segments
+from trainloop.data.packing import find_segments
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.rehearsal import CannotRehearse, Cost, Rehearsal

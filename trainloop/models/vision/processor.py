@@ -13,9 +13,9 @@ from torch import Tensor
 from trainloop import compat
 from trainloop.data.example import ImageRef
 from trainloop.data.images import files
+from trainloop.data.images.files import ImageSource
 from trainloop.data.images.in_chats import PreparedImage
 from trainloop.data.images.pixels import decode
-from trainloop.data.images.sources import ImageSource
 from trainloop.errors import BadRow, UsageError, describe, suggest
 from trainloop.models.loading import Source
 from trainloop.models.saving import copy_processor

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from trainloop.data.dataset import Part
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 from trainloop.errors import UsageError
 from trainloop.tasks.classification.labels import SEPARATOR, Label, as_list, is_vector
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.conversation import Conversation, make_turn
-from trainloop.data.text.spans import check_characters
+from trainloop.data.text.tokens import check_characters
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.loading import Source, weights_fingerprint, with_first_layers

@@ -6,10 +6,10 @@ from typing import Any
 from trainloop.config.tasks.context import ContextSettings
 from trainloop.data.example import Example, Tokens
 from trainloop.data.inputs import joined
-from trainloop.data.io.files import Row
+from trainloop.data.io.json_rows import json_list
+from trainloop.data.rows import Row, text_field
 from trainloop.data.text.marks import drop_if_unwanted
-from trainloop.data.text.messages import json_list
-from trainloop.data.text.prompts import Prompt, as_turns, text_field, text_or_messages
+from trainloop.data.text.prompts import Prompt, as_turns, text_or_messages
 from trainloop.errors import BadRow, DropRow
 from trainloop.tasks.context.encoder import ContextEncoder
 

@@ -13,7 +13,7 @@ from trainloop.config.config import Config
 from trainloop.config.tasks.context import NOT_IN_BASELINE, ContextSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens, sequences_of
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 from trainloop.data.schedule import Schedule
 from trainloop.data.text.prompts import Prompt, as_turns, make_conversation
 from trainloop.errors import BadRow, UsageError

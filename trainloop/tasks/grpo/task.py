@@ -20,11 +20,11 @@ from trainloop.config.tasks.shared import AnswerSettings, LossSettings, Referenc
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens
 from trainloop.data.inputs import joined, turns_given
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 from trainloop.data.text.conversation import Conversation
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
-from trainloop.data.text.tool_use import check_answers
+from trainloop.data.text.tools import check_answers
 from trainloop.errors import BadRow, DropRow, UsageError
 from trainloop.grading.metrics import SHARE_STOPPED, find_metrics
 from trainloop.grading.row_metrics import Answer, Counts, RowMetric

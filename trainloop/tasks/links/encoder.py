@@ -13,7 +13,7 @@ from trainloop.config.config import Config
 from trainloop.config.tasks.embedding import EncoderSettings
 from trainloop.data.dataset import Data
 from trainloop.data.example import Tokens
-from trainloop.data.text.spans import check_characters
+from trainloop.data.text.tokens import check_characters
 from trainloop.errors import BadRow, UsageError
 from trainloop.models.causality import is_decoder
 from trainloop.models.device_setup import DeviceSetup

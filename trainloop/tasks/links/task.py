@@ -10,9 +10,8 @@ from trainloop.config.tasks.shared import DropoutSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, sequences_of
 from trainloop.data.inputs import either_way_round
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row, text_field
 from trainloop.data.text.marks import drop_if_unwanted
-from trainloop.data.text.prompts import text_field
 from trainloop.errors import UsageError
 from trainloop.grading.row_metrics import Answer
 from trainloop.models.device_setup import DeviceSetup

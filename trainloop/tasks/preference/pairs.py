@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trainloop.data.example import Example
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 from trainloop.errors import BadRow, abridge
 from trainloop.tasks.base import Sums
 from trainloop.tasks.metrics import sequence_ratio

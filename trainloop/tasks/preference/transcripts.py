@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from trainloop.config.groups import DataSettings
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 from trainloop.data.text import prompts
 from trainloop.data.text.conversation import Message, strings_in
 from trainloop.data.text.formats import Completion

@@ -8,7 +8,7 @@ from accelerate.utils import send_to_device
 
 from trainloop.config.flags import config_from_dict
 from trainloop.config.migrations import EARLIER_DEFAULTS, is_earlier
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 from trainloop.data.text.conversation import Conversation, Message
 from trainloop.data.text.formats import Completion
 from trainloop.data.text.messages import read_turns

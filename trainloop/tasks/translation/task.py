@@ -10,7 +10,7 @@ from trainloop.config.tasks.language import TranslationSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.inputs import either_way_round, joined
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.errors import DropRow
 from trainloop.models.fast.batch import TokenBatch
