@@ -269,7 +269,7 @@ def test_several_runs_show_what_differs_and_one_that_diverged_flattens_no_other(
 
 
 @pytest.mark.slow
-def test_overwriting_a_sweep_loses_neither_its_input_nor_a_users_files(learnable, command):
+def test_overwriting_a_sweep_loses_neither_its_input_nor_a_users_files(learnable, command, monkeypatch):
     flags, folder = (
         ["sweep", *learnable.flags("sweep", max_steps=2), "--vary", "lr=0.01,0.02"],
         learnable.folder / "sweep",
@@ -286,6 +286,9 @@ def test_overwriting_a_sweep_loses_neither_its_input_nor_a_users_files(learnable
     command(*flags, "--overwrite")
     assert [path.name for path in folder.glob("earlier-trials/**/*") if path.is_file()] == ["notes.txt"]
     assert "perplexty" in command(*flags, "--overwrite", "--best-metric", "perplexty", status=2)
+    assert list(folder.glob("trials/*/model/*.safetensors"))
+    monkeypatch.setattr(Trainer, "train_step", lambda *_: 1 / 0)
+    command(*flags, "--overwrite", status=1)
     assert list(folder.glob("earlier-trials*/*/model/*.safetensors"))
 
 

@@ -20,11 +20,10 @@ from trainloop.config import groups
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings
 from trainloop.errors import UsageError
-from trainloop.models.fast import attention, compiling, techniques
-from trainloop.models.fast.batch import packed_batch
-from trainloop.models.fast.path import FastPath
+from trainloop.models.fast import attention, compiling
+from trainloop.models.fast.batch import packed_batch, padded_to_size
+from trainloop.models.fast.path import TECHNIQUES, FastPath
 from trainloop.models.fast.scoring import Scorer
-from trainloop.models.fast.sizes import padded_to_size
 from trainloop.training.plan import make_plan, should_compile
 from trainloop.training.resume import Checkpoint
 
@@ -39,7 +38,7 @@ def adapted(family="llama", **overrides):
 
 
 def test_every_technique_that_can_be_switched_off_has_a_row():
-    assert set(groups.TECHNIQUES) == set(techniques.TECHNIQUES) - {"compile"}
+    assert set(groups.TECHNIQUES) == set(TECHNIQUES) - {"compile"}
 
 
 @pytest.mark.parametrize(("shortest", "longest", "count"), [(90, 300, 16), (150, 1200, 16), (90, 300, 96)])
@@ -140,7 +139,7 @@ def bounds_of_the_first_pack(attend):
 def test_the_check_catches_bounds_that_were_compiled_in(runs, traced, monkeypatch, capsys, mx):
     wrong, noting = bounds_of_the_first_pack(attention.attend_in_one_kernel)
     monkeypatch.setattr(attention, "attend_in_one_kernel", wrong)
-    monkeypatch.setattr("trainloop.models.fast.backbone.padded_to_size", noting)
+    monkeypatch.setattr("trainloop.models.fast.scoring.padded_to_size", noting)
     run = runs.train(compile=True, mx=mx)
     assert "going on without compiling. Mismatch: output 1 is off" in capsys.readouterr().err
     assert_same_run(run, runs.baseline(mx=mx), tolerance=0)
@@ -210,7 +209,7 @@ def test_real_kernels_resume_bit_for_bit_in_a_process_with_a_cold_cache(runs, tm
 
 @pytest.mark.slow
 def test_real_kernels_take_onednns_products(runs, monkeypatch):
-    monkeypatch.setattr(techniques, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr("trainloop.models.fast.path.onednn_is_faster", lambda: True)
     run = runs.train(lora_config=LORA, compile=True)
     assert "compile" in run.summary["route"] and "onednn" in run.summary["route"]
     assert_same_run(run, runs.train("plain", lora_config=LORA, no_fast_path=True))

@@ -13,8 +13,8 @@ from trainloop import UsageError
 from trainloop.commands import predict
 from trainloop.config.flags import config_from_dict
 from trainloop.data.held_out import held_out_lines
-from trainloop.data.io.in_memory import InMemoryReader
 from trainloop.data.io.label_columns import ClassColumn
+from trainloop.data.io.readers import InMemoryReader
 
 MOODS = datasets.ClassLabel(names=["calm", "angry", "sad"])
 

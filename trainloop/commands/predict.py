@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainloop.config.parser import Parser
+from trainloop.data.missing import refuse_missing_model, refuse_missing_rows
 from trainloop.errors import BadRow, DropRow, UsageError, abridge
 
 if TYPE_CHECKING:
     from trainloop.data.example import Example
-    from trainloop.data.io.files import Row
     from trainloop.data.io.readers import Reader
+    from trainloop.data.rows import Row
     from trainloop.models.device_setup import DeviceSetup
     from trainloop.tasks.classification.task import Classification
 
@@ -36,7 +37,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--sheet", help="The sheet of an .xlsx file.")
     parser.add_argument("--encoding", help="The encoding of a CSV, TSV or plain text file, such as cp1252.")
     parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the model.")
-    given = parser.parse(argv)
+    given = {name: value for name, value in parser.parse(argv).items() if value is not None}
+    refuse_missing_model(given["model"])
+    refuse_missing_rows(given["file"])
     from trainloop.data.io.readers import Reader
     from trainloop.monitor.progress import configure_logging
 
@@ -67,7 +70,7 @@ def main(argv: Sequence[str]) -> int:
 
 def _read(task: "Classification", reader: "Reader") -> list[Input]:
     """All rows are checked before the first is labelled."""
-    from trainloop.data.columns import WatchedRow
+    from trainloop.data.rows import WatchedRow
 
     inputs = []
     for file, (line, row, empty_columns) in reader:
@@ -86,7 +89,7 @@ def _read(task: "Classification", reader: "Reader") -> list[Input]:
 
 def _output(row: Input, result: dict[str, Any], text_columns: list[str]) -> dict[str, Any]:
     """A column that has the name of something added, as the true `label` does, is kept as `input_label`."""
-    from trainloop.data.io.files import spelling_of
+    from trainloop.data.rows import spelling_of
 
     about_row = row.place | {"cut": bool(row.example.notes)}
     # The text keeps its name, also if that is `line`.

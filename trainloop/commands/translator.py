@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from trainloop.commands.prompter import Prompter
-from trainloop.data.io.files import Row, column_name
+from trainloop.data.rows import Row, column_name
 from trainloop.data.text.conversation import Turn
 from trainloop.errors import BadRow, UsageError
 from trainloop.export.exported import Export

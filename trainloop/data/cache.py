@@ -17,10 +17,10 @@ import pyarrow as pa
 import xxhash
 from filelock import FileLock, Timeout
 
-from trainloop.data.encoding import SCHEMA, Encode, Statistics, encode_in_chunks, stamp
-from trainloop.data.io.label_columns import NO_LABEL, describe_unlabelled
+from trainloop.data.encoding import SCHEMA, Encode, encode_in_chunks, stamp
+from trainloop.data.findings import Statistics, why_unusable
 from trainloop.data.io.readers import Reader
-from trainloop.errors import TrainingError, UsageError, abridge
+from trainloop.errors import TrainingError, UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -107,15 +107,6 @@ def _build(reader: Reader, encode: Encode, folder: Path, skip_bad_rows: bool) ->
     return datasets.Dataset.from_file(str(folder / TABLE)), statistics
 
 
-def list_bad_rows(reader: Reader, statistics: Statistics) -> str:
-    """Each fault once, with the count of its rows."""
-    lines = []
-    for fault, count in statistics.faults.items():
-        first, *others = [reader.source(file, line) for file, line, each in statistics.bad_rows if each == fault]
-        lines.append(f"{first}: {fault}" + (f" ({count:,} rows, such as {', '.join(others)})" if others else ""))
-    return "\n".join(lines)
-
-
 def _open_if_current(folder: Path, reader: Reader) -> tuple[datasets.Dataset, Statistics] | None:
     """Which images the rows name is known only once they are encoded, so those cannot be part of the key."""
     cached = _open(folder)
@@ -175,17 +166,3 @@ def _write(reader: Reader, encode: Encode, target: Path, skip_bad_rows: bool) ->
         statistics.folders = _folders(reader)
     statistics.fingerprint = digest.hexdigest()
     return statistics
-
-
-def why_unusable(reader: Reader, statistics: Statistics, skip_bad_rows: bool) -> str | None:
-    if statistics.bad and not (skip_bad_rows and statistics.rows):
-        listing = list_bad_rows(reader, statistics)
-        if not statistics.rows and len(statistics.faults) == 1:
-            return listing  # the file as a whole is wrong
-        return f"{listing}\nCorrect such rows, or add --skip-bad-rows to leave them out."
-    if statistics.rows:
-        return None
-    if list(statistics.dropped) == [NO_LABEL]:
-        return describe_unlabelled(reader.spec)
-    dropped = abridge(f"{count} dropped because {reason}" for reason, count in statistics.dropped.items())
-    return f"{reader.spec} has no usable rows: {dropped or 'it is empty'}."

@@ -1,9 +1,8 @@
 """--slice-by: the test rows that share each value of a column."""
 
 from trainloop.config.conditions import value_as_text
-from trainloop.data.columns import peek
 from trainloop.data.dataset import Examples
-from trainloop.data.io.files import column_name
+from trainloop.data.rows import column_name, peek
 from trainloop.errors import UsageError
 from trainloop.evaluation.comparison import Slices
 

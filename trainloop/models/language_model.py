@@ -19,23 +19,20 @@ from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.replies import Replies
-from trainloop.data.text.spans import PlainText
+from trainloop.data.text.tokens import PlainText
 from trainloop.errors import UsageError
 from trainloop.models.causality import refuse_by_config
+from trainloop.models.check.self_check import SelfCheck, Verdict
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
-from trainloop.models.fast.self_check import Verdict
-from trainloop.models.fast.splitting import split_for, tokens_computed
-from trainloop.models.fast.techniques import for_dry_run
 from trainloop.models.flops import FlopCounter
 from trainloop.models.generation import generate, room_after, stop_tokens
 from trainloop.models.loading import Source, load_generation_config, quiet_transformers
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.model import RowShape
 from trainloop.models.memory.rehearsal import Rehearsal
-from trainloop.models.path_chooser import PathChooser
 from trainloop.models.pretrained import PretrainedModel
 from trainloop.models.sampling.choice import Chooser
 from trainloop.models.sampling.folding import folded
@@ -106,10 +103,10 @@ class LanguageModel(PretrainedModel):
             }
 
     def _choose_path(self, setup: DeviceSetup, data: Data | None) -> None:
-        self._chooser = self._path_chooser(setup, data)
-        self.fast_path = self._chooser.path_to_train_on(partial(self.row_shape, data), samples=self.sampled_tokens > 0)
+        self._check = self._self_check(setup, data)
+        self.fast_path = self._check.path_to_train_on(partial(self.row_shape, data), samples=self.sampled_tokens > 0)
         if setup.sequence_group:
-            self._chooser.check_across_ranks(self.fast_path)
+            self._check.check_across_ranks(self.fast_path)
 
     def _unlearned_tokens(self, model: Any, setup: DeviceSetup, data: Data) -> list[int]:
         """A frozen token that looks like any other unused one cannot be written, so the model would never stop."""
@@ -158,13 +155,13 @@ class LanguageModel(PretrainedModel):
         return budget
 
     def save_memory_above(self, tokens: int) -> bool:
-        measures = self._chooser.lean_measures(self.fast_path)
-        self.score.make_lean(measures, tokens)
-        return bool(measures)
+        techniques = self._check.exact_memory_savers(self.fast_path)
+        self.score.save_memory_with(techniques, tokens)
+        return bool(techniques)
 
-    def _path_chooser(self, setup: DeviceSetup, data: Data | None) -> PathChooser:
+    def _self_check(self, setup: DeviceSetup, data: Data | None) -> SelfCheck:
         longest = self._grown(data.longest) if data else self.ctx_len
-        return PathChooser(self.blueprint, self.config, setup, longest, self.shares_prefixes)
+        return SelfCheck(self.blueprint, self.config, setup, longest, self.shares_prefixes)
 
     def _grown(self, tokens: int) -> int:
         return max(tokens, min(tokens + self.sampled_tokens, self.ctx_len))
@@ -183,18 +180,18 @@ class LanguageModel(PretrainedModel):
             self.fast_path = self.verdict(setup, data).fast_path
 
     def verdict(self, setup: DeviceSetup, data: Data | None) -> Verdict:
-        return self._path_chooser(setup, data).verdict()
+        return self._self_check(setup, data).verdict()
 
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
         self.plan_fast_path(setup, data)
 
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
             scorer = self.fake_scorer(model, setup)
-            return lambda sequences: partial(_rehearsed_loss, scorer, scorer.collate(sequences))
+            return lambda sequences: partial(_dry_run_loss, scorer, scorer.collate(sequences))
 
         route = f"{self._dry_run_path(setup)}, {self.config.model.router_aux_loss_coef}"
-        lean_measures = self._path_chooser(setup, data).possible_lean_measures()
-        return Rehearsal(self.blueprint, setup, objective, route, lean_measures)
+        memory_savers = self._self_check(setup, data).possible_memory_savers()
+        return Rehearsal(self.blueprint, setup, objective, route, memory_savers)
 
     def load_fake(self, model: Any, setup: DeviceSetup) -> None:
         self.model, self.score = model, self.fake_scorer(model, setup)
@@ -208,15 +205,15 @@ class LanguageModel(PretrainedModel):
 
     def _dry_run_path(self, setup: DeviceSetup) -> FastPath:
         """The dry run has a stand-in for the fused softmax. A GPU that is only planned is taken to have Triton."""
-        fast_path = for_dry_run(self.fast_path, setup)
+        fast_path = self.fast_path.for_dry_run(setup)
         available = self.config.hardware.techniques if setup.is_planned else self.fast_path.extras
         return fast_path.adding("fused_softmax") if "fused_softmax" in available else fast_path
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
-        return split_for(self.fast_path, examples, budget, max_rows)
+        return self.fast_path.split(examples, budget, max_rows)
 
     def computed_tokens(self, examples: Sequence[Example]) -> int:
-        return tokens_computed(self.fast_path, examples)
+        return self.fast_path.computed_tokens(examples)
 
     def flops(self, examples: Sequence[Example]) -> float:
         without_padding = min(self.computed_tokens(examples), sum(example.tokens for example in examples))
@@ -233,7 +230,7 @@ class LanguageModel(PretrainedModel):
     @cached_property
     def decode_loop(self) -> DecodeLoop | None:
         """None if no way to decode passes the start-up check."""
-        decoder_class = replace(self._chooser, longest=self.ctx_len).decoder_class(self.fast_path)
+        decoder_class = replace(self._check, longest=self.ctx_len).decoder_class(self.fast_path)
         return DecodeLoop(self.score, decoder_class, self.stop_tokens(), self.score.sharded) if decoder_class else None
 
     @contextmanager
@@ -298,6 +295,6 @@ class LanguageModel(PretrainedModel):
         return super().facts() | {"route": str(self.score.fast_path), "chat": self.is_chat} | self._tool_facts
 
 
-def _rehearsed_loss(scorer: Scorer, batches: list[TokenBatch]) -> Tensor:
+def _dry_run_loss(scorer: Scorer, batches: list[TokenBatch]) -> Tensor:
     scores = scorer(batches, summed=True)
     return scores.total if scores.balancing is None else scores.total + scores.balancing.sum()

@@ -17,8 +17,8 @@ from trainloop.config.config import Config
 from trainloop.config.tasks.shared import DropoutSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
-from trainloop.data.io.files import Row
 from trainloop.data.packing import MicroBatch
+from trainloop.data.rows import Row
 from trainloop.data.schedule import Schedule
 from trainloop.grading.row_metrics import Answer, RowMetric, Table
 from trainloop.models.device_setup import DeviceSetup

@@ -9,8 +9,8 @@ from contextlib import suppress
 from string import Template
 from typing import Any
 
-from trainloop.data.text.calls import JsonForm, json_at
 from trainloop.data.text.conversation import Call, Turn, function_of, make_turn
+from trainloop.data.text.replies import JsonForm, json_at
 from trainloop.errors import BadRow, UsageError
 from trainloop.export.serving.prompting import Prompting
 

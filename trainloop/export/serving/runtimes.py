@@ -19,8 +19,8 @@ from typing import Any
 import requests
 
 from trainloop.checkpoint.atomic import ASIDE
-from trainloop.data.text.calls import json_at
 from trainloop.data.text.conversation import Call, Conversation, function_of, with_call_ids
+from trainloop.data.text.replies import json_at
 from trainloop.errors import TrainingError
 from trainloop.export.serving.prompting import Prompt, Prompting
 from trainloop.processes import end_with_parent, free_port

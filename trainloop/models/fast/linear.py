@@ -1,5 +1,8 @@
 """A linear layer and its LoRA factors as one autograd step, with no full-width temporaries."""
 
+import os
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,11 +13,46 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from trainloop.models.fast.batch import to_device
-from trainloop.models.fast.matmul import product, scaled_product, transposed_product
-from trainloop.models.fast.swapping import hooks_of
-from trainloop.models.four_bit import product_with_packed
+from trainloop.models.fast.kernels import hooks_of, is_swiglu, swap_forward
+from trainloop.models.quantisation import product_with_packed
 
 FEW_ROWS = 64  # for which bitsandbytes has kernels that unpack no whole matrix
+
+# oneDNN and torch each cache a kernel per shape. Every micro-batch brings new shapes, and at the default of 1024
+# the long-lived entries pin gigabytes of the heap. Both read these at their first use.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
+
+THIN = 16  # columns, as LoRA's factors have
+
+
+def install_onednn(model: Any) -> None:
+    for module in _outside_head(model):
+        if type(module) is nn.Linear:
+            module.__class__ = OneDnnLinear
+
+
+def install_folded_lora(model: Any) -> None:
+    for module in _outside_head(model):
+        if FoldedLoraLinear.fits(module):
+            module.__class__ = FoldedLoraLinear
+        elif _is_in_4bit(module) or (_is_in_4bit(getattr(module, "base_layer", module)) and _is_plain_lora(module)):
+            swap_forward(module, _four_bit_forward)
+    for module in model.modules():
+        if type(module) is TokenRowsLayer.replaces:
+            module.__class__ = TokenRowsLayer
+
+
+def install_fused_gate(model: Any) -> None:
+    for module in model.modules():
+        if is_swiglu(module) and _is_folded(module.down_proj):
+            swap_forward(module, _mlp_with_fused_gate)
+
+
+def _outside_head(model: Any) -> Iterator[Any]:
+    head = model.get_output_embeddings()
+    in_head = set() if head is None else set(head.modules())
+    return (module for module in model.modules() if module not in in_head)
 
 
 def compute_dtype(inputs: Tensor, weight: Tensor) -> torch.dtype:
@@ -22,7 +60,7 @@ def compute_dtype(inputs: Tensor, weight: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
-def is_plain_lora(module: Any) -> bool:
+def _is_plain_lora(module: Any) -> bool:
     return isinstance(module, lora.LoraLayer) and not module.lora_variant and not module.lora_bias["default"]
 
 
@@ -43,19 +81,19 @@ class FoldedLoraLinear(lora.Linear):
     @staticmethod
     def fits(module: Any) -> bool:
         is_linear = type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, OneDnnLinear)
-        return is_linear and is_plain_lora(module)
+        return is_linear and _is_plain_lora(module)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.disable_adapters or self.merged or has_hooks_inside(self):
             return super().forward(x, *args, **kwargs)
-        return folded_product(self, x)
+        return _folded_product(self, x)
 
 
-def is_in_4bit(module: nn.Module) -> bool:
+def _is_in_4bit(module: nn.Module) -> bool:
     return getattr(module, "quant_state", None) is not None
 
 
-def four_bit_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _four_bit_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """For bitsandbytes' layer, and for peft's around one. It keeps only the packed weight for the backward pass."""
     if has_hooks_inside(self):
         return self.replaces.forward(self, x, *args, **kwargs)
@@ -63,7 +101,7 @@ def four_bit_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         is_decoding = x.is_cuda and not torch.is_grad_enabled() and x.shape[:-1].numel() <= FEW_ROWS
         if is_decoding and hasattr(getattr(self, "base_layer", self).weight, "quant_state"):
             return self.replaces.forward(self, x, *args, **kwargs)
-    return folded_product(self, x)
+    return _folded_product(self, x)
 
 
 def has_hooks_inside(layer: Any) -> bool:
@@ -73,11 +111,11 @@ def has_hooks_inside(layer: Any) -> bool:
     return any(hooks_of([layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]]))
 
 
-def is_folded(module: nn.Module) -> bool:
-    return isinstance(module, FoldedLoraLinear) or type(module).forward is four_bit_forward
+def _is_folded(module: nn.Module) -> bool:
+    return isinstance(module, FoldedLoraLinear) or type(module).forward is _four_bit_forward
 
 
-def folded_product(layer: Any, x: Tensor, gate: Tensor | None = None) -> Tensor:
+def _folded_product(layer: Any, x: Tensor, gate: Tensor | None = None) -> Tensor:
     """A folded layer's output for `x` or, with a gate, for silu(gate) * x."""
     base = getattr(layer, "base_layer", layer)
     weight, quant_state = base.weight, getattr(base, "quant_state", None)
@@ -92,6 +130,16 @@ def folded_product(layer: Any, x: Tensor, gate: Tensor | None = None) -> Tensor:
     gate = None if gate is None else gate.to(dtype)
     onednn = isinstance(base, OneDnnLinear)
     return _Linear.apply(x.to(dtype), gate, weight, bias, *_adapter_of(layer), onednn, quant_state)
+
+
+def _mlp_with_fused_gate(self: Any, x: Tensor) -> Tensor:
+    """It keeps two wide tensors for the backward pass, not four. But it calls neither `act_fn` nor `down_proj`."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return self.replaces.forward(self, x)
+    if any(hooks_of([self.act_fn, self.down_proj])) or has_hooks_inside(self.down_proj):
+        return self.replaces.forward(self, x)
+    gate = self.gate_proj(x)
+    return _folded_product(self.down_proj, self.up_proj(x), gate)
 
 
 def _adapter_of(layer: Any) -> tuple[Tensor | None, Tensor | None, float, float]:
@@ -219,3 +267,85 @@ def _dropout_mask(like: Tensor, rate: float) -> tuple[Tensor, float]:
     dropped = min(round(rate * 2**16), 2**16 - 1)
     kept = draws.view(torch.int16)[: like.numel()].view(like.shape) >= dropped - 2**15
     return kept.view(torch.uint8), 1 - dropped / 2**16
+
+
+# The fastest matrix product for this device.
+# Kernels differ in their last bits, so the choice follows from the hardware and never from a timing.
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """torch's default, MKL, runs at under half of oneDNN's rate on AMD processors with AVX-512."""
+    features = torch.cpu.get_capabilities()
+    return "AMD" in str(features.get("cpu_name")) and bool(features.get("avx512_f")) and onednn_works()
+
+
+def onednn_works() -> bool:
+    """The operator is private to torch, and may change or go."""
+    left, right = torch.arange(6.0).view(2, 3), torch.arange(12.0).view(3, 4)
+    try:
+        return torch.equal(_onednn(left, right), left @ right)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def product(left: Tensor, right: Tensor, onednn: bool, bias: Tensor | None = None) -> Tensor:
+    """left @ right + bias, for two matrices. It has no gradient."""
+    if onednn and left.dtype == torch.float32 and left.is_cpu and left.numel():
+        if torch.compiler.is_compiling():
+            return _opaque_onednn(left, right, bias)
+        return _onednn(left, right, bias)
+    return left @ right if bias is None else torch.addmm(bias, left, right)
+
+
+def scaled_product(left: Tensor, right: Tensor, scale: float, onednn: bool) -> Tensor:
+    """scale * left @ right. BLAS scales as it multiplies, which spares a GPU one launch."""
+    if onednn or torch.compiler.is_compiling():
+        return product(left, right, onednn).mul_(scale)
+    return left.new_empty(left.shape[0], right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
+
+
+def transposed_product(left: Tensor, right: Tensor, onednn: bool, wanted: torch.dtype | None = None) -> Tensor:
+    """left.T @ right, the form of a weight's gradient. It has the `wanted` type where that costs no cast.
+
+    The narrower goes first where that is faster: oneDNN copies its first operand, and MKL takes three times as long
+    over a result with few columns.
+    """
+    if wanted == torch.float32 and _can_widen(left):
+        return torch.mm(left.T, right, out_dtype=wanted)
+    is_thin = left.is_cpu and right.shape[1] <= THIN
+    if (onednn or is_thin) and left.shape[1] > right.shape[1]:
+        return product(right.T, left, onednn).T
+    return product(left.T, right, onednn)
+
+
+def _can_widen(factor: Tensor) -> bool:
+    """Whether cuBLAS can hand over the fp32 sums of a 16-bit product. For bf16, that takes an Ampere GPU."""
+    if not factor.is_cuda or torch.compiler.is_compiling() or torch.version.hip:
+        return False
+    if factor.dtype == torch.bfloat16:
+        return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)  # a dry run may have no GPU
+    return factor.dtype == torch.float16
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right. For a large total, sparing the temporary gains more than oneDNN would."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
+
+
+def laid_out_for_onednn(weight: Tensor) -> Callable[..., Tensor]:
+    """A linear layer. oneDNN otherwise reorders the weight at each call, which outweighs a product with few rows."""
+    reordered = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), None)
+    return lambda inputs, bias: torch.ops.mkldnn._linear_pointwise(inputs, reordered, bias, "none", [], "")
+
+
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+
+
+# Inductor lowers oneDNN's own operator only for weights that are constants.
+_opaque_onednn = torch.library.custom_op("trainloop::onednn_product", _onednn, mutates_args=())
+_opaque_onednn.register_fake(lambda left, right, bias=None: left.new_empty(left.shape[0], right.shape[1]))

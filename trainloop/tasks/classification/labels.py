@@ -15,10 +15,9 @@ import numpy as np
 import regex
 
 from trainloop.data.dataset import Examples, Part
-from trainloop.data.io.files import Row
 from trainloop.data.io.label_columns import NO_LABEL, describe_unlabelled
-from trainloop.data.text.messages import kind
-from trainloop.data.text.spans import check_characters
+from trainloop.data.rows import Row, kind
+from trainloop.data.text.tokens import check_characters
 from trainloop.errors import BadRow, DropRow, UsageError, abridge, suggest
 
 logger = logging.getLogger(__name__)

@@ -14,15 +14,13 @@ from torch import Tensor, nn
 from trainloop.config.config import Config
 from trainloop.config.tasks.classification import USUAL_LR, USUAL_WIDTH, ClassificationSettings, ClassWeightSettings
 from trainloop.config.tasks.shared import DropoutSettings, LabelSettings
-from trainloop.data.columns import restore_empty_cells
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.example import Example, Tokens
 from trainloop.data.inputs import either_way_round, joined
-from trainloop.data.io.files import Row, column_name
 from trainloop.data.io.label_columns import ClassColumn, NumberColumn
+from trainloop.data.rows import Row, column_name, restore_empty_cells, text_field
 from trainloop.data.text.marks import drop_if_unwanted
-from trainloop.data.text.prompts import text_field
-from trainloop.data.text.spans import check_characters
+from trainloop.data.text.tokens import check_characters
 from trainloop.errors import BadRow, UsageError, abridge, suggest
 from trainloop.grading.row_metrics import Answer, Table
 from trainloop.models.classifier.logits import Inputs, TypedTokens

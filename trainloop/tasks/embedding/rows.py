@@ -3,11 +3,9 @@
 import re
 from collections.abc import Collection
 
-from trainloop.data.columns import peek, restore_empty_cells
-from trainloop.data.io.files import Row, column_name
+from trainloop.data.io.json_rows import json_list
+from trainloop.data.rows import Row, column_name, has_value, peek, restore_empty_cells, text_field
 from trainloop.data.text.marks import as_switch, drop_if_unwanted
-from trainloop.data.text.messages import json_list
-from trainloop.data.text.prompts import has_value, text_field
 from trainloop.errors import BadRow, abridge
 
 _QUERIES = ("query", "anchor")

@@ -18,9 +18,8 @@ from trainloop.config.tasks.embedding import EmbeddingSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.inputs import either_way_round
-from trainloop.data.io.files import Row
 from trainloop.data.io.readers import Reader
-from trainloop.data.text.prompts import optional_text, text_field
+from trainloop.data.rows import Row, optional_text, text_field
 from trainloop.data.where import filtered_columns
 from trainloop.errors import BadRow, UsageError, abridge
 from trainloop.export.exported import Export

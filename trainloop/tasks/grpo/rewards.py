@@ -17,12 +17,12 @@ from trainloop.config.config import Config
 from trainloop.config.setting import PATTERN, is_code
 from trainloop.config.tasks.grpo import GrpoSettings, is_reward_model
 from trainloop.config.user_code import find_function
-from trainloop.data.columns import arguments_for
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example
+from trainloop.data.io.json_rows import json_list
+from trainloop.data.rows import arguments_for
 from trainloop.data.text.conversation import Call, Message, make_turn
-from trainloop.data.text.messages import json_list
-from trainloop.data.text.tool_schemas import read_tools
+from trainloop.data.text.tools import read_tools
 from trainloop.errors import TrainingError, UsageError, describe
 from trainloop.grading.metrics import SCORES
 from trainloop.grading.texts import as_said, final_answer

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from trainloop.config.groups import DataSettings
-from trainloop.data.io.files import Row, column_name, spelling_of
+from trainloop.data.rows import Row, column_name, has_value, spelling_of
 from trainloop.data.text import prompts
 from trainloop.data.text.conversation import Call, Conversation, Turn, function_of, make_turn
 from trainloop.data.text.messages import read_turns
-from trainloop.data.text.tool_use import arrange_calls, read_markup
+from trainloop.data.text.tools import arrange_calls, read_markup
 from trainloop.errors import BadRow, abridge
 from trainloop.grading.texts import final_answer
 from trainloop.grading.tool_calls import CallTurn
@@ -72,7 +72,7 @@ def with_tools(prompt: Conversation, extra: dict[str, Any], row: Row, toolbox: T
             raise BadRow(f"it shows the tool {name}, and only {abridge(declared)} can be run. Add it to --tools.")
     prompt = replace(prompt, tools=prompt.tools or toolbox.schemas[environment])
     chat = {"messages": prompt.messages(), "tools": prompt.tools, "variables": prompt.variables}
-    extra |= {"chat": chat, "environment": environment, "has_prompt": prompts.has_value(row, "prompt")}
+    extra |= {"chat": chat, "environment": environment, "has_prompt": has_value(row, "prompt")}
     return prompt
 
 
@@ -85,7 +85,7 @@ def _reference(row: Row, settings: DataSettings, own_answer: list[Turn]) -> tupl
     names = [*REFERENCE_COLUMNS, VERLS_REFERENCE]
     if settings.completion_field:
         names = [column_name(settings.completion_field)]
-    name = next((name for name in names if prompts.has_value(row, name)), None)
+    name = next((name for name in names if has_value(row, name)), None)
     if name is None:
         return own_answer[-1].content() if own_answer else None, own_answer
     value = row[name]

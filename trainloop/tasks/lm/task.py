@@ -10,26 +10,25 @@ from trainloop.config.stored import run_settings
 from trainloop.config.tasks.language import ImageSettings
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.example import Example, sequences_of
-from trainloop.data.images.folder import ImageFolder
-from trainloop.data.images.in_chats import with_images
-from trainloop.data.images.in_rows import refuse_empty_places
-from trainloop.data.images.in_text import image_tags, present_tags
+from trainloop.data.images.files import ImageFolder
+from trainloop.data.images.in_chats import image_tags, present_tags, refuse_empty_places, with_images
 from trainloop.data.inputs import turns_given
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 from trainloop.data.text.conversation import Conversation
 from trainloop.data.text.formats import (
     COLUMNS,
     PLAIN_FORMATS,
     Completion,
+    has_token_ids,
     is_general_text,
+    read_token_ids,
     recognise,
     take_first_reference,
 )
 from trainloop.data.text.long_rows import LongRows
 from trainloop.data.text.marks import VERDICTS, as_switch, drop_if_unwanted
 from trainloop.data.text.prompts import as_turns, named_columns
-from trainloop.data.text.token_ids import has_token_ids, read_token_ids
-from trainloop.data.text.tool_use import check_answers
+from trainloop.data.text.tools import check_answers
 from trainloop.data.where import filtered_columns
 from trainloop.errors import BadRow, DropRow, UsageError
 from trainloop.export.exported import Export

@@ -8,7 +8,7 @@ from trainloop.config.tasks.preference import PreferenceSettings
 from trainloop.config.tasks.shared import CompletionSettings
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.conversation import Conversation
 from trainloop.data.text.marks import drop_if_unwanted

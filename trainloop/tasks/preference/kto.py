@@ -14,10 +14,10 @@ from trainloop.config.tasks.preference import KtoSettings
 from trainloop.config.tasks.shared import LabelSettings, ReferenceSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens
-from trainloop.data.io.files import Row, column_name
+from trainloop.data.rows import Row, column_name, has_value
 from trainloop.data.text.marks import VERDICTS
-from trainloop.data.text.prompts import PROMPT_COLUMNS, has_value, is_responses, messages_column, named_columns
-from trainloop.data.text.spans import truncate
+from trainloop.data.text.prompts import PROMPT_COLUMNS, is_responses, messages_column, named_columns
+from trainloop.data.text.tokens import truncate
 from trainloop.errors import BadRow, DropRow, abridge
 from trainloop.grading.questions import Question
 from trainloop.tasks.base import Inference, Sums, Update

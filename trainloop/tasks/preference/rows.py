@@ -5,12 +5,13 @@ from typing import Any
 
 from trainloop.config.groups import DataSettings
 from trainloop.data.inputs import turns_given
-from trainloop.data.io.files import Row
+from trainloop.data.io.json_rows import json_list
+from trainloop.data.rows import Row, has_value, text_field
 from trainloop.data.text import prompts
 from trainloop.data.text.conversation import Conversation, Turn
 from trainloop.data.text.formats import GOES_ON, Completion, check_filled
-from trainloop.data.text.messages import json_list, read_item, read_turns
-from trainloop.data.text.tool_use import check_answers, check_results
+from trainloop.data.text.messages import read_item, read_turns
+from trainloop.data.text.tools import check_answers, check_results
 from trainloop.errors import BadRow, DropRow, abridge
 from trainloop.tasks.preference import transcripts
 
@@ -80,7 +81,7 @@ def _end_of_prompt(conversations: list[Conversation]) -> int:
 def _read_transcripts(
     row: Row, answers: dict[str, Any], settings: DataSettings, good: Collection[str]
 ) -> list[Conversation] | list[Completion]:
-    texts = {name: prompts.text_field(answers, name) for name in answers}
+    texts = {name: text_field(answers, name) for name in answers}
     if settings.chat or prompts.has_chat_context(row):
         messages = {name: transcripts.as_messages(text, name) for name, text in texts.items()}
         return read_answers(row, messages, settings, good)
@@ -100,7 +101,7 @@ def _require_prompt(row: Row, settings: DataSettings) -> prompts.Prompt:
 
 def _prompt_before(reply: list[Turn], row: Row, settings: DataSettings, notes: list[str]) -> list[Turn]:
     """For answers that begin with a prompt. Beside those, a column of messages is only a copy of one of them."""
-    has_own_column = prompts.has_value(row, "prompt") or settings.prompt_field or settings.prompt_template
+    has_own_column = has_value(row, "prompt") or settings.prompt_field or settings.prompt_template
     prompt = prompts.find_prompt(row, settings) if has_own_column else None
     if isinstance(prompt, str) and not any(prompt.strip() in turn.text for turn in reply):
         notes.append("have answers that begin with their own prompt, and another prompt that is not used")
@@ -114,7 +115,7 @@ def _holds_messages(answer: Any) -> bool:
 def _as_reply(answer: Any, name: str, notes: list[str]) -> list[Turn]:
     """Up to the assistant's last turn."""
     if not _holds_messages(answer):
-        return prompts.as_turns(prompts.text_field({name: answer}, name), "assistant", name)
+        return prompts.as_turns(text_field({name: answer}, name), "assistant", name)
     turns = read_item(answer, name) if isinstance(answer, dict) else read_turns(json_list(answer, name), name)
     if all(turn.role != "assistant" for turn in turns):
         raise BadRow(f"{name!r} lacks the assistant's turn. Add the answer.")

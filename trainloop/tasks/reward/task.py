@@ -14,14 +14,14 @@ from trainloop.config.tasks.preference import PreferenceSettings
 from trainloop.config.tasks.shared import CompletionSettings, DropoutSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens, sequences_of
-from trainloop.data.io.files import Row
-from trainloop.data.prefixes import common_length
+from trainloop.data.packing import common_length
+from trainloop.data.rows import Row, has_value
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.conversation import Conversation
 from trainloop.data.text.formats import Completion
 from trainloop.data.text.marks import drop_if_unwanted
-from trainloop.data.text.prompts import PROMPT_COLUMNS, has_value, named_columns
-from trainloop.data.text.spans import PlainText
+from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
+from trainloop.data.text.tokens import PlainText
 from trainloop.errors import UsageError
 from trainloop.grading.row_metrics import Answer, Counts
 from trainloop.models.classifier.model import Classifier
