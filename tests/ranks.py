@@ -22,7 +22,7 @@ from tests.runs import PYTHON, environment
 from tests.shortcuts import shortcuts
 from trainloop import finetune
 from trainloop.parallel.environment import Position
-from trainloop.parallel.launcher import free_port
+from trainloop.processes import free_port
 
 ANSWER = "outcome: "
 

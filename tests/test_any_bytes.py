@@ -239,7 +239,7 @@ def test_a_manifest(runs, tmp_path, version):
         if isinstance(changed, dict):
             write_manifest(folder, changed)  # with a checksum that fits
             with suppress(Damaged, UsageError):
-                state = TrainState(**verify_checkpoint(folder)["state"])
+                state = TrainState.from_json(verify_checkpoint(folder)["state"])
                 assert isinstance(state.evaluations_since_best("eval_loss", False), int)
 
     check()

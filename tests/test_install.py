@@ -11,7 +11,7 @@ import pytest
 
 from tests.runs import PYTHON, ROOT, Output, command, environment, write_rows
 from tests.tasks.rows import said
-from trainloop.parallel.launcher import free_port
+from trainloop.processes import free_port
 
 pytestmark = pytest.mark.slow
 

@@ -89,6 +89,6 @@ def test_the_tune_example_runs(model_folder, tmp_path):
 
 
 def test_a_missing_ray_gets_the_install_line(runs, monkeypatch, capsys):
-    monkeypatch.setattr("trainloop.parallel.ray_cluster.find_spec", lambda name: None)
+    monkeypatch.setattr("trainloop.parallel.launcher.find_spec", lambda name: None)
     assert ray_train.main(runs.flags()) == 2
     assert "pip install 'ray[train,tune]'" in capsys.readouterr().err

@@ -12,7 +12,7 @@ from tests import reference, tiny
 from tests.runs import LORA, ROOT, mostly_slow
 from tests.runs import command as run_command
 from trainloop import UsageError, compat
-from trainloop.parallel.launcher import free_port
+from trainloop.processes import free_port
 
 OWN_LOOP = ROOT / "examples" / "own_loop.py"
 ITS_SETTINGS = {"lora_config": LORA | {"r": 8, "lora_alpha": 16}, "global_batch_size": 8}

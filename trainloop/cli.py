@@ -6,7 +6,7 @@ from importlib import import_module
 
 from trainloop import __version__
 from trainloop.errors import UsageError, report, suggest
-from trainloop.parallel.cores import spin_briefly_if_busy
+from trainloop.parallel.environment import spin_briefly_if_busy
 
 COMMANDS = {
     "check": ("trainloop.commands.check", "Show what a run would train on and need, without training."),

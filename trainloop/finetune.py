@@ -16,10 +16,9 @@ from trainloop.config.files import read_json_object
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.data.missing import refuse_missing_files
 from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, flush_output, report
-from trainloop.parallel.cores import spin_briefly_if_busy
-from trainloop.parallel.environment import find_position, processes_to_start
+from trainloop.parallel.environment import find_position, processes_to_start, spin_briefly_if_busy
 from trainloop.parallel.launcher import garbage_collection_paused, launch_ranks, tell_launcher
-from trainloop.parallel.signals import handling
+from trainloop.processes import handling
 
 
 def train(

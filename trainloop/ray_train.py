@@ -17,9 +17,8 @@ from trainloop.config.flags import config_from_dict
 from trainloop.config.parser import settings_parser
 from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, exit_status, report
 from trainloop.parallel.environment import processes_to_start
-from trainloop.parallel.launcher import garbage_collection_paused
-from trainloop.parallel.ray_cluster import start_ray
-from trainloop.parallel.signals import StopSignal, handling
+from trainloop.parallel.launcher import garbage_collection_paused, start_ray
+from trainloop.processes import StopSignal, handling
 
 _UNUSED_GPUS = (
     "the cluster has GPUs, but Ray has given this worker none. "

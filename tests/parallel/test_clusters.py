@@ -16,8 +16,8 @@ from trainloop.errors import UsageError
 from trainloop.parallel import devices
 from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.environment import Position
-from trainloop.parallel.launcher import free_port
 from trainloop.parallel.world import World
+from trainloop.processes import free_port
 
 
 def on_two_nodes(flags, folders=(None, None)):

@@ -14,7 +14,7 @@ from tests.ranks import positions
 from tests.runs import LORA, PYTHON, ROOT, assert_same_run, command, environment
 from tests.tasks.rows import translations
 from trainloop.parallel.environment import Position, find_position, first_host
-from trainloop.parallel.launcher import free_port
+from trainloop.processes import free_port
 
 FINETUNE = [PYTHON, "-m", "trainloop.finetune"]
 slow = pytest.mark.slow
@@ -253,7 +253,7 @@ def test_the_position_comes_from_sruns_environment(monkeypatch):
 def test_threads_spin_briefly_only_on_a_busy_machine(loads, variables, spins):
     program = f"""
 import os, psutil
-from trainloop.parallel.cores import spin_briefly_if_busy
+from trainloop.parallel.environment import spin_briefly_if_busy
 psutil.cpu_percent, psutil.cpu_count, os.sched_getaffinity = lambda *_, **__: {loads}, lambda **_: 2, lambda _: {{0, 1}}
 spin_briefly_if_busy()
 print(os.environ.get("GOMP_SPINCOUNT"))

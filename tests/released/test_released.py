@@ -12,7 +12,7 @@ import trainloop
 from tests.released import interface
 from tests.runs import ROOT, Output, write_rows
 from trainloop import cli
-from trainloop.checkpoint.parameters import trained_parameters
+from trainloop.checkpoint.tensors import trained_parameters
 from trainloop.config.flags import config_from_dict
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.training.loop import Trainer

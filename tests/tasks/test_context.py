@@ -12,7 +12,7 @@ from tests.tasks.rows import SMALL_HYPERNETWORK, contexts, said, set_up
 from trainloop import TrainingError, UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.optim.base import parameter_groups
+from trainloop.optim.optimizers import parameter_groups
 from trainloop.tasks.context import losses, mixing
 from trainloop.tasks.context.adapters import RowAdapters, Targets
 from trainloop.tasks.context.hypernetwork import Hypernetwork, l1_terms, lora_scale

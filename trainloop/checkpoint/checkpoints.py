@@ -88,7 +88,7 @@ class Retention:
             self._steps.add(step)
             with suppress(Damaged):
                 manifest = read_manifest(checkpoints[step])
-                self._note(TrainState(**manifest["state"]), manifest["timed"])
+                self._note(TrainState.from_json(manifest["state"]), manifest["timed"])
 
     def add(self, state: TrainState, timed: bool) -> None:
         """Call it once the checkpoint of this state is whole. It removes those that are no longer wanted."""

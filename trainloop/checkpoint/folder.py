@@ -12,12 +12,12 @@ import yaml
 from trainloop.checkpoint.atomic import explaining_write_errors, move_to_free_name, tidy, write_file
 from trainloop.checkpoint.checkpoints import Checkpoints
 from trainloop.checkpoint.exports import ExportFolder
-from trainloop.checkpoint.lock import LOCK
-from trainloop.checkpoint.owned import OwnedFolder, Written, read_or_empty
+from trainloop.checkpoint.owned import LOCK, OwnedFolder, Written, read_or_empty
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
 from trainloop.config.files import split_name
-from trainloop.config.outputs import ALWAYS_WRITTEN, HELD_OUT, MARKER, SOMETIMES_WRITTEN, TASK_FILES, TRAINING_INPUTS
+from trainloop.config.migrations import files_of_earlier_run
+from trainloop.config.outputs import ALWAYS_WRITTEN, HELD_OUT, MARKER, TASK_FILES, TRAINING_INPUTS
 from trainloop.config.setting import flag
 from trainloop.errors import UsageError
 from trainloop.models.integrity import EXPORT_RECORD, read_record
@@ -43,18 +43,8 @@ class OutputFolder(OwnedFolder):
     def written(self) -> Written:
         if not (self.path / MARKER).exists():
             return {}
-        return dict.fromkeys(ALWAYS_WRITTEN) | (super().written() or self._written_by_a_release())
-
-    def _written_by_a_release(self) -> Written:
-        """Earlier releases listed only their optional outputs, and the first listed nothing."""
-        marker = self.record()
-        listed = marker["files"] if isinstance(marker.get("files"), list) else set(SOMETIMES_WRITTEN) - {HELD_OUT}
-        written: Written = {name: None for name in SOMETIMES_WRITTEN if name in listed}
-        if HELD_OUT in written:
-            written[HELD_OUT] = marker.get("held_out") or "unknown"
-        if "tensorboard" in written:
-            written |= dict.fromkeys(self.tensorboard_files())
-        return written
+        written = super().written() or files_of_earlier_run(self.record(), self.tensorboard_files())
+        return dict.fromkeys(ALWAYS_WRITTEN) | written
 
     def tensorboard_files(self) -> set[str]:
         files = self.path.glob("tensorboard/**/events.out.tfevents.*")
@@ -214,4 +204,4 @@ def happened(event: dict[str, Any], state: TrainState) -> bool:
     """Whether the resumed run will not write this event again."""
     if event["step"] != state.step:
         return event["step"] < state.step
-    return state.settled or event["event"] in ("step", "training_samples")
+    return state.evaluation_done or event["event"] in ("step", "training_samples")

@@ -55,7 +55,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _is_well_formed(manifest: Manifest) -> bool:
     try:
-        state = TrainState(**manifest["state"])
+        state = TrainState.from_json(manifest["state"])
         budgets = [Budget(**budget) for budget in manifest["budgets"]]
         return (
             all(isinstance(manifest[name], kind) for name, kind in _KINDS.items())

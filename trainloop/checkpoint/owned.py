@@ -2,13 +2,14 @@
 
 import json
 import os
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from trainloop.checkpoint.atomic import ASIDE, write_file
-from trainloop.checkpoint.lock import LOCK
 from trainloop.errors import UsageError, abridge
 from trainloop.models.integrity import file_checksum
 
@@ -17,6 +18,8 @@ MADE_BY_THE_DISK = ("lost+found", ".DS_Store")
 
 # By relative path. A file with a checksum becomes the user's once it is edited, and one with None stays ours.
 Written = dict[str, str | None]
+
+LOCK = ".lock"
 
 
 class OwnedFolder:
@@ -126,3 +129,22 @@ def read_or_empty(path: Path) -> dict[str, Any]:
         if isinstance(content := json.loads(path.read_bytes()), dict):
             return content
     return {}
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One writer at a time. The system releases the lock when its process dies, however it dies."""
+    if (folder / LOCK).is_symlink():
+        raise UsageError(f"{folder / LOCK} is a symbolic link, and trainloop writes through none. Remove the link.")
+    lock = FileLock(folder / LOCK, timeout=1)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UsageError(f"Another run is writing to {folder}. Stop it, or choose another --output-dir.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot use --output-dir {folder}: {error.strerror}. Choose another.") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 
 class Ranking(NamedTuple):
@@ -16,7 +16,7 @@ class Ranking(NamedTuple):
 class TrainState:
     step: int = 0  # updates done; with the seed and the global batch size, this is the position in the data
     position: dict[str, Any] = field(default_factory=dict)  # but a stream needs more
-    settled: bool = True  # whether this step's evaluation, if it has one, is done
+    evaluation_done: bool = True  # that of this step, if it has one
     skipped_updates: int = 0
     skipped_in_a_row: int = 0
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # the best and the last, each with its "step"
@@ -27,7 +27,15 @@ class TrainState:
     tracker_runs: dict[str, str] = field(default_factory=dict)  # the id of this run at each tracker
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """In a manifest, `evaluation_done` is called "settled"."""
+        stored = asdict(self)
+        stored["settled"] = stored.pop("evaluation_done")
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        fields = dict(stored)
+        return cls(evaluation_done=fields.pop("settled", True), **fields)
 
     def is_well_formed(self) -> bool:
         counts = [self.step, self.skipped_updates, self.skipped_in_a_row, self.dropped_since_best]
@@ -42,7 +50,7 @@ class TrainState:
 
     def count_update(self, was_applied: bool) -> None:
         self.step += 1
-        self.settled = False
+        self.evaluation_done = False
         if was_applied:
             self.skipped_in_a_row = 0
         else:

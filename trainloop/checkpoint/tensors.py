@@ -14,12 +14,15 @@ from typing import Any
 import safetensors.torch
 import torch
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainloop.checkpoint.atomic import sync
 from trainloop.checkpoint.format import read_manifest
-from trainloop.errors import TrainingError
+from trainloop.errors import TrainingError, UsageError, abridge
+from trainloop.models.device_setup import full_shape
 from trainloop.models.integrity import file_checksum
+from trainloop.models.pretrained import PretrainedModel
+from trainloop.models.towers import tower_pattern
 
 BYTES_PER_FILE = 2**28  # bounds what a rank copies from its device at a time, beyond its largest piece
 
@@ -151,3 +154,37 @@ def put_together(stored: Any, folder: Path, files: list[str]) -> Any:
         return (list if kind == "list" else tuple)(map(build, content))
 
     return build(stored)
+
+
+def trained_parameters(task: nn.Module) -> dict[str, nn.Parameter]:
+    """By their keys in a checkpoint: a pretrained model's are `model.…`, under whatever name the task keeps it."""
+    owners = [name for name, child in task.named_children() if isinstance(child, PretrainedModel)]
+    names = {name: parameter for name, parameter in task.named_parameters() if parameter.requires_grad}
+    keys: dict[str, nn.Parameter] = {}
+    for name, parameter in names.items():
+        owner, _, rest = name.partition(".")
+        is_taken = rest in names or rest in keys
+        keys[rest if owner in owners and not is_taken else name] = parameter
+    return {stable_key(key): parameter for key, parameter in keys.items()}
+
+
+def open_for(task: nn.Module, folder: Path) -> TensorReader:
+    """Refuses a checkpoint that holds other parameters than the task trains."""
+    saved = TensorReader(folder)
+    expected = {key: list(full_shape(parameter)) for key, parameter in trained_parameters(task).items()}
+    # Early runs counted a tower among the trained parameters, although it never got a gradient.
+    towers = [
+        tower_pattern(child.blueprint.skeleton) for child in task.children() if isinstance(child, PretrainedModel)
+    ]
+    in_towers = {key for key in saved.shapes for tower in towers if tower and re.fullmatch(rf"model\.{tower}", key)}
+    differences = [
+        f"{key} (saved: {saved.shapes.get(key, 'none')}, needed: {expected.get(key, 'none')})"
+        for key in sorted(saved.shapes.keys() - in_towers | expected.keys())
+        if saved.shapes.get(key) != expected.get(key)
+    ]
+    if differences:
+        raise UsageError(
+            f"{folder} does not hold the parameters that this run trains: "
+            f"{abridge(differences, 4)}. Use the model and the LoRA config that it was saved with."
+        )
+    return saved

@@ -12,7 +12,7 @@ from trainloop.commands.merge import add_base_flags, open_export
 from trainloop.config.parser import Parser
 from trainloop.config.setting import flag
 from trainloop.errors import UsageError
-from trainloop.parallel.signals import handling
+from trainloop.processes import handling
 
 _FOR_THE_HUB, _FOR_A_RUNTIME = ("repo", "public", "merge"), ("output_dir", "quantize", "no_verify", "converter")
 

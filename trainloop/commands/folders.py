@@ -6,12 +6,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from trainloop.checkpoint.atomic import ASIDE, explaining_write_errors, move_to_free_name, sync, tidy
-from trainloop.checkpoint.lock import LOCK, locked
-from trainloop.checkpoint.owned import OwnedFolder, Written, checksum_of
+from trainloop.checkpoint.owned import LOCK, OwnedFolder, Written, checksum_of, locked
 from trainloop.config.parser import Parser
 from trainloop.errors import TrainingError, UsageError, abridge
 from trainloop.models.integrity import EXPORT_RECORD, read_record
-from trainloop.parallel.signals import handling
+from trainloop.processes import handling
 
 _PAGE_TITLE = b"<title>trainloop: "
 

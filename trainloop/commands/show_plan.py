@@ -20,7 +20,7 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.state import GPUS_PER_NODE
 from trainloop.models.pretrained import PretrainedModel
 from trainloop.models.sequence_group import SequenceGroup
-from trainloop.optim.choice import choose_optimizer
+from trainloop.optim.optimizers import choose_optimizer
 from trainloop.tasks.base import Task
 from trainloop.training.memory_plan import OWN_DS_CONFIG, MemoryPlan, backends, plan_backends, recommend, worth_choosing
 

@@ -1,7 +1,8 @@
 """Every migration of stored runs: what earlier versions called things, and what they did unasked."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from trainloop.config.files import find_lora_config, read_json_object
 from trainloop.config.groups import DataSettings, ModelSettings
+from trainloop.config.outputs import HELD_OUT, PARENTS_CONFIG, SOMETIMES_WRITTEN
 from trainloop.config.settings_file import read_settings_file
 from trainloop.config.tasks import SETTINGS
 from trainloop.config.tasks.grpo import is_reward_model
@@ -150,6 +152,31 @@ def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
     if isinstance(task := identity.get("task"), str) and task in _TASKS_BY_CLASS:
         identity |= {"task": _TASKS_BY_CLASS[task], "task_class": task}  # a user's task may have had that name
     return manifest | {"data": data, "identity": identity}
+
+
+def files_of_earlier_run(marker: Mapping[str, Any], tensorboard_files: Collection[str]) -> dict[str, str | None]:
+    """Its optional ones, with any checksum. The marker had a list of them, except in the first release."""
+    listed = marker["files"] if isinstance(marker.get("files"), list) else set(SOMETIMES_WRITTEN) - {HELD_OUT}
+    files: dict[str, str | None] = {name: None for name in SOMETIMES_WRITTEN if name in listed}
+    if HELD_OUT in files:
+        files[HELD_OUT] = marker.get("held_out") or "unknown"
+    if "tensorboard" in files:
+        files |= dict.fromkeys(tensorboard_files)
+    return files
+
+
+def files_of_earlier_sweep(folder: Path, plan: Mapping[str, Any]) -> dict[str, str | None]:
+    """It kept no record of them, so they are known by their names. The link to the best trial has its target."""
+    if not plan:
+        return {}
+    names = [file.name for file in folder.glob("scores/*")]
+    scores = [f"scores/{name}" for name in names if re.fullmatch(r"\d+-\S+=\S*-(25|50|100)%\.json", name)]
+    files: dict[str, str | None] = dict.fromkeys(["sweep.json", "report.html", *scores])
+    if plan.get("start_from"):
+        files[PARENTS_CONFIG] = None
+    if (folder / "best").is_symlink():
+        files["best"] = str((folder / "best").readlink())
+    return files
 
 
 def upgraded_sweep_plan(plan: dict[str, Any]) -> dict[str, Any]:

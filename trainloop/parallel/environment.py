@@ -1,10 +1,11 @@
-"""Finds this process's rank from its launcher, and catches launch lines that start too few. Imports no torch."""
+"""What a process finds before torch is imported: its rank, its launcher's flags and how busy its cores are."""
 
 import os
 import re
 import shlex
 import sys
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,6 +14,9 @@ import yaml
 
 from trainloop.config.groups import HardwareSettings
 from trainloop.errors import UsageError
+
+SHORT_SPIN = 1000  # rounds before an idle thread sleeps. OpenMP's own 300,000 are faster where each thread has a core.
+SECONDS_TO_WATCH = 0.1
 
 
 @dataclass(frozen=True)
@@ -117,3 +121,21 @@ def _requested_processes(flags: list[str]) -> int | None:
     if "config_file" in values:
         return yaml.safe_load(Path(values["config_file"]).read_bytes()).get("num_processes")
     return None
+
+
+@cache
+def spin_briefly_if_busy() -> None:
+    """On a busy machine, a thread that spins takes the core from the very thread that it waits for.
+
+    OpenMP reads its setting once, as torch is imported.
+    """
+    user_has_chosen = "GOMP_SPINCOUNT" in os.environ or "OMP_WAIT_POLICY" in os.environ
+    if user_has_chosen or "torch" in sys.modules or sys.platform != "linux":
+        return
+    allowed = os.sched_getaffinity(0)
+    loads = psutil.cpu_percent(SECONDS_TO_WATCH, percpu=True)
+    busy = sum(load / 100 for core, load in enumerate(loads) if core in allowed)
+    other_ranks = (find_position() or Position()).local_world_size - 1  # they are starting too
+    threads = min(psutil.cpu_count(logical=False) or 1, len(allowed))
+    if round(busy) - other_ranks + threads > len(allowed):
+        os.environ["GOMP_SPINCOUNT"] = str(SHORT_SPIN)

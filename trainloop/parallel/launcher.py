@@ -1,4 +1,4 @@
-"""Starts the ranks of --num-devices, passes signals on to them, and returns their exit status. Imports no torch."""
+"""Starts the ranks of --num-devices and returns their exit status, or starts Ray. Imports no torch."""
 
 import gc
 import math
@@ -10,14 +10,14 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
 
 from trainloop.config.settings_file import LAUNCHER_PID
-from trainloop.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, describe, report
+from trainloop.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, describe, report
 from trainloop.parallel.environment import Position
-from trainloop.parallel.signals import handling
-from trainloop.processes import free_port
+from trainloop.processes import free_port, handling
 
 ERROR_FILE = "TRAINLOOP_ERROR_FILE"
 _RESUME = "Run again with --resume."
@@ -96,3 +96,18 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> tuple[int, int]:
             break
         time.sleep(0.05)
     return rank, failure
+
+
+def start_ray(address: str | None = None, min_cpus: int = 1) -> None:
+    """Join the cluster at `address` or $RAY_ADDRESS, or else start a local one on loopback that reports no usage."""
+    if find_spec("ray") is None:
+        raise UsageError("Ray is not installed. Install it with: pip install 'ray[train,tune]'")
+    address = address or os.environ.get("RAY_ADDRESS")
+    if not address:
+        os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    import ray
+
+    if address:
+        ray.init(address=address)
+    else:
+        ray.init(address="local", include_dashboard=False, num_cpus=max(min_cpus, os.cpu_count() or 1))

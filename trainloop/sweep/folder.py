@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +9,16 @@ from typing import Any
 
 from trainloop.checkpoint.atomic import move_to_free_name, write_file
 from trainloop.checkpoint.folder import STOP, remove_trials
-from trainloop.checkpoint.lock import locked
-from trainloop.checkpoint.owned import OwnedFolder, Written, checksum_of
+from trainloop.checkpoint.owned import OwnedFolder, Written, locked
 from trainloop.config.config import Config
 from trainloop.config.files import read_json_object, with_absolute_paths
 from trainloop.config.groups import SHARED_GROUPS
-from trainloop.config.migrations import unrecorded_in_sweep, upgraded_sweep_plan, with_implied_settings
+from trainloop.config.migrations import (
+    files_of_earlier_sweep,
+    unrecorded_in_sweep,
+    upgraded_sweep_plan,
+    with_implied_settings,
+)
 from trainloop.config.outputs import PARENTS_CONFIG
 from trainloop.config.resolve import kept_settings
 from trainloop.config.setting import flag, names_in
@@ -74,21 +77,7 @@ class SweepFolder(OwnedFolder):
         super().__init__(path, "sweep")
 
     def written(self) -> Written:
-        return super().written() or self._written_by_a_release()
-
-    def _written_by_a_release(self) -> Written:
-        """Earlier releases kept no record, so their files are known by their names."""
-        plan = stored_plan(self.path)
-        if not plan:
-            return {}
-        names = [file.name for file in self.path.glob("scores/*")]
-        scores = [f"scores/{name}" for name in names if re.fullmatch(r"\d+-\S+=\S*-(25|50|100)%\.json", name)]
-        written: Written = dict.fromkeys([PLAN, REPORT, *scores])
-        if plan.get("start_from"):
-            written[PARENTS_CONFIG] = None
-        if (self.path / BEST).is_symlink():
-            written[BEST] = checksum_of(self.path / BEST)
-        return written
+        return super().written() or files_of_earlier_sweep(self.path, stored_plan(self.path))
 
     def write(self, name: str, content: str | bytes) -> None:
         self.reserve([name])

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.checkpoint.folder import LR_SEARCH, OutputFolder
-from trainloop.checkpoint.lock import locked
+from trainloop.checkpoint.owned import locked
 from trainloop.config.config import Config
 from trainloop.config.stored import run_settings
 from trainloop.config.tasks import SETTINGS

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from trainloop.checkpoint.format import read_manifest
-from trainloop.checkpoint.parameters import open_for, trained_parameters
 from trainloop.checkpoint.state import Ranking
+from trainloop.checkpoint.tensors import open_for, trained_parameters
 from trainloop.config.config import Config
 from trainloop.config.flags import not_overruled
 from trainloop.config.groups import ModelSettings

@@ -16,7 +16,7 @@ import torch
 from trainloop.errors import TrainingError, UsageError
 from trainloop.models.kept import keeping_models, start_keeping_models
 from trainloop.monitor.progress import collecting_warnings
-from trainloop.parallel.ray_cluster import start_ray
+from trainloop.parallel.launcher import start_ray
 from trainloop.processes import end_with_parent
 from trainloop.sweep.trial import Leg, Outcome, run_leg
 

@@ -13,9 +13,8 @@ import torch
 from trainloop.checkpoint.atomic import explaining_write_errors
 from trainloop.checkpoint.exports import write_record
 from trainloop.checkpoint.format import MANIFEST, Damaged, Manifest, verify_checkpoint
-from trainloop.checkpoint.parameters import open_for, trained_parameters
 from trainloop.checkpoint.state import TrainState
-from trainloop.checkpoint.tensors import TensorReader
+from trainloop.checkpoint.tensors import TensorReader, open_for, trained_parameters
 from trainloop.config.config import Config
 from trainloop.config.flags import config_from_dict
 from trainloop.config.migrations import EARLIER_DEFAULTS
@@ -202,7 +201,7 @@ def _write_export(task: Task, folder: Path, manifest: Manifest, target: Path) ->
         whole = saved.whole("weight", keys[parameter]) if parameter in keys else parameter.detach()
         weights[parameter] = whole.to(torch.float32).contiguous()
 
-    state = TrainState(**manifest["state"])
+    state = TrainState.from_json(manifest["state"])
     if manifest.get("origin"):
         record = manifest["origin"]["record"]
     else:

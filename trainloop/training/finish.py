@@ -21,10 +21,9 @@ from trainloop.models.lora.guard import get_number_of_params
 from trainloop.models.memory.allocator import release_memory
 from trainloop.monitor.progress import log_summary
 from trainloop.monitor.timers import peak_memory
-from trainloop.training.checkpointer import card_sections
+from trainloop.training.checkpointer import card_sections, fault_in_checkpoint
 from trainloop.training.loop import Trainer
 from trainloop.training.outputs import Outputs
-from trainloop.training.shared_folder import fault_in_checkpoint
 
 logger = logging.getLogger(__name__)
 

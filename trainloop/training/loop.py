@@ -50,7 +50,7 @@ class Trainer:
         state = self.state
         self.task.train()
         try:
-            if not state.settled:  # an evaluation was interrupted, or is wanted before the first update
+            if not state.evaluation_done:  # an evaluation was interrupted, or is wanted before the first update
                 self.evaluate_and_save()
             self.votes.all_gather()
             while state.step < self.batches.total_steps and not self.should_stop_early():
@@ -136,7 +136,7 @@ class Trainer:
         step, settings = self.state.step, self.config.run
         if step == 0:
             self.evaluate()
-            self.state.settled = True
+            self.state.evaluation_done = True
             return
 
         ends_epoch = self.batches.ends_epoch(step) or step == self.batches.total_steps
@@ -145,7 +145,7 @@ class Trainer:
         ends_epoch = ends_epoch or self.should_stop_early()  # the evaluation may have decided it
         if ends_epoch:
             self.log.epoch(step)
-        self.state.settled = True
+        self.state.evaluation_done = True
 
         is_best_to_export = settings.export_best and self.stopping.best_step() == step
         if ends_epoch or is_due(step, settings.save_steps) or is_best_to_export:

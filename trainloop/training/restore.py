@@ -14,9 +14,9 @@ from trainloop.checkpoint.state import TrainState
 from trainloop.config.migrations import implied_scoring
 from trainloop.grading.row_metrics import METRICS_VERSION
 from trainloop.tasks.base import Update
+from trainloop.training.checkpointer import fault_in_checkpoint
 from trainloop.training.loop import Trainer
 from trainloop.training.resume import Checkpoint
-from trainloop.training.shared_folder import fault_in_checkpoint
 from trainloop.training.stopping import RANKING_SETTINGS
 
 logger = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ def _score_checkpoints_again(trainer: Trainer, manifest: Manifest) -> None:
         if fault := fault_in_checkpoint(checkpoints, step, world, checkpointer.folder_is_shared):
             logger.warning("%s cannot be scored again, and ranks last: %s.", checkpoints[step], fault)
             replay.rescored[str(step)] = math.inf
-        elif TrainState(**read_manifest(checkpoints[step])["state"]).evaluation_at(step):
+        elif TrainState.from_json(read_manifest(checkpoints[step])["state"]).evaluation_at(step):
             _restore_weights(trainer, manifest, checkpoints[step])
             metrics = _evaluate(trainer)
             logger.info("Step %d now has %s %.6g.", step, ranking.metric, metrics[ranking.metric])

@@ -54,7 +54,7 @@ class Checkpoint:
         _refuse(changes, config)
         if steps > steps_before:
             logger.info("The run grows from %d to %d updates, on the longer schedule.", steps_before, steps)
-        return TrainState(**self.manifest["state"])
+        return TrainState.from_json(self.manifest["state"])
 
     def check_identity(self, config: Config, identity: dict[str, Any]) -> None:
         """That holds what only the loaded weights can tell."""
@@ -115,7 +115,7 @@ class Parent(Checkpoint):
 
     def first_state(self, config: Config, plan: dict[str, Any]) -> TrainState:
         """Its evaluations stay behind, since their checkpoints do."""
-        state = TrainState(**self.manifest["state"])
+        state = TrainState.from_json(self.manifest["state"])
         if config.run.as_test:
             raise UsageError("--as-test runs only a first update, which a branch is past. Use --max-steps instead.")
         if plan["total_steps"] <= state.step:

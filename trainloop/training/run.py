@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.checkpoint.folder import OutputFolder
-from trainloop.checkpoint.lock import locked
+from trainloop.checkpoint.owned import locked
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
 from trainloop.config.outputs import HELD_OUT
@@ -30,15 +30,15 @@ from trainloop.parallel.devices import check_precision, fastest_precision
 from trainloop.parallel.environment import find_position
 from trainloop.parallel.failures import failing_together
 from trainloop.parallel.launch_settings import read_launch_settings
-from trainloop.parallel.signals import StopSignal, handling
 from trainloop.parallel.world import World, join_world
+from trainloop.processes import StopSignal, handling
 from trainloop.training.build import build
+from trainloop.training.checkpointer import is_shared, newest_whole_checkpoint
 from trainloop.training.finish import finish, summarise
 from trainloop.training.loop import Trainer
 from trainloop.training.outputs import Outputs
 from trainloop.training.plan import Plan, make_plan
 from trainloop.training.resume import Checkpoint, Parent
-from trainloop.training.shared_folder import is_shared, newest_whole_checkpoint
 from trainloop.training.stopping import Callbacks, Stopping
 
 logger = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class Run:
             self.plan = plan = make_plan(self.given, surroundings, checkpoint, history)
         check_precision(plan.config.hardware.mx, world.device)
 
-        state = TrainState(settled=not plan.config.run.eval_at_start)
+        state = TrainState(evaluation_done=not plan.config.run.eval_at_start)
         if checkpoint:
             state = checkpoint.first_state(plan.config, plan.to_json())
         stopping = Stopping(

@@ -23,7 +23,7 @@ from trainloop.config.config import Config
 from trainloop.config.deepspeed import lookup
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup, full_shape
-from trainloop.optim.base import parameter_groups
+from trainloop.optim.optimizers import parameter_groups
 from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.engines.deepspeed_config import complete_deepspeed_config, sharding_of
 from trainloop.parallel.world import World

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainloop.config.config import Config
 from trainloop.config.groups import OptimizerSettings
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import full_shape
@@ -185,3 +186,12 @@ class GivenOptimizer(OptimizerSpec):
             group["share_of_lr"] = float(group["lr"]) / settings.lr
         self.name = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
         return optimizer
+
+
+OPTIMIZERS: dict[str, type[OptimizerSpec]] = {"adamw": AdamW, "adamw_8bit": AdamW8bit, "muon": Muon}
+
+
+def choose_optimizer(config: Config) -> OptimizerSpec:
+    if function := config.objects.behind(config.optim.optimizer):
+        return GivenOptimizer(config.optim, function)
+    return OPTIMIZERS[config.optim.optimizer](config.optim)
