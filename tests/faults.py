@@ -47,9 +47,9 @@ def injected(kind=None, steps=(), rank=0, during="training", rows=3, seconds=0):
         now["exchanges"] = self.engine.world.num_exchanges
         return train_step(self, step)
 
-    def counting_train(self):
+    def counting_train(self, **options):
         now["step"] = self.state.step
-        return train(self)
+        return train(self, **options)
 
     def faulty_forward(self, batch):
         sums = forward(self, batch)

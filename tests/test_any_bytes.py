@@ -210,7 +210,7 @@ def test_a_deepspeed_config():
 
 def test_a_valid_lora_config_is_accepted(model_folder):
     settings = {"model_name": model_folder(), "lora_config": {"target_modules": ["q_proj"], "r": 4}}
-    assert find_task(TASKS["lm"].class_path)(resolve(config_from_dict(REQUIRED | settings), Surroundings()))
+    assert find_task("lm")(resolve(config_from_dict(REQUIRED | settings), Surroundings()))
 
 
 @settings(seeded, max_examples=100)

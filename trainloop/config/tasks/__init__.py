@@ -3,6 +3,7 @@
 from dataclasses import fields
 
 from trainloop.config.groups import SHARED_GROUPS
+from trainloop.config.tasks import classification, context, embedding, grpo, language, preference
 from trainloop.config.tasks.shared import TaskSpec
 from trainloop.errors import UsageError, suggest
 
