@@ -13,10 +13,10 @@ from tests.data.test_chats import chat
 from tests.faults import injected
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, mostly_slow
 from trainloop import UsageError
-from trainloop.grading import scores
 from trainloop.grading.mathematics import equal_in_math
+from trainloop.grading.metrics import exact_match, f1, json_equal, json_valid, number, rouge_l
 from trainloop.grading.numbers import final_number
-from trainloop.grading.texts import final_answer
+from trainloop.grading.questions import final_answer
 
 FACTS = [
     {"prompt": "the cat", "completion": " sat on the mat"},
@@ -34,34 +34,34 @@ def taught(runs):
 @pytest.mark.parametrize(
     ("score", "answer", "expected", "value"),
     [
-        (scores.exact_match, " Paris\n", "Paris", 1),
-        (scores.exact_match, "paris", "Paris", 0),
-        (scores.f1, "The Cat, sat!", "a cat sat down", 0.8),
-        (scores.f1, "", "cat", 0),
-        (scores.rouge_l, "кот сидел дома", "кот дома", 0.8),
-        (scores.f1, "-5", "5", 0),
-        (scores.f1, "1.5 mg", "15 mg", 0.5),
-        (scores.f1, "It's $1,000, in mid-May.", "its 1000 in midmay", 1),
-        (scores.f1, "?", "!", 0),
-        (scores.rouge_l, "दिल मिला", "दाल मेला", 0),
-        (scores.rouge_l, "\N{THUMBS UP SIGN}", "\N{THUMBS UP SIGN}", 1),
-        (scores.rouge_l, "fell to -1.5", "fell to 1.5", 2 / 3),
-        (scores.number, "3 boxes, so $1,200.50.", "#### 1200.5", 1),
-        (scores.number, "none", "7", 0),
-        (scores.number, "7", "none", None),
-        (scores.number, "2", r"5\sqrt{2}", None),
+        (exact_match, " Paris\n", "Paris", 1),
+        (exact_match, "paris", "Paris", 0),
+        (f1, "The Cat, sat!", "a cat sat down", 0.8),
+        (f1, "", "cat", 0),
+        (rouge_l, "кот сидел дома", "кот дома", 0.8),
+        (f1, "-5", "5", 0),
+        (f1, "1.5 mg", "15 mg", 0.5),
+        (f1, "It's $1,000, in mid-May.", "its 1000 in midmay", 1),
+        (f1, "?", "!", 0),
+        (rouge_l, "दिल मिला", "दाल मेला", 0),
+        (rouge_l, "\N{THUMBS UP SIGN}", "\N{THUMBS UP SIGN}", 1),
+        (rouge_l, "fell to -1.5", "fell to 1.5", 2 / 3),
+        (number, "3 boxes, so $1,200.50.", "#### 1200.5", 1),
+        (number, "none", "7", 0),
+        (number, "7", "none", None),
+        (number, "2", r"5\sqrt{2}", None),
         (equal_in_math, r"So it is $\boxed{\sqrt{50}}$.", r"5\sqrt{2}", 1),
         (equal_in_math, "5", r"5\sqrt{2}", 0),
         (equal_in_math, "The answer is 0.375", r"\frac{3}{8}", 1),
         (equal_in_math, "0.00001", "1e-05", 1),
         (equal_in_math, "(4, 3)", "(3, 4)", 0),
         (equal_in_math, "7", "no idea at all", None),
-        (scores.json_equal, '{"b": [1.0], "a": null}', '{"a":null,"b":[1]}', 1),
-        (scores.json_equal, '{"a": true}', '{"a": 1}', 0),
-        (scores.json_equal, "null", "plain text", None),
-        (scores.json_valid, '{"a": 2}', '{"a": 1}', 1),
-        (scores.json_valid, '{"a": NaN}', "{}", 0),
-        (scores.json_valid, "[" * 100_000, "{}", 0),
+        (json_equal, '{"b": [1.0], "a": null}', '{"a":null,"b":[1]}', 1),
+        (json_equal, '{"a": true}', '{"a": 1}', 0),
+        (json_equal, "null", "plain text", None),
+        (json_valid, '{"a": 2}', '{"a": 1}', 1),
+        (json_valid, '{"a": NaN}', "{}", 0),
+        (json_valid, "[" * 100_000, "{}", 0),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)[:20]),
 )

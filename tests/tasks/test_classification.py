@@ -20,7 +20,7 @@ from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.grading.row_metrics import Answer
 from trainloop.models.classifier.unpadding import Unpadding, attend_side_by_side, unpadded_attention
-from trainloop.tasks.classification.metrics import macro_f1
+from trainloop.tasks.classification.objectives import macro_f1
 
 CLASSES = ["blue", "green", "red"]
 

@@ -13,9 +13,10 @@ from trainloop import TrainingError, UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.optim.base import parameter_groups
-from trainloop.tasks.context import losses, mixing
 from trainloop.tasks.context.adapters import RowAdapters, Targets
 from trainloop.tasks.context.hypernetwork import Hypernetwork, l1_terms, lora_scale
+from trainloop.tasks.context.rows import draws_per_epoch, mixing_probabilities
+from trainloop.tasks.context.task import accuracy_metrics, accuracy_sums, distillation_losses, teacher_targets
 from trainloop.training.loop import Trainer
 
 WITHOUT_SIZES = dict.fromkeys(SMALL_HYPERNETWORK)
@@ -45,21 +46,21 @@ def test_the_hand_checked_adapter():
 
 
 def test_the_hand_checked_loss_and_metrics(monkeypatch):
-    monkeypatch.setattr(losses, "TEACHER_TOKENS", 2)
-    teacher = losses.teacher_targets(torch.tensor([[0.6, 0.1, 0.3]]).log())
-    loss = losses.distillation_losses(torch.tensor([[0.5, 0.25, 0.25]]).log(), *teacher).item()
+    monkeypatch.setattr("trainloop.tasks.context.task.TEACHER_TOKENS", 2)
+    teacher = teacher_targets(torch.tensor([[0.6, 0.1, 0.3]]).log())
+    loss = distillation_losses(torch.tensor([[0.5, 0.25, 0.25]]).log(), *teacher).item()
     assert (loss, loss + 0.6 * math.log(0.6) + 0.3 * math.log(0.3)) == pytest.approx((0.83178, 0.16409), abs=1e-5)
-    sums = losses.accuracy_sums(torch.tensor([True, True, False, True]), [4])
-    metrics = losses.accuracy_metrics({name: float(value) for name, value in sums.items()} | {"nll": 4 * math.log(4)})
+    sums = accuracy_sums(torch.tensor([True, True, False, True]), [4])
+    metrics = accuracy_metrics({name: float(value) for name, value in sums.items()} | {"nll": 4 * math.log(4)})
     assert list(metrics.values()) == pytest.approx([0.75, 2 / 3, 0.5, 4])
     three = {"nll": -math.log(0.5 * 0.25 * 0.125), "labels": 3, "responses": 1}
-    assert losses.accuracy_metrics(sums | three)["perplexity"] == pytest.approx(4)
+    assert accuracy_metrics(sums | three)["perplexity"] == pytest.approx(4)
 
 
 def test_the_mix_of_data_sets(runs):
-    assert mixing.mixing_probabilities([9000, 950, 50]) == pytest.approx([0.89548, 0.09452, 0.01], abs=1e-5)
-    assert mixing.mixing_probabilities([1] * 100 + [100]) == pytest.approx([0.005] * 100 + [0.5])
-    assert mixing.draws_per_epoch([9000, 950, 50]) == [9000, 950, 101]
+    assert mixing_probabilities([9000, 950, 50]) == pytest.approx([0.89548, 0.09452, 0.01], abs=1e-5)
+    assert mixing_probabilities([1] * 100 + [100]) == pytest.approx([0.005] * 100 + [0.5])
+    assert draws_per_epoch([9000, 950, 50]) == [9000, 950, 101]
     paths = [runs.file("large.jsonl", contexts(250)), runs.file("tiny.jsonl", contexts(1))]
     task, data = planned(config_from_dict(runs.settings(train_path=paths)))
     schedule = task.make_schedule(data)

@@ -10,9 +10,10 @@ from tests.runs import LORA
 from tests.tasks.rows import edges, set_up
 from trainloop import UsageError
 from trainloop.grading.row_metrics import Answer
-from trainloop.tasks.links import ranking
-from trainloop.tasks.links.encoder import TextEncoder
-from trainloop.tasks.links.task import LinkPrediction
+from trainloop.tasks.links.contrastive import edge_losses, masked_scores
+from trainloop.tasks.links.encoder import TextEncoder, pool
+from trainloop.tasks.links.private import tuple_loss
+from trainloop.tasks.links.task import METRICS, LinkPrediction, key_ranks
 
 
 @pytest.fixture(autouse=True)
@@ -21,26 +22,26 @@ def linking(runs, model_folder):
 
 
 def test_the_hand_checked_losses():
-    assert ranking.edge_losses(torch.eye(2)).mean() == pytest.approx(0.3133, abs=1e-4)
-    unrelated = ranking.masked_scores(torch.ones(64, 3), torch.arange(64).view(32, 2).tolist(), "dot")
-    assert ranking.edge_losses(unrelated).mean() == pytest.approx(3.4657, abs=1e-4)
-    assert ranking.tuple_loss(torch.ones(10, 3), "dot") == pytest.approx(2.1972, abs=1e-4)
-    assert ranking.tuple_loss(torch.tensor([[1.0], [2.0]] + [[0.0]] * 8), "dot") == pytest.approx(0.7337, abs=1e-4)
+    assert edge_losses(torch.eye(2)).mean() == pytest.approx(0.3133, abs=1e-4)
+    unrelated = masked_scores(torch.ones(64, 3), torch.arange(64).view(32, 2).tolist(), "dot")
+    assert edge_losses(unrelated).mean() == pytest.approx(3.4657, abs=1e-4)
+    assert tuple_loss(torch.ones(10, 3), "dot") == pytest.approx(2.1972, abs=1e-4)
+    assert tuple_loss(torch.tensor([[1.0], [2.0]] + [[0.0]] * 8), "dot") == pytest.approx(0.7337, abs=1e-4)
 
 
 def test_the_hand_checked_metrics():
     def measured(ranks):
         answers = [Answer(0, "", "", "", "", details={"rank": rank}) for rank in ranks]
-        return [metric.over_answers(answers) for metric in ranking.METRICS[:4]]
+        return [metric.over_answers(answers) for metric in METRICS[:4]]
 
     assert measured([1, 2, 4, 20]) == pytest.approx([0.45, 0.25, 0.5154, 0.5723], abs=1e-4)
     assert measured(range(1, 257)) == pytest.approx([0.0239, 0.0039, 0.0177, 0.0818], abs=1e-4)
-    assert ranking.ranks(torch.ones(4, 4)).tolist() == ranking.ranks(torch.full((4, 4), math.nan)).tolist() == [4] * 4
+    assert key_ranks(torch.ones(4, 4)).tolist() == key_ranks(torch.full((4, 4), math.nan)).tolist() == [4] * 4
 
 
 def test_pooling_finds_the_real_tokens_on_either_side():
     hidden, mask = torch.tensor([[[1.0], [2], [6]]] * 2), torch.tensor([[1, 1, 0], [0, 1, 1]])
-    pooled = [ranking.pool(hidden, mask, pooling).flatten().tolist() for pooling in ("cls", "last", "mean")]
+    pooled = [pool(hidden, mask, pooling).flatten().tolist() for pooling in ("cls", "last", "mean")]
     assert pooled == [[1, 2], [2, 6], [1.5, 4]]
 
 

@@ -13,10 +13,8 @@ from tests.runs import BACKENDS
 from tests.tasks.rows import edges, set_up
 from tests.tasks.test_links import plain_embedder
 from trainloop import UsageError
-from trainloop.tasks.links.accounting import PoissonSchedule, epsilon_of
-from trainloop.tasks.links.corpus import Corpus
-from trainloop.tasks.links.private_gradient import PrivateGradient
-from trainloop.tasks.links.secure_random import SecureRandom
+from trainloop.tasks.links.dp_sgd import PoissonSchedule, PrivateGradient, SecureRandom, epsilon_of
+from trainloop.tasks.links.private import Corpus
 from trainloop.training.loop import Trainer
 
 NODES = ['"a" cat', "the dog ran", "red tree", "one two"]

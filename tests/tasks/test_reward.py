@@ -15,7 +15,7 @@ from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.tasks.grpo.rewards import Group
-from trainloop.tasks.reward.scorer import RewardModel
+from trainloop.tasks.reward import RewardModel
 
 
 def with_head(folder, pad_token, **sizes):
@@ -73,12 +73,10 @@ def test_a_judge_gives_the_scores_of_plain_transformers(runs):
 
 def test_a_judge_reads_a_whole_prompt_or_gives_no_reward(tmp_path):
     folder = with_head(tmp_path / "judge", None, max_position_embeddings=700)
-    judge, earlier = RewardModel(folder, False, None), RewardModel(folder, False, None, cuts_prompts=True)
-    for each in (judge, earlier):
-        each.load(torch.device("cpu"), "no")
+    judge = RewardModel(folder, False, None)
+    judge.load(torch.device("cpu"), "no")
     cat, dog = ("red" + start * 50 + " sat" * 550 for start in (" cat", " dog"))
     assert judge(cat, {}, ["yes"]) != judge(dog, {}, ["yes"])
-    assert earlier(cat, {}, ["yes"]) == earlier(dog, {}, ["yes"])
     assert judge(cat * 2, {}, ["yes", "no"]) == [None, None]
 
 

@@ -9,7 +9,7 @@ from tests import reference
 from tests.runs import LORA, planned
 from tests.tasks.rows import set_up, translations
 from trainloop.config.flags import config_from_dict
-from trainloop.tasks.translation.metrics import Outcome, measure
+from trainloop.tasks.translation import Outcome, measure
 
 A, B, C, D = (f"<|reserved_special_token_{number}|>" for number in range(12, 16))
 FRENCH = {

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainloop.evaluation.bootstrap import fewest_differing
-from trainloop.evaluation.common_rows import Account
 from trainloop.evaluation.compare import Results
-from trainloop.evaluation.comparison import TOO_FEW, Difference, Line, Scored, compare_on
 from trainloop.evaluation.scoring import metrics_of
+from trainloop.evaluation.verdicts import TOO_FEW, Difference, Line, Scored, compare_on
 from trainloop.grading.metrics import SHARE_STOPPED
 from trainloop.monitor.report import render_page
 
@@ -21,7 +20,6 @@ SHOWN_CHARACTERS = 4000
 class ComparedSet:
     name: str
     results: Results
-    account: Account
     size: int  # in rows
     lines: list[Line]
     rows: list[dict[str, Any]]  # for the page, those that got worse first
@@ -35,13 +33,12 @@ class ComparedSet:
                 cells.append(["", run, *_cells(found)])
             for run, found in line.runs.items():
                 for name, of_slice in found.slices.items():
-                    cells.append(
-                        [f"  {name}, {len(self.results.slices[self.name][name])} rows", run, *_cells(of_slice)]
-                    )
+                    size = len(self.results.slices[self.name][name])
+                    cells.append([f"  {name}, {size} rows", run, *_cells(of_slice)])
         return cells
 
     def notes(self) -> list[str]:
-        notes = self.account.sentences()
+        notes = list(self.results.caveats[self.name].notes)
         for line in self.lines:
             if 0 < (rows := max(len(found.gain_by_row) for found in line.runs.values())) < self.size:
                 notes.append(f"{line.metric} applies to {rows} of the rows.")
@@ -54,20 +51,18 @@ class ComparedSet:
             notes.append(f'"Too few rows" means that the two models differ on fewer than {fewest_differing()} inputs.')
         if self.results.slices[self.name]:
             notes.append("The slices' intervals are widened, so that all those of a metric hold together.")
-        return notes + self._forgetting()
-
-    def _forgetting(self) -> list[str]:
-        """Perplexity on rows without prompts tells how much of general text a model still knows."""
-        sentences = []
         for line in self.lines:
-            if line.metric == "perplexity" and not self.has_answers:
-                for run, found in line.runs.items():
-                    if found.verdict == "worse":
-                        rise = found.change / line.base
-                        sentences.append(
-                            f"{run} has forgotten some of this kind of text: its perplexity is up {rise:.1%}."
-                        )
-        return sentences
+            if line.metric == "perplexity" and not self.has_answers:  # so the rows are general text
+                notes += _forgetting(line)
+        return notes
+
+
+def _forgetting(line: Line) -> list[str]:
+    return [
+        f"{run} has forgotten some of this kind of text: its perplexity is up {found.change / line.base:.1%}."
+        for run, found in line.runs.items()
+        if found.verdict == "worse"
+    ]
 
 
 def _cells(found: Difference) -> list[str]:
@@ -84,14 +79,14 @@ def compare_sets(results: Results) -> list[ComparedSet]:
     for name, examples in base.tests.items():
         lines = compare_on(name, base, runs, results.guesses, results.slices[name])
         differences = [found for line in lines for found in line.runs.values()]
-        if reason := results.accounts[name].why_no_verdict():
+        if reason := results.caveats[name].why_no_verdict:
             for found in differences:
                 for each in (found, *found.slices.values()):
                     each.verdict = f"no verdict, as {reason}"
         size = max((len(found.gain_by_row) for found in differences), default=0) or len(examples)
         has_answers = all(model.evaluation.answers.get(name) for model in (base, *runs.values()))
         rows = _answer_rows(name, lines, base, runs) if has_answers else _text_rows(name, differences, base)
-        sets.append(ComparedSet(name, results, results.accounts[name], size, lines, rows, has_answers))
+        sets.append(ComparedSet(name, results, size, lines, rows, has_answers))
     return sets
 
 

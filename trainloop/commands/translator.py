@@ -8,8 +8,8 @@ from trainloop.data.io.files import Row, column_name
 from trainloop.data.text.conversation import Turn
 from trainloop.errors import BadRow, UsageError
 from trainloop.export.exported import Export
-from trainloop.tasks.translation import prompts as prompts
-from trainloop.tasks.translation.prompts import field
+from trainloop.tasks import translation
+from trainloop.tasks.translation import field, translation_prompt
 
 Request = dict[str, str]  # what the prompt is made from, under the names of the training columns
 
@@ -18,10 +18,10 @@ class Translator(Prompter):
     def __init__(self, export: Export, options: dict[str, Any]) -> None:
         super().__init__(export, options | {"format": "text"})
         self.format = options["prompt_format"]
-        if self.format in prompts.MARKER_FORMATS:
-            if not set(prompts.MARKERS) <= self.tokenizer.get_vocab().keys():
+        if self.format in translation.MARKER_FORMATS:
+            if not set(translation.MARKERS) <= self.tokenizer.get_vocab().keys():
                 raise UsageError(f"This model has no markers for {self.format}. Train it with --task translation.")
-            self.stop = prompts.marker_stops(self.tokenizer)
+            self.stop = translation.marker_stops(self.tokenizer)
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
@@ -31,7 +31,7 @@ class Translator(Prompter):
 
     def answer_file(self, spec: str) -> None:
         named = self.options["prompt_field"] and column_name(self.options["prompt_field"])
-        columns = [*prompts.COLUMNS, *filter(None, [named])]
+        columns = [*translation.COLUMNS, *filter(None, [named])]
         for batch in self.read_in_batches(spec, columns, lambda row: self._read(row, named)):
             for result in self._answer_requests(batch):
                 print(json.dumps(result, ensure_ascii=False), flush=True)
@@ -48,7 +48,7 @@ class Translator(Prompter):
             request[name] = (self.options[name] or field(row, name, optional=True)).strip()
         if not request["tgt_lang"]:
             raise BadRow("no language to translate into is named. Give --tgt-lang, or --prompt-format smugri_lid.")
-        return request | {"task": row["task"] if row.get("task") in prompts.PARALLEL_TASKS else "translate"}
+        return request | {"task": row["task"] if row.get("task") in translation.PARALLEL_TASKS else "translate"}
 
     def _answer_requests(self, requests: list[Request]) -> list[dict[str, Any]]:
         unknown = [request for request in requests if request.get("src_lang") == ""]
@@ -63,12 +63,12 @@ class Translator(Prompter):
 
     def _prompt(self, request: Request) -> str:
         if self.format == "alpaca":
-            return prompts.alpaca_prompt(request)
-        return prompts.translation_prompt(*(request[name] for name in ("src_segm", "src_lang", "tgt_lang", "task")))
+            return translation.alpaca_prompt(request)
+        return translation_prompt(request["src_segm"], request["src_lang"], request["tgt_lang"], request["task"])
 
     def _identify(self, requests: list[Request]) -> list[dict[str, Any]]:
-        texts = [prompts.identification_prompt(request["src_segm"]) for request in requests]
-        return self.answer(list(map(self._tokenise, texts)), prompts.LONGEST_LANGUAGE_NAME)
+        texts = [translation.identification_prompt(request["src_segm"]) for request in requests]
+        return self.answer(list(map(self._tokenise, texts)), translation.LONGEST_LANGUAGE_NAME)
 
     def _tokenise(self, text: str) -> list[int]:
         return self.text.encode(text, "", close=False).ids

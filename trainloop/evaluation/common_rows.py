@@ -1,4 +1,4 @@
-"""Brings the models of an evaluation onto the same test rows, and accounts for those that are left out."""
+"""Brings the models of an evaluation onto the same test rows, and says which are left out."""
 
 import logging
 from dataclasses import dataclass
@@ -15,52 +15,31 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Account:
-    """Of one test set."""
+class Caveats:
+    """What a reader must know about the rows of one test set."""
 
-    rows: int  # in its files
-    left_out: int
-    reasons: list[str]
-    training_rows_scored: int
-    keeps_seen: bool
-    gaps: list[str]  # a sentence for each model with a stage whose rows are unknown
-
-    def sentences(self) -> list[str]:
-        sentences = []
-        if self.left_out:
-            sentences.append(f"{self.left_out} of {self.rows} rows are left out: {'; '.join(self.reasons)}.")
-        if self.training_rows_scored:
-            sentences.append(
-                f"{self.training_rows_scored} of the scored rows are training rows, which say nothing about new ones."
-            )
-        return sentences + self.gaps
-
-    def why_no_verdict(self) -> str | None:
-        if self.training_rows_scored and not self.keeps_seen:
-            return "these are training rows"
-        if self.left_out > self.rows / 2:
-            return "most rows are left out"
-        return None
+    notes: list[str]
+    why_no_verdict: str | None
 
 
 def choose_rows(
     tests: dict[str, dict[str, Examples]], histories: dict[str, History], settings: DataSettings
-) -> dict[str, Account]:
+) -> dict[str, Caveats]:
     """`tests` holds each model's test sets, which this narrows down."""
     inputs = np.concatenate([history.inputs for history in histories.values()])
     gaps = [gap for name, each in histories.items() for gap in each.describe_unknown_rows(name, settings.group_by)]
     for gap in gaps:
         logger.warning("%s", gap)
-    accounts = {}
+    caveats = {}
     for set_name in next(iter(tests.values())):
         parts = {name: sets[set_name].parts[0] for name, sets in tests.items()}
-        accounts[set_name] = _agree_on_rows(parts, inputs, gaps, settings)
+        caveats[set_name] = _agree_on_rows(parts, inputs, gaps, settings)
         for name, part in parts.items():
             tests[name][set_name] = Examples([part])
-    return accounts
+    return caveats
 
 
-def _agree_on_rows(parts: dict[str, Part], inputs: np.ndarray, gaps: list[str], settings: DataSettings) -> Account:
+def _agree_on_rows(parts: dict[str, Part], inputs: np.ndarray, gaps: list[str], settings: DataSettings) -> Caveats:
     """`parts` holds one test set as each model encodes it. Each keeps the rows that all can score and none has seen."""
     first = next(iter(parts.values()))
     rows = first.count_rows() + first.statistics.bad + sum(first.statistics.dropped.values())
@@ -83,7 +62,16 @@ def _agree_on_rows(parts: dict[str, Part], inputs: np.ndarray, gaps: list[str], 
     kept = first.count_rows()
     if kept < len(common):
         reasons.append(f"{len(common) - kept} also occur in training")
-    return Account(rows, rows - kept, reasons, first.seen_scored, settings.keep_seen_test_rows, gaps)
+    notes, why_no_verdict = [], None
+    if kept < rows:
+        notes.append(f"{rows - kept} of {rows} rows are left out: {'; '.join(reasons)}.")
+    if first.seen_scored:
+        notes.append(f"{first.seen_scored} of the scored rows are training rows, which say nothing about new ones.")
+    if first.seen_scored and not settings.keep_seen_test_rows:
+        why_no_verdict = "these are training rows"
+    elif kept < rows / 2:
+        why_no_verdict = "most rows are left out"
+    return Caveats(notes + gaps, why_no_verdict)
 
 
 def _why_unusable(parts: dict[str, Part]) -> list[str]:

@@ -1,19 +1,25 @@
-"""Scores runs and their baselines for `trainloop compare`."""
+"""`trainloop compare`: finds each run's baseline, scores both, and slices the test rows."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, cast
 
+from trainloop.config.conditions import value_as_text
 from trainloop.config.tasks import spec_of
 from trainloop.config.tasks.shared import AnswerSettings
-from trainloop.evaluation.baselines import Group, group_by_baseline
-from trainloop.evaluation.common_rows import Account
-from trainloop.evaluation.comparison import Scored, Slices
+from trainloop.data.columns import peek
+from trainloop.data.dataset import Examples
+from trainloop.data.io.files import column_name
+from trainloop.errors import UsageError
+from trainloop.evaluation.common_rows import Caveats
 from trainloop.evaluation.flags import BASE
 from trainloop.evaluation.scoring import HasGuesses, flags_by_task, prepare_evaluators, score, score_guesses
-from trainloop.evaluation.settings import own_test_rows, scored_like, task_to_score
-from trainloop.evaluation.slices import find_slices
+from trainloop.evaluation.settings import Candidate, own_test_rows, scored_like, task_to_score, way_to_run
+from trainloop.evaluation.verdicts import Scored, Slices
 from trainloop.export.exported import Export
+from trainloop.export.history import start_of
+from trainloop.models.integrity import export_holding
 from trainloop.models.memory.allocator import release_memory
 from trainloop.parallel.world import World
 from trainloop.tasks.snapshots import open_model
@@ -22,6 +28,9 @@ from trainloop.training.evaluation import Evaluator
 logger = logging.getLogger(__name__)
 
 DEFAULT_METRICS = ["exact_match", "f1"]
+MOST_SLICES = 100
+
+Group = dict[str, Candidate]  # a baseline, and then the runs that are compared with it; named as --json lists them
 
 
 @dataclass
@@ -33,7 +42,7 @@ class Results:
     base: Scored
     runs: dict[str, Scored]
     guesses: list[Scored]
-    accounts: dict[str, Account]  # by test set
+    caveats: dict[str, Caveats]  # by test set
     slices: dict[str, Slices]  # by test set
 
 
@@ -49,8 +58,11 @@ def score_runs(
     named = opened(baseline) if baseline and baseline != BASE else None
     models = _lead_first(list(runs.values()), named)
     lead = models[0]
-    groups = group_by_baseline(runs, named, baseline == BASE, lead, given)
-    candidates = {name: candidate for group in groups for name, candidate in group.candidates.items()}
+    if named:
+        groups = [_add_runs({BASE: Candidate(named, named, named, reference_is_baseline=True)}, runs)]
+    else:
+        groups = _group_by_baseline(runs, baseline == BASE, lead, given)
+    candidates = {name: candidate for group in groups for name, candidate in group.items()}
     if not given.get("test_path"):
         given = own_test_rows(models) | given
 
@@ -62,12 +74,22 @@ def score_runs(
         prepared.append(prepare_evaluators(candidates, lead, defaults | flags, world, required))
         required = None  # the other sets may be plain text
     tests = {name: rows for evaluators, _ in prepared for name, rows in evaluators[BASE].tests.items()}
-    slices = find_slices(tests, slice_by, given.get("max_test_rows"))
-    return [
-        _score_group(group, evaluators, accounts, slices, world)
-        for evaluators, accounts in prepared
-        for group in groups
-    ]
+    slices = _find_slices(tests, slice_by, given.get("max_test_rows"))
+
+    results = []
+    for evaluators, caveats in prepared:
+        for group in groups:
+            base_name = next(iter(group))
+            label = named.name if named else _label_of(group[base_name].model)
+            guesses = score_guesses(evaluators[base_name])
+            is_untrained = bool(guesses) and cast(HasGuesses, evaluators[base_name].task).has_new_head
+            scored = _score_group(group, evaluators, world)
+            base = scored.pop(base_name)
+            if is_untrained:  # it is only one more guess, and a weak one
+                guesses[label] = base
+                label, base = next(iter(guesses.items()))
+            results.append(Results(base_name, label, base, scored, list(guesses.values()), caveats, slices))
+    return results
 
 
 def _lead_first(runs: list[Export], baseline: Export | None) -> list[Export]:
@@ -85,22 +107,109 @@ def _default_metrics(models: list[Export], task: str) -> dict[str, Any]:
     return {"metrics": list(dict.fromkeys([*names, "tool_call"]))}  # it drops out without tools
 
 
-def _score_group(
-    group: Group,
-    evaluators: dict[str, Evaluator],
-    accounts: dict[str, Account],
-    slices: dict[str, Slices],
-    world: World,
-) -> Results:
-    guesses = score_guesses(evaluators[group.base_name])
-    is_untrained = bool(guesses) and cast(HasGuesses, evaluators[group.base_name].task).has_new_head
+def _score_group(group: Group, evaluators: dict[str, Evaluator], world: World) -> dict[str, Scored]:
     scored = {}
-    for name, candidate in group.candidates.items():
+    for name, candidate in group.items():
         logger.info("Scoring %s.", candidate.model.name)
         scored[name] = score(evaluators.pop(name), world)  # taken out, so that its model is freed
         release_memory()
-    label, base = group.base_label, scored.pop(group.base_name)
-    if is_untrained:  # it is only one more guess, and a weak one
-        guesses[label] = base
-        label, base = next(iter(guesses.items()))
-    return Results(group.base_name, label, base, scored, list(guesses.values()), accounts, slices)
+    return scored
+
+
+# Baselines
+
+
+def _group_by_baseline(runs: dict[str, Export], wants_bare: bool, lead: Export, given: dict[str, Any]) -> list[Group]:
+    """Runs share a baseline only if it is the same model, and they run it in the same way."""
+    trained = [name for name, run in runs.items() if run.record or run.adapter] or list(runs)[:1]
+    groups: dict[str, Group] = {}
+    for name in trained:
+        run = runs[name]
+        base = _bare_model(run) if wants_bare else _model_at_start(run, given.get("task"))
+        key = repr([base.history.checksum or base.name, way_to_run(run, lead, task_to_score(lead, given))])
+        if key not in groups:
+            base_name = f"start of {name}" if groups else BASE
+            groups[key] = {
+                base_name: Candidate(base, run, base if wants_bare else run, reference_is_baseline=wants_bare)
+            }
+        _add_runs(groups[key], {name: run})
+    first, *others = groups.values()
+    without_a_start = {name: model for name, model in runs.items() if name not in trained}
+    return [_add_runs(first, without_a_start), *others]
+
+
+def _add_runs(group: Group, runs: dict[str, Export]) -> Group:
+    """They get the baseline's reference model."""
+    baseline = next(iter(group.values()))
+    group |= {name: replace(baseline, model=run, run=run) for name, run in runs.items()}
+    return group
+
+
+def _label_of(base: Export) -> str:
+    if not base.history.stages:
+        return BASE
+    path = Path(base.name)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else base.name
+
+
+def _model_at_start(run: Export, task: str | None) -> Export:
+    """`task` is the user's own, if they name it."""
+    name = start_of(run.start_paths | {"model_name": None})
+    if name is None:
+        start = _base_of(run)
+    elif Path(name).is_absolute() and not Path(name).exists():
+        raise UsageError(f"{run.name} started from {name}, which is gone. Give that model, or another, as --baseline.")
+    else:
+        base_if_moved = run.base_name if run.adapter else run.given_base
+        start = open_model(str(export_holding(Path(name))), base_if_moved, run.trust_remote_code, task)
+    checksum = run.history.stages[-1].start_checksum if run.history.stages else None
+    if checksum not in (None, start.history.checksum):
+        raise UsageError(
+            f"{run.name} started from {run.history.stages[-1].started_from}, which has changed since or is not at "
+            "hand. Give that model, or another, as --baseline."
+        )
+    return start
+
+
+def _bare_model(run: Export) -> Export:
+    """The one that its first stage started from."""
+    model = _base_of(run)
+    for _ in run.history.stages:  # each has merged at most once
+        if model.record:
+            model = _base_of(model)
+    return model
+
+
+def _base_of(run: Export) -> Export:
+    base = Export(run.started_from(), None, run.trust_remote_code)
+    if not base.folder.exists():
+        base.own_revision = run.revision
+    return base
+
+
+# --slice-by: the test rows that share each value of a column
+
+
+def _find_slices(tests: dict[str, Examples], column: str | None, max_rows: int | None) -> dict[str, Slices]:
+    """By test set. One that lacks the column has none."""
+    if column is None:
+        return {name: {} for name in tests}
+    slices = {name: _slices_of(examples, column, max_rows) for name, examples in tests.items()}
+    if not any(slices.values()):
+        raise UsageError(f"--slice-by names {column!r}, which no test row has. Correct the name.")
+    return slices
+
+
+def _slices_of(examples: Examples, column: str, max_rows: int | None) -> Slices:
+    (part,) = examples.parts
+    slices: Slices = {}
+    without_value = set()
+    for number, _, row in part.read_again(max_rows):
+        if value := value_as_text(peek(row, column_name(column))):
+            slices.setdefault(f"{column}={value}", set()).add(number)
+        else:
+            without_value.add(number)
+        if len(slices) > MOST_SLICES:
+            raise UsageError(f"{part.name} has over {MOST_SLICES} values of {column!r}. Slice by a column with fewer.")
+    slices = dict(sorted(slices.items()))
+    return slices | {f"no {column}": without_value} if slices and without_value else slices

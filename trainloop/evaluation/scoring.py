@@ -16,9 +16,9 @@ from trainloop.config.resolve import Surroundings, resolve
 from trainloop.data.dataset import Data, Examples, load_part, name_test_sets, open_reader
 from trainloop.data.encoding import encode_chunk
 from trainloop.data.held_out import as_held_out
-from trainloop.evaluation.common_rows import Account, choose_rows
-from trainloop.evaluation.comparison import Scored
+from trainloop.evaluation.common_rows import Caveats, choose_rows
 from trainloop.evaluation.settings import Candidate, config_to_score, for_task
+from trainloop.evaluation.verdicts import Scored
 from trainloop.export.exported import Export
 from trainloop.grading.row_metrics import Answer, RowMetric, measure, ratio
 from trainloop.monitor.progress import configure_logging
@@ -31,8 +31,7 @@ from trainloop.tasks.causal import CausalTask, encoder_of
 from trainloop.tasks.classes import build_unloaded
 from trainloop.tasks.find import declared_directions, find_grader, fitted_to_rows
 from trainloop.tasks.metrics import overall_and_by_set
-from trainloop.training import evaluation
-from trainloop.training.evaluation import Evaluator
+from trainloop.training.evaluation import Evaluation, Evaluator
 from trainloop.training.inference import EngineInference
 from trainloop.training.micro_batches import MicroBatcher
 
@@ -99,17 +98,17 @@ def _build(config: Config, world: World) -> Task:
 
 def prepare_evaluators(
     candidates: dict[str, Candidate], lead: Export, given: dict[str, Any], world: World, required: list[str] | None
-) -> tuple[dict[str, Evaluator], dict[str, Account]]:
-    """One for each candidate, all on the same rows, and an account of each test set. No weights are loaded."""
+) -> tuple[dict[str, Evaluator], dict[str, Caveats]]:
+    """One for each candidate, all on the same rows, and each test set's caveats. No weights are loaded."""
     tasks, tests = {}, {}
     for name, candidate in candidates.items():
         tasks[name], tests[name] = _open_tests(config_to_score(candidate, lead, given), world)
     histories = {candidate.run.name: candidate.run.history for candidate in candidates.values()}
-    accounts = choose_rows(tests, histories, list(tasks.values())[-1].config.data)
+    caveats = choose_rows(tests, histories, list(tasks.values())[-1].config.data)
     evaluators = {
         name: Evaluator(task, tests[name], find_grader(task, tests[name], required)) for name, task in tasks.items()
     }
-    return evaluators, accounts
+    return evaluators, caveats
 
 
 def _open_tests(config: Config, world: World) -> tuple[Task, dict[str, Examples]]:
@@ -169,7 +168,7 @@ def score_guesses(evaluator: Evaluator) -> dict[str, Scored]:
     for name, by_set in answers.items():
         metrics = _metrics(evaluator, next(iter(by_set.values()))[0].counts)
         values = overall_and_by_set(partial(measure, metrics), by_set)
-        scored[name] = Scored(evaluation.Evaluation(values, [], [], [], by_set, {}), metrics, evaluator.tests)
+        scored[name] = Scored(Evaluation(values, [], [], [], by_set, {}), metrics, evaluator.tests)
     return scored
 
 

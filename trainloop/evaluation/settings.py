@@ -1,6 +1,9 @@
-"""How each model of an evaluation is scored. One run, the lead, gives the task and the way to read the rows."""
+"""The settings under which each model of an evaluation is scored.
 
-from collections.abc import Iterable
+The lead run gives the task, the way to read the rows, and each setting that `defines_score`. The rest are the
+model's own. A flag beats both.
+"""
+
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -13,17 +16,17 @@ from trainloop.config.setting import flag, names_in
 from trainloop.config.settings_file import read_settings_file
 from trainloop.config.stored import run_settings
 from trainloop.config.tasks import SETTINGS, TASKS, settings_with, spec_of
-from trainloop.config.tasks.shared import ReferenceSettings, TaskSpec
+from trainloop.config.tasks.shared import ReferenceSettings
 from trainloop.errors import UsageError
 from trainloop.evaluation.flags import SCORING_SETTINGS
 from trainloop.export.exported import CLASSIFIER_TASKS, Export
 from trainloop.tasks.classes import find_task
-from trainloop.tasks.reference import reference_to_evaluate
+from trainloop.tasks.reference import LOCAL_FOLDER, can_score_for
 
-# They say how to read the test rows, so they are the same for all models.
-_OF_THE_ROWS = ("prompt_field", "completion_field", "text_rows", "train_on", "where", "group_by")
-# Whatever the task, a model is asked in the way that it has learned.
-_OF_THE_MODEL = (*CHAT_SETTINGS, "chat_date", "mx", "seed", "processor_kwargs", "with_images")
+# They say how to read the test rows, so the lead gives them.
+_ROW_SETTINGS = ("prompt_field", "completion_field", "text_rows", "train_on", "where", "group_by")
+# A model keeps these even under another task, so that it is prompted as it was trained.
+_PROMPT_SETTINGS = (*CHAT_SETTINGS, "chat_date", "mx", "seed", "processor_kwargs", "with_images")
 
 
 @runtime_checkable
@@ -47,9 +50,9 @@ class Candidate:
         return cls(model, model, model)
 
 
-def own_test_rows(runs: Iterable[Export]) -> dict[str, Any]:
+def own_test_rows(runs: list[Export]) -> dict[str, Any]:
     """The settings with which the first of these that had test rows was evaluated."""
-    for export in (runs := list(runs)):
+    for export in runs:
         folder = export.run_folder
         settings = with_implied_settings(run_settings(folder) if folder else {})
         names = ["max_test_rows", "test_sample"]
@@ -89,7 +92,7 @@ def config_to_score(candidate: Candidate, lead: Export, given: dict[str, Any]) -
     task = task_to_score(lead, given)
     _refuse_another_kind(candidate.model, task)
     to_load = _settings_to_load(candidate, lead, task)
-    inherited = _inherited(candidate.run, lead, task) | _template(candidate) | _quantisation(candidate.run)
+    inherited = _inherited(candidate.run, lead, task) | _template(candidate)
     fallback = {name: value for name, value in inherited.items() if name not in to_load}
     config = config_from_dict(to_load | given | {"task": task}, fallback, required=())
     for name, value in config.settings_with("defines_score").items():
@@ -111,30 +114,32 @@ def _refuse_another_kind(model: Export, task: str) -> None:
 
 def way_to_run(run: Export, lead: Export, task: str) -> list[Any]:
     """All that a run passes on to its start and that can move a score, as its prompts can."""
-    settings = _inherited(run, lead, task) | _quantisation(run)
+    settings = _inherited(run, lead, task)
     template = run.folder / "chat_template.jinja"
     names = sorted(SCORING_SETTINGS - {"seed", "metrics", "task"})
     return [*(settings.get(name) or None for name in names), template.is_file() and template.read_bytes()]
 
 
 def _inherited(run: Export, lead: Export, task: str) -> dict[str, Any]:
-    spec = spec_of(task)
-    of_lead, of_run = _trained_with(lead, task, spec), _trained_with(run, task, spec)
-    if not run.record:
-        return of_lead
-    if run.settings.get("task") != lead.settings.get("task"):
-        return of_lead | {name: of_run[name] for name in _OF_THE_MODEL if name in of_run}
-    shared = {*_OF_THE_ROWS, *settings_with("defines_score")}
-    if of_run.get("prompt_template") or of_lead.get("prompt_template"):  # then the two differ in their wording
-        shared.remove("prompt_field")
-    return of_run | {name: value for name, value in of_lead.items() if name in shared}
+    settings, of_run = _trained_with(lead, task), _trained_with(run, task)
+    if run.record and run.settings.get("task") == lead.settings.get("task"):
+        of_the_lead = {*_ROW_SETTINGS, *settings_with("defines_score")}
+        if of_run.get("prompt_template") or settings.get("prompt_template"):  # then the two differ in their wording
+            of_the_lead.remove("prompt_field")
+        settings |= {name: value for name, value in of_run.items() if name not in of_the_lead}
+    elif run.record:
+        settings |= {name: value for name, value in of_run.items() if name in _PROMPT_SETTINGS}
+    if run.adapter:  # the start of a QLoRA run is in 4 bits too, or the run would answer for their error
+        settings |= run.adapter.quantisation()
+    return settings
 
 
-def _trained_with(run: Export, task: str, spec: TaskSpec) -> dict[str, Any]:
+def _trained_with(run: Export, task: str) -> dict[str, Any]:
     """Those of a run's settings that mean the same under this task."""
+    spec = spec_of(task)
     own_groups = names_in(*(group for group in spec.groups if group not in spec.training_only))
     if task != run.settings.get("task"):
-        own_groups = [name for name in own_groups if name in _OF_THE_MODEL]
+        own_groups = [name for name in own_groups if name in _PROMPT_SETTINGS]
     trained = run.settings | {"long_rows": with_implied_settings(run.settings).get("long_rows")}
     return {
         name: trained.get(name) for name in (*ENCODING_SETTINGS, "mx", "seed", *own_groups) if name not in spec.refuses
@@ -151,11 +156,6 @@ def _template(candidate: Candidate) -> dict[str, Any]:
     return {}
 
 
-def _quantisation(run: Export) -> dict[str, Any]:
-    """The start of a QLoRA run is in 4 bits too, or the run would answer for their error."""
-    return run.adapter.quantisation() if run.adapter else {}
-
-
 def _settings_to_load(candidate: Candidate, lead: Export, task: str) -> dict[str, Any]:
     spec, settings = spec_of(task), candidate.model.settings_to_load()
     task_class = find_task(task)
@@ -165,5 +165,30 @@ def _settings_to_load(candidate: Candidate, lead: Export, task: str) -> dict[str
         of_lead = task_class.settings_to_evaluate(lead)
         settings |= {name: value for name, value in of_lead.items() if name in settings_with("defines_score")}
     if ReferenceSettings in spec.groups:
-        settings |= reference_to_evaluate(candidate.model, candidate.reference_of, candidate.reference_is_baseline)
+        settings |= _reference_settings(candidate)
     return settings
+
+
+def _reference_settings(candidate: Candidate) -> dict[str, Any]:
+    """A baseline that had no reference model is the reference itself."""
+    model, run = candidate.model, candidate.reference_of
+    reference = _reference_of(run)
+    if candidate.reference_is_baseline and "reference_model" not in run.record:
+        reference = str(run.folder) if run.adapter else run.base_name
+    if model.base_name != run.base_name:
+        if can_score_for(model.source, run.source, run.source.tokenizer()):
+            reference = reference or run.base_name
+        else:  # their losses are not comparable anyway
+            reference = _reference_of(model)
+    return {"reference_has_adapter": False} | ({"reference_model": reference} if reference else {})
+
+
+def _reference_of(run: Export) -> str | None:
+    """None if it is the model without its adapter."""
+    reference = run.record.get("reference_model")
+    if reference is None and run.record and not run.adapter:  # merged, so there is no adapter to switch off
+        reference = LOCAL_FOLDER if run.record.get("base_model_is_local") else run.record.get("base_model")
+    if reference == LOCAL_FOLDER:
+        paths = run.start_paths
+        return paths.get("reference_model") or paths.get("init_adapter") or paths.get("model_name") or reference
+    return reference

@@ -74,6 +74,9 @@ class RowMetric:
         return self.over(counts for counts in map(self.count, answers) if counts is not None)
 
 
+LOSS = RowMetric("eval_loss", lambda answer: (answer.details["loss"], 1), higher_is_better=False)
+
+
 def measure(metrics: Sequence[RowMetric], answers: Sequence[Answer]) -> dict[str, float]:
     """Each metric over the answers that it applies to, if there are any."""
     results = {}

@@ -133,8 +133,5 @@ def wrong_calls(answers: list[Answer]) -> list[Table]:
         for turn in answer.details.get("call_turns", [])
         if not turn.is_right
     ]
-    return (
-        [Table("Wrong tool calls", ["Row", "After", "In the data", "Generated"], rows[:WRONG_CALLS_SHOWN])]
-        if rows
-        else []
-    )
+    table = Table("Wrong tool calls", ["Row", "After", "In the data", "Generated"], rows[:WRONG_CALLS_SHOWN])
+    return [table] if rows else []

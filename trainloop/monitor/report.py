@@ -18,8 +18,7 @@ import yaml
 
 from trainloop.data.seen import LEFT_OUT, SCORED, describe_seen
 from trainloop.errors import UsageError, describe_size
-from trainloop.monitor.curves import describe_divergence, describe_overfitting
-from trainloop.monitor.metrics import SAMPLING_LABELS, TIME_LABELS, Event, read_events
+from trainloop.monitor.events import SAMPLING_LABELS, TIME_LABELS, Event, read_events
 
 MAX_POINTS = 1500
 COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777"]
@@ -38,6 +37,10 @@ OF_SAMPLING = {
     "sampling_time": "Seconds of sampling",
     "reward_time": "Seconds of rewarding",
 }
+RISE = 1.02  # smaller ones come and go
+TRAINING_RISE = 1.1  # its rows differ from one update to the next
+FAR_ABOVE, LEAST_RISE = 1.25, 0.25  # a diverged loss is above its start by this factor, and this much besides
+ROWS_AT_THE_START = 4  # fewer say too little about it
 
 
 @dataclass
@@ -61,8 +64,8 @@ class RunFiles:
         seconds = fmean(recent) * ((self.total_steps or 0) - self.last("step")["step"])
         return f"{timedelta(seconds=round(seconds))} left"
 
-    def has_diverged(self) -> bool:
-        return describe_divergence(self.of_kind("step"), self.settings.get("global_batch_size") or 1) is not None
+    def divergence(self) -> str | None:
+        return describe_divergence(self.of_kind("step"), self.settings.get("global_batch_size") or 1)
 
     def of_kind(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["event"] == kind]
@@ -83,9 +86,8 @@ class RunFiles:
         return next((name for name in candidates if name in evaluation and name != "eval_loss"), None)
 
     def warning(self) -> str | None:
-        steps = self.of_kind("step")
-        overfitting = describe_overfitting(steps, self.of_kind("eval"), self.summary.get("exported_step"))
-        return describe_divergence(steps, self.settings.get("global_batch_size") or 1) or overfitting
+        exported_step = self.summary.get("exported_step")
+        return self.divergence() or _describe_overfitting(self.of_kind("step"), self.of_kind("eval"), exported_step)
 
     def seen_rows(self) -> str:
         return describe_seen(self.result().get(LEFT_OUT, 0), self.result().get(SCORED, 0))
@@ -105,7 +107,7 @@ class RunFiles:
             "name": html.escape(f"{self.name} {label}".strip(), quote=False),  # plotly reads tags in names
             "mode": "lines+markers" if kind == "eval" or len(points) < 3 else "lines",
             "line": {"color": self.colour, "width": 1.6} | style,
-            "meta": {"has_diverged": self.has_diverged()},
+            "meta": {"has_diverged": self.divergence() is not None},
             "opacity": 0.55 if label == "training" else 1,
         }
 
@@ -130,7 +132,7 @@ def render_runs(runs: list[RunFiles]) -> str:
         differing=differing,
         settings=settings,
         number=_number,
-        plotly=_plotly(),
+        plotly=files("plotly").joinpath("package_data", "plotly.min.js").read_text(encoding="utf-8"),
     )
 
 
@@ -230,5 +232,45 @@ def _templates() -> jinja2.Environment:
     return jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
 
 
-def _plotly() -> str:
-    return files("plotly").joinpath("package_data", "plotly.min.js").read_text(encoding="utf-8")
+# Warnings: a training loss that has diverged, and a test loss that has turned up again
+
+
+def describe_divergence(steps: list[Event], rows_per_update: int) -> str | None:
+    losses = [event["train_loss_batch"] for event in steps if "train_loss_batch" in event and "reward" not in event]
+    losses = [loss if isinstance(loss, int | float) and not math.isnan(loss) else math.inf for loss in losses]
+    if len(losses) < 2:
+        return None
+    start = fmean(losses[: math.ceil(ROWS_AT_THE_START / rows_per_update)])
+    last = sorted(losses[1:][-max(3, len(losses) // 10) :])
+    end = last[len(last) // 3]  # not a spike, or a batch of hard rows
+    if not end > FAR_ABOVE * abs(start) + LEAST_RISE:
+        return None
+    return (
+        f"The training loss began at {start:.4g} and ends far above that, at {end:.4g}. The run has diverged, "
+        "and the model is likely worse than before. Lower --lr."
+    )
+
+
+def _describe_overfitting(steps: list[Event], evaluations: list[Event], exported_step: int | None) -> str | None:
+    test_losses = _finite(evaluations, "eval_loss")
+    if len(test_losses) < 2:
+        return None
+    best, last = min(test_losses, key=test_losses.__getitem__), max(test_losses)
+    if not test_losses[last] > RISE * test_losses[best] > 0:
+        return None
+    lowest, latest = test_losses[best], test_losses[last]
+    rise = f"The test loss was lowest at update {best}, and has risen from {lowest:.4g} to {latest:.4g}"
+
+    training_losses = _finite(steps, "train_loss_batch")
+    window = max(1, (last - best) // 3)
+    then = [loss for step, loss in training_losses.items() if abs(step - best) <= window]
+    now = [loss for step, loss in training_losses.items() if last - window < step <= last]
+    if then and now and fmean(now) > TRAINING_RISE * fmean(then):
+        return f"{rise}. The training loss has risen too, so --lr may be too high."
+    if exported_step == best:
+        return f"{rise}. That is overfitting, but the export is from before it."
+    return f"{rise}. That is overfitting: train less, add rows, or use --export-best."
+
+
+def _finite(events: list[Event], name: str) -> dict[int, float]:
+    return {event["step"]: event[name] for event in events if _is_finite(event.get(name))}

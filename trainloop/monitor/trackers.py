@@ -15,7 +15,7 @@ from accelerate import tracking
 
 from trainloop.config.config import Config
 from trainloop.errors import UsageError, describe
-from trainloop.monitor.metrics import Event
+from trainloop.monitor.events import Event
 
 logger = logging.getLogger(__name__)
 
@@ -107,14 +107,14 @@ class MLflow(Tracker):
 KINDS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
 
 
-class Courier:
+class CallThread:
     """Makes the calls to one tracker, in order, on a thread of its own. A server that is down holds up no update."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.failures = 0
         self._calls: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._deliver, daemon=True)
+        self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def send(self, call: Callable[..., object], *arguments: Any) -> None:
@@ -131,7 +131,7 @@ class Courier:
             logger.warning("%s may lack some of this run. metrics.jsonl has all of it.", self.name)
         self._calls.put(None)
 
-    def _deliver(self) -> None:
+    def _run(self) -> None:
         while call := self._calls.get():
             try:
                 call()
@@ -155,12 +155,12 @@ class Trackers:
                 run_ids[name] = run_id
             tracker.store(settings)
 
-        self.trackers: list[tuple[Tracker, Courier]] = []
+        self.trackers: list[tuple[Tracker, CallThread]] = []
         for name in config.run.report_to or []:
-            tracker, courier = KINDS[name](), Courier(name)
-            courier.send(start, name, tracker)
-            courier.wait(SECONDS_TO_START)  # so that the first checkpoint has the run's id
-            self.trackers.append((tracker, courier))
+            tracker, thread = KINDS[name](), CallThread(name)
+            thread.send(start, name, tracker)
+            thread.wait(SECONDS_TO_START)  # so that the first checkpoint has the run's id
+            self.trackers.append((tracker, thread))
 
     def __call__(self, event: Event) -> None:
         if section := SECTIONS.get(event["event"]):
@@ -168,11 +168,11 @@ class Trackers:
                 name: value for name, value in event.items() if isinstance(value, int | float) and name != "step"
             }
             values = {f"{section}/{name}": float(value) for name, value in numbers.items() if math.isfinite(value)}
-            for tracker, courier in self.trackers:
-                courier.send(tracker.log, values, event["step"])
+            for tracker, thread in self.trackers:
+                thread.send(tracker.log, values, event["step"])
 
     def close(self, status: str) -> None:
         while self.trackers:
-            tracker, courier = self.trackers.pop()
-            courier.send(tracker.finish, status)
-            courier.close()
+            tracker, thread = self.trackers.pop()
+            thread.send(tracker.finish, status)
+            thread.close()

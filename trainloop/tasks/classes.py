@@ -11,19 +11,23 @@ from trainloop.tasks.base import Task
 # In this package. A task is imported only when it is asked for.
 _BUILT_IN = {
     "lm": "lm.task:LanguageModelling",
-    "translation": "translation.task:Translation",
+    "translation": "translation:Translation",
     "grouped-preference": "preference.grouped:GroupedPreference",
     "dpo": "preference.dpo:DirectPreference",
     "kto": "preference.kto:Kto",
     "grpo": "grpo.task:Grpo",
     "distill": "distill.task:Distillation",
-    "reward": "reward.task:RewardModelling",
+    "reward": "reward:RewardModelling",
     "classification": "classification.task:Classification",
-    "embedding": "embedding.task:Embedding",
+    "embedding": "embedding:Embedding",
     "link-prediction": "links.task:LinkPrediction",
     "context-to-lora": "context.task:ContextToLora",
 }
-_PRIVATE = "trainloop.tasks.links.private:PrivateLinkPrediction"
+# A switch that one task has, with the class that it trains instead.
+_VARIANTS = {
+    "private": "trainloop.tasks.links.private:PrivateLinkPrediction",
+    "baseline": "trainloop.tasks.context.task:ContextInPrompt",
+}
 
 
 def find_task(name: str) -> type[Task]:
@@ -38,5 +42,6 @@ def find_task(name: str) -> type[Task]:
 
 def build_unloaded(config: Config, **further: Any) -> Task:
     """`further` are settings that overrule the config's."""
-    task_class = find_task(_PRIVATE if config.settings()["private"] else config.model.task)
+    switches = config.changed(_VARIANTS)
+    task_class = find_task(_VARIANTS[switches[0]] if switches else config.model.task)
     return task_class(config.replace(**declared_defaults(config, task_class.own_settings) | further))

@@ -54,7 +54,7 @@ class ReferenceModel(nn.Module):
             own_base = str(named.adapter.options.get("base_model_name_or_path") or "") if named.adapter else ""
             if own_base and history_of(own_base).checksum != history_of(self.source.name).checksum:  # one is merged
                 self.source = Export(name, None, named.trust_remote_code).source
-            if not _can_score_for(self.source, policy.source, policy.tokenizer):
+            if not can_score_for(self.source, policy.source, policy.tokenizer):
                 raise UsageError("--reference-model must have the architecture and the tokenizer of --model-name.")
         elif policy.init_adapter and settings.reference_has_adapter:
             self.source, self.adapter = policy.source, policy.init_adapter
@@ -130,38 +130,9 @@ def references_of(task: nn.Module) -> list[ReferenceModel]:
     return [child for child in task.children() if isinstance(child, ReferenceModel)]
 
 
-def _can_score_for(reference: Source, policy: Source, tokenizer: Any) -> bool:
+def can_score_for(reference: Source, policy: Source, tokenizer: Any) -> bool:
     same_tokens = reference.tokenizer().get_vocab().items() <= tokenizer.get_vocab().items()
     return same_tokens and reference.config.model_type == policy.config.model_type
-
-
-def reference_to_evaluate(model: Export, run: Export, is_baseline: bool) -> dict[str, Any]:
-    """The settings that give a model this run's reference. A baseline that had none is the reference itself."""
-    reference = _reference_of(run)
-    if is_baseline and "reference_model" not in run.record:
-        reference = str(run.folder) if run.adapter else run.base_name
-    if model.base_name != run.base_name:
-        if _can_score_for(model.source, run.source, run.source.tokenizer()):
-            reference = reference or run.base_name
-        else:  # their losses are not comparable anyway
-            reference = _reference_of(model)
-    return {"reference_has_adapter": False} | ({"reference_model": reference} if reference else {})
-
-
-def _reference_of(run: Export) -> str | None:
-    """None if it is the model without its adapter."""
-    reference = run.record.get("reference_model")
-    if reference is None and run.record and not run.adapter:  # merged, so there is no adapter to switch off
-        reference = LOCAL_FOLDER if run.record.get("base_model_is_local") else run.record.get("base_model")
-    if reference == LOCAL_FOLDER:
-        start_paths = run.start_paths
-        return (
-            start_paths.get("reference_model")
-            or start_paths.get("init_adapter")
-            or start_paths.get("model_name")
-            or reference
-        )
-    return reference
 
 
 def _plan_adapter(adapter: SavedAdapter, source: Source, policy: LanguageModel) -> Lora:

@@ -1,4 +1,4 @@
-"""Reads a row's label, and settles the set of labels from all training rows."""
+"""Reads a row's label, and finds the classes and the labels' form from all training rows."""
 
 import ast
 import json
@@ -7,7 +7,7 @@ import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -28,12 +28,13 @@ Label = str | list[str] | float  # one class, several, or the number to predict
 MAX_LABEL_CHARACTERS = 1000
 MAX_CLASSES = 100_000
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d+)?")
-SEPARATOR = re.compile(r"\s*[,;|]\s*")  # between the labels in a cell
+_SEPARATOR = re.compile(r"\s*[,;|]\s*")  # between the labels in a cell
 _FLAGS = {"0": "0", "1": "1", "false": "0", "true": "1"}
 _TICKS = _FLAGS | {"": "0", "no": "0", "yes": "1", "x": "1"}  # in a column for one class
 # What spreadsheets, pandas and databases write in place of a value.
 _NO_VALUE = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!)|NaN|nan|<NA>|NULL|\\N")
 _PERHAPS_NO_VALUE = {"n/a", "na", "none", "null", "?", "-"}  # also the names of real classes
+_DECIMAL = re.compile(r"-?\d+\.\d+")
 
 
 def read_number(value: Any, column: str) -> float:
@@ -46,7 +47,7 @@ def read_number(value: Any, column: str) -> float:
 
 
 def read_classes(value: Any, column: str, as_written: bool = False) -> str | list[str]:
-    """A list of 0s and 1s keeps its order, for `label_forms.read_vectors`. `as_written` keeps the text "1.0"."""
+    """A list of 0s and 1s keeps its order, for `read_vectors`. `as_written` keeps the text "1.0"."""
     if isinstance(value, str) and value.strip().startswith("["):
         value = _list_in_cell(value.strip())
     items = value if isinstance(value, list) else [value]
@@ -93,7 +94,7 @@ def columns_of_flags(row: Row) -> list[str]:
     return [name for name, value in dict.items(row) if name != "id" and str(value).lower() in _FLAGS]
 
 
-def is_vector(names: list[str]) -> bool:
+def _is_vector(names: list[str]) -> bool:
     return len(names) > 1 and set(names) <= {"0", "1"}
 
 
@@ -186,7 +187,7 @@ def _refuse_doubtful(train: Examples, classes: Collection[str]) -> None:
 
 def _perhaps_lists(classes: Collection[str]) -> list[str]:
     """Those with a piece that is a class too, or whose pieces all occur in other classes."""
-    pieces = {name: set(SEPARATOR.split(name.strip())) - {""} for name in classes}
+    pieces = {name: set(_SEPARATOR.split(name.strip())) - {""} for name in classes}
     uses = Counter(piece for found in pieces.values() for piece in found)
     return [
         name
@@ -232,7 +233,80 @@ def refuse_unknown(examples: Examples, classes: list[str], multi_label: bool) ->
 
 def rarest_classes(part: Part) -> np.ndarray:
     """A number for each row's class or, if it has several, for the rarest."""
-    labels = [as_list(extra["label"]) for extra in part.extras()]
+    labels = list(map(as_list, _labels(part)))
     counts = Counter(name for names in labels for name in names)
     rank = {name: index for index, name in enumerate(sorted(counts, key=lambda name: (counts[name], name)))}
     return np.array([min(map(rank.__getitem__, names), default=-1) for names in labels])
+
+
+# Forms that no row can decide alone. [0, 1] may be a one-hot vector, and 250.0 a code or the number 250.
+
+
+def _labels(part: Part) -> list[Label]:
+    return [extra["label"] for extra in part.extras()]
+
+
+def read_vectors(part: Part, names: list[str] | None, is_one_class: bool = False) -> list[str] | None:
+    """Turns a 0 or 1 for each class into the classes that have a 1. Returns all classes, if the rows have that form.
+
+    Without `names`, a class is called by its position. `is_one_class` says that the model gives one label to a row.
+    """
+    labels = _labels(part)
+    vectors = [label for label in labels if isinstance(label, list) and _is_vector(label)]
+    # Among lists of other lengths, [0, 1] names two classes. A list that repeats a number never names classes.
+    repeats = next((vector for vector in vectors if len(set(vector)) < len(vector)), None)
+    if not repeats and len(vectors) < len(labels):
+        return None
+    width = len(repeats or vectors[0])
+    if not repeats and names and len(names) != width:
+        return None
+    if names == ["0", "1"] and not is_one_class and all(vector == names for vector in vectors):
+        return None
+
+    names = names or [str(position) for position in range(width)]
+    chosen = []
+    for row, label in enumerate(labels):
+        if not (isinstance(label, list) and _is_vector(label) and len(label) == len(names)):
+            raise UsageError(
+                f"{part.fetch(row).source}: the labels are lists with a 0 or 1 for each of {len(names)} classes, and "
+                f"this row has {', '.join(as_list(label))[:80] or 'none'}. Give it {len(names)}, or name the classes."
+            )
+        chosen.append(sorted(name for name, flag in zip(names, label, strict=True) if flag == "1"))
+    is_one_hot = all(len(classes) == 1 for classes in chosen)
+    for row, classes in enumerate(chosen):
+        part.correct_extra(row, label=classes[0] if is_one_hot else classes)
+    return names
+
+
+def split_lists(part: Part, names: list[str] | None) -> None:
+    """Reads "delay, damage" as two labels, unless it is among the `names`."""
+    known = set(names or [])
+    for row, label in enumerate(_labels(part)):
+        if isinstance(label, str) and label not in known and _SEPARATOR.search(label):
+            part.correct_extra(row, label=sorted(set(_SEPARATOR.split(label.strip())) - {""}))
+
+
+def keep_codes_apart(part: Part, names: list[str] | None, read_as_written: Callable[[Row], Label]) -> None:
+    """1.0 is usually how pandas writes 1. Among labels such as 3.1, though, 250.0 and 250 are different codes."""
+    classes = names or {name for label in _labels(part) for name in as_list(label)}
+    if not any(map(_DECIMAL.fullmatch, classes)):
+        return
+    written = {number: read_as_written(row) for number, _, row in part.read_again()}
+    codes = set(names or _told_apart_by_zero({name for label in written.values() for name in as_list(label)}))
+
+    def class_of(name: str) -> str:
+        return name if name in codes else name.removesuffix(".0")
+
+    for row, number in enumerate(part.column("row").tolist()):
+        label = written[number]
+        if any(name in codes and _DECIMAL.fullmatch(name) and name.endswith(".0") for name in as_list(label)):
+            part.correct_extra(
+                row, label=sorted(map(class_of, label)) if isinstance(label, list) else class_of(str(label))
+            )
+
+
+def _told_apart_by_zero(names: set[str]) -> set[str]:
+    alike = defaultdict(set)
+    for name in names:
+        alike[re.sub(r"\.0+$", "", name)].add(name)
+    return {name for group in alike.values() if len(group) > 1 for name in group}

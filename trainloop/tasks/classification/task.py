@@ -24,14 +24,14 @@ from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import text_field
 from trainloop.data.text.spans import check_characters
 from trainloop.errors import BadRow, UsageError, abridge, suggest
-from trainloop.grading.row_metrics import Answer, Table
+from trainloop.grading.row_metrics import LOSS, Answer, Table
 from trainloop.models.classifier.logits import Inputs, TypedTokens
 from trainloop.models.classifier.model import Classifier
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.dropout import disable_dropout
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Grader, Inference, Sums, Task
-from trainloop.tasks.classification import label_forms, labels, metrics
+from trainloop.tasks.classification import labels, objectives
 from trainloop.tasks.classification.objectives import Number, Objective, OneClass, SeveralClasses
 from trainloop.tasks.metrics import overall_and_by_set
 
@@ -51,24 +51,17 @@ class Classification(Task):
 
     def __init__(self, config: Config) -> None:
         classifier = Classifier(config, DEFAULT_CTX_LEN)
-        super().__init__(_with_default_rate(classifier.config, classifier.hidden_size))
+        super().__init__(classifier.config)
         self.classifier = classifier
+        self.settings, given_labels = config.own(ClassificationSettings), config.own(LabelSettings)
         self.text_columns = [column_name(name) for name in self.settings.text_field or ["text"]]
-        self.label_columns = _label_columns(self.settings, self.given_labels)
-        self._given_classes = frozenset(self.given_labels.label_names or [])
+        self.label_columns = _label_columns(self.settings, given_labels)
+        self._given_classes = frozenset(given_labels.label_names or [])
         self.columns = (*self.text_columns, *self.label_columns)
         self.class_weights: Tensor | None = None
-        self.classes, self.multi_label = self.given_labels.label_names or [], self.settings.multi_label
+        self.classes, self.multi_label = given_labels.label_names or [], self.settings.multi_label
         if self.settings.regression or self.classes:
             self._set_objective()
-
-    @property
-    def settings(self) -> ClassificationSettings:
-        return self.config.own(ClassificationSettings)
-
-    @property
-    def given_labels(self) -> LabelSettings:
-        return self.config.own(LabelSettings)
 
     # Rows
 
@@ -128,23 +121,23 @@ class Classification(Task):
     def strata(self, part: Part) -> np.ndarray | None:
         if self.settings.regression:
             return None
-        self._settle_labels(part)
+        self._read_label_forms(part)
         return labels.rarest_classes(part)
 
-    def _settle_labels(self, part: Part, is_one_class: bool = False) -> None:
+    def _read_label_forms(self, part: Part, is_one_class: bool = False) -> None:
         if part.corrections:  # before --test-size split it
             return
         names = self.classes or None
-        if label_forms.read_vectors(part, self.settings.label_columns or names, is_one_class):
+        if labels.read_vectors(part, self.settings.label_columns or names, is_one_class):
             return
-        label_forms.keep_codes_apart(part, names, partial(self._read_label, as_written=True))
+        labels.keep_codes_apart(part, names, partial(self._read_label, as_written=True))
         if self.multi_label:
-            label_forms.split_lists(part, names)
+            labels.split_lists(part, names)
 
     def _classes_of(self, train: Examples) -> list[str]:
         """In the order that the files give them, if they do."""
         as_encoded = replace(train.parts[-1], positions=np.arange(len(train.parts[-1].table)), corrections={})
-        declared = label_forms.read_vectors(as_encoded, self.settings.label_columns) or [
+        declared = labels.read_vectors(as_encoded, self.settings.label_columns) or [
             name
             for part in train.parts
             for names in part.reader.declared_classes(part.files[0]).values()
@@ -155,18 +148,19 @@ class Classification(Task):
         return list(dict.fromkeys([*declared, *sorted(labels.count_classes(train))]))
 
     def settings_for(self, train: Examples | None, tests: dict[str, Examples]) -> dict[str, Any]:
-        """The classes, and whether a row may have several. The model's head is made for them."""
+        """The default rate, the classes, and whether a row may have several. The model's head is made for them."""
+        settings: dict[str, Any] = {"lr": _learning_rate(self.config, self.classifier.hidden_size)}
         if self.settings.regression or (train is None and self.classes):
-            return {}
+            return settings
         found = self._stored_labels() if train is None else self._labels_in(train)
         if found != (self.classes, self.multi_label):
             self.classes, self.multi_label = found
             self._set_objective()
-        return {"label_names": self.classes, "multi_label": self.multi_label}
+        return settings | {"label_names": self.classes, "multi_label": self.multi_label}
 
     def _labels_in(self, train: Examples) -> tuple[list[str], bool]:
         for part in train.parts:
-            self._settle_labels(part)
+            self._read_label_forms(part)
         has_lists = any(isinstance(label, list) for label in labels.labels_in(train))
         return self.classes or self._classes_of(train), self.multi_label or has_lists
 
@@ -193,7 +187,7 @@ class Classification(Task):
         else:
             self.objective = OneClass(self.classes)
         self.classifier.set_labels(self.objective.outputs, self.objective.problem_type)
-        self.answer_metrics = [*self.objective.metrics, metrics.LOSS]
+        self.answer_metrics = [*self.objective.metrics, LOSS]
         self.headline, self.higher_is_better = self.answer_metrics[0].name, self.answer_metrics[0].higher_is_better
 
     def _class_weights(self, train: Examples) -> Tensor | None:
@@ -236,7 +230,7 @@ class Classification(Task):
         if not self.settings.regression:
             for examples in tests.values():
                 for part in examples.parts:
-                    self._settle_labels(part, is_one_class=not self.multi_label)
+                    self._read_label_forms(part, is_one_class=not self.multi_label)
                 labels.refuse_unknown(examples, self.objective.outputs, self.multi_label)
         return Grader(self.answer_metrics, lambda name, inference: self._answers(tests[name], inference), self._tables)
 
@@ -268,7 +262,7 @@ class Classification(Task):
         return {
             f"{name}/{metric.name}": metric.over_answers(answers)
             for metric in self.objective.metrics
-            if metric is not metrics.PEARSON  # a constant has no correlation
+            if metric is not objectives.PEARSON  # a constant has no correlation
         }
 
     @property
@@ -288,22 +282,21 @@ class Classification(Task):
     def _guess(self, answer: Answer, label: labels.Label) -> Answer:
         guess = replace(answer, generated=_as_text(label), details=answer.details | {"predicted": label}, counts={})
         for metric in self.answer_metrics:
-            count = metrics.moments_by_chance if metric is metrics.PEARSON else metric.count
+            count = objectives.moments_by_chance if metric is objectives.PEARSON else metric.count
             guess.counts[metric.name] = count(guess) or {}
         return guess
 
     # For people to read
 
     def _tables(self, answers: list[Answer]) -> list[Table]:
-        tables = [] if self.settings.regression else [metrics.confused_pairs(answers)]
-        return [table for table in [*tables, metrics.worst_mistakes(answers)] if table.rows]
+        tables = [] if self.settings.regression else [objectives.confused_pairs(answers)]
+        return [table for table in [*tables, objectives.worst_mistakes(answers)] if table.rows]
 
     def show(self, example: Example) -> list[tuple[str, bool]]:
         return [*super().show(example), ("\n", False), (_as_text(example.extra["label"]), True)]
 
     def describe(self) -> dict[str, str]:
-        classes = self.classes
-        return {"Labels": f"{len(classes)}: {abridge(classes, 100)}"} if classes else {}
+        return {"Labels": f"{len(self.classes)}: {abridge(self.classes, 100)}"} if self.classes else {}
 
     # Saving
 
@@ -327,11 +320,11 @@ def _label_columns(settings: ClassificationSettings, labels: LabelSettings) -> l
     return [ClassColumn(name, labels.label_names or []) for name in names]
 
 
-def _with_default_rate(config: Config, width: int) -> Config:
-    """A narrow model needs a higher rate than BERT-base does, and a wide one a lower."""
+def _learning_rate(config: Config, width: int) -> float:
+    """By default, a narrow model gets a higher rate than BERT-base does, and a wide one a lower."""
     if "lr" in config.explicit or config.optim.lr != USUAL_LR:
-        return config
-    return config.replace(lr=float(f"{USUAL_LR * (USUAL_WIDTH / max(width, 256)) ** 1.5:.2g}"))
+        return config.optim.lr
+    return float(f"{USUAL_LR * (USUAL_WIDTH / max(width, 256)) ** 1.5:.2g}")
 
 
 def _as_text(label: labels.Label) -> str:

@@ -18,11 +18,10 @@ from trainloop.tasks.context.hypernetwork import Factors, lora_scale
 _MLP_OUTPUTS = ("down_proj", "mlp.c_proj", "fc2", "dense_4h_to_h")
 
 
-def read_options(settings: ModelSettings, skeleton: Any) -> dict[str, Any]:
+def read_options(given: str | dict[str, Any] | None, overrides: dict[str, Any], skeleton: Any) -> dict[str, Any]:
     """The part of a LoRA config that applies here. The default target is the last matrix of each MLP."""
-    given = settings.lora_config
     options = read_json_object(find_preset("lora_configs", given)) if isinstance(given, str) else given or {}
-    options = options | settings.lora_overrides
+    options = options | overrides
     names = [name for name, _ in skeleton.named_modules()]
     target = next((end for end in _MLP_OUTPUTS if any(has_suffix(name, [end]) for name in names)), _MLP_OUTPUTS[0])
     defaults = {"r": 8, "target_modules": [target], "lora_dropout": 0.0}
@@ -40,7 +39,7 @@ def baseline_lora_options(settings: ModelSettings, skeleton: Any) -> str | dict[
     given = settings.lora_config
     if settings.init_adapter or (isinstance(given, dict) and "lora_alpha" in given):
         return given
-    options = read_options(settings, skeleton)
+    options = read_options(given, settings.lora_overrides, skeleton)
     has_valid_rank = type(options["r"]) is int  # if not, the guard explains
     return options | {"lora_alpha": 2 * options["r"] ** 1.5 if has_valid_rank else 1}
 

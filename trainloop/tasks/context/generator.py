@@ -1,40 +1,86 @@
-"""From contexts to adapters: the frozen encoder and the hypernetwork, built for one base model."""
+"""From contexts to adapters: the frozen encoder with the hypernetwork, built for one base model, and saved for it."""
 
+import json
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
-from trainloop.config.setting import flag
+from trainloop.config.files import read_json_object
+from trainloop.config.setting import flag, names_in
+from trainloop.config.stored import stored_settings
 from trainloop.config.tasks.context import ContextSettings
 from trainloop.data.dataset import Data
-from trainloop.errors import UsageError
+from trainloop.errors import UsageError, reading
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.given import open_source
+from trainloop.models.integrity import RESTORE, verify_export
 from trainloop.models.loading import Source, with_first_layers
+from trainloop.models.lora.saved import model_folder
 from trainloop.models.memory.phantom import make_phantom
 from trainloop.models.tokens import Vocabulary
 from trainloop.tasks.context.adapters import Targets, read_options
 from trainloop.tasks.context.encoder import ContextEncoder
 from trainloop.tasks.context.hypernetwork import Factors, Hypernetwork, Sizes
-from trainloop.tasks.context.saved import SavedHypernetwork, save_hypernetwork
 
 logger = logging.getLogger(__name__)
 
+CONFIG, WEIGHTS = "hypernetwork.json", "hypernetwork.safetensors"
+FORMAT_VERSION = 1
+_SETTINGS = (*names_in(Sizes), "encoder_layers", "lora_config", "encoder_model")  # those that are saved
+_MODELS = ("encoder", "base model")
 
-def _with_saved_settings(config: Config, saved: SavedHypernetwork) -> Config:
-    """An encoder that has moved may be named anew; its weights are compared once they are loaded."""
-    settings = config.settings()
-    for name, value in saved.settings.items():
-        if name in config.explicit and name != "encoder_model" and settings[name] != value:
+
+class SavedHypernetwork:
+    """Its weights as safetensors, and a JSON file that names its base model and its sizes."""
+
+    def __init__(self, name: str) -> None:
+        self.folder = model_folder(name)
+        if not (self.folder / CONFIG).is_file():
+            raise UsageError(f"{name} holds no hypernetwork. Give the folder of a --task context-to-lora run.")
+        description = read_json_object(self.folder / CONFIG)
+        if description.get("format_version") != FORMAT_VERSION:
+            raise UsageError(f"{self.folder / CONFIG} has a format that this version does not know. Upgrade trainloop.")
+        verify_export(self.folder)
+        with reading(self.folder / CONFIG, RESTORE):
+            self.settings = stored_settings(description["settings"], self.folder / CONFIG, frozenset(_SETTINGS))
+            self.fingerprints: dict[str, str] = {name: description["fingerprints"][name] for name in _MODELS}
+            self._base_model = str(description["base_model"])
+
+    def base_model(self, given: str | None) -> str:
+        if not given and Path(self._base_model).is_absolute() and not Path(self._base_model).exists():
+            raise UsageError(
+                f"The hypernetwork's base model is no longer at {self._base_model}. Give it as --model-name."
+            )
+        return given or self._base_model
+
+    def load_into(self, network: nn.Module) -> None:
+        with reading(self.folder / WEIGHTS, RESTORE):
+            weights = load_file(self.folder / WEIGHTS)
+        try:
+            network.load_state_dict(weights)
+        except RuntimeError:
+            raise UsageError(
+                f"The hypernetwork in {self.folder} was trained for a model or an encoder of another shape. "
+                f"Its base model is {self._base_model}."
+            ) from None
+
+
+def _choose_settings(config: Config, saved: dict[str, Any], skeleton: Any) -> dict[str, Any]:
+    """A saved hypernetwork keeps its own. Its encoder may have moved, so that may be named anew."""
+    settings = {name: value for name, value in config.settings().items() if name in _SETTINGS}
+    for name, value in saved.items():
+        if name not in config.explicit:
+            settings[name] = value
+        elif name != "encoder_model" and settings[name] != value:
             raise UsageError(f"--init-hypernetwork was trained with {flag(name)} {value}. Drop {flag(name)}.")
-    return config.replace(**{name: value for name, value in saved.settings.items() if name not in config.explicit})
+    return settings | {"lora_config": read_options(settings["lora_config"], config.model.lora_overrides, skeleton)}
 
 
 class AdapterGenerator(nn.Module):
@@ -43,20 +89,18 @@ class AdapterGenerator(nn.Module):
         super().__init__()
         start = config.own(ContextSettings).init_hypernetwork
         self.saved = SavedHypernetwork(start) if start else None
-        if self.saved:
-            config = _with_saved_settings(config, self.saved)
-
-        settings = config.own(ContextSettings)
-        if settings.attention_heads % settings.key_value_heads:
-            raise UsageError(f"--attention-heads must be a multiple of --key-value-heads {settings.key_value_heads}.")
-        self.sizes = Sizes(**{declared.name: getattr(settings, declared.name) for declared in fields(Sizes)})
-        self.targets = Targets(skeleton, read_options(config.model, skeleton))
-        if settings.encoder_model:
-            source = Source(settings.encoder_model, config.model.trust_remote_code, transformers.AutoModel)
+        settings = _choose_settings(config, self.saved.settings if self.saved else {}, skeleton)
+        if settings["encoder_model"]:
+            source = Source(settings["encoder_model"], config.model.trust_remote_code, transformers.AutoModel)
         else:
             source = open_source(config, transformers.AutoModel)
-        self.encoder = ContextEncoder(source, settings.encoder_layers)
-        self.config = config.replace(lora_config=self.targets.options, encoder_layers=self.encoder.layers)
+        self.encoder = ContextEncoder(source, settings["encoder_layers"])
+        self.config = config.replace(**settings | {"encoder_layers": self.encoder.layers})
+
+        self.sizes = Sizes(**{name: settings[name] for name in names_in(Sizes)})
+        if self.sizes.attention_heads % self.sizes.key_value_heads:
+            raise UsageError(f"--attention-heads must be a multiple of --key-value-heads {self.sizes.key_value_heads}.")
+        self.targets = Targets(skeleton, settings["lora_config"])
         self._fingerprints: dict[str, str] = {}
 
     def encoding_key(self) -> str:
@@ -108,8 +152,10 @@ class AdapterGenerator(nn.Module):
         )
 
     def save(self, weights: dict[nn.Parameter, Tensor], folder: Path, base_model: str) -> None:
-        settings = asdict(self.sizes) | {"encoder_layers": self.encoder.layers, "lora_config": self.targets.options}
-        has_separate_encoder = self.config.own(ContextSettings).encoder_model is not None
-        settings["encoder_model"] = self.encoder.source.name if has_separate_encoder else None
+        save_file({name: weights[parameter] for name, parameter in self.network.named_parameters()}, folder / WEIGHTS)
+        settings = {name: self.config.settings()[name] for name in _SETTINGS}
+        if settings["encoder_model"]:
+            settings["encoder_model"] = self.encoder.source.name
         description = {"base_model": base_model, "settings": settings, "fingerprints": self._fingerprints}
-        save_hypernetwork(folder, {name: weights[p] for name, p in self.network.named_parameters()}, description)
+        content = json.dumps({"format_version": FORMAT_VERSION} | description, indent=2)
+        (folder / CONFIG).write_text(content + "\n", encoding="utf-8")

@@ -1,22 +1,28 @@
-"""Encodes a context with its questions."""
+"""Encodes a context with its questions, adds prompts to the training rows, and mixes several data sets."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from trainloop.config.tasks.context import ContextSettings
+from trainloop.data.dataset import DerivedPart, Part
 from trainloop.data.example import Example, Tokens
 from trainloop.data.inputs import joined
 from trainloop.data.io.files import Row
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.messages import json_list
 from trainloop.data.text.prompts import Prompt, as_turns, text_field, text_or_messages
-from trainloop.errors import BadRow, DropRow
+from trainloop.errors import BadRow, DropRow, UsageError
 from trainloop.tasks.context.encoder import ContextEncoder
 
 REPEAT_PROMPT = "Repeat the text."
+SMALLEST_SHARE = 0.01
 
 
-def units_of(sequences: list[Tokens], settings: ContextSettings) -> int:
+def _units_of(sequences: list[Tokens], settings: ContextSettings) -> int:
     return 1 if settings.per_context_loss else sum(sequence.labels for sequence in sequences)
 
 
@@ -48,7 +54,7 @@ def encode_row(
         raise DropRow(f"it is longer than --ctx-len {ctx_len}; raise it to keep such rows")
     if any(_labels(ours) != _labels(theirs) for ours, theirs in zip(sequences, with_context, strict=False)):
         raise BadRow("a response is tokenised differently after the context, so teacher and student cannot align.")
-    example = Example(sequences, units_of(sequences, settings), format="contexts")
+    example = Example(sequences, _units_of(sequences, settings), format="contexts")
     example.subjects = [context]
     example.given = [joined(context, *(turn.content() for prompt in prompts for turn in as_turns(prompt)))]
     if encoder is None:
@@ -100,3 +106,44 @@ def _as_json(sequence: Tokens) -> dict[str, Any]:
 
 def _labels(sequence: Tokens) -> list[int]:
     return [token for token, scored in zip(sequence.ids, sequence.scored, strict=True) if scored]
+
+
+def mixing_probabilities(sizes: list[int]) -> list[float]:
+    """By size, but a tiny set gets the smallest share, unless those shares would leave nothing for the others."""
+    is_tiny = [size <= SMALLEST_SHARE * sum(sizes) for size in sizes]
+    left = 1 - SMALLEST_SHARE * sum(is_tiny)
+    if left < SMALLEST_SHARE / 2:
+        return [size / sum(sizes) for size in sizes]
+    others = sum(size for size, tiny in zip(sizes, is_tiny, strict=True) if not tiny)
+    return [SMALLEST_SHARE if tiny else left * size / others for size, tiny in zip(sizes, is_tiny, strict=True)]
+
+
+def draws_per_epoch(sizes: list[int]) -> list[int]:
+    """An epoch ends once every set has been seen whole; those that run out sooner start again."""
+    probabilities = mixing_probabilities(sizes)
+    length = max(size / probability for size, probability in zip(sizes, probabilities, strict=True))
+    return [math.ceil(round(probability * length, 6)) for probability in probabilities]
+
+
+def with_added_prompts(part: Part, settings: ContextSettings, seed: int) -> Part:
+    """Repeat prompts join their own row. Each negative prompt is a further row."""
+    rows, random = len(part.positions), np.random.RandomState(seed)
+    if settings.add_negative_prompt and rows < 2:
+        raise UsageError(f"--add-negative-prompt needs another row to borrow from, and {part.name} has only one.")
+    repeats = random.random_sample(rows) < settings.repeat_prob
+    partners = (np.arange(rows) + random.randint(1, max(rows, 2), rows)) % rows
+    questions = random.randint(2**31, size=rows)
+
+    def make(row: int) -> Example:
+        example = part.fetch(row % rows)
+        sequences, with_context = example.sequences, example.extra["with_context"]
+        if row >= rows:  # the other row's context is in the prompt, for the teacher as for the student
+            borrowed = part.fetch(partners[row - rows]).extra["with_context"]
+            with_context = [borrowed[questions[row - rows] % len(borrowed)]]
+            sequences = [Tokens(**with_context[0])]
+        elif repeats[row] and (repeat := example.extra["repeat"]):
+            sequences, with_context = [*sequences, Tokens(**repeat[0])], with_context + repeat[1:]
+        extra = {"context": example.extra["context"], "with_context": with_context}
+        return replace(example, sequences=sequences, units=_units_of(sequences, settings), extra=extra)
+
+    return DerivedPart(part, 2 * rows if settings.add_negative_prompt else rows, make)

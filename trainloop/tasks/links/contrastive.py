@@ -1,14 +1,17 @@
 """One encoder embeds a query, its key and any hard negatives. The keys of the whole update are its negatives too."""
 
 import hashlib
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from trainloop.config.tasks.shared import DropoutSettings
 from trainloop.data.dataset import Data, Examples
@@ -16,12 +19,12 @@ from trainloop.data.example import Example, sequences_of
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.dropout import disable_dropout
+from trainloop.models.fast.batch import to_device
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Inference, Sums, Task, Update
-from trainloop.tasks.links import ranking
-from trainloop.tasks.links.corpus import plain_text
-from trainloop.tasks.links.encoder import TextEncoder, own_modules
-from trainloop.tasks.links.modules import write_modules
+from trainloop.tasks.links.encoder import TextEncoder, own_sentence_config
+
+COSINE_TEMPERATURE = 0.05
 
 
 class Contrastive(Task):
@@ -31,7 +34,7 @@ class Contrastive(Task):
     def __init__(self, encoder: TextEncoder) -> None:
         super().__init__(encoder.config)
         self.encoder = encoder
-        self.similarity = encoder.modules_to_write.similarity
+        self.similarity = encoder.sentence_config.similarity
 
     def example_of(self, texts: list[str], row_format: str) -> Example:
         encoder, nodes = self.encoder, list(map(node_id, texts))
@@ -49,8 +52,8 @@ class Contrastive(Task):
     def prepare_step(self, update: Update, inference: Inference) -> Update:
         """The loss couples all rows of the update, on all ranks, yet memory only holds one micro-batch.
 
-        So a first pass without gradients gives all embeddings, and from them the loss's slope at each.
-        The micro-batches then carry those slopes back through the encoder.
+        So a first pass without gradients gives all embeddings, and from them the loss's gradient at each.
+        The micro-batches then carry those gradients back through the encoder.
         """
         micro_batches = inference.micro_batches(update)
         if inference.world.size == 1 and len(micro_batches) == 1:
@@ -69,14 +72,14 @@ class Contrastive(Task):
         results_by_rank = inference.world.gather_lists([local_results])
         if not local_rows:
             return update
-        results = [result for rank_results in results_by_rank for result in rank_results]
-        embeddings = torch.cat([of_row for of_row, _ in results]).to(inference.world.device).requires_grad_()
-        losses = self._losses(embeddings, [nodes for _, nodes in results])
-        slopes = torch.autograd.grad(losses.sum(), embeddings)[0].split([len(nodes) for _, nodes in results])
+        embeddings_by_row, nodes_by_row = zip(*chain.from_iterable(results_by_rank), strict=True)
+        embeddings = torch.cat(embeddings_by_row).to(inference.world.device).requires_grad_()
+        losses = self._losses(embeddings, list(nodes_by_row))
+        gradients = torch.autograd.grad(losses.sum(), embeddings)[0].split(list(map(len, nodes_by_row)))
 
         first = sum(map(len, results_by_rank[: inference.world.rank]))
         prepared = {
-            id(row): replace(row, extra=row.extra | {"loss": losses[index].detach(), "slope": slopes[index]})
+            id(row): replace(row, extra=row.extra | {"loss": losses[index].detach(), "gradient": gradients[index]})
             for index, row in enumerate(local_rows, first)
         }
         # In their first order, so that they are cut into the same micro-batches again.
@@ -85,8 +88,8 @@ class Contrastive(Task):
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         ids, mask = self.encoder.pad([sequence.ids for sequence in sequences_of(examples)])
         batch: dict[str, Any] = {"ids": ids, "mask": mask, "nodes": _nodes(examples)}
-        if "slope" in examples[0].extra:
-            batch["slopes"] = torch.cat([row.extra["slope"] for row in examples])
+        if "gradient" in examples[0].extra:
+            batch["gradients"] = torch.cat([row.extra["gradient"] for row in examples])
             batch["losses"] = torch.stack([row.extra["loss"] for row in examples])
         return batch
 
@@ -94,16 +97,16 @@ class Contrastive(Task):
         embeddings = self.encoder.embed(batch["ids"], batch["mask"])
         if not torch.is_grad_enabled():  # the first pass
             return {"embeddings": embeddings}
-        if "slopes" not in batch:
+        if "gradients" not in batch:
             with torch.autocast(embeddings.device.type, enabled=False):
                 return {"loss": self._losses(embeddings, batch["nodes"]).sum()}
         # It has the value of these rows' losses, and the gradient of the whole update's loss.
-        surrogate = (embeddings * batch["slopes"]).sum()
+        surrogate = (embeddings * batch["gradients"]).sum()
         return {"loss": batch["losses"].sum() + (surrogate - surrogate.detach())}
 
     def _losses(self, embeddings: Tensor, nodes: list[list[int]]) -> Tensor:
         positives = [self.positives_of(query) for query, *_ in nodes]
-        return ranking.edge_losses(ranking.masked_scores(embeddings, nodes, self.similarity, positives))
+        return edge_losses(masked_scores(embeddings, nodes, self.similarity, positives))
 
     def positives_of(self, query: int) -> np.ndarray:
         """The nodes that are never a negative of this one, whichever row brings them into the update."""
@@ -127,24 +130,27 @@ class Contrastive(Task):
         return self.encoder.exported_parameters()
 
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
-        # sentence-transformers pads with the tokenizer, and would wrap each text in a chat template.
-        tokenizer = self.encoder.tokenizer
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        tokenizer.padding_side = "right"
-        tokenizer.chat_template = None
         self.encoder.export(weights, folder)
-        width = self.encoder.source.config.get_text_config().hidden_size
-        write_modules(folder, width, self.encoder.modules_to_write)
 
     @classmethod
     def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
         """Also as the base of a comparison, a sentence-transformers model is scored in its own way."""
-        if not export.record and not export.adapter and (own := own_modules(export.source)) and not own.unsupported:
+        if (
+            not export.record
+            and not export.adapter
+            and (own := own_sentence_config(export.source))
+            and not own.unsupported
+        ):
             return {"pooling": "auto", "similarity": "auto", "ctx_len": None}
         return {}
 
     def how_to_load(self, folder: Path) -> str:
         return f"Load the result with sentence_transformers.SentenceTransformer({str(folder)!r})."
+
+
+def plain_text(text: str) -> bytes:
+    """Equal for texts that only differ in how their spaces and accents were saved."""
+    return " ".join(unicodedata.normalize("NFC", text).split()).encode()
 
 
 def node_id(text: str) -> int:
@@ -158,3 +164,37 @@ def stored_nodes(examples: Examples) -> Iterator[list[int]]:
 
 def _nodes(examples: Sequence[Example]) -> list[list[int]]:
     return [example.extra["nodes"] for example in examples]
+
+
+def similarities(queries: Tensor, keys: Tensor, similarity: str) -> Tensor:
+    """(..., queries, width) and (..., keys, width) to (..., queries, keys)."""
+    if similarity == "cosine":
+        return normalize(queries, dim=-1) @ normalize(keys, dim=-1).mT / COSINE_TEMPERATURE
+    return queries @ keys.mT
+
+
+def masked_scores(
+    embeddings: Tensor, nodes: list[list[int]], similarity: str, positives: Sequence[np.ndarray] = ()
+) -> Tensor:
+    """Every query against every key, and then against every hard negative.
+
+    `nodes` identifies each row's query, key and negatives, and `embeddings` has a line for each of those in turn.
+    Any other text that is the row's own key or query again is no negative; it gets minus infinity.
+    So does any that is among the row's `positives`: the nodes of all that its query is paired with.
+    """
+    starts = [0, *accumulate(map(len, nodes))]
+    negatives = [place for start, stop in pairwise(starts) for place in range(start + 2, stop)]
+    queries, keys = starts[:-1], [start + 1 for start in starts[:-1]] + negatives
+    key_nodes = np.array([node for of_row in nodes for node in of_row])[keys]
+    own = np.array([of_row[:2] for of_row in nodes])
+    is_masked = (own[:, :, None] == key_nodes).any(1)
+    for row, of_query in enumerate(positives):
+        is_masked[row] |= np.isin(key_nodes, of_query)
+    np.fill_diagonal(is_masked, False)
+    of_queries, of_keys = (embeddings[to_device(np.array(places), embeddings.device)] for places in (queries, keys))
+    scores = similarities(of_queries, of_keys, similarity)
+    return scores.masked_fill(to_device(is_masked, scores.device), -torch.inf)
+
+
+def edge_losses(scores: Tensor) -> Tensor:
+    return scores.logsumexp(1) - scores.diagonal()

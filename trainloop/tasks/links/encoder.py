@@ -1,20 +1,23 @@
-"""A pretrained encoder or decoder that turns each text into one vector."""
+"""A pretrained model that turns each text into one vector, and the files that make it one of sentence-transformers."""
 
+import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as QUERY_AND_VALUE
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainloop.config.config import Config
+from trainloop.config.files import read_json_object
 from trainloop.config.tasks.embedding import EncoderSettings
 from trainloop.data.dataset import Data
 from trainloop.data.example import Tokens
 from trainloop.data.text.spans import check_characters
-from trainloop.errors import BadRow, UsageError
+from trainloop.errors import BadRow, UsageError, reading
 from trainloop.models.causality import is_decoder
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.given import open_source
@@ -22,48 +25,36 @@ from trainloop.models.loading import Source
 from trainloop.models.lora.saved import model_folder
 from trainloop.models.memory.rehearsal import Rehearsal
 from trainloop.models.pretrained import PretrainedModel
-from trainloop.tasks.links import ranking
-from trainloop.tasks.links.modules import Modules, read_modules
 
+_POOLING_MODES = {"cls": "cls_token", "mean": "mean_tokens", "last": "lasttoken"}
 LONGEST_DEFAULT = 2**20  # a tokenizer without a limit gives 1e30
 
 
+@dataclass
+class SentenceConfig:
+    """What sentence-transformers stores about a model, besides its transformer."""
+
+    pooling: str
+    similarity: str
+    max_length: int | None  # None leaves it to the tokenizer
+    normalises: bool = False
+    unsupported: str = ""  # what else it does to a text or an embedding
+    prompts: dict[str, str] = field(default_factory=dict)  # for a "query" and for a "document"
+    has_default_prompt: bool = False
+    is_cross_encoder: bool = False
+
+
 class TextEncoder(PretrainedModel):
-    def __init__(
-        self, config: Config, default_lora_dropout: float, defaults: Modules, is_for_search: bool = False
-    ) -> None:
-        """`defaults` are for a plain transformers model. Only a model for search puts prompts before its texts."""
-        source = open_source(config, transformers.AutoModel)
-        if source.config.is_encoder_decoder:
-            raise UsageError(f"{source.name} has an encoder and a decoder. Use a model that is one or the other.")
-        settings, own = config.own(EncoderSettings), own_modules(source, config.model.init_adapter)
-        if is_for_search and settings.pooling == "auto" and _is_cross_encoder(config, source, own):
-            raise UsageError(
-                f"{source.name} is a cross-encoder or a classifier: its head scores a text or a pair, and it gives no "
-                "embeddings. Start from an embedding model, such as sentence-transformers/all-MiniLM-L6-v2. "
-                "To drop the head and train its transformer alone, choose a --pooling."
-            )
-        if own and own.has_default_prompt and not is_for_search:
-            own.unsupported = own.unsupported or "a prompt before every text"
-        if own and own.unsupported and settings.pooling == "auto":
-            raise UsageError(
-                f"{source.name} has {own.unsupported}, which trainloop cannot train. To train its transformer alone, "
-                "whose embeddings will be others, choose a --pooling."
-            )
-        pooling = _choose_pooling(settings.pooling, own, source.skeleton(), defaults.pooling)
-        similarity: str = settings.similarity
-        if similarity == "auto":
-            similarity = (own or defaults).similarity
-        config = config.replace(pooling=pooling, similarity=similarity)
-        if config.model.lora and config.model.lora_config is None and not config.model.init_adapter:
-            config = config.replace(lora_config=_default_lora(source.config.model_type, default_lora_dropout))
-        default_ctx_len = (own.max_length or source.tokenizer().model_max_length) if own else defaults.max_length
+    def __init__(self, config: Config, source: Source, chosen: SentenceConfig, lora_dropout: float = 0.0) -> None:
+        """`chosen` is from `choose_sentence_config`. `lora_dropout` is for the default LoRA config."""
+        lora_config = config.model.lora_config
+        if config.model.lora and lora_config is None and not config.model.init_adapter:
+            lora_config = _default_lora(source.config.model_type, lora_dropout)
+        config = config.replace(pooling=chosen.pooling, similarity=chosen.similarity, lora_config=lora_config)
+        default_ctx_len = chosen.max_length or source.tokenizer().model_max_length
         super().__init__(config, source, default_ctx_len=min(default_ctx_len or 1, LONGEST_DEFAULT))
-        self.pooling = pooling
-        normalises = own is not None and own.normalises and similarity == "cosine"
-        self.modules_to_write = Modules(pooling, similarity, self.ctx_len, normalises)
-        if own and is_for_search:
-            self.modules_to_write.prompts = own.prompts
+        self.pooling = chosen.pooling
+        self.sentence_config = replace(chosen, max_length=self.ctx_len)
 
     def tokenise(self, text: str) -> Tokens:
         check_characters(text)
@@ -87,7 +78,7 @@ class TextEncoder(PretrainedModel):
     def _embed(self, model: Any, ids: Tensor, mask: Tensor) -> Tensor:
         no_cache = {"use_cache": False} if getattr(self.source.config, "use_cache", False) else {}
         hidden = model(input_ids=ids, attention_mask=mask, **no_cache).last_hidden_state
-        return ranking.pool(hidden.float(), mask, self.pooling)
+        return pool(hidden.float(), mask, self.pooling)
 
     def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
@@ -95,23 +86,59 @@ class TextEncoder(PretrainedModel):
 
         return Rehearsal(self.blueprint, setup, objective, f"embeddings, {self.pooling}")
 
+    def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
+        # sentence-transformers pads with the tokenizer, and would wrap each text in a chat template.
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        self.tokenizer.padding_side = "right"
+        self.tokenizer.chat_template = None
+        super().export(weights, folder)
+        _write_sentence_config(folder, self.source.config.get_text_config().hidden_size, self.sentence_config)
 
-def own_modules(source: Source, adapter: str | None = None) -> Modules | None:
+
+def pool(hidden: Tensor, mask: Tensor, pooling: str) -> Tensor:
+    """(texts, tokens, width) to (texts, width). `mask` marks the real tokens, on whichever side the padding is."""
+    if pooling == "mean":
+        return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+    position = mask.argmax(1) if pooling == "cls" else mask.cumsum(1).argmax(1)
+    return hidden[torch.arange(len(hidden), device=hidden.device), position]
+
+
+def open_encoder(config: Config) -> tuple[Source, SentenceConfig | None]:
+    """With its own config, if it is a sentence-transformers model."""
+    source = open_source(config, transformers.AutoModel)
+    if source.config.is_encoder_decoder:
+        raise UsageError(f"{source.name} has an encoder and a decoder. Use a model that is one or the other.")
+    return source, own_sentence_config(source, config.model.init_adapter)
+
+
+def choose_sentence_config(
+    config: Config, source: Source, own: SentenceConfig | None, default: SentenceConfig
+) -> SentenceConfig:
+    """The flags beat the model's `own`. The task's `default` is for a plain transformers model."""
+    flags, is_causal = config.own(EncoderSettings), is_decoder(source.skeleton())
+    if flags.pooling == "auto" and own and own.unsupported:
+        raise UsageError(
+            f"{source.name} has {own.unsupported}, which trainloop cannot train. To train its transformer alone, "
+            "whose embeddings will be others, choose a --pooling."
+        )
+    if flags.pooling == "cls" and is_causal:
+        raise UsageError("In a decoder the first token sees no other, so --pooling cls ignores the text. Use last.")
+    if is_causal:
+        default = replace(default, pooling="last")
+    found = own or default
+    pooling = found.pooling if flags.pooling == "auto" else flags.pooling
+    similarity = found.similarity if flags.similarity == "auto" else flags.similarity
+    return SentenceConfig(pooling, similarity, found.max_length, found.normalises and similarity == "cosine")
+
+
+def own_sentence_config(source: Source, adapter: str | None = None) -> SentenceConfig | None:
     """An adapter's come before those of its base model."""
 
     def in_adapter(name: str) -> Path | None:
         file = model_folder(adapter) / name if adapter else None
         return file if file and file.is_file() else None
 
-    return read_modules(in_adapter) or read_modules(source.find_file)
-
-
-def _is_cross_encoder(config: Config, source: Source, own: Modules | None) -> bool:
-    if own:  # an embedding model's config may still name the classifier that it was made from
-        return own.is_cross_encoder
-    given = config.objects.behind(config.model.model_name)  # its source has taken the head off
-    architectures = source.config.architectures if given is None else [type(given).__name__]
-    return any(name.endswith("ForSequenceClassification") for name in architectures or [])
+    return _read_sentence_config(in_adapter) or _read_sentence_config(source.find_file)
 
 
 def _default_lora(model_type: str, dropout: float) -> dict[str, Any]:
@@ -120,12 +147,79 @@ def _default_lora(model_type: str, dropout: float) -> dict[str, Any]:
     return {"r": 8, "lora_alpha": 16, "lora_dropout": dropout, "target_modules": targets}
 
 
-def _choose_pooling(requested: str, own: Modules | None, skeleton: Any, of_encoders: str) -> str:
-    is_causal = is_decoder(skeleton)
-    if requested == "auto" and own:
-        return own.pooling
-    if requested == "auto":
-        return "last" if is_causal else of_encoders
-    if requested == "cls" and is_causal:
-        raise UsageError("In a decoder the first token sees no other, so --pooling cls ignores the text. Use last.")
-    return requested
+# The files of sentence-transformers
+
+
+def _read_sentence_config(find_file: Callable[[str], Path | None]) -> SentenceConfig | None:
+    """None for a plain transformers model."""
+    listing = find_file("modules.json")
+    if listing is None:
+        return None
+
+    def settings_in(name: str) -> dict[str, Any]:
+        file = find_file(name)
+        return read_json_object(file) if file else {}
+
+    with reading(listing, "Copy or download it again."):
+        paths = {module["type"].rpartition(".")[2]: module["path"] for module in json.loads(listing.read_bytes())}
+    of_pooling = settings_in(f"{paths.get('Pooling', '1_Pooling')}/config.json")
+    pooling = _pooling_in(of_pooling)
+    of_text, of_model = settings_in("sentence_bert_config.json"), settings_in("config_sentence_transformers.json")
+    normalises = "Normalize" in paths
+    similarity = "cosine" if normalises else of_model.get("similarity_fn_name") or "cosine"
+
+    unsupported = [f"a {kind} module" for kind in paths if kind not in ("Transformer", "Pooling", "Normalize")]
+    if pooling not in _POOLING_MODES:
+        unsupported.append(f"{pooling or 'no'} pooling")
+    if similarity not in ("cosine", "dot"):
+        unsupported.append(f"{similarity} similarity")
+        similarity = "cosine"
+    named = of_model.get("prompts") or {}
+    default = named.get(of_model.get("default_prompt_name")) or ""
+    of_documents = next((named[name] for name in ("document", "passage", "corpus") if named.get(name)), default)
+    prompts = {"query": named.get("query") or default, "document": of_documents}
+    if any(prompts.values()) and of_pooling.get("include_prompt") is False:
+        unsupported.append("pooling that leaves out the prompt")
+    if "message" in of_text.get("modality_config", {}):
+        unsupported.append("a chat template around every text")
+    if of_text.get("do_lower_case"):
+        unsupported.append("lower-casing outside its tokenizer")
+    return SentenceConfig(
+        pooling,
+        similarity,
+        of_text.get("max_seq_length"),
+        normalises,
+        " and ".join(unsupported),
+        prompts,
+        bool(default),
+        of_model.get("model_type") == "CrossEncoder",
+    )
+
+
+def _pooling_in(settings: dict[str, Any]) -> str:
+    modes = settings.get("pooling_mode") or [
+        name.removeprefix("pooling_mode_") for name, is_on in settings.items() if "pooling_mode_" in name and is_on
+    ]
+    ours = {mode: name for name, mode in _POOLING_MODES.items()}
+    return " + ".join(ours.get(mode, mode) for mode in ([modes] if isinstance(modes, str) else modes))
+
+
+def _write_sentence_config(folder: Path, width: int, config: SentenceConfig) -> None:
+    """In the layout that all versions of the library read."""
+    kinds = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    if config.normalises:
+        kinds.append(("2_Normalize", "Normalize"))
+    files = {
+        "modules.json": [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (path, kind) in enumerate(kinds)
+        ],
+        "sentence_bert_config.json": {"max_seq_length": config.max_length, "do_lower_case": False},
+        "config_sentence_transformers.json": {"similarity_fn_name": config.similarity}
+        | ({"prompts": config.prompts} if any(config.prompts.values()) else {}),
+        "1_Pooling/config.json": {"word_embedding_dimension": width}
+        | {f"pooling_mode_{mode}": name == config.pooling for name, mode in _POOLING_MODES.items()},
+    }
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,6 +1,11 @@
 """Link prediction with edge-level differential privacy. An edge's negatives are drawn from public nodes."""
 
-from collections.abc import Sequence
+import hashlib
+import os
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,23 +13,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from trainloop.config.config import Config
 from trainloop.config.tasks.embedding import PrivacySettings
 from trainloop.data.cache import cache_root
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
+from trainloop.data.io.files import read_lines
 from trainloop.data.schedule import Schedule
-from trainloop.errors import UsageError
+from trainloop.errors import TrainingError, UsageError, is_disk_full
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Inference, Sums, Update
-from trainloop.tasks.links import ranking
-from trainloop.tasks.links.accounting import Accountant, PoissonSchedule
-from trainloop.tasks.links.contrastive import stored_nodes
-from trainloop.tasks.links.corpus import Corpus
-from trainloop.tasks.links.private_gradient import PrivateGradient
-from trainloop.tasks.links.secure_random import SecureRandom
+from trainloop.tasks.links.contrastive import plain_text, similarities, stored_nodes
+from trainloop.tasks.links.dp_sgd import Accountant, PoissonSchedule, PrivateGradient, SecureRandom
 from trainloop.tasks.links.task import LinkPrediction
 
 
@@ -81,7 +84,7 @@ class PrivateLinkPrediction(LinkPrediction):
         torch.manual_seed(self.random.integers(2**63, size=1)[0])
         embeddings = self.encoder.embed(batch["ids"], batch["mask"])
         with torch.autocast(embeddings.device.type, enabled=False):
-            return {"loss": ranking.tuple_loss(embeddings, self.similarity)}
+            return {"loss": tuple_loss(embeddings, self.similarity)}
 
     def after_backward(self) -> None:
         self.gradient.take_row()
@@ -117,6 +120,12 @@ class PrivateLinkPrediction(LinkPrediction):
         return f"{super().how_to_load(folder)} Only that folder is safe to publish."
 
 
+def tuple_loss(embeddings: Tensor, similarity: str) -> Tensor:
+    """From (2 + negatives, width): the query, its key, and then its negatives."""
+    (scores,) = similarities(embeddings[:1], embeddings[1:], similarity)
+    return scores.logsumexp(0) - scores[0]
+
+
 def _refuse_repeated_edges(edges: Examples) -> None:
     nodes = map(sorted, stored_nodes(edges))
     pairs = np.fromiter(nodes, dtype=(np.int64, 2), count=len(edges))
@@ -129,3 +138,64 @@ def _refuse_repeated_edges(edges: Examples) -> None:
             f"{later.source}: this edge repeats {earlier.source}, in one direction or the other, and would get "
             "less protection than stated. Keep each edge once."
         )
+
+
+class Corpus:
+    """The public nodes. Their texts stay on disk, and memory holds only where each one starts."""
+
+    def __init__(self, name: str, scratch: Path) -> None:
+        """The texts are copied into a nameless file in `scratch`, since the corpus may be compressed."""
+        self._starts = array("q", [0])
+        id_hashes = array("q")
+        digest = hashlib.blake2b(digest_size=8)
+        try:
+            scratch.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115 (it lives as long as the corpus)
+            weakref.finalize(self, self._file.close)
+            for _, node, text in _nodes(name):
+                digest.update(b" " + plain_text(text) if id_hashes else plain_text(text))
+                id_hashes.append(hash(node))
+                self._starts.append(self._starts[-1] + self._file.write(text.encode()))
+            self._file.flush()
+        except OSError as error:
+            if is_disk_full(error):
+                raise TrainingError(
+                    f"Cannot copy the corpus into {scratch}: {error}. Choose another --cache-dir."
+                ) from None
+            raise UsageError(f"Cannot read --corpus-path {name}: {error}") from None
+        if not id_hashes:
+            raise UsageError(f"--corpus-path {name} is empty. List every node as id<TAB>text.")
+        _refuse_repeated_ids(name, id_hashes)
+        self.fingerprint = int.from_bytes(digest.digest(), signed=True)
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, node: int) -> str:
+        start, end = self._starts[node], self._starts[node + 1]
+        return os.pread(self._file.fileno(), end - start, start).decode()
+
+
+def _nodes(name: str) -> Iterator[tuple[int, str, str]]:
+    """Each line's number, id and text."""
+    for number, line in enumerate(read_lines(Path(name).expanduser()), 1):
+        node, _, text = (part.strip() for part in line.partition("\t"))
+        is_header = number == 1 and (node.lower(), text.lower()) == ("id", "text")
+        if is_header or not line.strip():
+            continue
+        if not text:
+            raise UsageError(f"{name}:{number}: a line must be id<TAB>text. Correct it.")
+        yield number, node, text
+
+
+def _refuse_repeated_ids(name: str, id_hashes: array) -> None:
+    ordered = np.sort(id_hashes)
+    suspects = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
+    if not suspects:
+        return
+    seen = set()
+    for number, node, _ in _nodes(name):
+        if node in seen:
+            raise UsageError(f"{name}:{number}: the id {node} occurs twice. Keep one.")
+        if hash(node) in suspects:
+            seen.add(node)

@@ -1,8 +1,12 @@
 """One encoder embeds both ends of an edge. An edge's negatives are the other keys of the whole update."""
 
+import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from trainloop.config.config import Config
 from trainloop.config.tasks.embedding import LinkSettings
@@ -14,14 +18,30 @@ from trainloop.data.io.files import Row
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import text_field
 from trainloop.errors import UsageError
-from trainloop.grading.row_metrics import Answer
+from trainloop.grading.row_metrics import LOSS, Answer, RowMetric
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Grader, Inference
-from trainloop.tasks.links import ranking
-from trainloop.tasks.links.contrastive import Contrastive
-from trainloop.tasks.links.encoder import TextEncoder
-from trainloop.tasks.links.modules import Modules
+from trainloop.tasks.links.contrastive import Contrastive, edge_losses, masked_scores
+from trainloop.tasks.links.encoder import SentenceConfig, TextEncoder, choose_sentence_config, open_encoder
+
+
+def key_ranks(scores: Tensor) -> Tensor:
+    """Each true key's rank, from 1. It loses a tie, and any comparison with NaN."""
+    return (~(scores < scores.diagonal()[:, None])).sum(1)
+
+
+def _mean_of(name: str, of_rank: Callable[[int], float]) -> RowMetric:
+    return RowMetric(name, lambda answer: (of_rank(answer.details["rank"]), 1))
+
+
+METRICS = (
+    _mean_of("mrr", lambda rank: 1 / rank),
+    _mean_of("p_at_1", lambda rank: rank == 1),
+    _mean_of("ndcg_at_10", lambda rank: (rank <= 10) / math.log2(rank + 1)),
+    _mean_of("ndcg_at_100", lambda rank: (rank <= 100) / math.log2(rank + 1)),
+    LOSS,
+)
 
 
 class LinkPrediction(Contrastive):
@@ -30,9 +50,12 @@ class LinkPrediction(Contrastive):
     default_lora_dropout = 0.1  # with --disable-dropout false
 
     def __init__(self, config: Config) -> None:
-        has_dropout = not config.own(DropoutSettings).disable_dropout
-        dropout = self.default_lora_dropout if has_dropout else 0.0
-        super().__init__(TextEncoder(config, dropout, Modules("cls", "dot", 32)))
+        source, own = open_encoder(config)
+        if own and own.has_default_prompt and not own.unsupported:
+            own = replace(own, unsupported="a prompt before every text")
+        chosen = choose_sentence_config(config, source, own, default=SentenceConfig("cls", "dot", 32))
+        dropout = 0.0 if config.own(DropoutSettings).disable_dropout else self.default_lora_dropout
+        super().__init__(TextEncoder(config, source, chosen, dropout))
         self.settings = self.config.own(LinkSettings)
 
     # Rows
@@ -48,22 +71,11 @@ class LinkPrediction(Contrastive):
         wanted = self.settings.train_pools * self.settings.pool_size
         if wanted > len(data.train):
             raise UsageError(f"--train-pools needs {wanted} training edges, and there are {len(data.train)}. Lower it.")
-        self._check_pools(data)
         return data
-
-    def _check_pools(self, data: Data) -> None:
-        for name, edges in data.tests.items():
-            count = min(len(edges), self.config.data.max_test_rows or len(edges))
-            if count < self.settings.pool_size:
-                raise UsageError(
-                    f"The test set {name} has {count} edges, fewer than one pool of {self.settings.pool_size}. "
-                    "Add edges, or lower --pool-size."
-                )
 
     # Training
 
     def load(self, placement: DeviceSetup, data: Data) -> Budget:
-        self._check_pools(data)
         order = np.random.RandomState(self.config.optim.seed).permutation(len(data.train))
         self._training_sample = data.train.fetch(order[: self.settings.train_pools * self.settings.pool_size])
         return super().load(placement, data)
@@ -71,7 +83,14 @@ class LinkPrediction(Contrastive):
     # Evaluating
 
     def grader(self, tests: dict[str, Examples]) -> Grader:
-        return Grader(ranking.METRICS, lambda name, inference: self._rank(tests[name], inference))
+        for name, edges in tests.items():
+            count = min(len(edges), self.config.data.max_test_rows or len(edges))
+            if count < self.settings.pool_size:
+                raise UsageError(
+                    f"The test set {name} has {count} edges, fewer than one pool of {self.settings.pool_size}. "
+                    "Add edges, or lower --pool-size."
+                )
+        return Grader(METRICS, lambda name, inference: self._rank(tests[name], inference))
 
     def _rank(self, edges: Examples, inference: Inference) -> list[Answer]:
         count = self._edges_to_rank(edges)
@@ -88,7 +107,7 @@ class LinkPrediction(Contrastive):
         metrics: dict[str, Any] = {"edges_beyond_last_pool": left_over}
         if self._training_sample:
             answers = self._rank_in_pools(self._training_sample, inference)
-            metrics |= {f"training_edges/{metric.name}": metric.over_answers(answers) for metric in ranking.METRICS}
+            metrics |= {f"training_edges/{metric.name}": metric.over_answers(answers) for metric in METRICS}
         return metrics
 
     def _rank_in_pools(self, edges: list[Example], inference: Inference) -> list[Answer]:
@@ -97,8 +116,8 @@ class LinkPrediction(Contrastive):
         for start in range(0, len(edges), self.settings.pool_size):
             stop = start + self.settings.pool_size
             nodes = [edge.extra["nodes"] for edge in edges[start:stop]]
-            scores = ranking.masked_scores(vectors[2 * start : 2 * stop], nodes, self.similarity)
-            results += zip(ranking.ranks(scores.float()).tolist(), ranking.edge_losses(scores).tolist(), strict=True)
+            scores = masked_scores(vectors[2 * start : 2 * stop], nodes, self.similarity)
+            results += zip(key_ranks(scores.float()).tolist(), edge_losses(scores).tolist(), strict=True)
         return [self._answer(edge, rank, loss) for edge, (rank, loss) in zip(edges, results, strict=True)]
 
     def _answer(self, edge: Example, rank: int, loss: float) -> Answer:

@@ -1,1 +1,1 @@
-"""Objectives on several answers to one prompt: grouped preference optimisation, and DPO."""
+"""Objectives on answers that are ranked or judged: DPO, KTO and grouped preference optimisation."""

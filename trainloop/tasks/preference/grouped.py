@@ -13,7 +13,6 @@ from torch import Tensor
 
 from trainloop.config.config import Config
 from trainloop.config.tasks.preference import PreferenceSettings
-from trainloop.config.tasks.shared import ReferenceSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.io.files import Row
@@ -25,11 +24,9 @@ from trainloop.errors import BadRow, UsageError, abridge
 from trainloop.grading.questions import Question
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Sums
-from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.metrics import sequence_ratio
 from trainloop.tasks.policy_terms import advantages, kl_estimate
-from trainloop.tasks.preference.answers import encode_answers, has_chats, question_for
-from trainloop.tasks.preference.pairs import SPLIT_SEED, with_evaluation_names
+from trainloop.tasks.preference.answers import PreferenceTask
 from trainloop.tasks.reference import ReferenceModel
 
 logger = logging.getLogger(__name__)
@@ -54,8 +51,7 @@ def pair_accuracy(scores: Tensor, advantages: Tensor) -> Tensor:
     return torch.where(tied, 0.5, (scores[:, None] > scores).float())[better].sum() / better.sum().clamp(min=1)
 
 
-class GroupedPreference(CausalTask):
-    split_seed = SPLIT_SEED
+class GroupedPreference(PreferenceTask):
     trains_on_stored_rows = True
     metrics_to_maximise = ("pair_accuracy", "mean_weighted_prob")
     metrics_to_minimise = ("best_nll",)  # not kl, which only says how far the model has moved
@@ -64,23 +60,19 @@ class GroupedPreference(CausalTask):
         super().__init__(config)
         self.columns = (*PROMPT_COLUMNS, *COLUMNS, *named_columns(config.data))
         self.settings = config.own(PreferenceSettings)
-        self.beta = config.own(ReferenceSettings).kl_beta
         self.reference = ReferenceModel(self.language_model) if self.beta else None
-
-    def uses_chat(self, data: Data) -> bool:
-        return has_chats(data)
 
     def encode(self, row: Row) -> Example:
         answers, rewards = self._read_group(row)
-        example = encode_answers(self.language_model, row, answers)
+        example = self.encode_answers(row, answers)
         example.extra = {"advantages": advantages(rewards, statistics.pstdev), "size": len(rewards)}
         return example
 
     def read_question(self, row: Row) -> Question | None:
         """Each answer with the highest reward is a reference. If all rewards are equal, none is known to be good."""
         answers, rewards = self._read_group(row)
-        best = [place for place, reward in enumerate(rewards) if reward == max(rewards)]
-        return question_for(self.language_model, row, answers, best) if len(best) < len(rewards) else None
+        best = [index for index, reward in enumerate(rewards) if reward == max(rewards)]
+        return self.question_for(row, answers, best) if len(best) < len(rewards) else None
 
     def _read_group(self, row: Row) -> tuple[dict[str, Any], list[float]]:
         """The answers by their paths, and their rewards."""
@@ -171,7 +163,7 @@ class GroupedPreference(CausalTask):
         return per_group | {name: _ratio(sums[name], sums["labels"]) for name in _PER_TOKEN if name in sums}
 
     def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
-        return with_evaluation_names(self.update_metrics(sums, units)) | {
+        return super().metrics(sums, units) | {
             "pair_accuracy": _ratio(sums["pair_accuracy"], sums["mixed_groups"]),
             "best_nll": sums["best_nll"] / sums["best_labels"],
         }

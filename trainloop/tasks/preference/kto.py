@@ -11,8 +11,8 @@ import torch
 from trainloop.config.conditions import Condition
 from trainloop.config.config import Config
 from trainloop.config.tasks.preference import KtoSettings
-from trainloop.config.tasks.shared import LabelSettings, ReferenceSettings
-from trainloop.data.dataset import Data, Examples
+from trainloop.config.tasks.shared import LabelSettings
+from trainloop.data.dataset import Examples
 from trainloop.data.example import Example, Tokens
 from trainloop.data.io.files import Row, column_name
 from trainloop.data.text.marks import VERDICTS
@@ -21,11 +21,8 @@ from trainloop.data.text.spans import truncate
 from trainloop.errors import BadRow, DropRow, abridge
 from trainloop.grading.questions import Question
 from trainloop.tasks.base import Inference, Sums, Update
-from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.metrics import sequence_ratio
-from trainloop.tasks.preference import pairs
-from trainloop.tasks.preference.answers import encode_answers, has_chats, question_for, with_its_tail
-from trainloop.tasks.preference.pairs import SPLIT_SEED, with_evaluation_names
+from trainloop.tasks.preference.answers import PAIR_COLUMNS, PreferenceTask, noting_if_alike, pair_in
 from trainloop.tasks.reference import ReferenceModel
 
 logger = logging.getLogger(__name__)
@@ -33,16 +30,14 @@ logger = logging.getLogger(__name__)
 _ANSWERS = ("completion", "answer", "response", "output")
 
 
-class Kto(CausalTask):
+class Kto(PreferenceTask):
     metrics_to_maximise = ("label_accuracy", "good_reward")
-    split_seed = SPLIT_SEED
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.labels = config.own(LabelSettings)
         self.label_columns = [column_name(self.labels.label_field)] if self.labels.label_field else list(VERDICTS)
-        self.columns = (*PROMPT_COLUMNS, *_ANSWERS, *pairs.COLUMNS, *self.label_columns, *named_columns(config.data))
-        self.beta = config.own(ReferenceSettings).kl_beta
+        self.columns = (*PROMPT_COLUMNS, *_ANSWERS, *PAIR_COLUMNS, *self.label_columns, *named_columns(config.data))
         self.settings = config.own(KtoSettings)
         self.reference = ReferenceModel(self.language_model)
 
@@ -51,29 +46,28 @@ class Kto(CausalTask):
 
     def encode(self, row: Row) -> Example | list[Example]:
         if self._is_a_pair(row):
-            pair = encode_answers(self.language_model, row, pairs.answers_in(row), with_its_tail)
-            pairs.noting_if_alike(pair)
+            pair = noting_if_alike(self.encode_answers(row, pair_in(row), with_tail=True))
             good, bad = (replace(pair, sequences=[sequence]) for sequence in pair.sequences)
             good.extra, bad.extra = {"is_good": True}, {"is_good": False, "is_rejected": True}
             return [good, bad]
         column = self._answer_column(row)
         is_good = self._is_good(row)
         good_ones = [column] if is_good else []
-        example = encode_answers(self.language_model, row, {column: row[column]}, with_its_tail, good_ones)
+        example = self.encode_answers(row, {column: row[column]}, good_ones, with_tail=True)
         example.extra = {"is_good": is_good}
         return example
 
     def read_question(self, row: Row) -> Question | None:
         """A bad answer is no reference."""
         if self._is_a_pair(row):
-            return question_for(self.language_model, row, pairs.answers_in(row))
+            return self.question_for(row, pair_in(row))
         if not self._is_good(row):
             return None
         column = self._answer_column(row)
-        return question_for(self.language_model, row, {column: row[column]})
+        return self.question_for(row, {column: row[column]})
 
     def _is_a_pair(self, row: Row) -> bool:
-        has_both = all(has_value(row, name) for name in pairs.COLUMNS)
+        has_both = all(has_value(row, name) for name in PAIR_COLUMNS)
         return has_both and not (self.config.data.completion_field or self.labels.label_field)
 
     def _answer_column(self, row: Row) -> str:
@@ -103,9 +97,6 @@ class Kto(CausalTask):
     def show(self, example: Example) -> list[tuple[str, bool]]:
         return [(f"Label: {'good' if example.extra['is_good'] else 'bad'}\n", False), *super().show(example)]
 
-    def uses_chat(self, data: Data) -> bool:
-        return has_chats(data)
-
     def settings_for(self, train: Examples | None, tests: dict[str, Examples]) -> dict[str, Any]:
         """Unless the user gives a weight, each class gets half of the total."""
         if train is None or self.settings.desirable_weight or self.settings.undesirable_weight:
@@ -122,9 +113,9 @@ class Kto(CausalTask):
     def make_examples(self, update: Update, inference: Inference) -> Update:
         """Finds the baseline: the mean log-ratio of each prompt with the answer of the row before it in the update."""
         world, own = inference.world, update.local_examples
-        rows = sorted(world.gather_from_replicas(own), key=_place_of)
-        earlier = {_place_of(row): rows[index - 1] for index, row in enumerate(rows)}
-        mismatched = [self._with_answer_of(earlier[_place_of(row)], row) for row in own]
+        rows = sorted(world.gather_from_replicas(own), key=_sort_key)
+        earlier = {_sort_key(row): rows[index - 1] for index, row in enumerate(rows)}
+        mismatched = [self._with_answer_of(earlier[_sort_key(row)], row) for row in own]
         self.eval()  # dropout is seeded only later
         micro_batches = inference.micro_batches(replace(update, local_examples=mismatched))
         total = sum(inference.forward(micro_batch)["log_ratios"] for micro_batch in micro_batches)
@@ -167,10 +158,7 @@ class Kto(CausalTask):
         counts = {"good_reward": sums["good_rows"], "bad_reward": units - sums["good_rows"]}
         return means | {name: sums[name] / count for name, count in counts.items() if count}
 
-    def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
-        return with_evaluation_names(self.update_metrics(sums, units))
 
-
-def _place_of(example: Example) -> tuple[bool, int, str]:
+def _sort_key(example: Example) -> tuple[bool, int, str]:
     """The two answers of a pair stand apart, since each would give the other its own prompt."""
     return "is_rejected" in example.extra, example.row, example.source

@@ -1,18 +1,21 @@
 """Reads a prompt with each of its answers. An answer is all that the assistant does after the user's last message."""
 
-from collections.abc import Collection
+import os
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from trainloop.config.groups import DataSettings
-from trainloop.data.inputs import turns_given
 from trainloop.data.io.files import Row
 from trainloop.data.text import prompts
-from trainloop.data.text.conversation import Conversation, Turn
+from trainloop.data.text.conversation import Conversation, Message, Turn, strings_in
 from trainloop.data.text.formats import GOES_ON, Completion, check_filled
 from trainloop.data.text.messages import json_list, read_item, read_turns
 from trainloop.data.text.tool_use import check_answers, check_results
 from trainloop.errors import BadRow, DropRow, abridge
-from trainloop.tasks.preference import transcripts
+
+_IDENTIFIER = re.compile(r"[\w.:/-]*", re.ASCII)
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 def read_answers(
@@ -23,7 +26,7 @@ def read_answers(
     Only the `good` ones must use their tools correctly. A wrong call may be the very thing that another one shows.
     """
     has_messages = any(map(_holds_messages, answers.values()))
-    if len(answers) > 1 and not has_messages and transcripts.lacks_a_prompt_column(row, settings):
+    if len(answers) > 1 and not has_messages and _lacks_a_prompt_column(row, settings):
         return _read_transcripts(row, answers, settings, good)
     notes: list[str] = []
     replies = [_as_reply(answer, name, notes) for name, answer in answers.items()]
@@ -53,18 +56,6 @@ def read_answers(
     return conversations
 
 
-def prompt_of(answer: Conversation | Completion, settings: DataSettings) -> list[str]:
-    """As `Example.given` holds it."""
-    if isinstance(answer, Completion):
-        return [answer.prompt]
-    return turns_given(answer.excerpt(0, answer.scored[0]), settings.system_prompt)
-
-
-def text_of(answer: Conversation | Completion) -> list[str]:
-    """For `Example.aliases`. Without a prompt column, a pair's prompt takes in all that its answers begin with."""
-    return [answer.prompt + answer.completion] if isinstance(answer, Completion) else []
-
-
 def _end_of_prompt(conversations: list[Conversation]) -> int:
     """Behind the last of the user's messages that all share. 0 if they part at such a message."""
     end = 0
@@ -75,16 +66,6 @@ def _end_of_prompt(conversations: list[Conversation]) -> int:
         if is_given:
             end = index + 1
     return end
-
-
-def _read_transcripts(
-    row: Row, answers: dict[str, Any], settings: DataSettings, good: Collection[str]
-) -> list[Conversation] | list[Completion]:
-    texts = {name: prompts.text_field(answers, name) for name in answers}
-    if settings.chat or prompts.has_chat_context(row):
-        messages = {name: transcripts.as_messages(text, name) for name, text in texts.items()}
-        return read_answers(row, messages, settings, good)
-    return transcripts.split_at_common_start(row, list(texts.values()))
 
 
 def _require_prompt(row: Row, settings: DataSettings) -> prompts.Prompt:
@@ -122,3 +103,50 @@ def _as_reply(answer: Any, name: str, notes: list[str]) -> list[Turn]:
         turns.pop()
         notes.append(GOES_ON)
     return turns
+
+
+# Rows whose answers are whole transcripts, as HH-RLHF's are
+
+
+def _read_transcripts(
+    row: Row, answers: dict[str, Any], settings: DataSettings, good: Collection[str]
+) -> list[Conversation] | list[Completion]:
+    texts = {name: prompts.text_field(answers, name) for name in answers}
+    if settings.chat or prompts.has_chat_context(row):
+        messages = {name: _as_messages(text, name) for name, text in texts.items()}
+        return read_answers(row, messages, settings, good)
+    return _split_at_common_start(row, list(texts.values()))
+
+
+def _lacks_a_prompt_column(row: Row, settings: DataSettings) -> bool:
+    """An empty cell is a missing prompt, and no sign that the answers hold it."""
+    return "prompt" not in [*row, *getattr(row, "empty_columns", ())] and prompts.find_prompt(row, settings) is None
+
+
+def _split_at_common_start(row: Row, texts: Sequence[str]) -> list[Completion]:
+    """Where TRL's `extract_prompt` splits them."""
+    length = len(os.path.commonprefix(texts))  # noqa: RUF071 (characters, not paths)
+    if length == min(map(len, texts)) or texts[0][:length].endswith(" "):
+        length -= 1  # each answer keeps a character, and a space goes with the word behind it
+    prompt = texts[0][:length]
+
+    # Answers may begin alike by chance, while their prompt stands in another column.
+    others = [text for text in strings_in(list(dict.values(row))) if text not in texts]
+    may_be_elsewhere = any(not _IDENTIFIER.fullmatch(cell) and cell.strip() not in prompt for cell in others)
+    if not prompt.strip() or (may_be_elsewhere and not _SPEAKER.match(prompt)):
+        raise BadRow(
+            f"there is no column 'prompt', and the answers do not begin with one; found {abridge(row)}. "
+            "Name its column with --prompt-field."
+        )
+    return [Completion(prompt, text[length:]) for text in texts]
+
+
+def _as_messages(transcript: str, name: str) -> list[Message]:
+    before, *pieces = _SPEAKER.split(transcript)
+    if before or not pieces:
+        raise BadRow(
+            f"there is no column 'prompt', and {name!r} has no turns such as 'Human:' and 'Assistant:' to make a "
+            "chat of, as --chat or a system prompt asks. Name the prompt's column with --prompt-field."
+        )
+    speakers, texts = pieces[::2], pieces[1::2]
+    return [{"role": speaker, "content": text} for speaker, text in zip(speakers, texts, strict=True)]

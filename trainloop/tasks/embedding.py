@@ -2,8 +2,10 @@
 
 import logging
 import math
+import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
@@ -11,30 +13,37 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from trainloop.config.config import Config
 from trainloop.config.stored import run_settings
-from trainloop.config.tasks.embedding import EmbeddingSettings
+from trainloop.config.tasks.embedding import EmbeddingSettings, EncoderSettings
+from trainloop.data.columns import peek, restore_empty_cells
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.inputs import either_way_round
-from trainloop.data.io.files import Row
+from trainloop.data.io.files import Row, column_name
 from trainloop.data.io.readers import Reader
-from trainloop.data.text.prompts import optional_text, text_field
+from trainloop.data.text.marks import as_switch, drop_if_unwanted
+from trainloop.data.text.messages import json_list
+from trainloop.data.text.prompts import has_value, optional_text, text_field
 from trainloop.data.where import filtered_columns
 from trainloop.errors import BadRow, UsageError, abridge
 from trainloop.export.exported import Export
 from trainloop.grading.row_metrics import Answer, RowMetric
+from trainloop.models.loading import Source
 from trainloop.tasks.base import Grader, Inference
-from trainloop.tasks.embedding.rows import SearchRows
-from trainloop.tasks.links import ranking
-from trainloop.tasks.links.contrastive import Contrastive, stored_nodes
-from trainloop.tasks.links.encoder import TextEncoder
-from trainloop.tasks.links.modules import Modules
+from trainloop.tasks.links.contrastive import COSINE_TEMPERATURE, Contrastive, stored_nodes
+from trainloop.tasks.links.encoder import SentenceConfig, TextEncoder, choose_sentence_config, open_encoder
 from trainloop.tasks.metrics import overall_and_by_set
 
 logger = logging.getLogger(__name__)
 
+_QUERIES = ("query", "anchor")
+_POSITIVES = ("positive", "positives", "pos")
+_NEGATIVE = re.compile(r"(hard_)?neg(ative)?s?(_?\d+)?")
+# It opens with a quoted text, or holds only numbers. "[1] Smith, 2020" is a passage.
+_LIST_IN_A_CELL = re.compile(r"""\s*\[(\s*["']|[-\d.,\s]*\]\s*$)""")
 SCORES_AT_A_TIME = 2**24
 
 
@@ -62,24 +71,25 @@ METRICS = (
 )
 
 
-def _passages(pairs: list[Example], corpus: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """Each distinct one once."""
-    own_passages = [tuple(text.ids) for pair in pairs for text in pair.sequences[1:]]
-    return list(dict.fromkeys(own_passages + corpus))
-
-
 class Embedding(Contrastive):
     headline = "ndcg_at_10"
 
     def __init__(self, config: Config) -> None:
-        super().__init__(TextEncoder(config, 0.0, Modules("mean", "cosine", 256), is_for_search=True))
-        self.settings = config.own(EmbeddingSettings)
-        prompts = self.encoder.modules_to_write.prompts
-        for name, given in {"query": self.settings.query_prompt, "document": self.settings.document_prompt}.items():
-            prompts[name] = prompts.get(name, "") if given is None else given
+        source, own = open_encoder(config)
+        if config.own(EncoderSettings).pooling == "auto" and _is_cross_encoder(config, source, own):
+            raise UsageError(
+                f"{source.name} is a cross-encoder or a classifier: its head scores a text or a pair, and it gives no "
+                "embeddings. Start from an embedding model, such as sentence-transformers/all-MiniLM-L6-v2. "
+                "To drop the head and train its transformer alone, choose a --pooling."
+            )
+        chosen = choose_sentence_config(config, source, own, default=SentenceConfig("mean", "cosine", 256))
+        settings, own_prompts = config.own(EmbeddingSettings), own.prompts if own else {}
+        flags = {"query": settings.query_prompt, "document": settings.document_prompt}
+        prompts = {name: own_prompts.get(name, "") if given is None else given for name, given in flags.items()}
+        super().__init__(TextEncoder(config, source, replace(chosen, prompts=prompts)))
+        self.settings = settings
         self.prompts = prompts
-        fields = config.data.prompt_field, config.data.completion_field, self.settings.negative_field
-        self.rows = SearchRows(*fields, filtered_columns(config.data))
+        self.rows = SearchRows(config)
         self.columns = self.rows.columns
         # The nodes of all training pairs, sorted by query. A dict of sets would take 20 times the memory.
         self._queries = self._positives = np.empty(0, dtype=np.int64)
@@ -145,10 +155,8 @@ class Embedding(Contrastive):
     def _corpus(self) -> list[tuple[int, ...]]:
         if self.settings.test_corpus_path is None:
             return []
-        reader, passages = (
-            Reader(self.settings.test_corpus_path, ("text", "title"), encoding=self.config.data.encoding),
-            [],
-        )
+        reader = Reader(self.settings.test_corpus_path, ("text", "title"), encoding=self.config.data.encoding)
+        passages = []
         for file, (line, row, _) in reader:
             try:
                 if isinstance(row, BadRow):
@@ -173,7 +181,9 @@ class Embedding(Contrastive):
             first_pairs.setdefault(pair.extra["nodes"][0], pair)
         asked = list(first_pairs.items())
         queries = self.embed_texts([tuple(pair.sequences[0].ids) for _, pair in asked], inference)
-        queries, keys = ranking.scaled(queries, self.embed_texts(passages, inference), self.similarity)
+        keys = self.embed_texts(passages, inference)
+        if self.similarity == "cosine":  # once, and not for each batch of queries
+            queries, keys = normalize(queries, dim=-1) / COSINE_TEMPERATURE, normalize(keys, dim=-1)
 
         answers = []
         at_a_time = max(1, SCORES_AT_A_TIME // len(passages))
@@ -203,3 +213,89 @@ class Embedding(Contrastive):
     def settings_to_evaluate(cls, export: Export) -> dict[str, Any]:
         corpus = run_settings(export.run_folder).get("test_corpus_path") if export.run_folder else None
         return super().settings_to_evaluate(export) | ({"test_corpus_path": corpus} if corpus else {})
+
+
+def _passages(pairs: list[Example], corpus: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Each distinct one once."""
+    own_passages = [tuple(text.ids) for pair in pairs for text in pair.sequences[1:]]
+    return list(dict.fromkeys(own_passages + corpus))
+
+
+def _is_cross_encoder(config: Config, source: Source, own: SentenceConfig | None) -> bool:
+    if own:  # an embedding model's config may still name the classifier that it was made from
+        return own.is_cross_encoder
+    given = config.objects.behind(config.model.model_name)  # its source has taken the head off
+    architectures = source.config.architectures if given is None else [type(given).__name__]
+    return any(name.endswith("ForSequenceClassification") for name in architectures or [])
+
+
+class SearchRows:
+    """Reads a query, its positives and its hard negatives, from the rows of sentence-transformers or of BGE."""
+
+    def __init__(self, config: Config) -> None:
+        query, positive = config.data.prompt_field, config.data.completion_field
+        self.queries = [column_name(query)] if query else _QUERIES
+        self.positives = [column_name(positive)] if positive else _POSITIVES
+        self.negatives = [column_name(name) for name in config.own(EmbeddingSettings).negative_field or []]
+        self.columns = (*self.queries, *self.positives, *(self.negatives or ["negative"]))
+        self.explained = {*self.columns, *filtered_columns(config.data)}
+
+    def read(self, row: Row) -> tuple[str, list[str], list[str]]:
+        """The query, its positives and its negatives."""
+        restore_empty_cells(row)
+        query_column = _find_column(row, self.queries, "--prompt-field")
+        positive_column = _find_column(row, self.positives, "--completion-field")
+        drop_if_unwanted(row, other_uses=("label", *self.columns))
+        query, positives = text_field(row, query_column), _texts(row, positive_column)
+        if not positives:
+            raise BadRow(f"{positive_column!r} is empty. Fill it in or remove the row.")
+        self._refuse_graded_pair(row)
+        if _holds_list(row, positive_column):
+            self._refuse_graded_list(row, positive_column)
+
+        negative_columns = [_find_column(row, [name], "--negative-field") for name in self.negatives]
+        if not negative_columns:
+            negative_columns = [name for name in row if _NEGATIVE.fullmatch(name)]
+        return query, positives, [text for name in negative_columns for text in _texts(row, name)]
+
+    def _refuse_graded_pair(self, row: Row) -> None:
+        for name in ("label", "score"):
+            if name in row and name not in self.explained and not as_switch(row[name]):
+                raise BadRow(
+                    f"its {name!r} is not 1 or true, yet its passage would train as a positive. Choose the rows with "
+                    f"--where {name}=1 or --where '{name}>=0.8', or remove the column."
+                )
+
+    def _refuse_graded_list(self, row: Row, passages: str) -> None:
+        """sentence-transformers' "labeled-list" has positives and negatives in one list, and a grade for each."""
+        for name in ("labels", "scores"):
+            if name in self.explained or not _holds_list(row, name):
+                continue
+            if not all(map(as_switch, json_list(row[name], name))):
+                raise BadRow(
+                    f"its {name!r} are not all 1, yet all of {passages!r} would train as positives. "
+                    f"Move the other passages into a column 'negatives', and remove {name!r}."
+                )
+
+
+def _find_column(row: Row, names: Collection[str], flag: str) -> str:
+    present = [name for name in names if name in row]
+    if not present:
+        wanted = " or ".join(map(repr, names))
+        raise BadRow(f"there is no column {wanted}; found {abridge(row) or 'none'}. Name the right one with {flag}.")
+    return next((name for name in present if has_value(row, name)), present[0])
+
+
+def _holds_list(row: Row, name: str) -> bool:
+    """A table has it as JSON. Asking does not count as using the column."""
+    value = peek(row, name)
+    return isinstance(value, list) or (isinstance(value, str) and _LIST_IN_A_CELL.match(value) is not None)
+
+
+def _texts(row: Row, name: str) -> list[str]:
+    if not has_value(row, name):
+        return []
+    if not _holds_list(row, name):
+        return [text_field(row, name)]
+    items = {f"{name}[{index}]": item for index, item in enumerate(json_list(row[name], name))}
+    return [text_field(items, path) for path in items]

@@ -1,14 +1,18 @@
-"""What a private run has spent of its budget, and the sampling that spends it."""
+"""DP-SGD on one process: secure random numbers, Poisson sampling, the noisy gradient and the privacy budget."""
 
 import json
 import logging
 import math
+import os
+import secrets
 import warnings
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import nn
 
 from trainloop.checkpoint.atomic import write_file
 from trainloop.config.config import Config
@@ -16,12 +20,56 @@ from trainloop.config.files import read_json_object
 from trainloop.config.tasks.embedding import LEDGER, PrivacySettings
 from trainloop.data.schedule import Schedule
 from trainloop.errors import UsageError, reading
-from trainloop.tasks.links.secure_random import SecureRandom
 
 logger = logging.getLogger(__name__)
 
+# Few floats can come out of a single draw, so its last bits may show whether a value was added to it.
+# A sum of several leaves no such gaps (Holohan and Braghin, 2021).
+DRAWS_PER_NORMAL = 4
 History = tuple[tuple[float, float, int], ...]  # stretches of noise multiplier, sampling rate and steps
 LARGEST_FOR_PRV = 50  # beyond this epsilon, its grid overflows or fills the memory
+
+
+class SecureRandom:
+    """The operating system's cryptographic generator, with the methods of NumPy's. No draw gives another away."""
+
+    def random(self, size: int) -> np.ndarray:
+        """Uniform between 0 and 1, and never either."""
+        bits = np.frombuffer(os.urandom(8 * size), dtype=np.uint64) >> 12
+        return (bits + 0.5) / 2**52
+
+    def integers(self, below: int, size: int) -> list[int]:
+        return [secrets.randbelow(below) for _ in range(size)]
+
+    def standard_normal(self, shape: tuple[int, ...]) -> np.ndarray:
+        size = math.prod(shape)
+        draws = (torch.special.ndtri(torch.from_numpy(self.random(size))).numpy() for _ in range(DRAWS_PER_NORMAL))
+        return np.reshape(sum(draws), shape) / math.sqrt(DRAWS_PER_NORMAL)
+
+
+class PrivateGradient:
+    """That of one update: each row's gradient is clipped, and their sum gets noise once."""
+
+    def __init__(self, parameters: list[nn.Parameter], clip: float) -> None:
+        self.parameters = parameters
+        self.clip = clip
+        self.totals = [torch.zeros_like(parameter) for parameter in parameters]
+
+    def take_row(self) -> None:
+        """Move the gradient that one row's backward pass has left in the parameters into the sum."""
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        norm = float(nn.utils.get_total_norm(gradients))
+        for parameter, total in zip(self.parameters, self.totals, strict=True):
+            # A gradient that is not finite is left out. Skipping the whole update would give the row away.
+            if parameter.grad is not None and math.isfinite(norm):
+                total.add_(parameter.grad, alpha=self.clip / max(norm, self.clip))
+            parameter.grad = None
+
+    def release(self, noise_multiplier: float, expected_rows: int, random: SecureRandom) -> None:
+        """Leave the noisy mean in the parameters, for the optimiser."""
+        for parameter, total in zip(self.parameters, self.totals, strict=True):
+            noise = torch.as_tensor(random.standard_normal(total.shape)).to(total)
+            parameter.grad = total.add_(noise, alpha=noise_multiplier * self.clip).div_(expected_rows)
 
 
 @cache

@@ -9,7 +9,7 @@ import numpy as np
 from trainloop.data.dataset import Examples
 from trainloop.data.groups import find_groups
 from trainloop.evaluation.bootstrap import groups_of, paired_interval
-from trainloop.grading.row_metrics import Counts, CountTable, RowMetric, dense, ratio
+from trainloop.grading.row_metrics import LOSS, Counts, CountTable, RowMetric, dense, ratio
 from trainloop.tasks.metrics import perplexity_of
 from trainloop.training.evaluation import Evaluation
 
@@ -17,7 +17,6 @@ ROUNDING = 1e-5
 TOO_FEW = "too few rows"
 Slices = dict[str, set[int]]  # the rows of each, by its name
 
-LOSS = RowMetric("eval_loss", lambda answer: None, higher_is_better=False)
 PERPLEXITY = RowMetric("perplexity", LOSS.count, lambda sums: perplexity_of(ratio(sums)), higher_is_better=False)
 
 
@@ -108,14 +107,17 @@ def compare_on(
         rows = set.intersection(*(set(model.counts(set_name, name)) for model in models))
         if rows:
             lines.append(_Pairing(set_name, known[name], rows, inputs).line(base, runs, guesses, slices))
-            continue
-        before = base.numbers(set_name)[name]
-        values = {run: scored.numbers(set_name)[name] for run, scored in runs.items()}
-        unpaired = "no interval, as this metric has no score for each row"
-        lines.append(
-            Line(name, before, {run: Difference(value, value - before, unpaired) for run, value in values.items()})
-        )
+        else:
+            lines.append(_unpaired_line(set_name, name, base, runs))
     return lines
+
+
+def _unpaired_line(set_name: str, metric: str, base: Scored, runs: dict[str, Scored]) -> Line:
+    line = Line(metric, base.numbers(set_name)[metric], {})
+    for name, run in runs.items():
+        value = run.numbers(set_name)[metric]
+        line.runs[name] = Difference(value, value - line.base, "no interval, as this metric has no score for each row")
+    return line
 
 
 @dataclass

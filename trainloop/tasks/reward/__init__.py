@@ -1,1 +1,0 @@
-"""A reward model: one score for a prompt with an answer, learned from pairs."""

@@ -1,1 +1,0 @@
-"""Translation and language identification in one decoder, from parallel and monolingual text."""
