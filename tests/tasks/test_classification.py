@@ -21,6 +21,7 @@ from trainloop.config.flags import config_from_dict
 from trainloop.grading.row_metrics import Answer
 from trainloop.models.classifier.unpadding import Unpadding, attend_side_by_side, unpadded_attention
 from trainloop.tasks.classification.objectives import macro_f1
+from trainloop.training.plan import make_plan
 
 CLASSES = ["blue", "green", "red"]
 
@@ -194,7 +195,8 @@ def test_test_size_keeps_the_shares_and_a_row_of_every_class(runs):
 )
 def test_labels_as_tables_hold_them(runs, tmp_path, capsys, cells, listing, warning):
     (tmp_path / "rows.csv").write_text("Text,Label\n" + "".join(f"a cat,{cell}\n" for cell in cells))
-    task, _ = planned(config_from_dict(runs.settings(train_path=tmp_path / "rows.csv", test_path=None)))
+    settings = runs.settings(train_path=tmp_path / "rows.csv", test_path=None, warmup_steps=0)
+    task, _ = planned(config_from_dict(settings))
     assert task.describe()["Labels"] == listing
     log = capsys.readouterr().err
     assert warning in log and ("warning" in log) == bool(warning)
@@ -268,6 +270,16 @@ def test_a_4bit_base_keeps_its_head_whole(runs, model_folder, family):
     run = runs.train(model_name=model_folder(family, hidden_size=64, intermediate_size=64), load_in_4bit=True)
     assert run.summary["expected_lora_parameters"] == run.summary["trainable_parameters"]
     assert loaded(run.model)[0].config.id2label == dict(enumerate(CLASSES))
+
+
+def test_the_default_rate_follows_the_width(runs, model_folder):
+    def rate(**settings):
+        settings = runs.settings(
+            model_name=model_folder("bert", hidden_size=384), lora=False, lora_config=None, **settings
+        )
+        return make_plan(config_from_dict(settings)).config.optim.lr
+
+    assert (rate(lr=None), rate(lr=5e-5)) == (1.4e-4, 5e-5)
 
 
 def test_the_attention_for_gpus_equals_that_for_cpus():

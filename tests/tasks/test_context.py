@@ -197,7 +197,7 @@ def test_recomputation_and_padding_change_nothing(runs):
     settings = {"lr": 1e-3, "lora_config": {"r": 2, "target_modules": ["q_proj", "down_proj"]}}
     plain = runs.train("plain", **settings)
     assert_same_run(runs.train(memory_limit=0.001, no_fast_path=True, **settings), plain)
-    assert_same_run(runs.train("lean", memory_limit=0.001, **settings), plain)
+    assert_same_run(runs.train("tight", memory_limit=0.001, **settings), plain)
 
 
 def test_repeat_and_negative_prompts_are_added_to_training_alone(runs):

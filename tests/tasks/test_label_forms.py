@@ -70,7 +70,7 @@ def test_training_and_test_labels_are_read_as_meant(runs, written, settings, mea
     assert labels_of(data.train) == meant
     assert labels_of(data.tests["test"]) == meant[1 - len(written) :]
     assert task.objective.outputs == classes.split()
-    assert task.settings.multi_label == any(isinstance(label, list) for label in meant)
+    assert task.multi_label == any(isinstance(label, list) for label in meant)
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def choose_sentence_config(
 
 
 def own_sentence_config(source: Source, adapter: str | None = None) -> SentenceConfig | None:
-    """An adapter's come before those of its base model."""
+    """An adapter's comes before that of its base model."""
 
     def in_adapter(name: str) -> Path | None:
         file = model_folder(adapter) / name if adapter else None
