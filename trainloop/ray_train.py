@@ -17,9 +17,8 @@ from trainloop.config.flags import config_from_dict
 from trainloop.config.parser import settings_parser
 from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, exit_status, report
 from trainloop.parallel.environment import processes_to_start
-from trainloop.parallel.launcher import garbage_collection_paused
-from trainloop.parallel.ray_cluster import start_ray
-from trainloop.parallel.signals import StopSignal, handling
+from trainloop.parallel.launcher import garbage_collection_paused, start_ray
+from trainloop.processes import StopSignal, handling
 
 _UNUSED_GPUS = (
     "the cluster has GPUs, but Ray has given this worker none. "
@@ -137,7 +136,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--max-failures", type=int, default=3, help="How often Ray restarts failed workers.")
     try:
         given = parser.parse(sys.argv[1:] if argv is None else argv)
-        address, max_failures = given.pop("ray_address", None), given.pop("max_failures", 3)
+        address, max_failures = given.pop("ray_address", None), given.pop("max_failures")
         config = config_from_dict(given)
         settings = with_absolute_paths(config.explicit_settings())
         start_ray(address, config.hardware.num_devices or 1)

@@ -13,8 +13,8 @@ from trainloop.commands.rows import read_all
 from trainloop.config.flags import config_from_dict
 from trainloop.config.migrations import with_implied_settings
 from trainloop.data.example import PromptIds, UnusedKey
-from trainloop.data.io.files import Row
 from trainloop.data.io.readers import Reader
+from trainloop.data.rows import Row
 from trainloop.data.text.conversation import Conversation, Message, Turn
 from trainloop.data.text.formats import COLUMNS, read_prompt
 from trainloop.data.text.prompts import as_turns, make_conversation, named_columns, named_prompt

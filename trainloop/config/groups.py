@@ -11,7 +11,7 @@ from trainloop.config.setting import setting
 from trainloop.errors import UsageError
 
 OPTIMIZERS = ("adamw", "adamw_8bit", "muon")
-# What --without can switch off. None of them changes the result. models/fast/techniques.py has their table.
+# What --without can switch off. None of them changes the result. models/fast/path.py has their table.
 TECHNIQUES = (
     "packing",
     "chunked_head",
@@ -172,7 +172,10 @@ class DataSettings:
         None, 'Build the prompt from columns, as in "{context}\\n\\nQ: {question}".', instead_of=("prompt_field",)
     )
     ctx_len: int = setting(
-        None, "Longest example in tokens; 0 is the model's limit. Default: that or 2048, whichever is less.", minimum=0
+        None,
+        "Longest example in tokens; 0 is the model's limit. Default: at most 2048. For translation it is 2000, "
+        "for classification 512, for embedding 256 and for link-prediction 32, unless the model has its own.",
+        minimum=0,
     )
     long_rows: Literal["auto", "cut", "split", "drop"] = setting(
         "auto",
@@ -230,7 +233,9 @@ class OptimizerSettings:
     )
     optimizer: str = setting("adamw", f"One of {', '.join(OPTIMIZERS)}.", shapes_run=True)
     lr: float = setting(
-        None, "Peak learning rate. Default: 2e-4 with LoRA; else 1.5e-5 for lm, or 5e-6.", shapes_run=True
+        None,
+        "Peak learning rate, or auto to find it. Full tuning of a classifier scales the default to its width.",
+        shapes_run=True,
     )
     find_lr: bool = setting(False, "Set by --lr auto.", is_flag=False, instead_of=("lr",))
     lr_scheduler: Literal["linear", "cosine", "constant", "wsd"] = setting(

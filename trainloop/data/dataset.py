@@ -15,15 +15,13 @@ import xxhash
 from trainloop.config.config import Config
 from trainloop.config.files import split_name
 from trainloop.config.groups import DataSettings
-from trainloop.data.cache import encode_data_set, list_bad_rows
-from trainloop.data.columns import WatchedRow
-from trainloop.data.encoding import Encode, Statistics
+from trainloop.data.cache import encode_data_set
+from trainloop.data.encoding import Encode
 from trainloop.data.example import Example, ImageRef, Tokens
-from trainloop.data.findings import Findings, collect_findings
+from trainloop.data.findings import Findings, Statistics, collect_findings, list_bad_rows
 from trainloop.data.inputs import add_group, take_out_template
-from trainloop.data.io.files import Row
-from trainloop.data.io.in_memory import InMemoryReader
-from trainloop.data.io.readers import Reader
+from trainloop.data.io.readers import InMemoryReader, Reader
+from trainloop.data.rows import Row, WatchedRow
 from trainloop.data.where import RowFilter
 from trainloop.errors import BadRow, UsageError
 

@@ -8,9 +8,8 @@ from typing import Any, cast
 from trainloop.config.conditions import value_as_text
 from trainloop.config.tasks import spec_of
 from trainloop.config.tasks.shared import AnswerSettings
-from trainloop.data.columns import peek
 from trainloop.data.dataset import Examples
-from trainloop.data.io.files import column_name
+from trainloop.data.rows import column_name, peek
 from trainloop.errors import UsageError
 from trainloop.evaluation.common_rows import Caveats
 from trainloop.evaluation.flags import BASE

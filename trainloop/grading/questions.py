@@ -10,7 +10,7 @@ from typing import Any
 
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Tokens
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 from trainloop.data.text.conversation import Conversation
 from trainloop.errors import UsageError
 from trainloop.grading.row_metrics import Answer, RowMetric

@@ -17,7 +17,7 @@ from torch import nn
 
 from trainloop import compat
 from trainloop.config.files import read_json_object
-from trainloop.data.text.spans import USER_TOKENS
+from trainloop.data.text.tokens import USER_TOKENS
 from trainloop.errors import UsageError, abridge, describe, is_disk_full, is_out_of_memory, reading, refuse_lfs_pointers
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import is_checkpoint, verify_export

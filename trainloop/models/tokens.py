@@ -10,7 +10,7 @@ import torch
 from transformers import AddedToken
 
 from trainloop.config.files import read_json_object
-from trainloop.data.text.spans import USER_TOKENS
+from trainloop.data.text.tokens import USER_TOKENS
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup, full_shape
 from trainloop.models.loading import Source, quiet_transformers

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.checkpoint.folder import LR_SEARCH, OutputFolder
-from trainloop.checkpoint.lock import locked
+from trainloop.checkpoint.owned import locked
 from trainloop.config.config import Config
 from trainloop.config.stored import run_settings
 from trainloop.config.tasks import SETTINGS
@@ -14,11 +14,9 @@ from trainloop.config.tasks.shared import split_direction
 from trainloop.errors import TrainingError, UsageError
 from trainloop.monitor.progress import configure_logging
 from trainloop.sweep.folder import as_begun, own_folder, plan_of
-from trainloop.sweep.log import SweepLog
 from trainloop.sweep.outline import plan_trial
-from trainloop.sweep.sweep import Sweep, Trial, check_can_be_repeated
-from trainloop.sweep.table import table_of
-from trainloop.sweep.workers import workers
+from trainloop.sweep.sweep import Sweep, Trial, check_can_be_repeated, table_of
+from trainloop.sweep.workers import SweepLog, workers
 from trainloop.training.plan import Plan
 
 logger = logging.getLogger(__name__)

@@ -18,15 +18,13 @@ from torch.nn.functional import normalize
 from trainloop.config.config import Config
 from trainloop.config.stored import run_settings
 from trainloop.config.tasks.embedding import EmbeddingSettings, EncoderSettings
-from trainloop.data.columns import peek, restore_empty_cells
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.inputs import either_way_round
-from trainloop.data.io.files import Row, column_name
+from trainloop.data.io.json_rows import json_list
 from trainloop.data.io.readers import Reader
+from trainloop.data.rows import Row, column_name, has_value, optional_text, peek, restore_empty_cells, text_field
 from trainloop.data.text.marks import as_switch, drop_if_unwanted
-from trainloop.data.text.messages import json_list
-from trainloop.data.text.prompts import has_value, optional_text, text_field
 from trainloop.data.where import filtered_columns
 from trainloop.errors import BadRow, UsageError, abridge
 from trainloop.export.exported import Export

@@ -18,22 +18,15 @@ from trainloop.config.migrations import EARLIER_DEFAULTS, is_earlier
 from trainloop.config.tasks.shared import DropoutSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens, sequences_of
-from trainloop.data.io.files import Row
-from trainloop.data.prefixes import common_length
+from trainloop.data.packing import common_length
+from trainloop.data.rows import Row, has_value
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.conversation import Conversation, Message
 from trainloop.data.text.formats import Completion
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.messages import read_turns
-from trainloop.data.text.prompts import (
-    PROMPT_COLUMNS,
-    as_turns,
-    has_chat_context,
-    has_value,
-    make_conversation,
-    named_columns,
-)
-from trainloop.data.text.spans import PlainText
+from trainloop.data.text.prompts import PROMPT_COLUMNS, as_turns, has_chat_context, make_conversation, named_columns
+from trainloop.data.text.tokens import PlainText
 from trainloop.errors import DropRow, UsageError
 from trainloop.export.exported import Export
 from trainloop.grading.row_metrics import Answer, Counts

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
@@ -13,22 +14,29 @@ import torch
 from torch import Tensor, nn
 
 from trainloop import __version__
-from trainloop.checkpoint.atomic import aside, explaining_write_errors, let_others_read, publishing
-from trainloop.checkpoint.exports import replacing_export
+from trainloop.checkpoint.atomic import ASIDE, aside, explaining_write_errors, let_others_read, publishing
+from trainloop.checkpoint.checkpoints import Checkpoints, Retention
+from trainloop.checkpoint.exports import ExportFolder, write_record
 from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.format import Manifest, read_manifest, write_manifest
-from trainloop.checkpoint.parameters import open_for, trained_parameters
-from trainloop.checkpoint.retention import Retention
 from trainloop.checkpoint.state import Ranking, TrainState
-from trainloop.checkpoint.state_dicts import as_piece, put_together, take_apart
-from trainloop.checkpoint.tensors import Piece, TensorReader, write_pieces
-from trainloop.errors import Diverged, TrainingError, UsageError
-from trainloop.export.card import model_card
+from trainloop.checkpoint.tensors import (
+    Piece,
+    as_piece,
+    open_for,
+    put_together,
+    take_apart,
+    trained_parameters,
+    write_pieces,
+)
+from trainloop.errors import Diverged, TrainingError, UsageError, abridge
+from trainloop.export.card import CARD, model_card
 from trainloop.models.device_setup import full_shape
 from trainloop.models.memory.budget import Budget
 from trainloop.monitor.metrics import MetricsFile
-from trainloop.optim.base import load_state
+from trainloop.optim.optimizers import load_state
 from trainloop.parallel.engines.base import Engine
+from trainloop.parallel.world import World
 from trainloop.tasks.base import Task
 from trainloop.training.micro_batches import MicroBatcher
 from trainloop.training.stopping import Interrupted
@@ -152,7 +160,7 @@ class Checkpointer:
         """Returns the files of all ranks. If one rank fails, all do, but only once none is writing any more."""
         files, failure = {}, None
         try:
-            with explaining_write_errors(path):
+            with explaining_write_errors(path), self.world.deadline():
                 files = write_pieces(aside(path), self._pieces(), self.world.rank)
         except TrainingError as error:
             if self.engine.shards_state and not self.folder_is_shared:  # the others are inside a collective
@@ -227,7 +235,9 @@ class Checkpointer:
 
     def export(self, record: dict[str, Any], from_step: int | None) -> None:
         """Exports the present weights, or those in the checkpoint of an earlier step."""
-        earlier = self._open(from_step) if from_step is not None and self.world.is_main else None
+        earlier = None
+        if from_step is not None and self.world.is_main:
+            earlier = open_for(self.task, self.folder.checkpoints[from_step])
         keys = {parameter: key for key, parameter in trained_parameters(self.task).items()}
         weights = {}
         for parameter in self.task.exported_parameters():
@@ -242,14 +252,12 @@ class Checkpointer:
             if self.world.is_main:
                 weights[parameter] = whole.to("cpu", torch.float32).contiguous()
         if self.world.is_main:
-            with replacing_export(self.folder.model, record) as draft:
+            with ExportFolder(self.folder.model).replacing() as draft:
                 self.task.export(weights, draft)
                 card = model_card(record, draft, card_sections(self.task))
-                (draft / "README.md").write_text(card, encoding="utf-8")
+                (draft / CARD).write_text(card, encoding="utf-8")
+                write_record(draft, record)
         self.world.wait_for_everyone()
-
-    def _open(self, step: int) -> TensorReader:
-        return open_for(self.task, self.folder.checkpoints[step])
 
     def _layout(self) -> dict[str, Any]:
         return {
@@ -258,3 +266,53 @@ class Checkpointer:
             "device_memory_gib": round(self.engine.setup.memory / 2**30),
             "token_budget": self.task.config.batch.token_budget,
         }
+
+
+def is_shared(folder: OutputFolder, world: World) -> bool:
+    """Whether the folder's path leads every rank to the same place."""
+    if world.size == 1:
+        return True
+    probe = folder.path / world.on_main(lambda: _leave_probe(folder.path))
+    unseen = world.any(not probe.exists())
+    if world.is_main:
+        probe.unlink()
+    if unseen:
+        logger.warning(
+            "Not all ranks see %s, so rank 0 writes each checkpoint alone. That is slow, and resuming needs a copy "
+            "of the folder on every node. Put --output-dir on a disk that the nodes share.",
+            folder.path,
+        )
+    return not unseen
+
+
+def _leave_probe(folder: Path) -> str:
+    name = f"{ASIDE}probe-{uuid.uuid4().hex}"
+    with explaining_write_errors(folder, then="run again"):
+        (folder / name).touch()
+    return name
+
+
+def fault_in_checkpoint(checkpoints: Checkpoints, step: int, world: World, shared: bool) -> str | None:
+    """The ranks divide the work, unless each has a copy of its own."""
+    fault = checkpoints.fault_in(step, world.rank, world.size) if shared else checkpoints.fault_in(step)
+    if fault and not shared:
+        fault += f" in the copy of rank {world.rank}"
+    world.wait_for_everyone()
+    return next(filter(None, world.gather_lists([fault])), None)
+
+
+def newest_whole_checkpoint(checkpoints: Checkpoints, world: World, shared: bool) -> Manifest | None:
+    """None only if no checkpoint was ever published."""
+    faults = []
+    for step in reversed(world.on_main(checkpoints.steps)):
+        fault = fault_in_checkpoint(checkpoints, step, world, shared)
+        if fault is None:
+            return read_manifest(checkpoints[step])
+        faults.append(f"{checkpoints[step].name}: {fault}")
+        logger.warning("The checkpoint %s is damaged: %s. Trying the one before.", checkpoints[step], fault)
+    if faults:
+        raise UsageError(
+            f"Every checkpoint in {checkpoints.path} is damaged ({abridge(faults, separator='; ')}). "
+            "Restore one from a backup, or start from step 0 with --overwrite instead of --resume."
+        )
+    return None

@@ -7,7 +7,7 @@ from trainloop.data.text.chat import Chat
 from trainloop.data.text.conversation import Conversation, Message, Turn, make_turn
 from trainloop.data.text.messages import read_turns
 from trainloop.data.text.replies import Replies
-from trainloop.data.text.spans import USER_TOKENS, PlainText
+from trainloop.data.text.tokens import USER_TOKENS, PlainText
 from trainloop.export.merging import Standalone
 from trainloop.models.generation import stop_tokens
 

@@ -15,9 +15,9 @@ from trainloop import compat
 from trainloop.config.config import Config
 from trainloop.errors import TrainingError, UsageError, abridge
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.fast.grouped_product import set_looping
+from trainloop.models.fast.experts import set_looping
 from trainloop.models.memory.allocator import keep_freed_memory, return_freed_memory, use_expandable_segments
-from trainloop.optim.choice import choose_optimizer
+from trainloop.optim.optimizers import choose_optimizer
 from trainloop.optim.schedule import learning_rate
 from trainloop.parallel.devices import repeatable_kernels
 from trainloop.parallel.world import World
@@ -167,6 +167,10 @@ class Engine:
         return send_to_device(batch, self.device, non_blocking=self.device.type == "cuda")
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
+        with self.world.deadline():
+            return self._forward(batch)
+
+    def _forward(self, batch: Any) -> dict[str, Tensor]:
         return self.model(batch)
 
     def outside_forward(self) -> AbstractContextManager[Any]:

@@ -13,7 +13,7 @@ from trainloop.config.tasks.shared import CompletionSettings, ReferenceSettings
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens
 from trainloop.data.inputs import turns_given
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 from trainloop.data.text.conversation import Conversation
 from trainloop.data.text.formats import Completion
 from trainloop.data.text.marks import drop_if_unwanted

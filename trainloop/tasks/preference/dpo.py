@@ -8,7 +8,7 @@ from torch.nn.functional import logsigmoid
 from trainloop.config.config import Config
 from trainloop.config.tasks.shared import LossSettings
 from trainloop.data.example import Example
-from trainloop.data.io.files import Row
+from trainloop.data.rows import Row
 from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
 from trainloop.grading.questions import Question
 from trainloop.models.fast.batch import TokenBatch

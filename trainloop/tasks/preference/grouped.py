@@ -15,10 +15,9 @@ from trainloop.config.config import Config
 from trainloop.config.tasks.preference import PreferenceSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
-from trainloop.data.io.files import Row
-from trainloop.data.packing import pack
-from trainloop.data.prefixes import distinct_tokens
-from trainloop.data.text.messages import json_list
+from trainloop.data.io.json_rows import json_list
+from trainloop.data.packing import distinct_tokens, pack
+from trainloop.data.rows import Row
 from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
 from trainloop.errors import BadRow, UsageError, abridge
 from trainloop.grading.questions import Question
