@@ -14,7 +14,7 @@ import psutil
 
 from tests import tiny
 from tests.runs import Runs, write_rows
-from trainloop.tasks.links.corpus import Corpus
+from trainloop.tasks.links.private import Corpus
 
 
 def long_run(folder, steps, keep):

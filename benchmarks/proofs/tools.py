@@ -7,7 +7,7 @@ import numpy as np
 import trainloop
 from benchmarks.proofs.common import arguments, interval, loaded_task, print_row, write_rows
 from examples.calculator import chat, sums
-from trainloop.grading.scores import number
+from trainloop.grading.metrics import number
 from trainloop.models.sampling.choice import Chooser
 
 COMMON = {"mx": "no", "lora": True, "chat_template": "default", "warmup_steps": 2, "overwrite": True}

@@ -14,7 +14,7 @@ from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, first_are
 from tests.tasks.rows import said, set_up
 from trainloop import TrainingError, UsageError
 from trainloop.config.groups import DataSettings
-from trainloop.grading.texts import as_said
+from trainloop.grading.questions import as_said
 from trainloop.models.sampling.sampler import DecodeLoop
 from trainloop.tasks.grpo.rewards import built_in_score
 from trainloop.tasks.grpo.rows import read_row

@@ -12,7 +12,7 @@ from trainloop.checkpoint.atomic import ASIDE, let_others_read, move_to_free_nam
 from trainloop.checkpoint.owned import OwnedFolder, Written
 from trainloop.errors import UsageError
 from trainloop.models.integrity import EXPORT_RECORD, RECORD_VERSION, file_checksum, read_record, verify_export
-from trainloop.monitor.metrics import to_json
+from trainloop.monitor.events import to_json
 
 logger = logging.getLogger(__name__)
 

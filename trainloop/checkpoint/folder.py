@@ -21,7 +21,7 @@ from trainloop.config.outputs import ALWAYS_WRITTEN, HELD_OUT, MARKER, TASK_FILE
 from trainloop.config.setting import flag
 from trainloop.errors import UsageError
 from trainloop.models.integrity import EXPORT_RECORD, read_record
-from trainloop.monitor.metrics import read_events, to_json, warn_of_missing_steps
+from trainloop.monitor.events import read_events, to_json, warn_of_missing_steps
 
 logger = logging.getLogger(__name__)
 

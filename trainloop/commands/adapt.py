@@ -38,9 +38,8 @@ def _adapt(document: str, target: ResultFolder, options: dict[str, Any]) -> None
     from trainloop.models.lora.saved import WEIGHTS
     from trainloop.models.portable import save_tokenizer
     from trainloop.monitor.progress import configure_logging
-    from trainloop.tasks.context.generator import AdapterGenerator
+    from trainloop.tasks.context.generator import AdapterGenerator, SavedHypernetwork
     from trainloop.tasks.context.hypernetwork import lora_scale
-    from trainloop.tasks.context.saved import SavedHypernetwork
 
     configure_logging(is_main=True)
     saved = SavedHypernetwork(options["model"])

@@ -36,7 +36,7 @@ def main(argv: Sequence[str]) -> int:
     from trainloop.commands.show_comparison import as_page, as_table, compare_sets, values_by_model
     from trainloop.evaluation.compare import score_runs
     from trainloop.evaluation.scoring import join_ranks
-    from trainloop.monitor.metrics import to_json
+    from trainloop.monitor.events import to_json
 
     column = given.pop("slice_by", None)
     with closing(join_ranks(given)) as world:

@@ -22,7 +22,7 @@ def main(argv: Sequence[str]) -> int:
     from trainloop.evaluation.scoring import flags_by_task, join_ranks, metrics_of, prepare_evaluators, score
     from trainloop.evaluation.settings import Candidate, own_test_rows
     from trainloop.models.memory.allocator import release_memory
-    from trainloop.monitor.metrics import to_json
+    from trainloop.monitor.events import to_json
     from trainloop.tasks.snapshots import open_model
 
     name, base_model = given.pop("model"), given.pop("model_name", None)

@@ -13,7 +13,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="Output folders.")
     parser.add_argument("--output", help="The file to write. Default: RUN/report.html, or comparison.html for several.")
     given = parser.parse(argv)
-    from trainloop.monitor.metrics import warn_of_missing_steps
+    from trainloop.monitor.events import warn_of_missing_steps
     from trainloop.monitor.progress import configure_logging
     from trainloop.monitor.report import read_run, render_report
 

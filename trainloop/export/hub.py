@@ -19,7 +19,7 @@ from trainloop.export.exported import Export
 from trainloop.export.merging import merge
 from trainloop.models.integrity import EXPORT_RECORD, read_record
 from trainloop.models.lora.saved import CONFIG
-from trainloop.monitor.metrics import to_json
+from trainloop.monitor.events import to_json
 
 logger = logging.getLogger(__name__)
 

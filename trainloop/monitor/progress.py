@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from trainloop.monitor.metrics import SAMPLING_LABELS, TIME_LABELS
+from trainloop.monitor.events import SAMPLING_LABELS, TIME_LABELS
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from trainloop.config.config import Config
 from trainloop.config.resolve import Surroundings
 from trainloop.data.dataset import Examples
 from trainloop.errors import UsageError
-from trainloop.evaluation.comparison import LOSS, PERPLEXITY
+from trainloop.evaluation.verdicts import LOSS, PERPLEXITY
 from trainloop.parallel.environment import find_position
 from trainloop.training.plan import Plan, make_plan
 

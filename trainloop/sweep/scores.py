@@ -9,7 +9,7 @@ import numpy as np
 from trainloop.checkpoint.state import Ranking
 from trainloop.errors import UsageError
 from trainloop.evaluation.bootstrap import Interval, groups_of, resampled
-from trainloop.evaluation.comparison import LOSS, PERPLEXITY, Scored
+from trainloop.evaluation.verdicts import LOSS, PERPLEXITY, Scored
 from trainloop.grading.row_metrics import METRICS_VERSION, CountTable, RowMetric
 from trainloop.training.evaluation import Evaluation, Evaluator
 

@@ -15,9 +15,9 @@ from trainloop.config.config import Config
 from trainloop.config.flags import config_from_dict
 from trainloop.errors import Diverged, UsageError
 from trainloop.models.memory.allocator import release_memory
-from trainloop.monitor.curves import describe_divergence
-from trainloop.monitor.metrics import Event, read_events
+from trainloop.monitor.events import Event, read_events
 from trainloop.monitor.progress import collecting_warnings
+from trainloop.monitor.report import describe_divergence
 from trainloop.sweep.outline import TestRows
 from trainloop.sweep.scores import Score, score_of
 from trainloop.sweep.scoring import evaluate_checkpoint

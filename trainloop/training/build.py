@@ -12,7 +12,7 @@ from trainloop.errors import UsageError
 from trainloop.models.fast.compiling import restoring_the_compiler
 from trainloop.models.flops import peak_flops
 from trainloop.models.given import usable_afterwards
-from trainloop.monitor.recorder import Recorder, RedactingRecorder
+from trainloop.monitor.events import Recorder, RedactingRecorder
 from trainloop.monitor.timers import PhaseTimer
 from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.engines.choice import choose_engine

@@ -33,7 +33,7 @@ from trainloop.errors import Diverged, TrainingError, UsageError, abridge
 from trainloop.export.card import CARD, model_card
 from trainloop.models.device_setup import full_shape
 from trainloop.models.memory.budget import Budget
-from trainloop.monitor.metrics import MetricsFile
+from trainloop.monitor.events import MetricsFile
 from trainloop.optim.optimizers import load_state
 from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.world import World

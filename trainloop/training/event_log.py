@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict, dataclass
 
 from trainloop.errors import abridge
-from trainloop.monitor.recorder import Recorder, StepResult
+from trainloop.monitor.events import Recorder, StepResult
 from trainloop.monitor.timers import PhaseTimer
 from trainloop.tasks.base import Task, Update
 from trainloop.training.batches import BatchSource

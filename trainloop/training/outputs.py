@@ -10,10 +10,10 @@ from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
 from trainloop.errors import describe
-from trainloop.monitor.metrics import Event, MetricsFile
-from trainloop.monitor.profiler import Profiler
+from trainloop.monitor.events import Event, MetricsFile
 from trainloop.monitor.progress import Progress
 from trainloop.monitor.report import read_run, render_run
+from trainloop.monitor.timers import Profiler
 from trainloop.monitor.trackers import Trackers
 
 logger = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from trainloop.config.migrations import dropped_behaviour, with_implied_settings
 from trainloop.config.setting import flag
 from trainloop.config.tasks import SETTINGS
 from trainloop.errors import UsageError
-from trainloop.monitor.metrics import Event, read_events
+from trainloop.monitor.events import Event, read_events
 
 logger = logging.getLogger(__name__)
 

@@ -22,9 +22,8 @@ from trainloop.data.held_out import held_out_lines, holds_out_whole_rows
 from trainloop.errors import TrainingError, UsageError, describe
 from trainloop.export.history import History, history_of, history_of_new_run
 from trainloop.models.lora.guard import get_number_of_params
-from trainloop.monitor.metrics import to_json
+from trainloop.monitor.events import Sink, to_json
 from trainloop.monitor.progress import configure_logging
-from trainloop.monitor.recorder import Sink
 from trainloop.monitor.trackers import check_trackers
 from trainloop.parallel.devices import check_precision, fastest_precision
 from trainloop.parallel.environment import find_position

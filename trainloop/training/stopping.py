@@ -12,7 +12,7 @@ from trainloop.checkpoint.state import Ranking, TrainState
 from trainloop.config.config import Config
 from trainloop.config.setting import flag
 from trainloop.errors import UsageError, abridge, suggest
-from trainloop.monitor.metrics import Event, to_json
+from trainloop.monitor.events import Event, to_json
 from trainloop.processes import StopSignal
 
 RANKING_SETTINGS = ("patience", "export_best", "num_checkpoints_to_keep")  # they act on which evaluation is best

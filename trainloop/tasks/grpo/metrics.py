@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from trainloop.data.example import Example
-from trainloop.grading.questions import applies
+from trainloop.grading.questions import applies, final_answer
 from trainloop.grading.row_metrics import Answer, Counts, RowMetric
-from trainloop.grading.texts import final_answer
 from trainloop.grading.tool_calls import TOOL_CALL_METRICS
 from trainloop.tasks.grpo.rows import references_for
 

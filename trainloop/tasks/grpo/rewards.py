@@ -25,12 +25,12 @@ from trainloop.data.text.conversation import Call, Message, make_turn
 from trainloop.data.text.tools import read_tools
 from trainloop.errors import TrainingError, UsageError, describe
 from trainloop.grading.metrics import SCORES
-from trainloop.grading.texts import as_said, final_answer
+from trainloop.grading.questions import as_said, final_answer
 from trainloop.grading.tool_calls import CallTurn
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.language_model import LanguageModel
 from trainloop.tasks.grpo.rows import call_turn_for, references_for
-from trainloop.tasks.reward.scorer import RewardModel
+from trainloop.tasks.reward import RewardModel
 from trainloop.tasks.tools.episodes import Episode
 from trainloop.tasks.tools.workers import wait_for
 

@@ -11,7 +11,7 @@ from trainloop.data.text.conversation import Call, Conversation, Turn, function_
 from trainloop.data.text.messages import read_turns
 from trainloop.data.text.tools import arrange_calls, read_markup
 from trainloop.errors import BadRow, abridge
-from trainloop.grading.texts import final_answer
+from trainloop.grading.questions import final_answer
 from trainloop.grading.tool_calls import CallTurn
 from trainloop.tasks.tools.toolbox import Toolbox
 

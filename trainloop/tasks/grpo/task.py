@@ -56,8 +56,7 @@ from trainloop.tasks.grpo.rows import (
 )
 from trainloop.tasks.grpo.trial import trial_episode, trial_rewards
 from trainloop.tasks.policy_terms import advantages, kl_estimate
-from trainloop.tasks.preference.answers import has_chats
-from trainloop.tasks.preference.pairs import SPLIT_SEED
+from trainloop.tasks.preference.answers import SPLIT_SEED, has_chats
 from trainloop.tasks.reference import ReferenceModel
 from trainloop.tasks.sampler import PlannedSampling, Sampler
 from trainloop.tasks.tools.episodes import Episode, Player, one_turn
