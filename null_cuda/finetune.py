@@ -19,7 +19,7 @@ import torch.distributed as dist
 from trainloop import compat, finetune
 from trainloop.models import path_chooser
 from trainloop.models.fast import compile_check, self_check
-from trainloop.models.sampling.sampler import Decoding
+from trainloop.models.sampling.sampler import DecodeLoop
 from trainloop.parallel.engines.ddp import DataParallel
 from trainloop.parallel.environment import Position
 from trainloop.parallel.world import World
@@ -109,15 +109,15 @@ def make_up_sums() -> None:
 
 def make_answers_differ() -> None:
     """Equal ones would be computed once, as a shared prefix."""
-    take_turn = Decoding.take_turn
+    take_turn = DecodeLoop.take_turn
 
-    def with_different_first_tokens(decoding: Decoding, turns: dict[int, Any]) -> dict[int, Any]:
-        samples = take_turn(decoding, turns)
+    def with_different_first_tokens(*arguments: Any) -> dict[int, Any]:
+        samples = take_turn(*arguments)
         for number, sample in samples.items():
             sample.ids[0] = number % 256
         return samples
 
-    Decoding.take_turn = with_different_first_tokens
+    DecodeLoop.take_turn = with_different_first_tokens
 
 
 def save_nothing() -> None:

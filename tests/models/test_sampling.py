@@ -14,12 +14,12 @@ from tests.runs import LORA, assert_same_run, first_are_quick, mostly_slow
 from tests.tasks.rows import set_up
 from trainloop import load_model
 from trainloop.models.fast.graphs import Graphs
+from trainloop.models.sampling import sampler
 from trainloop.models.sampling.choice import Chooser, as_seed, random_bits
 from trainloop.models.sampling.decoders import OwnCacheDecoder, SharedCacheDecoder
 from trainloop.models.sampling.folding import folded
 from trainloop.models.sampling.key_values import LayerStep
-from trainloop.models.sampling.sampler import DecodeLoop, Decoding, Request
-from trainloop.models.sampling.steps import CapturedSteps
+from trainloop.models.sampling.sampler import DecodeLoop, Request
 
 PROMPTS = [[5] * 20 + [6, 7], [9], [5] * 20 + [8], [30, 31, 32, 33]]
 STOPS = range(0, tiny.VOCAB, 25)
@@ -61,15 +61,16 @@ def test_a_batch_samples_what_each_answer_would_alone(model_folder, family):
 @pytest.mark.parametrize("family", first_are_quick(1, ["llama", "gemma2", "mamba", "qwen3_5_text", "falcon_h1"]))
 def test_a_later_turn_samples_what_it_would_after_the_whole_text(model_folder, family):
     loop = replace(load_model(model_folder(family)).language_model.eval().decode_loop, stop_ids=STOPS)
-    decoding, plain = Decoding(loop, PROMPTS, 2, Chooser(0.8), has_turns=True), tiny.model(family)
-    texts = {seat: list(PROMPTS[seat // 2]) for seat in range(8)}
-    for turn, seats in enumerate([range(8), [1, 2, 5, 7], [7, 2]]):
-        between = {seat: [40 + seat] * (turn * seat * 3) for seat in seats}
-        samples = decoding.take_turn({seat: Request(between[seat], 20, (turn, seat, 0)) for seat in seats})
-        for seat in seats:
-            texts[seat] += between[seat]
-            assert samples[seat].ids == plain_sample(plain, Request(texts[seat], 20, (turn, seat)), 0, 0.8)[0]
-            texts[seat] += samples[seat].ids
+    decoder, plain = loop.start(PROMPTS, 2, has_turns=True), tiny.model(family)
+    texts = {seq_id: list(PROMPTS[seq_id // 2]) for seq_id in range(8)}
+    for turn, seq_ids in enumerate([range(8), [1, 2, 5, 7], [7, 2]]):
+        between = {seq_id: [40 + seq_id] * (turn * seq_id * 3) for seq_id in seq_ids}
+        requests = {seq_id: Request(between[seq_id], 20, (turn, seq_id, 0)) for seq_id in seq_ids}
+        samples = loop.take_turn(decoder, requests, Chooser(0.8))
+        for seq_id in seq_ids:
+            texts[seq_id] += between[seq_id]
+            assert samples[seq_id].ids == plain_sample(plain, Request(texts[seq_id], 20, (turn, seq_id)), 0, 0.8)[0]
+            texts[seq_id] += samples[seq_id].ids
 
 
 @pytest.mark.slow
@@ -84,14 +85,15 @@ def test_a_run_with_a_compiled_step_samples_the_same_from_few_graphs(runs, trace
 @pytest.mark.parametrize("lora", first_are_quick(1, [LORA, None]), ids=["lora", "full"])
 def test_so_does_one_whose_captured_steps_serve_later_batches(runs, captures, monkeypatch, lora):  # noqa: F811
     set_up(runs, "grpo", lora_config=lora, max_steps=10, max_completion_length=20, test_path=None)
-    used, captured_for = [], CapturedSteps._captured_for
+    used, captured_step = [], sampler._captured_step
 
-    def noting(self, state):
-        used.append((self.decoder, captured_for(self, state)))
+    def noting(decoder, choose, state):
+        used.append((decoder, captured_step(decoder, choose, state)))
         return used[-1][1]
 
-    monkeypatch.setattr(CapturedSteps, "_captured_for", noting)
-    run, plain = runs.train(compile=True), runs.baseline()
+    plain = runs.baseline()
+    monkeypatch.setattr(sampler, "_captured_step", noting)
+    run = runs.train(compile=True)
     assert "compiled_decoding" in run.summary["route"] and "cuda_graph" in run.summary["route"]
     assert run.column("entropy") == pytest.approx(plain.column("entropy"), abs=1e-4)
     assert_same_run(run, plain)
@@ -146,10 +148,10 @@ def test_rounding_noise_in_a_large_vocabulary_changes_no_token():
 @torch.no_grad()
 def test_each_prompt_runs_once_and_finished_answers_leave(model_folder):
     language_model, lengths = load_model(model_folder()).language_model.eval(), []
-    sampler = DecodeLoop(language_model.score, language_model.decode_loop.decoder_class, STOPS)
+    loop = DecodeLoop(language_model.score, language_model.decode_loop.decoder_class, STOPS)
     embedding = language_model.transformer.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].numel()))
-    groups = sampler([Request(ids, 30, (row,)) for row, ids in enumerate(PROMPTS)], 4, Chooser(1.0))
+    groups = loop([Request(ids, 30, (row,)) for row, ids in enumerate(PROMPTS)], 4, Chooser(1.0))
     assert lengths[0] == 20 + 2 + 1 + 1 + 4
     assert sum(lengths[1:]) == sum(len(sample.ids) - 1 for group in groups for sample in group)
 

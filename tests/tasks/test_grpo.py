@@ -12,10 +12,9 @@ from tests import tiny
 from tests.faults import injected
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, first_are_quick
 from tests.tasks.rows import said, set_up
-from trainloop import TrainingError, UsageError
+from trainloop import Sampler, TrainingError, UsageError
 from trainloop.config.groups import DataSettings
 from trainloop.grading.texts import as_said
-from trainloop.models.sampling.sampler import DecodeLoop
 from trainloop.tasks.grpo.rewards import built_in_score
 from trainloop.tasks.grpo.rows import read_row
 from trainloop.tasks.grpo.task import Grpo
@@ -76,14 +75,13 @@ def grpo(runs):
 @pytest.fixture
 def sampled(monkeypatch):
     """Each prompt's ids, with its samples."""
-    calls, sample = [], DecodeLoop.__call__
+    calls, play = [], Sampler.play
 
-    def noting(self, requests, count, choose):
-        groups = sample(self, requests, count, choose)
-        calls.extend((request.ids, group) for request, group in zip(requests, groups, strict=True))
-        return groups
+    def noting(self, groups, **options):
+        calls.extend((group[0].prompt_ids, group) for group in groups)
+        return play(self, groups, **options)
 
-    monkeypatch.setattr(DecodeLoop, "__call__", noting)
+    monkeypatch.setattr(Sampler, "play", noting)
     return calls
 
 

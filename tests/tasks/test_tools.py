@@ -23,6 +23,7 @@ from trainloop.data.text.conversation import Call, Turn
 from trainloop.evaluation.bootstrap import resampled
 from trainloop.grading.row_metrics import Answer, CountTable
 from trainloop.grading.tool_calls import TOOL_CALL_METRICS, CallTurn
+from trainloop.models.sampling.sampler import DecodeLoop
 from trainloop.tasks.grpo.task import Grpo
 from trainloop.tasks.tools.settings import ToolSettings
 from trainloop.tasks.tools.toolbox import NO_ENVIRONMENT, Toolbox
@@ -200,6 +201,32 @@ def test_an_environment_gives_prompt_tools_and_reward_and_a_resume_is_exact(agen
     colours = [{turn.text for each in group for turn in each.turns if turn.role == "tool"} for group in played]
     colours = [each & {"red", "blue"} for each in colours]
     assert max(map(len, colours)) == 1 and set.union(*colours) == {"red", "blue"}  # one seed for each group
+
+
+def test_running_out_of_memory_in_a_later_turn_runs_none_of_the_users_code_twice(agent, played, monkeypatch):
+    calls, turns_that_failed = [], []
+
+    def counted(method):
+        return wraps(method)(lambda *given, **named: calls.append(method.__name__) or method(*given, **named))
+
+    for name in ("reset", "look", "get_reward"):
+        monkeypatch.setattr(Farm, name, counted(getattr(Farm, name)))
+    agent.common |= FARM | {"train_path": agent.file("farm.jsonl", ANIMALS[:4]), "max_steps": 1}
+    plain, plain_calls = agent.train("plain"), sorted(calls)
+    calls.clear()
+    take_turn = DecodeLoop.take_turn
+
+    def with_room_for_one_group(loop, decoder, turns, choose):
+        if "look" in calls and len(decoder.written) > 4:
+            turns_that_failed.append(turns)
+            raise torch.OutOfMemoryError
+        return take_turn(loop, decoder, turns, choose)
+
+    monkeypatch.setattr(DecodeLoop, "take_turn", with_room_for_one_group)
+    assert_same_run(agent.train(), plain)
+    assert len(turns_that_failed) > 1 and sorted(calls) == plain_calls
+    tokens = [[episode.tokens for episode in group] for group in played]
+    assert tokens[4:] == tokens[:4]
 
 
 @pytest.mark.slow

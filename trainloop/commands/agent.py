@@ -10,6 +10,8 @@ from trainloop.data.example import PromptIds
 from trainloop.data.text.conversation import Conversation, Turn, function_of
 from trainloop.errors import UsageError
 from trainloop.export.exported import Export
+from trainloop.models.sampling.sampler import Sample
+from trainloop.tasks.episodes import Episode, play
 from trainloop.tasks.tools.settings import ToolSettings
 from trainloop.tasks.tools.toolbox import NO_ENVIRONMENT, Toolbox
 
@@ -27,11 +29,11 @@ class Agent(Prompter):
             raise UsageError("--tools needs a chat, and this model is being given plain text. Add --format chat.")
         self.model.uses_tools = True
         self.tools = export.record.get("tools")
-        self.toolbox = None
         if options["tools"]:
             self.model.replies.require_calls("--tools")
-            settings = ToolSettings(**{name: options[name] for name in ("tools", "max_turns", "tool_timeout")})
-            self.toolbox = Toolbox(settings, Objects())
+        settings = ToolSettings(**{name: options[name] for name in ("tools", "max_turns", "tool_timeout")})
+        self.toolbox = Toolbox(settings, Objects())
+        if options["tools"]:
             trained = {function_of(tool).get("name"): tool for tool in self.tools or []}
             # The model knows a tool best by the words that it was trained with.
             self.tools = [trained.get(tool["function"]["name"], tool) for tool in self.toolbox.schemas[NO_ENVIRONMENT]]
@@ -47,28 +49,34 @@ class Agent(Prompter):
 
     def answer(self, prompts: list[Any], limit: int | None = None) -> list[dict[str, Any]]:
         """The last turn's "answer" and "tool_calls" and, if tools are run, all new "messages"."""
-        results: list[dict[str, Any]] = [{} for _ in prompts]
-        messages: list[list[Turn]] = [[] for _ in prompts]
-        waiting = dict(enumerate(prompts))
-        for turn in range(1, self.options["max_turns"] + 1):
-            answers = self.answer_ids(list(waiting.values()), limit)
-            for (index, prompt), (ids, stopped) in zip(waiting.items(), answers, strict=True):
-                messages[index].append(self.model.replies.parse(prompt, ids, prompt.conversation.tools))
-                calls = [call.as_function() for call in messages[index][-1].calls]
-                results[index] = {"answer": self.decode(ids), "stopped": stopped, "tool_calls": calls}
-            calling = [index for index in waiting if results[index]["stopped"] and results[index]["tool_calls"]]
-            if not (self.toolbox and calling) or turn == self.options["max_turns"]:
-                break
-            sessions = self.toolbox.open([NO_ENVIRONMENT] * len(calling))
-            outcomes = self.toolbox.run(sessions, [messages[index][-1].calls for index in calling])
-            self.toolbox.close(sessions)
-            for index, of_calls in zip(calling, outcomes, strict=True):
-                messages[index] += [result.turn for result in of_calls]
-            waiting = {index: self._continued(prompts[index].conversation, messages[index]) for index in calling}
-        return [result | {"messages": new} for result, new in zip(results, messages, strict=True)]
+        episodes = [Episode(prompt_ids=prompt, prompt=prompt.conversation) for prompt in prompts]
+        if self.options["tools"]:
+            for episode, session in zip(episodes, self.toolbox.open([NO_ENVIRONMENT] * len(episodes)), strict=True):
+                episode.session = session
 
-    def _continued(self, conversation: Conversation, messages: list[Turn]) -> list[int]:
-        return self._encode_chat(replace(conversation, turns=conversation.turns + messages))
+        def next_answers(waiting: dict[int, Episode]) -> list[Sample]:
+            answers = self.answer_ids(list(map(self._render, waiting.values())), limit)
+            stop = self.model.stop_tokens()[0]  # `answer_ids` leaves it out, and a sample has one
+            return [Sample([*ids, stop] if stopped else ids, stopped=stopped) for ids, stopped in answers]
+
+        play(episodes, next_answers, self.model, self.toolbox)
+        self.toolbox.release()
+        return list(map(self._result, episodes))
+
+    def _render(self, episode: Episode) -> list[int]:
+        assert episode.prompt is not None
+        if not episode.turns:
+            return episode.prompt_ids
+        return self._encode_chat(replace(episode.prompt, turns=episode.prompt.turns + episode.turns))
+
+    def _result(self, episode: Episode) -> dict[str, Any]:
+        last = episode.answers[-1]
+        return {
+            "answer": self.decode(last.ids_without_stop),
+            "stopped": last.stopped,
+            "tool_calls": [call.as_function() for call in episode.turns[-1].calls],
+            "messages": episode.turns,
+        }
 
     def answer_aloud(self, prompt: str, history: list[Turn]) -> list[Turn]:
         result = self.answer_one(prompt, history)
@@ -78,8 +86,8 @@ class Agent(Prompter):
         print(last.describe() if result["tool_calls"] else result["answer"], flush=True)
         if not result["stopped"]:
             self._warn("the answer was cut off; --max-new-tokens allows a longer one")
+        elif result["tool_calls"] and self.options["tools"]:
+            self._warn("--max-turns ended the episode")
         elif result["tool_calls"]:
-            self._warn(
-                "--max-turns ended the episode" if self.toolbox else "to run the call, add --tools file.py:function"
-            )
+            self._warn("to run the call, add --tools file.py:function")
         return result["messages"]

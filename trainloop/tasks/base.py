@@ -39,7 +39,6 @@ class Update:
     global_num_targets: int  # what the summed loss is divided by: the `units` of all ranks' examples
     global_num_tokens: int = 0
     row_sources: Callable[[], list[str]] = list  # the files and lines of all ranks' rows
-    upcoming_examples: Callable[[], list[Example]] = list  # this rank's in the next update, to prepare them ahead
     measurements: dict[str, float] = field(default_factory=dict)  # of the whole update, for its event
     samples: list[dict[str, Any]] = field(default_factory=list)  # for the report: "prompt", "generated" and "reward"
 

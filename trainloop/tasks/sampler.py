@@ -1,9 +1,11 @@
-"""Samples the answers of an update: the same ones on any number of ranks, in batches of any size."""
+"""Samples the episodes of an update: the same ones on any number of ranks, in batches of any size."""
 
 import math
+import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,59 +23,101 @@ from trainloop.models.sampling.choice import Chooser
 from trainloop.models.sampling.decoders import OwnCacheDecoder, SharedCacheDecoder
 from trainloop.models.sampling.sampler import TOKENS_PER_READ, DecodeLoop, Request, Sample
 from trainloop.tasks.base import Inference
+from trainloop.tasks.episodes import Episode, collect_environment_rewards, play, reset_environments
 from trainloop.tasks.shared_settings import CompletionSettings, SamplingSettings
+from trainloop.tasks.tools.settings import ToolSettings
+from trainloop.tasks.tools.toolbox import Toolbox
 
 # A token's keys and values take less than this share of its activations, for which the budget was chosen.
 CACHED_TOKENS_PER_BUDGET_TOKEN = 16
-
-Decode = Callable[[DecodeLoop, list[Any]], Sequence[Any]]
+NO_TOOLS = ToolSettings()
 
 
 class Sampler:
     """Make it in the task's constructor, so that the memory budget allows for the answers."""
 
-    def __init__(self, model: LanguageModel, scores_at_temperature: bool = True) -> None:
+    def __init__(
+        self, model: LanguageModel, scores_at_temperature: bool = True, tools: ToolSettings = NO_TOOLS
+    ) -> None:
         """With `scores_at_temperature`, the model's log-probabilities are those that the answers were drawn from."""
-        self.model = model
         settings = model.config.own(SamplingSettings)
+        self.model = model
+        self.toolbox = Toolbox(tools, model.config.objects)
         self.choose = Chooser(settings.temperature, settings.top_p)
-        self.max_length = model.sampled_tokens = model.config.own(CompletionSettings).max_completion_length
+        self.max_length = model.config.own(CompletionSettings).max_completion_length
+        self.timings: dict[str, float] = {}  # of the last call, for the step's event
+        # What an environment adds to a prompt is not known yet.
+        model.sampled_tokens = model.ctx_len if tools.environment else self.max_length
         if scores_at_temperature:
             model.temperature = settings.temperature
 
     def __call__(
         self, prompts: Sequence[Example], count: int, step: int, inference: Inference, choose: Chooser | None = None
-    ) -> list[list[Sample]]:
+    ) -> list[list[Episode]]:
         """`count` answers to the first sequence of each of this rank's examples. All ranks call it together."""
-        if count < 1:
-            raise UsageError(f"The sampler is asked for {count} answers to each prompt. Ask for at least 1.")
-        requests = [self.request(prompt, step) for prompt in prompts]
-        tokens = max((len(request.ids) + count * request.limit for request in requests), default=1)
-        return self.in_batches(
-            lambda loop, batch: loop(batch, count, choose or self.choose), requests, tokens, inference
-        )
-
-    def request(self, prompt: Example, step: int) -> Request:
-        """Rows of different data sets may have one number, so the prompt is in the key too."""
-        ids, model = prompt.sequences[0].ids, self.model
-        if not 0 < len(ids) < model.ctx_len:
-            raise UsageError(f"{prompt.source}: a prompt to sample from needs from 1 to {model.ctx_len - 1} tokens.")
-        content = zlib.crc32(np.array(ids, dtype="<i4").tobytes())
-        limit = min(self.max_length, model.ctx_len - len(ids))
-        return Request(ids, limit, key=(model.config.optim.seed, step, prompt.row, content))
-
-    def in_batches(self, decode: Decode, items: list[Any], tokens_per_item: int, inference: Inference) -> list[Any]:
-        """`decode`'s result for each item. A batch holds as many as the cache does. All ranks call it together."""
         assert self.model.decode_loop is not None
-        batches = _batches(items, CACHED_TOKENS_PER_BUDGET_TOKEN * inference.budget.tokens // tokens_per_item)
+        started, self.toolbox.seconds = time.perf_counter(), 0.0
+        groups = self.start(prompts, count, step)
+        tokens_per_group = max((self._cached_tokens(prompt, count) for prompt in prompts), default=1)
+        batches = _batches(groups, CACHED_TOKENS_PER_BUDGET_TOKEN * inference.budget.tokens // tokens_per_group)
         may_fold = bool(batches) and not inference.budget.is_tight
         with self.model.sampling(may_fold), inference.whole_weights(self.model) as are_whole:
             loop = replace(self.model.decode_loop, in_step=not are_whole)
+            inference.map_on_this_rank(partial(self.play, loop=loop, choose=choose or self.choose), batches, dummy=[])
+        self.timings = {"sampling_time": time.perf_counter() - started - self.toolbox.seconds}
+        if self.toolbox.settings.has_tools:
+            self.timings["tool_time"] = self.toolbox.seconds
+        return groups
 
-            def run(batch: list[Any]) -> Sequence[Any]:
-                return loop([Request([0], 1)], 1, Chooser()) if batch[0] is None else decode(loop, batch)
+    def start(self, prompts: Sequence[Example], count: int, step: int) -> list[list[Episode]]:
+        """A group of new episodes for each prompt. They keep their environments until `toolbox.release`."""
+        if count < 1:
+            raise UsageError(f"The sampler is asked for {count} answers to each prompt. Ask for at least 1.")
+        groups = [self._new_group(prompt, count, step) for prompt in prompts]
+        if self.toolbox.settings.has_tools:
+            rows = [prompt for prompt in prompts for _ in range(count)]
+            reset_environments([episode for group in groups for episode in group], rows, self.model, self.toolbox)
+        return groups
 
-            return inference.map_on_this_rank(run, batches, dummy=None)
+    def play(self, groups: list[list[Episode]], loop: DecodeLoop, choose: Chooser) -> list[list[Episode]]:
+        """As one batch. If memory runs out, a later call goes on after each one's last turn, so no tool runs twice."""
+        all_episodes = [episode for group in groups for episode in group]
+        episodes = [episode for episode in all_episodes if not episode.is_over]
+        are_alike = all(not each.ids and each.prompt_ids == group[0].prompt_ids for group in groups for each in group)
+        answers_per_prompt = len(groups[0]) if episodes and are_alike else 1
+        if not episodes:  # the forwards of the other ranks may still need this one
+            episodes = [Episode(prompt_ids=[0], max_length=1)]
+        prompts = [episode.prompt_ids + episode.ids for episode in episodes]
+        decoder = loop.start(prompts[::answers_per_prompt], answers_per_prompt, self.toolbox.settings.has_tools)
+
+        def answer(waiting: dict[int, Episode]) -> list[Sample]:
+            requests = {}
+            for seq_id, episode in waiting.items():
+                known = len(prompts[seq_id]) + len(decoder.written[seq_id])
+                results = (episode.prompt_ids + episode.ids)[known:]
+                requests[seq_id] = Request(results, episode.room, episode.key_of_next_answer)
+            return list(loop.take_turn(decoder, requests, choose).values())
+
+        play(episodes, answer, self.model, self.toolbox)
+        loop.finish()
+        collect_environment_rewards(all_episodes, self.toolbox.settings.tool_timeout)
+        return groups
+
+    def _new_group(self, prompt: Example, count: int, step: int) -> list[Episode]:
+        """Rows of different data sets may have one number, so the prompt is in the key too."""
+        ids, ctx_len = prompt.sequences[0].ids, self.model.ctx_len
+        if not 0 < len(ids) < ctx_len:
+            raise UsageError(f"{prompt.source}: a prompt to sample from needs from 1 to {ctx_len - 1} tokens.")
+        key = self.model.config.optim.seed, step, prompt.row, zlib.crc32(np.array(ids, dtype="<i4").tobytes())
+        new = partial(Episode, prompt_ids=ids, source=prompt.source, max_length=self.max_length, ctx_len=ctx_len)
+        return [new(key=(*key, number)) for number in range(count)]
+
+    def _cached_tokens(self, prompt: Example, count: int) -> int:
+        """The most that its group needs. With tools, each episode may come to need the prompt for itself."""
+        length = len(prompt.sequences[0])
+        if self.toolbox.settings.has_tools:
+            return count * (length + self.model.sampled_tokens)
+        return length + count * min(self.max_length, self.model.ctx_len - length)
 
     def longest_answers(self, prompts: Sequence[Example], count: int) -> list[Tokens]:
         """For the plan: `count` answers to each prompt, which all differ and none of which stops."""
@@ -115,8 +159,8 @@ class PlannedSampling:
             decoder.start()
             after_prompts = meter.peak_bytes + caches_left_out * meter.live_bytes
             meter.peak_bytes = 0
-            seats = torch.tensor(decoder.arrange(list(range(len(prompts) * count)), limit - 1))
-            self.sampler.choose(decoder.step(seats, seats, seats), seats, seats)
+            seq_ids = torch.tensor(decoder.arrange(list(range(len(prompts) * count)), limit - 1))
+            self.sampler.choose(decoder.step(seq_ids, seq_ids, seq_ids), seq_ids, seq_ids)
             peak = max(after_prompts, meter.peak_bytes + caches_left_out * meter.live_bytes)
             return Cost(int(peak), kept_bytes=int((1 + caches_left_out) * meter.live_bytes))
 

@@ -13,15 +13,14 @@ from torch import nn
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
 from trainloop.data.packing import MicroBatch
-from trainloop.errors import is_out_of_memory
+from trainloop.errors import TrainingError
 from trainloop.models.device_setup import full_shape
-from trainloop.models.memory.allocator import release_memory
 from trainloop.models.memory.budget import Budget
 from trainloop.monitor.timers import PhaseTimer
 from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.world import World
 from trainloop.tasks.base import BatchFunction, Sums, Task, Update
-from trainloop.training.micro_batches import MicroBatcher
+from trainloop.training.micro_batches import MicroBatcher, retry_with_less_memory
 from trainloop.training.stopping import Interrupted, Stopping
 
 MEMORY_FOR_WHOLE_WEIGHTS = 0.25  # of a rank's; no activations are held meanwhile
@@ -124,17 +123,22 @@ class EngineInference:
     @torch.no_grad()
     def apply(self, function: BatchFunction, batch: list[Any]) -> list[Any]:
         """On this rank's own batch; in halves, if memory runs out."""
-        graphs = self.engine.setup.graphs
-        try:
+        parts, results = [batch], []
+
+        def run_first_part() -> list[Any]:
             with self.engine.outside_forward():
-                return list(function(batch))
-        except Exception as error:
-            can_use_less = graphs.hold_memory or len(batch) > 1
-            if not (is_out_of_memory(error) and self.engine.can_retry and can_use_less):
-                raise
-        if graphs.hold_memory:
-            graphs.give_up("memory has run out")
-            return self.apply(function, batch)
-        release_memory()  # outside the handler, whose traceback holds on to the activations
-        middle = len(batch) // 2
-        return self.apply(function, batch[:middle]) + self.apply(function, batch[middle:])
+                return list(function(parts[0]))
+
+        def halve_first_part() -> None:
+            middle = len(parts[0]) // 2
+            if middle == 0:
+                raise TrainingError("Out of memory on a single row. Lower --ctx-len, or the length of the answers.")
+            parts[:1] = parts[0][:middle], parts[0][middle:]
+
+        def advice() -> str:
+            return "Run again with --resume and a lower --token-budget or --eval-batch-size-per-device."
+
+        while parts:
+            results += retry_with_less_memory(run_first_part, self.engine, halve_first_part, advice)
+            del parts[0]
+        return results

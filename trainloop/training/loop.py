@@ -75,7 +75,6 @@ class Trainer:
     def train_step(self, step: int) -> None:
         started = time.perf_counter()
         batch = self.batches.get(step)
-        batch = self.task.make_examples(batch, self.inference)  # most tasks train on the rows as they are
         lr = self.engine.learning_rate(step)
 
         loss_scale = self.engine.loss_scale()  # None, except in fp16

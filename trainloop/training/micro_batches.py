@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -37,6 +38,32 @@ class Totals:
             if name != "sequence_losses" and not name.startswith(SEQUENCE_RATIOS):
                 precise = value.detach().to(torch.float32 if value.is_mps else torch.float64)
                 self.sums[name] = self.sums.get(name, 0) + precise
+
+
+def retry_with_less_memory(
+    work: Callable[[], T], engine: Engine, cut_smaller: Callable[[], None], advice: Callable[[], str]
+) -> T:
+    """Runs `work` until it fits. CUDA graphs go first, and then `cut_smaller` is called, which raises at its limit.
+
+    `advice` is for a backend on which one rank cannot start again by itself.
+    """
+    world, graphs = engine.world, engine.setup.graphs
+    while True:
+        exchanges_before = world.num_exchanges
+        try:
+            return work()
+        except Exception as error:  # go on outside the handler, whose traceback holds the activations
+            if not is_out_of_memory(error):
+                raise
+        if not engine.can_retry or world.num_exchanges != exchanges_before:  # the other ranks have taken part
+            backend = "--sequence-parallel" if world.sequence_group else engine.name
+            raise TrainingError(f"Out of memory, and {backend} cannot retry. {advice()}")
+        release_memory()
+        if graphs.hold_memory:
+            graphs.give_up("memory has run out")
+        else:
+            cut_smaller()
+        engine.discard_gradients()
 
 
 class MicroBatcher:
@@ -120,34 +147,20 @@ class MicroBatcher:
 
     def retry_if_out_of_memory(self, work: Callable[..., T], *arguments: Any) -> T:
         """Each attempt has smaller micro-batches. That changes no result."""
-        while True:
-            exchanges_before = self.world.num_exchanges
-            try:
-                return work(*arguments)
-            except Exception as error:  # go on outside the handler, whose traceback holds the activations
-                if not is_out_of_memory(error):
-                    raise
-            if not self.engine.can_retry or self.world.num_exchanges != exchanges_before:
-                raise self._cannot_retry()  # the other ranks have taken part, and will not start again
-            release_memory()
-            self._use_less_memory()
-            self.engine.discard_gradients()
+        return retry_with_less_memory(partial(work, *arguments), self.engine, self._cut_smaller, self._advice)
 
-    def _cannot_retry(self) -> TrainingError:
+    def _advice(self) -> str:
         tokens = self._running_tokens()
         smaller = f"--token-budget {tokens // 2}" if len(self._running) > 1 else "a lower --ctx-len"
-        backend = "--sequence-parallel" if self.world.sequence_group else self.engine.name
-        return TrainingError(
-            f"Out of memory on a micro-batch of {tokens} tokens, and {backend} cannot retry one. "
+        return (
+            f"The micro-batch had {tokens} tokens. "
             f"Run again with --resume and {smaller}, with --ds-config zero3_offload, or on more devices."
         )
 
-    def _use_less_memory(self) -> None:
+    def _cut_smaller(self) -> None:
         budget, tokens = self.budget, self._running_tokens()
         nearly_as_many = tokens * 3 // 4  # so that not each slightly shorter row runs out of memory too
-        if self.engine.setup.graphs.hold_memory:
-            self.engine.setup.graphs.give_up("memory has run out")
-        elif len(self._running) > 1:
+        if len(self._running) > 1:
             budget.tokens = max(1, min(tokens, budget.tokens_with_prefix) // 2)
             budget.tokens_with_prefix = budget.tokens
             logger.warning("Out of memory. Going on with micro-batches of at most %d tokens.", budget.tokens)

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from trainloop.data.example import Example
 from trainloop.data.streams.stream import Place
 from trainloop.data.streams.streamed import Encoded, StreamedData
 from trainloop.errors import UsageError
 from trainloop.tasks.base import Update
-from trainloop.training.batches import BadData
+from trainloop.training.batches import BadData, BatchSource
 from trainloop.training.inference import EngineInference
 
 logger = logging.getLogger(__name__)
@@ -24,16 +25,16 @@ class _Prepared:
     faults: list[str] = field(default_factory=list)  # that stop the run
 
 
-class StreamSource:
+class StreamSource(BatchSource):
     """A row that is left out makes its update shorter, since the other ranks have not seen its tokens."""
 
     def __init__(self, data: StreamedData, total_steps: int, inference: EngineInference, saved: dict[str, Any]) -> None:
         """`saved` is an earlier `position`."""
-        self.data, self.total_steps, self.inference = data, total_steps, inference
+        super().__init__(total_steps, inference)
+        self.data = data
         self.config, self.world = inference.task.config, inference.world
         weights = np.array(self.config.data.train_weights or [1.0])
         self._shares = weights / weights.sum()
-        self._prepared: _Prepared | None = None
         self._said: set[str] = set()
         self._counts = {"bad_rows": 0, "dropped_rows": 0, "test_rows_left_out": 0} | saved.get("counts", {})
         for stream, place in zip(data.streams, saved.get("places", []), strict=False):
@@ -43,12 +44,9 @@ class StreamSource:
                 )
         self._places = [stream.place for stream in data.streams]
 
-    def get(self, step: int) -> Update:
-        if self._prepared is None or self._prepared.step != step:
-            with self.inference.timer("data_time"):
-                self.prepare(step)
-        assert self._prepared is not None
-        prepared, encoded = self._prepared, self._prepared.encoded
+    def _update(self) -> Update:
+        prepared = self._prepared
+        step, encoded = prepared.step, prepared.encoded
         counts = {"bad_rows": len(encoded.faults), "dropped_rows": sum(encoded.statistics.dropped.values())}
         counts |= {"test_rows_left_out": encoded.test_rows, "faults": len(prepared.faults)}
         counts["examples"] = len(encoded.examples)
@@ -77,9 +75,7 @@ class StreamSource:
             measurements={name: count for name, count in self._counts.items() if count},
         )
 
-    def prepare(self, step: int) -> None:
-        if step > self.total_steps:
-            return
+    def _read(self, step: int) -> list[Example]:
         self._prepared = prepared = _Prepared(step)
         size, streams = self.config.batch.global_batch_size, self.data.streams
         drawn = np.random.RandomState([self.config.optim.seed, step]).choice(len(streams), size, p=self._shares)
@@ -89,7 +85,7 @@ class StreamSource:
             ]
         except UsageError as error:  # the update before this one is still under way
             prepared.faults.append(str(error))
-            return
+            return []
         prepared.sources = [stream.source(row) for _, stream, row in rows]
         prepared.encoded = self.data.encode_rows(rows[self.world.replica :: self.world.num_replicas])
         for stream, row, fault in prepared.encoded.faults:
@@ -97,8 +93,7 @@ class StreamSource:
                 advice = "Resume with --skip-bad-rows or, once the row is corrected, with --allow-changes."
                 prepared.faults.append(f"{stream.source(row, with_line=True)}: {fault}\n{advice}")
         self._mention_once(prepared.encoded)
-        if self.inference.task.trains_on_stored_rows:
-            self.inference.batcher.prepare(prepared.encoded.examples)
+        return prepared.encoded.examples
 
     def _mention_once(self, encoded: Encoded) -> None:
         sentences = [f"Some streamed rows {note}." for note in encoded.statistics.notes]
@@ -112,9 +107,3 @@ class StreamSource:
 
     def position(self) -> dict[str, Any]:
         return {"places": list(map(asdict, self._places)), "counts": self._counts}
-
-    def epoch(self, step: int) -> int:
-        return 1
-
-    def ends_epoch(self, step: int) -> bool:
-        return False

@@ -1,6 +1,6 @@
 """Two ways to get each running answer's next logits: with the shared cache, or with the model's own.
 
-An answer is known by its seat, which is its number in the batch. `written` holds, for some seats, all tokens after the
+An answer is known by its `seq_id`, which is its index in the batch. `written` holds, by `seq_id`, all tokens after the
 prompt. The last of those has not been run yet.
 """
 
@@ -45,6 +45,7 @@ class SharedCacheDecoder:
         self.cache = KeyValues(self.batch.places, width, answers_per_prompt, self.device, scorer.model.config, keep)
         lengths = np.repeat(self.cache.prompt_lengths, answers_per_prompt)
         self.prompt_lengths = keep("prompt lengths", to_device(lengths, self.device))
+        self.written: Written = {seq_id: [] for seq_id in self.cache.seq_ids}
         self.span = 0
         self.longest_answer = 2**31  # as far as is known; the cache does not grow ahead of it
 
@@ -63,30 +64,30 @@ class SharedCacheDecoder:
         logits = self.scorer.logits_at(inputs, self.cache.places[:, -1])
         return logits.repeat_interleave(self.cache.answers_per_prompt, dim=0)
 
-    def arrange(self, seats: list[int], longest: int) -> list[int]:
-        """Make room for answers of up to `longest` tokens. Returns the seats of the next steps; some may be idle."""
-        self.cache.bring_forward(set(seats))
-        rows = _fixed_size(len(seats), len(self.prompt_lengths)) if self.has_fixed_shapes else len(seats)
+    def arrange(self, seq_ids: list[int], longest: int) -> list[int]:
+        """Make room for answers of up to `longest` tokens. Returns who is in the next steps; some may be idle."""
+        self.cache.bring_forward(set(seq_ids))
+        rows = _fixed_size(len(seq_ids), len(self.prompt_lengths)) if self.has_fixed_shapes else len(seq_ids)
         self._make_room(longest, rows)
         self.span = self.cache.capacity if self.has_fixed_shapes else longest
-        return self.cache.seats[:rows]
+        return self.cache.seq_ids[:rows]
 
-    def step(self, seats: Tensor, tokens: Tensor, slots: Tensor) -> Tensor:
+    def step(self, seq_ids: Tensor, tokens: Tensor, slots: Tensor) -> Tensor:
         """`slots` says how many tokens of its own each answer has before this one. It reads nothing of the device."""
-        positions = self.prompt_lengths[seats] + slots
+        positions = self.prompt_lengths[seq_ids] + slots
         inputs: dict[str, Any] = {"input_ids": tokens[None], "position_ids": positions[None]}
-        inputs["key_values"] = Step(self.cache, seats, slots, positions, self.span)
+        inputs["key_values"] = Step(self.cache, seq_ids, slots, positions, self.span)
         if self.has_fixed_shapes:
             inputs["compiler"] = _StepCompiler(self.scorer.backbone.compiler)
         return self.scorer.logits_at(inputs)
 
     def insert(self, written: Written, new: Written) -> Tensor:
         """The logits after the `new` tokens, which follow those that are written."""
-        slots = {seat: range(len(ids) - 1, len(ids) + len(new[seat])) for seat, ids in written.items()}
-        self._make_room(max(each.stop for each in slots.values()), len(self.cache.seats))
-        ids = np.concatenate([ids[-1:] + new[seat] for seat, ids in written.items()])
+        slots = {seq_id: range(len(ids) - 1, len(ids) + len(new[seq_id])) for seq_id, ids in written.items()}
+        self._make_room(max(each.stop for each in slots.values()), len(self.cache.seq_ids))
+        ids = np.concatenate([ids[-1:] + new[seq_id] for seq_id, ids in written.items()])
         starts = np.repeat(self.cache.prompt_lengths, self.cache.answers_per_prompt)
-        positions = np.concatenate([starts[seat] + np.array(each) for seat, each in slots.items()])
+        positions = np.concatenate([starts[seq_id] + np.array(each) for seq_id, each in slots.items()])
         ends = np.cumsum(list(map(len, slots.values()))) - 1
         inputs = {
             "input_ids": to_device(ids[None], self.device),
@@ -103,7 +104,7 @@ class SharedCacheDecoder:
         if tokens <= self.longest_answer + 1:
             capacity = min(capacity, self.longest_answer + 1)
         if capacity > self.cache.capacity:
-            self.cache.grow(capacity, len(self.cache.seats) if self.has_turns else rows)
+            self.cache.grow(capacity, len(self.cache.seq_ids) if self.has_turns else rows)
 
 
 def _as_it_is(name: Hashable, tensor: Tensor) -> Tensor:
@@ -127,7 +128,7 @@ class _StepCompiler:
         layer = next(module for module in block.modules() if module in key_values.cache.of_prompts)
         step: LayerStep = key_values.of_layer(layer)
         variable = [(tensor, axis) for tensor in step[:4] for axis in (0, 2)]
-        variable += [(step.seats, 0), (step.slots, 0), (step.distances, 0), (step.distances, 1), (step.answers, 0)]
+        variable += [(step.seq_ids, 0), (step.slots, 0), (step.distances, 0), (step.distances, 1), (step.answers, 0)]
         return self.compiler.run_compiled(block, hidden, args, kwargs | {"key_values": step}, variable)
 
 
@@ -138,31 +139,31 @@ class OwnCacheDecoder:
     may_run_past_an_end = True
     longest_answer = 0
     mask: Tensor
-    span = 0
 
     def __init__(self, scorer: Scorer, prompts: list[list[int]], answers_per_prompt: int, has_turns: bool) -> None:
         self.scorer, self.model = scorer, scorer.model
         self.prompts = [ids for ids in prompts for _ in range(answers_per_prompt)]
+        self.written: Written = {seq_id: [] for seq_id in range(len(self.prompts))}
 
     def start(self) -> Tensor:
         return self._start(dict(enumerate(self.prompts)))
 
-    def arrange(self, seats: list[int], longest: int) -> list[int]:
-        return self.seats
+    def arrange(self, seq_ids: list[int], longest: int) -> list[int]:
+        return self.seq_ids
 
-    def step(self, seats: Tensor, tokens: Tensor, slots: Tensor) -> Tensor:
+    def step(self, seq_ids: Tensor, tokens: Tensor, slots: Tensor) -> Tensor:
         self.mask = torch.cat([self.mask, torch.ones_like(tokens[:, None])], dim=1)
         return self._run(tokens[:, None])
 
     def insert(self, written: Written, new: Written) -> Tensor:
         """Such a cache cannot be turned back to where an answer ended, so it is built again."""
-        return self._start({seat: self.prompts[seat] + ids + new[seat] for seat, ids in written.items()})
+        return self._start({seq_id: self.prompts[seq_id] + ids + new[seq_id] for seq_id, ids in written.items()})
 
     def _start(self, rows: Written) -> Tensor:
         width = max(map(len, rows.values()))
         padded = [ids[:1] * (width - len(ids)) + ids for ids in rows.values()]
         mask = [[0] * (width - len(ids)) + [1] * len(ids) for ids in rows.values()]
-        self.seats = list(rows)
+        self.seq_ids = list(rows)
         self.mask = torch.tensor(mask, device=self.model.device)
         self.state: dict[str, Any] = {}
         return self._run(torch.tensor(padded, device=self.model.device))

@@ -1,6 +1,7 @@
 """The keys and values of answers in the making. Those of a prompt are kept once, for all of its answers.
 
-Each answer has a fixed seat beside its prompt, and a row of the cache. Running answers have the first rows.
+An answer's `seq_id` is its fixed index in the batch, prompt by prompt. Its row of the cache changes, since running
+answers have the first rows.
 """
 
 from collections.abc import Callable, Collection, Hashable
@@ -10,10 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 
 from trainloop.models.fast.attention import attend_at
 from trainloop.models.fast.batch import to_device
-from trainloop.models.sampling.states import Forward, RecurrentStates
+
+Forward = Callable[..., Tensor]
 
 
 class KeyValues:
@@ -33,7 +36,7 @@ class KeyValues:
         self.prompt_lengths = np.array([len(place) for place in places])
         padded = [np.pad(place, (width - len(place), 0), mode="edge") for place in places]
         self.places = to_device(np.stack(padded), device)
-        self.seats = list(range(len(places) * answers_per_prompt))  # of each row
+        self.seq_ids = list(range(len(places) * answers_per_prompt))  # of each row
         self.states = RecurrentStates(config, answers_per_prompt)  # of a hybrid's other layers
         self.capacity = 0  # in tokens, for each answer
         self.of_prompts: dict[nn.Module, list[Tensor]] = {}  # keys and values, each (prompts, heads, tokens, width)
@@ -42,21 +45,21 @@ class KeyValues:
     def store_prompts(self, layer: nn.Module, key: Tensor, value: Tensor) -> None:
         stored = [each[0][:, self.places].transpose(0, 1).to(value.dtype).contiguous() for each in (key, value)]
         self.of_prompts[layer] = [self.keep((layer, "prompts", index), each) for index, each in enumerate(stored)]
-        self.of_answers[layer] = [each.new_zeros(len(self.seats), each.shape[1], 0, each.shape[3]) for each in stored]
+        self.of_answers[layer] = [each.new_zeros(len(self.seq_ids), each.shape[1], 0, each.shape[3]) for each in stored]
 
     def store_states(self, layer: nn.Module, forward: Forward, hidden: Tensor) -> Tensor:
         places = [row[-length:] for row, length in zip(self.places, self.prompt_lengths, strict=True)]
         outputs = torch.cat(self.states.start(layer, forward, [hidden[:, place] for place in places]), dim=1)
         return outputs.new_empty(hidden.shape).index_copy_(1, torch.cat(places), outputs)
 
-    def bring_forward(self, seats: Collection[int]) -> None:
+    def bring_forward(self, seq_ids: Collection[int]) -> None:
         """To the first rows, by as few swaps as that takes."""
-        leaving = [row for row in range(len(seats)) if self.seats[row] not in seats]
-        coming = [row for row in range(len(seats), len(self.seats)) if self.seats[row] in seats]
+        leaving = [row for row in range(len(seq_ids)) if self.seq_ids[row] not in seq_ids]
+        coming = [row for row in range(len(seq_ids), len(self.seq_ids)) if self.seq_ids[row] in seq_ids]
         if not leaving:
             return
         for first, second in zip(leaving, coming, strict=True):
-            self.seats[first], self.seats[second] = self.seats[second], self.seats[first]
+            self.seq_ids[first], self.seq_ids[second] = self.seq_ids[second], self.seq_ids[first]
         new, old = to_device(np.array([leaving + coming, coming + leaving]), self.device)
         for tensors in [*self.of_answers.values(), *self.states.tensors.values()]:
             for tensor in tensors:
@@ -68,7 +71,38 @@ class KeyValues:
             for index, tensor in enumerate(tensors):
                 grown = nn.functional.pad(tensor[:rows], (0, 0, 0, capacity - self.capacity))
                 tensors[index] = self.keep((layer, "answers", index), grown)
-        self.seats, self.capacity = self.seats[:rows], capacity
+        self.seq_ids, self.capacity = self.seq_ids[:rows], capacity
+
+
+class RecurrentStates:
+    """Those of a hybrid's recurrent layers, with a row for each answer, in the order of the cache's rows."""
+
+    def __init__(self, config: Any, answers_per_prompt: int) -> None:
+        self.config, self.answers_per_prompt = config, answers_per_prompt
+        self.tensors: dict[Any, list[Tensor]] = {}  # by layer
+        self._caches: dict[Any, DynamicCache] = {}  # a layer reads its state from such an object, and changes it there
+
+    def start(self, layer: Any, forward: Forward, prompts: list[Tensor]) -> list[Tensor]:
+        """The layer's output for each prompt."""
+        outputs, states = [], []
+        for prompt in prompts:
+            self._caches[layer] = DynamicCache(config=self.config)
+            outputs.append(forward(prompt, cache=self._caches[layer]))
+            states.append([table[index] for table, index in self._places(layer)])
+        stacked = map(torch.cat, zip(*states, strict=True))
+        self.tensors[layer] = [tensor.repeat_interleave(self.answers_per_prompt, dim=0) for tensor in stacked]
+        return outputs
+
+    def advance(self, layer: Any, forward: Forward, hidden: Tensor, rows: slice) -> Tensor:
+        """`hidden` is (rows, tokens, width)."""
+        for (table, index), tensor in zip(self._places(layer), self.tensors[layer], strict=True):
+            table[index] = tensor[rows]
+        return forward(hidden, cache=self._caches[layer])
+
+    def _places(self, layer: Any) -> list[tuple[dict[int, Tensor], int]]:
+        state: Any = self._caches[layer].layers[layer.layer_idx]
+        tables = state.conv_states, state.recurrent_states
+        return [(table, index) for table in tables for index in table if table[index] is not None]
 
 
 class LayerStep(NamedTuple):
@@ -78,14 +112,14 @@ class LayerStep(NamedTuple):
     prompt_values: Tensor
     keys: Tensor  # (rows, heads, span, width)
     values: Tensor
-    seats: Tensor  # (rows,)
+    seq_ids: Tensor  # (rows,)
     slots: Tensor  # (rows,) where the new keys go
     distances: Tensor  # (rows, the prompts' width + span) how far back each key lies; negative if it is not there
     answers: Tensor  # (answers for each prompt, 0). As a shape, the number can vary under the compiler.
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         """Takes (1, heads, rows, width) and returns (1, rows, heads, width)."""
-        rows = torch.arange(len(self.seats), device=query.device)
+        rows = torch.arange(len(self.seq_ids), device=query.device)
         self.keys[rows, :, self.slots] = key[0].transpose(0, 1).to(value.dtype)
         self.values[rows, :, self.slots] = value[0].transpose(0, 1)
         query = query[0].transpose(0, 1) * (options.get("scaling") or query.shape[-1] ** -0.5)
@@ -106,33 +140,35 @@ class LayerStep(NamedTuple):
 
     def _by_prompt(self, tensor: Tensor) -> Tensor:
         """From (rows, key heads, sharing heads, n) to (prompts, key heads, answers x sharing heads, n)."""
-        seated = tensor.new_zeros(len(self.prompt_keys) * len(self.answers), *tensor.shape[1:])
-        seated[self.seats] = tensor
-        return seated.unflatten(0, (len(self.prompt_keys), -1)).transpose(1, 2).flatten(2, 3)
+        by_seq_id = tensor.new_zeros(len(self.prompt_keys) * len(self.answers), *tensor.shape[1:])
+        by_seq_id[self.seq_ids] = tensor
+        return by_seq_id.unflatten(0, (len(self.prompt_keys), -1)).transpose(1, 2).flatten(2, 3)
 
     def _by_answer(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(2, (len(self.answers), -1)).transpose(1, 2).flatten(0, 1)[self.seats]
+        return tensor.unflatten(2, (len(self.answers), -1)).transpose(1, 2).flatten(0, 1)[self.seq_ids]
 
 
 class Step:
     """What all layers share in one step."""
 
-    def __init__(self, cache: KeyValues, seats: Tensor, slots: Tensor, positions: Tensor, span: int) -> None:
+    def __init__(self, cache: KeyValues, seq_ids: Tensor, slots: Tensor, positions: Tensor, span: int) -> None:
         """Only the first `span` slots are looked at."""
-        self.cache, self.seats, self.slots, self.span = cache, seats, slots, span
+        self.cache, self.seq_ids, self.slots, self.span = cache, seq_ids, slots, span
         distances = slots[:, None] - torch.arange(-cache.places.shape[1], span, device=slots.device)
         self.distances = distances.masked_fill(distances > positions[:, None], -1)  # the prompts' padding
 
     def of_layer(self, layer: nn.Module) -> LayerStep:
-        own = [tensor[: len(self.seats), :, : self.span] for tensor in self.cache.of_answers[layer]]
-        shared = self.seats, self.slots, self.distances, self.seats.new_empty(self.cache.answers_per_prompt, 0)
+        own = [tensor[: len(self.seq_ids), :, : self.span] for tensor in self.cache.of_answers[layer]]
+        shared = self.seq_ids, self.slots, self.distances, self.seq_ids.new_empty(self.cache.answers_per_prompt, 0)
         return LayerStep._make([*self.cache.of_prompts[layer], *own, *shared])
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         return self.of_layer(layer).attend(layer, query, key, value, options)
 
     def recur(self, layer: nn.Module, forward: Forward, hidden: Tensor) -> Tensor:
-        return self.cache.states.advance(layer, forward, hidden.transpose(0, 1), slice(len(self.seats))).transpose(0, 1)
+        return self.cache.states.advance(layer, forward, hidden.transpose(0, 1), slice(len(self.seq_ids))).transpose(
+            0, 1
+        )
 
 
 @dataclass
@@ -140,14 +176,14 @@ class Insertion:
     """Attention for several new tokens of some answers, end to end, such as their tools' results."""
 
     cache: KeyValues
-    slots: dict[int, range]  # by seat
+    slots: dict[int, range]  # by seq_id
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         lengths = list(map(len, self.slots.values()))
         pieces = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
         attended = []
-        for (seat, slots), (queries, *new) in zip(self.slots.items(), pieces, strict=True):
-            row, prompt = self.cache.seats.index(seat), seat // self.cache.answers_per_prompt
+        for (seq_id, slots), (queries, *new) in zip(self.slots.items(), pieces, strict=True):
+            row, prompt = self.cache.seq_ids.index(seq_id), seq_id // self.cache.answers_per_prompt
             prompt_length = int(self.cache.prompt_lengths[prompt])
             whole = []
             for of_prompts, of_answers, added in zip(
@@ -161,7 +197,7 @@ class Insertion:
 
     def recur(self, layer: nn.Module, forward: Forward, hidden: Tensor) -> Tensor:
         outputs = []
-        for seat, piece in zip(self.slots, hidden.split(list(map(len, self.slots.values())), dim=1), strict=True):
-            row = self.cache.seats.index(seat)
+        for seq_id, piece in zip(self.slots, hidden.split(list(map(len, self.slots.values())), dim=1), strict=True):
+            row = self.cache.seq_ids.index(seq_id)
             outputs.append(self.cache.states.advance(layer, forward, piece, slice(row, row + 1)))
         return torch.cat(outputs, dim=1)

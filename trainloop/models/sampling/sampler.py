@@ -10,12 +10,13 @@ from torch import Tensor
 
 from trainloop.data.example import Tokens
 from trainloop.models.fast.batch import to_device
+from trainloop.models.fast.graphs import Work
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.sampling.choice import Choose, as_seed
 from trainloop.models.sampling.decoders import Decoder, SharedCacheDecoder
-from trainloop.models.sampling.steps import CapturedSteps, State, Steps
 
 TOKENS_PER_READ = 8  # each read waits for the device; an answer that ends in between wastes the rest
+MOST_DECODE_STEPS = 128  # that are kept as CUDA graphs
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Sample:
     stopped: bool = False
     entropy: float = 0.0  # summed over its tokens
 
+    @property
+    def ids_without_stop(self) -> list[int]:
+        return self.ids[:-1] if self.stopped else self.ids
+
     def after(self, prompt: list[int]) -> Tokens:
         """To train on: the very ids that were sampled."""
         return Tokens(prompt + self.ids, [False] * len(prompt) + [True] * len(self.ids))
@@ -39,6 +44,8 @@ class Sample:
 
 @dataclass
 class DecodeLoop:
+    """Call it for answers of one turn. For several: `start`, then `take_turn` for each, and `finish`."""
+
     scorer: Scorer
     decoder_class: type[Decoder]
     stop_ids: Collection[int]
@@ -46,89 +53,149 @@ class DecodeLoop:
 
     def __call__(self, requests: Sequence[Request], count: int, choose: Choose) -> list[list[Sample]]:
         """`count` answers to each request."""
-        decoding = Decoding(self, [request.ids for request in requests], count, choose, has_turns=False)
+        decoder = self.start([request.ids for request in requests], count, has_turns=False)
         turns = [Request([], each.limit, (*each.key, number)) for each in requests for number in range(count)]
-        samples = list(decoding.take_turn(dict(enumerate(turns))).values())
-        decoding.finish()
+        samples = list(self.take_turn(decoder, dict(enumerate(turns)), choose).values())
+        self.finish()
         return [samples[start : start + count] for start in range(0, len(samples), count)]
 
-
-class Decoding:
-    """A batch of answers, which may go on for several turns. Each is known by its seat: prompt by prompt, from 0."""
-
-    def __init__(self, loop: DecodeLoop, prompts: list[list[int]], count: int, choose: Choose, has_turns: bool) -> None:
-        self.loop, self.choose, self.device = loop, choose, loop.scorer.model.device
-        self.decoder = loop.decoder_class(loop.scorer, prompts, count, has_turns)
-        self.written: list[list[int]] = [[] for _ in range(len(prompts) * count)]  # all that follows the prompt
-
-        reads_are_free = self.device.type == "cpu" and not self.decoder.has_fixed_shapes
-        self.tokens_per_read = 1 if reads_are_free or loop.in_step else TOKENS_PER_READ
-        self.steps = Steps(self.decoder, choose, self.device)
-        if isinstance(self.decoder, SharedCacheDecoder) and self.decoder.graphs:
-            self.steps = CapturedSteps(self.decoder, choose, self.device, self.decoder.graphs)
+    def start(self, prompts: list[list[int]], count: int, has_turns: bool) -> Decoder:
+        """A batch with `count` answers to each prompt."""
+        return self.decoder_class(self.scorer, prompts, count, has_turns)
 
     @torch.no_grad()
-    def take_turn(self, turns: dict[int, Request]) -> dict[int, Sample]:
-        """By seat. The first turn is every seat's, and its requests add no ids."""
-        samples = {seat: Sample() for seat in turns}
-        seeds = {seat: as_seed(turn.key) for seat, turn in turns.items()}
-        on_device = to_device(np.array(list(seeds.values()), dtype=np.int64), self.device)
-        drawn = self.choose(self._first_logits(turns), on_device, torch.zeros_like(on_device))[None]
-        seats = running = list(turns)
+    def take_turn(self, decoder: Decoder, turns: dict[int, Request], choose: Choose) -> dict[int, Sample]:
+        """By `seq_id`. All answers take the first turn, and its requests add no ids."""
+        device = self.scorer.model.device
+        reads_are_free = device.type == "cpu" and not decoder.has_fixed_shapes
+        tokens_per_read = 1 if reads_are_free or self.in_step else TOKENS_PER_READ
+
+        samples = {seq_id: Sample() for seq_id in turns}
+        seeds = {seq_id: as_seed(turn.key) for seq_id, turn in turns.items()}
+        on_device = to_device(np.array(list(seeds.values()), dtype=np.int64), device)
+        drawn = choose(self._first_logits(decoder, turns), on_device, torch.zeros_like(on_device))[None]
+        seq_ids, running = list(turns), samples
         while True:
-            self._read(drawn, seats, {seat: samples[seat] for seat in running})
-            room = {seat: turns[seat].limit - len(samples[seat].ids) for seat in running if not samples[seat].stopped}
-            running = [seat for seat in room if room[seat] > 0]
+            self._read(decoder, drawn, seq_ids, running)
+            room = {seq_id: turns[seq_id].limit - len(sample.ids) for seq_id, sample in running.items()}
+            running = {seq_id: sample for seq_id, sample in running.items() if room[seq_id] > 0 and not sample.stopped}
             if not running:
                 return samples
-            count = min(self.tokens_per_read, *(room[seat] for seat in running))
-            count = count if self.decoder.may_run_past_an_end else 1
-            waiting = self.written if self.decoder.has_fixed_shapes else [self.written[seat] for seat in running]
-            seats = self.decoder.arrange(running, longest=max(map(len, waiting)) + count - 1)
+            count = min(tokens_per_read, *(room[seq_id] for seq_id in running)) if decoder.may_run_past_an_end else 1
+            in_cache = decoder.written if decoder.has_fixed_shapes else running
+            longest = max(len(decoder.written[seq_id]) for seq_id in in_cache)
+            seq_ids = decoder.arrange(list(running), longest=longest + count - 1)
             self._any_rank(True)
-            drawn = self.steps.run(self._state(seats, {seat: (seeds[seat], samples[seat]) for seat in running}), count)
+            state = to_device(_state(decoder, seq_ids, running, seeds), device)
+            drawn = _run_steps(decoder, choose, state, count)
 
     @torch.no_grad()
     def finish(self) -> None:
         """Each forward of the other ranks needs this one's part of the weights."""
         while self._any_rank(False):
-            self.loop.decoder_class(self.loop.scorer, [[0]], 1, has_turns=False).start()
+            self.start([[0]], 1, has_turns=False).start()
 
-    def _first_logits(self, turns: dict[int, Request]) -> Tensor:
-        if not self.written[0]:
-            self.decoder.longest_answer = max(turn.limit for turn in turns.values()) + TOKENS_PER_READ
-            return self.decoder.start()
+    def _first_logits(self, decoder: Decoder, turns: dict[int, Request]) -> Tensor:
+        if not decoder.written[0]:
+            decoder.longest_answer = max(turn.limit for turn in turns.values()) + TOKENS_PER_READ
+            return decoder.start()
         self._any_rank(True)
-        new = {seat: turn.ids for seat, turn in turns.items()}
-        logits = self.decoder.insert({seat: self.written[seat] for seat in turns}, new)
-        for seat, ids in new.items():
-            self.written[seat] += ids
+        new = {seq_id: turn.ids for seq_id, turn in turns.items()}
+        logits = decoder.insert({seq_id: decoder.written[seq_id] for seq_id in turns}, new)
+        for seq_id, ids in new.items():
+            decoder.written[seq_id] += ids
         return logits
 
-    def _read(self, drawn: Tensor, seats: list[int], running: dict[int, Sample]) -> None:
+    def _read(self, decoder: Decoder, drawn: Tensor, seq_ids: list[int], running: dict[int, Sample]) -> None:
         """The one place that waits for the device."""
-        for seat, steps in zip(seats, drawn.permute(2, 0, 1).tolist(), strict=True):
-            sample = running.get(seat)
+        for seq_id, steps in zip(seq_ids, drawn.permute(2, 0, 1).tolist(), strict=True):
+            sample = running.get(seq_id)
             for token, logprob, entropy in steps:
                 if sample is None or sample.stopped:
                     break
                 sample.ids.append(int(token))
                 sample.logprobs.append(logprob)
                 sample.entropy += entropy
-                sample.stopped = int(token) in self.loop.stop_ids
-                self.written[seat].append(int(token))
-
-    def _state(self, seats: list[int], running: dict[int, tuple[int, Sample]]) -> State:
-        state = []
-        for seat in seats:
-            seed, sample = running.get(seat) or (0, Sample())
-            written = self.written[seat]
-            state.append((seat, written[-1], len(written) - 1, seed, len(sample.ids), int(seat in running)))
-        return state
+                sample.stopped = int(token) in self.stop_ids
+                decoder.written[seq_id].append(int(token))
 
     def _any_rank(self, has_a_forward: bool) -> bool:
-        if not self.loop.in_step:
+        if not self.in_step:
             return has_a_forward
-        votes = torch.tensor(int(has_a_forward), device=self.device)
+        votes = torch.tensor(int(has_a_forward), device=self.scorer.model.device)
         dist.all_reduce(votes)
         return bool(votes)
+
+
+# Between two reads, the steps run on the device alone: as they are, or as replays of a CUDA graph.
+
+
+def _state(decoder: Decoder, seq_ids: list[int], running: dict[int, Sample], seeds: dict[int, int]) -> np.ndarray:
+    """All that the steps need, as (6, rows). `_move_on` names the six."""
+    rows = []
+    for seq_id in seq_ids:
+        written, is_running = decoder.written[seq_id], seq_id in running
+        seed, tokens_in_turn = (seeds[seq_id], len(running[seq_id].ids)) if is_running else (0, 0)
+        rows.append((seq_id, written[-1], len(written) - 1, seed, tokens_in_turn, is_running))
+    return np.array(rows, dtype=np.int64).T.copy()
+
+
+def _move_on(state: Tensor, drawn: Tensor) -> Tensor:
+    """Changes `state` in place, and returns `drawn`."""
+    _seq_ids, last_tokens, slots_in_cache, _seeds, tokens_in_turn, is_running = state.unbind()
+    last_tokens.copy_(drawn[0])
+    slots_in_cache.add_(is_running)
+    tokens_in_turn.add_(1)
+    return drawn
+
+
+def _draw(decoder: Decoder, choose: Choose, state: Tensor) -> Tensor:
+    seq_ids, last_tokens, slots_in_cache, seeds, tokens_in_turn, _ = state.unbind()
+    return choose(decoder.step(seq_ids, last_tokens, slots_in_cache), seeds, tokens_in_turn)
+
+
+def _run_steps(decoder: Decoder, choose: Choose, state: Tensor, count: int) -> Tensor:
+    """What `choose` gives in each of `count` steps, as (count, 3, rows)."""
+    captured = _captured_step(decoder, choose, state)
+    if captured is None:
+        return torch.stack([_move_on(state, _draw(decoder, choose, state)) for _ in range(count)])
+    captured.state.copy_(state)
+    results = []
+    for _ in range(count):
+        captured.replay()
+        results.append(_move_on(captured.state, captured.drawn.clone()))
+    return torch.stack(results)
+
+
+@dataclass
+class _CapturedStep:
+    state: Tensor
+    drawn: Tensor
+    replay: Work
+    cache: list[Tensor]  # so that these addresses stay valid
+
+
+def _captured_step(decoder: Decoder, choose: Choose, first_state: Tensor) -> _CapturedStep | None:
+    """A graph for each shape of a step. It serves later batches too, as their cache takes this one's place."""
+    if not (isinstance(decoder, SharedCacheDecoder) and decoder.graphs):
+        return None
+    graphs, known, cache = decoder.graphs, decoder.graphs.decode_steps, decoder.tensors()
+    places = tuple((tensor.data_ptr(), tensor.shape) for tensor in cache)
+    key = choose, first_state.shape, decoder.cache.answers_per_prompt, places
+    if key in known or graphs.is_off:
+        return known.get(key)
+    if len(known) == MOST_DECODE_STEPS:  # answers grow during a run, so the old shapes may not come again
+        graphs.clear()
+
+    state = first_state.clone()
+    drawn = state.new_empty(3, state.shape[1], dtype=torch.float32)
+
+    def step() -> None:
+        """It leaves `state` as it is, so a warm-up writes only what the first real step writes again."""
+        drawn.copy_(_draw(decoder, choose, state))
+
+    replays = graphs.capture([step])
+    if replays is None:
+        return None
+    known[key] = _CapturedStep(state, drawn, replays[0], cache)
+    return known[key]

@@ -2,9 +2,11 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +16,25 @@ from torch import Tensor, nn
 from trainloop.config.config import Config
 from trainloop.data.cache import cache_root
 from trainloop.data.dataset import Data
-from trainloop.data.example import Example, ImageRef, Tokens, images_of, sequences_of
+from trainloop.data.example import Example, ImageRef, PromptIds, Tokens, images_of, sequences_of
 from trainloop.data.images.files import read_again
 from trainloop.data.images.pixels import decode
 from trainloop.data.text.chat import Chat
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.scoring import Scorer
+from trainloop.models.generation import generate
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.loading import Source
 from trainloop.models.path_chooser import PathChooser
 from trainloop.models.towers import PROCESSOR_FILES
 from trainloop.models.vision.check import ImagePathChooser, blank_inputs
-from trainloop.models.vision.generation import generate_with_images
-from trainloop.models.vision.prefetch import Prefetcher
-from trainloop.models.vision.processor import ImageProcessor
+from trainloop.models.vision.processor import ImageProcessor, Pixels
 from trainloop.models.vision.scoring import ImageScorer
 
 THUMBNAIL = (160, 160)
+THREADS = 4
+MOST_IMAGES_AHEAD = 32  # one that is split into tiles takes up to 100 MB
 
 
 class VisionLanguageModel(LanguageModel):
@@ -40,7 +43,7 @@ class VisionLanguageModel(LanguageModel):
     def __init__(self, config: Config, source: Source, processor_options: dict[str, Any] | None, frozen: bool) -> None:
         super().__init__(config, source, frozen=frozen)
         self.processor = ImageProcessor(source, processor_options, cache_root(config.data.cache_dir))
-        self._prefetcher = Prefetcher(self.processor.pixels)
+        self._prefetcher = _Prefetcher(self.processor.pixels)
 
     def use_images(self, trains_tower: bool) -> None:
         if self.config.hardware.sequence_parallel > 1:
@@ -76,7 +79,8 @@ class VisionLanguageModel(LanguageModel):
             *arguments, processor=self.processor, pixels=self._prefetcher.take, always_runs_tower=in_step
         )
 
-    def look_ahead(self, examples: Sequence[Example]) -> None:
+    def prefetch(self, examples: Sequence[Example]) -> None:
+        """Start to decode their images, for `collate`."""
         self._prefetcher.expect(images_of(sequences_of(examples)))
 
     # Generating and saving
@@ -86,8 +90,14 @@ class VisionLanguageModel(LanguageModel):
     ) -> list[tuple[list[int], bool]]:
         if not self.uses_images:
             return super().answer_ids(prompts, max_new_tokens, stop, **search)
-        options = search | {"stop": stop or self.stop_tokens(), "max_new_tokens": max_new_tokens}
-        return generate_with_images(self.transformer, self.processor, prompts, self.score.sharded, **options)
+        images = [image for prompt in prompts if isinstance(prompt, PromptIds) for image in prompt.images]
+        pixels, batch = list(map(self.processor.pixels, images)), list(prompts)
+        if self.score.sharded and not pixels:  # all ranks must run the tower, so this one adds a blank image
+            ids, blank = self.processor.blank_row
+            pixels, batch = [blank], [*batch, ids]
+        search |= {"in_step": self.score.sharded, "further_inputs": partial(self.processor.inputs, pixels=pixels)}
+        answers = generate(self.transformer, batch, stop or self.stop_tokens(), max_new_tokens, **search)
+        return answers[: len(prompts)]
 
     def continue_row(self, row: Tokens, max_new_tokens: int) -> dict[str, Any]:
         sample: dict[str, Any] = super().continue_row(row, max_new_tokens)
@@ -113,6 +123,34 @@ class VisionLanguageModel(LanguageModel):
         super().export(weights, folder)
         if self.uses_images:
             self.processor.save(folder)
+
+
+class _Prefetcher:
+    """Decodes and resizes images in threads, while the model works on earlier ones."""
+
+    def __init__(self, load: Callable[[ImageRef], Pixels]) -> None:
+        self._load = load
+        self._pool = ThreadPoolExecutor(THREADS, thread_name_prefix="trainloop-images")
+        self._waiting: deque[ImageRef] = deque()
+        self._started: dict[str, Future[Pixels]] = {}  # by digest
+
+    def expect(self, images: Iterable[ImageRef]) -> None:
+        """In about the order in which they will be taken. Any others that have been started are forgotten."""
+        self._waiting = deque({image.digest: image for image in images}.values())
+        wanted = {image.digest for image in self._waiting}
+        self._started = {digest: future for digest, future in self._started.items() if digest in wanted}
+        self._start_more()
+
+    def take(self, image: ImageRef) -> Pixels:
+        future = self._started.pop(image.digest, None)
+        self._start_more()
+        return future.result() if future else self._load(image)
+
+    def _start_more(self) -> None:
+        while self._waiting and len(self._started) < MOST_IMAGES_AHEAD:
+            image = self._waiting.popleft()
+            if image.digest not in self._started:
+                self._started[image.digest] = self._pool.submit(self._load, image)
 
 
 def _thumbnail(image: ImageRef) -> str:

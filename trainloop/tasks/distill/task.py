@@ -1,6 +1,5 @@
 """Distillation (Hinton et al., 2015), on the rows of language modelling or on the student's own answers to them."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -60,11 +59,9 @@ class Distillation(LanguageModelling):
         """On policy, each sequence's last answer is the student's own. Plain text stays as it is."""
         if not self.settings.on_policy:
             return update
-        started = time.perf_counter()
         prompts, sequences = _prompts_and_texts(update.local_examples)
-        for prompt, (sample,) in zip(prompts, self.sampler(prompts, 1, update.step, inference), strict=True):
-            sequences.append(sample.after(prompt.sequences[0].ids))
-        update = replace(update, measurements={"sampling_time": time.perf_counter() - started})
+        sequences += [episode.tokens for (episode,) in self.sampler(prompts, 1, update.step, inference)]
+        update = replace(update, measurements=self.sampler.timings)
         return update.with_examples([Example([sequence], sequence.labels) for sequence in sequences], inference)
 
     def plan_sampling(self, examples: list[Example]) -> PlannedSampling | None:

@@ -1,16 +1,22 @@
-"""What a step's event says about the answers that were sampled for it."""
+"""What a step's event and an evaluation say about the answers that were sampled for them."""
 
 import logging
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
+from trainloop.data.example import Example
+from trainloop.grading.questions import applies
+from trainloop.grading.row_metrics import Answer, Counts, RowMetric
+from trainloop.grading.texts import final_answer
+from trainloop.grading.tool_calls import TOOL_CALL_METRICS
 from trainloop.parallel.world import World
+from trainloop.tasks.episodes import Episode
 from trainloop.tasks.grpo.rewards import Group, Values
-from trainloop.tasks.tools.episodes import Episode
+from trainloop.tasks.grpo.rows import references_for
 
 logger = logging.getLogger(__name__)
 
@@ -105,6 +111,28 @@ def transcripts(group: Group) -> list[tuple[str, str]]:
 
 def as_text(prompt: str | list[dict[str, Any]]) -> str:
     return prompt if isinstance(prompt, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
+
+
+def fitted_metric(metric: RowMetric, rows: list[Example]) -> RowMetric | None:
+    """For --metrics, on the greedy answers that the rewards get. None if no row has a reference for it."""
+    if metric in TOOL_CALL_METRICS:
+        return metric if any(row.extra.get("wanted") for row in rows) else None
+
+    def count(answer: Answer) -> Counts | None:
+        """`answer.generated` is a whole episode, for people to read."""
+        references = references_for(metric.name, answer.details["extra"])
+        if not references:
+            return None
+        generated = final_answer(answer.details["last_answer"])
+        return metric.count(
+            replace(answer, generated=generated, reference=references[0], other_references=references[1:])
+        )
+
+    unanswered = []
+    for row in rows:
+        if references := references_for(metric.name, row.extra):
+            unanswered.append(Answer(row.row, row.source, "", references[0], "", other_references=references[1:]))
+    return replace(metric, count=count) if applies(metric, unanswered) else None
 
 
 class FlatGroupWatch:

@@ -28,10 +28,10 @@ from trainloop.grading.texts import as_said, final_answer
 from trainloop.grading.tool_calls import CallTurn
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.language_model import LanguageModel
+from trainloop.tasks.episodes import Episode
 from trainloop.tasks.grpo.rows import call_turn_for, references_for
 from trainloop.tasks.grpo.settings import GrpoSettings, is_reward_model
 from trainloop.tasks.reward.scorer import RewardModel
-from trainloop.tasks.tools.episodes import Episode
 from trainloop.tasks.tools.workers import wait_for
 
 Values = list[float | None]  # one for each answer; None where a reward does not apply
@@ -54,8 +54,8 @@ class Group:
 def group_of(row: Example, episodes: list[Episode], model: LanguageModel) -> Group:
     texts, calls = [], []
     for episode in episodes:
-        before = episode.prompt_ids + episode.ids[: episode.last_turn_start]
-        ids = episode.ids[episode.last_turn_start : -1 if episode.stopped else None]
+        last = episode.answers[-1]
+        before, ids = episode.prompt_ids + episode.ids[: -len(last.ids)], last.ids_without_stop
         ends_in_a_call = episode.turns and episode.turns[-1].calls
         texts.append("" if ends_in_a_call else as_said(model, before, ids))
         if model.uses_tools and model.is_chat and not episode.turns:
@@ -69,8 +69,7 @@ def group_of(row: Example, episodes: list[Episode], model: LanguageModel) -> Gro
 def _first_turn(row: Example, episode: Episode, model: LanguageModel) -> CallTurn:
     if episode.turns:
         return call_turn_for(row.extra, episode.turns[0], episode.stopped)
-    ids = episode.ids[:-1] if episode.stopped else episode.ids
-    generated = model.replies.parse(episode.prompt_ids, ids, row.extra["wanted"]["tools"])
+    generated = model.replies.parse(episode.prompt_ids, episode.ids_without_stop, row.extra["wanted"]["tools"])
     return call_turn_for(row.extra, generated, episode.stopped)
 
 

@@ -64,7 +64,7 @@ def read_row(
 
 
 def with_tools(prompt: Conversation, extra: dict[str, Any], row: Row, toolbox: Toolbox) -> Conversation:
-    """Adds to `extra` what a Player needs. A row may describe the tools itself, as it did in supervised training."""
+    """Adds to `extra` what an episode needs. A row may describe the tools itself, as it did in supervised training."""
     environment = toolbox.environment_for(extra["columns"])
     declared = [function_of(tool)["name"] for tool in toolbox.schemas[environment]]
     for tool in prompt.tools or []:

@@ -33,16 +33,17 @@ from trainloop.models.memory.budget import Budget
 from trainloop.models.sampling.choice import Chooser
 from trainloop.tasks.base import Grader, Inference, Sums, Update
 from trainloop.tasks.causal import CausalTask
+from trainloop.tasks.episodes import Episode
 from trainloop.tasks.grpo.measurements import (
     FlatGroupWatch,
     ScoredGroup,
     best_and_worst,
     event_name,
+    fitted_metric,
     logged_means,
     measure,
     transcripts,
 )
-from trainloop.tasks.grpo.metrics import fitted_metric
 from trainloop.tasks.grpo.rewards import Progress, Rewards, built_in_score, group_of
 from trainloop.tasks.grpo.rows import (
     REFERENCE_COLUMNS,
@@ -61,9 +62,7 @@ from trainloop.tasks.preference.pairs import SPLIT_SEED
 from trainloop.tasks.reference import ReferenceModel
 from trainloop.tasks.sampler import PlannedSampling, Sampler
 from trainloop.tasks.shared_settings import LossSettings, ReferenceSettings
-from trainloop.tasks.tools.episodes import Episode, Player, one_turn
 from trainloop.tasks.tools.settings import ToolSettings
-from trainloop.tasks.tools.toolbox import Toolbox
 
 LARGEST_IMPORTANCE_WEIGHT = 3.0
 
@@ -87,22 +86,19 @@ class Grpo(CausalTask):
         self.grpo = config.own(GrpoSettings)
         self.beta = config.own(ReferenceSettings).kl_beta
         self.reference = ReferenceModel(self.language_model) if self.beta else None
-        self.sampler = Sampler(self.language_model)
         self.watch_flat_groups = FlatGroupWatch()
         self.tools = config.own(ToolSettings)
         self.rewards_calls = "tool_call" in (self.grpo.reward or [])
         if self.rewards_calls:
             self.language_model.replies.require_calls("--reward tool_call")
-        self.player = None
         if self.tools.has_tools:
             self.language_model.replies.require_calls("--tools" if self.tools.tools else "--environment")
-            self.player = Player(self.sampler, Toolbox(self.tools, config.objects))
-        if self.tools.environment:  # what it adds to a prompt is not known yet
-            self.language_model.sampled_tokens = self.ctx_len
+        self.sampler = Sampler(self.language_model, tools=self.tools)
+        self.toolbox = self.sampler.toolbox
 
     @cached_property
     def rewards(self) -> Rewards:
-        return Rewards(self.config, self.player.toolbox.reward_names if self.player else ())
+        return Rewards(self.config, self.toolbox.reward_names)
 
     @property
     def _reward_names(self) -> list[str]:
@@ -111,7 +107,7 @@ class Grpo(CausalTask):
     # Rows
 
     def encoding_key(self) -> dict[str, Any]:
-        tools = self.player.toolbox.schemas if self.player else None
+        tools = self.toolbox.schemas or None
         own = {"with_a_reference": self._with_a_reference, "rewards_calls": self.rewards_calls, "tools": tools}
         return super().encoding_key() | self._needs | own
 
@@ -132,10 +128,11 @@ class Grpo(CausalTask):
 
     def _read(self, row: Row) -> tuple[str | Conversation, dict[str, Any], Conversation]:
         """The prompt, what the rewards get, and the chat with its reference."""
-        settings = replace(self.config.data, chat=True) if self.player or self.rewards_calls else self.config.data
+        needs_chat = self.tools.has_tools or self.rewards_calls
+        settings = replace(self.config.data, chat=True) if needs_chat else self.config.data
         prompt, extra, reply = read_row(row, settings, **self._needs)
-        if self.player and isinstance(prompt, Conversation):
-            prompt = with_tools(prompt, extra, row, self.player.toolbox)
+        if self.tools.has_tools and isinstance(prompt, Conversation):
+            prompt = with_tools(prompt, extra, row, self.toolbox)
         return prompt, extra, with_reply(prompt, reply)
 
     def encode(self, row: Row) -> Example:
@@ -170,7 +167,7 @@ class Grpo(CausalTask):
         return Example([tokens], 1, extra, row_format, notes, given=given)
 
     def _calls_to_grade(self, answered: Conversation) -> dict[str, Any]:
-        wanted = wanted_turn(answered, runs_tools=self.player is not None)
+        wanted = wanted_turn(answered, runs_tools=self.tools.has_tools)
         return {"wanted": wanted, "ends_in_a_call": ends_in_a_call(answered)}
 
     def arrange_data(self, data: Data) -> Data:
@@ -206,10 +203,8 @@ class Grpo(CausalTask):
         return PlannedSampling(self.sampler, examples, count, answers)
 
     def make_examples(self, update: Update, inference: Inference) -> Update:
-        world, started = inference.world, time.perf_counter()
-        episodes = self._play(
-            update.local_examples, self.grpo.num_generations, update.step, self.sampler.choose, inference
-        )
+        world = inference.world
+        episodes = self.sampler(update.local_examples, self.grpo.num_generations, update.step, inference)
         sampled = time.perf_counter()
         self.rewards.logged.clear()
         groups = self._scored(update.local_examples, episodes, Progress(update.step - 1, inference.total_steps))
@@ -217,10 +212,7 @@ class Grpo(CausalTask):
         for model in self.rewards.reward_models:
             if world.any(model.has_warned):  # only the first rank's log is shown
                 model.warn_of_long_prompts()
-        seconds = {"sampling_time": sampled - started, "reward_time": time.perf_counter() - sampled}
-        if self.player:
-            seconds["tool_time"] = self.player.tool_seconds
-            seconds["sampling_time"] -= self.player.tool_seconds
+        seconds = self.sampler.timings | {"reward_time": time.perf_counter() - sampled}
 
         examples, num_targets, num_tokens = [], 0, 0
         for scored in groups:
@@ -249,17 +241,6 @@ class Grpo(CausalTask):
             return self.sampler.max_length
         return 0 if is_masked else len(episode.logprobs)
 
-    def _play(
-        self, rows: list[Example], count: int, step: int, choose: Chooser, inference: Inference
-    ) -> list[list[Episode]]:
-        if self.player is None:
-            groups = zip(rows, self.sampler(rows, count, step, inference, choose), strict=True)
-            return [[one_turn(row.sequences[0].ids, sample) for sample in samples] for row, samples in groups]
-        self.player.tool_seconds = 0.0
-        longest = max((row.tokens for row in rows), default=0) + self.language_model.sampled_tokens
-        play = partial(self.player.play, count=count, step=step, choose=choose)
-        return self.sampler.in_batches(play, rows, count * longest, inference)
-
     def _scored(self, rows: list[Example], episodes: list[list[Episode]], progress: Progress) -> list[ScoredGroup]:
         groups = [group_of(row, of_row, self.language_model) for row, of_row in zip(rows, episodes, strict=True)]
         scored = []
@@ -267,8 +248,7 @@ class Grpo(CausalTask):
             totals = self.rewards.total(values)
             of_answers = advantages(totals, statistics.stdev if self.grpo.scale_rewards else None)
             scored.append(ScoredGroup(of_row, group, {"": totals} | values, of_answers))
-        if self.player:
-            self.player.release(episodes)
+        self.toolbox.release()
         return scored
 
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
@@ -346,7 +326,7 @@ class Grpo(CausalTask):
         rows_per_round, answers = self.config.batch.eval_batch_size_per_device * world.size, []
         for start in range(0, len(rows), rows_per_round):  # each episode of a round holds an environment
             local_rows = rows[start : start + rows_per_round][world.rank :: world.size]
-            groups = self._scored(local_rows, self._play(local_rows, 1, 0, Chooser(), inference), progress)
+            groups = self._scored(local_rows, self.sampler(local_rows, 1, 0, inference, Chooser()), progress)
             for row, scored in zip(local_rows, groups, strict=True):
                 ((prompt, generated),) = transcripts(scored.group)
                 texts, stopped = (prompt, row.extra.get("reference", ""), generated), scored.episodes[0].stopped
@@ -372,10 +352,7 @@ class Grpo(CausalTask):
 
     def try_rows(self, data: Data, total_steps: int) -> dict[str, str]:
         self.rewards.find_columns(data)
-        if self.player:
-            return {
-                "A trial episode, with the scored tokens between [[ and ]]": trial_episode(
-                    self.player, self.rewards, data, total_steps
-                )
-            }
+        if self.tools.has_tools:
+            title = "A trial episode, with the scored tokens between [[ and ]]"
+            return {title: trial_episode(self.sampler, self.rewards, data, total_steps)}
         return {"Rewards for trial answers": trial_rewards(self.rewards, self.tokenizer, data, total_steps)}

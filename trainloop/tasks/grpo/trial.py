@@ -11,7 +11,7 @@ from trainloop.parallel.devices import choose_device, fastest_precision
 from trainloop.parallel.environment import Position
 from trainloop.tasks.grpo.rewards import Group, Progress, Rewards, group_of
 from trainloop.tasks.grpo.rows import call_turn_for
-from trainloop.tasks.tools.episodes import Player
+from trainloop.tasks.sampler import Sampler
 
 logger = logging.getLogger(__name__)
 
@@ -38,14 +38,12 @@ def trial_rewards(rewards: Rewards, tokenizer: Any, data: Data, total_steps: int
     return "\n".join(lines)
 
 
-def trial_episode(player: Player, rewards: Rewards, data: Data, total_steps: int) -> str:
+def trial_episode(sampler: Sampler, rewards: Rewards, data: Data, total_steps: int) -> str:
     """It loads the weights, and plays the first row twice."""
-    model, device = player.model, choose_device(Position())
+    model, device = sampler.model, choose_device(Position())
     setup = DeviceSetup(device, fastest_precision(device) if device.type == "cuda" else "no")
-    if (
-        sum(weight.numel() for weight in model.blueprint.skeleton.parameters()) * setup.compute_dtype.itemsize
-        > setup.memory / 2
-    ):
+    num_weights = sum(weight.numel() for weight in model.blueprint.skeleton.parameters())
+    if num_weights * setup.compute_dtype.itemsize > setup.memory / 2:
         return "None is played, since the model would take over half of this device's memory."
     model.is_chat = model.uses_tools = True
     model.load(setup, data=None)
@@ -54,9 +52,9 @@ def trial_episode(player: Player, rewards: Rewards, data: Data, total_steps: int
     (row,), plays = data.train.fetch([0]), []
     for _ in range(2):
         with setup.autocast():
-            (episodes,) = player.play(model.decode_loop, [row], 1, 1, player.sampler.choose)
+            (episodes,) = sampler.play(sampler.start([row], count=1, step=1), model.decode_loop, sampler.choose)
         (values,) = rewards([group_of(row, episodes, model)], Progress(0, total_steps))
-        player.release([episodes])
+        sampler.toolbox.release()
         plays.append((episodes[0].tokens, values))
     if plays[0] != plays[1]:
         logger.warning(

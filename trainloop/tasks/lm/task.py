@@ -36,7 +36,7 @@ from trainloop.grading.questions import Question, call_turns_in, question_in
 from trainloop.grading.tool_calls import CallTurn
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.vision.model import VisionLanguageModel
-from trainloop.tasks.base import Grader, Inference, Sums, Update
+from trainloop.tasks.base import Grader, Sums
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.lm.images import open_language_model
 from trainloop.tasks.metrics import cross_entropy_metrics, cross_entropy_sums
@@ -59,7 +59,7 @@ class LanguageModelling(CausalTask):
         folder = config.settings()["image_folder"]
         self.image_folder = ImageFolder(folder) if folder else None
         if self.config.settings()["with_images"]:
-            self.trains_on_stored_rows = False  # `collate` takes images that `make_examples` has asked for
+            self.trains_on_stored_rows = False  # or all of an update's pixels would be in memory at once
 
     def encoding_key(self) -> dict[str, Any]:
         image_folder = str(self.image_folder.path) if self.image_folder else None
@@ -122,7 +122,7 @@ class LanguageModelling(CausalTask):
         return examples
 
     def _recognise(self, row: Row) -> tuple[str, Completion | Conversation]:
-        """Only for a model that sees can text name an image, or a place for one."""
+        """Only for a vision-language model can text name an image, or a place for one."""
         if self.image_folder:
             row = self.image_folder.apply_to_row(row)
         row_format, content = recognise(row, self.config.data)
@@ -178,11 +178,6 @@ class LanguageModelling(CausalTask):
             for examples in tests.values():
                 self.image_folder.apply_to_reader(examples.parts[0].reader)
         return super().grader(tests)
-
-    def make_examples(self, update: Update, inference: Inference) -> Update:
-        if isinstance(self.language_model, VisionLanguageModel) and self.language_model.uses_images:
-            self.language_model.look_ahead([*update.local_examples, *update.upcoming_examples()])
-        return update
 
     def uses_chat(self, data: Data) -> bool:
         return any(name not in PLAIN_FORMATS for part in data.train.parts for name in part.statistics.formats)

@@ -1,1 +1,1 @@
-"""Tools that a model may call, and episodes in which it does."""
+"""Tools that a model may call."""

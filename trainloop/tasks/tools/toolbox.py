@@ -3,6 +3,7 @@
 import copy
 import inspect
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
@@ -63,17 +64,22 @@ class Result:
 
 
 class Toolbox:
+    """It may be empty. Then no episode has a session, and nothing is ever run."""
+
     def __init__(self, settings: ToolSettings, objects: Objects) -> None:
         self.settings = settings
         self._functions = _by_name(settings.tools, "--tools", objects)
         self._factories = _by_name(settings.environment, "--environment", objects)
         self._idle: dict[str, list[Session]] = defaultdict(list)
+        self._open: list[Session] = []
         self._have_failed: set[str] = set()
-        sessions = self.open(list(self._factories) or [NO_ENVIRONMENT])
+        self._warnings: set[str] = set()
+        self.seconds = 0.0  # spent in `run`
+        sessions = self.open(list(self._factories) or [NO_ENVIRONMENT]) if settings.has_tools else []
         self.schemas = {session.name: _schemas(session.tools) for session in sessions}  # by environment
         rewarding = [session.environment for session in sessions if hasattr(session.environment, "get_reward")]
         self.reward_names = list(dict.fromkeys(type(environment).__name__ for environment in rewarding))
-        self.close(sessions)
+        self.release()
 
     @property
     def has_environments(self) -> bool:
@@ -86,7 +92,7 @@ class Toolbox:
         return columns["environment"] if len(names) > 1 else names[0]
 
     def open(self, environments: Sequence[str]) -> list[Session]:
-        """One for each name. `close` gives them back."""
+        """One for each name. `release` gives them back."""
         sessions: list[Session | Future[Session]] = []
         for name in environments:
             if self._idle[name]:
@@ -97,15 +103,24 @@ class Toolbox:
         opened = [each if isinstance(each, Session) else outcome(each, "Making the environment") for each in sessions]
         if self.has_environments and len({id(session.environment) for session in opened}) < len(opened):
             raise UsageError("Two episodes would share one environment. Make a new instance at each call.")
+        self._open += opened
         return opened
 
-    def close(self, sessions: Sequence[Session]) -> None:
-        for session in sessions:
+    def release(self) -> None:
+        """All open sessions may now serve other episodes."""
+        for session in self._open:
             if not session.has_hung:
                 self._idle[session.name].append(session)
+        self._open = []
+
+    def warn_once(self, warning: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            logger.warning("%s", warning)
 
     def run(self, sessions: Sequence[Session], calls: Sequence[Sequence[Call]]) -> list[list[Result]]:
         """The calls of each session in their order, and different sessions side by side."""
+        began = time.perf_counter()
         results: list[list[Result]] = [[] for _ in sessions]
         for index in range(max(map(len, calls), default=0)):
             due = {place: of_session[index] for place, of_session in enumerate(calls) if index < len(of_session)}
@@ -115,6 +130,7 @@ class Toolbox:
             wait(started.values(), self.settings.tool_timeout)
             for place, future in started.items():
                 results[place].append(self._result(sessions[place], due[place].name, future))
+        self.seconds += time.perf_counter() - began
         return results
 
     def _result(self, session: Session, name: str, future: Future[Any]) -> Result:
