@@ -159,6 +159,12 @@ def test_ranks_talk_once_in_an_update_also_where_they_have_unequally_many_micro_
     assert_same_run(two_ranks.train(runs, "run", fault, **settings, **BACKENDS[backend]), runs.baseline(**settings))
 
 
+@pytest.mark.slow
+def test_a_streams_first_update_may_give_the_ranks_unequally_many_micro_batches(runs, two_ranks):
+    settings = {"streaming": True, "max_steps": 2, "global_batch_size": 3, "token_budget": 1, "test_path": None}
+    assert_same_run(two_ranks.train(runs, "run", fsdp=True, **settings), runs.baseline(**settings))
+
+
 def test_deterministic_holds_only_while_training_and_changes_no_result(runs):
     seen = set()
     run = runs.train(deterministic=True, callbacks=[lambda _: seen.add(torch.are_deterministic_algorithms_enabled())])

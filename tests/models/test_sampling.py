@@ -88,8 +88,10 @@ def test_so_does_one_whose_captured_steps_serve_later_batches(runs, captures, mo
     used, captured_step = [], sampler._captured_step
 
     def noting(decoder, choose, state):
-        used.append((decoder, captured_step(decoder, choose, state)))
-        return used[-1][1]
+        captured = captured_step(decoder, choose, state)
+        if decoder.graphs:  # the start-up check also decodes without them
+            used.append((decoder, captured))
+        return captured
 
     plain = runs.baseline()
     monkeypatch.setattr(sampler, "_captured_step", noting)

@@ -128,7 +128,9 @@ class LanguageModelling(CausalTask):
         row_format, content = recognise(row, self.config.data)
         if not isinstance(self.language_model, VisionLanguageModel):
             if isinstance(content, Conversation) and any(present_tags(turn.text, row) for turn in content.turns):
-                content.notes.append("name image files in <img> tags, which stay text, since this model cannot see")
+                content.notes.append(
+                    "name image files in <img> tags, which stay text, since this model reads only text"
+                )
             return row_format, content
 
         if isinstance(content, Completion) and image_tags(content.prompt, row):  # only a chat shows images
