@@ -26,7 +26,7 @@ MAX_MEBIBYTES = 55
 PACKAGES = {
     "common": [
         *("datasets", "dill", "multiprocess", "xxhash"),
-        *("jsonargparse", "plotly", "narwhals", "peft", "trl", "liger-kernel", "torchao"),
+        *("plotly", "narwhals", "peft", "trl", "liger-kernel", "torchao"),
         *("xopen", "backports.zstd", "isal", "zlib-ng"),
         # DeepSpeed's dependencies
         *("hjson", "einops", "py-cpuinfo", "pydantic", "pydantic-core"),

@@ -51,7 +51,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("--shape", choices=SHAPES, default="llama-1b")
-    parser.add_argument("--narrow", action="store_true", help="only its depth, for a rehearsal on a CPU")
+    parser.add_argument("--narrow", action="store_true", help="only its depth, for a dry run on a CPU")
     parser.add_argument(
         "--tokenizer", help="a folder with one to use instead of the tests', which spells out most words"
     )

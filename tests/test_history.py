@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests import tiny
 from tests.runs import LORA, assert_same_run, mostly_slow
 from tests.tasks.rows import set_up
-from trainloop.config.outputs import TRAINING_INPUTS
+from trainloop.config.files import TRAINING_INPUTS
 from trainloop.errors import UsageError
 
 ROWS = [{"prompt": f"cat {number}", "completion": f" {tiny.WORDS[number % 9]}"} for number in range(40)]

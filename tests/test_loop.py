@@ -79,7 +79,7 @@ def test_recomputation_changes_no_gradient_and_reaches_every_adapter(runs, monke
     original = torch.utils.checkpoint._checkpoint_without_reentrant_generator
 
     def watched(*args, **kwargs):
-        checkpointed.extend(1 for value in args if type(value) is torch.Tensor)  # a rehearsal's are of a subclass
+        checkpointed.extend(1 for value in args if type(value) is torch.Tensor)  # a dry run's are of a subclass
         return original(*args, **kwargs)
 
     monkeypatch.setattr("torch.utils.checkpoint._checkpoint_without_reentrant_generator", watched)

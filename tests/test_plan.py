@@ -13,7 +13,7 @@ from trainloop.config.flags import parse_config
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
-from trainloop.models.memory.rehearsal import Rehearsal
+from trainloop.models.memory.dry_run import DryRun
 from trainloop.training.measured_budget import Heaviest, HeavyUpdates
 
 
@@ -56,13 +56,13 @@ def test_the_size_of_a_checkpoint_is_that_of_a_real_one(runs, command, model_fol
 
 @pytest.mark.parametrize("task", first_are_quick(1, ["distill", *sorted(TASKS.keys() - {"distill"})]))
 def test_each_built_in_task_is_planned_through_its_own_loss(runs, command, monkeypatch, task):
-    costs, cost = [], Rehearsal.cost
+    costs, cost = [], DryRun.cost
 
     def recording(self, *arguments, **options):
         costs.append((self.owner, cost(self, *arguments, **options)))
         return costs[-1][1]
 
-    monkeypatch.setattr(Rehearsal, "cost", recording)
+    monkeypatch.setattr(DryRun, "cost", recording)
     found = json.loads(command("check", *set_up(runs, task).flags(), "--plan-for", "gpu", "--json"))
     fewer = {"context-to-lora": ["lora"], "embedding": ["full", "lora"], "link-prediction": ["full", "lora"]}
     assert list(found["methods"]) == fewer.get(task, ["full", "lora", "qlora"])

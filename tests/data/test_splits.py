@@ -11,8 +11,8 @@ from tests import tiny
 from tests.runs import ROOT, planned
 from tests.tasks import rows as task_rows
 from tests.tasks.rows import said, set_up
+from trainloop.config.files import TRAINING_INPUTS
 from trainloop.config.flags import config_from_dict
-from trainloop.config.outputs import TRAINING_INPUTS
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.data.inputs import in_plain_form
 from trainloop.data.seen import training_inputs

@@ -222,7 +222,7 @@ def test_each_technique_is_on_until_it_is_switched_off(runs, monkeypatch):
         "expert_lora",
         "masked_lora",
         "recurrent_kernels",
-        *long_rows.MEASURES,
+        *long_rows.MEMORY_SAVERS,
     }
 
     def in_use(without):

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
-from tests.models.test_rehearsal import H100, task_for
+from tests.models.test_dry_run import H100, task_for
 from tests.runs import LORA, assert_same_run
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup

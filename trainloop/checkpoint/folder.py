@@ -15,9 +15,8 @@ from trainloop.checkpoint.exports import ExportFolder
 from trainloop.checkpoint.owned import LOCK, OwnedFolder, Written, read_or_empty
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
-from trainloop.config.files import split_name
+from trainloop.config.files import ALWAYS_WRITTEN, HELD_OUT, MARKER, TASK_FILES, TRAINING_INPUTS, split_name
 from trainloop.config.migrations import files_of_earlier_run
-from trainloop.config.outputs import ALWAYS_WRITTEN, HELD_OUT, MARKER, TASK_FILES, TRAINING_INPUTS
 from trainloop.config.setting import flag
 from trainloop.errors import UsageError
 from trainloop.models.integrity import EXPORT_RECORD, read_record

@@ -20,7 +20,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--model-name", help="The base model, if it has moved.")
     parser.add_argument("--encoder-model", help="A separate encoder, if it has moved.")
     parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the models.")
-    options = vars(parser.get_defaults()) | parser.parse(argv)
+    options = parser.parse(argv)
     with result_folder(options["output_dir"], "adapt", options["overwrite"]) as target:
         _adapt(_read_document(options["document"]), target, options)
     print(f"Wrote {target.path}. Ask it with: trainloop generate {target.path} --prompt QUESTION")

@@ -54,8 +54,8 @@ def main(argv: Sequence[str]) -> int:
     given = config_from_dict(arguments, fallback={"output_dir": "runs/first"}, required=())
     refuse_missing_files(given.settings())
     from trainloop.commands.show_plan import method_of, plan_methods, plan_table, plan_title, planned_hardware
+    from trainloop.models.memory.dry_run import DryRunFailed
     from trainloop.models.memory.model import device_kind
-    from trainloop.models.memory.rehearsal import CannotRehearse
     from trainloop.monitor.progress import configure_logging
     from trainloop.parallel.devices import check_precision, fastest_precision
     from trainloop.tasks.find import build_task, fitted_to_rows
@@ -87,7 +87,7 @@ def main(argv: Sequence[str]) -> int:
 
     try:
         methods = plan_methods(task, given, build, data, schedule, setup)
-    except CannotRehearse as reason:
+    except DryRunFailed as reason:
         methods, sections[plan_title(setup)] = {}, f"There is none, as the model's code needs real values: {reason}"
     method = method_of(task.config)
     if as_json:

@@ -29,7 +29,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--public", action="store_true", help="Let everyone see the repository.")
     parser.add_argument("--merge", action="store_true", help="Upload the whole model instead of an adapter.")
     add_base_flags(parser)
-    options = vars(parser.get_defaults()) | parser.parse(argv)
+    options = parser.parse(argv)
     used, unused = (_FOR_THE_HUB, _FOR_A_RUNTIME) if options["to"] == "hub" else (_FOR_A_RUNTIME, _FOR_THE_HUB)
     if not options[used[0]]:
         raise UsageError(f"--to {options['to']} needs {flag(used[0])}.")

@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--model-name", help="An adapter's base model, if it has moved.")
     parser.add_argument("--load-in-4bit", type=bool | None, nargs="?", const=True, help="Default: as in training.")
     parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the model.")
-    options = vars(parser.get_defaults()) | parser.parse(argv)
+    options = parser.parse(argv)
     for first, second in [("prompt", "file"), ("image", "file"), ("prompt_field", "prompt_template")]:
         if options[first] is not None and options[second]:
             raise UsageError(f"{flag(first)} and {flag(second)} exclude each other. Drop one of them.")

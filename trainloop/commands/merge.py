@@ -26,7 +26,7 @@ def main(argv: Sequence[str]) -> int:
     add_folder_flags(parser, required=True)
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="Of the result.")
     add_base_flags(parser)
-    options = vars(parser.get_defaults()) | parser.parse(argv)
+    options = parser.parse(argv)
     with result_folder(options["output_dir"], "merge", options["overwrite"]) as target:
         _merge(target, options)
     return 0

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainloop.config.config import Config
-from trainloop.config.files import with_absolute_paths
+from trainloop.config.files import PARENTS_CONFIG, with_absolute_paths
 from trainloop.config.flags import config_from_dict
 from trainloop.config.groups import DataSettings, RunSettings
-from trainloop.config.outputs import PARENTS_CONFIG
 from trainloop.config.parser import Parser, settings_parser
 from trainloop.config.setting import flag, names_in
 from trainloop.config.tasks import SETTINGS

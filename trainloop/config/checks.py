@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainloop.config.conditions import parse_condition
+from trainloop.config.expressions import parse_condition, parse_prompt_template
 from trainloop.config.groups import OPTIMIZERS, TECHNIQUES, TRACKERS, DataSettings
 from trainloop.config.migrations import EARLIER_DEFAULTS
-from trainloop.config.prompt_template import parse_prompt_template
 from trainloop.config.setting import flag, names_in
 from trainloop.config.tasks import SETTINGS, TASK_GROUPS, settings_with, spec_of
 from trainloop.errors import UsageError, suggest

@@ -1,4 +1,4 @@
-"""The one way from a command line, a config file or keywords to a Config."""
+"""The one way to a Config from a command line, a config file or keywords, and the filter for stored settings."""
 
 import datetime
 import json
@@ -8,19 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.config.config import Config
-from trainloop.config.files import refuse_if_no_checkpoint
+from trainloop.config.files import announce, announce_code, announce_task, read_settings_file, refuse_if_no_checkpoint
+from trainloop.config.groups import ENCODING_SETTINGS
 from trainloop.config.migrations import without_dropped_settings
 from trainloop.config.objects import take_objects
-from trainloop.config.own_settings import declared_fields
 from trainloop.config.parser import settings_parser
-from trainloop.config.schema import overruled_by, typed, with_defaults
-from trainloop.config.setting import flag
-from trainloop.config.settings_file import announce, announce_code, announce_task, read_settings_file
-from trainloop.config.tasks import SETTINGS
+from trainloop.config.schema import declared_fields, overruled_by, typed, with_defaults
+from trainloop.config.setting import flag, is_code
+from trainloop.config.tasks import SETTINGS, settings_with
 from trainloop.config.trl_names import counts_answers, for_task, with_batch_in_prompts, with_our_names
 from trainloop.errors import UsageError
 
 TO_TRAIN = ("train_path", "output_dir")  # a command that only opens a model needs neither
+
+# An export may come from a stranger, so its settings choose no code. Only these are read from one:
+# how rows were encoded and the run was shaped, and which model reads a hypernetwork's contexts.
+# `task` is among them, so whoever uses it must take only a built-in one.
+ALLOWED = frozenset([*ENCODING_SETTINGS, *settings_with("shapes_run"), "encoder_model", *settings_with("names_code")])
+_START_PATHS = (*settings_with("names_model"), "revision", "start_from")
+_OF_A_RUN = (
+    *(*_START_PATHS, "special_token_path", "chat_template", "image_folder"),
+    "test_corpus_path",
+    *("train_path", "test_path", "max_test_rows", "max_new_tokens", "sheet", "encoding", "skip_bad_rows"),
+)
 
 
 def parse_config(argv: Sequence[str]) -> Config:
@@ -144,3 +154,35 @@ def _lora_options(lora_config: Any) -> dict[str, Any]:
     defaults = type(lora_config)().to_dict()
     options = {name: value for name, value in lora_config.to_dict().items() if value != defaults[name] or name == "r"}
     return json.loads(json.dumps(options, default=sorted))
+
+
+def stored_settings(stored: Any, file: Path, wanted: frozenset[str] = ALLOWED) -> dict[str, Any]:
+    """Those that are allowed and `wanted`, in their declared types. The rest are left out."""
+    if not isinstance(stored, dict):
+        raise UsageError(f"{file} is damaged: its settings are no JSON object. Restore the file.")
+    try:
+        settings = typed({name: value for name, value in stored.items() if name in ALLOWED & wanted})
+    except UsageError as error:
+        raise UsageError(f"{file} is damaged. Restore the file, or correct it:\n{error}") from None
+    if isinstance(settings.get("lora_config"), str):  # it would name a file on this machine
+        del settings["lora_config"]
+    if settings.get("metrics"):
+        settings["metrics"] = [name for name in settings["metrics"] if not is_code(name)] or None
+    for name in settings_with("names_code"):  # the rest of a sum of rewards would be another reward
+        if any(map(is_code, settings.get(name) or [])):
+            del settings[name]
+    return settings
+
+
+def start_paths_in(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those that say where a run's models are."""
+    return typed({name: settings[name] for name in _START_PATHS if settings.get(name)})
+
+
+def run_settings(folder: Path) -> dict[str, Any]:
+    """From a run's config.yaml: the allowed ones, and where its model and data are. Empty if there is no such file."""
+    file = folder / "config.yaml"
+    if not (file.is_file() and (folder / "metrics.jsonl").is_file()):
+        return {}
+    stored = read_settings_file(file)
+    return stored_settings(stored, file) | typed({name: stored[name] for name in _OF_A_RUN if name in stored})

@@ -8,10 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from trainloop.config.files import find_lora_config, read_json_object
+from trainloop.config.files import (
+    HELD_OUT,
+    PARENTS_CONFIG,
+    SOMETIMES_WRITTEN,
+    find_lora_config,
+    read_json_object,
+    read_settings_file,
+)
 from trainloop.config.groups import DataSettings, ModelSettings
-from trainloop.config.outputs import HELD_OUT, PARENTS_CONFIG, SOMETIMES_WRITTEN
-from trainloop.config.settings_file import read_settings_file
 from trainloop.config.tasks import SETTINGS
 from trainloop.config.tasks.grpo import is_reward_model
 

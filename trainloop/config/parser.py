@@ -8,11 +8,20 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, NoReturn
 
+from trainloop.config.files import announce_task, read_settings_file
 from trainloop.config.groups import SHARED_GROUPS
-from trainloop.config.own_settings import declared_fields
-from trainloop.config.schema import TYPES, choices, item_type, overruled_by, read_value, takes, typed, with_defaults
+from trainloop.config.schema import (
+    TYPES,
+    choices,
+    declared_fields,
+    item_type,
+    overruled_by,
+    read_value,
+    takes,
+    typed,
+    with_defaults,
+)
 from trainloop.config.setting import flag, names_in
-from trainloop.config.settings_file import announce_task, read_settings_file
 from trainloop.config.tasks import GROUPS, SETTINGS, spec_of
 from trainloop.config.trl_names import ALIASES, BATCH_NAMES, SWITCHES, TRL_NAMES, with_our_names
 from trainloop.errors import ONLY_TYPOS, UsageError, suggest
@@ -58,9 +67,6 @@ class Parser(argparse.ArgumentParser):
         if kind:
             self.types[action.dest] = list[kind] if action.nargs == "+" else kind  # type: ignore[valid-type]
         return action
-
-    def get_defaults(self) -> argparse.Namespace:
-        return argparse.Namespace(**{action.dest: action.default for action in self.flags.values()})
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See --help.")

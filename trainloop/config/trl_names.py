@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainloop.config.settings_file import announce
+from trainloop.config.files import announce
 from trainloop.errors import UsageError
 
 ALIASES = {

@@ -6,9 +6,8 @@ import unicodedata
 import regex
 import xxhash
 
-from trainloop.config.conditions import value_as_text
+from trainloop.config.expressions import parse_prompt_template, value_as_text
 from trainloop.config.groups import DataSettings
-from trainloop.config.prompt_template import parse_prompt_template
 from trainloop.data.example import Example, images_of, sequences_of
 from trainloop.data.rows import Row, cell_as_text, column_name
 from trainloop.data.text.conversation import Conversation

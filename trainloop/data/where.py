@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from trainloop.config.conditions import Condition, parse_condition
+from trainloop.config.expressions import Condition, parse_condition
 from trainloop.config.groups import DataSettings
 from trainloop.data.rows import FEW_VALUES, Record, Row, column_name, peek
 from trainloop.errors import BadRow, DropRow

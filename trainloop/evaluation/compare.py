@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from trainloop.config.conditions import value_as_text
+from trainloop.config.expressions import value_as_text
 from trainloop.config.tasks import spec_of
 from trainloop.config.tasks.shared import AnswerSettings
 from trainloop.data.dataset import Examples

@@ -10,8 +10,8 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from trainloop.config.config import Config
+from trainloop.config.files import HELD_OUT
 from trainloop.config.groups import HardwareSettings
-from trainloop.config.outputs import HELD_OUT
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.data.dataset import Data, Examples, load_part, name_test_sets, open_reader
 from trainloop.data.encoding import encode_chunk

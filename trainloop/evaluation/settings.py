@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from trainloop.config.config import Config
-from trainloop.config.flags import config_from_dict
+from trainloop.config.files import HELD_OUT, read_settings_file
+from trainloop.config.flags import config_from_dict, run_settings
 from trainloop.config.groups import CHAT_SETTINGS, ENCODING_SETTINGS, SHARED_GROUPS
 from trainloop.config.migrations import with_implied_settings
-from trainloop.config.outputs import HELD_OUT
 from trainloop.config.setting import flag, names_in
-from trainloop.config.settings_file import read_settings_file
-from trainloop.config.stored import run_settings
 from trainloop.config.tasks import SETTINGS, TASKS, settings_with, spec_of
 from trainloop.config.tasks.shared import ReferenceSettings
 from trainloop.errors import UsageError

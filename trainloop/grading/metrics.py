@@ -12,9 +12,8 @@ from typing import Any, NoReturn
 
 import regex
 
-from trainloop.config.objects import Objects
+from trainloop.config.objects import Objects, find_function
 from trainloop.config.tasks.shared import metric_name
-from trainloop.config.user_code import find_function
 from trainloop.errors import UsageError, describe
 from trainloop.grading.mathematics import equal_in_math
 from trainloop.grading.numbers import final_number

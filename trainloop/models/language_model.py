@@ -31,8 +31,8 @@ from trainloop.models.flops import FlopCounter
 from trainloop.models.generation import generate, room_after, stop_tokens
 from trainloop.models.loading import Source, load_generation_config, quiet_transformers
 from trainloop.models.memory.budget import NEVER, Budget
+from trainloop.models.memory.dry_run import DryRun
 from trainloop.models.memory.model import RowShape
-from trainloop.models.memory.rehearsal import Rehearsal
 from trainloop.models.pretrained import PretrainedModel
 from trainloop.models.sampling.choice import Chooser
 from trainloop.models.sampling.folding import folded
@@ -182,7 +182,7 @@ class LanguageModel(PretrainedModel):
     def verdict(self, setup: DeviceSetup, data: Data | None) -> Verdict:
         return self._self_check(setup, data).verdict()
 
-    def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
+    def dry_run(self, setup: DeviceSetup, data: Data | None) -> DryRun:
         self.plan_fast_path(setup, data)
 
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
@@ -191,7 +191,7 @@ class LanguageModel(PretrainedModel):
 
         route = f"{self._dry_run_path(setup)}, {self.config.model.router_aux_loss_coef}"
         memory_savers = self._self_check(setup, data).possible_memory_savers()
-        return Rehearsal(self.blueprint, setup, objective, route, memory_savers)
+        return DryRun(self.blueprint, setup, objective, route, memory_savers)
 
     def load_fake(self, model: Any, setup: DeviceSetup) -> None:
         self.model, self.score = model, self.fake_scorer(model, setup)

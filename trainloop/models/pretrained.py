@@ -30,8 +30,8 @@ from trainloop.models.lora.adapter import Lora, read_lora_options, without_tower
 from trainloop.models.lora.guard import passed_over_by_peft
 from trainloop.models.lora.saved import SavedAdapter, report_other_base
 from trainloop.models.memory.budget import NEVER, Budget
+from trainloop.models.memory.dry_run import DryRun
 from trainloop.models.memory.model import MemoryModel, RowShape
-from trainloop.models.memory.rehearsal import Rehearsal
 from trainloop.models.memory.state import Weights
 from trainloop.models.portable import save_tokenizer
 from trainloop.models.quantisation import (
@@ -245,7 +245,7 @@ class PretrainedModel(nn.Module, TrainedModel):
     def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
         return group_by_length(examples, budget.tokens, max_rows)
 
-    def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
+    def dry_run(self, setup: DeviceSetup, data: Data | None) -> DryRun:
         """Of this kind of model's forward and backward pass."""
         raise NotImplementedError
 
@@ -269,7 +269,7 @@ class PretrainedModel(nn.Module, TrainedModel):
         if isinstance(owner, PlannedModule):  # no engine shards what is outside its submodules
             outside = sum(parameter.nbytes for parameter in owner.planned_parameters(setup, data))
             weights = replace(weights, unsharded_bytes=weights.unsharded_bytes + outside)
-        return MemoryModel(weights.beside(beside), self.rehearsal(setup, data), self.row_shape(data), setup)
+        return MemoryModel(weights.beside(beside), self.dry_run(setup, data), self.row_shape(data), setup)
 
     def budget_within(self, memory: MemoryModel) -> Budget:
         budget = memory.budget(self.config.batch.token_budget, may_recompute=not self.config.hardware.no_grad_ckpt)

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
-from trainloop.config.settings_file import LAUNCHER_PID
+from trainloop.config.files import LAUNCHER_PID
 from trainloop.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, describe, exit_status
 from trainloop.parallel.heartbeat import BEATS_TO_LISTEN, GONE, blame, missing_ranks, read_beats, silent_ranks
 from trainloop.parallel.launcher import tell_launcher

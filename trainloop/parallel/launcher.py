@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
 
-from trainloop.config.settings_file import LAUNCHER_PID
+from trainloop.config.files import LAUNCHER_PID
 from trainloop.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, describe, report
 from trainloop.parallel.environment import Position
 from trainloop.processes import free_port, handling

@@ -11,7 +11,7 @@ from trainloop.checkpoint.atomic import move_to_free_name, write_file
 from trainloop.checkpoint.folder import STOP, remove_trials
 from trainloop.checkpoint.owned import OwnedFolder, Written, locked
 from trainloop.config.config import Config
-from trainloop.config.files import read_json_object, with_absolute_paths
+from trainloop.config.files import PARENTS_CONFIG, read_json_object, with_absolute_paths
 from trainloop.config.groups import SHARED_GROUPS
 from trainloop.config.migrations import (
     files_of_earlier_sweep,
@@ -19,7 +19,6 @@ from trainloop.config.migrations import (
     upgraded_sweep_plan,
     with_implied_settings,
 )
-from trainloop.config.outputs import PARENTS_CONFIG
 from trainloop.config.resolve import kept_settings
 from trainloop.config.setting import flag, names_in
 from trainloop.config.tasks import SETTINGS

@@ -3,8 +3,8 @@
 from typing import Any
 
 from trainloop.config.config import Config
-from trainloop.config.own_settings import declared_defaults
-from trainloop.config.user_code import find_by_path
+from trainloop.config.objects import find_by_path
+from trainloop.config.schema import declared_defaults
 from trainloop.errors import UsageError
 from trainloop.tasks.base import Task
 

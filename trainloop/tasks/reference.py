@@ -20,7 +20,7 @@ from trainloop.models.language_model import LanguageModel
 from trainloop.models.loading import Source, weights_fingerprint
 from trainloop.models.lora.adapter import Lora, read_lora_options
 from trainloop.models.lora.saved import WEIGHTS, SavedAdapter
-from trainloop.models.memory.rehearsal import fake_model
+from trainloop.models.memory.dry_run import fake_model
 from trainloop.models.tokens import add_token_rows, grow_embeddings
 
 LOCAL_FOLDER = "a local folder"  # an export names no local path

@@ -18,8 +18,8 @@ from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.memory.budget import Budget
-from trainloop.models.memory.meter import dry_run, fake_autocast
-from trainloop.models.memory.rehearsal import Cost, fake_model
+from trainloop.models.memory.dry_run import Cost, fake_model
+from trainloop.models.memory.fake import fake_autocast, fake_mode
 from trainloop.models.miniature import text_layers
 from trainloop.models.sampling.choice import Chooser
 from trainloop.models.sampling.decoders import OwnCacheDecoder, SharedCacheDecoder
@@ -155,7 +155,7 @@ class PlannedSampling:
         if model.fast_path.layout == "packed":
             decoder = SharedCacheDecoder(scorer, prompts, count, False)
         decoder.longest_answer = limit + TOKENS_PER_READ
-        with dry_run(setup) as meter, fake_autocast(setup):
+        with fake_mode(setup) as meter, fake_autocast(setup):
             decoder.start()
             after_prompts = meter.peak_bytes + caches_left_out * meter.live_bytes
             meter.peak_bytes = 0

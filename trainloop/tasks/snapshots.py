@@ -16,10 +16,9 @@ from trainloop.checkpoint.format import MANIFEST, Damaged, Manifest, verify_chec
 from trainloop.checkpoint.state import TrainState
 from trainloop.checkpoint.tensors import TensorReader, open_for, trained_parameters
 from trainloop.config.config import Config
-from trainloop.config.flags import config_from_dict
+from trainloop.config.flags import config_from_dict, run_settings, stored_settings
 from trainloop.config.migrations import EARLIER_DEFAULTS
 from trainloop.config.setting import names_in
-from trainloop.config.stored import run_settings, stored_settings
 from trainloop.config.tasks import TASKS, spec_of
 from trainloop.data.dataset import Data
 from trainloop.data.splits import load_data

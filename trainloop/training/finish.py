@@ -10,8 +10,8 @@ import torch
 
 from trainloop.checkpoint.folder import FINISHED
 from trainloop.config.config import Config
+from trainloop.config.files import HELD_OUT
 from trainloop.config.objects import GIVEN_FUNCTION
-from trainloop.config.outputs import HELD_OUT
 from trainloop.config.setting import flag, is_code, names_in
 from trainloop.config.tasks import TASKS
 from trainloop.data.dataset import Data

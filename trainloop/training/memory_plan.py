@@ -19,8 +19,8 @@ from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup, Sharding
 from trainloop.models.flops import FlopCounter
 from trainloop.models.memory.budget import NEVER, Budget
+from trainloop.models.memory.dry_run import Cost, DryRunFailed
 from trainloop.models.memory.model import MemoryModel
-from trainloop.models.memory.rehearsal import CannotRehearse, Cost
 from trainloop.models.memory.state import checkpoint_bytes
 from trainloop.models.pretrained import PlannedModule, PretrainedModel
 from trainloop.parallel.engines.deepspeed_config import sharding_of
@@ -136,7 +136,7 @@ def _plan(task: Task, memory: MemoryModel, updates: HeavyUpdates | None) -> Memo
         options = share, heaviest.tokens > budget.lean_above, has_gradients
         try:
             cost, counts_own_loss = own_loss.cost(heaviest.examples, *options), True
-        except CannotRehearse:  # the task needs real values, or something that only its `load` makes
+        except DryRunFailed:  # the task needs real values, or something that only its `load` makes
             cost, counts_own_loss = memory.cost(sequences_of(heaviest.examples), *options), False
         peak = memory.peak(cost, has_gradients, sampling)
         share_that_fits = 1 - (peak - memory.limit) / (memory.fragmentation * cost.peak_bytes)
@@ -172,8 +172,8 @@ def _with_own_loss(task: Task, memory: MemoryModel) -> MemoryModel:
 
     own = copy.copy(memory)
     code = None if task.config.model.task in TASKS else uuid.uuid4()  # a user's may have changed since the last time
-    route = repr([memory.rehearsal.route, code, task.encoding_key(), task.config.settings()])
-    own.rehearsal = replace(memory.rehearsal, objective=objective, route=route, owner=task)
+    route = repr([memory.dry_run.route, code, task.encoding_key(), task.config.settings()])
+    own.dry_run = replace(memory.dry_run, objective=objective, route=route, owner=task)
     return own
 
 

@@ -15,7 +15,7 @@ from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.owned import locked
 from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
-from trainloop.config.outputs import HELD_OUT
+from trainloop.config.files import HELD_OUT
 from trainloop.config.resolve import Surroundings
 from trainloop.data.dataset import Data
 from trainloop.data.held_out import held_out_lines, holds_out_whole_rows

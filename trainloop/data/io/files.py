@@ -14,7 +14,7 @@ from typing import IO, Any
 import datasets
 from xopen import xopen
 
-from trainloop.config.outputs import is_written_by_a_run
+from trainloop.config.files import is_written_by_a_run
 from trainloop.data.rows import MAX_ROW_CHARACTERS, too_long
 from trainloop.errors import UsageError, abridge
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from trainloop.config.expressions import parse_prompt_template
 from trainloop.config.groups import DataSettings
-from trainloop.config.prompt_template import parse_prompt_template
 from trainloop.data.example import UnusedKey
 from trainloop.data.images.in_chats import has_images, place_images
 from trainloop.data.io.json_rows import json_list, json_value

@@ -216,7 +216,7 @@ class SelfCheck:
         return None
 
     def possible_memory_savers(self) -> frozenset[str]:
-        allowed = long_rows.MEASURES & self.config.hardware.techniques
+        allowed = long_rows.MEMORY_SAVERS & self.config.hardware.techniques
         # A task whose weights differ from row to row finds its rows by their places, which tiles would shift.
         return allowed if self.shares_prefixes else allowed - {"tiled_mlp"}
 

@@ -30,7 +30,7 @@ from trainloop.models.loading import is_inside, name_of
 from trainloop.models.lora.guard import has_suffix
 from trainloop.models.lora.saved import SavedAdapter
 from trainloop.models.memory.budget import Budget
-from trainloop.models.memory.rehearsal import Rehearsal
+from trainloop.models.memory.dry_run import DryRun
 from trainloop.models.miniature import probe_rows
 from trainloop.models.portable import save_tokenizer
 from trainloop.models.pretrained import PretrainedModel
@@ -144,7 +144,7 @@ class Classifier(PretrainedModel):
 
     # Micro-batches
 
-    def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
+    def dry_run(self, setup: DeviceSetup, data: Data | None) -> DryRun:
         if not self.is_loaded:
             self.fast_path = self._self_check(setup, data).verdict().fast_path
         fast_path = self._counted_path.for_dry_run(setup)
@@ -158,7 +158,7 @@ class Classifier(PretrainedModel):
 
             return prepare
 
-        return Rehearsal(self.blueprint, setup, objective, f"logits, {fast_path}")
+        return DryRun(self.blueprint, setup, objective, f"logits, {fast_path}")
 
     def load_fake(self, model: Any, setup: DeviceSetup) -> None:
         self.model = self._with_padding_token(model)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from trainloop.models.device_setup import full_shape
 from trainloop.models.fast.kernels import own_class, swap_forward
 from trainloop.models.fast.linear import add_product, compute_dtype, product
-from trainloop.models.memory.meter import FakeTensor
+from trainloop.models.memory.fake import FakeTensor
 
 
 @dataclass(frozen=True)

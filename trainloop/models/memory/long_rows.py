@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trainloop.errors import TrainingError
 
-MEASURES = frozenset({"tiled_mlp", "offloading"})
+MEMORY_SAVERS = frozenset({"tiled_mlp", "offloading"})
 TILES = 8  # the same for every length, since ZeRO-3 needs all ranks to call a module equally often
 PIECE_BYTES = 2**24  # torch rounds each pinned tensor up to a power of two, and keeps it for another of that size
 

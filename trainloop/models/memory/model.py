@@ -13,7 +13,7 @@ from trainloop.data.example import Tokens, sequences_of
 from trainloop.data.packing import find_segments
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import NEVER, Budget
-from trainloop.models.memory.rehearsal import CannotRehearse, Cost, Rehearsal
+from trainloop.models.memory.dry_run import Cost, DryRun, DryRunFailed
 from trainloop.models.memory.state import Weights, engine_state, host_bytes
 
 logger = logging.getLogger(__name__)
@@ -102,9 +102,9 @@ class RowShape:
 class MemoryModel:
     """A rank's peak is what its engine holds, plus the activations that a dry run finds."""
 
-    def __init__(self, weights: Weights, rehearsal: Rehearsal, rows: RowShape, setup: DeviceSetup) -> None:
+    def __init__(self, weights: Weights, dry_run: DryRun, rows: RowShape, setup: DeviceSetup) -> None:
         self.weights = weights
-        self.rehearsal = rehearsal
+        self.dry_run = dry_run
         self.rows = rows
         self.setup = setup
         self.device = device_kind(setup)
@@ -129,7 +129,7 @@ class MemoryModel:
     ) -> Cost:
         """`accumulates` says whether an update has several micro-batches."""
         has_gradient_buffers = self.setup.world_size > 1 or self.setup.sharding.kind != "none"
-        cost = partial(self.rehearsal.cost, rows, is_first=not accumulates and not has_gradient_buffers)
+        cost = partial(self.dry_run.cost, rows, is_first=not accumulates and not has_gradient_buffers)
         if saves_memory or share_recomputed == 1:
             return cost(recompute=True, saves_memory=saves_memory)
         if share_recomputed == 0:
@@ -163,7 +163,7 @@ class MemoryModel:
         """`tokens` is the user's budget, if there is one."""
         try:
             return self._budget(tokens, may_recompute)
-        except CannotRehearse as reason:
+        except DryRunFailed as reason:
             can_correct_it = self.setup.sharding.kind == "none"  # if memory runs out
             tokens = tokens or (self.device.busy_budget if can_correct_it else SMALLEST_BUDGET)
             logger.warning(
@@ -195,7 +195,7 @@ class MemoryModel:
 
     def _largest_recomputed(self, largest: int) -> int:
         """Above it come tiles and offloading. They cost so much time that no reserve is kept before they are used."""
-        if self._needed(largest, recompute=True) <= self.setup.memory or not self.rehearsal.memory_savers:
+        if self._needed(largest, recompute=True) <= self.setup.memory or not self.dry_run.memory_savers:
             return NEVER
         if self.setup.gathers_per_module:  # all ranks must then tile alike, whatever each one's micro-batch
             return 0
@@ -230,7 +230,7 @@ class MemoryModel:
 
     def _needed(self, tokens: int, recompute: bool) -> float:
         """Bytes during the passes of the costliest micro-batch of that size."""
-        cost = self.rehearsal.cost(self.rows.micro_batch(tokens), recompute)
+        cost = self.dry_run.cost(self.rows.micro_batch(tokens), recompute)
         return self._without_activations + self.fragmentation * cost.peak_bytes
 
     def _tokens_kept(self, tokens: int) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from trainloop.data.text.tokens import check_characters
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.loading import Source, weights_fingerprint, with_first_layers
-from trainloop.models.memory.meter import FakeTensor
+from trainloop.models.memory.fake import FakeTensor
 
 ANY_DAY = "2025-01-01"  # for a template that prints the date; a document must give the same adapter every day
 CACHE_BYTES = 2e9  # in the host's memory. Once it is full, further contexts are encoded each time.

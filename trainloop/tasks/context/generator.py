@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from trainloop.config.config import Config
 from trainloop.config.files import read_json_object
+from trainloop.config.flags import stored_settings
 from trainloop.config.setting import flag, names_in
-from trainloop.config.stored import stored_settings
 from trainloop.config.tasks.context import ContextSettings
 from trainloop.data.dataset import Data
 from trainloop.errors import UsageError, reading
@@ -23,7 +23,7 @@ from trainloop.models.given import open_source
 from trainloop.models.integrity import RESTORE, verify_export
 from trainloop.models.loading import Source, with_first_layers
 from trainloop.models.lora.saved import model_folder
-from trainloop.models.memory.meter import make_fake
+from trainloop.models.memory.fake import make_fake
 from trainloop.models.tokens import Vocabulary
 from trainloop.tasks.context.adapters import Targets, read_options
 from trainloop.tasks.context.encoder import ContextEncoder

@@ -14,7 +14,7 @@ from trainloop.errors import UsageError
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
-from trainloop.models.memory.rehearsal import fake_model
+from trainloop.models.memory.dry_run import fake_model
 from trainloop.tasks.base import Inference, Sums, Update
 from trainloop.tasks.distill.divergence import Divergence
 from trainloop.tasks.distill.teacher import Teacher

@@ -14,9 +14,9 @@ from typing import Any
 import regex
 
 from trainloop.config.config import Config
+from trainloop.config.objects import find_function
 from trainloop.config.setting import PATTERN, is_code
 from trainloop.config.tasks.grpo import GrpoSettings, is_reward_model
-from trainloop.config.user_code import find_function
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example
 from trainloop.data.io.json_rows import json_list

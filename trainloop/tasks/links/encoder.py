@@ -23,7 +23,7 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.given import open_source
 from trainloop.models.loading import Source
 from trainloop.models.lora.saved import model_folder
-from trainloop.models.memory.rehearsal import Rehearsal
+from trainloop.models.memory.dry_run import DryRun
 from trainloop.models.pretrained import PretrainedModel
 
 _POOLING_MODES = {"cls": "cls_token", "mean": "mean_tokens", "last": "lasttoken"}
@@ -80,11 +80,11 @@ class TextEncoder(PretrainedModel):
         hidden = model(input_ids=ids, attention_mask=mask, **no_cache).last_hidden_state
         return pool(hidden.float(), mask, self.pooling)
 
-    def rehearsal(self, setup: DeviceSetup, data: Data | None) -> Rehearsal:
+    def dry_run(self, setup: DeviceSetup, data: Data | None) -> DryRun:
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
             return lambda texts: lambda: self._embed(model, *self.pad([text.ids for text in texts])).sum()
 
-        return Rehearsal(self.blueprint, setup, objective, f"embeddings, {self.pooling}")
+        return DryRun(self.blueprint, setup, objective, f"embeddings, {self.pooling}")
 
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         # sentence-transformers pads with the tokenizer, and would wrap each text in a chat template.

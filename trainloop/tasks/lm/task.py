@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.config.config import Config
-from trainloop.config.stored import run_settings
+from trainloop.config.flags import run_settings
 from trainloop.config.tasks.language import ImageSettings
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.example import Example, sequences_of

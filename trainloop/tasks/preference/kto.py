@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainloop.config.conditions import Condition
 from trainloop.config.config import Config
+from trainloop.config.expressions import Condition
 from trainloop.config.tasks.preference import KtoSettings
 from trainloop.config.tasks.shared import LabelSettings
 from trainloop.data.dataset import Examples

@@ -13,9 +13,8 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
-from trainloop.config.objects import Objects
+from trainloop.config.objects import Objects, find_function
 from trainloop.config.tasks.grpo import ToolSettings
-from trainloop.config.user_code import find_function
 from trainloop.data.rows import arguments_for
 from trainloop.data.text.conversation import Call, Turn, make_turn
 from trainloop.errors import BadRow, TrainingError, UsageError, abridge, describe

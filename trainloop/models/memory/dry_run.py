@@ -19,7 +19,7 @@ from trainloop.errors import describe
 from trainloop.models.blueprint import Blueprint
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.kernels import tile_mlps
-from trainloop.models.memory.meter import Meter, dry_run, fake_autocast, make_fake
+from trainloop.models.memory.fake import Meter, fake_autocast, fake_mode, make_fake
 from trainloop.models.memory.state import Size
 from trainloop.models.miniature import text_layers
 
@@ -27,7 +27,7 @@ from trainloop.models.miniature import text_layers
 Collate = Callable[[Sequence[Any]], Callable[[], Tensor]]
 
 
-class CannotRehearse(Exception):
+class DryRunFailed(Exception):
     """The model's code needs real values."""
 
 
@@ -48,7 +48,7 @@ def fake_model(blueprint: Blueprint, setup: DeviceSetup) -> Any:
 
 
 @dataclass
-class Rehearsal:
+class DryRun:
     """It runs one layer or two of each kind. Each layer that is left out keeps what one of its kind did."""
 
     blueprint: Blueprint
@@ -72,7 +72,7 @@ class Rehearsal:
         try:
             return Cost(**self.blueprint.remembered(question, lambda: asdict(self._measure(*arguments))))
         except Exception as error:  # a model may do anything with the values that it asks for
-            raise CannotRehearse(describe(error).splitlines()[0]) from None
+            raise DryRunFailed(describe(error).splitlines()[0]) from None
 
     @cached_property
     def _prepared(self) -> tuple[Any, Collate, list[Any]]:
@@ -97,7 +97,7 @@ class Rehearsal:
 
         offloads = "offloading" in savers and bool(recomputable)
         gradient_bytes = 0 if new_gradients is None else 4 * (new_gradients - Size.of(model.parameters()).trained)
-        with dry_run(self.setup) as meter:
+        with fake_mode(self.setup) as meter:
             layers = _LayersLeftOut(meter, text_layers(model), Counter(self.blueprint.layers_left_out), gradient_bytes)
             offloading = _dropping_hidden_states() if offloads else nullcontext()
             with layers.in_forward(), fake_autocast(self.setup), offloading:

@@ -24,10 +24,10 @@ TOO_LITTLE = {"memory_limit": 0.001}
 @pytest.mark.parametrize("family", mostly_slow(["llama", "gpt2", "qwen3_moe", "bloom"], "llama"))
 def test_a_memory_saving_run_is_the_same_run_and_says_what_it_would_need(runs, model_folder, family, capsys):
     run = runs.train(model_name=model_folder(family), **TOO_LITTLE)
-    assert all(name in run.summary["route"] for name in long_rows.MEASURES)
+    assert all(name in run.summary["route"] for name in long_rows.MEMORY_SAVERS)
     assert "and --memory-limit is 0.001 GB" in capsys.readouterr().err
     plain = runs.baseline(model_name=model_folder(family))
-    assert not any(name in plain.summary["route"] for name in long_rows.MEASURES)
+    assert not any(name in plain.summary["route"] for name in long_rows.MEMORY_SAVERS)
     assert_same_run(run, plain)
 
 
@@ -72,7 +72,7 @@ def test_only_long_micro_batches_are_tiled_and_keep_no_layers_input(length, is_t
     model = tiny.model(num_hidden_layers=4).train()
     compat.enable_activation_checkpointing(model)
     scorer = Scorer(model, FastPath("packed", True))
-    scorer.save_memory_with(long_rows.MEASURES, above=50)
+    scorer.save_memory_with(long_rows.MEMORY_SAVERS, above=50)
     inputs, widths = [], set()
     for layer in model.model.layers[1:]:
         layer.register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))

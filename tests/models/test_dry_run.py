@@ -19,7 +19,7 @@ from trainloop.models.check import self_check
 from trainloop.models.device_setup import DeviceSetup, Sharding
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
-from trainloop.models.memory.meter import FakeTensor, dry_run
+from trainloop.models.memory.fake import FakeTensor, fake_mode
 from trainloop.models.miniature import probe_rows, shallow_config
 from trainloop.tasks.lm.task import LanguageModelling
 from trainloop.tasks.preference.dpo import DirectPreference
@@ -75,7 +75,7 @@ def test_a_dry_run_of_two_layers_finds_the_peak_of_eight_real_ones(model_folder,
     task, setup = task_for(folder, lora_config=lora, without=["onednn", "blocked_attention"]), DeviceSetup(precision=mx)
     opening = list(range(100))
     sequences = [Tokens(opening + row.ids, [True] * (100 + len(row))) for row in rows(150, 20, 70)]
-    cost = memory_model_of(task, setup, None).rehearsal.cost(sequences, recompute)
+    cost = memory_model_of(task, setup, None).dry_run.cost(sequences, recompute)
     model = task.language_model
     model.load(setup, None)
     model.train().recompute_activations(float(recompute))
@@ -96,7 +96,7 @@ def test_a_fake_tensor_cannot_leak_into_real_work():
 
 
 def test_a_dry_run_counts_new_storages_while_they_live_and_takes_the_largest_size_that_values_allow():
-    with dry_run(DeviceSetup()) as meter:
+    with fake_mode(DeviceSetup()) as meter:
         values = torch.empty(10, 100)
         values.T[3:].mul_(2).unsqueeze_(0)
         assert meter.live_bytes == 4000

@@ -69,7 +69,7 @@ def make_fake(model: nn.Module) -> None:
 
 
 @contextmanager
-def dry_run(setup: DeviceSetup) -> Iterator["Meter"]:
+def fake_mode(setup: DeviceSetup) -> Iterator["Meter"]:
     """Inside, code takes the path that it would take on that device."""
     as_on_device = _AsOnCuda() if setup.device.type == "cuda" else nullcontext()
     with torch.random.fork_rng(devices=[]), as_on_device, Meter() as meter:
