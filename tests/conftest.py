@@ -35,8 +35,8 @@ from tests.runs import Runs, write_rows  # noqa: E402
 from tests.shortcuts import shortcuts  # noqa: E402
 from trainloop import cli  # noqa: E402
 from trainloop.compat import import_bitsandbytes_offline  # noqa: E402
-from trainloop.models.blueprint import Blueprint  # noqa: E402
 from trainloop.models.fast import compiling  # noqa: E402
+from trainloop.models.model import Model  # noqa: E402
 
 import_bitsandbytes_offline()  # the tests' own uses of peft would import it too
 
@@ -96,12 +96,12 @@ def take_shortcuts(request, monkeypatch):
         with shortcuts():
             yield
         return
-    remembered = Blueprint.remembered
+    remembered = Model.remembered
 
     def checking_anew(self, question, answer):  # the test may patch the code that is checked
         return answer() if question[0] == "self-check" else remembered(self, question, answer)
 
-    monkeypatch.setattr(Blueprint, "remembered", checking_anew)
+    monkeypatch.setattr(Model, "remembered", checking_anew)
     yield
 
 

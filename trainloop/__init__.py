@@ -13,7 +13,7 @@ _PUBLIC = {
     "ReferenceModel": "trainloop.tasks.reference",
     "Sampler": "trainloop.tasks.sampler",
     "Grader": "trainloop.tasks.base",
-    "TrainedModel": "trainloop.models.trained",
+    "TrainedModel": "trainloop.models.model",
     "Example": "trainloop.data.example",
     "Tokens": "trainloop.data.example",
     "Budget": "trainloop.models.memory.budget",

@@ -14,13 +14,12 @@ from tests.tasks.rows import set_up
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.data.example import Tokens
-from trainloop.models.blueprint import Blueprint
 from trainloop.models.check import self_check
 from trainloop.models.device_setup import DeviceSetup, Sharding
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.memory.fake import FakeTensor, fake_mode
-from trainloop.models.miniature import probe_rows, shallow_config
+from trainloop.models.miniature import layers_left_out, miniature_of, probe_rows, shallow_config
 from trainloop.tasks.lm.task import LanguageModelling
 from trainloop.tasks.preference.dpo import DirectPreference
 from trainloop.training.memory_plan import memory_model_of
@@ -86,7 +85,7 @@ def test_a_dry_run_of_two_layers_finds_the_peak_of_eight_real_ones(model_folder,
         (scores.total if scores.balancing is None else scores.total + scores.balancing.sum()).backward()
 
     one_pass()
-    assert len(model.blueprint.layers_left_out) >= 5
+    assert len(layers_left_out(model)) >= 5
     assert cost.peak_bytes == pytest.approx(real_peak(one_pass), rel=0.1)
 
 
@@ -133,7 +132,7 @@ def test_the_verdict_is_remembered_until_something_changes(runs, model_folder, m
     for file in (tmp_path / "cache" / "models").iterdir():
         file.write_text(file.read_text().replace("padded", "packed"))
     assert checks_in() == 1
-    monkeypatch.setattr("trainloop.models.blueprint.version", lambda name: "99")
+    monkeypatch.setattr("trainloop.models.model._versions", lambda: {"torch": "99"})
     assert checks_in() == 1
 
 
@@ -141,13 +140,13 @@ def test_the_verdict_is_remembered_until_something_changes(runs, model_folder, m
 @pytest.mark.parametrize("name", mostly_slow(large.MODELS, "gemma3-27b"))
 def test_the_check_needs_less_than_the_smallest_training(large_task, name):
     """In full tuning, with two sets of gradients, against the frozen weights alone in 4 bits."""
-    blueprint = large_task(name).language_model.blueprint
-    model = blueprint.miniature()
+    real = large_task(name).language_model
+    model = miniature_of(real)
     longest = max(probe_rows(model, 2048), key=len)
     needed = 12 * sum(parameter.numel() for parameter in model.parameters())
     scorer = Scorer(model, FastPath("packed", True))
     needed += 2 * real_peak(lambda: scorer(scorer.collate([longest])).total.backward())
-    assert needed < min(2e9, 0.5 * sum(parameter.numel() for parameter in blueprint.skeleton.parameters()))
+    assert needed < min(2e9, 0.5 * sum(parameter.numel() for parameter in real.skeleton.parameters()))
 
 
 @pytest.mark.slow
@@ -194,7 +193,9 @@ def test_every_micro_batch_within_the_budget_really_fits(model_folder, family):
 
 
 def test_a_model_without_a_dry_run_still_trains(runs, command, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(Blueprint, "shallow_skeleton", lambda *_: torch.zeros(1, device="meta").numpy())
+    monkeypatch.setattr(
+        "trainloop.models.memory.dry_run.shallow_skeleton", lambda *_: torch.zeros(1, device="meta").numpy()
+    )
     assert runs.train(as_test=True, cache_dir=tmp_path / "cache").summary["token_budget"] == 512
     assert "cannot be worked out in advance" in capsys.readouterr().err
     assert "needs real values" in command("check", *runs.flags(cache_dir=tmp_path / "cache"))

@@ -21,7 +21,7 @@ from trainloop.checkpoint.format import read_manifest
 from trainloop.errors import TrainingError, UsageError, abridge
 from trainloop.models.device_setup import full_shape
 from trainloop.models.integrity import file_checksum
-from trainloop.models.pretrained import PretrainedModel
+from trainloop.models.model import Model
 from trainloop.models.towers import tower_pattern
 
 BYTES_PER_FILE = 2**28  # bounds what a rank copies from its device at a time, beyond its largest piece
@@ -158,7 +158,7 @@ def put_together(stored: Any, folder: Path, files: list[str]) -> Any:
 
 def trained_parameters(task: nn.Module) -> dict[str, nn.Parameter]:
     """By their keys in a checkpoint: a pretrained model's are `model.…`, under whatever name the task keeps it."""
-    owners = [name for name, child in task.named_children() if isinstance(child, PretrainedModel)]
+    owners = [name for name, child in task.named_children() if isinstance(child, Model)]
     names = {name: parameter for name, parameter in task.named_parameters() if parameter.requires_grad}
     keys: dict[str, nn.Parameter] = {}
     for name, parameter in names.items():
@@ -173,9 +173,7 @@ def open_for(task: nn.Module, folder: Path) -> TensorReader:
     saved = TensorReader(folder)
     expected = {key: list(full_shape(parameter)) for key, parameter in trained_parameters(task).items()}
     # Early runs counted a tower among the trained parameters, although it never got a gradient.
-    towers = [
-        tower_pattern(child.blueprint.skeleton) for child in task.children() if isinstance(child, PretrainedModel)
-    ]
+    towers = [tower_pattern(child.skeleton) for child in task.children() if isinstance(child, Model)]
     in_towers = {key for key in saved.shapes for tower in towers if tower and re.fullmatch(rf"model\.{tower}", key)}
     differences = [
         f"{key} (saved: {saved.shapes.get(key, 'none')}, needed: {expected.get(key, 'none')})"

@@ -135,7 +135,7 @@ def _with_any_tokenizer(config: Config) -> Config:
 
 
 def _task_sections(task: "Task", data: "Data | None", schedule: "Schedule | None") -> dict[str, str]:
-    from trainloop.models.pretrained import PretrainedModel
+    from trainloop.models.model import Model
 
     sections: dict[str, str] = {}
     model = task.trained_model()
@@ -143,7 +143,7 @@ def _task_sections(task: "Task", data: "Data | None", schedule: "Schedule | None
         sections |= {title: _harmless(text) for title, text in task.try_rows(data, schedule.total_steps).items()}
     if isinstance(task, Describes):
         sections |= task.describe()
-    if isinstance(model, PretrainedModel):
+    if isinstance(model, Model):
         sections.setdefault("What trains", model.what_trains)
     return sections
 
@@ -154,7 +154,7 @@ def _fast_path_section(task: "Task", setup: "DeviceSetup", data: "Data | None") 
     model = task.trained_model()
     if not isinstance(model, LanguageModel):
         return {}
-    verdict = model.verdict(setup, data)
+    verdict = model.self_check(setup, data).verdict()
     return {"Fast path, without sharding": "\n".join([f"{verdict.fast_path}.", *verdict.warnings])}
 
 

@@ -18,7 +18,7 @@ from trainloop.data.schedule import Schedule
 from trainloop.errors import describe
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.state import GPUS_PER_NODE
-from trainloop.models.pretrained import PretrainedModel
+from trainloop.models.model import Model
 from trainloop.models.sequence_group import SequenceGroup
 from trainloop.optim.optimizers import choose_optimizer
 from trainloop.tasks.base import Task
@@ -79,7 +79,7 @@ def plan_methods(
         return {}
     asked, model = method_of(task.config), task.trained_model()
     name = "--unfreeze" if task.config.model.unfreeze else NAMES[asked]
-    if isinstance(model, PretrainedModel) and model.frozen:  # the task trains something else
+    if isinstance(model, Model) and model.frozen:  # the task trains something else
         return {asked: MethodPlan.of("as asked", plans, given, setup)}
     found = {asked: MethodPlan.of(name, plans, given, setup)}
 
@@ -115,7 +115,7 @@ def _until_the_best(
     task: Task, data: Data | None, schedule: Schedule | None, setup: DeviceSetup
 ) -> dict[str, MemoryPlan]:
     model: Any = task.trained_model()
-    model.blueprint.in_4bit = False  # it changes only the start-up check, which then needs no bitsandbytes
+    model.in_4bit = False  # it changes only the start-up check, which then needs no bitsandbytes
     plans = {}
     for backend, plan in plan_backends(task, data, schedule, setup):
         plans[backend] = plan

@@ -4,8 +4,8 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -45,13 +45,31 @@ def code_version() -> str:
     return digest.hexdigest()
 
 
+def remembered(root: Path, question: Any, answer: Callable[[], Any]) -> Any:
+    """`answer()`, a JSON value, unless an earlier run of this code has asked the same."""
+    file = root / "models" / f"{_sha256(repr([code_version(), question]))[:32]}.json"
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(file.read_bytes())
+        if stored["sha256"] == _sha256(json.dumps(stored["answer"])):
+            return stored["answer"]
+    found = answer()
+    with suppress(OSError):  # it only saves time
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps({"answer": found, "sha256": _sha256(json.dumps(found))}))
+    return found
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def encode_data_set(
     reader: Reader, encode: Encode, cache_key: dict[str, Any] | None, cache_dir: str | None, skip_bad_rows: bool
 ) -> tuple[datasets.Dataset, Statistics]:
     """`cache_key` must hold everything, besides the row, that `encode` depends on. Without one, nothing is kept."""
     root = cache_root(cache_dir)
     key = json.dumps([reader.key(), code_version(), cache_key, skip_bad_rows], sort_keys=True)
-    folder = root / hashlib.sha256(key.encode()).hexdigest()[:32]
+    folder = root / _sha256(key)[:32]
     try:
         if cache_key is None:
             root.mkdir(parents=True, exist_ok=True)

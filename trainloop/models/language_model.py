@@ -16,13 +16,13 @@ from torch import Tensor, nn
 
 from trainloop.config.config import Config
 from trainloop.data.dataset import Data
-from trainloop.data.example import Example, Tokens, sequences_of
+from trainloop.data.example import Tokens, sequences_of
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.replies import Replies
 from trainloop.data.text.tokens import PlainText
 from trainloop.errors import UsageError
 from trainloop.models.causality import refuse_by_config
-from trainloop.models.check.self_check import SelfCheck, Verdict
+from trainloop.models.check.self_check import SelfCheck
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.path import FastPath
@@ -33,7 +33,7 @@ from trainloop.models.loading import Source, load_generation_config, quiet_trans
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.dry_run import DryRun
 from trainloop.models.memory.model import RowShape
-from trainloop.models.pretrained import PretrainedModel
+from trainloop.models.model import Model
 from trainloop.models.sampling.choice import Chooser
 from trainloop.models.sampling.folding import folded
 from trainloop.models.sampling.sampler import DecodeLoop, Request
@@ -47,13 +47,12 @@ logger = logging.getLogger(__name__)
 ROWS_SEARCHED_FOR_TOKENS = 200
 
 
-class LanguageModel(PretrainedModel):
+class LanguageModel(Model):
     peft_task_type = "CAUSAL_LM"
     shares_prefixes = True
     can_split_rows = True
     temperature = 1.0  # of its log-probabilities
-    fast_path: FastPath  # set by `load`
-    score: Scorer
+    score: Scorer  # set by `load`
 
     def __init__(self, config: Config, source: Source, **options: Any) -> None:
         refuse_by_config(source)
@@ -71,6 +70,10 @@ class LanguageModel(PretrainedModel):
     def replies(self) -> Replies:
         return Replies(self.chat)
 
+    def expect_samples(self, tokens: int, temperature: float) -> None:
+        """A stored row may grow by so many tokens before it is trained on, and is scored at this temperature."""
+        self.sampled_tokens, self.temperature = tokens, temperature
+
     # Loading
 
     def load(self, setup: DeviceSetup, data: Data | None) -> None:
@@ -79,13 +82,13 @@ class LanguageModel(PretrainedModel):
         if data:
             self._note_tools(data)
         self._choose_path(setup, data)
-        planned = self.blueprint
+        planned = self.skeleton
         super().load(setup, data)
-        if self.blueprint is not planned:  # the weights have shown that more must train
+        if self.skeleton is not planned:  # the weights have shown that more must train
             self._choose_path(setup, data)
         self.score = self._scorer(setup)
         self.score.temperature = self.temperature
-        self._count_flops = FlopCounter(self.transformer)
+        self.count_flops = FlopCounter(self.transformer)
         self._setup = setup
         if self.sampled_tokens and not self.frozen and self.decode_loop is None:
             raise UsageError(
@@ -103,7 +106,7 @@ class LanguageModel(PretrainedModel):
             }
 
     def _choose_path(self, setup: DeviceSetup, data: Data | None) -> None:
-        self._check = self._self_check(setup, data)
+        self._check = self.self_check(setup, data)
         self.fast_path = self._check.path_to_train_on(partial(self.row_shape, data), samples=self.sampled_tokens > 0)
         if setup.sequence_group:
             self._check.check_across_ranks(self.fast_path)
@@ -137,7 +140,7 @@ class LanguageModel(PretrainedModel):
         """Instead of `load`, for an adapter that is only to be exported. None of the base model's weights is read."""
         assert self.lora is not None
         with torch.device("meta"):
-            self.model = self.lora.inject(copy.deepcopy(self.blueprint.skeleton))
+            self.model = self.lora.inject(copy.deepcopy(self.skeleton))
         adapter_config = self.model.peft_config["default"]
         adapter_config.base_model_name_or_path, adapter_config.revision = self.source.name, self.source.revision
         if file := self.source.find_file("generation_config.json"):
@@ -159,9 +162,9 @@ class LanguageModel(PretrainedModel):
         self.score.save_memory_with(techniques, tokens)
         return bool(techniques)
 
-    def _self_check(self, setup: DeviceSetup, data: Data | None) -> SelfCheck:
+    def self_check(self, setup: DeviceSetup, data: Data | None) -> SelfCheck:
         longest = self._grown(data.longest) if data else self.ctx_len
-        return SelfCheck(self.blueprint, self.config, setup, longest, self.shares_prefixes)
+        return SelfCheck(self, setup, longest)
 
     def _grown(self, tokens: int) -> int:
         return max(tokens, min(tokens + self.sampled_tokens, self.ctx_len))
@@ -174,14 +177,6 @@ class LanguageModel(PretrainedModel):
         longest = self._grown(int(data.train.tokens.max()))
         return RowShape.of_samples(longest, int(data.train.tokens.mean()), self.sampled_tokens, self.ctx_len)
 
-    def plan_fast_path(self, setup: DeviceSetup, data: Data | None) -> None:
-        """As `load` will, but without weights."""
-        if not self.is_loaded:
-            self.fast_path = self.verdict(setup, data).fast_path
-
-    def verdict(self, setup: DeviceSetup, data: Data | None) -> Verdict:
-        return self._self_check(setup, data).verdict()
-
     def dry_run(self, setup: DeviceSetup, data: Data | None) -> DryRun:
         self.plan_fast_path(setup, data)
 
@@ -190,8 +185,8 @@ class LanguageModel(PretrainedModel):
             return lambda sequences: partial(_dry_run_loss, scorer, scorer.collate(sequences))
 
         route = f"{self._dry_run_path(setup)}, {self.config.model.router_aux_loss_coef}"
-        memory_savers = self._self_check(setup, data).possible_memory_savers()
-        return DryRun(self.blueprint, setup, objective, route, memory_savers)
+        memory_savers = self.self_check(setup, data).possible_memory_savers()
+        return DryRun(self, setup, objective, route, memory_savers)
 
     def load_fake(self, model: Any, setup: DeviceSetup) -> None:
         self.model, self.score = model, self.fake_scorer(model, setup)
@@ -208,16 +203,6 @@ class LanguageModel(PretrainedModel):
         fast_path = self.fast_path.for_dry_run(setup)
         available = self.config.hardware.techniques if setup.is_planned else self.fast_path.extras
         return fast_path.adding("fused_softmax") if "fused_softmax" in available else fast_path
-
-    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
-        return self.fast_path.split(examples, budget, max_rows)
-
-    def computed_tokens(self, examples: Sequence[Example]) -> int:
-        return self.fast_path.computed_tokens(examples)
-
-    def flops(self, examples: Sequence[Example]) -> float:
-        without_padding = min(self.computed_tokens(examples), sum(example.tokens for example in examples))
-        return self._count_flops(sequences_of(examples), without_padding)
 
     # Generating and saving
 

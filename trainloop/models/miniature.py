@@ -3,9 +3,11 @@
 import copy
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -14,9 +16,18 @@ from transformers.pytorch_utils import Conv1D
 
 from trainloop.data.example import Tokens
 from trainloop.data.packing import MIN_SHARED_TOKENS
+from trainloop.errors import is_out_of_memory
+from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.dropout import disable_dropout
 from trainloop.models.fast.attention import SHORT_ROW
+from trainloop.models.given import GivenModel
 from trainloop.models.loading import per_layer_lists, quiet_transformers, transformer_blocks, with_first_layers
+from trainloop.models.quantisation import pack_linear_layers
 
+if TYPE_CHECKING:
+    from trainloop.models.model import Model
+
+FEW_TOKENS = 256
 MOST_LAYERS_TRIED = 16
 NARROW = 64
 NARROW_HEAD = 16
@@ -34,6 +45,104 @@ THRESHOLDS = (
     "floor_scale",
 )
 ROW_LENGTH = 48
+
+
+def miniature_of(real: "Model", fewest_heads: int = 1, built_anew: bool = False) -> Any:
+    """A few narrow layers in fp32, with random weights and with an adapter that is not zero.
+
+    Its experts are never packed into 4 bits, as the model's own forward needs them whole.
+    """
+    torch.default_generator.manual_seed(0)
+    if isinstance(real.source, GivenModel) and not built_anew:  # the user may have changed the object
+        config = copy.deepcopy(shallow_config(real.skeleton))
+        config.get_text_config().vocab_size = real.source.config.get_text_config().vocab_size  # less added tokens
+        model = real.source.weights(torch.float32, config)
+    else:
+        model = _narrowest_that_runs(real, fewest_heads)
+    if real.in_4bit:
+        pack_linear_layers(model, text_layers(model), torch.float32)
+    _choose_what_trains(model, real)
+    if real.trains_nothing:  # gradients still pass through it
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
+    for name, parameter in model.named_parameters():
+        if "lora_" in name and not parameter.any():
+            torch.nn.init.normal_(parameter, std=0.02)
+    return model
+
+
+def _narrowest_that_runs(real: "Model", fewest_heads: int) -> Any:
+    def random_model(config: Any) -> Any:
+        model = real.source.build(config).eval()
+        _randomise(model)
+        return model
+
+    for config in _narrow_configs(shallow_config(real.skeleton)):
+        if getattr(config.get_text_config(), "num_attention_heads", fewest_heads) < fewest_heads:
+            continue
+        try:
+            model = random_model(config)
+            with torch.no_grad():
+                model(**real.trial_inputs(), use_cache=False)
+            return model
+        except Exception as error:  # in any way, where widths do not fit together
+            if is_out_of_memory(error):
+                raise
+    return random_model(shallow_config(real.skeleton))
+
+
+def shallow_skeleton(real: "Model", setup: DeviceSetup) -> Any:
+    """The first layers at their real width, on the meta device, in the precision that they compute in."""
+    with torch.device("meta"):
+        return _in_precision(real, shallow_config(real.skeleton), setup)
+
+
+def shallow_model(real: "Model", setup: DeviceSetup) -> Any:
+    """The same on the run's device, with random weights and few tokens, and without dropout."""
+    config = copy.deepcopy(shallow_config(real.skeleton))
+    config.get_text_config().update({"vocab_size": FEW_TOKENS, "pad_token_id": None})
+    torch.manual_seed(0)
+    with setup.device:
+        model = _in_precision(real, config, setup)
+    _randomise(model)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:  # or attention would be so sharp that rounding hid a fault
+            torch.nn.init.normal_(parameter, std=0.02)
+    disable_dropout(model)
+    return model
+
+
+def _in_precision(real: "Model", config: Any, setup: DeviceSetup) -> Any:
+    dtype = setup.compute_dtype if real.lora or real.trains_nothing else setup.dtype_in_forward()
+    model = real.source.build(config, dtype)
+    if real.in_4bit and model.device.type != "meta":
+        pack_linear_layers(model, text_layers(model), dtype)
+    _choose_what_trains(model, real)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(setup.dtype_in_forward())
+    return model
+
+
+def _choose_what_trains(model: Any, real: "Model") -> None:
+    """Whatever trains in any layer of the real model does so in every layer here."""
+    if real.lora:
+        real.lora.inject_into_miniature(model)
+        return
+    trained = trained_kinds(real.skeleton)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(_without_numbers(name) in trained)
+
+
+def trained_kinds(skeleton: Any) -> set[str]:
+    return {_without_numbers(name) for name, weight in skeleton.named_parameters() if weight.requires_grad}
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"\d+", "N", name)
+
+
+# Fewer and narrower layers
 
 
 def text_layers(model: Any) -> list[nn.Module]:
@@ -60,6 +169,7 @@ def layer_kinds(model: Any) -> list[str]:
     ]
 
 
+@lru_cache(maxsize=4)
 def shallow_config(skeleton: Any) -> Any:
     """The config with the fewest first layers, at least two, that include every kind of layer."""
     kinds = set(layer_kinds(skeleton))
@@ -77,7 +187,16 @@ def shallow_config(skeleton: Any) -> Any:
     return copy.deepcopy(skeleton.config)
 
 
-def narrow_configs(config: Any) -> Iterator[Any]:
+def layers_left_out(real: "Model") -> list[int]:
+    """For each layer that the shallow model lacks, the last one of the same kind that it has."""
+    with torch.device("meta"):
+        shallow = layer_kinds(real.source.build(shallow_config(real.skeleton)))
+    last_of_kind = {kind: index for index, kind in enumerate(shallow)}
+    missing = Counter(layer_kinds(real.skeleton)) - Counter(shallow)
+    return [last_of_kind[kind] for kind in missing.elements()]
+
+
+def _narrow_configs(config: Any) -> Iterator[Any]:
     """The narrowest first. Some families tie their widths together, and run only with a later one.
 
     The vocabulary, the experts, the windows and how heads share keys all stay, since code may branch on those.
@@ -115,7 +234,7 @@ def _cut_width(config: Any) -> None:
 
 
 @torch.no_grad()
-def randomise(model: Any) -> None:
+def _randomise(model: Any) -> None:
     """With activations of about unit size. A fresh model's attention is nearly even, and would hide wrong positions."""
     for module in model.modules():
         for parameter in module.parameters(recurse=False):

@@ -24,7 +24,7 @@ from trainloop.grading.row_metrics import Answer, RowMetric, Table
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.dropout import disable_dropout
 from trainloop.models.memory.budget import Budget
-from trainloop.models.trained import TrainedModel
+from trainloop.models.model import TrainedModel
 from trainloop.parallel.world import World
 
 Sums = dict[str, Tensor]
@@ -179,7 +179,8 @@ class Task(nn.Module, ABC):
 
     def load_fake(self, model: Any, setup: DeviceSetup) -> None:
         """Instead of `load`, for a dry run of `forward`. `model` has fake weights, and stands for the trained one."""
-        self.trained_model().load_fake(model, setup)
+        trained: Any = self.trained_model()
+        trained.load_fake(model, setup)
         if self.config.has(DropoutSettings) and self.config.own(DropoutSettings).disable_dropout:
             disable_dropout(model, in_adapter_too=False)  # some tasks keep that one
 

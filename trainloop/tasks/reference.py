@@ -89,13 +89,13 @@ class ReferenceModel(nn.Module):
                     self.adapter.load_into(lora.inject(model))
                 setup.cast_trained_weights(model)  # as the policy's are, so that the two start out equal
                 self.fingerprint += file_checksum(self.adapter.folder / WEIGHTS)
-        if in_4bit and policy.blueprint.packs_experts:
+        if in_4bit and policy.packs_experts:
             install_expert_lora(model)
         self.model: Any = model.requires_grad_(False)
 
     def load_fake(self, setup: DeviceSetup) -> None:
         if self.source is not None:
-            self.score = self.policy.fake_scorer(fake_model(self.policy.blueprint, setup).requires_grad_(False), setup)
+            self.score = self.policy.fake_scorer(fake_model(self.policy, setup).requires_grad_(False), setup)
 
     def follow_policy(self, setup: DeviceSetup) -> None:
         """Call it once both are loaded. They then take the same batches."""

@@ -20,7 +20,7 @@ from trainloop.models.language_model import LanguageModel
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.dry_run import Cost, fake_model
 from trainloop.models.memory.fake import fake_autocast, fake_mode
-from trainloop.models.miniature import text_layers
+from trainloop.models.miniature import layers_left_out, text_layers
 from trainloop.models.sampling.choice import Chooser
 from trainloop.models.sampling.decoders import OwnCacheDecoder, SharedCacheDecoder
 from trainloop.models.sampling.sampler import TOKENS_PER_READ, DecodeLoop, Request, Sample
@@ -47,9 +47,8 @@ class Sampler:
         self.max_length = model.config.own(CompletionSettings).max_completion_length
         self.timings: dict[str, float] = {}  # of the last call, for the step's event
         # What an environment adds to a prompt is not known yet.
-        model.sampled_tokens = model.ctx_len if tools.environment else self.max_length
-        if scores_at_temperature:
-            model.temperature = settings.temperature
+        tokens = model.ctx_len if tools.environment else self.max_length
+        model.expect_samples(tokens, settings.temperature if scores_at_temperature else model.temperature)
 
     def __call__(
         self, prompts: Sequence[Example], count: int, step: int, inference: Inference, choose: Chooser | None = None
@@ -149,8 +148,8 @@ class PlannedSampling:
         tokens = max(len(ids) + count * min(limit, model.ctx_len - len(ids)) for ids in prompts)
         prompts = _batches(prompts, CACHED_TOKENS_PER_BUDGET_TOKEN * budget.tokens // tokens)[0]
 
-        scorer = model.fake_scorer(fake_model(model.blueprint, setup).eval(), setup)
-        caches_left_out = len(model.blueprint.layers_left_out) / len(text_layers(scorer.model))
+        scorer = model.fake_scorer(fake_model(model, setup).eval(), setup)
+        caches_left_out = len(layers_left_out(model)) / len(text_layers(scorer.model))
         decoder: Any = OwnCacheDecoder(scorer, [ids + [0] * limit for ids in prompts], count, False)
         if model.fast_path.layout == "packed":
             decoder = SharedCacheDecoder(scorer, prompts, count, False)

@@ -29,7 +29,7 @@ from trainloop.export.history import history_of
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import is_checkpoint
 from trainloop.models.lora.saved import report_other_base
-from trainloop.models.pretrained import PretrainedModel
+from trainloop.models.model import Model
 from trainloop.tasks.base import Task
 from trainloop.tasks.causal import CausalTask, encoder_of
 from trainloop.tasks.classes import build_unloaded
@@ -131,7 +131,7 @@ def _loaded_task(folder: Path, manifest: Manifest, given: dict[str, Any], scratc
     return task
 
 
-def _check_base(loaded: Task | PretrainedModel, folder: Path, manifest: Manifest, any_base: bool) -> None:
+def _check_base(loaded: Task | Model, folder: Path, manifest: Manifest, any_base: bool) -> None:
     is_same = loaded.identity().get("base_model") == manifest["identity"].get("base_model")
     if not (is_same or manifest["settings"].get("load_in_4bit")):
         name = loaded.config.model.model_name

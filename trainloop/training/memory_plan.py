@@ -22,7 +22,7 @@ from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.dry_run import Cost, DryRunFailed
 from trainloop.models.memory.model import MemoryModel
 from trainloop.models.memory.state import checkpoint_bytes
-from trainloop.models.pretrained import PlannedModule, PretrainedModel
+from trainloop.models.model import Model, PlannedModule
 from trainloop.parallel.engines.deepspeed_config import sharding_of
 from trainloop.tasks.base import Task
 from trainloop.tasks.sampler import PlannedSampling
@@ -90,7 +90,7 @@ def _is_allowed(config: Config, choice: dict[str, Any]) -> bool:
 def memory_model_of(task: Task, setup: DeviceSetup, data: Data | None) -> MemoryModel | None:
     """None unless the task has a pretrained model, and something trains. No weights are loaded."""
     model = task.trained_model()
-    if not isinstance(model, PretrainedModel):
+    if not isinstance(model, Model):
         return None
     others = [child for child in task.children() if isinstance(child, PlannedModule)]
     beside = [parameter for other in others for parameter in other.planned_parameters(setup, data)]
@@ -144,7 +144,7 @@ def _plan(task: Task, memory: MemoryModel, updates: HeavyUpdates | None) -> Memo
             break
         budget = lowered(budget, heaviest, share_that_fits, config, setup)  # as the run will, once it has measured
 
-    count_flops = FlopCounter(model.blueprint.trained_skeleton)
+    count_flops = FlopCounter(model.trained_skeleton)
     return MemoryPlan(
         peak_gb=round(peak / 1e9, 3),
         host_gb=round(memory.host_peak(cost, peak) / 1e9, 3),

@@ -10,16 +10,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from trainloop.config.config import Config
 from trainloop.data.cache import cache_root
 from trainloop.data.example import Tokens
 from trainloop.errors import describe
-from trainloop.models.blueprint import FEW_TOKENS, Blueprint
 from trainloop.models.causality import is_decoder
 from trainloop.models.check.compare import GRADIENT_TOLERANCE, Results, by_norm, compare, gradients_of
 from trainloop.models.device_setup import DeviceSetup
@@ -29,10 +27,13 @@ from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.recurrent import recurrent_layers
 from trainloop.models.fast.scoring import Scorer, balancing_weight_of
 from trainloop.models.memory.model import RowShape
-from trainloop.models.miniature import ROW_LENGTH, probe_rows
+from trainloop.models.miniature import FEW_TOKENS, ROW_LENGTH, probe_rows, shallow_model
 from trainloop.models.quantisation import stays_quantised
 from trainloop.models.sampling.decoders import SharedCacheDecoder
 from trainloop.models.sampling.sampler import DecodeLoop, Request
+
+if TYPE_CHECKING:
+    from trainloop.models.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -48,25 +49,24 @@ Exercise = Callable[[Any, FastPath, DeviceSetup, Graphs], Results]  # it gets th
 
 def with_compiling(
     fast_path: FastPath,
-    blueprint: Blueprint,
-    config: Config,
+    real: "Model",
     setup: DeviceSetup,
     rows: RowShape,
     allowed: frozenset[str],
 ) -> FastPath:
     """`fast_path` with as much of the two as gives its results. Nothing is remembered: it must compile anyway."""
-    if reason := _why_not_compile(fast_path, blueprint, config, setup):
-        logger.info("%s is not compiled, as %s.", blueprint.source.name, reason)
+    if reason := _why_not_compile(fast_path, real, setup):
+        logger.info("%s is not compiled, as %s.", real.source.name, reason)
         return fast_path
 
     logger.info("Compiling the model's blocks. That may take a minute, and less in later runs.")
-    keep_compiled_code_in(cache_root(config.data.cache_dir) / "compiled")
+    keep_compiled_code_in(cache_root(real.config.data.cache_dir) / "compiled")
     # Compiled blocks gather the keys of shared prefixes in every pack or in none.
     uncompiled = fast_path if rows.shared_prefix else fast_path.without("shared_prefixes")
     trying = "compiling"
     try:
         with torch.random.fork_rng(devices=[setup.device] if setup.device.type == "cuda" else []):
-            model = blueprint.shallow_model(setup)
+            model = shallow_model(real, setup)
             packs = _two_packs(model, setup, rows.longest_sequence)
         training = _Trial(partial(_train, packs), model, uncompiled, setup)
         fast_path = training.checked(uncompiled.adding("compile"))
@@ -85,9 +85,9 @@ def with_compiling(
     return fast_path
 
 
-def _why_not_compile(fast_path: FastPath, blueprint: Blueprint, config: Config, setup: DeviceSetup) -> str | None:
-    skeleton = blueprint.skeleton
-    if blueprint.is_frozen:
+def _why_not_compile(fast_path: FastPath, real: "Model", setup: DeviceSetup) -> str | None:
+    skeleton = real.skeleton
+    if real.trains_nothing:
         return "none of its weights train"
     if fast_path.layout != "packed" or not is_decoder(skeleton):
         return "only a decoder on packed rows is"
@@ -99,17 +99,17 @@ def _why_not_compile(fast_path: FastPath, blueprint: Blueprint, config: Config, 
         return "its blocks talk to other ranks under ZeRO-3 and --sequence-parallel"
     if recurrent_layers(skeleton):
         return "its recurrent layers take the rows' lengths from the host"
-    if blueprint.packs_experts or stays_quantised(blueprint.source.config) or setup.precision == "fp8":
+    if real.packs_experts or stays_quantised(real.source.config) or setup.precision == "fp8":
         return "the start-up check cannot try that on these quantised layers"
-    if blueprint.in_4bit and "folded_lora" not in fast_path.extras:
+    if real.in_4bit and "folded_lora" not in fast_path.extras:
         return "4-bit layers need folded_lora for that"
-    if balancing_weight_of(skeleton, config.model.router_aux_loss_coef):
+    if balancing_weight_of(skeleton, real.config.model.router_aux_loss_coef):
         return "the balancing loss of its experts needs hooks in its blocks"
-    text_config = blueprint.source.config.get_text_config()
+    text_config = real.source.config.get_text_config()
     has_sinks = any(name.endswith(".sinks") for name, _ in skeleton.named_parameters())
     if has_sinks or any(getattr(text_config, name, None) for name in ("attn_logit_softcapping", "attention_dropout")):
         return "the variable-length attention kernel has no capped scores, sinks or dropout"
-    if blueprint.lora and blueprint.lora.options.get("use_dora"):
+    if real.lora and real.lora.options.get("use_dora"):
         return "the compiler cannot trace DoRA"
     return None
 

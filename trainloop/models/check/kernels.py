@@ -6,7 +6,7 @@ The miniature cannot check them. Some exist only in 16 bits, and others run in i
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.utils import send_to_device
@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.nn.functional import grouped_mm
 
 from trainloop.errors import describe
-from trainloop.models.blueprint import Blueprint
 from trainloop.models.check.compare import Reference, Results, by_norm, compare, problem_in
 from trainloop.models.device_setup import DeviceSetup, device_name
 from trainloop.models.fast.attention import WIDEST_FLASH_HEAD, attend_in_one_kernel, attend_row_by_row
@@ -30,8 +29,11 @@ from trainloop.models.fast.recurrent import (
     row_by_row,
 )
 from trainloop.models.loading import quiet_transformers
-from trainloop.models.miniature import text_layers
+from trainloop.models.miniature import miniature_of, text_layers
 from trainloop.models.quantisation import fused_experts
+
+if TYPE_CHECKING:
+    from trainloop.models.model import Model
 
 KERNEL_TOLERANCE = 0.04  # rounding to bf16 gives under 0.01, and a mask that is one token off more than 0.15
 _FALLBACKS = {
@@ -42,11 +44,9 @@ _FALLBACKS = {
 }
 
 
-def choose_kernels(
-    blueprint: Blueprint, setup: DeviceSetup, techniques: frozenset[str]
-) -> tuple[frozenset[str], list[str]]:
+def choose_kernels(real: "Model", setup: DeviceSetup, techniques: frozenset[str]) -> tuple[frozenset[str], list[str]]:
     """Sets what the libraries use in this process. Returns the kernels that failed, and a warning for each."""
-    skeleton, device, dtype = blueprint.skeleton, setup.device, setup.compute_dtype
+    skeleton, device, dtype = real.skeleton, setup.device, setup.compute_dtype
     refuse_faulty_fla(skeleton, device)
     has_packages, has_experts = bool(installed_kernels(skeleton)), bool(fused_experts(skeleton))
     to_check = sorted(techniques & {"varlen", "recurrent_kernels"})
@@ -61,11 +61,11 @@ def choose_kernels(
             problems["grouped_kernel"] = problem_in(check_grouped_kernel, device)
         if has_packages:
             with quiet_transformers():  # it would warn that the packages are unused, as this is built on a CPU
-                miniature = blueprint.miniature()
+                miniature = miniature_of(real)
             problems |= recurrent_problems(miniature, device, dtype, "recurrent_kernels" in to_check)
         return {name: problem for name, problem in problems.items() if problem}
 
-    faults = blueprint.remembered(["self-check", device_name(device), str(dtype), to_check], check)
+    faults = real.remembered(["self-check", device_name(device), str(dtype), to_check], check)
     failed = set(faults)
     if has_experts:
         set_looping("grouped_kernel" in failed or not has_grouped_kernel(device, dtype))

@@ -11,17 +11,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.utils import patch_environment
 from torch import Tensor
 
-from trainloop.config.config import Config
 from trainloop.config.tasks import TASKS
 from trainloop.data.example import Tokens
 from trainloop.errors import UsageError, abridge
-from trainloop.models.blueprint import Blueprint
 from trainloop.models.causality import refuse_if_it_sees_ahead
 from trainloop.models.check.compare import (
     GRADIENT_TOLERANCE,
@@ -45,10 +43,13 @@ from trainloop.models.fast.scoring import Scorer
 from trainloop.models.memory import long_rows
 from trainloop.models.memory.allocator import release_memory
 from trainloop.models.memory.model import RowShape
-from trainloop.models.miniature import ROW_LENGTH, probe_lengths, probe_rows
+from trainloop.models.miniature import ROW_LENGTH, miniature_of, probe_lengths, probe_rows
 from trainloop.models.quantisation import is_plain_experts, unpacking_buffer
 from trainloop.models.sampling.check import check_decoder
 from trainloop.models.sampling.decoders import Decoder, OwnCacheDecoder, SharedCacheDecoder
+
+if TYPE_CHECKING:
+    from trainloop.models.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -82,27 +83,25 @@ class Verdict:
 class SelfCheck:
     """For a language model. Another kind of model overrides `_techniques` and `_forwards`."""
 
-    blueprint: Blueprint
-    config: Config
+    real: "Model"
     setup: DeviceSetup
     longest: int  # the longest sequence, in tokens
-    shares_prefixes: bool
 
     def verdict(self) -> Verdict:
         """For a GPU that is only planned, the check runs on the CPU."""
-        setup, source = self.setup, self.blueprint.source
-        techniques, balancing_weight = self._techniques(), self.config.model.router_aux_loss_coef
+        setup, source = self.setup, self.real.source
+        techniques, balancing_weight = self._techniques(), self.real.config.model.router_aux_loss_coef
         failed, warnings = self._choose_kernels(techniques)
         techniques -= failed
         if "grouped_kernel" in failed:
-            techniques |= self.config.hardware.techniques & {"masked_lora"}
+            techniques |= self.real.config.hardware.techniques & {"masked_lora"}
         device, assumed = setup.device, frozenset[str]()
         if setup.is_planned:
             device, assumed = torch.device("cpu"), techniques & {"varlen", "recurrent_kernels"}
 
         @torch.enable_grad()
         def check() -> list[Any]:
-            model = self.blueprint.miniature().to(device).eval()
+            model = miniature_of(self.real).to(device).eval()
             found = choose_fast_path(model, techniques - assumed, *self._forwards(model))
             del model
             release_memory()
@@ -111,13 +110,13 @@ class SelfCheck:
         lengths = probe_lengths(source.config, self.longest)
         question = ["self-check", device_name(device), sorted(techniques - assumed), lengths, balancing_weight]
         with _checking():
-            verdict = Verdict.from_json(self.blueprint.remembered(question, check))
+            verdict = Verdict.from_json(self.real.remembered(question, check))
         verdict.warnings = warnings + verdict.warnings
         if setup.sequence_group:
             self._refuse_if_rows_cannot_be_split(verdict.fast_path)
-        if self.blueprint.packs_experts and "expert_lora" in techniques - verdict.fast_path.extras:
+        if self.real.packs_experts and "expert_lora" in techniques - verdict.fast_path.extras:
             raise UsageError(f"The experts of {source.name} cannot run in 4 bits. Add --quantize-experts false.")
-        if setup.device.type == "cuda" and (missing := missing_kernels(self.blueprint.skeleton)):
+        if setup.device.type == "cuda" and (missing := missing_kernels(self.real.skeleton)):
             verdict.warnings.append(
                 f"The recurrent layers run slowly without their kernels: pip install {' '.join(missing)}"
             )
@@ -129,35 +128,35 @@ class SelfCheck:
     def _choose_kernels(self, techniques: frozenset[str]) -> tuple[frozenset[str], list[str]]:
         if _is_on_gpu(self.setup):
             with _checking():
-                return choose_kernels(self.blueprint, self.setup, techniques)
-        if installed_kernels(self.blueprint.skeleton):  # transformers before 5.25 hands them a CPU's tensors
-            allow_kernels(self.blueprint.skeleton, False)
+                return choose_kernels(self.real, self.setup, techniques)
+        if installed_kernels(self.real.skeleton):  # transformers before 5.25 hands them a CPU's tensors
+            allow_kernels(self.real.skeleton, False)
         return frozenset(), []
 
     def _forwards(self, model: Any) -> tuple[Forwards, Callable[[FastPath], Forwards]]:
         """The miniature's own, which are the reference, and those by any fast path."""
-        refuse_if_it_sees_ahead(model, self.blueprint.source.name)
+        refuse_if_it_sees_ahead(model, self.real.source.name)
         rows = probe_rows(model, self.longest)
         return own_logprobs(model, rows), lambda fast_path: scored_by(self._scorer(model, fast_path), rows)
 
     def _scorer(self, model: Any, fast_path: FastPath, **options: Any) -> Scorer:
-        return Scorer(model, fast_path, self.config.model.router_aux_loss_coef, **options)
+        return Scorer(model, fast_path, self.real.config.model.router_aux_loss_coef, **options)
 
     def _techniques(self) -> frozenset[str]:
         """Those that the user allows and that can pay here."""
-        skeleton, text_config = self.blueprint.skeleton, self.blueprint.source.config.get_text_config()
+        skeleton, text_config = self.real.skeleton, self.real.source.config.get_text_config()
         run = RunFacts(
             setup=self.setup,
-            has_lora=self.blueprint.lora is not None,
+            has_lora=self.real.lora is not None,
             has_attention_dropout=bool(getattr(text_config, "attention_dropout", 0)),
-            shares_prefixes=self.shares_prefixes,
-            is_built_in_task=self.config.model.task in TASKS,
+            shares_prefixes=self.real.shares_prefixes,
+            is_built_in_task=self.real.config.model.task in TASKS,
             has_experts=any(map(is_plain_experts, skeleton.modules())),
             has_grouped_kernel=has_grouped_kernel(self.setup.device, self.setup.compute_dtype),
             has_recurrent_layers=bool(recurrent_layers(skeleton)),
             lacks_recurrent_kernels=bool(missing_kernels(skeleton)),
         )
-        allowed = self.config.hardware.techniques
+        allowed = self.real.config.hardware.techniques
         return frozenset(name for name in allowed if TECHNIQUES[name].applies(run))
 
     def path_to_train_on(self, rows: Callable[[], RowShape], samples: bool = False) -> FastPath:
@@ -169,14 +168,14 @@ class SelfCheck:
         if self.setup.compiles:
             allowed = self._techniques() if samples else self._techniques() - {"compiled_decoding"}
             with torch.enable_grad():
-                fast_path = with_compiling(fast_path, self.blueprint, self.config, self.setup, rows(), allowed)
+                fast_path = with_compiling(fast_path, self.real, self.setup, rows(), allowed)
             unpacking_buffer.cache_clear()  # of those in fp32, which only the check needs
             release_memory()
         return fast_path
 
     def _refuse_if_rows_cannot_be_split(self, fast_path: FastPath) -> None:
-        source, ranks = self.blueprint.source, self.setup.ranks_per_row
-        if fast_path.layout != "packed" or recurrent_layers(self.blueprint.skeleton):
+        source, ranks = self.real.source, self.setup.ranks_per_row
+        if fast_path.layout != "packed" or recurrent_layers(self.real.skeleton):
             raise UsageError(
                 f"--sequence-parallel cannot split the rows of {source.name}: it has recurrent layers, "
                 "attention of its own, or positions that depend on a row's length. Drop the flag."
@@ -190,35 +189,35 @@ class SelfCheck:
 
     def check_across_ranks(self, fast_path: FastPath) -> None:
         """Its verdict is never remembered, since all ranks must take part."""
-        miniature = partial(self.blueprint.miniature, fewest_heads=self.setup.ranks_per_row)
+        miniature = partial(miniature_of, self.real, fewest_heads=self.setup.ranks_per_row)
         scorer = partial(self._scorer, fast_path=fast_path, sequence_group=self.setup.sequence_group)
         if fault := self._problem_with(scorer, miniature):
-            name = self.blueprint.source.name
+            name = self.real.source.name
             raise UsageError(f"--sequence-parallel is not exact for {name}: {fault}. Drop the flag.")
 
     def decoder_class(self, fast_path: FastPath) -> type[Decoder] | None:
         """The fastest way to sample that is exact for this model, if one is."""
 
         def miniature() -> Any:
-            return self.blueprint.miniature(built_anew=True).to(self.setup.device)
+            return miniature_of(self.real, built_anew=True).to(self.setup.device)
 
         def problem(kind: type[Decoder]) -> str | None:
             with _checking(), torch.autocast(self.setup.device.type, enabled=False):
                 return problem_in(check_decoder, kind, miniature, fast_path, self.longest)
 
         candidates: list[type[Decoder]] = [SharedCacheDecoder] if fast_path.layout == "packed" else []
-        lengths = probe_lengths(self.blueprint.source.config, self.longest)
+        lengths = probe_lengths(self.real.source.config, self.longest)
         for kind in [*candidates, OwnCacheDecoder]:
             question = ["self-check", device_name(self.setup.device), str(fast_path), lengths, kind.__name__]
-            if not (fault := self.blueprint.remembered(question, partial(problem, kind))):
+            if not (fault := self.real.remembered(question, partial(problem, kind))):
                 return kind
             logger.info("Self-check: %s is left out, as %s.", kind.__name__, fault)
         return None
 
     def possible_memory_savers(self) -> frozenset[str]:
-        allowed = long_rows.MEMORY_SAVERS & self.config.hardware.techniques
+        allowed = long_rows.MEMORY_SAVERS & self.real.config.hardware.techniques
         # A task whose weights differ from row to row finds its rows by their places, which tiles would shift.
-        return allowed if self.shares_prefixes else allowed - {"tiled_mlp"}
+        return allowed if self.real.shares_prefixes else allowed - {"tiled_mlp"}
 
     def exact_memory_savers(self, fast_path: FastPath) -> frozenset[str]:
         """Of the techniques for long rows. They are checked only once a run is known to need them."""
@@ -228,12 +227,12 @@ class SelfCheck:
             scorer.save_memory_with(frozenset({technique}), above=0)
             return scorer
 
-        miniature = partial(self.blueprint.miniature, built_anew=True)  # a user's own object is adapted by now
+        miniature = partial(miniature_of, self.real, built_anew=True)  # a user's own object is adapted by now
         exact = set()
         for technique in sorted(self.possible_memory_savers()):
             question = ["self-check", device_name(self.setup.device), str(fast_path), technique]
             check = partial(self._problem_with, partial(scorer_with, technique), miniature)
-            if fault := self.blueprint.remembered(question, check):
+            if fault := self.real.remembered(question, check):
                 logger.warning("Self-check: %s is left out, as %s. Long rows may not fit.", technique, fault)
             else:
                 exact.add(technique)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from trainloop.config.config import Config
 from trainloop.config.files import read_json_object
 from trainloop.data.dataset import Data
-from trainloop.data.example import Example, Tokens, sequences_of
+from trainloop.data.example import Tokens
 from trainloop.errors import UsageError, abridge
 from trainloop.models.causality import is_decoder
 from trainloop.models.check.self_check import Forwards, SelfCheck
@@ -29,11 +29,10 @@ from trainloop.models.given import open_source
 from trainloop.models.loading import is_inside, name_of
 from trainloop.models.lora.guard import has_suffix
 from trainloop.models.lora.saved import SavedAdapter
-from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.dry_run import DryRun
 from trainloop.models.miniature import probe_rows
+from trainloop.models.model import Model
 from trainloop.models.portable import save_tokenizer
-from trainloop.models.pretrained import PretrainedModel
 from trainloop.models.saving import save_model
 from trainloop.models.tokens import add_token_rows
 
@@ -43,11 +42,10 @@ ADAPTER_FOLDER, ADAPTER_LABELS = "adapter", "labels.json"
 PADDING = 0  # in the miniature, whose weights mean nothing
 
 
-class Classifier(PretrainedModel):
+class Classifier(Model):
     peft_task_type = "SEQ_CLS"
     merges_adapter = True
-    fast_path: FastPath  # set by `load`
-    logits: PaddedLogits
+    logits: PaddedLogits  # set by `load`
 
     def __init__(self, config: Config, default_ctx_len: int) -> None:
         """It has the checkpoint's own labels, or two without names, until `set_labels` is called."""
@@ -56,9 +54,10 @@ class Classifier(PretrainedModel):
             raise UsageError(f"{source.name} has an encoder and a decoder. Use a model that is one or the other.")
         skeleton = source.skeleton()
         source.head_modules = _head_modules(skeleton)
-        if patterns := config.model.unfreeze:  # a new head that stayed frozen could learn nothing
-            config = config.replace(unfreeze=list(dict.fromkeys([*patterns, *source.head_modules])))
-        super().__init__(config, source, default_ctx_len=default_ctx_len)
+        patterns = config.model.unfreeze
+        if patterns:  # a new head that stayed frozen could learn nothing
+            patterns = list(dict.fromkeys([*patterns, *source.head_modules]))
+        super().__init__(config, source, default_ctx_len=default_ctx_len, unfreeze=patterns)
         self.is_decoder = self.shares_prefixes = is_decoder(skeleton)
         self._stored_config = copy.deepcopy(source.config)
         self.stored_labels = _stored_labels(source.config)
@@ -104,11 +103,11 @@ class Classifier(PretrainedModel):
     # Loading
 
     def load(self, setup: DeviceSetup, data: Data | None) -> None:
-        check = self._self_check(setup, data)
+        check = self.self_check(setup, data)
         self.fast_path = check.path_to_train_on(partial(self.row_shape, data))
         super().load(setup, data)
         self.logits = logits_by(self.transformer, self.fast_path, setup.graphs)
-        self._count_flops = FlopCounter(self.transformer)
+        self.count_flops = FlopCounter(self.transformer)
 
     def _read_weights(self, setup: DeviceSetup, dtype: torch.dtype, options: dict[str, Any]) -> Any:
         if quantisation := options.get("quantization_config"):
@@ -138,16 +137,15 @@ class Classifier(PretrainedModel):
             model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         return model
 
-    def _self_check(self, setup: DeviceSetup, data: Data | None) -> SelfCheck:
+    def self_check(self, setup: DeviceSetup, data: Data | None) -> SelfCheck:
         longest = data.longest if data else self.ctx_len
-        return _ClassifierCheck(self.blueprint, self.config, setup, longest, self.shares_prefixes)
+        return _ClassifierCheck(self, setup, longest)
 
     # Micro-batches
 
     def dry_run(self, setup: DeviceSetup, data: Data | None) -> DryRun:
-        if not self.is_loaded:
-            self.fast_path = self._self_check(setup, data).verdict().fast_path
-        fast_path = self._counted_path.for_dry_run(setup)
+        self.plan_fast_path(setup, data)
+        fast_path = self.counted_path.for_dry_run(setup)
 
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
             logits = logits_by(self._with_padding_token(model), fast_path)
@@ -158,28 +156,18 @@ class Classifier(PretrainedModel):
 
             return prepare
 
-        return DryRun(self.blueprint, setup, objective, f"logits, {fast_path}")
+        return DryRun(self, setup, objective, f"logits, {fast_path}")
 
     def load_fake(self, model: Any, setup: DeviceSetup) -> None:
         self.model = self._with_padding_token(model)
         self.logits = logits_by(model, self.fast_path.for_dry_run(setup))
 
     @property
-    def _counted_path(self) -> FastPath:
+    def counted_path(self) -> FastPath:
         """A packed encoder pads for its embeddings and its attention, so its memory is counted with the padding."""
         if self.fast_path.layout == "packed" and not self.is_decoder:
             return replace(self.fast_path, layout="padded")
         return self.fast_path
-
-    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
-        return self._counted_path.split(examples, budget, max_rows)
-
-    def computed_tokens(self, examples: Sequence[Example]) -> int:
-        return self._counted_path.computed_tokens(examples)
-
-    def flops(self, examples: Sequence[Example]) -> float:
-        without_padding = min(self.computed_tokens(examples), sum(example.tokens for example in examples))
-        return self._count_flops(sequences_of(examples), without_padding)
 
     # Saving
 
@@ -270,7 +258,7 @@ class _ClassifierCheck(SelfCheck):
 
     def _techniques(self) -> frozenset[str]:
         techniques = super()._techniques() - {"chunked_head"}
-        if is_decoder(self.blueprint.skeleton):
+        if is_decoder(self.real.skeleton):
             return techniques
         return frozenset(name for name in techniques if TECHNIQUES[name].for_encoders)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +16,14 @@ from torch.utils._pytree import tree_leaves
 
 from trainloop import compat
 from trainloop.errors import describe
-from trainloop.models.blueprint import Blueprint
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.kernels import tile_mlps
 from trainloop.models.memory.fake import Meter, fake_autocast, fake_mode, make_fake
 from trainloop.models.memory.state import Size
-from trainloop.models.miniature import text_layers
+from trainloop.models.miniature import layers_left_out, shallow_skeleton, text_layers
+
+if TYPE_CHECKING:
+    from trainloop.models.model import Model
 
 # Lays rows out as a batch, and returns a function that computes the batch's loss.
 Collate = Callable[[Sequence[Any]], Callable[[], Tensor]]
@@ -40,9 +42,9 @@ class Cost:
     offloaded_bytes: int = 0  # and what they keep on the host
 
 
-def fake_model(blueprint: Blueprint, setup: DeviceSetup) -> Any:
+def fake_model(real: "Model", setup: DeviceSetup) -> Any:
     """The first layers, with fake weights."""
-    model = blueprint.shallow_skeleton(setup)
+    model = shallow_skeleton(real, setup)
     make_fake(model)
     return model
 
@@ -51,7 +53,7 @@ def fake_model(blueprint: Blueprint, setup: DeviceSetup) -> Any:
 class DryRun:
     """It runs one layer or two of each kind. Each layer that is left out keeps what one of its kind did."""
 
-    blueprint: Blueprint
+    real: "Model"
     setup: DeviceSetup
     objective: Callable[[Any], Collate]  # of the fake model
     route: str  # says how `objective` computes, so that results for one route are not taken for another's
@@ -66,23 +68,27 @@ class DryRun:
         setup = self.setup
         savers = sorted(self.memory_savers) if saves_memory else []
         hardware = [setup.device.type, setup.precision, setup.dtype_in_forward(), setup.sharded, setup.ranks_per_row]
-        new_gradients = Size.of(self.blueprint.trained_skeleton.parameters()).trained if is_first else None
+        new_gradients = Size.of(self.real.trained_skeleton.parameters()).trained if is_first else None
         arguments = rows, recompute, savers, new_gradients
         question = ["cost", self.route, hardware, *arguments]
         try:
-            return Cost(**self.blueprint.remembered(question, lambda: asdict(self._measure(*arguments))))
+            return Cost(**self.real.remembered(question, lambda: asdict(self._measure(*arguments))))
         except Exception as error:  # a model may do anything with the values that it asks for
             raise DryRunFailed(describe(error).splitlines()[0]) from None
 
     @cached_property
     def _prepared(self) -> tuple[Any, Collate, list[Any]]:
         """The fake model, its objective, and the modules that can recompute their activations."""
-        model = fake_model(self.blueprint, self.setup).train()
+        model = fake_model(self.real, self.setup).train()
         if model.supports_gradient_checkpointing:
             compat.enable_activation_checkpointing(model)
-        if self.blueprint.is_frozen:  # what the task trains lies in front of its layers, or among them
+        if self.real.trains_nothing:  # what the task trains lies in front of its layers, or among them
             model.enable_input_require_grads()
         return model, self.objective(model), compat.checkpointing_modules(model)
+
+    @cached_property
+    def _layers_left_out(self) -> Counter[int]:
+        return Counter(layers_left_out(self.real))
 
     @torch.enable_grad()
     def _measure(self, rows: Sequence[Any], recompute: bool, savers: list[str], new_gradients: int | None) -> Cost:
@@ -98,7 +104,7 @@ class DryRun:
         offloads = "offloading" in savers and bool(recomputable)
         gradient_bytes = 0 if new_gradients is None else 4 * (new_gradients - Size.of(model.parameters()).trained)
         with fake_mode(self.setup) as meter:
-            layers = _LayersLeftOut(meter, text_layers(model), Counter(self.blueprint.layers_left_out), gradient_bytes)
+            layers = _LayersLeftOut(meter, text_layers(model), self._layers_left_out, gradient_bytes)
             offloading = _dropping_hidden_states() if offloads else nullcontext()
             with layers.in_forward(), fake_autocast(self.setup), offloading:
                 loss = compute_loss()

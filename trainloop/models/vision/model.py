@@ -50,7 +50,9 @@ class VisionLanguageModel(LanguageModel):
         self.uses_images, self.trains_towers = True, trains_tower
         self.source.auto_class = transformers.AutoModelForImageTextToText
         self.plan_what_trains()
-        self.blueprint.trial_inputs = blank_inputs(self.processor)
+
+    def trial_inputs(self) -> dict[str, Tensor]:
+        return blank_inputs(self.processor) if self.uses_images else super().trial_inputs()
 
     @cached_property
     def chat(self) -> Chat:
@@ -63,8 +65,8 @@ class VisionLanguageModel(LanguageModel):
 
     # Training
 
-    def _self_check(self, setup: DeviceSetup, data: Data | None) -> SelfCheck:
-        check = super()._self_check(setup, data)
+    def self_check(self, setup: DeviceSetup, data: Data | None) -> SelfCheck:
+        check = super().self_check(setup, data)
         return ImageSelfCheck(**vars(check), processor=self.processor) if self.uses_images else check
 
     def _scorer(self, setup: DeviceSetup) -> Scorer:

@@ -69,7 +69,7 @@ class ImageSelfCheck(SelfCheck):
         from PIL import Image
 
         processor = self.processor
-        refuse_if_it_sees_ahead(model, self.blueprint.source.name)
+        refuse_if_it_sees_ahead(model, self.real.source.name)
         text_rows = probe_rows(model, self.longest)
         for row in text_rows:
             row.ids = [0 if token == processor.token_id else token for token in row.ids]
@@ -94,7 +94,7 @@ class ImageSelfCheck(SelfCheck):
                 yield logprobs, logprobs.sum()
 
         def by_path(fast_path: FastPath) -> Forwards:
-            weight = self.config.model.router_aux_loss_coef
+            weight = self.real.config.model.router_aux_loss_coef
             scorer = ImageScorer(model, fast_path, weight, processor=processor, pixels=lambda ref: pictures[ref.digest])
             return scored_by(scorer, text_rows + image_rows)
 

@@ -53,7 +53,7 @@ class Distillation(LanguageModelling):
     def load_fake(self, model: Any, setup: DeviceSetup) -> None:
         super().load_fake(model, setup)
         if self.teacher:
-            self.teacher.load_fake(fake_model(self.teacher.blueprint, setup), setup)
+            self.teacher.load_fake(fake_model(self.teacher, setup), setup)
 
     def make_examples(self, update: Update, inference: Inference) -> Update:
         """On policy, each sequence's last answer is the student's own. Plain text stays as it is."""

@@ -42,7 +42,7 @@ def trial_episode(sampler: Sampler, rewards: Rewards, data: Data, total_steps: i
     """It loads the weights, and plays the first row twice."""
     model, device = sampler.model, choose_device(Position())
     setup = DeviceSetup(device, fastest_precision(device) if device.type == "cuda" else "no")
-    num_weights = sum(weight.numel() for weight in model.blueprint.skeleton.parameters())
+    num_weights = sum(weight.numel() for weight in model.skeleton.parameters())
     if num_weights * setup.compute_dtype.itemsize > setup.memory / 2:
         return "None is played, since the model would take over half of this device's memory."
     model.is_chat = model.uses_tools = True

@@ -24,7 +24,7 @@ from trainloop.models.given import open_source
 from trainloop.models.loading import Source
 from trainloop.models.lora.saved import model_folder
 from trainloop.models.memory.dry_run import DryRun
-from trainloop.models.pretrained import PretrainedModel
+from trainloop.models.model import Model
 
 _POOLING_MODES = {"cls": "cls_token", "mean": "mean_tokens", "last": "lasttoken"}
 LONGEST_DEFAULT = 2**20  # a tokenizer without a limit gives 1e30
@@ -44,15 +44,19 @@ class SentenceConfig:
     is_cross_encoder: bool = False
 
 
-class TextEncoder(PretrainedModel):
+class TextEncoder(Model):
     def __init__(self, config: Config, source: Source, chosen: SentenceConfig, lora_dropout: float = 0.0) -> None:
         """`chosen` is from `choose_sentence_config`. `lora_dropout` is for the default LoRA config."""
         lora_config = config.model.lora_config
         if config.model.lora and lora_config is None and not config.model.init_adapter:
             lora_config = _default_lora(source.config.model_type, lora_dropout)
-        config = config.replace(pooling=chosen.pooling, similarity=chosen.similarity, lora_config=lora_config)
+        derived: dict[str, Any] = {
+            "pooling": chosen.pooling,
+            "similarity": chosen.similarity,
+            "lora_config": lora_config,
+        }
         default_ctx_len = chosen.max_length or source.tokenizer().model_max_length
-        super().__init__(config, source, default_ctx_len=min(default_ctx_len or 1, LONGEST_DEFAULT))
+        super().__init__(config, source, default_ctx_len=min(default_ctx_len or 1, LONGEST_DEFAULT), **derived)
         self.pooling = chosen.pooling
         self.sentence_config = replace(chosen, max_length=self.ctx_len)
 
@@ -84,7 +88,7 @@ class TextEncoder(PretrainedModel):
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
             return lambda texts: lambda: self._embed(model, *self.pad([text.ids for text in texts])).sum()
 
-        return DryRun(self.blueprint, setup, objective, f"embeddings, {self.pooling}")
+        return DryRun(self, setup, objective, f"embeddings, {self.pooling}")
 
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         # sentence-transformers pads with the tokenizer, and would wrap each text in a chat template.

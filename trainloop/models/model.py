@@ -1,10 +1,12 @@
-"""A pretrained model that a task owns: its tokens, its weights, LoRA under the guard, and saving."""
+"""The model that a task trains: its tokens, what trains in it, its weights, its micro-batches and its export."""
 
 import datetime
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -16,15 +18,19 @@ from torch import Tensor, nn
 
 from trainloop import compat
 from trainloop.config.config import Config
+from trainloop.data.cache import cache_root, remembered
 from trainloop.data.dataset import Data
-from trainloop.data.example import Example
-from trainloop.data.packing import group_by_length
+from trainloop.data.example import Example, sequences_of
+from trainloop.data.packing import pack
 from trainloop.data.text.template import prints_the_date, read_template
 from trainloop.errors import UsageError
-from trainloop.models.blueprint import Blueprint
+from trainloop.models.check.self_check import SelfCheck
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.experts import install_expert_lora
+from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.recurrent import call_output_projections
+from trainloop.models.flops import FlopCounter
+from trainloop.models.given import GivenModel
 from trainloop.models.loading import Source, is_inside, weights_fingerprint
 from trainloop.models.lora.adapter import Lora, read_lora_options, without_towers
 from trainloop.models.lora.guard import passed_over_by_peft
@@ -33,6 +39,7 @@ from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.dry_run import DryRun
 from trainloop.models.memory.model import MemoryModel, RowShape
 from trainloop.models.memory.state import Weights
+from trainloop.models.miniature import trained_kinds
 from trainloop.models.portable import save_tokenizer
 from trainloop.models.quantisation import (
     check_trainable,
@@ -46,10 +53,69 @@ from trainloop.models.quantisation import (
 from trainloop.models.saving import is_exported, save_model
 from trainloop.models.tokens import add_token_rows, grow_embeddings, load_vocabulary, read_tokens
 from trainloop.models.towers import freeze_towers, has_tower
-from trainloop.models.trained import TrainedModel
 from trainloop.models.unfreeze import lora_table, parameter_table, unfreeze
 
 logger = logging.getLogger(__name__)
+
+
+# Their versions may change what a check finds.
+_LIBRARIES = (
+    "torch",
+    "peft",
+    "triton",
+    "liger-kernel",
+    "kernels",
+    "flash-linear-attention",
+    "fla-core",
+    "mamba-ssm",
+    "causal-conv1d",
+    "bitsandbytes",
+)
+
+
+class TrainedModel:
+    """These defaults serve for modules that a task has built itself. A pretrained `Model` knows better."""
+
+    sampled_tokens = 0  # by how many tokens a stored row may grow before it is trained on
+    hidden_size: int = 1024  # its width, from which engines size their buffers
+    can_split_rows = False  # whether its forward shares a micro-batch with the ranks of `setup.sequence_group`
+
+    # Micro-batches. None of this changes a result.
+
+    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
+        return pack(examples, budget.tokens, max_rows)
+
+    def computed_tokens(self, examples: Sequence[Example]) -> int:
+        """How many positions it runs for this micro-batch."""
+        return sum(example.tokens for example in examples)
+
+    def flops(self, examples: Sequence[Example]) -> float:
+        """The arithmetic that training on this micro-batch needs, for the metrics; 0 if unknown."""
+        return 0.0
+
+    def recompute_activations(self, share: float) -> None:
+        """From now on, use gradient checkpointing in this share of the layers."""
+
+    def save_memory_above(self, tokens: int) -> bool:
+        """From now on, use tiles and offloading in micro-batches of more tokens. Returns whether it can."""
+        return False
+
+    # What a task's methods of these names start from.
+
+    def encoding_key(self) -> dict[str, Any]:
+        return {}
+
+    def identity(self) -> dict[str, Any]:
+        return {}
+
+    def facts(self) -> dict[str, Any]:
+        return {}
+
+    def show(self, example: Example) -> list[tuple[str, bool]]:
+        return [(f"{example.tokens} tokens", False)]
+
+    def how_to_load(self, folder: Path) -> str:
+        return f"The result is in {folder}."
 
 
 @runtime_checkable
@@ -60,14 +126,19 @@ class PlannedModule(Protocol):
         """Those that loading it will bring, on the meta device."""
 
 
-class PretrainedModel(nn.Module, TrainedModel):
-    """Building one checks the settings against the model's shapes. Only `load` reads weights."""
+class Model(nn.Module, TrainedModel):
+    """A pretrained model. Building one checks the settings against its shapes, and only `load` reads weights.
+
+    A subclass adds the head that scores: of a language model, a classifier or a text encoder.
+    """
 
     peft_task_type: str | None = None
     shares_prefixes = False  # whether rows that start alike are computed together
     trains_towers = False
     merges_adapter = False  # into the base model, for its export
     most_tokens = NEVER  # in a micro-batch, whatever fits and whatever the user allows
+    fast_path = FastPath("padded", chunked_head=False)  # a head with a start-up check chooses its own
+    count_flops: FlopCounter | None = None
     embedding_fingerprint: str | None = None
     model: Any  # the transformers model, inside peft's wrapper if it has an adapter
 
@@ -79,8 +150,12 @@ class PretrainedModel(nn.Module, TrainedModel):
         default_ctx_len: int = 2048,
         needed_tokens: Sequence[str] = (),
         frozen: bool = False,
+        **derived: Any,
     ) -> None:
-        """`needed_tokens` are added and trained besides the user's. Nothing of a `frozen` model trains."""
+        """`needed_tokens` are added and trained besides the user's. Nothing of a `frozen` model trains.
+
+        `derived` are settings that the caller has chosen for this model. `self.config` has them, and the model's own.
+        """
         super().__init__()
         settings = config.model
         self.source = source
@@ -98,15 +173,18 @@ class PretrainedModel(nn.Module, TrainedModel):
         if prints_the_date(self.tokenizer):
             chat_date = config.data.chat_date or datetime.date.today().isoformat()
 
-        lora_options = settings.lora_config
+        lora_options = derived.get("lora_config", settings.lora_config)
         if settings.lora and not frozen:
-            lora_options = read_lora_options(lora_options, self._skeleton(), self.init_adapter, settings.lora_overrides)
-
-        # With the settings filled in that only the model can settle.
-        self.config = config.replace(ctx_len=self.ctx_len, chat_date=chat_date, lora_config=lora_options)
+            lora_options = read_lora_options(
+                lora_options, self._new_skeleton(), self.init_adapter, settings.lora_overrides
+            )
+        derived |= {"ctx_len": self.ctx_len, "chat_date": chat_date, "lora_config": lora_options}
+        self.config = config.replace(**derived)
+        self.in_4bit = settings.load_in_4bit
+        self._answers: dict[str, Any] = {}
         self.plan_what_trains()
 
-    def _skeleton(self) -> Any:
+    def _new_skeleton(self) -> Any:
         skeleton = self.source.skeleton()
         grow_embeddings(skeleton, self.vocabulary)
         return skeleton
@@ -114,14 +192,14 @@ class PretrainedModel(nn.Module, TrainedModel):
     def plan_what_trains(self) -> None:
         """From the shapes of `self.source`. Call it again if those change."""
         source, frozen, settings = self.source, self.frozen, self.config.model
-        skeleton = self._skeleton()
+        skeleton = self._new_skeleton()
         self.embedding_rows, self.hidden_size = skeleton.get_input_embeddings().weight.shape
 
         check_trainable(source.name, source.config, has_adapter=settings.lora or frozen, in_4bit=settings.load_in_4bit)
         if settings.load_in_4bit:
             refuse_if_it_cannot_be_packed(source.name, skeleton)
-        packs_experts = bool(settings.load_in_4bit and settings.quantize_experts and packable_experts(skeleton))
-        if settings.load_in_4bit and not packs_experts:
+        self.packs_experts = bool(settings.load_in_4bit and settings.quantize_experts and packable_experts(skeleton))
+        if settings.load_in_4bit and not self.packs_experts:
             warn_of_unquantised_experts(skeleton)
 
         self.lora = None
@@ -145,8 +223,21 @@ class PretrainedModel(nn.Module, TrainedModel):
             self.what_trains = parameter_table(skeleton)
         if frozen:
             skeleton.requires_grad_(False)
-        self.blueprint = Blueprint(source, skeleton, self.lora, self.config.data.cache_dir)
-        self.blueprint.in_4bit, self.blueprint.packs_experts = settings.load_in_4bit, packs_experts
+        self._skeletons = skeleton, self.lora.skeleton if self.lora else skeleton  # in a tuple, they are no submodules
+
+    @property
+    def skeleton(self) -> Any:
+        """Its modules on the meta device, without any adapter."""
+        return self._skeletons[0]
+
+    @property
+    def trained_skeleton(self) -> Any:
+        """With the adapter. The parameters that require a gradient are those that train."""
+        return self._skeletons[1]
+
+    @property
+    def trains_nothing(self) -> bool:
+        return not trained_kinds(self.trained_skeleton)
 
     def _fit_lora(self, options: dict[str, Any], skeleton: Any) -> dict[str, Any]:
         """A saved adapter says itself what it adapts."""
@@ -163,6 +254,8 @@ class PretrainedModel(nn.Module, TrainedModel):
     def transformer(self) -> Any:
         """The transformers model, with any adapter's layers in it but without peft's wrapper."""
         return self.model.get_base_model() if self.lora else self.model
+
+    # Loading
 
     def check_token_ids(self, data: Data) -> None:
         if data.largest_id >= self.embedding_rows:
@@ -189,7 +282,7 @@ class PretrainedModel(nn.Module, TrainedModel):
         self.also_train_tokens(unlearned)  # outside, since it builds a model of its own
         with setup.loading():
             self.model = self._with_adapter(model, self.lora, setup) if self.lora else model
-        if self.blueprint.packs_experts:  # no other forward can run them
+        if self.packs_experts:  # no other forward can run them
             install_expert_lora(model)
         call_output_projections(model)
 
@@ -213,7 +306,7 @@ class PretrainedModel(nn.Module, TrainedModel):
     @contextmanager
     def reading_weights(self, setup: DeviceSetup, in_4bit: bool) -> Iterator[dict[str, Any]]:
         """Around loading this model or its like. It gives the options for that."""
-        with loading_in_4bit(setup, self.blueprint.packs_experts) if in_4bit else setup.loading() as options:
+        with loading_in_4bit(setup, self.packs_experts) if in_4bit else setup.loading() as options:
             yield options or {}
 
     def _read_weights(self, setup: DeviceSetup, dtype: torch.dtype, options: dict[str, Any]) -> Any:
@@ -242,12 +335,58 @@ class PretrainedModel(nn.Module, TrainedModel):
             self.vocabulary.trained_ids = sorted({*self.vocabulary.trained_ids, *ids})
             self.plan_what_trains()
 
-    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
-        return group_by_length(examples, budget.tokens, max_rows)
+    # The start-up check and the dry run, which need no weights
+
+    def self_check(self, setup: DeviceSetup, data: Data | None) -> SelfCheck | None:
+        return None
+
+    def plan_fast_path(self, setup: DeviceSetup, data: Data | None) -> None:
+        """As `load` will."""
+        if not self.is_loaded and (check := self.self_check(setup, data)):
+            self.fast_path = check.verdict().fast_path
+
+    def trial_inputs(self) -> dict[str, Tensor]:
+        """What a miniature of it must be able to run."""
+        return {"input_ids": torch.tensor([[1, 2, 3]])}
 
     def dry_run(self, setup: DeviceSetup, data: Data | None) -> DryRun:
-        """Of this kind of model's forward and backward pass."""
+        """Of this head's forward and backward pass."""
         raise NotImplementedError
+
+    def load_fake(self, model: Any, setup: DeviceSetup) -> None:
+        """Instead of `load`, for a dry run. `model` is its first layers, with fake weights."""
+        self.model = model
+
+    def remembered(self, question: list[Any], answer: Callable[[], Any]) -> Any:
+        """`answer()`, a JSON value, unless it is known for this question about this model."""
+        classes = dict.fromkeys(type(module) for module in self.skeleton.modules())
+        patches = [(kind.__name__, kind.forward.__module__, kind.forward.__qualname__) for kind in classes]
+        trained = self.lora.options if self.lora else sorted(trained_kinds(self.skeleton))
+        about = [self.source.name, self.skeleton.config.to_json_string(), patches, trained, self.in_4bit]
+        shapes = {name: tensor.shape for name, tensor in self.trial_inputs().items()}
+        key = repr([about, shapes, _versions(), question])
+        if not (isinstance(self.source, GivenModel) or self.source.trust_remote_code):
+            return remembered(cache_root(self.config.data.cache_dir), key, answer)
+        if key not in self._answers:  # another run could not know that its code is the same
+            self._answers[key] = answer()
+        return self._answers[key]
+
+    # Micro-batches
+
+    @property
+    def counted_path(self) -> FastPath:
+        """The one by whose layout its memory is counted."""
+        return self.fast_path
+
+    def split(self, examples: Sequence[Example], budget: Budget, max_rows: int) -> list[list[Example]]:
+        return self.counted_path.split(examples, budget, max_rows)
+
+    def computed_tokens(self, examples: Sequence[Example]) -> int:
+        return self.counted_path.computed_tokens(examples)
+
+    def flops(self, examples: Sequence[Example]) -> float:
+        without_padding = min(self.computed_tokens(examples), sum(example.tokens for example in examples))
+        return self.count_flops(sequences_of(examples), without_padding) if self.count_flops else 0.0
 
     def row_shape(self, data: Data | None) -> RowShape:
         """Without data, rows are as long as they may be."""
@@ -259,10 +398,10 @@ class PretrainedModel(nn.Module, TrainedModel):
         self, setup: DeviceSetup, data: Data | None, beside: Iterable[nn.Parameter] = (), owner: nn.Module | None = None
     ) -> MemoryModel:
         """It needs no weights. `beside` are the parameters of the other models among the submodules of `owner`."""
-        skeleton = self.blueprint.trained_skeleton
+        skeleton = self.trained_skeleton
         in_4bit = self.config.model.load_in_4bit or stays_quantised(self.source.config)
         weights = Weights.of(
-            skeleton, setup, in_4bit, self.lora is not None, self.source.config.dtype, self.blueprint.packs_experts
+            skeleton, setup, in_4bit, self.lora is not None, self.source.config.dtype, self.packs_experts
         )
         if self.lora and self.merges_adapter:
             weights = replace(weights, merged=self.lora.base_parameters)
@@ -304,6 +443,8 @@ class PretrainedModel(nn.Module, TrainedModel):
         for index, layer in enumerate(self.recomputable_layers):
             layer.gradient_checkpointing = index < share * len(self.recomputable_layers)
 
+    # Saving
+
     def exported_parameters(self) -> list[nn.Parameter]:
         parameters = self.model.parameters()
         return [parameter for parameter in parameters if is_exported(parameter, self.model, self._saves_embeddings)]
@@ -342,3 +483,12 @@ class PretrainedModel(nn.Module, TrainedModel):
 
     def identity(self) -> dict[str, Any]:
         return {"base_model": self.fingerprint, "added_tokens": self.vocabulary.trained_ids}
+
+
+@cache
+def _versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions
