@@ -17,9 +17,8 @@ from trainloop.models.fast.graphs import Graphs
 from trainloop.models.sampling import sampler
 from trainloop.models.sampling.choice import Chooser, as_seed, random_bits
 from trainloop.models.sampling.decoders import OwnCacheDecoder, SharedCacheDecoder
-from trainloop.models.sampling.folding import folded
 from trainloop.models.sampling.key_values import LayerStep
-from trainloop.models.sampling.sampler import DecodeLoop, Request
+from trainloop.models.sampling.sampler import DecodeLoop, Request, folded
 
 PROMPTS = [[5] * 20 + [6, 7], [9], [5] * 20 + [8], [30, 31, 32, 33]]
 STOPS = range(0, tiny.VOCAB, 25)

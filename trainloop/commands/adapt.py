@@ -36,7 +36,7 @@ def _adapt(document: str, target: ResultFolder, options: dict[str, Any]) -> None
     from trainloop.models.device_setup import DeviceSetup
     from trainloop.models.loading import Source
     from trainloop.models.lora.saved import WEIGHTS
-    from trainloop.models.portable import save_tokenizer
+    from trainloop.models.saving import save_tokenizer
     from trainloop.monitor.progress import configure_logging
     from trainloop.tasks.context.generator import AdapterGenerator, SavedHypernetwork
     from trainloop.tasks.context.hypernetwork import lora_scale

@@ -12,9 +12,8 @@ from torch import Tensor
 from trainloop.errors import TrainingError, UsageError
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.portable import save_tokenizer
 from trainloop.models.quantisation import stays_quantised
-from trainloop.models.saving import save_model
+from trainloop.models.saving import save_model, save_tokenizer
 from trainloop.models.towers import PROCESSOR_FILES
 
 PROBE = "The quick brown fox jumps over the lazy dog. What is 12 times 7? It is 84."

@@ -18,8 +18,8 @@ from trainloop.data.example import Tokens
 from trainloop.data.packing import MIN_SHARED_TOKENS
 from trainloop.errors import is_out_of_memory
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.dropout import disable_dropout
 from trainloop.models.fast.attention import SHORT_ROW
+from trainloop.models.freezing import disable_dropout
 from trainloop.models.given import GivenModel
 from trainloop.models.loading import per_layer_lists, quiet_transformers, transformer_blocks, with_first_layers
 from trainloop.models.quantisation import pack_linear_layers

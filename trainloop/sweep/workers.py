@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from trainloop.errors import TrainingError, UsageError
-from trainloop.models.kept import keeping_models, start_keeping_models
+from trainloop.models.loading import keeping_models, start_keeping_models
 from trainloop.monitor.progress import collecting_warnings
 from trainloop.parallel.launcher import start_ray
 from trainloop.processes import end_with_parent

@@ -22,7 +22,7 @@ from trainloop.data.rows import Row
 from trainloop.data.schedule import Schedule
 from trainloop.grading.row_metrics import Answer, RowMetric, Table
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.dropout import disable_dropout
+from trainloop.models.freezing import disable_dropout
 from trainloop.models.memory.budget import Budget
 from trainloop.models.model import TrainedModel
 from trainloop.parallel.world import World

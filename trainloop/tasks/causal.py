@@ -22,9 +22,9 @@ from trainloop.grading.questions import Question, Questions, applies, question_i
 from trainloop.grading.row_metrics import Answer
 from trainloop.grading.tool_calls import TOOL_CALL_METRICS, wrong_calls
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.dropout import disable_dropout
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.scoring import Scorer
+from trainloop.models.freezing import disable_dropout
 from trainloop.models.given import open_source
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.memory.budget import Budget

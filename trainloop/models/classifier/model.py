@@ -32,8 +32,7 @@ from trainloop.models.lora.saved import SavedAdapter
 from trainloop.models.memory.dry_run import DryRun
 from trainloop.models.miniature import probe_rows
 from trainloop.models.model import Model
-from trainloop.models.portable import save_tokenizer
-from trainloop.models.saving import save_model
+from trainloop.models.saving import save_model, save_tokenizer
 from trainloop.models.tokens import add_token_rows
 
 logger = logging.getLogger(__name__)

@@ -1,16 +1,21 @@
 """Samples answers token by token. It reads nothing of the model's generation config."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainloop.data.example import Tokens
 from trainloop.models.fast.batch import to_device
 from trainloop.models.fast.graphs import Work
+from trainloop.models.fast.kernels import own_class
+from trainloop.models.fast.linear import FoldedLoraLinear, has_hooks_inside, laid_out_for_onednn
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.sampling.choice import Choose, as_seed
 from trainloop.models.sampling.decoders import Decoder, SharedCacheDecoder
@@ -199,3 +204,30 @@ def _captured_step(decoder: Decoder, choose: Choose, first_state: Tensor) -> _Ca
         return None
     known[key] = _CapturedStep(state, drawn, replays[0], cache)
     return known[key]
+
+
+@contextmanager
+def folded(model: nn.Module, onednn: bool) -> Iterator[None]:
+    """For fp32 only, as 16 bits would round a young adapter away. It works on copies, so no weight changes."""
+    adapters = [module for module in model.modules() if isinstance(module, FoldedLoraLinear)]
+    inside_adapters = {inner for module in adapters for child in module.children() for inner in child.modules()}
+    layers: list[Any] = [module for module in adapters if not has_hooks_inside(module)]
+    if onednn:
+        layers += [each for each in model.modules() if own_class(each) is nn.Linear and each not in inside_adapters]
+    try:
+        with torch.no_grad():
+            for layer in layers:
+                weight, bias = _whole_weight(layer), layer.bias
+                product = laid_out_for_onednn(weight) if onednn else partial(nn.functional.linear, weight=weight)
+                layer.forward = partial(product, bias=bias)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+
+def _whole_weight(layer: Any) -> Tensor:
+    if not isinstance(layer, FoldedLoraLinear):
+        return layer.weight
+    a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    return torch.addmm(layer.weight, b, a, alpha=layer.scaling["default"])

@@ -26,7 +26,7 @@ from trainloop.grading.row_metrics import LOSS, Answer, Table
 from trainloop.models.classifier.logits import Inputs, TypedTokens
 from trainloop.models.classifier.model import Classifier
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.dropout import disable_dropout
+from trainloop.models.freezing import disable_dropout
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Grader, Inference, Sums, Task
 from trainloop.tasks.classification import labels, objectives

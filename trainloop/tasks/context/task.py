@@ -23,8 +23,7 @@ from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.given import open_source
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.memory.budget import Budget
-from trainloop.models.portable import save_tokenizer
-from trainloop.models.saving import save_generation_config
+from trainloop.models.saving import save_generation_config, save_tokenizer
 from trainloop.tasks.base import Inference, Sums, Update
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.context.adapters import RowAdapters, baseline_lora_options

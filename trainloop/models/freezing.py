@@ -1,4 +1,4 @@
-"""Trains only the parameters that glob patterns name, and tabulates what trains."""
+"""Freezes weights by glob patterns, tabulates what trains, and switches dropout off."""
 
 import re
 from collections import Counter
@@ -50,3 +50,15 @@ def lora_table(counts: Counter[str]) -> str:
 
 def _without_layer_numbers(name: str, instead: str = "X") -> str:
     return re.sub(r"\.\d+\.", f".{instead}.", name)
+
+
+def disable_dropout(model: nn.Module, in_adapter_too: bool = True) -> None:
+    """Attention layers keep their rate as a plain number."""
+    for path, module in model.named_modules():
+        if "lora_dropout" in path and not in_adapter_too:
+            continue
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if "dropout" in name and isinstance(value, float):
+                setattr(module, name, 0.0)
