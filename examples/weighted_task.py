@@ -9,7 +9,7 @@ class Weighted(CausalTask):
     columns = ("prompt", "completion", "weight")
 
     def encode(self, row):
-        """Runs once per row; the result is cached."""
+        """Runs once per row, before any weights are loaded."""
         try:
             prompt, completion, weight = row["prompt"], row["completion"], float(row.get("weight", 1))
         except (KeyError, TypeError, ValueError):
