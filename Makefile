@@ -70,9 +70,9 @@ lint: $(READY)
 
 # make bench ARGS="--data rows.jsonl --chats chats.jsonl --workloads lora prefix"
 bench: $(READY)
-	$(BIN)/python -m benchmarks.race $(ARGS)
+	$(BIN)/python -m benchmarks.against_trl $(ARGS)
 
-# The CUDA tests, then the races on random models. Needs no network.
+# The CUDA tests, then the benchmarks on random models. Needs no network.
 bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu_kit run
 

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.race import make_rows, spread
+from benchmarks.against_trl import make_rows, spread
 
 BACKENDS = {"ddp": [], "fsdp": ["--fsdp"]} | {name: ["--ds-config", name] for name in ("zero1", "zero2", "zero3")}
 

@@ -1,4 +1,4 @@
-"""Draws docs/race.svg from the table in docs/performance.md: `python -m benchmarks.chart`."""
+"""Draws docs/speed.svg from the table in docs/performance.md: `python -m benchmarks.chart`."""
 
 import html
 import re
@@ -30,4 +30,4 @@ if __name__ == "__main__":
         *(bar(index, *row) for index, row in enumerate(rows)),
         f'<path d="M{LEFT + PER_UNIT} 28V{height - 12}" stroke="#64748b" stroke-dasharray="3"/></svg>',
     ]
-    (DOCS / "race.svg").write_text("\n".join(parts) + "\n")
+    (DOCS / "speed.svg").write_text("\n".join(parts) + "\n")

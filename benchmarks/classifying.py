@@ -1,4 +1,4 @@
-"""Races --task classification against transformers' Trainer: one epoch of the same rows, model and batch size.
+"""Benchmarks --task classification against transformers' Trainer: one epoch of the same rows, model and batch size.
 
 Each contender runs in a process of its own, one after another. Only the training loop is timed, with its batching.
 """

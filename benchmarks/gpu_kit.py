@@ -1,4 +1,4 @@
-"""Runs the CUDA tests and the GPU races on a node that has no network, with the torch that is already there.
+"""Runs the CUDA tests and the GPU benchmarks on a node that has no network, with the torch that is already there.
 
     python -m benchmarks.gpu_kit gather --wheels wheels        on any machine that reaches a package index
     python3 -m benchmarks.gpu_kit run --wheels wheels [STAGE]  on the node, from a copy of the repository
@@ -44,8 +44,8 @@ PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux_2_17_x
 LIBRARY_TESTS = ["tests/test_compat.py", "tests/test_loop.py", "tests/models/test_kernels.py"]
 LIBRARY_TESTS += ["tests/models/test_compiling.py", "tests/models/test_graphs.py"]
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
-# A shape of random_model.py, and settings for all sides. Each is raced with so many rows to an update.
-RACES = {
+# A shape of random_model.py, and settings for all sides. Each is timed with so many rows to an update.
+WORKLOADS = {
     "qwen3-0.6b": ("qwen3-0.6b", {"lora_config": LORA}),
     "llama-1b": ("llama-1b", {"lora_config": LORA}),
     "llama-8b": ("llama-8b", {"lora_config": LORA}),
@@ -55,7 +55,7 @@ RACES = {
     "full": ("llama-1b", {"lora_config": None, "lr": 5e-6}),
 }
 ROWS = (16, 96)
-STAGES = ("libraries", "cuda", *(f"{race}-{rows}" for race in RACES for rows in ROWS))
+STAGES = ("libraries", "cuda", *(f"{name}-{rows}" for name in WORKLOADS for rows in ROWS))
 
 
 def gather(options):
@@ -91,7 +91,7 @@ def stage_commands(stage, scratch, options):
         return [[*pytest, "tests/test_cuda.py", *([] if options.cpu else ["tests/emulated/test_softmax_kernel.py"])]]
 
     name, _, rows = stage.rpartition("-")
-    shape, settings = RACES[name]
+    shape, settings = WORKLOADS[name]
     model = scratch / shape
     make_model = [sys.executable, "-m", "benchmarks.random_model", model, "--shape", shape]
     make_model += ["--tokenizer", options.tokenizer] if options.tokenizer else []
@@ -103,16 +103,27 @@ def stage_commands(stage, scratch, options):
         make_model.append("--narrow")
         updates, warm_up, rivals = 3, 1, ["--rival", "varlen"]
     settings = settings | {"global_batch_size": int(rows), "batch_size_per_device": int(rows), "max_steps": updates}
-    race = [sys.executable, "-m", "benchmarks.race", "--model", model, "--workloads", "bf16", "--pairs", "1", *rivals]
-    race += ["--warm-up", str(warm_up), "--settings", json.dumps(settings | {"compile": True})]
-    race += ["--data", options.data] if options.data else []
-    return [race] if model.exists() else [make_model, race]
+    benchmark = [
+        sys.executable,
+        "-m",
+        "benchmarks.against_trl",
+        "--model",
+        model,
+        "--workloads",
+        "bf16",
+        "--pairs",
+        "1",
+        *rivals,
+    ]
+    benchmark += ["--warm-up", str(warm_up), "--settings", json.dumps(settings | {"compile": True})]
+    benchmark += ["--data", options.data] if options.data else []
+    return [benchmark] if model.exists() else [make_model, benchmark]
 
 
 def run_stage(stage, scratch, environment, options):
     """Returns what became of it."""
     if stage == "cuda":
-        environment = environment | {"TRAINLOOP_TEST_CUDA": "rehearsal" if options.cpu else "1"}
+        environment = environment | {"TRAINLOOP_TEST_CUDA": "on-cpu" if options.cpu else "1"}
     started = time.monotonic()
     for command in stage_commands(stage, scratch, options):
         seconds_left = SECONDS_PER_STAGE - (time.monotonic() - started)
@@ -136,7 +147,7 @@ def install(wheels_folder, target):
 def run(options):
     has_gpu = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
     if not options.cpu and subprocess.run(has_gpu).returncode:
-        sys.exit("torch finds no GPU here. To rehearse without one, add --cpu.")
+        sys.exit("torch finds no GPU here. To try the kit without one, add --cpu.")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         if options.wheels:
@@ -176,9 +187,9 @@ def main():
     running = commands.add_parser("run", help="run stages, each of which ends within nine minutes")
     running.add_argument("stages", nargs="*", type=stage_name, help=f"any of {', '.join(STAGES)}; by default all")
     running.add_argument("--wheels", type=Path, help="leave it out where all dependencies are installed")
-    running.add_argument("--data", type=Path, help="rows to race on, as benchmarks.race takes them")
+    running.add_argument("--data", type=Path, help="rows to train on, as benchmarks.against_trl takes them")
     running.add_argument("--tokenizer", type=Path, help="a folder with a real one, for rows of their real length")
-    running.add_argument("--cpu", action="store_true", help="rehearse without a GPU, on a tiny model")
+    running.add_argument("--cpu", action="store_true", help="try the kit without a GPU, on a tiny model")
     running.set_defaults(action=run)
     options = parser.parse_args()
     options.action(options)

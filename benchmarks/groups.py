@@ -1,4 +1,4 @@
-"""Races --task grouped-preference against a plain padded loop with the same loss, taking turns in one process."""
+"""Benchmarks --task grouped-preference against a plain padded loop with the same loss, taking turns in one process."""
 
 import argparse
 import tempfile
@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import trainloop
-from benchmarks.proofs.common import read_rows, write_rows
-from benchmarks.race import LORA, spread
+from benchmarks.against_trl import LORA, spread
+from benchmarks.experiments.common import read_rows, write_rows
 
 GROUPS_PER_UPDATE, RATE = 4, 2e-4
 

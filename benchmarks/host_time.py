@@ -14,7 +14,7 @@ import torch
 
 import trainloop
 from benchmarks import random_model
-from benchmarks.race import spread
+from benchmarks.against_trl import spread
 from trainloop.models.fast import batch as batch_module
 
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}

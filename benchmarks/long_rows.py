@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import race
+from benchmarks import against_trl
 from tests.runs import as_flags
 
 # TRL recomputes every layer and chunks its loss by default. It also gets the allocator that trainloop uses here.
@@ -20,11 +20,11 @@ TOO_LITTLE_GB = 0.5  # so that trainloop does all it can, as it would on a row t
 
 def one_row(options, folder, tokens, **settings):
     settings |= {"global_batch_size": 1, "max_steps": 1, "ctx_len": tokens}
-    return race.make_spec(race.Workload("long", settings), options, folder)
+    return against_trl.make_spec(against_trl.Workload("long", settings), options, folder)
 
 
 def within_a_limit(options, folder):
-    result = race.run(one_row(options, folder, options.tokens[0], memory_limit=2), folder, "trainloop")
+    result = against_trl.run(one_row(options, folder, options.tokens[0], memory_limit=2), folder, "trainloop")
     print(f"{options.tokens[0]} tokens under --memory-limit 2 peak at {result['peak_gb']:.2f} GB.", flush=True)
 
 
@@ -32,8 +32,8 @@ def longest_rows(options, folder):
     results = {"trainloop": [], "trl": []}
     for tokens in options.tokens:
         spec = one_row(options, folder, tokens, memory_limit=TOO_LITTLE_GB)
-        results["trainloop"].append(race.run(spec, folder, "trainloop"))
-        results["trl"].append(race.run(spec, folder, "trl", SMALLEST_TRL[0], **SMALLEST_TRL[1]))
+        results["trainloop"].append(against_trl.run(spec, folder, "trainloop"))
+        results["trl"].append(against_trl.run(spec, folder, "trl", SMALLEST_TRL[0], **SMALLEST_TRL[1]))
     for tool, runs in results.items():
         low, high = (run["training_peak_gb"] for run in runs)
         per_token = (high - low) / (options.tokens[1] - options.tokens[0])

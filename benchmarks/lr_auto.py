@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import trainloop
-from benchmarks.proofs.common import print_row, read_rows, write_rows
+from benchmarks.experiments.common import print_row, read_rows, write_rows
 from examples.make_task_rows import pairs
 from trainloop.config.flags import run_settings
 from trainloop.sweep.sweep import Sweep

@@ -10,7 +10,7 @@ import time
 from itertools import cycle
 from pathlib import Path
 
-from benchmarks.proofs.common import print_row, read_rows
+from benchmarks.experiments.common import print_row, read_rows
 
 UPDATES = 6
 

@@ -1,4 +1,4 @@
-"""Races --task grpo and --task distill against TRL, in fp32 with LoRA: a fresh process each, taking turns."""
+"""Benchmarks --task grpo and --task distill against TRL, in fp32 with LoRA: a fresh process each, taking turns."""
 
 import argparse
 import json
@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.against_trl import ALLOCATOR, LORA, spread
 from benchmarks.contenders import DEVICE, begun, clock, run_trainloop
-from benchmarks.race import ALLOCATOR, LORA, spread
 from trainloop.config.flags import config_from_dict
 from trainloop.data.schedule import Schedule
 from trainloop.monitor.timers import peak_memory
@@ -119,8 +119,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", choices=WORKLOADS, default="grpo")
     parser.add_argument("--data", type=Path, help="rows of question and answer")
-    parser.add_argument("--rows-at-once", type=int, nargs="+", default=[1, 8], help="TRL's micro-batches to race")
-    parser.add_argument("--memory-limit", type=float, help="also race trainloop within so many GB")
+    parser.add_argument("--rows-at-once", type=int, nargs="+", default=[1, 8], help="TRL's micro-batches to time")
+    parser.add_argument("--memory-limit", type=float, help="also time trainloop within so many GB")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--contender", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -1,1 +1,1 @@
-"""Example data, configs and scripts. The proofs in benchmarks/ import the row makers."""
+"""Example data, configs and scripts. The experiments in benchmarks/ import the row makers."""

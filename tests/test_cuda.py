@@ -15,7 +15,7 @@ from trainloop.models.memory.model import DEVICE_KINDS
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 pytestmark = [pytest.mark.cuda, pytest.mark.no_shortcuts]
-if os.environ.get("TRAINLOOP_TEST_CUDA") != "rehearsal":  # the GPU kit's --cpu runs all that can run without one
+if os.environ.get("TRAINLOOP_TEST_CUDA") != "on-cpu":  # the GPU kit's --cpu runs all that can run without one
     pytestmark.append(needs_gpu)
 
 

@@ -204,7 +204,7 @@ class _Linear(torch.autograd.Function):
         needs_x = ctx.needs_input_grad[2] or a is not None or gate is not None
         ctx.save_for_backward(x if needs_x else None, gate, weight, a, b, low_rank, kept)
         ctx.scale, ctx.onednn, ctx.quant_state = scale, onednn, quant_state
-        # Not a view in autograd's eyes, so that the model may go on to change it in place.
+        # No view for autograd, so that the model may go on to change it in place.
         return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], y.shape[1]))
 
     @staticmethod

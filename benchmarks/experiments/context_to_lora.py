@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import trainloop
-from benchmarks.proofs.common import arguments, interval, loaded_task, print_row, read_rows, write_rows
+from benchmarks.experiments.common import arguments, interval, loaded_task, print_row, read_rows, write_rows
 from examples.make_task_rows import ANIMALS, COLOURS, fact, facts
 
 RECIPE = {"latent_size": 128, "n_latent_queries": 16, "num_blocks": 2, "attention_heads": 4, "head_size": 32}

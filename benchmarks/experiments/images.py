@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 import trainloop
-from benchmarks.proofs.common import arguments, central_range, interval, print_row, read_rows, write_rows
+from benchmarks.experiments.common import arguments, central_range, interval, print_row, read_rows, write_rows
 from examples.make_digit_rows import WORDS, digit_rows
 
 TRAINING_ROWS, TEST_ROWS = 1200, 200

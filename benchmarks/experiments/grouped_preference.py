@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import trainloop
-from benchmarks.proofs.common import arguments, interval, loaded_task, print_row, read_rows, write_rows
+from benchmarks.experiments.common import arguments, interval, loaded_task, print_row, read_rows, write_rows
 from examples.make_task_rows import groups
 
 

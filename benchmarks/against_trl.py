@@ -1,4 +1,4 @@
-"""Races trainloop against TRL or Unsloth: the same rows, losses and gradients, a fresh process each, taking turns."""
+"""Benchmarks trainloop against TRL or Unsloth: the same rows, losses and gradients, a fresh process each, taking turns."""
 
 import argparse
 import atexit
@@ -55,7 +55,7 @@ SYSTEM_PROMPT = "You are a careful tutor. Work through the problem step by step,
 class Workload:
     data: str  # pairs, prefixed, chats or long
     settings: dict = field(default_factory=dict)
-    rival: str = "two rows"  # raced without --find-best, whose choice can differ from one processor to another
+    rival: str = "two rows"  # used without --find-best, whose choice can differ from one processor to another
     evaluate: bool = False
 
 
@@ -125,7 +125,7 @@ def make_spec(workload, options, folder):
 
 
 class Contenders:
-    """On a GPU, each contender's successor imports its libraries meanwhile. On a CPU that would slow the race."""
+    """On a GPU, each contender's successor imports its libraries meanwhile. On a CPU that would slow the timed run."""
 
     def __init__(self):
         self.waiting = {}
@@ -194,7 +194,7 @@ def spread(values, form=".2f"):
     return f"{statistics.median(values):{form}} ({min(values):{form}}-{max(values):{form}})"
 
 
-def race(name, spec, folder, pairs, rival):
+def compare_speed(name, spec, folder, pairs, rival):
     ours, theirs = [], []
     for _ in range(pairs):
         ours.append(run(spec, folder, "trainloop"))
@@ -279,7 +279,7 @@ def main():
             if options.find_best:
                 rivals.insert(0, find_best(name, spec, folder, options.find_best))
             for rival in rivals or [workload.rival]:
-                notes.append(race(name, spec, folder, options.pairs, rival))
+                notes.append(compare_speed(name, spec, folder, options.pairs, rival))
     print(*filter(None, notes), sep="\n")
 
 

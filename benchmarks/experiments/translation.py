@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import trainloop
-from benchmarks.proofs.common import arguments, print_row, read_rows, write_rows
+from benchmarks.experiments.common import arguments, print_row, read_rows, write_rows
 
 NEW_TOKENS = 48
 

@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 import trainloop
-from benchmarks.proofs.common import arguments, interval, loaded_task, print_row, write_rows
+from benchmarks.experiments.common import arguments, interval, loaded_task, print_row, write_rows
 from examples.make_task_rows import sums
 from trainloop.grading.metrics import number
 from trainloop.models.sampling.choice import Chooser

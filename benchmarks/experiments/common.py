@@ -1,4 +1,4 @@
-"""What the proofs share."""
+"""What the experiments share."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ def arguments(description, model, data):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, help=data)
     parser.add_argument("--model", default=model)
-    parser.add_argument("--output-dir", type=Path, default=Path("runs/proofs"))
+    parser.add_argument("--output-dir", type=Path, default=Path("runs/experiments"))
     parser.add_argument("--settings", type=json.loads, default={}, help="changes to the recipe, as JSON")
     return parser
 

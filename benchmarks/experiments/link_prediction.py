@@ -7,7 +7,7 @@ from sentence_transformers import SentenceTransformer
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 import trainloop
-from benchmarks.proofs.common import arguments, interval, print_row, read_rows, write_rows
+from benchmarks.experiments.common import arguments, interval, print_row, read_rows, write_rows
 
 STRONG_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 POOL = 256

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import trainloop
-from benchmarks.proofs.common import arguments, interval, loaded_task, print_row, read_rows, write_rows
+from benchmarks.experiments.common import arguments, interval, loaded_task, print_row, read_rows, write_rows
 
 RECIPE = {"lora": True, "lr": 5e-4, "warmup_steps": 2, "global_batch_size": 4}
 TRAINING_ROWS, TEST_ROWS = 80, 30

@@ -4,8 +4,8 @@ import numpy as np
 from sentence_transformers import SentenceTransformer
 
 import trainloop
-from benchmarks.proofs.common import arguments, interval, print_row, read_rows
-from benchmarks.proofs.link_prediction import pooled_edges, ranks, untuned
+from benchmarks.experiments.common import arguments, interval, print_row, read_rows
+from benchmarks.experiments.link_prediction import pooled_edges, ranks, untuned
 
 RECIPE = {
     "task": "link-prediction",
