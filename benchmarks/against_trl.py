@@ -1,4 +1,4 @@
-"""Benchmarks trainloop against TRL or Unsloth: the same rows, losses and gradients, a fresh process each, taking turns."""
+"""Times trainloop against TRL or Unsloth: the same rows, losses and gradients, a fresh process each, taking turns."""
 
 import argparse
 import atexit

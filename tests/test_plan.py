@@ -1,20 +1,45 @@
-"""What `trainloop check` says of methods, host memory and checkpoints. tests/null_cuda has its accuracy on a GPU."""
+"""The plan, and what `trainloop check` says of methods, host memory and checkpoints. See also tests/null_cuda."""
 
 import json
 import shlex
 
 import numpy as np
 import pytest
+import yaml
 
 from tests import large
 from tests.runs import LORA, first_are_quick, planned
 from tests.tasks.rows import TASKS, set_up
-from trainloop.config.flags import parse_config
+from trainloop import Task
+from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve
+from trainloop.config.setting import flag
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.dry_run import DryRun
 from trainloop.training.measured_budget import Heaviest, HeavyUpdates
+from trainloop.training.plan import make_plan
+
+
+@pytest.mark.parametrize("task", ["lm", *TASKS])
+def test_a_plan_builds_its_task_once_without_weights_and_is_the_same_from_its_own_settings(runs, monkeypatch, task):
+    built, constructor = [], Task.__init__
+    monkeypatch.setattr(Task, "__init__", lambda self, config: built.append(self) or constructor(self, config))
+    if task != "lm":
+        set_up(runs, task)
+    plan = make_plan(config_from_dict(runs.settings()))
+    assert built == [plan.task] and not list(plan.task.parameters())
+    assert not any((runs.folder / "run").glob("*"))
+    assert make_plan(config_from_dict(plan.config.repeatable_settings())).to_json() == plan.to_json()
+
+
+def test_check_prints_the_settings_that_the_run_then_stores(runs, command):
+    set_up(runs, "classification").common.pop("lr")
+    section = command("check", *runs.flags()).split("== Settings that follow from the others\n")[1].split("\n\n")[0]
+    printed = {line.split()[0]: json.loads(line.split(maxsplit=1)[1]) for line in section.splitlines()}
+    stored = yaml.safe_load((runs.train(as_test=True).path / "config.yaml").read_text())
+    assert printed["--label-names"] == ["blue", "green", "red"] and "--lr" in printed
+    assert printed == {flag(name): value for name, value in stored.items() if flag(name) in printed}
 
 
 def settings_of(command_line):

@@ -1,1 +1,1 @@
-"""Shows that each task learns, on a real model and beside controls. Run one as `python -m benchmarks.experiments.NAME`."""
+"""Each task learns on a real model, beside controls. Run one as `python -m benchmarks.experiments.NAME`."""

@@ -145,6 +145,21 @@ def test_a_run_keeps_the_defaults_of_its_release_over_a_second_resume(release):
     assert (config.ctx_len, config.disable_dropout, config.split_by) == (32, False, "row")
 
 
+@in_releases(WITH_SWEEPS)
+def test_a_stored_config_keeps_its_split_and_says_what_is_no_longer_done(release, capsys):
+    file = Path("lm/interrupted/config.yaml")
+    file.write_text(file.read_text().replace("by: input", "by: row").replace("prompts: false", "prompts: true"))
+    assert config_from_dict({"config": file}).repeatable_settings()["split_by"] == "row"
+    assert "There is no split_prompts any more" in capsys.readouterr().err
+
+
+@in_releases(FORMAT_2)
+def test_a_run_whose_reward_model_cut_its_prompts_goes_on_only_if_allowed(release):
+    settings = release["grpo"]["settings"] | {"output_dir": "grpo/interrupted", "resume": True}
+    with pytest.raises(trainloop.UsageError, match=r"(?s)now reads it whole.*--allow-changes"):
+        trainloop.train(**settings | {"reward": ["reward/finished"], "reward_weights": None})
+
+
 @in_releases(FORMAT_1)
 def test_a_named_preset_keeps_the_dropout_that_its_run_began_with_and_a_file_may_not_change_it(release):
     name = "lm-lora-dropout"

@@ -1,7 +1,8 @@
 """Tasks that users write."""
 
+import copy
 import json
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import dataclass, field, make_dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -164,24 +165,34 @@ def test_a_task_adds_metrics_and_withholds_its_losses(runs):
     assert run.summary["test_tokens"] == tokens and "train_loss_batch" not in run.events("step")[0]
 
 
-class Outdated(Weighted):
-    pass
+class Scaled(Weighted):
+    def __init__(self, config):
+        super().__init__(config)
+        self.factor = (config.task_options or {}).get("rows", 1)
+
+    def settings_for(self, train, tests):
+        return {"task_options": {"rows": len(train)}}
+
+    def shape(self, loss):
+        return self.factor * loss
+
+    def forward(self, batch):
+        return {"loss": self.shape(super().forward(batch)["loss"])}
 
 
-@pytest.mark.parametrize(
-    ("name", "replacement"),
-    [
-        ("accumulate_gradients", "prepare_step"),
-        ("assess_test_sets", "corpus_metrics"),
-        ("is_private", "records_measurements"),
-        ("shape", "Delete it"),
-        ("flops", "TrainedModel"),
-    ],
-)
-def test_an_override_that_would_be_ignored_is_refused(runs, monkeypatch, name, replacement):
-    monkeypatch.setattr(Outdated, name, True, raising=False)
-    with pytest.raises(UsageError, match=f"Outdated defines {name}.*{replacement}"):
-        runs.train(task=Outdated)
+def test_a_task_may_have_a_helper_called_shape_and_gets_settings_from_its_rows_in_its_constructor(runs):
+    plain, scaled = (runs.train(task.__name__, task=task, max_steps=1) for task in (Weighted, Scaled))
+    assert scaled.column("train_loss_batch") == pytest.approx([11 * plain.column("train_loss_batch")[0]])
+
+
+class Arranging(Weighted):
+    def arrange_data(self, data):
+        return replace(data, train=copy.copy(data.train))
+
+
+def test_a_task_that_arranges_its_rows_cannot_stream_them(runs):
+    with pytest.raises(UsageError, match="Drop --streaming"):
+        runs.train(task=Arranging, streaming=True, max_steps=1)
 
 
 @dataclass

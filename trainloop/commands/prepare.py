@@ -1,12 +1,14 @@
 """`trainloop prepare`."""
 
+import logging
 from collections.abc import Sequence
 
 from trainloop.config.flags import config_from_dict
 from trainloop.config.parser import settings_parser
 from trainloop.config.tasks import TASKS
 from trainloop.data.missing import refuse_missing_files
-from trainloop.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -18,5 +20,5 @@ def main(argv: Sequence[str]) -> int:
 
     configure_logging(is_main=True)
     if make_plan(config).task.cache_key is None and config.model.task not in TASKS:
-        raise UsageError("The rows are in order, but none were kept. Give the task a cache_key, such as 'v1'.")
+        logger.warning("The rows are in order, but their tokens are not kept. Give the task a cache_key, such as 'v1'.")
     return 0
