@@ -22,8 +22,7 @@ from tests.data.test_readers import PACKERS, ROWS, table
 from tests.data.test_spreadsheets import workbook
 from tests.runs import ROOT
 from trainloop import DropRow, UsageError
-from trainloop.checkpoint.format import Damaged, read_manifest, verify_checkpoint, write_manifest
-from trainloop.checkpoint.state import TrainState
+from trainloop.checkpoint.format import Damaged, read_manifest, verify_checkpoint
 from trainloop.config.deepspeed import DeepSpeedFile
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve
@@ -230,16 +229,10 @@ def test_a_manifest(runs, tmp_path, version):
     assert verify_checkpoint(folder) == whole
 
     @settings(seeded, max_examples=150)
-    @given(st.data(), splices)
-    def check(data, edits):
+    @given(splices)
+    def check(edits):
         (folder / "manifest.json").write_bytes(spliced((source / "manifest.json").read_bytes(), edits))
         with suppress(Damaged, UsageError):
             assert verify_checkpoint(folder) == whole
-        changed = with_one_value_replaced(whole, data)
-        if isinstance(changed, dict):
-            write_manifest(folder, changed)  # with a checksum that fits
-            with suppress(Damaged, UsageError):
-                state = TrainState.from_json(verify_checkpoint(folder)["state"])
-                assert isinstance(state.evaluations_since_best("eval_loss", False), int)
 
     check()

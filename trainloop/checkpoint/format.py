@@ -11,18 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.checkpoint.atomic import write_file
-from trainloop.checkpoint.state import TrainState
 from trainloop.config.migrations import upgraded_manifest
 from trainloop.errors import UsageError
 from trainloop.models.integrity import file_checksum
-from trainloop.models.memory.budget import Budget
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 Manifest = dict[str, Any]
-_KINDS: dict[str, Any] = dict.fromkeys(("files", "settings", "data", "identity", "layout"), dict)
-_KINDS |= {"format_version": int, "total_steps": int, "timed": bool, "loss_scale": dict | None}
 
 
 class Damaged(Exception):
@@ -48,29 +44,11 @@ def read_manifest(folder: Path) -> Manifest:
         )
     if manifest.pop("sha256", None) != _manifest_checksum(manifest):
         raise Damaged(f"{MANIFEST} does not match its checksum")
-    if not _is_well_formed(manifest):
-        raise Damaged(f"{MANIFEST} lacks entries, or has some of the wrong kind")
+    if any(Path(name).name != name for name in manifest["files"]):
+        raise Damaged(f"{MANIFEST} names a file outside its folder")
+    if version > 1 and not _holds_each_element_once(manifest):
+        raise Damaged(f"the spans in {MANIFEST} do not cover each parameter once")
     return upgraded_manifest(manifest)
-
-
-def _is_well_formed(manifest: Manifest) -> bool:
-    try:
-        state = TrainState.from_json(manifest["state"])
-        budgets = [Budget(**budget) for budget in manifest["budgets"]]
-        return (
-            all(isinstance(manifest[name], kind) for name, kind in _KINDS.items())
-            and isinstance(manifest.get("task", {}), dict)
-            and all(isinstance(name, str) for name in manifest.get("optimizer", {"state": []})["state"])
-            and state.is_well_formed()
-            and len(budgets) == manifest["layout"]["world_size"]
-            and all(
-                Path(name).name == name and {"bytes", "sha256"} <= file.keys()
-                for name, file in manifest["files"].items()
-            )
-            and (manifest["format_version"] == 1 or _holds_each_element_once(manifest))
-        )
-    except (KeyError, TypeError, AttributeError, ValueError):
-        return False
 
 
 def _holds_each_element_once(manifest: Manifest) -> bool:

@@ -37,17 +37,6 @@ class TrainState:
         fields = dict(stored)
         return cls(evaluation_done=fields.pop("settled", True), **fields)
 
-    def is_well_formed(self) -> bool:
-        counts = [self.step, self.skipped_updates, self.skipped_in_a_row, self.dropped_since_best]
-        counts += [evaluation["step"] for evaluation in self.evaluations]
-        totals = [total for span in ("run", "epoch") for total in self.totals[span].values()]
-        totals += self.rescored.values()
-        if not (isinstance(self.scoring, dict) and all(map(str.isdecimal, self.rescored))):
-            return False
-        if not all(isinstance(run, str) for run in self.tracker_runs.values()):
-            return False
-        return all(type(count) is int for count in counts) and all(isinstance(total, int | float) for total in totals)
-
     def count_update(self, was_applied: bool) -> None:
         self.step += 1
         self.evaluation_done = False
