@@ -63,7 +63,7 @@ def test_a_config_that_runs_code_is_named_with_that_code(runs, tmp_path, capsys,
     config.write_text(json.dumps(runs.settings(task=task, trust_remote_code=True)))
     assert cli.main(["prepare", "--config", str(config)]) == 0
     first, second = capsys.readouterr().err.splitlines()[:2]
-    assert first == f"trainloop: the config {config} asks to run the code in {ROOT / 'examples' / 'weighted_task.py'}."
+    assert first == f"trainloop: the config {config} asks to run the code {task}."
     assert f"{config} sets trust_remote_code" in second
     assert cli.main(["prepare", "--config", str(config), "--task", "lm", "--trust-remote-code", "false"]) == 0
     assert "theirs" not in capsys.readouterr().err

@@ -23,6 +23,7 @@ _EXCLUDE_EACH_OTHER = [
     ("ds_config", "fsdp"),
     ("test_path", "test_size"),
     ("prompt_field", "prompt_template"),
+    ("label_columns", "label_field"),
     ("unfreeze", "lora"),
     ("load_in_4bit", "ds_config"),
     *(("streaming", name) for name in ("test_size", "validation_size", "train_ratios", "drop_duplicates")),

@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from functools import cache
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -146,14 +145,14 @@ def _check_size(settings: dict[str, Any], path: Path) -> None:
 @cache  # both the parser and the config may ask
 def announce_task(path: Path, task: str) -> None:
     if task not in TASKS:
-        announce(f"the config {path} asks to run the code in {_file_of(task.rpartition(':')[0])}")
+        announce(f"the config {path} asks to run the code {task}")
 
 
 def announce_code(path: Path, from_file: dict[str, Any], model_name: str) -> None:
     """`from_file` are the settings that only the file asks for."""
     for value in [value for name in settings_with("names_code") for value in from_file.get(name) or []]:
         if is_code(value):
-            announce(f"the config {path} asks to run the code in {_file_of(value.rpartition(':')[0])}")
+            announce(f"the config {path} asks to run the code {value}")
     if from_file.get("trust_remote_code"):
         announce(f"the config {path} sets trust_remote_code, to run the code that comes with {model_name}")
 
@@ -162,19 +161,6 @@ def announce(text: str) -> None:
     """Once for all ranks. It is printed, because no log is set up yet."""
     if LAUNCHER_PID not in os.environ and os.environ.get("RANK", "0") == "0":
         print(f"trainloop: {text}.", file=sys.stderr, flush=True)
-
-
-def _file_of(location: str) -> str:
-    """Found without importing anything."""
-    if location.endswith(".py"):
-        return str(Path(location).absolute())
-    folders, origin = [*sys.path, str(Path.cwd())], None
-    for name in location.split("."):
-        spec = PathFinder.find_spec(name, folders)
-        if spec is None:
-            return f"the module {location}"
-        folders, origin = list(spec.submodule_search_locations or []), spec.origin
-    return origin or f"the module {location}"
 
 
 def is_written_by_a_run(file: Path) -> bool:

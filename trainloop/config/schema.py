@@ -161,13 +161,9 @@ def _our_names(task: str) -> set[str]:
 
 
 def _refuse_taken(names: Iterable[str], task: str) -> None:
-    members = {*dir(Config), *names_in(Config)}
-    if hidden := sorted(members.intersection(names)):
-        raise UsageError(f"The task declares {flag(hidden[0])}, but self.config.{hidden[0]} is taken. Rename it.")
-    if taken := sorted(_our_names(task).intersection(names)):
-        raise UsageError(
-            f"The task declares {flag(taken[0])}, which is a flag of trainloop's. Read that, or rename it."
-        )
+    ours = {*_our_names(task), *dir(Config), *names_in(Config)}
+    if taken := sorted(ours.intersection(names)):
+        raise UsageError(f"The task declares {flag(taken[0])}, but self.config.{taken[0]} is taken. Rename it.")
 
 
 def declared_defaults(config: Config, own_settings: type | None) -> dict[str, Any]:

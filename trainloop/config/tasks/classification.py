@@ -51,6 +51,7 @@ class ClassificationSpec(TaskSpec):
     groups = (ClassificationSettings, LabelSettings, ClassWeightSettings, DropoutSettings)
     training_only = (ClassWeightSettings,)
     refuses = (*ROW_FORMAT_SETTINGS, *CHAT_SETTINGS, "chat_template", "sequence_parallel", "num_samples")
+    unused = ("text_rows", "max_new_tokens", "router_aux_loss_coef")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults = {"lr": 5e-4 if given.get("lora") else USUAL_LR, "num_epochs": 5, "warmup_ratio": 0.1}
@@ -65,8 +66,6 @@ class ClassificationSpec(TaskSpec):
             raise UsageError("--text-field names more than two columns. Give one, or two for a pair.")
         if settings.regression and (given := config.changed(_FOR_CLASSES)):
             raise UsageError(f"--regression has no classes. Drop it, or {flag(given[0])}.")
-        if settings.label_columns and labels.label_field:
-            raise UsageError("--label-columns and --label-field both say where the labels are. Drop one.")
         if settings.label_columns and len(set(settings.label_columns)) < max(len(settings.label_columns), 2):
             raise UsageError("--label-columns needs two or more columns, each once. For one, use --label-field.")
         if labels.label_names and len(set(labels.label_names)) < len(labels.label_names):
@@ -75,6 +74,3 @@ class ClassificationSpec(TaskSpec):
             raise UsageError(f'--class-weights is {weights}. Write {BALANCED}, or a JSON object such as {{"spam": 5}}.')
         if isinstance(weights, dict) and not all(0 <= weight < math.inf for weight in weights.values()):
             raise UsageError("--class-weights needs finite numbers of at least 0.")
-
-    def ignores(self, config: "Config") -> list[str]:
-        return [*super().ignores(config), "text_rows", "max_new_tokens", "router_aux_loss_coef"]

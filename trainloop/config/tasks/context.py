@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from trainloop.config.setting import flag, setting
+from trainloop.config.setting import flag, names_in, setting
 from trainloop.config.tasks.language import ROW_FORMAT_SETTINGS, PerplexitySettings
 from trainloop.config.tasks.shared import TaskSpec
 from trainloop.errors import UsageError
@@ -48,21 +48,7 @@ class ContextSettings:
     add_negative_prompt: bool = setting(False, "Also train each adapter on another row's task.", encodes=True)
 
 
-NOT_IN_BASELINE = (
-    "init_hypernetwork",
-    "encoder_model",
-    "encoder_layers",
-    "latent_size",
-    "n_latent_queries",
-    "num_blocks",
-    "attention_heads",
-    "key_value_heads",
-    "head_size",
-    "use_kl_loss",
-    "l1_coef",
-    "repeat_prob",
-    "add_negative_prompt",
-)
+NOT_IN_BASELINE = tuple(name for name in names_in(ContextSettings) if name not in ("baseline", "per_context_loss"))
 _ONLY_IN_BASELINE = ("init_adapter", "num_samples")
 
 

@@ -85,6 +85,7 @@ class LinkPredictionSpec(TaskSpec):
         "special_token_path",
     )
     files = (LEDGER,)
+    unused = ("text_rows", "max_new_tokens", "router_aux_loss_coef")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults = {"global_batch_size": 128, "lr": 1e-5, "lr_scheduler": "cosine", "warmup_ratio": 0.1}
@@ -99,9 +100,6 @@ class LinkPredictionSpec(TaskSpec):
             _check_private_run(config)
         elif needless := config.changed(names_in(PrivacySettings)):
             raise UsageError(f"{flag(needless[0])} has no effect without --private. Add that, or drop it.")
-
-    def ignores(self, config: "Config") -> list[str]:
-        return [*super().ignores(config), "text_rows", "max_new_tokens", "router_aux_loss_coef"]
 
     def outputs(self, config: "Config") -> list[str]:
         return [LEDGER] if config.own(PrivacySettings).private else []
@@ -139,6 +137,7 @@ class EmbeddingSettings:
 class EmbeddingSpec(TaskSpec):
     groups = (EncoderSettings, EmbeddingSettings, DropoutSettings)
     refuses = tuple(name for name in LinkPredictionSpec.refuses if name not in ("prompt_field", "completion_field"))
+    unused = ("max_new_tokens", "router_aux_loss_coef")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"global_batch_size": 64, "lr": 2e-4 if given.get("lora") else 2e-5, "warmup_ratio": 0.1}
@@ -146,6 +145,3 @@ class EmbeddingSpec(TaskSpec):
     def check(self, config: "Config") -> None:
         if config.hardware.compile is True:
             raise UsageError("--compile has no effect with --task embedding. Drop it, or choose another task.")
-
-    def ignores(self, config: "Config") -> list[str]:
-        return [*super().ignores(config), "max_new_tokens", "router_aux_loss_coef"]

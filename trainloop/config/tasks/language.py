@@ -72,6 +72,7 @@ class TranslationSettings:
 class TranslationSpec(TaskSpec):
     groups = (PerplexitySettings, TranslationSettings)
     refuses = (*ROW_FORMAT_SETTINGS, *CHAT_SETTINGS)
+    unused = ("chat_template",)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults: dict[str, Any] = {
@@ -93,9 +94,6 @@ class TranslationSpec(TaskSpec):
         settings = config.own(TranslationSettings)
         if settings.loss_on == "target" and settings.prompt_format in ("raw", "rawlines"):
             raise UsageError(f"--prompt-format {settings.prompt_format} has no target. Drop --loss-on target.")
-
-    def ignores(self, config: "Config") -> list[str]:
-        return [*super().ignores(config), "chat_template"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,6 +57,7 @@ class DirectPreferenceSpec(TaskSpec):
     streams = True
     groups = (ReferenceSettings, PreferenceSettings, DropoutSettings, CompletionSettings, AnswerSettings, LossSettings)
     refuses = (*ANSWER_SETTINGS, "drop_flat_groups")
+    unused = ("text_rows",)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"kl_beta": 0.1} | implied_metrics(given)
@@ -65,9 +66,6 @@ class DirectPreferenceSpec(TaskSpec):
         config.own(LossSettings).check("sigmoid", "ipo")
         if not config.own(ReferenceSettings).kl_beta:
             raise UsageError("With --kl-beta 0, DPO's loss is a constant. Give a number above 0, such as 0.1.")
-
-    def ignores(self, config: "Config") -> list[str]:
-        return [*super().ignores(config), "text_rows"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +95,7 @@ class KtoSpec(TaskSpec):
         AnswerSettings,
     )
     refuses = (*(name for name in ANSWER_SETTINGS if name != "completion_field"), "drop_flat_groups")
+    unused = ("text_rows",)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"kl_beta": 0.1} | implied_metrics(given)
@@ -108,17 +107,12 @@ class KtoSpec(TaskSpec):
         if names and (len(names) != 2 or names[0] == names[1]):
             raise UsageError("--label-names needs two labels here: that of a bad answer, and then that of a good one.")
 
-    def ignores(self, config: "Config") -> list[str]:
-        return [*super().ignores(config), "text_rows"]
-
 
 class RewardSpec(TaskSpec):
     streams = True
     groups = (PreferenceSettings, DropoutSettings, CompletionSettings)
     refuses = (*ANSWER_SETTINGS, "drop_flat_groups", "sequence_parallel", "num_samples")
+    unused = ("text_rows", "max_new_tokens", "router_aux_loss_coef")
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"lr": 2e-4 if given.get("lora") else 1e-5}
-
-    def ignores(self, config: "Config") -> list[str]:
-        return [*super().ignores(config), "text_rows", "max_new_tokens", "router_aux_loss_coef"]

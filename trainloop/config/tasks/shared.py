@@ -17,6 +17,7 @@ class TaskSpec:
     groups: tuple[type, ...] = ()  # the settings that only this task reads
     training_only: tuple[type, ...] = ()  # those groups that `trainloop evaluate` leaves out
     refuses: tuple[str, ...] = ()  # shared settings that ask for something it cannot do
+    unused: tuple[str, ...] = ()  # shared settings that do nothing here, whatever the others are
     streams = False  # whether it can train without seeing all rows first
     files: tuple[str, ...] = ()  # what it may write into the output folder; only --overwrite deletes them
 
@@ -29,7 +30,7 @@ class TaskSpec:
 
     def ignores(self, config: "Config") -> list[str]:
         """Shared settings that do nothing here. They get a warning, since stored configs may hold them."""
-        return ["task_options"]
+        return ["task_options", *self.unused]
 
     def outputs(self, config: "Config") -> list[str]:
         """Those of `files` that it writes under these settings."""
