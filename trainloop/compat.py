@@ -155,6 +155,19 @@ def mark_as_edited(generation_config: Any) -> None:
     generation_config._from_model_config = False
 
 
+def without_video(processor_class: Any) -> Any:
+    """A processor that also takes videos cannot be loaded without torchvision, although its images need none."""
+    parts = [name for name in processor_class.get_attributes() if name != "video_processor"]
+    return type(processor_class.__name__, (processor_class,), {"get_attributes": classmethod(lambda _: parts)})
+
+
+def forget_unused_renamings(model: Any) -> None:
+    """Saving undoes each renaming of weights that loading noted. Under ZeRO-3, loading also notes those that it did not
+    apply, and Qwen2-VL would then be saved under names that nothing loads."""
+    if noted := getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [conversion for conversion in noted if conversion.was_used()]
+
+
 # accelerate
 
 
@@ -287,16 +300,3 @@ def keep_4bit_weights_trainable(model: nn.Module) -> None:
     for module in model.modules():
         if "support_avx512bf16_for_cpu" in vars(module):
             vars(module)["support_avx512bf16_for_cpu"] = False
-
-
-def without_video(processor_class: Any) -> Any:
-    """A processor that also takes videos cannot be loaded without torchvision, although its images need none."""
-    parts = [name for name in processor_class.get_attributes() if name != "video_processor"]
-    return type(processor_class.__name__, (processor_class,), {"get_attributes": classmethod(lambda _: parts)})
-
-
-def forget_unused_renamings(model: Any) -> None:
-    """Saving undoes each renaming of weights that loading noted. Under ZeRO-3, loading also notes those that it did not
-    apply, and Qwen2-VL would then be saved under names that nothing loads."""
-    if noted := getattr(model, "_weight_conversions", None):
-        model._weight_conversions = [conversion for conversion in noted if conversion.was_used()]

@@ -172,8 +172,6 @@ class GivenOptimizer(OptimizerSpec):
             raise UsageError("optimizer= holds other parameters than it was given. Hand it all of the groups.")
         if not any(group["lr"] == settings.lr for group in optimizer.param_groups):
             raise UsageError(f"No group of optimizer= has the run's rate, {settings.lr}. Keep the groups' `lr`.")
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise UsageError("LBFGS would run each update several times, which the loop does not. Choose another.")
         declared = inspect.signature(type(optimizer)).parameters
         for name in declared.keys() & optimizer.defaults.keys() & {"lr", "weight_decay"}:
             value = optimizer.defaults[name]

@@ -20,12 +20,6 @@ from trainloop.parallel.environment import Position
 from trainloop.processes import free_port, handling
 
 ERROR_FILE = "TRAINLOOP_ERROR_FILE"
-_RESUME = "Run again with --resume."
-_CAUSES: dict[int, str] = {
-    signal.SIGKILL: "The machine may have run out of memory. Set --memory-limit, and run again with --resume.",
-    signal.SIGABRT: f"NCCL ends a healthy rank so once it has lost another, so read the whole log. {_RESUME}",
-    signal.SIGBUS: f"A file that it had mapped was cut short, such as the model or the token cache. {_RESUME}",
-}
 SECONDS_TO_FOLLOW = 10  # how long the others get to end once a rank has failed
 
 
@@ -76,7 +70,9 @@ def launch_ranks(count: int, flags: Sequence[str], module: str = "trainloop.fine
     if failure < 0 and received:
         return EXIT_INTERRUPTED, message
     if failure < 0:
-        message = f"rank {rank} was ended by {signal.Signals(-failure).name}. {_CAUSES.get(-failure, _RESUME)}"
+        message = f"rank {rank} was ended by {signal.Signals(-failure).name}. Run again with --resume."
+        if -failure == signal.SIGKILL:
+            message += " If the machine ran out of memory, set --memory-limit."
         report(TrainingError(message))
     return failure if failure in (0, EXIT_USAGE, EXIT_INTERRUPTED) else EXIT_FAILED, message
 

@@ -39,19 +39,19 @@ class Conversion:
         """Returns what the runtime has shown, in sentences. If `own_prompts` is None, nothing is verified."""
         merged, runtime = merge(self.export), self.runtime
         prompting = Prompting(merged)
-        context = self._write_files(merged, prompting, folder, name)
+        context = min(self._write_files(merged, prompting, folder, name), CONTEXT)
 
         findings, verifier, tool_check = [], None, None
         keeps_tools = prompting.uses_tools and (runtime is not Ollama or tools_in_go(prompting) is not None)
         if prompting.uses_tools and not keeps_tools:
             findings.append("Ollama cannot read this chat template's calls, so it takes no tools. Use --to gguf.")
-        if own_prompts is not None and not runtime.is_installed():
+        if own_prompts is not None and not shutil.which(runtime.program):
             findings.append(f"It is not verified, because {runtime.program} is not installed.")
         elif own_prompts is not None:
-            prompts = _that_fit([*own_prompts, *standard_prompts(prompting)], prompting, min(context, CONTEXT))
+            prompts = _that_fit([*own_prompts, *standard_prompts(prompting)], prompting, context)
             verifier = Verifier(merged.model, prompting, prompts) if prompts else None
             if keeps_tools:
-                tool_check = ToolCheck(merged.model, prompting, tool_requests, min(context, CONTEXT))
+                tool_check = ToolCheck(merged.model, prompting, tool_requests, context)
             findings.append(self._verify(verifier, tool_check, folder, prompting))
 
         if self.quantisation:
@@ -99,11 +99,7 @@ class Conversion:
                 f"{agreement}\n  {faults}\nUpdate the runtime, or add --no-verify to keep the files anyway."
             )
         if prompting.uses_tools and not of_tools:
-            reason = (
-                "the model answers none of its run's rows at hand with a clear call"
-                if tool_check
-                else "it has no tools"
-            )
+            reason = "the model answers none of its rows with a clear call" if tool_check else "it has no tools"
             return f"It is not verified, because {reason}. Without tools, in {self.runtime.name}: {agreement}"
         return f"Verified with {self.runtime.name}: {agreement}{of_tools}"
 

@@ -213,12 +213,8 @@ def _gaps(prompting: Prompting, turns: list[str], with_system: bool, tools: GoTo
 
 def modelfile(prompting: Prompting, gguf_name: str, trained_length: int) -> str:
     """Ollama would otherwise sample, and penalise repetition. With these parameters it answers as it was evaluated."""
-    template = go_template(prompting, tools_in_go(prompting))
+    template = go_template(prompting, tools_in_go(prompting))  # it holds the run's system prompt
     lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""']
-    system = prompting.system_prompt
-    # A Modelfile has no escapes. The template holds the system prompt too, so one that would not survive is left out.
-    if prompting.chat and system and '"""' not in system and "\r" not in system and not system.endswith('"'):
-        lines.append(f'SYSTEM """{system}"""')
     stops = [prompting.tokenizer.decode(token) for token in prompting.stop_ids]
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if re.fullmatch(r'[^\s"]+', stop)]
     lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -41,6 +40,7 @@ class Reply:
 class Server:
     name: str
     program: str
+    health_route: str
 
     def __init__(self, folder: Path, prompting: Prompting, scratch: Path) -> None:
         self.folder, self.prompting, self.scratch = folder, prompting, scratch
@@ -50,19 +50,12 @@ class Server:
         self.session.headers["Connection"] = "close"  # llama.cpp closes it after a stream, without saying so
         self.requests = ThreadPoolExecutor(1)
 
-    @classmethod
-    def is_installed(cls) -> bool:
-        return shutil.which(cls.program) is not None
-
     def command(self) -> list[str]:
         raise NotImplementedError
 
     def environment(self) -> dict[str, str]:
         """Without the user's settings for their own server."""
         return {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_", "OLLAMA_"))}
-
-    def is_ready(self) -> bool:
-        raise NotImplementedError
 
     def load(self) -> None:
         """Called once the server is ready."""
@@ -78,9 +71,9 @@ class Server:
         """Those that its chat route returns to a request with tools."""
         raise NotImplementedError
 
-    def answers_at(self, route: str) -> bool:
+    def is_ready(self) -> bool:
         with suppress(requests.RequestException):
-            return self.session.get(f"http://127.0.0.1:{self.port}{route}", timeout=5).ok
+            return self.session.get(f"http://127.0.0.1:{self.port}{self.health_route}", timeout=5).ok
         return False
 
     def post(self, route: str, **body: Any) -> dict[str, Any]:
@@ -103,7 +96,7 @@ class Server:
     def failure(self, message: str) -> TrainingError:
         log = self._log().splitlines()
         errors = [line for line in log if re.search(r"\berror[ :=]|failed|assert", line, re.IGNORECASE)] or log
-        advice = f"Check that {self.program} runs other models, or add --no-verify."
+        advice = "Add --no-verify to keep the files anyway."
         return TrainingError("\n".join([f"{self.name} cannot run the model: {message[:500]}", *errors[-5:], advice]))
 
     def _log(self) -> str:
@@ -112,13 +105,11 @@ class Server:
 
 class LlamaCpp(Server):
     name, program = "llama.cpp", "llama-server"
+    health_route = "/health"
 
     def command(self) -> list[str]:
         address = ["--host", "127.0.0.1", "--port", str(self.port)]
         return [self.program, "-m", str(self.folder / GGUF), *address, "-c", str(CONTEXT), "-np", "1", "--jinja"]
-
-    def is_ready(self) -> bool:
-        return self.answers_at("/health")
 
     def ask(self, prompt: Prompt, max_new_tokens: int) -> Reply:
         if isinstance(prompt, str):
@@ -151,6 +142,7 @@ class Ollama(Server):
     """It keeps its models in the scratch folder, so the user's own are untouched."""
 
     name, program = "Ollama", "ollama"
+    health_route = "/api/version"
 
     def command(self) -> list[str]:
         return [self.program, "serve"]
@@ -158,9 +150,6 @@ class Ollama(Server):
     def environment(self) -> dict[str, str]:
         own = {"OLLAMA_HOST": f"127.0.0.1:{self.port}", "HOME": str(self.scratch), "OLLAMA_NO_CLOUD": "1"}
         return super().environment() | own | {"OLLAMA_MODELS": str(self.scratch / "models")}
-
-    def is_ready(self) -> bool:
-        return self.answers_at("/api/version")
 
     def load(self) -> None:
         words = [self.program, "create", "exported", "-f", str(self.folder / MODELFILE)]

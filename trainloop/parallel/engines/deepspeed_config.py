@@ -31,9 +31,8 @@ def complete_deepspeed_config(
     ds["train_batch_size"] = rows * accumulation * world_size
 
     values = _from_settings(ds, config, total_steps)
-    requested = set(_auto_keys(ds))
     for name, value in _buffer_options(hidden_size, on_gpu).items():
-        if f"zero_optimization.{name}" in requested:
+        if lookup(ds, f"zero_optimization.{name}", None) == AUTO:
             values[f"zero_optimization.{name}"] = value
     for key, value in values.items():
         if lookup(ds, key) == AUTO:
