@@ -23,7 +23,7 @@ from tests.data.test_spreadsheets import workbook
 from tests.runs import ROOT
 from trainloop import DropRow, UsageError
 from trainloop.checkpoint.format import Damaged, read_manifest, verify_checkpoint, write_manifest
-from trainloop.checkpoint.state import TrainState
+from trainloop.checkpoint.state import Ranking, TrainState
 from trainloop.config.deepspeed import DeepSpeedFile
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve
@@ -240,6 +240,6 @@ def test_a_manifest(runs, tmp_path, version):
             write_manifest(folder, changed)  # with a checksum that fits
             with suppress(Damaged, UsageError):
                 state = TrainState.from_json(verify_checkpoint(folder)["state"])
-                assert isinstance(state.evaluations_since_best("eval_loss", False), int)
+                assert isinstance(state.evaluations_since_best(Ranking("eval_loss", False)), int)
 
     check()
