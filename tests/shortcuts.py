@@ -9,6 +9,6 @@ def shortcuts():
     with ExitStack() as stack:
         stack.enter_context(patch("os.fsync", lambda descriptor: None))
         stack.enter_context(patch("trainloop.training.outputs.render_run", lambda folder, total_steps: ""))
-        for module in ("training.finish", "models.check.self_check", "sweep.trial"):
+        for module in ("training.finish", "models.check.self_check", "sweep.workers"):
             stack.enter_context(patch(f"trainloop.{module}.release_memory", lambda: None))
         yield

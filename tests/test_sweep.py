@@ -22,9 +22,9 @@ from trainloop import UsageError
 from trainloop.models.loading import Source
 from trainloop.monitor.report import read_run, render_report, render_runs
 from trainloop.sweep.learning_rate import nearest_to_default
-from trainloop.sweep.scores import Score
+from trainloop.sweep.scoring import Score
 from trainloop.sweep.sweep import PRUNING_ROUNDS, Sweep
-from trainloop.sweep.trial import Leg, run_leg
+from trainloop.sweep.workers import Segment, run_segment
 from trainloop.training.loop import Trainer
 
 LONG = {"max_steps": 8, "save_steps": 2, "lora_config": LORA, "lr_scheduler": "wsd", "decay_ratio": 0.25}
@@ -225,14 +225,14 @@ def test_lr_auto_keeps_the_default_where_its_rows_tell_no_rate_apart(learnable, 
 def test_lr_auto_takes_the_rate_nearest_to_the_default_among_those_that_tie(tmp_path, losses, rate):
     rates = [0.33, 1, 3, 9]
 
-    def run_legs(legs):
-        for index, (leg, loss) in enumerate(zip(legs, losses, strict=True)):
+    def run_segments(segments):
+        for index, (segment, loss) in enumerate(zip(segments, losses, strict=True)):
             draws = (loss + np.random.default_rng(index).normal(0, 0.1, 200)).tolist()
             score = Score(8, True, False, "loss", loss, False, 1, [index] * 9, draws)
-            leg.score_file.write_text(json.dumps(asdict(score)))
+            segment.score_file.write_text(json.dumps(asdict(score)))
         return True
 
-    sweep = Sweep(tmp_path, {}, run_legs)
+    sweep = Sweep(tmp_path, {}, run_segments)
     sweep.run([{"lr": each} for each in rates])
     assert nearest_to_default(sweep, default=1).settings["lr"] == rate
 
@@ -293,15 +293,15 @@ def test_overwriting_a_sweep_loses_neither_its_input_nor_a_users_files(learnable
 
 
 def test_stopped_trials_go_on_if_their_leader_diverges(tmp_path):
-    def run_legs(legs):
-        for leg in legs:
-            is_high = leg.settings["lr"] == 1
-            value, steps = 1.0 if is_high else 2.0, int(8 * leg.share)
+    def run_segments(segments):
+        for segment in segments:
+            is_high = segment.settings["lr"] == 1
+            value, steps = 1.0 if is_high else 2.0, int(8 * segment.share)
             score = Score(steps, steps == 8, is_high and steps > 2, "loss", value, False, 1, [is_high] * 9, [value] * 9)
-            leg.score_file.write_text(json.dumps(asdict(score)))
+            segment.score_file.write_text(json.dumps(asdict(score)))
         return True
 
-    sweep = Sweep(tmp_path, {}, run_legs)
+    sweep = Sweep(tmp_path, {}, run_segments)
     sweep.run([{"lr": 0.1}, {"lr": 1}], PRUNING_ROUNDS)
     assert [trial.status for trial in sweep.trials] == ["completed", "diverged"]
 
@@ -337,7 +337,7 @@ def test_a_trial_leaves_no_model_in_memory(runs, monkeypatch, request):
     gc.disable()
     request.addfinalizer(gc.enable)
     settings = json.loads(json.dumps(runs.common | {"output_dir": runs.folder / "trial"}, default=str))
-    assert run_leg(
-        Leg(settings, 0.5, runs.folder / "score.json", True, time.time(), runs.folder / "STOP", settings)
+    assert run_segment(
+        Segment(settings, 0.5, runs.folder / "score.json", True, time.time(), runs.folder / "STOP", settings)
     ).score
     assert weights and not any(weight() is not None for weight in weights)

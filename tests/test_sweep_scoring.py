@@ -11,7 +11,7 @@ from trainloop.commands.sweep import check_can_vary
 from trainloop.config.groups import SHARED_GROUPS
 from trainloop.config.setting import names_in
 from trainloop.config.tasks import TASKS
-from trainloop.sweep.scores import score_of
+from trainloop.sweep.scoring import score_of
 
 # Two values of each setting that may vary. MODEL and OTHER stand for two models.
 VALUES = {
@@ -156,7 +156,7 @@ def test_no_trial_trains_on_a_row_that_is_scored(runs, command, monkeypatch):
         scored.append({pairs[row]["prompt"] for row in evaluator.tests["pairs"].column("row")})
         return score_of(steps, evaluator, *others, **options)
 
-    monkeypatch.setattr("trainloop.sweep.trial.score_of", noting)
+    monkeypatch.setattr("trainloop.sweep.workers.score_of", noting)
     scores(runs, command, "max_prompt_length=8,16", max_steps=1)
     assert scored[0] == scored[1] and 0 < len(scored[0]) < 20
     for file in runs.folder.glob("sweep/trials/*/held_out.jsonl"):

@@ -6,6 +6,7 @@ from importlib import import_module
 
 from trainloop import __version__
 from trainloop.errors import UsageError, report, suggest
+from trainloop.monitor.progress import configure_logging
 from trainloop.parallel.environment import spin_briefly_if_busy
 
 COMMANDS = {
@@ -42,6 +43,7 @@ def _dispatch(name: str = "--help", *flags: str) -> int:
     if name not in COMMANDS:
         raise UsageError(f"Unknown command {name}.{suggest(name, COMMANDS)} See trainloop --help.")
     spin_briefly_if_busy()
+    configure_logging(is_main=True)  # ranks set it anew once they have joined
     return import_module(COMMANDS[name][0]).main(flags)
 
 

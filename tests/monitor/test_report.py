@@ -54,7 +54,7 @@ def test_the_report_draws_offline_and_users_text_stays_text(runs, tmp_path):
     name = "<i onclick=x>first"
     first, second = runs.train(name, test_path=path, num_samples=1, max_new_tokens=2), runs.train("second", lr=0.01)
     page = in_browser(first.path / "report.html", tmp_path / "profile")
-    assert page.count("js-plotly-plot") == 6 and page.count("scatter") == 6
+    assert page.count("js-plotly-plot") == 5 and page.count("scatter") == 6
     assert page.texts.count(MARKUP) == 2 and "ran" not in page.texts
     assert not {"img", "b", "i"} & {tag for tag, _ in page.tags}
 
@@ -63,7 +63,7 @@ def test_the_report_draws_offline_and_users_text_stays_text(runs, tmp_path):
         file.write(COUNT_LEGENDS_OVER_CURVES)
     page = in_browser(tmp_path / "both.html", tmp_path / "profile")
     assert page.count("scatter") == 12 and f"{name} training" in page.texts and page.count("differs") == 13
-    assert page.attribute("data-covered") == "0 of 6"
+    assert page.attribute("data-covered") == "0 of 5"
 
 
 def test_the_report_is_there_during_the_run_and_can_be_rebuilt(runs):
@@ -86,8 +86,8 @@ def test_a_test_loss_that_turns_up_is_pointed_out_and_the_run_has_its_name(runs,
     losses = dict(zip(run.column("step", "eval"), run.column("eval_loss", "eval"), strict=True))
     warning = f"The test loss was lowest at update {min(losses, key=losses.get)}, and has risen"
     page = (run.path / "report.html").read_text()
-    assert f"Tenth try: {warning}" in page and "That is overfitting" in page and warning in capsys.readouterr().err
-    assert "overfitting" not in (runs.train("short", eval_steps=1).path / "report.html").read_text()
+    assert f"Tenth try: {warning}" in page and warning in capsys.readouterr().err
+    assert "has risen" not in (runs.train("short", eval_steps=1).path / "report.html").read_text()
 
 
 def test_a_run_that_ends_far_above_its_start_says_so(runs, capsys):

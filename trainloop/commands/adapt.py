@@ -37,11 +37,9 @@ def _adapt(document: str, target: ResultFolder, options: dict[str, Any]) -> None
     from trainloop.models.loading import Source
     from trainloop.models.lora.saved import WEIGHTS
     from trainloop.models.portable import save_tokenizer
-    from trainloop.monitor.progress import configure_logging
     from trainloop.tasks.context.generator import AdapterGenerator, SavedHypernetwork
     from trainloop.tasks.context.hypernetwork import lora_scale
 
-    configure_logging(is_main=True)
     saved = SavedHypernetwork(options["model"])
     export = Export(options["model"], options["model_name"], False)
     source = Source(saved.base_model(options["model_name"]), options["trust_remote_code"], revision=export.revision)

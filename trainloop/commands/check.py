@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -56,12 +55,10 @@ def main(argv: Sequence[str]) -> int:
     from trainloop.commands.show_plan import method_of, plan_methods, plan_table, plan_title, planned_hardware
     from trainloop.models.memory.dry_run import DryRunFailed
     from trainloop.models.memory.model import device_kind
-    from trainloop.monitor.progress import configure_logging
     from trainloop.parallel.devices import check_precision, fastest_precision
-    from trainloop.tasks.find import build_task, fitted_to_rows
+    from trainloop.tasks.find import build_task
     from trainloop.training.plan import make_plan
 
-    configure_logging(is_main=True)
     setup = planned_hardware(given, plan_for)
     precision = "bf16" if setup.is_planned else fastest_precision(setup.device)
     launch = read_launch_settings(given.hardware)
@@ -77,16 +74,8 @@ def main(argv: Sequence[str]) -> int:
         check_precision(setup.precision, setup.device)
     sections = (_plan_sections(given, plan) if plan else {}) | _task_sections(task, data, schedule)
 
-    def build(settings: dict[str, Any]) -> tuple["Task", Config]:
-        other = config_from_dict(settings, required=())
-        config = resolve(other.with_objects(task.config.objects), surroundings)
-        other_task = build_task(config)
-        if data:
-            other_task, _ = fitted_to_rows(other_task, config, data.train, data.tests)
-        return other_task, other
-
     try:
-        methods = plan_methods(task, given, build, data, schedule, setup)
+        methods = plan_methods(task, given, surroundings, data, schedule, setup)
     except DryRunFailed as reason:
         methods, sections[plan_title(setup)] = {}, f"There is none, as the model's code needs real values: {reason}"
     method = method_of(task.config)
@@ -187,10 +176,7 @@ def _samples(task: "Task", data: "Data") -> str:
     def piece(text: str, scored: bool) -> str:
         if len(text) > SHOWN_CHARACTERS:
             text = f"{text[: SHOWN_CHARACTERS // 2]} ... {text[-SHOWN_CHARACTERS // 2 :]}"
-        text = _harmless(text)
-        if not scored:
-            return text
-        return f"\x1b[32m[[{text}]]\x1b[0m" if sys.stdout.isatty() else f"[[{text}]]"
+        return _harmless(f"[[{text}]]" if scored else text)
 
     examples = [part.fetch(row) for part in data.train.parts for row in range(min(SAMPLE_ROWS, len(part.positions)))]
     blocks = []

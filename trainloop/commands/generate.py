@@ -46,21 +46,16 @@ def main(argv: Sequence[str]) -> int:
             raise UsageError(f"{flag(first)} and {flag(second)} exclude each other. Drop one of them.")
     if options["encoding"]:
         check_encoding(options["encoding"])
-    if min(options["max_new_tokens"], options["batch_size"]) < 1 or not options["temperature"] >= 0:
-        raise UsageError("--max-new-tokens and --batch-size must be at least 1, and --temperature at least 0.")
-    if options["max_turns"] < 1 or not options["tool_timeout"] > 0:
-        raise UsageError("--max-turns must be at least 1, and --tool-timeout above 0.")
-    if 0 < options["temperature"] < 1e-6 or abs(options["seed"]) >= 2**63:
-        raise UsageError("--temperature must be 0 or at least 1e-6, and --seed below 2**63.")
-    if options["num_beams"] is not None and options["num_beams"] < 1:
-        raise UsageError("--num-beams must be at least 1.")
+    for name in ("max_new_tokens", "batch_size", "max_turns", "tool_timeout", "num_beams"):
+        if options[name] is not None and not options[name] > 0:
+            raise UsageError(f"{flag(name)} must be above 0.")
+    if options["temperature"] != 0 and not options["temperature"] >= 1e-6:
+        raise UsageError("--temperature must be 0 or at least 1e-6.")
     from trainloop.commands.agent import Agent
     from trainloop.commands.prompter import Prompter
     from trainloop.commands.translator import Translator
-    from trainloop.monitor.progress import configure_logging
     from trainloop.tasks.snapshots import open_model
 
-    configure_logging(is_main=True)
     export = open_model(options["model"], options["model_name"], options["trust_remote_code"])
     export.require_language_model("generate")
     options["prompt_format"] = options["prompt_format"] or export.settings.get("prompt_format")

@@ -34,10 +34,8 @@ def main(argv: Sequence[str]) -> int:
 
 def open_export(options: dict[str, Any]) -> "Export":
     """The command's model, on the base that `add_base_flags` describes."""
-    from trainloop.monitor.progress import configure_logging
     from trainloop.tasks.snapshots import open_model
 
-    configure_logging(is_main=True)
     return open_model(
         options["model"], options["model_name"], options["trust_remote_code"], any_base=options["allow_other_base"]
     )

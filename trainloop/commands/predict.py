@@ -41,14 +41,24 @@ def main(argv: Sequence[str]) -> int:
     refuse_missing_model(given["model"])
     refuse_missing_rows(given["file"])
     from trainloop.data.io.readers import Reader
-    from trainloop.monitor.progress import configure_logging
+    from trainloop.evaluation.settings import Candidate, config_to_score
+    from trainloop.models.device_setup import DeviceSetup
+    from trainloop.parallel.devices import choose_device
+    from trainloop.parallel.environment import Position
+    from trainloop.tasks.classification.task import Classification
+    from trainloop.tasks.snapshots import open_model
 
-    configure_logging(is_main=True)
-    file = given.pop("file")
-    task, setup, _export = _open(given.pop("model"), given)
+    name, file = given.pop("model"), given.pop("file")
+    export = open_model(name, None, given.get("trust_remote_code", False))
+    if (trained := export.settings.get("task", "classification")) != "classification":
+        raise UsageError(f"`trainloop predict` needs a classifier, and {name} is from --task {trained}.")
+    given |= {"task": "classification", "mx": "no"}
+    task = Classification(config_to_score(Candidate.alone(export), export, given))
+    task.settings_for(None, {})  # it takes its labels from the model
 
     reader = Reader(file, task.columns, split="test", sheet=given.get("sheet"), encoding=given.get("encoding"))
     rows = _read(task, reader)
+    setup = DeviceSetup(choose_device(Position()))
     task.classifier.frozen = True
     task.classifier.load(setup, data=None)
     task.to(setup.device).eval()
@@ -91,9 +101,7 @@ def _output(row: Input, result: dict[str, Any], text_columns: list[str]) -> dict
     """A column that has the name of something added, as the true `label` does, is kept as `input_label`."""
     from trainloop.data.rows import spelling_of
 
-    about_row = row.place | {"cut": bool(row.example.notes)}
-    # The text keeps its name, also if that is `line`.
-    added = result | {f"row_{name}" if name in text_columns else name: value for name, value in about_row.items()}
+    added = result | row.place | {"cut": bool(row.example.notes)}
     kept = {}
     for column, value in row.columns.items():
         name = str(column) if column in text_columns else spelling_of(column)
@@ -113,24 +121,6 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, BadRow | DropRow | bytes) or (isinstance(value, float) and not math.isfinite(value)):
         return None
     return value
-
-
-def _open(name: str, given: dict[str, Any]) -> tuple[Any, "DeviceSetup", object]:
-    """The export comes last. A checkpoint's files last only as long as it does."""
-    from trainloop.evaluation.settings import Candidate, config_to_score
-    from trainloop.models.device_setup import DeviceSetup
-    from trainloop.parallel.devices import choose_device
-    from trainloop.parallel.environment import Position
-    from trainloop.tasks.classification.task import Classification
-    from trainloop.tasks.snapshots import open_model
-
-    export = open_model(name, None, given.get("trust_remote_code", False))
-    if (trained := export.settings.get("task", "classification")) != "classification":
-        raise UsageError(f"`trainloop predict` needs a classifier, and {name} is from --task {trained}.")
-    given = given | {"task": "classification", "mx": "no"}
-    task = Classification(config_to_score(Candidate.alone(export), export, given))
-    task.settings_for(None, {})  # it takes its labels from the model
-    return task, DeviceSetup(choose_device(Position())), export
 
 
 def _decide(task: "Classification", setup: "DeviceSetup", examples: list["Example"]) -> list[dict[str, Any]]:

@@ -13,10 +13,8 @@ def main(argv: Sequence[str]) -> int:
     parser = settings_parser("trainloop prepare", "Fill the token cache for a later run. Needs no GPU and no weights.")
     config = config_from_dict(parser.parse(argv), required=["train_path"])
     refuse_missing_files(config.settings())
-    from trainloop.monitor.progress import configure_logging
     from trainloop.training.plan import make_plan
 
-    configure_logging(is_main=True)
     if make_plan(config).task.cache_key is None and config.model.task not in TASKS:
         raise UsageError("The rows are in order, but none were kept. Give the task a cache_key, such as 'v1'.")
     return 0

@@ -9,12 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from trainloop.commands.rows import read_all
 from trainloop.config.flags import config_from_dict
 from trainloop.config.migrations import with_implied_settings
 from trainloop.data.example import PromptIds, UnusedKey
 from trainloop.data.io.readers import Reader
-from trainloop.data.rows import Row
+from trainloop.data.rows import Row, WatchedRow
 from trainloop.data.text.conversation import Conversation, Message, Turn
 from trainloop.data.text.formats import COLUMNS, read_prompt
 from trainloop.data.text.prompts import as_turns, make_conversation, named_columns, named_prompt
@@ -165,8 +164,18 @@ class Prompter:
                 print(json.dumps({"prompt": prompt} | result, ensure_ascii=False, default=Turn.as_message), flush=True)
 
     def read_in_batches(self, spec: str, columns: Collection[str], read: Callable[[Row], T]) -> list[list[T]]:
+        """All rows are checked before the first is answered."""
         reader = Reader(spec, columns, split="test", sheet=self.options["sheet"], encoding=self.options["encoding"])
-        items = read_all(reader, read)
+        items = []
+        for file, (line, row, _) in reader:
+            try:
+                if isinstance(row, BadRow):
+                    raise row
+                items.append(read(WatchedRow(row, folder=reader.folder_of(file))))
+            except BadRow as error:
+                raise UsageError(f"{reader.source(file, line)}: {error}") from None
+        for file, remark in reader.remarks:
+            self._warn(f"in {reader.files[file]}, {remark}")
         size = self.options["batch_size"]
         return [items[start : start + size] for start in range(0, len(items), size)]
 

@@ -42,15 +42,8 @@ class ComparedSet:
         for line in self.lines:
             if 0 < (rows := max(len(found.gain_by_row) for found in line.runs.values())) < self.size:
                 notes.append(f"{line.metric} applies to {rows} of the rows.")
-        if passages := self.results.base.results(self.name).get("ranked_passages"):
-            notes.append(f"Each query is ranked against {passages} passages.")
-        verdicts = {found.verdict for line in self.lines for found in line.runs.values()}
-        if "within chance" in verdicts:
-            notes.append('"Within chance" means that a guess, or the untrained head, can score the same.')
-        if TOO_FEW in verdicts:
+        if any(found.verdict == TOO_FEW for line in self.lines for found in line.runs.values()):
             notes.append(f'"Too few rows" means that the two models differ on fewer than {fewest_differing()} inputs.')
-        if self.results.slices[self.name]:
-            notes.append("The slices' intervals are widened, so that all those of a metric hold together.")
         for line in self.lines:
             if line.metric == "perplexity" and not self.has_answers:  # so the rows are general text
                 notes += _forgetting(line)

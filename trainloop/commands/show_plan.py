@@ -3,7 +3,7 @@
 import json
 import logging
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from trainloop.config.config import Config
-from trainloop.config.flags import not_overruled
+from trainloop.config.flags import config_from_dict, not_overruled
+from trainloop.config.resolve import Surroundings, resolve
 from trainloop.config.setting import flag
 from trainloop.data.dataset import Data
 from trainloop.data.schedule import Schedule
@@ -22,6 +23,7 @@ from trainloop.models.pretrained import PretrainedModel
 from trainloop.models.sequence_group import SequenceGroup
 from trainloop.optim.optimizers import choose_optimizer
 from trainloop.tasks.base import Task
+from trainloop.tasks.find import build_task, fitted_to_rows
 from trainloop.training.memory_plan import OWN_DS_CONFIG, MemoryPlan, backends, plan_backends, recommend, worth_choosing
 
 logger = logging.getLogger(__name__)
@@ -65,15 +67,12 @@ def method_of(config: Config) -> str:
 def plan_methods(
     task: Task,
     given: Config,
-    build: Callable[[dict[str, Any]], tuple[Task, Config]],
+    surroundings: Surroundings,
     data: Data | None,
     schedule: Schedule | None,
     setup: DeviceSetup,
 ) -> dict[str, MethodPlan]:
-    """The method that is asked for, and the others that the task and the settings allow.
-
-    `build` makes the task and its `given` anew from a user's settings.
-    """
+    """The method that is asked for, and the others that the task and the settings allow."""
     plans = dict(plan_backends(task, data, schedule, setup))
     if not plans:
         return {}
@@ -93,7 +92,11 @@ def plan_methods(
         settings |= {} if method == "full" else METHODS[method]
         try:
             with _without_warnings():  # they would be about a run that nobody has asked for
-                other, its_given = build(settings)
+                its_given = config_from_dict(settings, required=())
+                config = resolve(its_given.with_objects(task.config.objects), surroundings)
+                other = build_task(config)
+                if data:
+                    other, _ = fitted_to_rows(other, config, data.train, data.tests)
                 if method_of(other.config) == method:
                     plans = _until_the_best(other, data, schedule, setup)
                     found[method] = MethodPlan.of(NAMES[method], plans, its_given, setup)

@@ -10,7 +10,7 @@ from trainloop.config.config import Config
 from trainloop.config.files import PARENTS_CONFIG, with_absolute_paths
 from trainloop.config.flags import config_from_dict
 from trainloop.config.groups import DataSettings, RunSettings
-from trainloop.config.parser import Parser, settings_parser
+from trainloop.config.parser import settings_parser
 from trainloop.config.setting import flag, names_in
 from trainloop.config.tasks import SETTINGS
 from trainloop.config.trl_names import for_task, with_our_names
@@ -19,7 +19,6 @@ from trainloop.errors import UsageError
 if TYPE_CHECKING:
     from trainloop.sweep.sweep import Sweep
 
-MOST_TRIALS = 1000
 # Trials that differ in one of these cannot be compared before their ends.
 _SCHEDULE = {"max_steps", "num_epochs", "lr_scheduler", "warmup_steps", "warmup_ratio", "decay_ratio"}
 # They say what the model, the rows and their labels are.
@@ -40,16 +39,13 @@ def main(argv: Sequence[str]) -> int:
     grid = _read_grid(varied or [], config)
     variants = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
-    from trainloop.monitor.progress import configure_logging
     from trainloop.monitor.report import render_report
-    from trainloop.sweep.folder import REPORT, as_begun, first_step, own_folder, plan_of, stored_plan
-    from trainloop.sweep.outline import outline_trials
-    from trainloop.sweep.scoring import scoring_settings
+    from trainloop.sweep.folder import REPORT, as_begun, own_folder, plan_of, stored_plan
+    from trainloop.sweep.scoring import outline_trials, scoring_settings
     from trainloop.sweep.sweep import PRUNING_ROUNDS, Sweep, check_can_be_repeated, table_of
-    from trainloop.sweep.trial import config_of
-    from trainloop.sweep.workers import SweepLog, workers
+    from trainloop.sweep.workers import SweepLog, config_of, workers
+    from trainloop.training.resume import Parent
 
-    configure_logging(is_main=True)
     folder, log = Path(config.run.output_dir).expanduser().absolute(), SweepLog()
     config = as_begun(config, folder)
     shared = with_absolute_paths(config.explicit_settings()) | {"num_devices": None}
@@ -62,10 +58,13 @@ def main(argv: Sequence[str]) -> int:
         fingerprints, test_rows = outline_trials(trial_configs, scoring_configs)
 
     begun = stored_plan(folder) if config.run.resume else {}
-    prunes, start = prunes or begun.get("prune", False), first_step(config, begun)
+    prunes = prunes or begun.get("prune", False)
+    start = 0
+    if config.run.start_from:
+        start = begun["first_step"] if "first_step" in begun else Parent.of(config).manifest["state"]["step"]
     plan = plan_of(config, fingerprints) | {"vary": list(grid.items()), "prune": prunes, "first_step": start}
-    with own_folder(folder, plan, config) as owned, workers(config.hardware.num_devices, address, log) as run_legs:
-        sweep = Sweep(folder, shared, run_legs, test_rows=test_rows, first_step=start)
+    with own_folder(folder, plan, config) as owned, workers(config.hardware.num_devices, address, log) as run_segments:
+        sweep = Sweep(folder, shared, run_segments, test_rows=test_rows, first_step=start)
         sweep.run(variants, PRUNING_ROUNDS if prunes and not grid.keys() & _SCHEDULE else [1.0])
         owned.write(REPORT, render_report([trial.folder for trial in sweep.trials]))
         owned.link_best(sweep.best.folder)
@@ -97,8 +96,6 @@ def _read_grid(varied: list[str], config: Config) -> dict[str, list[Any]]:
             raise UsageError(f"--vary has {name}, or one of its values, twice. Drop one.")
         check_can_vary(name)
         grid[name] = [value for _, value in parsed]
-    if len(list(itertools.islice(itertools.product(*grid.values()), MOST_TRIALS + 1))) > MOST_TRIALS:
-        raise UsageError(f"--vary gives more than {MOST_TRIALS} trials. Try fewer values.")
     return grid
 
 
@@ -112,7 +109,7 @@ def check_can_vary(name: str) -> None:
 
 
 def _parse_one(name: str, value: str, config: Config) -> tuple[str, Any]:
-    parser: Parser = settings_parser()
+    parser = settings_parser()
     name = name.strip().lstrip("-")
     given = parser.parse([f"--task={config.model.task}", "-bs" if name == "bs" else flag(name), *value.split()])
     parsed = for_task(with_our_names(given), config.model.task)
@@ -142,7 +139,7 @@ def _as_json(sweep: "Sweep") -> dict[str, Any]:
 def _remarks(sweep: "Sweep", grid: dict[str, list[Any]]) -> list[str]:
     best = sweep.best
     remarks = [f"The best is {best.name}, in {sweep.folder / 'best'}."]
-    rivals = [trial for trial in sweep.trials if trial.status == "completed" and trial is not best]
+    rivals = [trial for trial in sweep.with_status("completed") if trial is not best]
     if close := [trial.name for trial in rivals if not (trial.behind and trial.behind.is_beyond_noise)]:
         remarks.append(f"These test rows cannot tell it apart from {'; '.join(close)}.")
     for name, values in grid.items():

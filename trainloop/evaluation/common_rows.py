@@ -44,7 +44,7 @@ def _agree_on_rows(parts: dict[str, Part], inputs: np.ndarray, gaps: list[str], 
     first = next(iter(parts.values()))
     rows = first.count_rows() + first.statistics.bad + sum(first.statistics.dropped.values())
     common = sorted(set.intersection(*(set(part.column("row").tolist()) for part in parts.values())))
-    reasons = _why_unusable(parts)
+    reasons = list(dict.fromkeys(reason for part in parts.values() for reason in _why_unusable(part)))
     if not common:
         raise UsageError(f"No row of {first.name} can be scored by all models: {'; '.join(reasons)}.")
 
@@ -74,17 +74,10 @@ def _agree_on_rows(parts: dict[str, Part], inputs: np.ndarray, gaps: list[str], 
     return Caveats(notes + gaps, why_no_verdict)
 
 
-def _why_unusable(parts: dict[str, Part]) -> list[str]:
-    models_by_reason: dict[str, list[str]] = {}
-    for name, part in parts.items():
-        reasons = [f"{count} because {reason}" for reason, count in part.statistics.dropped.items()]
-        if part.statistics.bad:
-            *_, fault = part.statistics.bad_rows[0]
-            cause = fault.partition(". ")[0].rstrip(".")
-            reasons.append(f"{part.statistics.bad} are bad rows, the first because {cause}")
-        for reason in reasons:
-            models_by_reason.setdefault(reason, []).append(name)
-    return [
-        reason if len(models) == len(parts) else f"for {' and '.join(models)}, {reason}"
-        for reason, models in models_by_reason.items()
-    ]
+def _why_unusable(part: Part) -> list[str]:
+    reasons = [f"{count} because {reason}" for reason, count in part.statistics.dropped.items()]
+    if part.statistics.bad:
+        *_, fault = part.statistics.bad_rows[0]
+        cause = fault.partition(". ")[0].rstrip(".")
+        reasons.append(f"{part.statistics.bad} are bad rows, the first because {cause}")
+    return reasons

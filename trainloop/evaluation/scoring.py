@@ -175,11 +175,7 @@ def score_guesses(evaluator: Evaluator) -> dict[str, Scored]:
 def _metrics(evaluator: Evaluator, ratios: Iterable[str]) -> list[RowMetric]:
     """The task's own and, for those that it lacks, plain ratios. They no longer count, so they hold on to no model."""
     directions = declared_directions(evaluator.task, evaluator.grader)
-    metrics = {metric.name: replace(metric, count=_no_counts) for metric in evaluator.row_metrics}
+    metrics = {metric.name: replace(metric, count=lambda _: None) for metric in evaluator.row_metrics}
     for name in ratios:
-        metrics.setdefault(name, RowMetric(name, _no_counts, ratio, directions.get(name, True), name in directions))
+        metrics.setdefault(name, RowMetric(name, lambda _: None, ratio, directions.get(name, True), name in directions))
     return list(metrics.values())
-
-
-def _no_counts(answer: Answer) -> None:
-    return None

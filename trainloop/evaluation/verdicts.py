@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -28,16 +27,12 @@ class Scored:
     row_metrics: Sequence[RowMetric]
     tests: dict[str, Examples]
 
-    def results(self, set_name: str) -> dict[str, Any]:
-        """Those of one test set."""
-        prefix = f"{set_name}/" if len(self.tests) > 1 else ""
-        metrics = self.evaluation.metrics.items()
-        return {name.removeprefix(prefix): value for name, value in metrics if name.startswith(prefix)}
-
     def numbers(self, set_name: str) -> dict[str, float]:
         """The metrics of one test set, less those that only count."""
-        results = self.results(set_name).items()
-        return {name: value for name, value in results if isinstance(value, float) and "/" not in name}
+        prefix = f"{set_name}/" if len(self.tests) > 1 else ""
+        metrics = self.evaluation.metrics.items()
+        of_set = {name.removeprefix(prefix): value for name, value in metrics if name.startswith(prefix)}
+        return {name: value for name, value in of_set.items() if isinstance(value, float) and "/" not in name}
 
     def counts(self, set_name: str, metric: str) -> dict[int, Counts]:
         """By row. Empty for a metric that is not made of rows' counts."""

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from statistics import fmean
@@ -18,7 +17,7 @@ import yaml
 
 from trainloop.data.seen import LEFT_OUT, SCORED, describe_seen
 from trainloop.errors import UsageError, describe_size
-from trainloop.monitor.events import SAMPLING_LABELS, TIME_LABELS, Event, read_events
+from trainloop.monitor.events import Event, read_events
 
 MAX_POINTS = 1500
 COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777"]
@@ -38,7 +37,6 @@ OF_SAMPLING = {
     "reward_time": "Seconds of rewarding",
 }
 RISE = 1.02  # smaller ones come and go
-TRAINING_RISE = 1.1  # its rows differ from one update to the next
 FAR_ABOVE, LEAST_RISE = 1.25, 0.25  # a diverged loss is above its start by this factor, and this much besides
 ROWS_AT_THE_START = 4  # fewer say too little about it
 
@@ -86,8 +84,7 @@ class RunFiles:
         return next((name for name in candidates if name in evaluation and name != "eval_loss"), None)
 
     def warning(self) -> str | None:
-        exported_step = self.summary.get("exported_step")
-        return self.divergence() or _describe_overfitting(self.of_kind("step"), self.of_kind("eval"), exported_step)
+        return self.divergence() or _describe_overfitting(self.of_kind("eval"))
 
     def seen_rows(self) -> str:
         return describe_seen(self.result().get(LEFT_OUT, 0), self.result().get(SCORED, 0))
@@ -168,17 +165,6 @@ def _charts(runs: list[RunFiles]) -> list[dict[str, Any]]:
         lines = [run.line("eval", name, name.rpartition("/")[0], dash=dashes[i % 4]) for i, name in enumerate(by_set)]
         return [run.line("eval", metric, "test", width=2.5), *lines]
 
-    def seconds(run: RunFiles) -> dict[str, Any]:
-        labels = {name: label for name, label in SAMPLING_LABELS.items() if name in run.last("step")} | TIME_LABELS
-        totals = [sum(event.get(name) or 0 for event in run.events) for name in labels]
-        return {
-            "type": "bar",
-            "x": [*labels.values()] if any(totals) else [],
-            "y": totals,
-            "name": run.line("", "")["name"],
-            "marker": {"color": run.colour},
-        }
-
     charts: dict[str, list[dict[str, Any]]] = {"Loss": []}
     for run in runs:
         charts["Loss"] += [run.line("step", "train_loss_batch", "training"), *evaluations(run, "eval_loss")]
@@ -195,7 +181,6 @@ def _charts(runs: list[RunFiles]) -> list[dict[str, Any]]:
     charts["Learning rate"] = [run.line("step", "learning_rate") | {"meta": {}} for run in runs]
     charts["Gradient norm, before clipping"] = [run.line("step", "grad_norm") for run in runs]
     charts["Tokens per second"] = [run.line("step", "tokens_per_second") for run in runs]
-    charts["Where the time goes, in seconds"] = [seconds(run) for run in runs]
 
     with_points = {title: [trace for trace in traces if trace["x"]] for title, traces in charts.items()}
     return [
@@ -205,7 +190,7 @@ def _charts(runs: list[RunFiles]) -> list[dict[str, Any]]:
 
 def _range(traces: list[dict[str, Any]]) -> list[float] | None:
     """That of the other runs, if one has diverged and would flatten them. None leaves it to plotly."""
-    values = [y for trace in traces if not trace.get("meta", {}).get("has_diverged") for y in trace["y"]]
+    values = [y for trace in traces if not trace["meta"].get("has_diverged") for y in trace["y"]]
     highest = max(y for trace in traces for y in trace["y"])
     if not values or highest <= max(values) + (span := max(values) - min(values)) or not span:
         return None
@@ -224,12 +209,8 @@ def _number(value: Any) -> str:
 
 def render_page(template: str, **values: Any) -> str:
     """All values are escaped, so users' text stays text."""
-    return _templates().get_template(template).render(**values)
-
-
-@cache
-def _templates() -> jinja2.Environment:
-    return jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    return templates.get_template(template).render(**values)
 
 
 # Warnings: a training loss that has diverged, and a test loss that has turned up again
@@ -251,26 +232,14 @@ def describe_divergence(steps: list[Event], rows_per_update: int) -> str | None:
     )
 
 
-def _describe_overfitting(steps: list[Event], evaluations: list[Event], exported_step: int | None) -> str | None:
-    test_losses = _finite(evaluations, "eval_loss")
-    if len(test_losses) < 2:
+def _describe_overfitting(evaluations: list[Event]) -> str | None:
+    losses = {event["step"]: event["eval_loss"] for event in evaluations if _is_finite(event.get("eval_loss"))}
+    if not losses:
         return None
-    best, last = min(test_losses, key=test_losses.__getitem__), max(test_losses)
-    if not test_losses[last] > RISE * test_losses[best] > 0:
+    best, last = min(losses, key=losses.__getitem__), max(losses)
+    if not losses[last] > RISE * losses[best] > 0:
         return None
-    lowest, latest = test_losses[best], test_losses[last]
-    rise = f"The test loss was lowest at update {best}, and has risen from {lowest:.4g} to {latest:.4g}"
-
-    training_losses = _finite(steps, "train_loss_batch")
-    window = max(1, (last - best) // 3)
-    then = [loss for step, loss in training_losses.items() if abs(step - best) <= window]
-    now = [loss for step, loss in training_losses.items() if last - window < step <= last]
-    if then and now and fmean(now) > TRAINING_RISE * fmean(then):
-        return f"{rise}. The training loss has risen too, so --lr may be too high."
-    if exported_step == best:
-        return f"{rise}. That is overfitting, but the export is from before it."
-    return f"{rise}. That is overfitting: train less, add rows, or use --export-best."
-
-
-def _finite(events: list[Event], name: str) -> dict[int, float]:
-    return {event["step"]: event[name] for event in events if _is_finite(event.get(name))}
+    return (
+        f"The test loss was lowest at update {best}, and has risen from {losses[best]:.4g} to {losses[last]:.4g}. "
+        "Train less, add rows or lower --lr. With --export-best, the export is from the best update."
+    )

@@ -24,7 +24,6 @@ from trainloop.config.setting import flag, names_in
 from trainloop.config.tasks import SETTINGS
 from trainloop.config.tasks.shared import split_direction
 from trainloop.errors import UsageError
-from trainloop.training.resume import Parent
 
 logger = logging.getLogger(__name__)
 
@@ -44,15 +43,6 @@ def plan_of(config: Config, data: dict[str, Any]) -> dict[str, Any]:
     if config.batch.global_batch_size:  # these then only cap a micro-batch
         names -= {"batch_size_per_device", "grad_accum"}
     return {name: value for name, value in config.settings().items() if name in names} | data
-
-
-def first_step(config: Config, begun: dict[str, Any]) -> int:
-    """`begun` is the plan of the sweep that is resumed, if any."""
-    if not config.run.start_from:
-        return 0
-    if "first_step" in begun:
-        return begun["first_step"]
-    return Parent.of(config).manifest["state"]["step"]
 
 
 def as_begun(config: Config, folder: Path) -> Config:

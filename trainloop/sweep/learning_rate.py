@@ -14,7 +14,7 @@ from trainloop.config.tasks.shared import split_direction
 from trainloop.errors import TrainingError, UsageError
 from trainloop.monitor.progress import configure_logging
 from trainloop.sweep.folder import as_begun, own_folder, plan_of
-from trainloop.sweep.outline import plan_trial
+from trainloop.sweep.scoring import plan_trial
 from trainloop.sweep.sweep import Sweep, Trial, check_can_be_repeated, table_of
 from trainloop.sweep.workers import SweepLog, workers
 from trainloop.training.plan import Plan
@@ -56,10 +56,9 @@ def _search(config: Config, folder: Path) -> float:
     default = run.config.optim.lr
     devices = 1 if config.objects.given() else config.hardware.num_devices or 1
     anew = config.replace(overwrite=not config.run.resume)
-    with own_folder(folder, plan_of(config, run.data.fingerprints()), anew), workers(devices, log=log) as run_legs:
-        sweep = Sweep(folder, _trial_settings(config, run), run_legs, is_a_search=True)
+    with own_folder(folder, plan_of(config, run.data.fingerprints()), anew), workers(devices, log=log) as run_segments:
+        sweep = Sweep(folder, _trial_settings(config, run), run_segments, is_a_search=True)
         sweep.stop_file.unlink(missing_ok=True)
-        logger.info("--lr auto tries rates around %g in short runs.", default)
         rates = [_rounded(default * FACTOR**power) for power in (-1, 0, 1)]
         sweep.run([{"lr": rate} for rate in rates])
         while len(rates) < MOST_TRIALS and (further := _beyond_the_edge(sweep, rates)):
@@ -67,8 +66,7 @@ def _search(config: Config, folder: Path) -> float:
             sweep.run([{"lr": further}])
         chosen = nearest_to_default(sweep, default)
         rate = chosen.settings["lr"]
-        reason = "the best" if chosen is sweep.best else "the nearest to the default of those that tie with the best"
-        logger.info("--lr auto chooses %g, %s on held-out rows:\n%s", rate, reason, table_of(sweep))
+        logger.info("--lr auto chooses %g, the nearest to the default among the best:\n%s", rate, table_of(sweep))
         if chosen is sweep.best and _beyond_the_edge(sweep, rates):
             logger.warning("That rate is at the edge of those tried, so one beyond it may be better still.")
     return rate
@@ -84,7 +82,7 @@ def nearest_to_default(sweep: Sweep, default: float) -> Trial:
     def distance(trial: Trial) -> int:
         return abs(round(math.log(trial.settings["lr"] / default, FACTOR)))
 
-    candidates = [trial for trial in sweep.trials if trial.status == "completed" and ties(trial)]
+    candidates = [trial for trial in sweep.with_status("completed") if ties(trial)]
     return min(candidates, key=lambda trial: (distance(trial), trial.badness))
 
 

@@ -16,11 +16,8 @@ from trainloop.errors import TrainingError, UsageError
 from trainloop.evaluation.bootstrap import Interval
 from trainloop.grading.row_metrics import METRICS_VERSION
 from trainloop.sweep.folder import SweepFolder
-from trainloop.sweep.outline import TestRows
-from trainloop.sweep.scores import Score
-from trainloop.sweep.scoring import scoring_settings
-from trainloop.sweep.trial import Leg
-from trainloop.sweep.workers import RunLegs
+from trainloop.sweep.scoring import Score, TestRows, scoring_settings
+from trainloop.sweep.workers import RunSegments, Segment
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +46,7 @@ class Trial:
 class Sweep:
     folder: Path
     shared: dict[str, Any]
-    run_legs: RunLegs
+    run_segments: RunSegments
     is_a_search: bool = False  # that of --lr auto, which lies inside a run's folder
     test_rows: TestRows | None = None  # None for all
     first_step: int = 0  # that of --start-from
@@ -67,49 +64,40 @@ class Sweep:
             self.trials.append(Trial(settings, self.folder / "trials" / f"{len(self.trials) + 1}-{name}"))
         (self.folder / "scores").mkdir(exist_ok=True)
         self._run_rounds(rounds)
-        while self._revive():
-            self._run_rounds(rounds)
-
-    def _revive(self) -> bool:
-        """The leader, for whose sake trials were stopped, may have diverged since."""
-        statuses = {trial.status for trial in self.trials}
-        if "completed" in statuses or "stopped" not in statuses:
-            return False
-        for trial in self.trials:
-            if trial.status == "stopped":
+        while not self.with_status("completed") and (stopped := self.with_status("stopped")):
+            for trial in stopped:  # the leader, for whose sake they were stopped, has diverged since
                 trial.status = "running"
-        return True
+            self._run_rounds(rounds)
 
     def _run_rounds(self, rounds: Sequence[float]) -> None:
         for share in rounds:
-            taking_part = self._taking_part()
-            legs = [self._leg(trial, share) for trial in taking_part]
-            SweepFolder(self.folder).reserve([f"scores/{leg.score_file.name}" for leg in legs])
-            if to_run := _to_run(legs):
-                if not self.is_a_search:
-                    logger.info("Sweep: training %d trials up to %.0f%% of their length.", len(to_run), 100 * share)
-                if not self.run_legs(to_run):
+            taking_part = self.with_status("running", "completed")
+            segments = [self._segment(trial, share) for trial in taking_part]
+            SweepFolder(self.folder).reserve([f"scores/{segment.score_file.name}" for segment in segments])
+            if to_run := _to_run(segments):
+                logger.info("Sweep: training %d trials up to %.0f%% of their length.", len(to_run), 100 * share)
+                if not self.run_segments(to_run):
                     logger.info("To go on, run the same command with --resume.")
                     raise KeyboardInterrupt
-            for trial, leg in zip(taking_part, legs, strict=True):
-                trial.score = leg.score()
+            for trial, segment in zip(taking_part, segments, strict=True):
+                trial.score = segment.score()
             self._judge()
 
-    def _taking_part(self) -> list[Trial]:
-        return [trial for trial in self.trials if trial.status in ("running", "completed")]
+    def with_status(self, *statuses: str) -> list[Trial]:
+        return [trial for trial in self.trials if trial.status in statuses]
 
     @property
     def best(self) -> Trial:
-        candidates = self._taking_part()
+        candidates = self.with_status("running", "completed")
         if not candidates:
             raise TrainingError("Every trial has diverged. Try lower rates.")
         return min(candidates, key=lambda trial: trial.badness)
 
-    def _leg(self, trial: Trial, share: float) -> Leg:
+    def _segment(self, trial: Trial, share: float) -> Segment:
         own = {"output_dir": str(trial.folder), "run_name": trial.name, "resume": True, "overwrite": False}
         score_file = self.folder / "scores" / f"{trial.folder.name}-{share:.0%}.json"
         settings = not_overruled(self.shared, by=trial.settings) | trial.settings | own
-        return Leg(
+        return Segment(
             settings=settings,
             share=share,
             score_file=score_file,
@@ -127,7 +115,7 @@ class Sweep:
                 trial.status = "diverged"
             elif trial.score and trial.score.is_finished:
                 trial.status = "completed"
-        for trial in self._taking_part():
+        for trial in self.with_status("running", "completed"):
             trial.leader = self.best.score
             assert trial.score and trial.leader
             trial.behind = trial.score.minus(trial.leader)
@@ -137,18 +125,18 @@ class Sweep:
                 trial.status = "stopped"
 
 
-def _to_run(legs: list[Leg]) -> list[Leg]:
+def _to_run(segments: list[Segment]) -> list[Segment]:
     """Scores of an earlier definition stand only where the whole round has them. Otherwise they are made again."""
-    definitions = {}  # by the number of each leg that has not diverged; 0 if it has no score
-    for number, leg in enumerate(legs):
-        score = leg.score()
+    definitions = {}  # by the number of each segment that has not diverged; 0 if it has no score
+    for number, segment in enumerate(segments):
+        score = segment.score()
         if score is None:
             definitions[number] = 0
         elif not score.has_diverged:
             definitions[number] = score.definition
     if len(set(definitions.values())) == 1 and 0 not in definitions.values():
         return []
-    return [legs[number] for number, definition in definitions.items() if definition != METRICS_VERSION]
+    return [segments[number] for number, definition in definitions.items() if definition != METRICS_VERSION]
 
 
 def check_can_be_repeated(config: Config, what: str) -> None:
