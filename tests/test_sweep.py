@@ -329,9 +329,9 @@ def test_a_branch_follows_a_new_batch_size_and_new_settings_of_its_optimiser(run
 def test_a_trial_leaves_no_model_in_memory(runs, monkeypatch, request):
     weights, train = [], Trainer.train
 
-    def watched(self):
+    def watched(self, **options):
         weights.extend(map(weakref.ref, self.task.parameters()))
-        return train(self)
+        return train(self, **options)
 
     monkeypatch.setattr(Trainer, "train", watched)
     gc.disable()

@@ -152,9 +152,9 @@ def test_no_trial_trains_on_a_row_that_is_scored(runs, command, monkeypatch):
     rows.set_up(runs, "dpo", train_path=runs.file("pairs.jsonl", pairs), test_path=None, test_size=0.5, ctx_len=64)
     scored = []
 
-    def noting(steps, evaluator, *others, **options):
+    def noting(steps, ranking, evaluator, *others, **options):
         scored.append({pairs[row]["prompt"] for row in evaluator.tests["pairs"].column("row")})
-        return score_of(steps, evaluator, *others, **options)
+        return score_of(steps, ranking, evaluator, *others, **options)
 
     monkeypatch.setattr("trainloop.sweep.workers.score_of", noting)
     scores(runs, command, "max_prompt_length=8,16", max_steps=1)
