@@ -50,8 +50,8 @@ def measure(name, options):
     tried = sorted(float(file.name.partition("lr=")[2].rpartition("-")[0]) for file in scores)
 
     (folder / "grid").mkdir()
-    with workers(1) as run_legs:
-        grid = Sweep(folder / "grid", json.loads(json.dumps(settings, default=str)), run_legs)
+    with workers(1) as run_segments:
+        grid = Sweep(folder / "grid", json.loads(json.dumps(settings, default=str)), run_segments)
         grid.run([{"lr": rate} for rate in tried])
     print_row(name, f"chose {chosen:g}", f"{with_search / alone:.2f} times one run's {alone:.0f} s")
     for trial in grid.trials:

@@ -11,7 +11,7 @@ from trainloop.commands.sweep import check_can_vary
 from trainloop.config.groups import SHARED_GROUPS
 from trainloop.config.setting import names_in
 from trainloop.config.tasks import TASKS
-from trainloop.sweep.scores import score_of
+from trainloop.sweep.scoring import score_of
 
 # Two values of each setting that may vary. MODEL and OTHER stand for two models.
 VALUES = {
@@ -152,11 +152,11 @@ def test_no_trial_trains_on_a_row_that_is_scored(runs, command, monkeypatch):
     rows.set_up(runs, "dpo", train_path=runs.file("pairs.jsonl", pairs), test_path=None, test_size=0.5, ctx_len=64)
     scored = []
 
-    def noting(steps, evaluator, *others, **options):
+    def noting(steps, ranking, evaluator, *others, **options):
         scored.append({pairs[row]["prompt"] for row in evaluator.tests["pairs"].column("row")})
-        return score_of(steps, evaluator, *others, **options)
+        return score_of(steps, ranking, evaluator, *others, **options)
 
-    monkeypatch.setattr("trainloop.sweep.trial.score_of", noting)
+    monkeypatch.setattr("trainloop.sweep.workers.score_of", noting)
     scores(runs, command, "max_prompt_length=8,16", max_steps=1)
     assert scored[0] == scored[1] and 0 < len(scored[0]) < 20
     for file in runs.folder.glob("sweep/trials/*/held_out.jsonl"):
