@@ -165,7 +165,7 @@ def test_a_task_adds_metrics_and_withholds_its_losses(runs):
     assert run.summary["test_tokens"] == tokens and "train_loss_batch" not in run.events("step")[0]
 
 
-class Scaled(Weighted):
+class TimesItsRows(Weighted):
     def __init__(self, config):
         super().__init__(config)
         self.factor = (config.task_options or {}).get("rows", 1)
@@ -181,7 +181,7 @@ class Scaled(Weighted):
 
 
 def test_a_task_may_have_a_helper_called_shape_and_gets_settings_from_its_rows_in_its_constructor(runs):
-    plain, scaled = (runs.train(task.__name__, task=task, max_steps=1) for task in (Weighted, Scaled))
+    plain, scaled = (runs.train(task.__name__, task=task, max_steps=1) for task in (Weighted, TimesItsRows))
     assert scaled.column("train_loss_batch") == pytest.approx([11 * plain.column("train_loss_batch")[0]])
 
 

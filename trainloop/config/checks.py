@@ -4,17 +4,15 @@ import datetime
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainloop.config.expressions import parse_condition, parse_prompt_template
 from trainloop.config.groups import OPTIMIZERS, TECHNIQUES, TRACKERS, DataSettings
 from trainloop.config.migrations import EARLIER_DEFAULTS
 from trainloop.config.setting import flag, names_in
 from trainloop.config.tasks import SETTINGS, TASK_GROUPS, settings_with, spec_of
+from trainloop.config.tasks.shared import Settings
 from trainloop.errors import UsageError, suggest
-
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
 
 _EXCLUDE_EACH_OTHER = [
     ("resume", "overwrite"),
@@ -39,7 +37,7 @@ def refuse_other_tasks_settings(task: str, values: Mapping[str, Any]) -> None:
             raise UsageError(f"{flag(name)} has no effect with --task {task}. Drop it, or choose another task.")
 
 
-def check_config(config: "Config") -> None:
+def check_config(config: Settings) -> None:
     settings = config.settings()
     for name, value in settings.items():
         _check_declared_range(name, value)
@@ -86,7 +84,7 @@ def _check_declared_range(name: str, value: Any) -> None:
         raise UsageError(f"{flag(name)} is empty. Give it a value.")
 
 
-def _check_further_ranges(config: "Config") -> None:
+def _check_further_ranges(config: Settings) -> None:
     optim, test_size = config.optim, config.data.test_size
     if optim.seed >= 2**32:
         raise UsageError(f"--seed is {optim.seed}. It must be below 2**32.")
@@ -104,7 +102,7 @@ def _check_further_ranges(config: "Config") -> None:
         raise UsageError(f"--max-time is {config.run.max_time}. It must be above 0.")
 
 
-def _check_optimizer(config: "Config") -> None:
+def _check_optimizer(config: Settings) -> None:
     name, hardware = config.optim.optimizer, config.hardware
     if name != "<optimizer>":
         _check_choices("optimizer", [name], OPTIMIZERS)
@@ -127,7 +125,7 @@ def _check_branch(checkpoint: Path, output: Path) -> None:
         raise UsageError(f"A branch never writes into {parent}, which it starts from. Choose another --output-dir.")
 
 
-def _check_streaming(config: "Config") -> None:
+def _check_streaming(config: Settings) -> None:
     if not spec_of(config.model.task).streams:
         raise UsageError(f"--task {config.model.task} needs all rows before it starts. Drop --streaming.")
     if not (config.optim.max_steps or config.run.as_test):

@@ -4,16 +4,17 @@ import copy
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
+from trainloop.config.config import Config
 from trainloop.data.example import Tokens
 from trainloop.data.packing import MIN_SHARED_TOKENS
 from trainloop.errors import is_out_of_memory
@@ -21,11 +22,9 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.attention import SHORT_ROW
 from trainloop.models.freezing import disable_dropout
 from trainloop.models.given import GivenModel
-from trainloop.models.loading import per_layer_lists, quiet_transformers, transformer_blocks, with_first_layers
+from trainloop.models.loading import Source, per_layer_lists, quiet_transformers, transformer_blocks, with_first_layers
+from trainloop.models.lora.adapter import Lora
 from trainloop.models.quantisation import pack_linear_layers
-
-if TYPE_CHECKING:
-    from trainloop.models.model import Model
 
 FEW_TOKENS = 256
 MOST_LAYERS_TRIED = 16
@@ -47,7 +46,32 @@ THRESHOLDS = (
 ROW_LENGTH = 48
 
 
-def miniature_of(real: "Model", fewest_heads: int = 1, built_anew: bool = False) -> Any:
+class RealModel(Protocol):
+    """What miniatures, checks and dry runs read of a `Model`. None of it needs the weights."""
+
+    config: Config
+    source: Source
+    lora: Lora | None
+    in_4bit: bool
+    packs_experts: bool
+    shares_prefixes: bool
+
+    @property
+    def skeleton(self) -> Any: ...
+
+    @property
+    def trained_skeleton(self) -> Any: ...
+
+    def trial_inputs(self) -> dict[str, Tensor]: ...
+
+    def remembered(self, question: list[Any], answer: Callable[[], Any]) -> Any: ...
+
+
+def trains_nothing(real: RealModel) -> bool:
+    return not trained_kinds(real.trained_skeleton)
+
+
+def miniature_of(real: RealModel, fewest_heads: int = 1, built_anew: bool = False) -> Any:
     """A few narrow layers in fp32, with random weights and with an adapter that is not zero.
 
     Its experts are never packed into 4 bits, as the model's own forward needs them whole.
@@ -62,7 +86,7 @@ def miniature_of(real: "Model", fewest_heads: int = 1, built_anew: bool = False)
     if real.in_4bit:
         pack_linear_layers(model, text_layers(model), torch.float32)
     _choose_what_trains(model, real)
-    if real.trains_nothing:  # gradients still pass through it
+    if trains_nothing(real):  # gradients still pass through it
         for parameter in model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
     for name, parameter in model.named_parameters():
@@ -71,7 +95,7 @@ def miniature_of(real: "Model", fewest_heads: int = 1, built_anew: bool = False)
     return model
 
 
-def _narrowest_that_runs(real: "Model", fewest_heads: int) -> Any:
+def _narrowest_that_runs(real: RealModel, fewest_heads: int) -> Any:
     def random_model(config: Any) -> Any:
         model = real.source.build(config).eval()
         _randomise(model)
@@ -91,13 +115,13 @@ def _narrowest_that_runs(real: "Model", fewest_heads: int) -> Any:
     return random_model(shallow_config(real.skeleton))
 
 
-def shallow_skeleton(real: "Model", setup: DeviceSetup) -> Any:
+def shallow_skeleton(real: RealModel, setup: DeviceSetup) -> Any:
     """The first layers at their real width, on the meta device, in the precision that they compute in."""
     with torch.device("meta"):
         return _in_precision(real, shallow_config(real.skeleton), setup)
 
 
-def shallow_model(real: "Model", setup: DeviceSetup) -> Any:
+def shallow_model(real: RealModel, setup: DeviceSetup) -> Any:
     """The same on the run's device, with random weights and few tokens, and without dropout."""
     config = copy.deepcopy(shallow_config(real.skeleton))
     config.get_text_config().update({"vocab_size": FEW_TOKENS, "pad_token_id": None})
@@ -112,8 +136,8 @@ def shallow_model(real: "Model", setup: DeviceSetup) -> Any:
     return model
 
 
-def _in_precision(real: "Model", config: Any, setup: DeviceSetup) -> Any:
-    dtype = setup.compute_dtype if real.lora or real.trains_nothing else setup.dtype_in_forward()
+def _in_precision(real: RealModel, config: Any, setup: DeviceSetup) -> Any:
+    dtype = setup.compute_dtype if real.lora or trains_nothing(real) else setup.dtype_in_forward()
     model = real.source.build(config, dtype)
     if real.in_4bit and model.device.type != "meta":
         pack_linear_layers(model, text_layers(model), dtype)
@@ -124,7 +148,7 @@ def _in_precision(real: "Model", config: Any, setup: DeviceSetup) -> Any:
     return model
 
 
-def _choose_what_trains(model: Any, real: "Model") -> None:
+def _choose_what_trains(model: Any, real: RealModel) -> None:
     """Whatever trains in any layer of the real model does so in every layer here."""
     if real.lora:
         real.lora.inject_into_miniature(model)
@@ -187,7 +211,7 @@ def shallow_config(skeleton: Any) -> Any:
     return copy.deepcopy(skeleton.config)
 
 
-def layers_left_out(real: "Model") -> list[int]:
+def layers_left_out(real: RealModel) -> list[int]:
     """For each layer that the shallow model lacks, the last one of the same kind that it has."""
     with torch.device("meta"):
         shallow = layer_kinds(real.source.build(shallow_config(real.skeleton)))

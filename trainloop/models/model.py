@@ -234,10 +234,6 @@ class Model(nn.Module, TrainedModel):
         """With the adapter. The parameters that require a gradient are those that train."""
         return self._skeletons[1]
 
-    @property
-    def trains_nothing(self) -> bool:
-        return not trained_kinds(self.trained_skeleton)
-
     def _fit_lora(self, options: dict[str, Any], skeleton: Any) -> dict[str, Any]:
         """A saved adapter says itself what it adapts."""
         return options if self.init_adapter or self.trains_towers else without_towers(options, skeleton)

@@ -3,17 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.config.setting import flag, setting
 from trainloop.config.tasks.language import ROW_FORMAT_SETTINGS
-from trainloop.config.tasks.shared import DropoutSettings, LabelSettings, TaskSpec
+from trainloop.config.tasks.shared import DropoutSettings, LabelSettings, Settings, TaskSpec
 from trainloop.errors import UsageError
-
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
-
 
 BALANCED = "balanced"
 USUAL_LR, USUAL_WIDTH = 5e-5, 768  # as for BERT-base
@@ -59,7 +55,7 @@ class ClassificationSpec(TaskSpec):
             defaults |= {"batch_size_per_device": 32, "global_batch_size": 32}
         return defaults
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         settings, weights = config.own(ClassificationSettings), config.own(ClassWeightSettings).class_weights
         labels = config.own(LabelSettings)
         if len(settings.text_field or []) > 2:

@@ -2,15 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainloop.config.setting import flag, names_in, setting
 from trainloop.config.tasks.language import ROW_FORMAT_SETTINGS, PerplexitySettings
-from trainloop.config.tasks.shared import TaskSpec
+from trainloop.config.tasks.shared import Settings, TaskSpec
 from trainloop.errors import UsageError
-
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,14 +63,14 @@ class ContextToLoraSpec(TaskSpec):
             "max_test_rows": 1000,
         }
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         if config.own(ContextSettings).baseline:
             if refused := config.changed(NOT_IN_BASELINE):
                 raise UsageError(f"{flag(refused[0])} has no effect with --baseline. Drop it.")
         elif refused := config.changed(_ONLY_IN_BASELINE):
             raise UsageError(f"{flag(refused[0])} has no effect on a hypernetwork. Drop it.")
 
-    def ignores(self, config: "Config") -> list[str]:
+    def ignores(self, config: Settings) -> list[str]:
         ignored = [*super().ignores(config), "text_rows", "router_aux_loss_coef"]
         if not config.own(ContextSettings).baseline:
             ignored.append("max_new_tokens")

@@ -2,16 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.config.setting import flag, names_in, setting
 from trainloop.config.tasks.language import ROW_FORMAT_SETTINGS
-from trainloop.config.tasks.shared import DropoutSettings, TaskSpec
+from trainloop.config.tasks.shared import DropoutSettings, Settings, TaskSpec
 from trainloop.errors import UsageError
-
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +90,7 @@ class LinkPredictionSpec(TaskSpec):
             defaults |= {"global_batch_size": 64, "lr": 5e-5, "lr_scheduler": "linear", "max_grad_norm": 0.0}
         return defaults
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         if config.hardware.compile is True:
             raise UsageError("--compile has no effect with --task link-prediction. Drop it, or choose another task.")
         if config.own(PrivacySettings).private:
@@ -101,11 +98,11 @@ class LinkPredictionSpec(TaskSpec):
         elif needless := config.changed(names_in(PrivacySettings)):
             raise UsageError(f"{flag(needless[0])} has no effect without --private. Add that, or drop it.")
 
-    def outputs(self, config: "Config") -> list[str]:
+    def outputs(self, config: Settings) -> list[str]:
         return [LEDGER] if config.own(PrivacySettings).private else []
 
 
-def _check_private_run(config: "Config") -> None:
+def _check_private_run(config: Settings) -> None:
     privacy, precision = config.own(PrivacySettings), config.hardware.mx
     if refused := config.changed(_NOT_IN_PRIVATE):
         raise UsageError(f"--private excludes {flag(refused[0])}: {_NOT_IN_PRIVATE[refused[0]]}. Drop it.")
@@ -142,6 +139,6 @@ class EmbeddingSpec(TaskSpec):
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"global_batch_size": 64, "lr": 2e-4 if given.get("lora") else 2e-5, "warmup_ratio": 0.1}
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         if config.hardware.compile is True:
             raise UsageError("--compile has no effect with --task embedding. Drop it, or choose another task.")

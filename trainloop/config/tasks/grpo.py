@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import regex
 
@@ -16,14 +16,11 @@ from trainloop.config.tasks.shared import (
     LossSettings,
     ReferenceSettings,
     SamplingSettings,
+    Settings,
     TaskSpec,
     implied_metrics,
 )
 from trainloop.errors import UsageError, suggest
-
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
-
 
 WITH_A_REFERENCE = ("number", "math", "exact_match", "json")  # as a text
 BUILT_IN = (*WITH_A_REFERENCE, "json_valid", "tool_call")
@@ -100,7 +97,7 @@ class GrpoSpec(TaskSpec):
         defaults = {"lr": 5e-5 if given.get("lora") else 1e-6, "max_completion_length": 1024 if has_tools else 256}
         return defaults | implied_metrics(given)
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         config.own(LossSettings).check("dapo", "dr_grpo")
         settings = config.own(GrpoSettings)
         for reward in settings.reward or []:
@@ -115,7 +112,7 @@ class GrpoSpec(TaskSpec):
         if weights and count and (len(weights) != count or not all(map(math.isfinite, weights))):
             raise UsageError(f"--reward-weights needs one finite number for each of the {count} rewards.")
 
-    def ignores(self, config: "Config") -> list[str]:
+    def ignores(self, config: Settings) -> list[str]:
         ignored = [*super().ignores(config), "max_new_tokens"]
         if not config.own(ToolSettings).has_tools:
             ignored += ["max_turns", "tool_timeout", "parallel_tools"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.config.setting import flag, setting
@@ -11,14 +11,11 @@ from trainloop.config.tasks.shared import (
     CompletionSettings,
     ReferenceSettings,
     SamplingSettings,
+    Settings,
     TaskSpec,
     implied_metrics,
 )
 from trainloop.errors import UsageError
-
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
-
 
 # Shared settings for the row formats of this task, which not every built-in task reads.
 ANSWER_SETTINGS = ("completion_field", "train_on", "long_rows")
@@ -90,7 +87,7 @@ class TranslationSpec(TaskSpec):
             defaults["text_rows"] = "file"
         return defaults
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         settings = config.own(TranslationSettings)
         if settings.loss_on == "target" and settings.prompt_format in ("raw", "rawlines"):
             raise UsageError(f"--prompt-format {settings.prompt_format} has no target. Drop --loss-on target.")
@@ -126,7 +123,7 @@ class DistillationSpec(TaskSpec):
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return implied_metrics(given) | ({"max_completion_length": 256} if given.get("on_policy") else {})
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         settings = config.own(DistillationSettings)
         if settings.on_policy and settings.label_weight:
             raise UsageError("With --on-policy the rows' own labels are not trained on. Drop --label-weight.")
@@ -150,5 +147,5 @@ class OwnTaskSpec(TaskSpec):
         CompletionSettings,
     )
 
-    def ignores(self, config: "Config") -> list[str]:
+    def ignores(self, config: Settings) -> list[str]:
         return []

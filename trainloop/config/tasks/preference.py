@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainloop.config.setting import setting
 from trainloop.config.tasks.language import ANSWER_SETTINGS
@@ -13,13 +13,11 @@ from trainloop.config.tasks.shared import (
     LabelSettings,
     LossSettings,
     ReferenceSettings,
+    Settings,
     TaskSpec,
     implied_metrics,
 )
 from trainloop.errors import UsageError
-
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +44,7 @@ class GroupedPreferenceSpec(TaskSpec):
             defaults["num_samples"] = 50
         return defaults | implied_metrics(given)
 
-    def ignores(self, config: "Config") -> list[str]:
+    def ignores(self, config: Settings) -> list[str]:
         ignored = [*super().ignores(config), "text_rows"]
         if not config.own(ReferenceSettings).kl_beta:
             ignored.append("reference_model")
@@ -62,7 +60,7 @@ class DirectPreferenceSpec(TaskSpec):
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"kl_beta": 0.1} | implied_metrics(given)
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         config.own(LossSettings).check("sigmoid", "ipo")
         if not config.own(ReferenceSettings).kl_beta:
             raise UsageError("With --kl-beta 0, DPO's loss is a constant. Give a number above 0, such as 0.1.")
@@ -100,7 +98,7 @@ class KtoSpec(TaskSpec):
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"kl_beta": 0.1} | implied_metrics(given)
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         if not config.own(ReferenceSettings).kl_beta:
             raise UsageError("With --kl-beta 0, KTO's loss is a constant. Give a number above 0, such as 0.1.")
         names = config.own(LabelSettings).label_names

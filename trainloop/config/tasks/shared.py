@@ -1,14 +1,42 @@
 """What a task says about its settings, and the settings that several tasks have."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
+from trainloop.config import groups
 from trainloop.config.setting import setting
 from trainloop.errors import UsageError, suggest
 
-if TYPE_CHECKING:
-    from trainloop.config.config import Config
+Group = TypeVar("Group")
+
+
+class Settings(Protocol):
+    """What checks may read of a Config, which itself needs the table of tasks."""
+
+    @property
+    def model(self) -> groups.ModelSettings: ...
+
+    @property
+    def data(self) -> groups.DataSettings: ...
+
+    @property
+    def optim(self) -> groups.OptimizerSettings: ...
+
+    @property
+    def hardware(self) -> groups.HardwareSettings: ...
+
+    @property
+    def run(self) -> groups.RunSettings: ...
+
+    @property
+    def explicit(self) -> frozenset[str]: ...
+
+    def own(self, group: type[Group]) -> Group: ...
+
+    def settings(self) -> dict[str, Any]: ...
+
+    def changed(self, names: Iterable[str]) -> list[str]: ...
 
 
 class TaskSpec:
@@ -25,14 +53,14 @@ class TaskSpec:
         """Its own defaults for shared settings, knowing those that the user has `given`."""
         return {}
 
-    def check(self, config: "Config") -> None:
+    def check(self, config: Settings) -> None:
         """Raise UsageError for settings that do not fit together."""
 
-    def ignores(self, config: "Config") -> list[str]:
+    def ignores(self, config: Settings) -> list[str]:
         """Shared settings that do nothing here. They get a warning, since stored configs may hold them."""
         return ["task_options", *self.unused]
 
-    def outputs(self, config: "Config") -> list[str]:
+    def outputs(self, config: Settings) -> list[str]:
         """Those of `files` that it writes under these settings."""
         return list(self.files)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,13 +27,10 @@ from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.recurrent import recurrent_layers
 from trainloop.models.fast.scoring import Scorer, balancing_weight_of
 from trainloop.models.memory.model import RowShape
-from trainloop.models.miniature import FEW_TOKENS, ROW_LENGTH, probe_rows, shallow_model
+from trainloop.models.miniature import FEW_TOKENS, ROW_LENGTH, RealModel, probe_rows, shallow_model, trains_nothing
 from trainloop.models.quantisation import stays_quantised
 from trainloop.models.sampling.decoders import SharedCacheDecoder
 from trainloop.models.sampling.sampler import DecodeLoop, Request
-
-if TYPE_CHECKING:
-    from trainloop.models.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +46,7 @@ Exercise = Callable[[Any, FastPath, DeviceSetup, Graphs], Results]  # it gets th
 
 def with_compiling(
     fast_path: FastPath,
-    real: "Model",
+    real: RealModel,
     setup: DeviceSetup,
     rows: RowShape,
     allowed: frozenset[str],
@@ -85,9 +82,9 @@ def with_compiling(
     return fast_path
 
 
-def _why_not_compile(fast_path: FastPath, real: "Model", setup: DeviceSetup) -> str | None:
+def _why_not_compile(fast_path: FastPath, real: RealModel, setup: DeviceSetup) -> str | None:
     skeleton = real.skeleton
-    if real.trains_nothing:
+    if trains_nothing(real):
         return "none of its weights train"
     if fast_path.layout != "packed" or not is_decoder(skeleton):
         return "only a decoder on packed rows is"

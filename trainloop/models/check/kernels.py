@@ -6,7 +6,7 @@ The miniature cannot check them. Some exist only in 16 bits, and others run in i
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
@@ -29,11 +29,8 @@ from trainloop.models.fast.recurrent import (
     row_by_row,
 )
 from trainloop.models.loading import quiet_transformers
-from trainloop.models.miniature import miniature_of, text_layers
+from trainloop.models.miniature import RealModel, miniature_of, text_layers
 from trainloop.models.quantisation import fused_experts
-
-if TYPE_CHECKING:
-    from trainloop.models.model import Model
 
 KERNEL_TOLERANCE = 0.04  # rounding to bf16 gives under 0.01, and a mask that is one token off more than 0.15
 _FALLBACKS = {
@@ -44,7 +41,7 @@ _FALLBACKS = {
 }
 
 
-def choose_kernels(real: "Model", setup: DeviceSetup, techniques: frozenset[str]) -> tuple[frozenset[str], list[str]]:
+def choose_kernels(real: RealModel, setup: DeviceSetup, techniques: frozenset[str]) -> tuple[frozenset[str], list[str]]:
     """Sets what the libraries use in this process. Returns the kernels that failed, and a warning for each."""
     skeleton, device, dtype = real.skeleton, setup.device, setup.compute_dtype
     refuse_faulty_fla(skeleton, device)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from accelerate.utils import patch_environment
@@ -43,13 +43,10 @@ from trainloop.models.fast.scoring import Scorer
 from trainloop.models.memory import long_rows
 from trainloop.models.memory.allocator import release_memory
 from trainloop.models.memory.model import RowShape
-from trainloop.models.miniature import ROW_LENGTH, miniature_of, probe_lengths, probe_rows
+from trainloop.models.miniature import ROW_LENGTH, RealModel, miniature_of, probe_lengths, probe_rows
 from trainloop.models.quantisation import is_plain_experts, unpacking_buffer
 from trainloop.models.sampling.check import check_decoder
 from trainloop.models.sampling.decoders import Decoder, OwnCacheDecoder, SharedCacheDecoder
-
-if TYPE_CHECKING:
-    from trainloop.models.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +80,7 @@ class Verdict:
 class SelfCheck:
     """For a language model. Another kind of model overrides `_techniques` and `_forwards`."""
 
-    real: "Model"
+    real: RealModel
     setup: DeviceSetup
     longest: int  # the longest sequence, in tokens
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +20,7 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.kernels import tile_mlps
 from trainloop.models.memory.fake import Meter, fake_autocast, fake_mode, make_fake
 from trainloop.models.memory.state import Size
-from trainloop.models.miniature import layers_left_out, shallow_skeleton, text_layers
-
-if TYPE_CHECKING:
-    from trainloop.models.model import Model
+from trainloop.models.miniature import RealModel, layers_left_out, shallow_skeleton, text_layers, trains_nothing
 
 # Lays rows out as a batch, and returns a function that computes the batch's loss.
 Collate = Callable[[Sequence[Any]], Callable[[], Tensor]]
@@ -42,7 +39,7 @@ class Cost:
     offloaded_bytes: int = 0  # and what they keep on the host
 
 
-def fake_model(real: "Model", setup: DeviceSetup) -> Any:
+def fake_model(real: RealModel, setup: DeviceSetup) -> Any:
     """The first layers, with fake weights."""
     model = shallow_skeleton(real, setup)
     make_fake(model)
@@ -53,7 +50,7 @@ def fake_model(real: "Model", setup: DeviceSetup) -> Any:
 class DryRun:
     """It runs one layer or two of each kind. Each layer that is left out keeps what one of its kind did."""
 
-    real: "Model"
+    real: RealModel
     setup: DeviceSetup
     objective: Callable[[Any], Collate]  # of the fake model
     route: str  # says how `objective` computes, so that results for one route are not taken for another's
@@ -82,7 +79,7 @@ class DryRun:
         model = fake_model(self.real, self.setup).train()
         if model.supports_gradient_checkpointing:
             compat.enable_activation_checkpointing(model)
-        if self.real.trains_nothing:  # what the task trains lies in front of its layers, or among them
+        if trains_nothing(self.real):  # what the task trains lies in front of its layers, or among them
             model.enable_input_require_grads()
         return model, self.objective(model), compat.checkpointing_modules(model)
 
