@@ -13,9 +13,8 @@ from tests.data.test_chats import chat
 from tests.faults import injected
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, mostly_slow
 from trainloop import UsageError
-from trainloop.grading.mathematics import equal_in_math
+from trainloop.grading.mathematics import equal_in_math, final_number
 from trainloop.grading.metrics import exact_match, f1, json_equal, json_valid, number, rouge_l
-from trainloop.grading.numbers import final_number
 from trainloop.grading.questions import final_answer
 
 FACTS = [

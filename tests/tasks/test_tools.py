@@ -26,7 +26,7 @@ from trainloop.grading.row_metrics import Answer, CountTable
 from trainloop.grading.tool_calls import TOOL_CALL_METRICS, CallTurn
 from trainloop.models.sampling.sampler import DecodeLoop
 from trainloop.tasks.grpo.task import Grpo
-from trainloop.tasks.tools.toolbox import NO_ENVIRONMENT, Toolbox
+from trainloop.tasks.tools import NO_ENVIRONMENT, Toolbox
 
 LOOK = "tests.tool_chats:look"
 ROWS = [{"prompt": [{"role": "user", "content": text}]} for text in ("one", "the cat", "one ", "a dog")]

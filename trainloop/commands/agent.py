@@ -13,7 +13,7 @@ from trainloop.errors import UsageError
 from trainloop.export.exported import Export
 from trainloop.models.sampling.sampler import Sample
 from trainloop.tasks.episodes import Episode, play
-from trainloop.tasks.tools.toolbox import NO_ENVIRONMENT, Toolbox
+from trainloop.tasks.tools import NO_ENVIRONMENT, Toolbox
 
 
 class _ChatPrompt(PromptIds):

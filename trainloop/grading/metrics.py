@@ -15,8 +15,7 @@ import regex
 from trainloop.config.objects import Objects, find_function
 from trainloop.config.tasks.shared import metric_name
 from trainloop.errors import UsageError, describe
-from trainloop.grading.mathematics import equal_in_math
-from trainloop.grading.numbers import final_number
+from trainloop.grading.mathematics import equal_in_math, final_number
 from trainloop.grading.row_metrics import Answer, Counts, RowMetric
 from trainloop.grading.tool_calls import TOOL_CALL_METRICS
 

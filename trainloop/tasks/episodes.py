@@ -18,7 +18,7 @@ from trainloop.errors import BadRow, UsageError
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.sampling.choice import as_seed
 from trainloop.models.sampling.sampler import Sample
-from trainloop.tasks.tools.toolbox import Result, Session, Toolbox, outcome
+from trainloop.tasks.tools import Result, Session, Toolbox, outcome
 
 CHARACTERS_PER_TOKEN = 256  # at the very most
 

@@ -26,7 +26,7 @@ from trainloop.models.sampling.decoders import OwnCacheDecoder, SharedCacheDecod
 from trainloop.models.sampling.sampler import TOKENS_PER_READ, DecodeLoop, Request, Sample
 from trainloop.tasks.base import Inference
 from trainloop.tasks.episodes import Episode, collect_environment_rewards, play, reset_environments
-from trainloop.tasks.tools.toolbox import Toolbox
+from trainloop.tasks.tools import Toolbox
 
 # A token's keys and values take less than this share of its activations, for which the budget was chosen.
 CACHED_TOKENS_PER_BUDGET_TOKEN = 16

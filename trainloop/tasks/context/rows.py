@@ -16,7 +16,7 @@ from trainloop.data.rows import Row, text_field
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import Prompt, as_turns, text_or_messages
 from trainloop.errors import BadRow, DropRow, UsageError
-from trainloop.tasks.context.encoder import ContextEncoder
+from trainloop.tasks.context.generator import ContextEncoder
 
 REPEAT_PROMPT = "Repeat the text."
 SMALLEST_SHARE = 0.01

@@ -28,8 +28,7 @@ from trainloop.models.saving import save_generation_config
 from trainloop.tasks.base import Inference, Sums, Update
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.context.adapters import RowAdapters, baseline_lora_options
-from trainloop.tasks.context.encoder import ContextEncoder
-from trainloop.tasks.context.generator import CONFIG, AdapterGenerator, SavedHypernetwork
+from trainloop.tasks.context.generator import CONFIG, AdapterGenerator, ContextEncoder, SavedHypernetwork
 from trainloop.tasks.context.hypernetwork import l1_terms
 from trainloop.tasks.context.rows import draws_per_epoch, encode_row, with_added_prompts
 from trainloop.tasks.metrics import perplexity_of

@@ -32,7 +32,7 @@ from trainloop.models.language_model import LanguageModel
 from trainloop.tasks.episodes import Episode
 from trainloop.tasks.grpo.rows import call_turn_for, references_for
 from trainloop.tasks.reward import RewardModel
-from trainloop.tasks.tools.workers import wait_for
+from trainloop.tasks.tools import wait_for
 
 Values = list[float | None]  # one for each answer; None where a reward does not apply
 SECONDS_FOR_A_PATTERN = 2

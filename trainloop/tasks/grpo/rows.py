@@ -13,7 +13,7 @@ from trainloop.data.text.tools import arrange_calls, read_markup
 from trainloop.errors import BadRow, abridge
 from trainloop.grading.questions import final_answer
 from trainloop.grading.tool_calls import CallTurn
-from trainloop.tasks.tools.toolbox import Toolbox
+from trainloop.tasks.tools import Toolbox
 
 REFERENCE_COLUMNS = ("answer", "solution", "completion", "output", "response", "target", "reference")
 VERLS_REFERENCE = "reward_model.ground_truth"

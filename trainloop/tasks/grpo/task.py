@@ -56,8 +56,8 @@ from trainloop.tasks.grpo.rows import (
     with_tools,
 )
 from trainloop.tasks.grpo.trial import trial_episode, trial_rewards
-from trainloop.tasks.policy_terms import advantages, kl_estimate
 from trainloop.tasks.preference.answers import SPLIT_SEED, has_chats
+from trainloop.tasks.preference.grouped import advantages, kl_estimate
 from trainloop.tasks.reference import ReferenceModel
 from trainloop.tasks.sampler import PlannedSampling, Sampler
 

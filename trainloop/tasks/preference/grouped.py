@@ -3,7 +3,7 @@
 import logging
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +24,6 @@ from trainloop.grading.questions import Question
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Sums
 from trainloop.tasks.metrics import sequence_ratio
-from trainloop.tasks.policy_terms import advantages, kl_estimate
 from trainloop.tasks.preference.answers import PreferenceTask
 from trainloop.tasks.reference import ReferenceModel
 
@@ -32,6 +31,22 @@ logger = logging.getLogger(__name__)
 
 COLUMNS = ("completions", "rewards")
 _PER_TOKEN = ("mean_prob", "mean_weighted_prob", "kl")
+
+
+def advantages(rewards: Sequence[float | None], spread: Callable[[list[float]], float] | None) -> list[float]:
+    """Each reward less its group's mean, over the group's `spread` if there is one. No reward gives 0."""
+    known = [reward for reward in rewards if reward is not None]
+    if len(known) < 2:
+        return [0.0] * len(rewards)
+    mean = statistics.mean(known)  # exact, so equal rewards give exactly 0
+    scale = spread(known) + 1e-4 if spread else 1.0
+    return [0.0 if reward is None else (reward - mean) / scale for reward in rewards]
+
+
+def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """Schulman's k3 estimate of KL(policy || reference), for each token."""
+    log_ratio = reference_logprobs - logprobs
+    return log_ratio.expm1() - log_ratio
 
 
 def token_terms(logprobs: Tensor, advantages: Tensor, reference: Tensor | None, beta: float) -> tuple[Tensor, Sums]:

@@ -1,14 +1,18 @@
-"""The user's tools and environments, by TRL's conventions."""
+"""The user's tools and environments, by TRL's conventions, and the threads that they run in."""
 
+import asyncio
 import copy
 import inspect
 import logging
 import time
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from queue import SimpleQueue
+from threading import Lock, Thread
 from typing import Any
 
 from transformers.utils import get_json_schema
@@ -18,12 +22,13 @@ from trainloop.config.tasks.grpo import ToolSettings
 from trainloop.data.rows import arguments_for
 from trainloop.data.text.conversation import Call, Turn, make_turn
 from trainloop.errors import BadRow, TrainingError, UsageError, abridge, describe
-from trainloop.tasks.tools.workers import Worker
 
 logger = logging.getLogger(__name__)
 
 Tool = Callable[..., Any]
+Job = tuple[Callable[[], Any], Future[Any]]
 NO_ENVIRONMENT = ""
+_ONE_LOOP = Lock()
 
 
 @dataclass
@@ -33,7 +38,7 @@ class Session:
     name: str  # of its environment
     environment: Any
     tools: dict[str, Tool]
-    worker: Worker
+    worker: "Worker"
     has_hung: bool = False  # a call may still be running, so no other episode gets this environment
 
     def reset(self, row: dict[str, Any], seed: int) -> Future[Any]:
@@ -145,7 +150,7 @@ class Toolbox:
             logger.warning("The first failed call of %s tells the model: %.300s", name, fault)
         return Result.error(name, fault)
 
-    def _new_session(self, name: str, worker: Worker) -> Session:
+    def _new_session(self, name: str, worker: "Worker") -> Session:
         if name == NO_ENVIRONMENT:
             return Session(name, None, self._functions, worker)
         environment = self._factories[name]()
@@ -213,3 +218,66 @@ def _schemas(tools: dict[str, Tool]) -> list[dict[str, Any]]:
             ) from None
         schemas.append(schema | {"function": schema["function"] | {"name": name}})
     return schemas
+
+
+# Each episode's tools run in a thread of its own, and all that are async on one event loop.
+
+
+class Worker:
+    """Unlike an executor's, its thread does not keep the process from ending if a tool hangs."""
+
+    def __init__(self, has_thread: bool) -> None:
+        self._jobs: SimpleQueue[Job | None] | None = None
+        if has_thread:
+            self._jobs = SimpleQueue()
+            Thread(target=_serve, args=(self._jobs,), daemon=True).start()
+            weakref.finalize(self, self._jobs.put, None)
+
+    def submit(self, work: Callable[[], Any]) -> Future[Any]:
+        result: Future[Any] = Future()
+        if self._jobs is None:
+            _run(work, result)
+        else:
+            self._jobs.put((work, result))
+        return result
+
+
+def _serve(jobs: SimpleQueue[Job | None]) -> None:
+    while job := jobs.get():
+        _run(*job)
+        del job  # it holds the worker, which could then never be collected
+
+
+def _run(work: Callable[[], Any], result: Future[Any]) -> None:
+    try:
+        value = work()
+        if inspect.isawaitable(value):
+            value = wait_for(value)
+        result.set_result(value)
+    except (
+        Exception,
+        SystemExit,
+        asyncio.CancelledError,
+    ) as error:  # a tool that runs the model's code may be told to exit
+        result.set_exception(error)
+
+
+def wait_for(value: Awaitable[Any]) -> Any:
+    """Tools and rewards often share a client, which belongs to one event loop."""
+    with _ONE_LOOP:
+        loop = _event_loop()
+    return asyncio.run_coroutine_threadsafe(_awaited(value), loop).result()
+
+
+async def _awaited(value: Awaitable[Any]) -> Any:
+    try:
+        return await value
+    except SystemExit as error:  # it would end the loop
+        raise RuntimeError(f"exit with {error}") from None
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    Thread(target=loop.run_forever, daemon=True).start()
+    return loop
