@@ -68,35 +68,29 @@ class Evaluator:
 
     @torch.no_grad()
     def run(self, inference: EngineInference, with_losses: bool = False) -> Evaluation:
-        return _evaluate(self.task, self.tests, self.grader, inference, with_losses)
+        task, tests, grader, world = self.task, self.tests, self.grader, inference.world
+        task.eval()
+        metrics: dict[str, Any] = {}
+        worst_rows, losses = [], {}
+        if task.sums_in_evaluation:
+            by_set = {name: _score_set(task, examples, inference, with_losses) for name, examples in tests.items()}
+            metrics = overall_and_by_set(partial(_summed_metrics, task), {name: [by_set[name]] for name in tests})
+            local_worst = [row for result in by_set.values() for row in result.local_worst_rows]
+            for loss, example, _ in _worst(world.gather_from_replicas(local_worst)):
+                worst_rows.append({"loss": loss, "source": example.source, "pieces": _shortened(task.show(example))})
+            if with_losses:
+                losses = {name: world.gather_from_replicas(result.local_losses) for name, result in by_set.items()}
 
-
-def _evaluate(
-    task: Task, tests: dict[str, Examples], grader: Grader | None, inference: EngineInference, with_losses: bool
-) -> Evaluation:
-    task.eval()
-    world = inference.world
-    metrics: dict[str, Any] = {}
-    worst_rows, losses = [], {}
-    if task.sums_in_evaluation:
-        results_by_set = {name: _score_set(task, examples, inference, with_losses) for name, examples in tests.items()}
-        metrics = _summed_metrics(task, results_by_set)
-        local_worst = [row for result in results_by_set.values() for row in result.local_worst_rows]
-        for loss, example, _ in _worst(world.gather_from_replicas(local_worst)):
-            worst_rows.append({"loss": loss, "source": example.source, "pieces": _shortened(task.show(example))})
-        if with_losses:
-            losses = {name: world.gather_from_replicas(result.local_losses) for name, result in results_by_set.items()}
-
-    answers, tables = {}, []
-    if grader and grader.metrics:
-        answers = {name: _scored_answers(grader, name, inference) for name in tests}
-        metrics |= overall_and_by_set(partial(measure, grader.metrics), answers)
-        tables = grader.tables([answer for of_set in answers.values() for answer in of_set])
-    metrics |= task.corpus_metrics(tests, inference)
-    metrics |= overall_and_by_set(count_seen, {name: [examples] for name, examples in tests.items()})
-    generations = _generate(task, tests, inference)
-    inference.timer.collect()  # or these forwards would count towards the next update
-    return Evaluation(metrics, worst_rows, generations, tables, answers, losses)
+        answers, tables = {}, []
+        if grader and grader.metrics:
+            answers = {name: _scored_answers(grader, name, inference) for name in tests}
+            metrics |= overall_and_by_set(partial(measure, grader.metrics), answers)
+            tables = grader.tables([answer for of_set in answers.values() for answer in of_set])
+        metrics |= task.corpus_metrics(tests, inference)
+        metrics |= overall_and_by_set(count_seen, {name: [examples] for name, examples in tests.items()})
+        generations = _generate(task, tests, inference)
+        inference.timer.collect()  # or these forwards would count towards the next update
+        return Evaluation(metrics, worst_rows, generations, tables, answers, losses)
 
 
 def _scored_answers(grader: Grader, set_name: str, inference: EngineInference) -> list[Answer]:
@@ -111,16 +105,11 @@ def _scored_answers(grader: Grader, set_name: str, inference: EngineInference) -
     return sorted(world.gather_lists(local_answers), key=attrgetter("row"))
 
 
-def _summed_metrics(task: Task, results_by_set: dict[str, _SetResult]) -> dict[str, Any]:
+def _summed_metrics(task: Task, results: list[_SetResult]) -> dict[str, Any]:
     sums: Any = Counter()
-    for result in results_by_set.values():
+    for result in results:
         sums.update(result.sums)
-    metrics = dict(task.metrics(dict(sums), sum(result.num_targets for result in results_by_set.values())))
-    if len(results_by_set) > 1:
-        for set_name, result in results_by_set.items():
-            set_metrics = task.metrics(result.sums, result.num_targets)
-            metrics |= {f"{set_name}/{name}": value for name, value in set_metrics.items()}
-    return metrics
+    return dict(task.metrics(dict(sums), sum(result.num_targets for result in results)))
 
 
 def _score_set(task: Task, examples: Examples, inference: EngineInference, with_losses: bool) -> _SetResult:

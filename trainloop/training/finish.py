@@ -21,7 +21,7 @@ from trainloop.models.lora.guard import get_number_of_params
 from trainloop.models.memory.allocator import release_memory
 from trainloop.monitor.progress import log_summary
 from trainloop.monitor.timers import peak_memory
-from trainloop.training.checkpointer import card_sections, fault_in_checkpoint
+from trainloop.training.checkpointer import card_sections
 from trainloop.training.loop import Trainer
 from trainloop.training.outputs import Outputs
 
@@ -111,12 +111,7 @@ def _export(trainer: Trainer, data: Data) -> int:
     if trainer.config.run.export_best:
         step = trainer.stopping.best_step() or state.step
     if step != state.step:
-        checkpoints, world = checkpointer.folder.checkpoints, trainer.engine.world
-        if checkpointer.folder_is_shared:
-            fault = fault_in_checkpoint(checkpoints, step, world, shared=True)
-        else:
-            fault = world.on_main(lambda: checkpoints.fault_in(step))
-        if fault:
+        if fault := trainer.engine.world.on_main(lambda: checkpointer.folder.checkpoints.fault_in(step)):
             raise TrainingError(
                 f"The best checkpoint, of step {step}, cannot be exported: {fault}. "
                 "Run again with --resume and without --export-best."
