@@ -16,8 +16,8 @@ from tests.tasks.rows import pairs, said
 from tests.tiny_vision import picture
 from trainloop import UsageError
 from trainloop.config.flags import config_from_dict
-from trainloop.data.held_out import held_out_lines
 from trainloop.data.images.pixels import decode
+from trainloop.data.splits import held_out_lines
 
 
 @pytest.fixture(scope="session")

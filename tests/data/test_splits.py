@@ -126,7 +126,7 @@ def test_copies_behind_one_prompt_stay_on_one_side(runs):
 
 def test_a_share_that_the_groups_miss_widely_is_named(runs, capsys):
     sides(runs, [{"prompt": f"cat {number % 2}", "completion": f" {number}"} for number in range(40)], test_size=0.1)
-    assert "holds out 20 of 40 rows instead of 4" in capsys.readouterr().err
+    assert "20 rows are held out instead of 4" in capsys.readouterr().err
 
 
 def test_a_run_of_an_earlier_version_resumes_with_its_split_and_its_first_rows(runs):

@@ -8,12 +8,13 @@ from trainloop.data.dataset import Part
 Ties = tuple[np.ndarray, np.ndarray]  # hashes, each with the number of its example
 
 
-def find_groups(parts: list[Part], split_by: str = "input") -> list[np.ndarray]:
+def find_groups(parts: list[Part], split_by: str = "input", openings: np.ndarray | None = None) -> list[np.ndarray]:
     """For each part, a number for each example, which is equal for those that belong on one side."""
     from scipy.sparse import coo_array, csgraph
 
     starts = np.cumsum([0, *(len(part.positions) for part in parts)])
-    openings = _earlier_openings(parts) if split_by == EARLIER_SPLIT else find_openings(parts)
+    if openings is None:
+        openings = find_openings(parts, split_by)
     ties, owners = [], []
     for part, start in zip(parts, starts, strict=False):
         for hashes, examples in _ties(part, split_by, openings, start):
@@ -49,8 +50,10 @@ def shared_by_all(part: Part, hashes: np.ndarray) -> np.ndarray:
     return kinds[counts >= len(part.positions)]
 
 
-def find_openings(parts: list[Part]) -> np.ndarray:
+def find_openings(parts: list[Part], split_by: str) -> np.ndarray:
     """The inputs from which chats go on in different ways, as they do from a greeting."""
+    if split_by == EARLIER_SPLIT:
+        return _earlier_openings(parts)
     inputs = np.concatenate([part.hashes("inputs")[0] for part in parts])
     endings = np.concatenate([part.whole_inputs()[part.hashes("inputs")[1]] for part in parts])
     is_continued = np.isin(endings, inputs[inputs != endings])

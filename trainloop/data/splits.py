@@ -1,24 +1,28 @@
-"""Decides which rows train, and which are held out."""
+"""Decides which rows train and which are held out, and writes those as JSON Lines that any command can read."""
 
+import json
 import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from trainloop.config.config import Config
-from trainloop.config.groups import DataSettings
 from trainloop.config.migrations import EARLIER_SPLIT
 from trainloop.data.dataset import Data, Encoder, Examples, Part, load_part, name_test_sets
 from trainloop.data.groups import find_groups, find_openings, in_proportion, rarest_in_groups, shared_by_all
+from trainloop.data.images.in_chats import from_any_folder
 from trainloop.data.inputs import NO_GROUP
+from trainloop.data.rows import peek, spelling_of
 from trainloop.data.seen import NO_HASHES, identities, leave_out_seen_rows, training_inputs
-from trainloop.errors import UsageError
+from trainloop.errors import BadRow, UsageError
 
 logger = logging.getLogger(__name__)
 
 Strata = Callable[[Part], np.ndarray | None]
+
+HELD_OUT_FROM = "held_out_from"  # the column that names a row's set, if there are several
 
 
 def load_data(
@@ -38,11 +42,15 @@ def load_data(
         raise UsageError(f"--group-by names {settings.group_by!r}, which no training row has. Correct the name.")
     if settings.drop_duplicates:
         _drop_duplicates(train)
-    split, held_out = _Split(settings, split_seed, strata), []
+
+    held_out: list[Part] = []
+    seen = NO_HASHES if settings.keep_seen_test_rows or settings.split_by != "input" else earlier_inputs
     if settings.test_size:
-        tests = held_out = split.hold_out_test_rows(train, settings.test_size, earlier_inputs)
-    if settings.validation_size:
-        tests = split.hold_out_validation_rows(train, settings.validation_size, earlier_inputs)
+        split = _Split(train, settings.test_size, split_seed, settings.split_by, strata)
+        tests = held_out = split.hold_out(seen, may_be_seen=False)
+    if settings.validation_size:  # they give no verdict, so an earlier stage's rows will do if there are no others
+        split = _Split(train, settings.validation_size, split_seed, settings.split_by, strata)
+        tests = split.hold_out(seen, may_be_seen=True)
     for part, ratio in zip(train, settings.train_ratios or [], strict=False):
         _keep_share(part, ratio, config.optim.seed)
 
@@ -66,104 +74,82 @@ def _drop_duplicates(parts: list[Part]) -> None:
         earlier = np.concatenate([earlier, hashes])
 
 
-@dataclass
 class _Split:
     """A draw depends only on the rows that it takes. So it is the same again once training has seen all the others."""
 
-    settings: DataSettings
-    seed: int
-    strata: Strata
-
-    def hold_out_test_rows(self, parts: list[Part], share: float, seen: np.ndarray) -> list[Part]:
-        is_test, too_few = self._choose(parts, share, seen)
-        if len(too_few) == len(parts):
-            rule = "rows that no stage has trained on"
-            if self.settings.group_by:
-                rule += f", nor on others with their {self.settings.group_by} (--group-by)"
-            raise UsageError(
-                f"--test-size holds out only {rule}. {' '.join(too_few)} Give new rows as "
-                "--test-path, lower --test-size, or add --keep-seen-test-rows."
-            )
-        return _take_out(parts, is_test, share)
-
-    def hold_out_validation_rows(self, parts: list[Part], share: float, seen: np.ndarray) -> list[Part]:
-        """They give no verdict, so an earlier stage's will do if there are no others."""
-        is_test, too_few = self._choose(parts, share, seen)
-        if len(too_few) == len(parts):
-            is_test, _ = self._choose(parts, share, NO_HASHES)
-        return _take_out(parts, is_test, share)
-
-    def _choose(self, parts: list[Part], share: float, seen: np.ndarray) -> tuple[list[np.ndarray], list[str]]:
-        """For each part, which examples to hold out. With a sentence for each that has too few new ones."""
+    def __init__(self, parts: list[Part], share: float, seed: int, split_by: str, strata: Strata) -> None:
         if single := [part for part in parts if len(part.positions) < 2]:
             raise UsageError(
                 f"{single[0].files[0]} has one row, which --test-size cannot split. Add rows or a --test-path."
             )
-        groups = find_groups(parts, self.settings.split_by)
-        is_test = self._draw_from_all(parts, groups, share, NO_HASHES)
-        if self.settings.keep_seen_test_rows or not len(seen):
-            return is_test, []
-        is_new_test, too_few = self._draw_from_all(parts, groups, share, seen), []
-        for part, of_part, usual, new in zip(parts, groups, is_test, is_new_test, strict=True):
-            largest_group = np.bincount(of_part).max()  # by less than that, any two draws may differ
-            if usual.sum() - new.sum() >= min(largest_group, max(usual.sum(), 1)):
-                found, needed = (len(np.unique(part.column("row")[each])) for each in (new, usual))
+        self.parts, self.share, self.seed, self.split_by = parts, share, seed, split_by
+        self.strata = [strata(part) for part in parts]
+        self.openings = find_openings(parts, split_by)
+        self.groups = find_groups(parts, split_by, self.openings)
+
+    def hold_out(self, seen: np.ndarray, may_be_seen: bool) -> list[Part]:
+        """Takes the test rows out of the parts. They are rows that are not `seen`, if any part has enough of those."""
+        # What a first stage would hold out says how many are enough. Groups and classes may allow fewer than the share.
+        usual = self._draw_from_all(NO_HASHES)
+        new = self._draw_from_all(seen) if len(seen) else usual
+        too_few = []
+        for part, groups, is_usual, is_new in zip(self.parts, self.groups, usual, new, strict=True):
+            largest_group = np.bincount(groups).max()  # by less than that, any two draws may differ
+            if is_usual.sum() - is_new.sum() >= min(largest_group, max(is_usual.sum(), 1)):
+                found, needed = (len(np.unique(part.column("row")[each])) for each in (is_new, is_usual))
                 too_few.append(f"{part.name} has {found} of those, and {needed} are needed.")
-        return is_new_test, too_few
+        if len(too_few) < len(self.parts):
+            return _take_out(self.parts, new, self.share)
+        if may_be_seen:
+            return _take_out(self.parts, usual, self.share)
+        raise UsageError(
+            "--test-size holds out only rows that no stage has trained on (with --group-by, only such groups). "
+            f"{' '.join(too_few)} Give new rows as --test-path, lower --test-size, or add --keep-seen-test-rows."
+        )
 
-    def _draw_from_all(
-        self, parts: list[Part], groups: list[np.ndarray], share: float, seen: np.ndarray
-    ) -> list[np.ndarray]:
-        """A group that an earlier part has stays on that part's side."""
-        is_decided, is_held_out, is_seen = np.zeros((3, max(of_part.max() for of_part in groups) + 1), dtype=bool)
-        if self.settings.split_by == "input":
-            is_seen[_groups_that_must_train(parts, groups, seen)] = True
-        for part, of_part in zip(parts, groups, strict=True):
-            is_held_out[self._draw(part, of_part, share, is_decided, is_held_out, is_seen)] = True
-            is_decided[of_part] = True
-        return [is_held_out[of_part] for of_part in groups]
+    def _draw_from_all(self, seen: np.ndarray) -> list[np.ndarray]:
+        """For each part, which examples to hold out. A group that an earlier part has stays on that part's side."""
+        is_decided, is_held_out, must_train = np.zeros((3, max(each.max() for each in self.groups) + 1), dtype=bool)
+        if self.split_by == "input":
+            must_train[self._groups_that_must_train(seen)] = True
+        for index, groups in enumerate(self.groups):
+            is_held_out[self._draw(index, is_decided, is_held_out, must_train)] = True
+            is_decided[groups] = True
+        return [is_held_out[groups] for groups in self.groups]
 
-    def _draw(
-        self,
-        part: Part,
-        groups: np.ndarray,
-        share: float,
-        is_decided: np.ndarray,
-        is_held_out: np.ndarray,
-        is_seen: np.ndarray,
-    ) -> np.ndarray:
-        """Further groups to hold out, with which the part gives up as nearly `share` of its rows as they allow."""
-        distinct, group_of_example = np.unique(groups, return_inverse=True)
-        starts_row = np.diff(part.column("row"), prepend=-1) != 0
+    def _draw(self, index: int, is_decided: np.ndarray, is_held_out: np.ndarray, must_train: np.ndarray) -> np.ndarray:
+        """Further groups to hold out, with which that part gives up as nearly its share of rows as they allow."""
+        distinct, group_of_example = np.unique(self.groups[index], return_inverse=True)
+        starts_row = np.diff(self.parts[index].column("row"), prepend=-1) != 0
         sizes = np.maximum(np.bincount(group_of_example, starts_row), 1)
-        strata = self.strata(part)
+        strata = self.strata[index]
         group_strata = np.zeros(len(sizes)) if strata is None else rarest_in_groups(strata, group_of_example)
 
         shuffled = np.random.RandomState(self.seed).permutation(len(sizes))
         shuffled = shuffled[~is_decided[distinct[shuffled]]]
-        queue = shuffled[in_proportion(group_strata[shuffled], sizes[shuffled], share)]
+        queue = shuffled[in_proportion(group_strata[shuffled], sizes[shuffled], self.share)]
         # A class keeps its last group for training only if no other is certain to train.
-        can_spare_all = np.isin(group_strata[shuffled], group_strata[is_seen[distinct]])
+        can_spare_all = np.isin(group_strata[shuffled], group_strata[must_train[distinct]])
         queue = np.concatenate([queue, shuffled[can_spare_all & ~np.isin(shuffled, queue)]])
-        rows, wanted, taken = sizes[is_held_out[distinct]].sum(), max(round(share * sizes.sum()), 1), []
-        for group in queue[~is_seen[distinct[queue]]]:
+        wanted = max(round(self.share * sizes.sum()), 1)
+        rows, taken = sizes[is_held_out[distinct]].sum(), []
+        for group in queue[~must_train[distinct[queue]]]:
             if rows == 0 or rows + sizes[group] / 2 < wanted:
                 taken.append(group)
                 rows += sizes[group]
-            elif rows >= wanted or self.settings.split_by == EARLIER_SPLIT:
+            elif rows >= wanted or self.split_by == EARLIER_SPLIT:
                 break
         return distinct[taken]
 
-
-def _groups_that_must_train(parts: list[Part], groups: list[np.ndarray], seen: np.ndarray) -> np.ndarray:
-    """Those with a row that is seen, or that will be whichever others train: a greeting alone, for one."""
-    fixed_prompts = [shared_by_all(part, part.whole_inputs()) for part in parts]
-    seen = np.concatenate([seen, find_openings(parts), *fixed_prompts])
-    found = []
-    for part, of_part, own_prompt in zip(parts, groups, fixed_prompts, strict=True):
-        hashes, owners = identities(part)
-        found.append(of_part[owners[np.isin(hashes, seen) & ~np.isin(hashes, own_prompt)]])
-    return np.concatenate(found)
+    def _groups_that_must_train(self, seen: np.ndarray) -> np.ndarray:
+        """Those with a row that is seen, or that will be whichever others train: a greeting alone, for one."""
+        fixed_prompts = [shared_by_all(part, part.whole_inputs()) for part in self.parts]
+        seen = np.concatenate([seen, self.openings, *fixed_prompts])
+        found = []
+        for part, groups, own_prompt in zip(self.parts, self.groups, fixed_prompts, strict=True):
+            hashes, owners = identities(part)
+            found.append(groups[owners[np.isin(hashes, seen) & ~np.isin(hashes, own_prompt)]])
+        return np.concatenate(found)
 
 
 def _take_out(parts: list[Part], is_test_by_part: list[np.ndarray], share: float) -> list[Part]:
@@ -176,7 +162,11 @@ def _take_out(parts: list[Part], is_test_by_part: list[np.ndarray], share: float
             )
         if is_test.any():
             tests.append(replace(part, positions=part.positions[is_test], is_held_out=True))
-        _announce_split(part.name, int(is_test.sum()), len(is_test), share)
+        found, wanted = is_test.sum(), max(round(share * len(is_test)), 1)
+        logger.info("%s: --test-size holds out %d of %d rows.", part.name, found, len(is_test))
+        if not wanted / 2 <= found <= 2 * wanted:
+            cause = "tied rows stay together, each class keeps one for training, and seen rows are not held out"
+            logger.warning("%s: %d rows are held out instead of %d, as %s.", part.name, found, wanted, cause)
         part.positions = part.positions[~is_test]
     if not tests:
         raise UsageError(
@@ -186,19 +176,6 @@ def _take_out(parts: list[Part], is_test_by_part: list[np.ndarray], share: float
     return tests
 
 
-def _announce_split(name: str, held_out: int, rows: int, share: float) -> None:
-    wanted = max(round(share * rows), 1)
-    if wanted / 2 <= held_out <= 2 * wanted:
-        logger.info("%s: --test-size holds out %d of %d rows.", name, held_out, rows)
-        return
-    logger.warning(
-        "%s: --test-size holds out %d of %d rows instead of %d, because rows with one input stay together, each "
-        "class keeps one for training, and none is held out that a stage has trained on. Give a --test-path, or "
-        "add rows with other inputs.",
-        *(name, held_out, rows, wanted),
-    )
-
-
 def _keep_share(part: Part, ratio: float, seed: int) -> None:
     rows = len(part.positions)
     count = math.floor(round(ratio * rows, 6))  # 0.29 * 100 is just below 29
@@ -206,3 +183,31 @@ def _keep_share(part: Part, ratio: float, seed: int) -> None:
         raise UsageError(f"--train-ratios {ratio} keeps none of the {rows} training rows of {part.name}. Raise it.")
     part.positions = np.sort(np.random.RandomState(seed).permutation(part.positions)[:count])
     logger.info("%s: --train-ratios keeps %d of %d training rows.", part.name, count, rows)
+
+
+# held_out.jsonl
+
+
+def holds_out_whole_rows(data: Data) -> bool:
+    """Of a data set that is one long text, pieces are held out instead."""
+    return all(len(part.table) > 1 and part.table[0]["row"] != part.table[-1]["row"] for part in data.train.parts)
+
+
+def held_out_lines(data: Data) -> Iterator[str]:
+    for part in data.held_out:
+        for _, _, row in part.read_again():
+            readable = {name: value for name, value in dict.items(row) if not isinstance(value, BadRow)}
+            cells = dict.fromkeys(row.empty_columns) | from_any_folder(row, readable)
+            if len(data.held_out) > 1:
+                cells[HELD_OUT_FROM] = part.name
+            line = json.dumps({spelling_of(name): cells[name] for name in cells}, ensure_ascii=False, default=str)
+            yield line + "\n"
+
+
+def as_held_out(part: Part) -> list[Part]:
+    """The rows of such a file, in the sets that their run scored apart."""
+    set_of_row = {number: str(peek(row, HELD_OUT_FROM) or part.name) for number, _, row in part.read_again()}
+    names = np.array([set_of_row[number] for number in part.column("row")])
+    if len(sets := dict.fromkeys(set_of_row.values())) == 1:
+        return [part]
+    return [replace(part, name=name, positions=part.positions[names == name], is_held_out=True) for name in sets]
