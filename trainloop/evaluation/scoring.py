@@ -15,7 +15,7 @@ from trainloop.config.groups import HardwareSettings
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.data.dataset import Data, Examples, load_part, name_test_sets, open_reader
 from trainloop.data.encoding import encode_chunk
-from trainloop.data.held_out import as_held_out
+from trainloop.data.splits import as_held_out
 from trainloop.evaluation.common_rows import Caveats, choose_rows
 from trainloop.evaluation.settings import Candidate, config_to_score, for_task
 from trainloop.evaluation.verdicts import Scored

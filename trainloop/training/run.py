@@ -18,7 +18,7 @@ from trainloop.config.config import Config
 from trainloop.config.files import HELD_OUT
 from trainloop.config.resolve import Surroundings
 from trainloop.data.dataset import Data
-from trainloop.data.held_out import held_out_lines, holds_out_whole_rows
+from trainloop.data.splits import held_out_lines, holds_out_whole_rows
 from trainloop.errors import TrainingError, UsageError, describe
 from trainloop.export.history import History, history_of, history_of_new_run
 from trainloop.models.lora.guard import get_number_of_params
