@@ -12,9 +12,9 @@ from tests.tasks.rows import set_up
 from trainloop import UsageError
 from trainloop.commands import predict
 from trainloop.config.flags import config_from_dict
-from trainloop.data.splits import held_out_lines
 from trainloop.data.io.label_columns import ClassColumn
 from trainloop.data.io.readers import InMemoryReader
+from trainloop.data.splits import held_out_lines
 
 MOODS = datasets.ClassLabel(names=["calm", "angry", "sad"])
 

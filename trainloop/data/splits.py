@@ -166,7 +166,9 @@ def _take_out(parts: list[Part], is_test_by_part: list[np.ndarray], share: float
         logger.info("%s: --test-size holds out %d of %d rows.", part.name, found, len(is_test))
         if not wanted / 2 <= found <= 2 * wanted:
             cause = "tied rows stay together, each class keeps one for training, and seen rows are not held out"
-            logger.warning("%s: %d rows are held out instead of %d, as %s. Give a --test-path.", part.name, found, wanted, cause)
+            logger.warning(
+                "%s: %d rows are held out instead of %d, as %s. Give a --test-path.", part.name, found, wanted, cause
+            )
         part.positions = part.positions[~is_test]
     if not tests:
         raise UsageError(

@@ -14,7 +14,6 @@ import numpy as np
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
-from trainloop.config.tasks.shared import DropoutSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.packing import MicroBatch
@@ -22,9 +21,8 @@ from trainloop.data.rows import Row
 from trainloop.data.schedule import Schedule
 from trainloop.grading.row_metrics import Answer, RowMetric, Table
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.freezing import disable_dropout
 from trainloop.models.memory.budget import Budget
-from trainloop.models.model import TrainedModel
+from trainloop.models.model import Model, TrainedModel
 from trainloop.parallel.world import World
 
 Sums = dict[str, Tensor]
@@ -177,13 +175,6 @@ class Task(nn.Module, ABC):
         """Cut a rank's rows into micro-batches."""
         return self.trained_model().split(examples, budget, max_rows)
 
-    def load_fake(self, model: Any, setup: DeviceSetup) -> None:
-        """Instead of `load`, for a dry run of `forward`. `model` has fake weights, and stands for the trained one."""
-        trained: Any = self.trained_model()
-        trained.load_fake(model, setup)
-        if self.config.has(DropoutSettings) and self.config.own(DropoutSettings).disable_dropout:
-            disable_dropout(model, in_adapter_too=False)  # some tasks keep that one
-
     # Hooks, for a loss that is no plain sum over stored rows.
 
     def make_examples(self, update: Update, inference: Inference) -> Update:
@@ -245,7 +236,8 @@ class Task(nn.Module, ABC):
         """Called after `load`, with the checkpoint's `checkpoint_state` or, without one, None."""
 
     def exported_parameters(self) -> list[nn.Parameter]:
-        return list(self.parameters())
+        model = self.trained_model()
+        return model.exported_parameters() if isinstance(model, Model) else list(self.parameters())
 
     def facts(self) -> dict[str, Any]:
         """Anything to add to summary.json and to the export's record."""

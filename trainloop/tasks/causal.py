@@ -89,11 +89,6 @@ class CausalTask(Task):
             disable_dropout(self)
         return model.choose_budget(self, placement, data)
 
-    def load_fake(self, model: Any, setup: DeviceSetup) -> None:
-        super().load_fake(model, setup)
-        for reference in references_of(self):
-            reference.load_fake(setup)
-
     def collate(self, examples: Sequence[Example]) -> Any:
         return self.collate_tokens(examples)
 
@@ -153,9 +148,6 @@ class CausalTask(Task):
     def identity(self) -> dict[str, Any]:
         references = references_of(self)
         return super().identity() | ({"reference_model": references[0].fingerprint} if references else {})
-
-    def exported_parameters(self) -> list[nn.Parameter]:
-        return self.language_model.exported_parameters()
 
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         self.language_model.export(weights, folder)

@@ -93,7 +93,7 @@ class ReferenceModel(nn.Module):
             install_expert_lora(model)
         self.model: Any = model.requires_grad_(False)
 
-    def load_fake(self, setup: DeviceSetup) -> None:
+    def load_fake_beside(self, model: Any, setup: DeviceSetup) -> None:
         if self.source is not None:
             self.score = self.policy.fake_scorer(fake_model(self.policy, setup).requires_grad_(False), setup)
 

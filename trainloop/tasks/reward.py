@@ -128,9 +128,6 @@ class RewardModelling(Task):
             answers.append(Answer(row.row, row.source, "", "", "", counts=counts))
         return {"chance": answers}
 
-    def exported_parameters(self) -> list[nn.Parameter]:
-        return self.classifier.exported_parameters()
-
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         tokenizer = self.classifier.tokenizer
         if self.is_chat and not tokenizer.chat_template:

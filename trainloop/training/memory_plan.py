@@ -12,12 +12,14 @@ from torch import Tensor
 from trainloop.config.config import Config
 from trainloop.config.files import find_preset, read_json_object
 from trainloop.config.tasks import TASKS
+from trainloop.config.tasks.shared import DropoutSettings
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.data.schedule import Schedule
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup, Sharding
 from trainloop.models.flops import FlopCounter
+from trainloop.models.freezing import disable_dropout
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.dry_run import Cost, DryRunFailed
 from trainloop.models.memory.model import MemoryModel
@@ -167,7 +169,7 @@ def _with_own_loss(task: Task, memory: MemoryModel) -> MemoryModel:
         return sums["loss"] + sums.get("aux_loss", 0)
 
     def objective(model: Any) -> Callable[[Sequence[Example]], Callable[[], Tensor]]:
-        task.load_fake(model, memory.setup)
+        _load_fake(task, model, memory.setup)
         return lambda examples: partial(loss_of, task.train().collate(examples))
 
     own = copy.copy(memory)
@@ -175,6 +177,18 @@ def _with_own_loss(task: Task, memory: MemoryModel) -> MemoryModel:
     route = repr([memory.dry_run.route, code, task.encoding_key(), task.config.settings()])
     own.dry_run = replace(memory.dry_run, objective=objective, route=route, owner=task)
     return own
+
+
+def _load_fake(task: Task, model: Any, setup: DeviceSetup) -> None:
+    """Instead of the task's `load`. `model` has fake weights, and stands for the trained one."""
+    trained: Any = task.trained_model()
+    trained.load_fake(model, setup)
+    if task.config.has(DropoutSettings) and task.config.own(DropoutSettings).disable_dropout:
+        disable_dropout(model, in_adapter_too=False)  # some tasks keep that one
+    others: Any = task.children()
+    for other in others:
+        if hasattr(other, "load_fake_beside"):  # a reference model, a teacher or a hypernetwork
+            other.load_fake_beside(model, setup)
 
 
 def _full_rows(task: Task, memory: MemoryModel) -> list[Example]:

@@ -109,6 +109,7 @@ class Lora:
         # The first four come with a saved adapter_config.json, and describe another run.
         reset = {"inference_mode": False, "base_model_name_or_path": None, "revision": None, "auto_mapping": None}
         self.options: Options = copy.deepcopy(options) | reset | {"task_type": task_type}
+        self.options.pop("runtime_config", None)  # peft wants an object there, and saves none
         self.saves_embeddings = False
         plan = plan_lora(skeleton, self.options)
         self._keep_embeddings_tied(skeleton, plan)

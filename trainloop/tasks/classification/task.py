@@ -298,9 +298,6 @@ class Classification(Task):
 
     # Saving
 
-    def exported_parameters(self) -> list[nn.Parameter]:
-        return self.classifier.exported_parameters()
-
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         self.classifier.export(weights, folder)
 

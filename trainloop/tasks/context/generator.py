@@ -28,7 +28,7 @@ from trainloop.models.loading import Source, weights_fingerprint, with_first_lay
 from trainloop.models.lora.saved import model_folder
 from trainloop.models.memory.fake import FakeTensor, make_fake
 from trainloop.models.tokens import Vocabulary
-from trainloop.tasks.context.adapters import Targets, read_options
+from trainloop.tasks.context.adapters import RowAdapters, Targets, read_options
 from trainloop.tasks.context.hypernetwork import Factors, Hypernetwork, Sizes
 
 logger = logging.getLogger(__name__)
@@ -177,9 +177,13 @@ class AdapterGenerator(nn.Module):
     def planned_parameters(self, setup: DeviceSetup, data: Data | None) -> list[nn.Parameter]:
         return [parameter for module in self._skeletons(setup) for parameter in module.parameters()]
 
-    def load_fake(self, setup: DeviceSetup) -> None:
+    def attach_to(self, model: Any) -> None:
+        self.adapters = RowAdapters(model, self.targets)
+
+    def load_fake_beside(self, model: Any, setup: DeviceSetup) -> None:
         self.encoder.model, self.network = self._skeletons(setup)
         make_fake(self)
+        self.attach_to(model)
 
     def _skeletons(self, setup: DeviceSetup) -> tuple[nn.Module, Hypernetwork]:
         source = self.encoder.source

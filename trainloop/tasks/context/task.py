@@ -26,7 +26,7 @@ from trainloop.models.memory.budget import Budget
 from trainloop.models.saving import save_generation_config, save_tokenizer
 from trainloop.tasks.base import Inference, Sums, Update
 from trainloop.tasks.causal import CausalTask
-from trainloop.tasks.context.adapters import RowAdapters, baseline_lora_options
+from trainloop.tasks.context.adapters import baseline_lora_options
 from trainloop.tasks.context.generator import CONFIG, AdapterGenerator, ContextEncoder, SavedHypernetwork
 from trainloop.tasks.context.hypernetwork import l1_terms
 from trainloop.tasks.context.rows import draws_per_epoch, encode_row, with_added_prompts
@@ -172,15 +172,10 @@ class ContextToLora(_ContextTask):
         self.generator.load(placement)  # first, so that it counts against the memory budget
         budget = super().load(placement, data)
         self.generator.check_fingerprint("base model", self.language_model.fingerprint)
-        self.adapters = RowAdapters(self.language_model.transformer, self.generator.targets)
+        self.generator.attach_to(self.language_model.transformer)
         if self.score.fast_path.layout == "single":  # one backward follows several forwards, each with its adapter
             self.language_model.recomputable_layers = []
         return budget
-
-    def load_fake(self, model: Any, setup: DeviceSetup) -> None:
-        super().load_fake(model, setup)
-        self.generator.load_fake(setup)
-        self.adapters = RowAdapters(model, self.generator.targets)
 
     def prepare_step(self, update: Update, inference: Inference) -> Update:
         # The loop divides by the update's targets, but the L1 term is a mean over its contexts.
@@ -197,22 +192,22 @@ class ContextToLora(_ContextTask):
 
         logprobs = []
         for tokens, owners in zip(batch["tokens"], batch["owners"], strict=True):
-            self.adapters.use(stacked, owners)
+            self.generator.adapters.use(stacked, owners)
             logprobs.append(self.logprobs(tokens))
         if not self.training:  # in training, recomputed layers need them in the backward pass
-            self.adapters.clear()
+            self.generator.adapters.clear()
         return sums | self.response_sums(batch, torch.cat(logprobs), teacher)
 
     @torch.no_grad()
     def _teacher_targets(self, tokens: list[TokenBatch]) -> tuple[Tensor, Tensor]:
-        self.adapters.clear()
+        self.generator.adapters.clear()
         self.language_model.eval()
         logprobs = torch.cat([self.score.distribution(part) for part in tokens])
         self.language_model.train(self.training)
         return teacher_targets(logprobs)
 
     def after_backward(self) -> None:
-        self.adapters.clear()
+        self.generator.adapters.clear()
 
     def update_metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
         token_loss, l1 = sums["loss"] / units, sums["l1"] / sums["contexts"]

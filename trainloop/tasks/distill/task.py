@@ -14,7 +14,6 @@ from trainloop.errors import UsageError
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
-from trainloop.models.memory.dry_run import fake_model
 from trainloop.tasks.base import Inference, Sums, Update
 from trainloop.tasks.distill.divergence import Divergence
 from trainloop.tasks.distill.teacher import Teacher
@@ -49,11 +48,6 @@ class Distillation(LanguageModelling):
         if self.teacher:  # first, so that it counts against the memory budget
             self.teacher.load(placement, data)
         return super().load(placement, data)
-
-    def load_fake(self, model: Any, setup: DeviceSetup) -> None:
-        super().load_fake(model, setup)
-        if self.teacher:
-            self.teacher.load_fake(fake_model(self.teacher, setup), setup)
 
     def make_examples(self, update: Update, inference: Inference) -> Update:
         """On policy, each sequence's last answer is the student's own. Plain text stays as it is."""

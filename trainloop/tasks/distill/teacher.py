@@ -1,7 +1,7 @@
 """The frozen model that a student learns from."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.head import HeadOptions, as_matrix
 from trainloop.models.fast.linear import compute_dtype
 from trainloop.models.language_model import LanguageModel
+from trainloop.models.memory.dry_run import fake_model
 from trainloop.tasks.distill.divergence import TeacherLogits
 
 _PROBE = "Zoë's 12,345 tokens:\n\n  don't split alike!"
@@ -49,6 +50,9 @@ class Teacher(LanguageModel):
     def planned_parameters(self, setup: DeviceSetup, data: Data | None) -> list[nn.Parameter]:
         self.plan_fast_path(setup, data)  # the plan's micro-batches must suit it too
         return list(self.source.skeleton().to(setup.weight_dtype(frozen=True)).requires_grad_(False).parameters())
+
+    def load_fake_beside(self, model: Any, setup: DeviceSetup) -> None:
+        self.load_fake(fake_model(self, setup), setup)
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)

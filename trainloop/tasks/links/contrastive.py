@@ -126,9 +126,6 @@ class Contrastive(Task):
 
     # Saving
 
-    def exported_parameters(self) -> list[nn.Parameter]:
-        return self.encoder.exported_parameters()
-
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         self.encoder.export(weights, folder)
 
