@@ -40,7 +40,7 @@ def run_trainer(options, rows, folder, dropout=True, grouped=False):
     import datasets
     import transformers
 
-    from trainloop.models.freezing import disable_dropout
+    from trainloop.models.parts import disable_dropout
 
     names = sorted({row["label"] for row in rows})
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)

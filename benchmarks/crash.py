@@ -39,7 +39,7 @@ def main():
     runs = Runs(folder, settings | {"resume": True, "cache_dir": str(folder / "cache")})
     # Each attempt is a process of its own, forked from one that has only imported the libraries.
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["trainloop.training.run", "trainloop.tasks.lm.task", "tests.tiny"])
+    processes.set_forkserver_preload(["trainloop.training.run", "trainloop.tasks.lm", "tests.tiny"])
 
     def start(name):
         process = processes.Process(target=train_quietly, args=(runs.settings(name),))

@@ -13,7 +13,7 @@ import torch
 from trainloop.checkpoint import tensors
 from trainloop.models.sequence_group import SequenceGroup
 from trainloop.parallel.engines.base import Engine
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 from trainloop.training.loop import Trainer
 
 

@@ -22,8 +22,7 @@ from tests.data.test_readers import PACKERS, ROWS, table
 from tests.data.test_spreadsheets import workbook
 from tests.runs import ROOT
 from trainloop import DropRow, UsageError
-from trainloop.checkpoint.format import Damaged, read_manifest, verify_checkpoint, write_manifest
-from trainloop.checkpoint.state import Ranking, TrainState
+from trainloop.checkpoint.format import Damaged, Ranking, TrainState, read_manifest, verify_checkpoint, write_manifest
 from trainloop.config.deepspeed import DeepSpeedFile
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve

@@ -64,6 +64,6 @@ def test_evaluation_never_holds_whole_logits_or_a_graph(runs, model_folder, monk
 
 
 def test_a_headline_that_is_not_measured_fails_instead_of_using_up_the_patience(runs, monkeypatch):
-    monkeypatch.setattr("trainloop.tasks.lm.task.LanguageModelling.headline", "perplexty")
+    monkeypatch.setattr("trainloop.tasks.lm.LanguageModelling.headline", "perplexty")
     with pytest.raises(ValueError, match=r"'perplexty' is the task's headline.*--patience.*Did you mean perplexity"):
         runs.train(patience=1, eval_steps=1)

@@ -8,7 +8,7 @@ import torch
 from tests import reference, tiny
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, first_are_quick, mostly_slow
 from trainloop import UsageError
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 
 SPLITS = [
     {},

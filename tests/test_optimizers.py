@@ -11,7 +11,7 @@ from tests.faults import injected
 from tests.runs import BACKENDS, LORA
 from trainloop import UsageError
 from trainloop.compat import import_bitsandbytes_offline
-from trainloop.optim.schedule import learning_rate
+from trainloop.optim.optimizers import learning_rate
 
 IDS = [[(7 * row + 3 * place) % 300 + 4 for place in range(5 + 9 * row)] for row in range(4)]
 LR, DECAY, STEPS = 0.003, 0.1, 4

@@ -12,7 +12,7 @@ from tests import reference, tiny
 from tests.faults import injected
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, assert_same_run, mostly_slow
 from trainloop import UsageError
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 
 
 def test_several_test_sets_each_get_a_loss_without_their_leaked_rows(runs, capsys):

@@ -7,7 +7,7 @@ from tests.faults import injected
 from tests.runs import BACKENDS, Runs, assert_same_run, first_are_quick
 from trainloop import TrainingError
 from trainloop.finetune import main
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 
 
 @pytest.fixture(scope="module")

@@ -107,7 +107,7 @@ def test_added_tokens_and_the_processors_template_reach_the_whole(runs, with_tow
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 def test_a_run_that_counted_the_tower_as_trained_still_resumes_and_opens(runs, with_tower, command, lora):
     settings = {"model_name": with_tower("gemma3"), "lora_config": lora}
-    with patch("trainloop.models.towers.tower_names", lambda model: []):  # as in the first release
+    with patch("trainloop.models.parts.tower_names", lambda model: []):  # as in the first release
         earlier = runs.train("earlier", **settings)
         with injected("SIGTERM", [2]):
             runs.train(**settings)

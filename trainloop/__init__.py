@@ -29,7 +29,7 @@ _PUBLIC = {
     "perplexity": "trainloop.toolkit",
     "export_model": "trainloop.toolkit",
     "Schedule": "trainloop.data.schedule",
-    "learning_rate": "trainloop.optim.schedule",
+    "learning_rate": "trainloop.optim.optimizers",
     "PhaseTimer": "trainloop.monitor.timers",
     "get_number_of_params": "trainloop.models.lora.guard",
 }

@@ -40,6 +40,10 @@ class Diverged(TrainingError):
     """The weights or their gradients are no longer finite."""
 
 
+class Interrupted(Exception):
+    """All ranks have agreed to save and leave. The run is to be resumed later."""
+
+
 class BadRow(UsageError):
     """A row that cannot be used. Whoever reads the file adds its name and the line."""
 

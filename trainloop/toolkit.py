@@ -26,7 +26,7 @@ from trainloop.models.device_setup import DeviceSetup, full_shape
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.model import DEVICE_KINDS
 from trainloop.tasks.causal import encoder_of
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 from trainloop.tasks.metrics import perplexity_of
 
 # Those that say what is loaded and how rows are encoded. The rest are for the user's loop to decide.

@@ -11,11 +11,10 @@ from tests.runs import LORA
 from trainloop import TrainingError, UsageError, cli
 from trainloop.checkpoint import checkpoints
 from trainloop.checkpoint.checkpoints import steps_to_keep
-from trainloop.checkpoint.format import read_manifest
+from trainloop.checkpoint.format import Ranking, TrainState, read_manifest
 from trainloop.checkpoint.owned import locked
-from trainloop.checkpoint.state import Ranking, TrainState
 from trainloop.parallel.engines.base import Engine
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 
 
 def contents(folder):

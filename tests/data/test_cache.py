@@ -11,7 +11,7 @@ from tests.runs import PYTHON, command, planned
 from trainloop import TrainingError, UsageError
 from trainloop.config.flags import config_from_dict
 from trainloop.data import cache, encoding
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 
 CHAT = {"messages": [{"role": "user", "content": "a <X> cat"}, {"role": "assistant", "content": "yes"}] * 2}
 
@@ -87,7 +87,7 @@ def test_a_damaged_cache_entry_is_rebuilt(runs, tmp_path, capsys, name, damage):
 
 
 OWN_TASK = """
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 
 class Own(LanguageModelling):
     cache_key = KEY

@@ -11,7 +11,7 @@ from trainloop import BadRow
 from trainloop.config.flags import config_from_dict
 from trainloop.data.text.chat import Chat
 from trainloop.data.text.tokens import PlainText
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 
 OPEN = "{% for m in messages %}<|im_start|>{{ m.role }}\n"
 CLOSE = "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\nPROMPT{% endif %}"

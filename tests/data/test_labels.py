@@ -10,7 +10,7 @@ from trainloop.data.text.chat import Chat
 from trainloop.data.text.tokens import PlainText, tokenize_spans
 from trainloop.errors import DropRow
 from trainloop.models.fast.batch import padded_batch
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 
 EXCHANGES = [
     {"role": "system", "content": "one"},

@@ -22,7 +22,7 @@ from trainloop.data.io import json_rows
 from trainloop.data.io.readers import InMemoryReader, Reader
 from trainloop.data.streams import shards, streamed
 from trainloop.data.streams.stream import Stream
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 
 ROWS = [{"text": f"é {number} " + "cat " * (number % 9)} for number in range(300)]
 

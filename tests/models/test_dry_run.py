@@ -20,7 +20,7 @@ from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.memory.fake import FakeTensor, fake_mode
 from trainloop.models.miniature import layers_left_out, miniature_of, probe_rows, shallow_config
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 from trainloop.tasks.preference.dpo import DirectPreference
 from trainloop.training.memory_plan import memory_model_of
 

@@ -14,7 +14,7 @@ from tests.tasks.rows import set_up
 from trainloop.models.fast import compiling, graphs
 from trainloop.models.fast.path import TECHNIQUES
 from trainloop.models.fast.scoring import Scorer
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 
 aten = torch.ops.aten
 

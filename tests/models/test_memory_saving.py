@@ -16,7 +16,7 @@ from trainloop.errors import TrainingError
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.scoring import Scorer
 from trainloop.models.memory import long_rows
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 
 TOO_LITTLE = {"memory_limit": 0.001}
 

@@ -1,6 +1,6 @@
 """A task whose loss takes far more memory than the cross-entropy that a budget is first worked out for."""
 
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 
 
 class LargeLoss(LanguageModelling):

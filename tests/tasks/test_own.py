@@ -15,7 +15,7 @@ from tests import reference, tiny
 from tests.faults import injected
 from tests.runs import BACKENDS, LORA, MAIN_BACKENDS, ROOT, assert_same_run, first_are_quick, mostly_slow
 from trainloop import Budget, Example, Task, Tokens, UsageError
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 
 WEIGHTED = f"{ROOT / 'examples' / 'weighted_task.py'}:Weighted"
 

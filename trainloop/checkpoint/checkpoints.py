@@ -9,9 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trainloop.checkpoint.atomic import move_to_free_name, publishing, remove_folder
-from trainloop.checkpoint.format import MANIFEST, Damaged, read_manifest, verify_checkpoint
+from trainloop.checkpoint.format import MANIFEST, Damaged, Ranking, TrainState, read_manifest, verify_checkpoint
 from trainloop.checkpoint.owned import OwnedFolder, Written
-from trainloop.checkpoint.state import Ranking, TrainState
 from trainloop.errors import UsageError
 
 TIMED_SAVES_KEPT = 2

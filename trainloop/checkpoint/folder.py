@@ -12,8 +12,8 @@ import yaml
 from trainloop.checkpoint.atomic import explaining_write_errors, move_to_free_name, tidy, write_file
 from trainloop.checkpoint.checkpoints import Checkpoints
 from trainloop.checkpoint.exports import ExportFolder
+from trainloop.checkpoint.format import TrainState
 from trainloop.checkpoint.owned import LOCK, OwnedFolder, Written, read_or_empty
-from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
 from trainloop.config.files import ALWAYS_WRITTEN, HELD_OUT, MARKER, TASK_FILES, TRAINING_INPUTS, split_name
 from trainloop.config.migrations import files_of_earlier_run

@@ -22,7 +22,7 @@ from trainloop.errors import TrainingError, UsageError, abridge
 from trainloop.models.device_setup import full_shape
 from trainloop.models.integrity import file_checksum
 from trainloop.models.model import Model
-from trainloop.models.towers import tower_pattern
+from trainloop.models.parts import tower_pattern
 
 BYTES_PER_FILE = 2**28  # bounds what a rank copies from its device at a time, beyond its largest piece
 

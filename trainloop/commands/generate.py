@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from trainloop.config.checks import check_encoding
+from trainloop.config.config import check_encoding
 from trainloop.config.parser import Parser
 from trainloop.config.setting import flag
 from trainloop.errors import UsageError

@@ -26,7 +26,7 @@ from trainloop.models.loading import load_generation_config
 from trainloop.models.vision.model import VisionLanguageModel
 from trainloop.parallel.devices import choose_device, fastest_precision
 from trainloop.parallel.environment import Position
-from trainloop.tasks.lm.images import open_language_model
+from trainloop.tasks.lm import open_language_model
 
 T = TypeVar("T")
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, cast
 
 from trainloop.config.expressions import value_as_text
+from trainloop.config.flags import BASE
 from trainloop.config.tasks import spec_of
 from trainloop.config.tasks.shared import AnswerSettings
 from trainloop.data.dataset import Examples
 from trainloop.data.rows import column_name, peek
 from trainloop.errors import UsageError
 from trainloop.evaluation.common_rows import Caveats
-from trainloop.evaluation.flags import BASE
 from trainloop.evaluation.scoring import HasGuesses, flags_by_task, prepare_evaluators, score, score_guesses
 from trainloop.evaluation.settings import Candidate, own_test_rows, scored_like, task_to_score, way_to_run
 from trainloop.evaluation.verdicts import Scored, Slices

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainloop.data.dataset import Examples
-from trainloop.data.groups import find_groups
+from trainloop.data.splits import find_groups
 from trainloop.evaluation.bootstrap import groups_of, paired_interval
 from trainloop.grading.row_metrics import LOSS, Counts, CountTable, RowMetric, dense, ratio
 from trainloop.tasks.metrics import perplexity_of

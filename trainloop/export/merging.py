@@ -12,9 +12,9 @@ from torch import Tensor
 from trainloop.errors import TrainingError, UsageError
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
+from trainloop.models.parts import PROCESSOR_FILES
 from trainloop.models.quantisation import stays_quantised
 from trainloop.models.saving import save_model, save_tokenizer
-from trainloop.models.towers import PROCESSOR_FILES
 
 PROBE = "The quick brown fox jumps over the lazy dog. What is 12 times 7? It is 84."
 MAX_FP32_DRIFT = 1e-3  # relative to the largest logit

@@ -34,12 +34,12 @@ from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.dry_run import DryRun
 from trainloop.models.memory.model import RowShape
 from trainloop.models.model import Model
+from trainloop.models.parts import language_model_class
 from trainloop.models.sampling.choice import Chooser
 from trainloop.models.sampling.sampler import DecodeLoop, Request, folded
 from trainloop.models.saving import save_generation_config
 from trainloop.models.sequence_group import SequenceGroup
 from trainloop.models.tokens import untrained_tokens
-from trainloop.models.towers import language_model_class
 
 logger = logging.getLogger(__name__)
 

@@ -21,8 +21,8 @@ from trainloop.data.text.tokens import USER_TOKENS
 from trainloop.errors import UsageError, abridge, describe, is_disk_full, is_out_of_memory, reading, refuse_lfs_pointers
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import is_checkpoint, verify_export
+from trainloop.models.parts import has_tower, language_model_class
 from trainloop.models.quantisation import unpacking_options
-from trainloop.models.towers import has_tower, language_model_class
 
 LONGEST_WITHOUT_A_LIMIT = 2**20  # tokens
 

@@ -20,10 +20,10 @@ from trainloop.data.packing import MIN_SHARED_TOKENS
 from trainloop.errors import is_out_of_memory
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.attention import SHORT_ROW
-from trainloop.models.freezing import disable_dropout
 from trainloop.models.given import GivenModel
 from trainloop.models.loading import Source, per_layer_lists, quiet_transformers, transformer_blocks, with_first_layers
 from trainloop.models.lora.adapter import Lora
+from trainloop.models.parts import disable_dropout
 from trainloop.models.quantisation import pack_linear_layers
 
 FEW_TOKENS = 256

@@ -30,7 +30,6 @@ from trainloop.models.fast.experts import install_expert_lora
 from trainloop.models.fast.path import FastPath
 from trainloop.models.fast.recurrent import call_output_projections
 from trainloop.models.flops import FlopCounter
-from trainloop.models.freezing import lora_table, parameter_table, unfreeze
 from trainloop.models.given import GivenModel
 from trainloop.models.loading import Source, is_inside, weights_fingerprint
 from trainloop.models.lora.adapter import Lora, read_lora_options, without_towers
@@ -41,6 +40,7 @@ from trainloop.models.memory.dry_run import DryRun
 from trainloop.models.memory.model import MemoryModel, RowShape
 from trainloop.models.memory.state import Weights
 from trainloop.models.miniature import trained_kinds
+from trainloop.models.parts import freeze_towers, has_tower, lora_table, parameter_table, unfreeze
 from trainloop.models.quantisation import (
     check_trainable,
     loading_in_4bit,
@@ -52,7 +52,6 @@ from trainloop.models.quantisation import (
 )
 from trainloop.models.saving import is_exported, save_model, save_tokenizer
 from trainloop.models.tokens import add_token_rows, grow_embeddings, load_vocabulary, read_tokens
-from trainloop.models.towers import freeze_towers, has_tower
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from trainloop import compat
 from trainloop.models.loading import Source, quiet_transformers
-from trainloop.models.towers import PROCESSOR_FILES, has_tower
+from trainloop.models.parts import PROCESSOR_FILES, has_tower
 
 
 def is_exported(parameter: nn.Parameter, model: Any, with_embeddings: bool) -> bool:

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainloop.checkpoint.format import read_manifest
-from trainloop.checkpoint.state import Ranking
+from trainloop.checkpoint.format import Ranking, read_manifest
 from trainloop.checkpoint.tensors import open_for, trained_parameters
 from trainloop.config.config import Config
 from trainloop.config.flags import not_overruled

@@ -24,10 +24,10 @@ from trainloop.grading.tool_calls import TOOL_CALL_METRICS, wrong_calls
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.scoring import Scorer
-from trainloop.models.freezing import disable_dropout
 from trainloop.models.given import open_source
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.memory.budget import Budget
+from trainloop.models.parts import disable_dropout
 from trainloop.tasks.base import Grader, Inference, Sums, Task, class_fingerprint
 from trainloop.tasks.reference import references_of
 

@@ -10,7 +10,7 @@ from trainloop.tasks.base import Task
 
 # In this package. A task is imported only when it is asked for.
 _BUILT_IN = {
-    "lm": "lm.task:LanguageModelling",
+    "lm": "lm:LanguageModelling",
     "translation": "translation:Translation",
     "grouped-preference": "preference.grouped:GroupedPreference",
     "dpo": "preference.dpo:DirectPreference",

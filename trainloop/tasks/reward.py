@@ -32,8 +32,8 @@ from trainloop.export.exported import Export
 from trainloop.grading.row_metrics import Answer, Counts
 from trainloop.models.classifier.model import Classifier
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.freezing import disable_dropout
 from trainloop.models.memory.budget import Budget
+from trainloop.models.parts import disable_dropout
 from trainloop.tasks.base import Sums, Task
 from trainloop.tasks.classification.labels import read_number
 from trainloop.tasks.preference.answers import (

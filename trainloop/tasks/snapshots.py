@@ -12,8 +12,7 @@ import torch
 
 from trainloop.checkpoint.atomic import explaining_write_errors
 from trainloop.checkpoint.exports import write_record
-from trainloop.checkpoint.format import MANIFEST, Damaged, Manifest, verify_checkpoint
-from trainloop.checkpoint.state import TrainState
+from trainloop.checkpoint.format import MANIFEST, Damaged, Manifest, TrainState, verify_checkpoint
 from trainloop.checkpoint.tensors import TensorReader, open_for, trained_parameters
 from trainloop.config.config import Config
 from trainloop.config.flags import config_from_dict, run_settings, stored_settings

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trainloop.checkpoint.folder import OutputFolder
-from trainloop.checkpoint.state import TrainState
+from trainloop.checkpoint.format import TrainState
 from trainloop.errors import UsageError
 from trainloop.models.fast.compiling import restoring_the_compiler
 from trainloop.models.flops import peak_flops
@@ -22,16 +22,15 @@ from trainloop.tasks.snapshots import describe_origin
 from trainloop.training.batches import BatchSource, TableSource
 from trainloop.training.checkpointer import Checkpointer
 from trainloop.training.evaluation import Evaluator
-from trainloop.training.event_log import EventLog
 from trainloop.training.inference import EngineInference
 from trainloop.training.loop import Trainer
 from trainloop.training.measured_budget import can_measure, measure_budget
 from trainloop.training.micro_batches import MicroBatcher
+from trainloop.training.outputs import EventLog
 from trainloop.training.plan import Plan
 from trainloop.training.restore import check_best_metric, keep_scores_comparable, restore
-from trainloop.training.stopping import Stopping
+from trainloop.training.stopping import Stopping, Votes
 from trainloop.training.stream_source import StreamSource
-from trainloop.training.votes import Votes
 
 
 @contextmanager

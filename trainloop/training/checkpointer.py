@@ -18,8 +18,7 @@ from trainloop.checkpoint.atomic import ASIDE, aside, explaining_write_errors, l
 from trainloop.checkpoint.checkpoints import Checkpoints, Retention
 from trainloop.checkpoint.exports import ExportFolder, write_record
 from trainloop.checkpoint.folder import OutputFolder
-from trainloop.checkpoint.format import Manifest, read_manifest, write_manifest
-from trainloop.checkpoint.state import Ranking, TrainState
+from trainloop.checkpoint.format import Manifest, Ranking, TrainState, read_manifest, write_manifest
 from trainloop.checkpoint.tensors import (
     Piece,
     as_piece,
@@ -29,7 +28,7 @@ from trainloop.checkpoint.tensors import (
     trained_parameters,
     write_pieces,
 )
-from trainloop.errors import Diverged, TrainingError, UsageError, abridge
+from trainloop.errors import Diverged, Interrupted, TrainingError, UsageError, abridge
 from trainloop.export.card import CARD, model_card
 from trainloop.models.device_setup import full_shape
 from trainloop.models.memory.budget import Budget
@@ -39,7 +38,6 @@ from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.world import World
 from trainloop.tasks.base import Task
 from trainloop.training.micro_batches import MicroBatcher
-from trainloop.training.stopping import Interrupted
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from torch import nn
 from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
 from trainloop.data.packing import MicroBatch
-from trainloop.errors import TrainingError
+from trainloop.errors import Interrupted, TrainingError
 from trainloop.models.device_setup import full_shape
 from trainloop.models.memory.budget import Budget
 from trainloop.monitor.timers import PhaseTimer
@@ -21,7 +21,7 @@ from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.world import World
 from trainloop.tasks.base import BatchFunction, Sums, Task, Update
 from trainloop.training.micro_batches import MicroBatcher, retry_with_less_memory
-from trainloop.training.stopping import Interrupted, Stopping
+from trainloop.training.stopping import Stopping
 
 MEMORY_FOR_WHOLE_WEIGHTS = 0.25  # of a rank's; no activations are held meanwhile
 

@@ -11,20 +11,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from trainloop.checkpoint.state import TrainState
+from trainloop.checkpoint.format import TrainState
 from trainloop.config.config import Config
-from trainloop.errors import Diverged
+from trainloop.errors import Diverged, Interrupted
 from trainloop.monitor.timers import PhaseTimer
 from trainloop.parallel.engines.base import Engine
 from trainloop.tasks.base import Task, Update
 from trainloop.training.batches import BadData, BatchSource
 from trainloop.training.checkpointer import Checkpointer
 from trainloop.training.evaluation import Evaluator
-from trainloop.training.event_log import EventLog
 from trainloop.training.inference import EngineInference
 from trainloop.training.micro_batches import MicroBatcher, Totals
-from trainloop.training.stopping import Interrupted, Stopping
-from trainloop.training.votes import Votes
+from trainloop.training.outputs import EventLog
+from trainloop.training.stopping import Stopping, Votes
 
 
 @dataclass

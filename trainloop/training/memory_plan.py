@@ -19,12 +19,12 @@ from trainloop.data.schedule import Schedule
 from trainloop.errors import UsageError
 from trainloop.models.device_setup import DeviceSetup, Sharding
 from trainloop.models.flops import FlopCounter
-from trainloop.models.freezing import disable_dropout
 from trainloop.models.memory.budget import NEVER, Budget
 from trainloop.models.memory.dry_run import Cost, DryRunFailed
 from trainloop.models.memory.model import MemoryModel
 from trainloop.models.memory.state import checkpoint_bytes
 from trainloop.models.model import Model, PlannedModule
+from trainloop.models.parts import disable_dropout
 from trainloop.parallel.engines.deepspeed_config import sharding_of
 from trainloop.tasks.base import Task
 from trainloop.tasks.sampler import PlannedSampling

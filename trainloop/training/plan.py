@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainloop.checkpoint.state import Ranking
+from trainloop.checkpoint.format import Ranking
 from trainloop.config.config import Config
 from trainloop.config.migrations import guessed_direction
 from trainloop.config.resolve import Surroundings, fitting_warmup, resolve

@@ -9,8 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainloop.checkpoint.format import Manifest, read_manifest
-from trainloop.checkpoint.state import TrainState
+from trainloop.checkpoint.format import Manifest, TrainState, read_manifest
 from trainloop.config.migrations import implied_scoring
 from trainloop.grading.row_metrics import METRICS_VERSION
 from trainloop.tasks.base import Update

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trainloop.checkpoint.folder import happened
-from trainloop.checkpoint.format import Damaged, Manifest, verify_checkpoint
-from trainloop.checkpoint.state import TrainState
+from trainloop.checkpoint.format import Damaged, Manifest, TrainState, verify_checkpoint
 from trainloop.config.config import Config
 from trainloop.config.files import refuse_if_no_checkpoint
 from trainloop.config.migrations import dropped_behaviour, with_implied_settings

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.checkpoint.folder import OutputFolder
+from trainloop.checkpoint.format import TrainState
 from trainloop.checkpoint.owned import locked
-from trainloop.checkpoint.state import TrainState
 from trainloop.config.config import Config
 from trainloop.config.files import HELD_OUT
 from trainloop.config.resolve import Surroundings

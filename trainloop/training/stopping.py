@@ -1,25 +1,24 @@
-"""When a run ends before its last step. votes.py brings the ranks to one view of that."""
+"""When a run ends before its last step, and how the ranks come to one view of that."""
 
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainloop.checkpoint.state import Ranking, TrainState
+from trainloop.checkpoint.format import Ranking, TrainState
 from trainloop.config.config import Config
 from trainloop.config.setting import flag
 from trainloop.errors import UsageError, abridge, suggest
 from trainloop.monitor.events import Event, to_json
+from trainloop.parallel.world import World
 from trainloop.processes import StopSignal
+from trainloop.training.checkpointer import Checkpointer
+from trainloop.training.micro_batches import MicroBatcher
 
 RANKING_SETTINGS = ("patience", "export_best", "num_checkpoints_to_keep")  # they act on which evaluation is best
-
-
-class Interrupted(Exception):
-    """All ranks have agreed to save and leave. The run is to be resumed later."""
 
 
 class Callbacks:
@@ -79,3 +78,32 @@ class Stopping:
                     f"{metric!r} is {role}, but the evaluation does not measure it.{suggest(metric, measured)} "
                     f"It measures {abridge(measured, 20)}."
                 )
+
+
+@dataclass
+class Votes:
+    """Signals, clocks and callbacks differ by rank, so the ranks vote on what to do next. One yes carries."""
+
+    world: World
+    stopping: Stopping
+    checkpointer: Checkpointer
+    batcher: MicroBatcher
+    # As last gathered:
+    leave: bool = False  # save, and end the process
+    stop: bool = False  # count the run as finished, as a callback asks
+    save: bool = False  # by the clock
+    micro_batches: int = 0  # the most that any rank has prepared for the next update
+
+    def all_gather(self, sums: Mapping[str, Any] | None = None, grad_norm: Any = 0.0) -> tuple[dict[str, float], float]:
+        """An update's sums and its norm travel in the same collective. Returns those of all ranks, as numbers."""
+        own = {
+            "leave": self.stopping.wants_to_leave(),
+            "stop": self.stopping.callbacks.asked_to_stop,
+            "save": self.checkpointer.is_overdue(),
+            "micro_batches": len(self.batcher.prepared),
+            "grad_norm": grad_norm,
+        }
+        totals, highest = self.world.sum_and_max(sums or {}, own)
+        self.leave, self.stop, self.save = bool(highest["leave"]), bool(highest["stop"]), bool(highest["save"])
+        self.micro_batches = int(highest["micro_batches"])
+        return totals, highest["grad_norm"]

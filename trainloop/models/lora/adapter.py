@@ -27,9 +27,9 @@ from trainloop.models.lora.guard import (
     tied_embeddings,
 )
 from trainloop.models.lora.saved import SavedAdapter
+from trainloop.models.parts import tower_pattern
 from trainloop.models.quantisation import packable_experts, with_expert_shapes
 from trainloop.models.tokens import Vocabulary
-from trainloop.models.towers import tower_pattern
 
 logger = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ from trainloop.models.fast.scoring import Scorer
 from trainloop.models.generation import generate
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.loading import Source
-from trainloop.models.towers import PROCESSOR_FILES
+from trainloop.models.parts import PROCESSOR_FILES
 from trainloop.models.vision.processor import ImageProcessor, Pixels
 from trainloop.models.vision.scoring import ImageScorer, ImageSelfCheck, blank_inputs
 

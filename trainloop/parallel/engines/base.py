@@ -17,8 +17,7 @@ from trainloop.errors import TrainingError, UsageError, abridge
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.experts import set_looping
 from trainloop.models.memory.allocator import keep_freed_memory, return_freed_memory, use_expandable_segments
-from trainloop.optim.optimizers import choose_optimizer
-from trainloop.optim.schedule import learning_rate
+from trainloop.optim.optimizers import choose_optimizer, learning_rate
 from trainloop.parallel.devices import repeatable_kernels
 from trainloop.parallel.world import World
 

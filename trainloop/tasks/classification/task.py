@@ -26,8 +26,8 @@ from trainloop.grading.row_metrics import LOSS, Answer, Table
 from trainloop.models.classifier.logits import Inputs, TypedTokens
 from trainloop.models.classifier.model import Classifier
 from trainloop.models.device_setup import DeviceSetup
-from trainloop.models.freezing import disable_dropout
 from trainloop.models.memory.budget import Budget
+from trainloop.models.parts import disable_dropout
 from trainloop.tasks.base import Grader, Inference, Sums, Task
 from trainloop.tasks.classification import labels, objectives
 from trainloop.tasks.classification.objectives import Number, Objective, OneClass, SeveralClasses

@@ -17,7 +17,7 @@ from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Inference, Sums, Update
 from trainloop.tasks.distill.divergence import Divergence
 from trainloop.tasks.distill.teacher import Teacher
-from trainloop.tasks.lm.task import LanguageModelling
+from trainloop.tasks.lm import LanguageModelling
 from trainloop.tasks.metrics import perplexity_of, sequence_ratio
 from trainloop.tasks.sampler import PlannedSampling, Sampler
 

@@ -19,8 +19,8 @@ from trainloop.data.example import Example, sequences_of
 from trainloop.export.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import to_device
-from trainloop.models.freezing import disable_dropout
 from trainloop.models.memory.budget import Budget
+from trainloop.models.parts import disable_dropout
 from trainloop.tasks.base import Inference, Sums, Task, Update
 from trainloop.tasks.links.encoder import TextEncoder, own_sentence_config
 

@@ -5,8 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 from trainloop.config.config import Config
 from trainloop.config.flags import run_settings
+from trainloop.config.setting import flag, names_in
 from trainloop.config.tasks.language import ImageSettings
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.example import Example, sequences_of
@@ -35,10 +38,14 @@ from trainloop.export.exported import Export
 from trainloop.grading.questions import Question, call_turns_in, question_in
 from trainloop.grading.tool_calls import CallTurn
 from trainloop.models.fast.batch import TokenBatch
+from trainloop.models.given import open_source
+from trainloop.models.integrity import read_record
+from trainloop.models.language_model import LanguageModel
+from trainloop.models.lora.saved import SavedAdapter
+from trainloop.models.parts import has_tower
 from trainloop.models.vision.model import VisionLanguageModel
 from trainloop.tasks.base import Grader, Sums
 from trainloop.tasks.causal import CausalTask
-from trainloop.tasks.lm.images import open_language_model
 from trainloop.tasks.metrics import cross_entropy_metrics, cross_entropy_sums
 
 _ADVICE_ON_LABELS = (
@@ -237,3 +244,26 @@ def _refuse_labels_of_0_and_1(part: Part, asked_for: set[str]) -> None:
         values = set(map(as_switch, part.statistics.values[name] or []))
         if False in values and None not in values:
             raise UsageError(f"{part.name} has a column {name!r} of 0 and 1. {_ADVICE_ON_LABELS.replace('NAME', name)}")
+
+
+def open_language_model(config: Config, frozen: bool = False) -> LanguageModel:
+    """Only a task that has the settings for images can be shown any."""
+    source = open_source(config)
+    if has_tower(source.config) and ImageSettings in config.spec.groups:
+        if config.own(ImageSettings).with_images or _starts_from_images(config):
+            config = config.replace(with_images=True)
+            source.auto_class = transformers.AutoModelForImageTextToText
+        settings = config.own(ImageSettings)
+        model = VisionLanguageModel(config, source, settings.processor_kwargs, frozen)
+        if settings.with_images:
+            model.use_images(settings.train_tower)
+        return model
+    if given := config.changed(names_in(ImageSettings)):
+        raise UsageError(f"{flag(given[0])} needs a vision-language model, and {source.name} reads only text. Drop it.")
+    return LanguageModel(config, source, frozen=frozen)
+
+
+def _starts_from_images(config: Config) -> bool:
+    """Then its adapter names the modules of the whole model, and not of the text part."""
+    adapter = config.model.init_adapter
+    return bool(adapter and read_record(SavedAdapter(adapter).folder).get("settings", {}).get("with_images"))

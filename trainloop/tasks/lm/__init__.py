@@ -1,1 +1,0 @@
-"""Language modelling: cross-entropy on text, completions or an assistant's turns."""
