@@ -9,7 +9,7 @@ from pathlib import Path
 import trainloop
 from benchmarks.experiments.common import print_row, read_rows, write_rows
 from examples.make_task_rows import pairs
-from trainloop.config.flags import run_settings
+from trainloop.config.stored import run_settings
 from trainloop.sweep.sweep import Sweep
 from trainloop.sweep.workers import workers
 

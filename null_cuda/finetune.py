@@ -19,7 +19,7 @@ import torch.distributed as dist
 from trainloop import compat, finetune
 from trainloop.models.check import self_check
 from trainloop.models.check.compare import Expected
-from trainloop.models.sampling.sampler import DecodeLoop
+from trainloop.models.sampling.decode_loop import DecodeLoop
 from trainloop.parallel.engines.ddp import DataParallel
 from trainloop.parallel.environment import Position
 from trainloop.parallel.world import World

@@ -14,6 +14,7 @@ from trainloop import Task
 from trainloop.config.flags import config_from_dict, parse_config
 from trainloop.config.resolve import Surroundings, resolve
 from trainloop.config.setting import flag
+from trainloop.config.tasks import SETTINGS, settings_with
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.dry_run import DryRun
@@ -31,6 +32,25 @@ def test_a_plan_builds_its_task_once_without_weights_and_is_the_same_from_its_ow
     assert built == [plan.task] and not list(plan.task.parameters())
     assert not any((runs.folder / "run").glob("*"))
     assert make_plan(config_from_dict(plan.config.repeatable_settings())).to_json() == plan.to_json()
+
+
+# A resume compares none of these by name. A new setting belongs in one of the three lists, or it shapes the run.
+SEEN_IN_TOKENS_OR_LENGTH = """train_path test_path prompt_field completion_field prompt_template ctx_len chat
+system_prompt chat_template chat_template_kwargs chat_date train_on text_rows sheet encoding skip_bad_rows
+image_folder num_epochs max_steps as_test"""
+SEEN_IN_ANOTHER_SETTING_OR_THE_IDENTITY = """model_name revision task lora_r lora_alpha lora_dropout lora_target_modules
+init_adapter special_token_path batch_size_per_device grad_accum find_lr adam_betas adam_eps reference_model reward
+tools environment teacher corpus_path init_hypernetwork encoder_model"""
+FREE_TO_CHANGE = """allow_other_base trust_remote_code max_test_rows cache_dir eval_batch_size_per_device token_budget
+max_skipped_updates num_devices ds_config fsdp sequence_parallel no_grad_ckpt memory_limit no_fast_path without compile
+deterministic collective_timeout output_dir start_from run_name eval_steps eval_at_start save_steps save_minutes
+num_checkpoints_to_keep patience export_best num_samples max_new_tokens report_to profile max_time resume allow_changes
+overwrite stop_perplexity metrics tool_timeout parallel_tools test_corpus_path train_pools"""
+
+
+def test_a_resume_compares_every_setting_that_is_not_known_to_be_covered_or_harmless():
+    exempt = f"{SEEN_IN_TOKENS_OR_LENGTH} {SEEN_IN_ANOTHER_SETTING_OR_THE_IDENTITY} {FREE_TO_CHANGE}".split()
+    assert set(settings_with("shapes_run")) == SETTINGS.keys() - exempt
 
 
 def test_check_prints_the_settings_that_the_run_then_stores(runs, command):

@@ -9,7 +9,7 @@ from benchmarks.experiments.common import arguments, interval, loaded_task, prin
 from examples.make_task_rows import sums
 from trainloop.grading.metrics import number
 from trainloop.models.sampling.choice import Chooser
-from trainloop.models.sampling.sampler import Request
+from trainloop.models.sampling.decode_loop import Request
 
 ANSWER_TOKENS, SAMPLES = 12, 4
 RECIPE = {"lora": True, "lr": 3e-4, "warmup_steps": 2, "global_batch_size": 4, "max_steps": 30}

@@ -14,11 +14,11 @@ from tests.runs import LORA, assert_same_run, first_are_quick, mostly_slow
 from tests.tasks.rows import set_up
 from trainloop import load_model
 from trainloop.models.fast.graphs import Graphs
-from trainloop.models.sampling import sampler
+from trainloop.models.sampling import decode_loop
 from trainloop.models.sampling.choice import Chooser, as_seed, random_bits
+from trainloop.models.sampling.decode_loop import DecodeLoop, Request, folded
 from trainloop.models.sampling.decoders import OwnCacheDecoder, SharedCacheDecoder
 from trainloop.models.sampling.key_values import LayerStep
-from trainloop.models.sampling.sampler import DecodeLoop, Request, folded
 
 PROMPTS = [[5] * 20 + [6, 7], [9], [5] * 20 + [8], [30, 31, 32, 33]]
 STOPS = range(0, tiny.VOCAB, 25)
@@ -93,7 +93,7 @@ def test_so_does_one_whose_captured_steps_serve_later_batches(runs, captures, mo
         return captured
 
     plain = runs.baseline()
-    monkeypatch.setattr(sampler, "_captured_step", noting)
+    monkeypatch.setattr(decode_loop, "_captured_step", noting)
     run = runs.train(compile=True)
     assert "compiled_decoding" in run.summary["route"] and "cuda_graph" in run.summary["route"]
     assert run.column("entropy") == pytest.approx(plain.column("entropy"), abs=1e-4)

@@ -165,13 +165,20 @@ def test_a_task_adds_metrics_and_withholds_its_losses(runs):
     assert run.summary["test_tokens"] == tokens and "train_loss_batch" not in run.events("step")[0]
 
 
+@dataclass
+class Factor:
+    factor: int = 1
+
+
 class TimesItsRows(Weighted):
+    own_settings = Factor
+
     def __init__(self, config):
         super().__init__(config)
-        self.factor = (config.task_options or {}).get("rows", 1)
+        self.factor = config.factor
 
     def settings_for(self, train, tests):
-        return {"task_options": {"rows": len(train)}}
+        return {"factor": len(train)}
 
     def shape(self, loss):
         return self.factor * loss

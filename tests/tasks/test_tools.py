@@ -24,7 +24,7 @@ from trainloop.data.text.conversation import Call, Turn
 from trainloop.evaluation.bootstrap import resampled
 from trainloop.grading.row_metrics import Answer, CountTable
 from trainloop.grading.tool_calls import TOOL_CALL_METRICS, CallTurn
-from trainloop.models.sampling.sampler import DecodeLoop
+from trainloop.models.sampling.decode_loop import DecodeLoop
 from trainloop.tasks.grpo.task import Grpo
 from trainloop.tasks.tools import NO_ENVIRONMENT, Toolbox
 

@@ -11,7 +11,7 @@ from trainloop.data.example import PromptIds
 from trainloop.data.text.conversation import Conversation, Turn, function_of
 from trainloop.errors import UsageError
 from trainloop.export.exported import Export
-from trainloop.models.sampling.sampler import Sample
+from trainloop.models.sampling.decode_loop import Sample
 from trainloop.tasks.episodes import Episode, play
 from trainloop.tasks.tools import NO_ENVIRONMENT, Toolbox
 

@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from trainloop.commands.folders import check_page, write_page
-from trainloop.config.flags import BASE, SCORING_SETTINGS
 from trainloop.config.parser import settings_parser
+from trainloop.config.stored import BASE, SCORING_SETTINGS
 from trainloop.errors import UsageError
 from trainloop.parallel.environment import find_position
 from trainloop.parallel.launcher import launch_ranks

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from trainloop.config.flags import SCORING_SETTINGS
 from trainloop.config.parser import settings_parser
+from trainloop.config.stored import SCORING_SETTINGS
 from trainloop.data.missing import refuse_missing_files, refuse_missing_model
 from trainloop.parallel.environment import find_position
 from trainloop.parallel.launcher import launch_ranks

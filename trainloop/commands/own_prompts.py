@@ -7,8 +7,8 @@ from itertools import islice
 from typing import Any
 
 from trainloop.config.files import split_name
-from trainloop.config.flags import run_settings
 from trainloop.config.groups import DataSettings
+from trainloop.config.stored import run_settings
 from trainloop.data.io.readers import Reader
 from trainloop.data.rows import Row
 from trainloop.data.text.conversation import Conversation, Turn, make_turn

@@ -20,6 +20,19 @@ from trainloop.errors import UsageError, suggest
 
 Group = TypeVar("Group")
 
+_EXCLUDE_EACH_OTHER = [
+    ("resume", "overwrite"),
+    ("private", "start_from"),
+    ("private", "validation_size"),
+    ("ds_config", "fsdp"),
+    ("test_path", "test_size"),
+    ("prompt_field", "prompt_template"),
+    ("label_columns", "label_field"),
+    ("unfreeze", "lora"),
+    ("load_in_4bit", "ds_config"),
+    *(("streaming", name) for name in ("test_size", "validation_size", "train_ratios", "drop_duplicates")),
+]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
@@ -139,20 +152,6 @@ class Config:
         for group in self.task_groups:
             values |= vars(group)
         return values
-
-
-_EXCLUDE_EACH_OTHER = [
-    ("resume", "overwrite"),
-    ("private", "start_from"),
-    ("private", "validation_size"),
-    ("ds_config", "fsdp"),
-    ("test_path", "test_size"),
-    ("prompt_field", "prompt_template"),
-    ("label_columns", "label_field"),
-    ("unfreeze", "lora"),
-    ("load_in_4bit", "ds_config"),
-    *(("streaming", name) for name in ("test_size", "validation_size", "train_ratios", "drop_duplicates")),
-]
 
 
 def refuse_other_tasks_settings(task: str, values: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from trainloop.config.expressions import value_as_text
-from trainloop.config.flags import BASE
+from trainloop.config.stored import BASE
 from trainloop.config.tasks import spec_of
 from trainloop.config.tasks.shared import AnswerSettings
 from trainloop.data.dataset import Examples

@@ -9,10 +9,11 @@ from typing import Any, Protocol, runtime_checkable
 
 from trainloop.config.config import Config
 from trainloop.config.files import HELD_OUT, read_settings_file
-from trainloop.config.flags import SCORING_SETTINGS, config_from_dict, run_settings
+from trainloop.config.flags import config_from_dict
 from trainloop.config.groups import CHAT_SETTINGS, ENCODING_SETTINGS, SHARED_GROUPS
 from trainloop.config.migrations import with_implied_settings
 from trainloop.config.setting import flag, names_in
+from trainloop.config.stored import SCORING_SETTINGS, run_settings
 from trainloop.config.tasks import SETTINGS, TASKS, settings_with, spec_of
 from trainloop.config.tasks.shared import ReferenceSettings
 from trainloop.errors import UsageError

@@ -15,7 +15,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from trainloop.checkpoint.atomic import let_others_read
 from trainloop.checkpoint.exports import write_record
 from trainloop.compat import import_bitsandbytes_offline
-from trainloop.config.flags import stored_settings
+from trainloop.config.stored import stored_settings
 from trainloop.errors import UsageError, reading
 from trainloop.export.card import CARD, model_card
 from trainloop.export.history import NEVER_UPLOADED, START_PATHS, History, history_of, local_folder, start_paths_of

@@ -19,8 +19,8 @@ from huggingface_hub.errors import EntryNotFoundError
 from trainloop.checkpoint.format import Damaged, read_manifest
 from trainloop.config.config import Config
 from trainloop.config.files import TRAINING_INPUTS, read_json_object
-from trainloop.config.flags import run_settings, start_paths_in
 from trainloop.config.migrations import upgraded_inputs
+from trainloop.config.stored import run_settings, start_paths_in
 from trainloop.data.dataset import Data
 from trainloop.data.seen import NO_HASHES, training_inputs
 from trainloop.errors import reading

@@ -36,7 +36,7 @@ from trainloop.models.memory.model import RowShape
 from trainloop.models.model import Model
 from trainloop.models.parts import language_model_class
 from trainloop.models.sampling.choice import Chooser
-from trainloop.models.sampling.sampler import DecodeLoop, Request, folded
+from trainloop.models.sampling.decode_loop import DecodeLoop, Request, folded
 from trainloop.models.saving import save_generation_config
 from trainloop.models.sequence_group import SequenceGroup
 from trainloop.models.tokens import untrained_tokens

@@ -26,6 +26,9 @@ from trainloop.models.quantisation import unpacking_options
 
 LONGEST_WITHOUT_A_LIMIT = 2**20  # tokens
 
+_ALIGNMENT = 64  # of the tensors that torch allocates
+_kept: list[dict[str, Any]] = []  # it has an entry while models are being kept
+
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
@@ -266,10 +269,6 @@ def transformer_blocks(model: nn.Module) -> list[nn.Module]:
 
 def name_of(model: nn.Module, module: nn.Module | None) -> str | None:
     return next((name for name, candidate in model.named_modules() if candidate is module), None)
-
-
-_ALIGNMENT = 64  # of the tensors that torch allocates
-_kept: list[dict[str, Any]] = []  # it has an entry while models are being kept
 
 
 def start_keeping_models() -> None:

@@ -1,4 +1,4 @@
-"""A model's code at a fraction of its size: its first few layers and, for the start-up check, narrow ones."""
+"""A model's code at a fraction of its size: its first few layers, narrow ones, and the rows that a check runs."""
 
 import copy
 import math

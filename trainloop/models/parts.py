@@ -11,6 +11,8 @@ from torch import nn
 from trainloop.errors import UsageError, abridge
 from trainloop.models.device_setup import full_shape
 
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
 
 def unfreeze(model: nn.Module, patterns: list[str]) -> None:
     """A pattern fits the full name of a parameter, or of any module around it."""
@@ -64,9 +66,6 @@ def disable_dropout(model: nn.Module, in_adapter_too: bool = True) -> None:
         for name, value in vars(module).items():
             if "dropout" in name and isinstance(value, float):
                 setattr(module, name, 0.0)
-
-
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def has_tower(config: Any) -> bool:

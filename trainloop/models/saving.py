@@ -16,6 +16,20 @@ from trainloop import compat
 from trainloop.models.loading import Source, quiet_transformers
 from trainloop.models.parts import PROCESSOR_FILES, has_tower
 
+Json = dict[str, Any]
+
+# In 4.57, the first is unknown, and the others overrule tokenizer.json with habits of their own.
+_READ_AS_PLAIN_FILE = (
+    *("TokenizersBackend", "LlamaTokenizer", "CodeLlamaTokenizer"),
+    *("GemmaTokenizer", "CohereTokenizer", "GPTNeoXTokenizer"),
+)
+# Where a family had names of its own.
+_THETA = {"gpt_neox": "rotary_emb_base", "modernbert": "global_rope_theta"}
+_LOCAL_THETA = {"gemma3_text": "rope_local_base_freq", "gemma3n_text": "rope_local_base_freq"}
+_LOCAL_THETA |= {"modernbert": "local_rope_theta"}
+_ROTATED_SHARE = {"gpt_neox": "rotary_pct"}
+_SAYS_NUM_EXPERTS = ("qwen3_moe", "qwen3_vl_moe_text")
+
 
 def is_exported(parameter: nn.Parameter, model: Any, with_embeddings: bool) -> bool:
     """An adapter is saved without its base model."""
@@ -81,21 +95,6 @@ def copy_processor(source: Source, folder: Path) -> None:
         for name in PROCESSOR_FILES:
             if path := source.find_file(name):
                 shutil.copyfile(path, folder / name)
-
-
-Json = dict[str, Any]
-
-# In 4.57, the first is unknown, and the others overrule tokenizer.json with habits of their own.
-_READ_AS_PLAIN_FILE = (
-    *("TokenizersBackend", "LlamaTokenizer", "CodeLlamaTokenizer"),
-    *("GemmaTokenizer", "CohereTokenizer", "GPTNeoXTokenizer"),
-)
-# Where a family had names of its own.
-_THETA = {"gpt_neox": "rotary_emb_base", "modernbert": "global_rope_theta"}
-_LOCAL_THETA = {"gemma3_text": "rope_local_base_freq", "gemma3n_text": "rope_local_base_freq"}
-_LOCAL_THETA |= {"modernbert": "local_rope_theta"}
-_ROTATED_SHARE = {"gpt_neox": "rotary_pct"}
-_SAYS_NUM_EXPERTS = ("qwen3_moe", "qwen3_vl_moe_text")
 
 
 @contextmanager

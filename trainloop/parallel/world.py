@@ -72,11 +72,11 @@ class World:
             yield
             return
         self.heartbeat.deadlines += 1
-        self.heartbeat.has_deadline = True
+        had_deadline, self.heartbeat.has_deadline = self.heartbeat.has_deadline, True
         try:
             yield
         finally:
-            self.heartbeat.has_deadline = False
+            self.heartbeat.has_deadline = had_deadline
 
     # Collectives. They are fast, and fail after --collective-timeout.
 

@@ -8,7 +8,7 @@ from typing import Any
 from trainloop.checkpoint.folder import LR_SEARCH, OutputFolder
 from trainloop.checkpoint.owned import locked
 from trainloop.config.config import Config
-from trainloop.config.flags import run_settings
+from trainloop.config.stored import run_settings
 from trainloop.config.tasks import SETTINGS
 from trainloop.config.tasks.shared import split_direction
 from trainloop.errors import TrainingError, UsageError

@@ -154,7 +154,7 @@ class Task(nn.Module, ABC):
         return self.config.encoding_settings() | self.trained_model().encoding_key()
 
     def settings_for(self, train: Examples | None, tests: dict[str, Examples]) -> dict[str, Any]:
-        """Settings that follow from the rows, such as the classes. If any is new, the task is built again with it."""
+        """Settings that follow from the rows. A user's task is built again with them; a built-in one adopts them."""
         return {}
 
     def arrange_data(self, data: Data) -> Data:

@@ -47,7 +47,6 @@ class CausalTask(Task):
         self.tokenizer = language_model.tokenizer
         self.text = language_model.text
         self.ctx_len = language_model.ctx_len
-        self._sample_tokens = config.run.max_new_tokens
         language_model.shares_prefixes = self.shares_prefixes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Sums:
@@ -118,7 +117,7 @@ class CausalTask(Task):
         call_turns = [turn for of_set in questions.values() for turn in of_set.call_turns()]
         if call_turns and not any(turn.wants_a_call for turn in call_turns):
             logger.warning("No new turn of the test rows has a call, so tool_call is best for a model that makes none.")
-        limit = self._sample_tokens = self._longest_answer(references + [turn.rendered for turn in call_turns])
+        limit = self._longest_answer(references + [turn.rendered for turn in call_turns])
 
         def answer(name: str, inference: Inference) -> list[Answer]:
             generate = partial(self.language_model.answer_ids, max_new_tokens=limit)
@@ -141,7 +140,7 @@ class CausalTask(Task):
         return limit
 
     def sample(self, example: Example) -> dict[str, str] | None:
-        return self.language_model.continue_row(example.sequences[-1], self._sample_tokens)
+        return self.language_model.continue_row(example.sequences[-1], self.config.run.max_new_tokens)
 
     # Saving
 

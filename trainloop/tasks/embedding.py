@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from trainloop.config.config import Config
-from trainloop.config.flags import run_settings
+from trainloop.config.stored import run_settings
 from trainloop.config.tasks.embedding import EmbeddingSettings, EncoderSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example

@@ -17,7 +17,7 @@ from trainloop.data.text.messages import read_turns
 from trainloop.errors import BadRow, UsageError
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.sampling.choice import as_seed
-from trainloop.models.sampling.sampler import Sample
+from trainloop.models.sampling.decode_loop import Sample
 from trainloop.tasks.tools import Result, Session, Toolbox, outcome
 
 CHARACTERS_PER_TOKEN = 256  # at the very most

@@ -87,8 +87,16 @@ def fitted_to_rows(
 ) -> tuple[Task, dict[str, Any]]:
     """With the settings that follow from the rows and that its config lacks. `config` is what it was built from."""
     derived, settings = dict(task.settings_for(train, tests)), task.config.settings()
-    if config.model.task in TASKS or settings | derived == settings:
+    if config.model.task in TASKS:
         return task, derived
+    own_names = names_in(task.own_settings) if task.own_settings else []
+    own = {name: derived.pop(name) for name in own_names if name in derived}
+    if own:
+        derived["task_options"] = settings["task_options"] | derived.get("task_options", {}) | own
+    if unknown := sorted(derived.keys() - settings.keys()):
+        raise UsageError(f"The task's settings_for gives {unknown[0]}, which is no setting. Add it to own_settings.")
+    if settings | derived == settings:
+        return task, {}
     return build_task(config.replace(**derived)), {}  # a user's constructor may read them
 
 

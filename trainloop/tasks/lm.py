@@ -8,8 +8,8 @@ from typing import Any
 import transformers
 
 from trainloop.config.config import Config
-from trainloop.config.flags import run_settings
 from trainloop.config.setting import flag, names_in
+from trainloop.config.stored import run_settings
 from trainloop.config.tasks.language import ImageSettings
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.example import Example, sequences_of

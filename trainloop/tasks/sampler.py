@@ -22,8 +22,8 @@ from trainloop.models.memory.dry_run import Cost, fake_model
 from trainloop.models.memory.fake import fake_autocast, fake_mode
 from trainloop.models.miniature import layers_left_out, text_layers
 from trainloop.models.sampling.choice import Chooser
+from trainloop.models.sampling.decode_loop import TOKENS_PER_READ, DecodeLoop, Request, Sample
 from trainloop.models.sampling.decoders import OwnCacheDecoder, SharedCacheDecoder
-from trainloop.models.sampling.sampler import TOKENS_PER_READ, DecodeLoop, Request, Sample
 from trainloop.tasks.base import Inference
 from trainloop.tasks.episodes import Episode, collect_environment_rewards, play, reset_environments
 from trainloop.tasks.tools import Toolbox

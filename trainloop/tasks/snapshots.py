@@ -15,9 +15,10 @@ from trainloop.checkpoint.exports import write_record
 from trainloop.checkpoint.format import MANIFEST, Damaged, Manifest, TrainState, verify_checkpoint
 from trainloop.checkpoint.tensors import TensorReader, open_for, trained_parameters
 from trainloop.config.config import Config
-from trainloop.config.flags import config_from_dict, run_settings, stored_settings
+from trainloop.config.flags import config_from_dict
 from trainloop.config.migrations import EARLIER_DEFAULTS
 from trainloop.config.setting import names_in
+from trainloop.config.stored import run_settings, stored_settings
 from trainloop.config.tasks import TASKS, spec_of
 from trainloop.data.dataset import Data
 from trainloop.data.splits import load_data
@@ -51,11 +52,11 @@ _LEFT_OUT = (
 )
 
 
-def describe_origin(config: Config, task: Task, data: Data) -> dict[str, Any] | None:
+def describe_origin(task: Task, data: Data) -> dict[str, Any] | None:
     """What a manifest needs so that the checkpoint opens far from its run's folder and data."""
     if not isinstance(task, CausalTask):
         return None
-    model = task.language_model
+    model, config = task.language_model, task.config
     has_other_template = config.data.chat_template or config.model.init_adapter
     facts = task.facts() if config.model.task in TASKS else model.facts()  # a user's may need a finished run
     unlearned = model.vocabulary.unlearned_ids

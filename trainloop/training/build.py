@@ -65,7 +65,7 @@ def build(
         batches: BatchSource = TableSource(data.train, plan.schedule, inference)
         if plan.streams:
             batches = StreamSource(plan.streams, plan.schedule.total_steps, inference, state.position)
-        description = plan.to_json() | {"identity": identity, "origin": describe_origin(config, task, data)}
+        description = plan.to_json() | {"identity": identity, "origin": describe_origin(task, data)}
         checkpointer = Checkpointer(folder, task, plan.ranking, engine, batcher, description, folder_is_shared)
         recorder_class = Recorder if task.records_measurements() else RedactingRecorder
         recorder = recorder_class(state.totals, peak_flops(world.device) * world.size)

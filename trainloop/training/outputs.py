@@ -24,6 +24,9 @@ logger = logging.getLogger(__name__)
 
 STEPS_BETWEEN_SAMPLES = 10
 
+REPORT_SHARE = 0.02  # of the run's time, at most
+SECONDS_BETWEEN_REPORTS = 15  # at least, but for one after an evaluation
+
 
 @dataclass
 class EventLog:
@@ -63,10 +66,6 @@ class EventLog:
 
     def save(self, step: int, started: float) -> None:
         self.recorder.save(step, time.perf_counter() - started)
-
-
-REPORT_SHARE = 0.02  # of the run's time, at most
-SECONDS_BETWEEN_REPORTS = 15  # at least, but for one after an evaluation
 
 
 class Outputs:

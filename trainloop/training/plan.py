@@ -76,7 +76,7 @@ def make_plan(
     checkpoint: Checkpoint | None = None,
     history: History | None = None,
 ) -> Plan:
-    """It reads the model's config and the rows, and writes only to the cache. It talks to no other rank."""
+    """It leaves the output folder alone, and talks to no other rank."""
     saved = checkpoint.settings_to_keep(given) if checkpoint else {}
     resolved = resolve(given, surroundings, saved)
     task = build_task(resolved)
@@ -105,8 +105,9 @@ def make_plan(
     if checkpoint and resolved.hardware.compile == "auto":  # compiled kernels round in their own way
         compiles = saved.get("compile", False)
 
+    task.config = task.config.replace(**derived)  # from here on there is one config, and it does not change
     return Plan(
-        config=task.config.replace(**derived),
+        config=task.config,
         task=task,
         data=data,
         streams=streams,

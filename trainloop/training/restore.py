@@ -1,4 +1,4 @@
-"""Puts a checkpoint into a trainer. Only scores that were measured alike are ranked against each other."""
+"""Readies a built trainer: restores its checkpoint, and sees that its evaluations can be ranked."""
 
 import copy
 import json

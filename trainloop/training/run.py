@@ -16,7 +16,7 @@ from trainloop.checkpoint.format import TrainState
 from trainloop.checkpoint.owned import locked
 from trainloop.config.config import Config
 from trainloop.config.files import HELD_OUT
-from trainloop.config.resolve import Surroundings
+from trainloop.config.resolve import Surroundings, resolve
 from trainloop.data.dataset import Data
 from trainloop.data.splits import held_out_lines, holds_out_whole_rows
 from trainloop.errors import TrainingError, UsageError, describe
@@ -26,6 +26,7 @@ from trainloop.monitor.events import Sink, to_json
 from trainloop.monitor.progress import configure_logging
 from trainloop.monitor.trackers import check_trackers
 from trainloop.parallel.devices import check_precision, fastest_precision
+from trainloop.parallel.engines.choice import choose_engine
 from trainloop.parallel.environment import find_position
 from trainloop.parallel.failures import failing_together
 from trainloop.parallel.launch_settings import read_launch_settings
@@ -78,7 +79,6 @@ class Run:
             raise UsageError("--lr auto starts its own trials. Use `trainloop finetune` or trainloop.train for it.")
         position, hardware = find_position(), self.given.hardware
         configure_logging(is_main=position is None or position.rank == 0)
-        check_trackers(self.given.run.report_to or [])
         launch = read_launch_settings(hardware)
         is_sharded = hardware.fsdp or launch.launcher_wants_fsdp or launch.deepspeed_file is not None
         self.world = join_world(hardware, needs_group=is_sharded)
@@ -104,24 +104,11 @@ class Run:
         if checkpoint is None and finished_at is not None:
             return self._report_finished()
 
-        surroundings, history = self._surroundings(launch), self._history_so_far(checkpoint)
-        with world.main_first():  # the others then find the tokens in the cache
-            self.plan = plan = make_plan(self.given, surroundings, checkpoint, history)
-        check_precision(plan.config.hardware.mx, world.device)
-
+        self.plan = plan = self._make_plan(launch, checkpoint)
         state = TrainState(evaluation_done=not plan.config.run.eval_at_start)
         if checkpoint:
             state = checkpoint.first_state(plan.config, plan.to_json())
-        stopping = Stopping(
-            config=plan.config,
-            ranking=plan.ranking,
-            state=state,
-            callbacks=Callbacks(plan.config.objects.callbacks or []),
-            any_rank_has_callbacks=world.any(bool(plan.config.objects.callbacks)),
-            signal=StopSignal(),
-            stop_file=self.stop_file,
-            deadline=self.started + plan.config.run.max_seconds,
-        )
+        stopping = self._stopping(plan, state)
         is_at_end = state.step >= plan.schedule.total_steps or stopping.evaluation_ends_run()
         if is_at_end and finished_at == state.step:
             return self._report_finished()
@@ -144,22 +131,45 @@ class Run:
             logger.info("%s has no checkpoint, so the run starts from step 0.", self.folder.path)
         return Parent.of(self.given) if self.given.run.start_from else None, None
 
-    def _surroundings(self, launch: Surroundings) -> Surroundings:
-        return replace(
+    def _make_plan(self, launch: Surroundings, checkpoint: Checkpoint | None) -> Plan:
+        world = self.world
+        surroundings = replace(
             launch,
-            world_size=self.world.size,
-            device_type=self.world.device.type,
-            fastest_precision=fastest_precision(self.world.device),
-            today=self.world.on_main(lambda: datetime.date.today().isoformat()),
+            world_size=world.size,
+            device_type=world.device.type,
+            fastest_precision=fastest_precision(world.device),
+            today=world.on_main(lambda: datetime.date.today().isoformat()),
+        )
+        # What this machine lacks is found before the rows are read, which may take long.
+        config = resolve(self.given, surroundings, checkpoint.settings_to_keep(self.given) if checkpoint else None)
+        check_precision(config.hardware.mx, world.device)
+        check_trackers(config.run.report_to or [])
+        choose_engine(config.hardware, world.size)
+
+        history = self._history_so_far(config, checkpoint)
+        with world.main_first():  # the others then find the tokens in the cache
+            return make_plan(self.given, surroundings, checkpoint, history)
+
+    def _stopping(self, plan: Plan, state: TrainState) -> Stopping:
+        callbacks = plan.config.objects.callbacks or []
+        return Stopping(
+            config=plan.config,
+            ranking=plan.ranking,
+            state=state,
+            callbacks=Callbacks(callbacks),
+            any_rank_has_callbacks=self.world.any(bool(callbacks)),
+            signal=StopSignal(),
+            stop_file=self.stop_file,
+            deadline=self.started + plan.config.run.max_seconds,
         )
 
-    def _history_so_far(self, checkpoint: Checkpoint | None) -> History:
+    def _history_so_far(self, config: Config, checkpoint: Checkpoint | None) -> History:
         """Rank 0 reads it for all, since the others may not see an earlier run's folder."""
         found = []
         if self.world.is_main and checkpoint and not checkpoint.is_parent:
             found = [history_of(str(checkpoint.folder))]
         elif self.world.is_main:
-            found = [history_of_new_run(self.given)]
+            found = [history_of_new_run(config)]
         return self.world.gather_lists(found)[0]
 
     def _take_over_folder(self, trainer: Trainer) -> None:

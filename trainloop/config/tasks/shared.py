@@ -138,7 +138,7 @@ class DropoutSettings:
     disable_dropout: bool = setting(True, "Switch off all dropout, LoRA's too.", shapes_run=True)
 
 
-BUILT_IN = ("exact_match", "f1", "rouge_l", "chrf", "json", "number", "math", "tool_call")
+BUILT_IN_METRICS = ("exact_match", "f1", "rouge_l", "chrf", "json", "number", "math", "tool_call")
 _TAKEN = ("event", "step", "epoch", "perplexity", "generations", "share_stopped", "json_valid", "status", "steps")
 
 
@@ -148,7 +148,7 @@ class AnswerSettings:
 
     metrics: list[str] | None = setting(
         None,
-        f"Generate an answer to each test row, and score it: {', '.join(BUILT_IN)}, or file.py:function.",
+        f"Generate an answer to each test row, and score it: {', '.join(BUILT_IN_METRICS)}, or file.py:function.",
         needs_test_rows=True,
         names_code=True,
     )
@@ -156,10 +156,10 @@ class AnswerSettings:
     def __post_init__(self) -> None:
         for metric in self.metrics or []:
             name = metric_name(metric)
-            if ":" not in metric and metric not in BUILT_IN:
+            if ":" not in metric and metric not in BUILT_IN_METRICS:
                 raise UsageError(
-                    f"--metrics does not know {metric}.{suggest(metric, BUILT_IN)} "
-                    f"Use {', '.join(BUILT_IN)}, or file.py:function for your own."
+                    f"--metrics does not know {metric}.{suggest(metric, BUILT_IN_METRICS)} "
+                    f"Use {', '.join(BUILT_IN_METRICS)}, or file.py:function for your own."
                 )
             if name in _TAKEN or name.startswith("eval_"):
                 raise UsageError(f"--metrics {metric} has the name of another result. Rename the function.")
@@ -184,4 +184,4 @@ def implied_metrics(given: Mapping[str, Any]) -> dict[str, Any]:
     """A default for --metrics: the one that --best-metric names."""
     name, _ = split_direction(given.get("best_metric") or "")
     name = name.rpartition("/")[2].removesuffix("_valid")
-    return {"metrics": [name]} if name in BUILT_IN else {}
+    return {"metrics": [name]} if name in BUILT_IN_METRICS else {}

@@ -29,8 +29,8 @@ from trainloop.models.fast.scoring import Scorer, balancing_weight_of
 from trainloop.models.memory.model import RowShape
 from trainloop.models.miniature import FEW_TOKENS, ROW_LENGTH, RealModel, probe_rows, shallow_model, trains_nothing
 from trainloop.models.quantisation import stays_quantised
+from trainloop.models.sampling.decode_loop import DecodeLoop, Request
 from trainloop.models.sampling.decoders import SharedCacheDecoder
-from trainloop.models.sampling.sampler import DecodeLoop, Request
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from trainloop.config.config import Config
 from trainloop.config.files import read_json_object
-from trainloop.config.flags import stored_settings
 from trainloop.config.setting import flag, names_in
+from trainloop.config.stored import stored_settings
 from trainloop.config.tasks.context import ContextSettings
 from trainloop.data.dataset import Data
 from trainloop.data.text.chat import Chat
