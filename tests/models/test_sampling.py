@@ -84,7 +84,7 @@ def test_a_run_with_a_compiled_step_samples_the_same_from_few_graphs(runs, trace
 @pytest.mark.parametrize("lora", first_are_quick(1, [LORA, None]), ids=["lora", "full"])
 def test_so_does_one_whose_captured_steps_serve_later_batches(runs, captures, monkeypatch, lora):  # noqa: F811
     set_up(runs, "grpo", lora_config=lora, max_steps=10, max_completion_length=20, test_path=None)
-    used, captured_step = [], sampler._captured_step
+    used, captured_step = [], decode_loop._captured_step
 
     def noting(decoder, choose, state):
         captured = captured_step(decoder, choose, state)
