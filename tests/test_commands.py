@@ -129,6 +129,12 @@ def test_merging_keeps_the_logits_and_casts_once(runs, command, model_folder, tm
     assert "not empty" in command("merge", run.path, "--output-dir", tmp_path / "float32", status=2)
 
 
+@pytest.mark.slow
+def test_evaluate_weighs_the_balancing_loss_as_the_run_did(runs, command, model_folder):
+    run = runs.train(model_name=model_folder("qwen3_moe"), router_aux_loss_coef=0.1, max_steps=1)
+    assert json.loads(command("evaluate", run.path))["eval_aux_loss"] == pytest.approx(run.summary["eval_aux_loss"])
+
+
 def test_the_model_card_has_the_facts_and_no_local_path(runs, tmp_path):
     run = runs.train(lora=True)
     card = (run.model / "README.md").read_text()

@@ -77,6 +77,17 @@ def test_writing_again_replaces_our_files_and_keeps_the_users(runs, command, wri
     assert_only_ours_are_replaced(runs["out"].path, lambda: WRITERS[writer](runs, command))
 
 
+@pytest.mark.parametrize("again", ["resume", "overwrite"])
+def test_a_file_of_an_export_that_the_user_has_edited_is_kept(runs, again):
+    run = runs.train(max_steps=1, test_path=None)
+    edited = {name: (run.model / name).read_text() + "\n " for name in ("README.md", "generation_config.json")}
+    for name, text in edited.items():
+        (run.model / name).write_text(text)
+    runs.train(max_steps=2, test_path=None, **{again: True})
+    assert {name: (run.path / "earlier-model" / name).read_text() for name in edited} == edited
+    assert (run.model / "README.md").read_text() != edited["README.md"]
+
+
 RELEASED_FOLDERS = {
     "8bd1146/sweep/finished": sweep,
     "8bd1146/sweep/interrupted": sweep,

@@ -23,6 +23,8 @@ def write_record(draft: Path, record: dict[str, Any]) -> None:
     weights = [name for name in names if name.endswith(".safetensors")]
     let_others_read(draft)
     contents = {"files": names, "checksums": {name: file_checksum(draft / name) for name in weights}}
+    # An edit does not damage these, but makes them the user's.
+    contents["as_written"] = {name: file_checksum(draft / name) for name in names if name not in weights}
     write_file(draft / EXPORT_RECORD, to_json({"format_version": RECORD_VERSION} | record | contents, indent=2))
 
 
@@ -30,7 +32,8 @@ class ExportFolder(OwnedFolder):
     """It is replaced as a whole, in one rename, so that it never holds half of a model."""
 
     def written(self) -> Written:
-        return dict.fromkeys([EXPORT_RECORD, *read_record(self.path).get("files", [])])
+        record = read_record(self.path)
+        return dict.fromkeys([EXPORT_RECORD, *record.get("files", [])]) | record.get("as_written", {})
 
     def fault(self) -> str | None:
         try:

@@ -96,7 +96,11 @@ class ModelSettings:
     special_token_path: str | None = setting(None, 'A JSON file {"tokens": [...]} of tokens to add and train.')
     train_unlearned_tokens: bool = setting(True, "An early run did not.", is_flag=False, shapes_run=True)
     router_aux_loss_coef: float | None = setting(
-        None, "Weight of a mixture of experts' balancing loss. Default: the model's own.", minimum=0, shapes_run=True
+        None,
+        "Weight of a mixture of experts' balancing loss. Default: the model's own.",
+        minimum=0,
+        shapes_run=True,
+        defines_score=True,
     )
     trust_remote_code: bool = setting(False, "Run code that comes with the model.")
 

@@ -139,9 +139,8 @@ def _trained_with(run: Export, task: str) -> dict[str, Any]:
     if task != run.settings.get("task"):
         own_groups = [name for name in own_groups if name in _PROMPT_SETTINGS]
     trained = run.settings | {"long_rows": with_implied_settings(run.settings).get("long_rows")}
-    return {
-        name: trained.get(name) for name in (*ENCODING_SETTINGS, "mx", "seed", *own_groups) if name not in spec.refuses
-    }
+    names = (*ENCODING_SETTINGS, "mx", "seed", "router_aux_loss_coef", *own_groups)
+    return {name: trained.get(name) for name in names if name not in spec.refuses}
 
 
 def _template(candidate: Candidate) -> dict[str, Any]:

@@ -14,7 +14,7 @@ EXPORT_RECORD = "trainloop.json"
 RECORD_VERSION = 1
 RESTORE = "Copy it again. In a run's own folder, --resume exports afresh from the last checkpoint."
 _KINDS = {"files": list, "checksums": dict, "chat": bool, "prompt_suffix": str, "base_model": str}
-_KINDS |= {"format_version": int, "results": dict, "stages": list}
+_KINDS |= {"format_version": int, "results": dict, "stages": list, "as_written": dict}
 
 
 def file_checksum(path: Path) -> str:
@@ -51,7 +51,7 @@ def export_holding(folder: Path) -> Path:
 
 
 def verify_export(folder: Path) -> None:
-    """Only the weights have checksums, since people edit the other files on purpose. Early exports have none."""
+    """Only the weights must match their checksums, since people edit the other files on purpose."""
     record = read_record(folder)
     for name in record.get("files", []):
         path = folder / name

@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 TestRows = dict[str, list[int]]  # by test set, the rows' numbers in the order in which they are scored
 # Besides those that define the score. A user's task may weigh its loss by its options.
-_ALWAYS_SHARED = ("task_options", "router_aux_loss_coef", "reference_has_adapter")
+_ALWAYS_SHARED = ("task_options", "reference_has_adapter")
 
 
 # Before any trial starts: the rows that all are scored on

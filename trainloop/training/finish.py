@@ -13,6 +13,7 @@ from trainloop.config.config import Config
 from trainloop.config.files import HELD_OUT
 from trainloop.config.objects import GIVEN_FUNCTION
 from trainloop.config.setting import flag, is_code, names_in
+from trainloop.config.stored import BASE
 from trainloop.config.tasks import TASKS
 from trainloop.data.dataset import Data
 from trainloop.errors import TrainingError
@@ -67,7 +68,7 @@ def next_command(config: Config, folder: Path) -> list[str]:
     if answers_prompts and not has_test_rows:
         return ["trainloop", "generate", str(folder)]
 
-    words = ["trainloop", "compare", str(folder)]
+    words = ["trainloop", "compare", f"./{BASE}" if str(folder) == BASE else str(folder)]
     if not has_test_rows:
         words += ["--test-path", "FILE"]
     # An export never brings code along, so the command has to name it again.
