@@ -98,7 +98,7 @@ def miniature_of(real: RealModel, fewest_heads: int = 1, built_anew: bool = Fals
 def _narrowest_that_runs(real: RealModel, fewest_heads: int) -> Any:
     def random_model(config: Any) -> Any:
         model = real.source.build(config).eval()
-        _randomise(model)
+        randomise(model)
         return model
 
     for config in _narrow_configs(shallow_config(real.skeleton)):
@@ -128,7 +128,7 @@ def shallow_model(real: RealModel, setup: DeviceSetup) -> Any:
     torch.manual_seed(0)
     with setup.device:
         model = _in_precision(real, config, setup)
-    _randomise(model)
+    randomise(model)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:  # or attention would be so sharp that rounding hid a fault
             torch.nn.init.normal_(parameter, std=0.02)
@@ -258,7 +258,7 @@ def _cut_width(config: Any) -> None:
 
 
 @torch.no_grad()
-def _randomise(model: Any) -> None:
+def randomise(model: Any) -> None:
     """With activations of about unit size. A fresh model's attention is nearly even, and would hide wrong positions."""
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
