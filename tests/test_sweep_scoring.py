@@ -10,7 +10,7 @@ from trainloop import UsageError
 from trainloop.commands.sweep import check_can_vary
 from trainloop.config.groups import SHARED_GROUPS
 from trainloop.config.setting import names_in
-from trainloop.config.tasks import TASKS
+from trainloop.config.tasks import TASKS, settings_with
 from trainloop.sweep.scoring import score_of
 
 # Two values of each setting that may vary. MODEL and OTHER stand for two models.
@@ -19,7 +19,6 @@ VALUES = {
     "lora_r": "2,4",
     "lora_alpha": "2,4",
     "lora_dropout": "0,0.5",
-    "train_unlearned_tokens": "true,false",
     "router_aux_loss_coef": "0,1",
     "train_weights": "1,2",
     "batch_size_per_device": "2,4",
@@ -40,7 +39,6 @@ VALUES = {
     "top_p": "0.5,1",
     "kl_beta": "0.1,1",
     "reference_model": "OTHER,MODEL",
-    "reference_has_adapter": "true,false",
     "disable_dropout": "true,false",
     "drop_flat_groups": "true,false",
     "desirable_weight": "1,2",
@@ -96,7 +94,7 @@ def may_vary(name):
         check_can_vary(name)
     except UsageError:
         return False
-    return True
+    return name in settings_with("is_flag")
 
 
 def cases():

@@ -20,10 +20,12 @@ def predictions(task, rows, adapted, rows_at_once):
         examples = list(map(task.encode, rows[start : start + rows_at_once]))
         batch = task.collate(examples)
         if adapted:
-            task.adapters.use(task.generator.network.with_shared(task.generator(batch["contexts"])), *batch["owners"])
+            task.generator.adapters.use(
+                task.generator.network.with_shared(task.generator(batch["contexts"])), *batch["owners"]
+            )
         (tokens,), sizes = batch["tokens"], [example.units for example in examples]
         yield from zip(task.score.distribution(tokens).split(sizes), tokens.targets.split(sizes), strict=True)
-        task.adapters.clear()
+        task.generator.adapters.clear()
 
 
 def conditions(rows, wrong_contexts):

@@ -140,7 +140,9 @@ def test_plain_peft_gives_our_logits_losses_and_metrics(runs, model_folder, comm
         model = peft.AutoPeftModelForCausalLM.from_pretrained(adapter).eval()
         responses = list(plain_responses(model, tokenizer, row))
         batch = task.eval().collate([task.encode(row)])
-        task.generator.adapters.use(task.generator.network.with_shared(task.generator(batch["contexts"])), *batch["owners"])
+        task.generator.adapters.use(
+            task.generator.network.with_shared(task.generator(batch["contexts"])), *batch["owners"]
+        )
         expected = torch.cat([logprobs for _, logprobs, _ in responses])
         torch.testing.assert_close(task.score.distribution(*batch["tokens"]), expected, atol=1e-4, rtol=0)
         assert (expected[0] - next(plain_responses(base, tokenizer, row))[1][0]).abs().max() > 0.01

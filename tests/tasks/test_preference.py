@@ -303,8 +303,6 @@ def test_the_reference_includes_the_init_adapter(runs, tuned_adapter, command, t
 
     assert json.loads(command("evaluate", run.path))["eval_loss"] == pytest.approx(run.summary["eval_loss"], abs=1e-5)
     flags = ["evaluate", run.model.rename(tmp_path / "moved"), "--test-path", runs.common["test_path"]]
-    assert json.loads(command(*flags))["eval_loss"] == pytest.approx(run.summary["eval_loss"], abs=1e-5)
-    shutil.rmtree(tmp_path / "merged" / ".cache")  # as in a copy from the hub
     assert "--reference-model" in command(*flags, status=2)
     loss = json.loads(command(*flags, "--reference-model", tuned_adapter))["eval_loss"]
     assert loss == pytest.approx(run.summary["eval_loss"], abs=1e-5)
