@@ -84,9 +84,9 @@ def run_trainloop(spec, folder):
 
 def evaluate_with_trainloop(spec):
     from trainloop import cli
-    from trainloop.training import evaluation
+    from trainloop.training.evaluation import Evaluator
 
-    settings, evaluate, result = spec["settings"], evaluation.evaluate, {}
+    settings, evaluate, result = spec["settings"], Evaluator.run, {}
 
     def timed(*arguments, **options):
         begin_training()
@@ -95,7 +95,7 @@ def evaluate_with_trainloop(spec):
         result.update(losses=[found.metrics["eval_loss"]], seconds=[clock() - started])
         return found
 
-    evaluation.evaluate = timed
+    Evaluator.run = timed
     cli.main(["evaluate", settings["model_name"], "--test-path", settings["train_path"], "--mx", settings["mx"]])
     return result
 
