@@ -100,8 +100,9 @@ class DryRun:
 
         offloads = "offloading" in savers and bool(recomputable)
         gradient_bytes = 0 if new_gradients is None else 4 * (new_gradients - Size.of(model.parameters()).trained)
+        copies = self._layers_left_out  # outside the meter, since finding them builds a model
         with fake_mode(self.setup) as meter:
-            layers = _LayersLeftOut(meter, text_layers(model), self._layers_left_out, gradient_bytes)
+            layers = _LayersLeftOut(meter, text_layers(model), copies, gradient_bytes)
             offloading = _dropping_hidden_states() if offloads else nullcontext()
             with layers.in_forward(), fake_autocast(self.setup), offloading:
                 loss = compute_loss()
