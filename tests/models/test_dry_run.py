@@ -89,6 +89,12 @@ def test_a_dry_run_of_two_layers_finds_the_peak_of_eight_real_ones(model_folder,
     assert cost.peak_bytes == pytest.approx(real_peak(one_pass), rel=0.1)
 
 
+def test_the_first_dry_run_costs_what_a_later_one_does(model_folder):
+    dry_run = task_for(model_folder(num_hidden_layers=4), lora=True).language_model.dry_run(DeviceSetup(), None)
+    first, second = (dry_run._measure(rows(3), True, [], None) for _ in range(2))
+    assert first == second
+
+
 def test_a_fake_tensor_cannot_leak_into_real_work():
     with pytest.raises(RuntimeError, match="no values"):
         torch.ones(6) + FakeTensor(torch.empty(6, device="meta"))
