@@ -287,7 +287,7 @@ def test_in_grpo_metrics_share_the_rewards_answers_and_drop_out_without_referenc
 
     flags = ["--test-path", runs.file("prompts.jsonl", [{"prompt": "one"}]), "--reward", "pattern:a"]
     found = json.loads(command("compare", run.path, *flags, "--json", "--output", tmp_path / "page.html"))
-    assert found["base"].keys() == {"reward", "reward_pattern", "share_stopped"}
+    assert found["base"].keys() == {"reward", "reward_pattern", "share_stopped", "general_text_loss"}
     assert "f1 has no test row" in command("evaluate", run.path, *flags, "--metrics", "f1", status=2)
     (tmp_path / "mine.py").write_text("def reward(answer, reference): return 0\n")
     assert "Rename" in command("evaluate", run.path, "--metrics", f"{tmp_path}/mine.py:reward", status=2)

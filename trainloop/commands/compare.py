@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 
 def main(argv: Sequence[str]) -> int:
     description = "Score each run and the model that it started as on the same rows: --test-path, or a run's own."
-    parser = settings_parser("trainloop compare", description, only=SCORING_SETTINGS - {"baseline"})
+    settings = SCORING_SETTINGS - {"baseline"} | {"measure_forgetting"}
+    parser = settings_parser("trainloop compare", description, only=settings)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="Output folders, checkpoints, adapters or models.")
     parser.add_argument("--baseline", metavar="RUN", help=f"Compare with this instead, or with {BASE}: the bare model.")
     parser.add_argument("--slice-by", metavar="COLUMN", help="Add a line for each value of this column.")

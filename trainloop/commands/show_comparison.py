@@ -9,7 +9,7 @@ from trainloop.evaluation.compare import Results
 from trainloop.evaluation.scoring import metrics_of
 from trainloop.evaluation.verdicts import TOO_FEW, Difference, Line, Scored, compare_on
 from trainloop.grading.metrics import SHARE_STOPPED
-from trainloop.monitor.report import render_page
+from trainloop.monitor.report import describe_forgetting, render_page
 
 MOST_ROWS_SHOWN = 1000
 MOST_TEXTS_SHOWN = 20
@@ -136,6 +136,21 @@ def _text_rows(set_name: str, differences: list[Difference], base: Scored) -> li
     return sorted(rows, key=lambda row: -row["rise"])
 
 
+def general_text_notes(sets: list[ComparedSet]) -> dict[str, str]:
+    """A sentence on each run's loss on general text, with the warning that it deserves, if any."""
+    notes = {}
+    for results in (compared.results for compared in sets):
+        before = results.base.general_loss
+        for run, scored in results.runs.items():
+            after = scored.general_loss
+            if before is not None and after is not None and scored.general_labels == results.base.general_labels:
+                note = (
+                    f"{run} has a loss of {after:.3f} on general text, {after - before:+.3f} from {results.base_label}."
+                )
+                notes[note] = describe_forgetting(after - before) or ""
+    return notes
+
+
 def as_table(sets: list[ComparedSet]) -> str:
     blocks = []
     for compared in sets:
@@ -143,6 +158,8 @@ def as_table(sets: list[ComparedSet]) -> str:
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
         blocks.append("\n".join([f"{compared.name}, {compared.size} rows", *lines, *compared.notes()]))
+    if notes := general_text_notes(sets):
+        blocks.append("\n".join(f"{note} {warning}".rstrip() for note, warning in notes.items()))
     return "\n\n".join(blocks)
 
 
@@ -156,6 +173,9 @@ def values_by_model(results: list[Results], sets: list[ComparedSet]) -> dict[str
         model: {name: value for name, value in metrics_of(scored).items() if isinstance(value, int | float)}
         for model, scored in by_task.items()
     }
+    for model, (scored, *_) in by_task.items():
+        if scored.general_loss is not None:
+            values[model]["general_text_loss"] = scored.general_loss
     has_several_sets = len({compared.name for compared in sets}) > 1
     for compared in sets:
         prefix, of_base = f"{compared.name}/" if has_several_sets else "", values[compared.results.base_name]
@@ -170,4 +190,4 @@ def values_by_model(results: list[Results], sets: list[ComparedSet]) -> dict[str
 
 
 def as_page(sets: list[ComparedSet]) -> str:
-    return render_page("compare.html.jinja", sets=sets, limit=SHOWN_CHARACTERS)
+    return render_page("compare.html.jinja", sets=sets, general_text=general_text_notes(sets), limit=SHOWN_CHARACTERS)

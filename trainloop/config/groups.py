@@ -336,6 +336,7 @@ class RunSettings:
     run_name: str | None = setting(None, "The run's name in reports and trackers. Default: that of its folder.")
     eval_steps: int | None = setting(None, "Evaluate every N updates, besides each epoch's end.", minimum=1)
     eval_at_start: bool = setting(False, "Also evaluate before the first update.")
+    measure_forgetting: bool = setting(True, "Score a language model on general text, before and after.")
     save_steps: int | None = setting(None, "Save every N updates, besides each epoch's end.", minimum=1)
     save_minutes: float = setting(30.0, "Save when this long has passed without a save; 0 is off.", minimum=0)
     best_metric: str | None = setting(

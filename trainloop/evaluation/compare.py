@@ -110,7 +110,7 @@ def _score_group(group: Group, evaluators: dict[str, Evaluator], world: World) -
     scored = {}
     for name, candidate in group.items():
         logger.info("Scoring %s.", candidate.model.name)
-        scored[name] = score(evaluators.pop(name), world)  # taken out, so that its model is freed
+        scored[name] = score(evaluators.pop(name), world, with_general_text=True)  # popped, to free its model
         release_memory()
     return scored
 

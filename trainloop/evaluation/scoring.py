@@ -32,6 +32,7 @@ from trainloop.tasks.classes import build_unloaded
 from trainloop.tasks.find import declared_directions, find_grader, fitted_to_rows
 from trainloop.tasks.metrics import overall_and_by_set
 from trainloop.training.evaluation import Evaluation, Evaluator
+from trainloop.training.forgetting import GeneralText
 from trainloop.training.inference import EngineInference
 from trainloop.training.micro_batches import MicroBatcher
 
@@ -147,13 +148,15 @@ def loaded(task: Task, data: Data, world: World, total_steps: int = 0) -> Iterat
         yield EngineInference(task, engine, batcher, PhaseTimer(world.device))
 
 
-def score(evaluator: Evaluator, world: World) -> Scored:
+def score(evaluator: Evaluator, world: World, with_general_text: bool = False) -> Scored:
     tests = evaluator.tests
     rows = Examples([examples.parts[0] for examples in tests.values()])
     with loaded(evaluator.task, Data(rows, tests), world) as inference:
         result = evaluator.run(inference, with_losses=True)
+        text = GeneralText.of(evaluator.task) if with_general_text else None
+        general_loss = text.loss(inference) if text else None
     ratios = [name for losses in result.losses.values() for loss in losses[:1] for name in loss.ratios]
-    return Scored(result, _metrics(evaluator, ratios), tests)
+    return Scored(result, _metrics(evaluator, ratios), tests, general_loss, text.labels if text else ())
 
 
 def score_guesses(evaluator: Evaluator) -> dict[str, Scored]:

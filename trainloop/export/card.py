@@ -92,6 +92,8 @@ def model_card(record: dict[str, Any], folder: Path, further_sections: dict[str,
     }
     if record.get("base_revision"):
         sections["Base model"]["revision"] = record["base_revision"]
+    if "general_text" in record:
+        sections["Forgetting, on general text"] = record["general_text"]
     if len(stages := record.get("stages", [])) > 1:
         shown = ("task", "started_from", "training_data")
         sections["Stages"] = {number: {name: each[name] for name in shown} for number, each in enumerate(stages, 1)}

@@ -104,6 +104,9 @@ class Progress:
 def log_summary(summary: dict[str, Any], further_sections: dict[str, dict[str, Any]]) -> None:
     for title, values in further_sections.items():
         logger.info("%s: %s.", title, _numbers(values, without=()))
+    if general := summary.get("general_text"):
+        before, after = general["loss_before"], general["loss_after"]
+        logger.info("The loss on general text went from %.3f to %.3f.", before, after)
     ending = f"{summary['status'].replace('_', ' ').capitalize()} after {summary['steps']} updates"
     if "train_time" not in summary:  # its task records no measurements
         logger.info("%s.", ending)

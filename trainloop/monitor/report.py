@@ -40,6 +40,7 @@ OF_SAMPLING = {
 RISE = 1.02  # smaller ones come and go
 TRAINING_RISE = 1.1  # its rows differ from one update to the next
 FAR_ABOVE, LEAST_RISE = 1.25, 0.25  # a diverged loss is above its start by this factor, and this much besides
+LARGE_FORGETTING = 0.1  # a rise of the loss on general text
 ROWS_AT_THE_START = 4  # fewer say too little about it
 
 
@@ -87,7 +88,13 @@ class RunFiles:
 
     def warning(self) -> str | None:
         exported_step = self.summary.get("exported_step")
-        return self.divergence() or _describe_overfitting(self.of_kind("step"), self.of_kind("eval"), exported_step)
+        if divergence := self.divergence():
+            return divergence
+        overfitting = _describe_overfitting(self.of_kind("step"), self.of_kind("eval"), exported_step)
+        return " ".join(filter(None, [overfitting, describe_forgetting(self.general_rise())])) or None
+
+    def general_rise(self) -> float | None:
+        return self.summary.get("general_text", {}).get("rise")
 
     def seen_rows(self) -> str:
         return describe_seen(self.result().get(LEFT_OUT, 0), self.result().get(SCORED, 0))
@@ -232,7 +239,16 @@ def _templates() -> jinja2.Environment:
     return jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
 
 
-# Warnings: a training loss that has diverged, and a test loss that has turned up again
+# Warnings: a model that has forgotten, a training loss that has diverged, and a test loss that has turned up again
+
+
+def describe_forgetting(rise: float | None) -> str | None:
+    if rise is None or not rise >= LARGE_FORGETTING:
+        return None
+    return (
+        f"The model has forgotten some of what it knew: its loss on general text is up by {rise:.2f}. If it must do "
+        "more than this task, add --replay, or train it less where the task has no such flag."
+    )
 
 
 def describe_divergence(steps: list[Event], rows_per_update: int) -> str | None:

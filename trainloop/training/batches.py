@@ -11,6 +11,7 @@ from trainloop.errors import UsageError
 from trainloop.models.vision.model import VisionLanguageModel
 from trainloop.tasks.base import Update
 from trainloop.training.inference import EngineInference
+from trainloop.training.replay import Replay
 
 
 class BadData(UsageError):
@@ -25,6 +26,7 @@ class BatchSource(ABC):
         self.inference = inference
         self.task = inference.task
         self.batcher = inference.batcher
+        self.replay: Replay | None = None
         self._step_read = 0
 
     def get(self, step: int) -> Update:
@@ -32,8 +34,11 @@ class BatchSource(ABC):
         if self._step_read != step:
             with self.inference.timer("data_time"):
                 self._read_with_images(step)
+        update = self._update()
+        if self.replay:
+            update = self.replay.added_to(update, self.inference)
         # GRPO and on-policy distillation play their episodes here. Most tasks train on the rows as they are.
-        return self.task.make_examples(self._update(), self.inference)
+        return self.task.make_examples(update, self.inference)
 
     def prepare(self, step: int) -> None:
         """Do now what `get` will need and no weight affects. It talks to no other rank."""

@@ -22,12 +22,14 @@ from trainloop.tasks.snapshots import describe_origin
 from trainloop.training.batches import BatchSource, TableSource
 from trainloop.training.checkpointer import Checkpointer
 from trainloop.training.evaluation import Evaluator
+from trainloop.training.forgetting import Forgetting
 from trainloop.training.inference import EngineInference
 from trainloop.training.loop import Trainer
 from trainloop.training.measured_budget import can_measure, measure_budget
 from trainloop.training.micro_batches import MicroBatcher
 from trainloop.training.outputs import EventLog
 from trainloop.training.plan import Plan
+from trainloop.training.replay import Replay
 from trainloop.training.restore import check_best_metric, keep_scores_comparable, restore
 from trainloop.training.stopping import Stopping, Votes
 from trainloop.training.stream_source import StreamSource
@@ -65,6 +67,8 @@ def build(
         batches: BatchSource = TableSource(data.train, plan.schedule, inference)
         if plan.streams:
             batches = StreamSource(plan.streams, plan.schedule.total_steps, inference, state.position)
+        if config.settings()["replay"]:
+            batches.replay = Replay.write(inference, float(data.train.tokens.mean()))
         description = plan.to_json() | {"identity": identity, "origin": describe_origin(task, data)}
         checkpointer = Checkpointer(folder, task, plan.ranking, engine, batcher, description, folder_is_shared)
         recorder_class = Recorder if task.records_measurements() else RedactingRecorder
@@ -77,6 +81,7 @@ def build(
             engine=engine,
             inference=inference,
             evaluator=Evaluator(task, data.tests, plan.grader),
+            forgetting=Forgetting(inference),
             checkpointer=checkpointer,
             state=state,
             stopping=stopping,

@@ -37,8 +37,12 @@ class ExplainsItsExport(Protocol):
 def finish(trainer: Trainer, data: Data, status: str, outputs: Outputs | None, loop_seconds: float) -> dict[str, Any]:
     """Returns the content of summary.json, on every rank. Only rank 0 has `outputs`."""
     world, task = trainer.engine.world, trainer.task
-    exported_step = _export(trainer, data) if status in FINISHED else None
-    summary = summarise(trainer, status, exported_step) | {"exported_step": exported_step}
+    exported_step, forgetting = None, {}
+    if status in FINISHED:
+        exported_step = _step_to_export(trainer)
+        forgetting = trainer.forgetting.results(trainer.state, exported_step)
+        _export(trainer, data, exported_step, forgetting)
+    summary = summarise(trainer, status, exported_step) | {"exported_step": exported_step} | forgetting
     if task.records_measurements():
         summary["loop_time"] = loop_seconds
         summary["peak_memory_bytes"] = world.max(peak_memory(world.device))
@@ -104,10 +108,8 @@ def summarise(trainer: Trainer, status: str, exported_step: int | None = None) -
     }
 
 
-def _export(trainer: Trainer, data: Data) -> int:
-    """Returns the step whose weights were exported."""
-    release_memory()
-    state, task, checkpointer = trainer.state, trainer.task, trainer.checkpointer
+def _step_to_export(trainer: Trainer) -> int:
+    state, checkpointer = trainer.state, trainer.checkpointer
     step = state.step
     if trainer.config.run.export_best:
         step = trainer.stopping.best_step() or state.step
@@ -118,12 +120,16 @@ def _export(trainer: Trainer, data: Data) -> int:
                 "Run again with --resume and without --export-best."
             )
         logger.info("Exporting step %d, which evaluated best.", step)
+    return step
 
+
+def _export(trainer: Trainer, data: Data, step: int, forgetting: dict[str, Any]) -> None:
+    release_memory()
+    state, task, checkpointer = trainer.state, trainer.task, trainer.checkpointer
     if math.isnan(state.evaluation_at(step).get("eval_loss", 0)):
         logger.warning("The exported model's test loss is not a number. Its weights may have diverged; lower --lr.")
-    record = export_record(trainer.config, data, step, state.evaluation_at(step)) | task.facts()
+    record = export_record(trainer.config, data, step, state.evaluation_at(step)) | task.facts() | forgetting
     record["stages"] = checkpointer.description["stages"]
     if not task.records_measurements():
         record |= {"test_data": [], "results": {}}
     checkpointer.export(record, from_step=step if step != state.step else None)
-    return step

@@ -20,6 +20,7 @@ from trainloop.tasks.base import Task, Update
 from trainloop.training.batches import BadData, BatchSource
 from trainloop.training.checkpointer import Checkpointer
 from trainloop.training.evaluation import Evaluator
+from trainloop.training.forgetting import Forgetting
 from trainloop.training.inference import EngineInference
 from trainloop.training.micro_batches import MicroBatcher, Totals
 from trainloop.training.outputs import EventLog
@@ -37,6 +38,7 @@ class Trainer:
     engine: Engine
     inference: EngineInference
     evaluator: Evaluator
+    forgetting: Forgetting
     checkpointer: Checkpointer
     state: TrainState
     stopping: Stopping
@@ -146,6 +148,8 @@ class Trainer:
         self.state.evaluation_done = True
 
         is_best_to_export = settings.export_best and self.stopping.best_step() == step
+        if is_best_to_export:
+            self.forgetting.measure(self.state)
         if ends_epoch or is_due(step, settings.save_steps) or is_best_to_export:
             self.save()
         elif self.votes.save:

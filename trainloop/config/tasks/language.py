@@ -32,6 +32,13 @@ class PerplexitySettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ReplaySettings:
+    """--task lm and --task translation"""
+
+    replay: bool = setting(False, "Forget less: add 5% of general rows, which the model writes first.", shapes_run=True)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ImageSettings:
     """Images, in --task lm"""
 
@@ -45,7 +52,8 @@ class ImageSettings:
 
 class LanguageModellingSpec(TaskSpec):
     streams = True
-    groups = (PerplexitySettings, AnswerSettings, ImageSettings)
+    groups = (PerplexitySettings, AnswerSettings, ImageSettings, ReplaySettings)
+    training_only = (ReplaySettings,)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return implied_metrics(given) | ({} if given.get("lora") else {"lr": 1.5e-5})
@@ -67,7 +75,8 @@ class TranslationSettings:
 
 
 class TranslationSpec(TaskSpec):
-    groups = (PerplexitySettings, TranslationSettings)
+    groups = (PerplexitySettings, TranslationSettings, ReplaySettings)
+    training_only = (ReplaySettings,)
     refuses = (*ROW_FORMAT_SETTINGS, *CHAT_SETTINGS)
     unused = ("chat_template",)
 
