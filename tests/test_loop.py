@@ -136,7 +136,7 @@ def test_events_and_summary_follow_the_contract(runs, capsys):
     assert second["avg_fwd_time_per_epoch"] == pytest.approx(sum(run.column("fwd_time")[3:]) / 3)
     assert second["eval_time_per_epoch"] == run.column("eval_time", "eval")[-1]
     summary = run.summary
-    assert summary["trainable_parameters"] == summary["expected_lora_parameters"] == 2 * 8 * (2 * 64 + 2 * 48 + 3 * 80)
+    assert summary["trainable_parameters"] == summary["expected_lora_parameters"] == 2 * 16 * (2 * 64 + 2 * 48 + 3 * 80)
     assert (summary["status"], summary["steps"], summary["world_size"]) == ("completed", 6, 1)
     assert summary["tokens_per_second"] == pytest.approx(2 * tokens / sum(run.column("step_time")))
     assert summary["perplexity"] == run.column("perplexity", "eval")[-1]

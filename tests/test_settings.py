@@ -29,8 +29,7 @@ REQUIRED = ["--model_name", "m", "--train-path", "t", "--output_dir", "o"]
 def test_defaults_follow_the_contract():
     config = parse_config(REQUIRED)
     assert (config.batch_size_per_device, config.grad_accum, config.eval_batch_size_per_device) == (16, 1, 64)
-    assert (config.lr, config.warmup_steps, config.seed, config.mx, config.num_epochs) == (1.5e-5, 10, 42, "auto", 1)
-    assert parse_config([*REQUIRED, "--lora"]).lr == 2e-4
+    assert (config.warmup_steps, config.seed, config.mx, config.num_epochs) == (10, 42, "auto", 1)
 
 
 def test_flags_take_both_spellings_and_win_over_the_file(tmp_path):
@@ -49,7 +48,7 @@ def test_flags_take_both_spellings_and_win_over_the_file(tmp_path):
         (
             {"lora_config": {"r": 2}, "load_in_4bit": True},
             "--lora false",
-            {"lora": False, "lr": 1.5e-5, "lora_config": None},
+            {"lora": False, "lr": 3e-5, "lora_config": None},
         ),
         ({"lora_config": {"r": 2}}, "--lora", {"lora_config": {"r": 2}}),
         ({"lora_config": {"r": 2}}, "--unfreeze a", {"lora": False}),
@@ -193,8 +192,8 @@ def test_remote_code_runs_only_when_asked_for(runs, tmp_path):
 def test_the_saved_config_repeats_the_run(runs):
     first = runs.train(lora=True, global_batch_size=None, batch_size_per_device=3, lr=None)
     saved = yaml.safe_load((first.path / "config.yaml").read_text())
-    assert saved.keys() == set(FLAGS)
-    assert (saved["lr"], saved["ctx_len"], saved["global_batch_size"], saved["lora_config"]["r"]) == (2e-4, 256, 3, 8)
+    assert saved.keys() == {*FLAGS, "fitted_defaults"}
+    assert (saved["lr"], saved["ctx_len"], saved["global_batch_size"], saved["lora_config"]["r"]) == (1e-3, 256, 3, 16)
     assert main(["--config", str(first.path / "config.yaml"), "--output_dir", str(runs["again"].path)]) == 0
     assert_same_run(runs["again"], first, tolerance=0)
 

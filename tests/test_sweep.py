@@ -207,16 +207,17 @@ def test_lr_auto_widens_its_grid_never_sees_the_test_rows_and_is_then_a_plain_ru
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "evaluate", noting)
         run = learnable.train(lr="auto")
-    rate = yaml.safe_load((run.path / "config.yaml").read_text())["lr"]
-    assert rate > 3 * 2e-4 and tested == [{"train.jsonl"}] * 6 + [{"test.jsonl"}]
+    chosen = yaml.safe_load((run.path / "config.yaml").read_text())
+    rate, betas = chosen["lr"], chosen["adam_betas"]
+    assert rate > 3 * 2e-3 and betas == [0.5, 0.999] and tested == [{"train.jsonl"}] * 4 + [{"test.jsonl"}]
     assert "at the edge" in capsys.readouterr().err
-    torch.testing.assert_close(run.weights, learnable.baseline(lr=rate).weights, atol=0, rtol=0)
+    torch.testing.assert_close(run.weights, learnable.baseline(lr=rate, adam_betas=betas).weights, atol=0, rtol=0)
     assert learnable.train(lr="auto", resume=True, max_steps=9).summary["steps"] == 9
 
 
 def test_lr_auto_keeps_the_default_where_its_rows_tell_no_rate_apart(learnable, capsys):
     run = learnable.train(lr="auto", max_steps=2)  # four rows are held out, which is too few
-    assert yaml.safe_load((run.path / "config.yaml").read_text())["lr"] == 2e-4
+    assert yaml.safe_load((run.path / "config.yaml").read_text())["lr"] == 2e-3
     log = capsys.readouterr().err
     assert "nearest to the default" in log and log.count("trainloop: Training ") == 1
 

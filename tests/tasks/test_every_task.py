@@ -165,8 +165,8 @@ def config(task, **settings):
 @pytest.mark.parametrize(
     ("task", "given", "expected"),
     [
-        ("translation", {}, {"global_batch_size": 1024, "batch_size_per_device": 4, "lr": 1.5e-5, "num_beams": 4}),
-        ("translation", {"lora": True, "grad_accum": 2}, {"global_batch_size": None, "lr": 2e-4}),
+        ("translation", {}, {"global_batch_size": 1024, "batch_size_per_device": 4, "num_beams": 4}),
+        ("translation", {"lora": True, "grad_accum": 2}, {"global_batch_size": None}),
         ("grouped-preference", {"test_size": 0.1}, {"kl_beta": 0, "num_samples": 50, "max_new_tokens": 256}),
         ("dpo", {}, {"kl_beta": 0.1}),
         ("link-prediction", {}, {"global_batch_size": 128, "lr": 1e-5, "lr_scheduler": "cosine", "warmup_ratio": 0.1}),

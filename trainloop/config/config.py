@@ -68,6 +68,10 @@ class Config:
         """A checked copy with other values, given by their flat names."""
         return self.build(self.settings() | changes, self.explicit, self.objects)
 
+    def overruled(self, **changes: Any) -> "Config":
+        """Likewise, and as if the user had given them."""
+        return self.build(self.settings() | changes, self.explicit | changes.keys(), self.objects)
+
     def with_objects(self, objects: Objects) -> "Config":
         return self.build(self.settings(), self.explicit, objects)
 
@@ -100,6 +104,21 @@ class Config:
     def explicit_settings(self) -> dict[str, Any]:
         """What the user gave, from which another process can build the same Config."""
         return {name: value for name, value in self.settings().items() if name in self.explicit}
+
+    def left_to_recipe(self) -> set[str]:
+        """The settings that have only their usual value, until a plan fits them to the model and the rows."""
+        if self.spec.recipe is None:
+            return set()
+        names = {"lr"}
+        # A rate that the user has found or read somewhere goes with the usual momentum.
+        if self.spec.recipe.fits_momentum and "lr" not in self.explicit and self.optim.optimizer in OPTIMIZERS:
+            names.add("adam_betas")
+        sets_the_batch = "global_batch_size" in self.explicit or (
+            self.batch.global_batch_size is None and self.explicit & {"batch_size_per_device", "grad_accum"}
+        )
+        if self.spec.recipe.smallest_batch and not (sets_the_batch or self.optim.max_steps or self.data.streaming):
+            names |= {"global_batch_size", "num_epochs"}
+        return names - self.explicit
 
     def changed(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that differ from their default."""
@@ -216,7 +235,7 @@ def _check_further_ranges(config: Config) -> None:
         raise UsageError(f"--seed is {optim.seed}. It must be below 2**32.")
     if optim.lr <= 0:
         raise UsageError(f"--lr is {optim.lr}. It must be above 0.")
-    if optim.min_lr > optim.lr:
+    if optim.min_lr > optim.lr and "lr" not in config.left_to_recipe():
         raise UsageError(f"--min-lr {optim.min_lr} is above --lr {optim.lr}. Lower it.")
     if optim.adam_betas and (len(optim.adam_betas) != 2 or not all(0 <= beta < 1 for beta in optim.adam_betas)):
         raise UsageError(f"--adam-betas is {optim.adam_betas}. Give two numbers from 0 to below 1, as in 0.9 0.95.")

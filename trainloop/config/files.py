@@ -94,6 +94,13 @@ def find_lora_config(name: str | None) -> Path:
     return find_preset("lora_configs", name or str(Path("lora_configs", "lora.json")))
 
 
+def is_default_lora(config: str | dict[str, Any] | None) -> bool:
+    """Whether --lora-config leads to the packaged default, or to an unchanged copy of it."""
+    if isinstance(config, dict):
+        return False
+    return read_json_object(find_lora_config(config)) == read_json_object(_PACKAGE / "lora_configs" / "lora.json")
+
+
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16

@@ -13,6 +13,7 @@ from trainloop.config.files import (
     PARENTS_CONFIG,
     SOMETIMES_WRITTEN,
     find_lora_config,
+    is_default_lora,
     read_json_object,
     read_settings_file,
 )
@@ -28,7 +29,8 @@ EARLIER_DEFAULTS = {"max_prompt_length": 512, "similarity": "dot", "long_rows": 
 KEPT_ON_RESUME = (
     *("max_prompt_length", "split_by", "keep_seen_test_rows", "test_sample", "warmup_steps"),
     *("pooling", "similarity", "disable_dropout", "ctx_len", "train_unlearned_tokens", "label_names"),
-    *("reference_has_adapter", "quantize_experts", "ignore_labels", "lr"),
+    *("reference_has_adapter", "quantize_experts", "ignore_labels", "lr", "global_batch_size", "num_epochs"),
+    "adam_betas",
     *("long_rows", "open_shards", "row_wise_functions"),
 )
 # As `split_by`: chats that opened alike were held out together, unless `was_a_common_opening`.
@@ -184,9 +186,20 @@ def files_of_earlier_sweep(folder: Path, plan: Mapping[str, Any]) -> dict[str, s
     return files
 
 
-def upgraded_sweep_plan(plan: dict[str, Any]) -> dict[str, Any]:
-    """Before there was --prune, every sweep pruned."""
-    return {"prune": True} | plan if "vary" in plan else plan
+def upgraded_sweep_plan(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Before there was --prune, every sweep pruned. Before defaults were fitted, only its trials stored some."""
+    if "vary" in plan:
+        plan = {"prune": True} | plan
+    if "fits_defaults" not in plan and (begun := _first_trial(folder)):
+        plan["global_batch_size"] = plan["global_batch_size"] or begun["global_batch_size"]
+        if plan["lora"] and not begun["init_adapter"] and is_default_lora(plan["lora_config"]):
+            plan["lora_config"] = begun["lora_config"]
+    return plan | {"fits_defaults": True}
+
+
+def _first_trial(folder: Path) -> dict[str, Any]:
+    file = next(folder.glob("trials/1-*/config.yaml"), None)
+    return read_settings_file(file) if file else {}
 
 
 def unrecorded_in_sweep(folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
@@ -197,23 +210,19 @@ def unrecorded_in_sweep(folder: Path, saved: Mapping[str, Any], now: Mapping[str
     if "max_test_rows" in saved:
         return {}
     unrecorded = {name: now[name] for name in now if not (name in SETTINGS and SETTINGS[name].metadata["shapes_run"])}
-    first_trial = next(folder.glob("trials/1-*/config.yaml"), None)
-    if "vary" in saved and first_trial:
-        begun = read_settings_file(first_trial)
+    if "vary" in saved and (begun := _first_trial(folder)):
         unrecorded |= {name: begun.get(name) for name in _LEFT_AS_GIVEN if name not in dict(saved["vary"])}
     return unrecorded
 
 
-def saved_dropout(model: ModelSettings, saved_settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A run keeps the LoRA dropout that it began with, unless its file names one. Earlier presets had one."""
-    saved, given = saved_settings.get("lora_config") or {}, model.lora_config
-    if "lora_dropout" not in saved or not model.lora or model.init_adapter or isinstance(given, dict):
+def kept_lora_config(model: ModelSettings, saved_settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A run keeps the default that it began with. Earlier ones had another rank, and gave every config a dropout."""
+    saved, given = saved_settings.get("lora_config"), model.lora_config
+    if not (isinstance(saved, dict) and model.lora) or model.init_adapter or isinstance(given, dict):
         return {}
+    if is_default_lora(given):
+        return {"lora_config": saved}
     options = read_json_object(find_lora_config(given))
-    if "lora_dropout" in options:
-        return {}
-    if given is not None:
+    if "lora_dropout" in saved and "lora_dropout" not in options:
         return {"lora_config": options | {"lora_dropout": saved["lora_dropout"]}}
-    # A bare --lora is fitted to the model, and a task may have a default of its own.
-    began_alike = saved.keys() - options.keys() <= {"lora_dropout", "exclude_modules"} and saved | options == saved
-    return {"lora_config": saved} if began_alike else {}
+    return {}

@@ -6,10 +6,8 @@ from typing import Any
 
 from trainloop.config.config import Config
 from trainloop.config.deepspeed import DeepSpeedFile, adopt_deepspeed_file
-from trainloop.config.migrations import KEPT_ON_RESUME, ignored_then, saved_dropout, with_implied_settings
+from trainloop.config.migrations import KEPT_ON_RESUME, ignored_then, kept_lora_config, with_implied_settings
 from trainloop.errors import UsageError
-
-MOST_WARMUP = 0.2  # the share of a run that the default warm-up may take
 
 
 @dataclass(frozen=True)
@@ -41,32 +39,28 @@ def resolve(given: Config, surroundings: Surroundings, saved: Mapping[str, Any] 
         rows = values["batch_size_per_device"] * values["grad_accum"]
         if explicit & {"batch_size_per_device", "grad_accum"}:
             rows *= surroundings.world_size
-        values["global_batch_size"] = saved.get("global_batch_size") or rows
+            explicit |= {"global_batch_size"}
+        values["global_batch_size"] = rows
     values["chat_date"] = values["chat_date"] or saved.get("chat_date") or surroundings.today
     values["revision"] = values["revision"] or saved.get("commits", {}).get(values["model_name"])
     return Config.build(values, explicit, given.objects)
-
-
-def fitting_warmup(config: Config, total_steps: int) -> int:
-    """For a new run, once its length is known."""
-    if "warmup_steps" in config.explicit or config.optim.warmup_ratio is not None:
-        return config.optim.warmup_steps
-    return min(config.optim.warmup_steps, max(1, round(MOST_WARMUP * total_steps)))
 
 
 def kept_settings(config: Config, saved: Mapping[str, Any]) -> dict[str, Any]:
     """What a resumed run or sweep takes from its stored settings, because the user has not given it."""
     given = config.explicit - ignored_then(saved)
     open_to_change = (config.run_shaping_settings() | config.encoding_settings()).keys() - given
+    open_to_change |= {"num_epochs", "adam_betas"} - given
     saved = with_implied_settings(saved, config.data)
     names = list(KEPT_ON_RESUME)
     if config.data.streaming and len(saved.get("train_weights") or []) == len(config.data.train_path):
         names.append("train_weights")
-    return {name: saved[name] for name in names if name in saved and name in open_to_change}
+    kept = {name: saved[name] for name in names if name in saved and name in open_to_change}
+    return kept | kept_lora_config(config.model, saved)
 
 
 def _from_checkpoint(given: Config, saved: Mapping[str, Any]) -> dict[str, Any]:
-    values = kept_settings(given, saved) | saved_dropout(given.model, saved)
+    values = kept_settings(given, saved)
     values |= {name: True for name in ("compile", "deterministic") if saved.get(name) and name not in given.explicit}
     if saved and given.model.init_adapter:
         # From here on the checkpoint says which base the weights need, and no longer the adapter that they began as.

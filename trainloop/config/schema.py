@@ -111,7 +111,9 @@ def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
             values[implied] = True
 
     spec = spec_of(given.get("task", SETTINGS["task"].default))
-    defaults: dict[str, Any] = {"lr": 2e-4 if values.get("lora") else 5e-6}
+    defaults: dict[str, Any] = {}
+    if spec.recipe:  # until the plan fits it to the model
+        defaults["lr"] = (spec.recipe.lora if values.get("lora") else spec.recipe.full).usual
     if "chat" not in spec.refuses and (given.get("chat_template") or given.get("chat_template_kwargs")):
         defaults["chat"] = True  # with `--chat false`, they apply only to rows that are chats already
     defaults |= spec.defaults(values)

@@ -17,7 +17,7 @@ ALLOWED = frozenset([*ENCODING_SETTINGS, *settings_with("shapes_run"), "encoder_
 _START_PATHS = (*settings_with("names_model"), "revision", "start_from")
 _OF_A_RUN = (
     *(*_START_PATHS, "special_token_path", "chat_template", "image_folder"),
-    "test_corpus_path",
+    *("test_corpus_path", "adam_betas"),
     *("train_path", "test_path", "max_test_rows", "max_new_tokens", "sheet", "encoding", "skip_bad_rows"),
 )
 

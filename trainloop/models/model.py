@@ -43,6 +43,7 @@ from trainloop.models.miniature import trained_kinds
 from trainloop.models.parts import freeze_towers, has_tower, lora_table, parameter_table, unfreeze
 from trainloop.models.quantisation import (
     check_trainable,
+    fused_experts,
     loading_in_4bit,
     narrow_frozen_experts,
     packable_experts,
@@ -76,6 +77,7 @@ class TrainedModel:
 
     sampled_tokens = 0  # by how many tokens a stored row may grow before it is trained on
     hidden_size: int = 1024  # its width, from which engines size their buffers
+    has_experts = False
     can_split_rows = False  # whether its forward shares a micro-batch with the ranks of `setup.sequence_group`
 
     # Micro-batches. None of this changes a result.
@@ -192,6 +194,8 @@ class Model(nn.Module, TrainedModel):
         source, frozen, settings = self.source, self.frozen, self.config.model
         skeleton = self._new_skeleton()
         self.embedding_rows, self.hidden_size = skeleton.get_input_embeddings().weight.shape
+        chosen_experts = getattr(skeleton.config.get_text_config(), "num_experts_per_tok", None)
+        self.has_experts = bool(chosen_experts or fused_experts(skeleton))
 
         check_trainable(source.name, source.config, has_adapter=settings.lora or frozen, in_4bit=settings.load_in_4bit)
         if settings.load_in_4bit:

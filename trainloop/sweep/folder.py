@@ -33,7 +33,7 @@ _HARMLESS = (
     *("output_dir", "run_name", "resume", "overwrite", "allow_changes", "max_time", "train_path", "test_path"),
     *("save_steps", "save_minutes", "num_checkpoints_to_keep", "num_samples", "report_to", "profile", "cache_dir"),
     *("num_devices", "token_budget", "memory_limit", "eval_batch_size_per_device", "no_grad_ckpt", "compile"),
-    *("no_fast_path", "without", "collective_timeout", "trust_remote_code"),
+    *("no_fast_path", "without", "collective_timeout", "trust_remote_code", "measure_forgetting"),
 )
 
 
@@ -42,23 +42,29 @@ def plan_of(config: Config, data: dict[str, Any]) -> dict[str, Any]:
     names = set(names_in(*SHARED_GROUPS.values(), *config.spec.groups)) - set(_HARMLESS)
     if config.batch.global_batch_size:  # these then only cap a micro-batch
         names -= {"batch_size_per_device", "grad_accum"}
-    return {name: value for name, value in config.settings().items() if name in names} | data
+    settings = {name: value for name, value in _as_stated(config).items() if name in names}
+    return settings | data | {"fits_defaults": True}
+
+
+def _as_stated(config: Config) -> dict[str, Any]:
+    """With None for what each trial fits for itself."""
+    return config.settings() | dict.fromkeys(config.left_to_recipe())
 
 
 def as_begun(config: Config, folder: Path) -> Config:
     """A resumed sweep keeps the defaults that it began with, also in the trials that it has yet to start."""
     if not config.run.resume:
         return config
-    settings = config.settings()
+    stated = _as_stated(config)
     kept = kept_settings(config, stored_plan(folder))
-    changes = {name: value for name, value in kept.items() if value != settings[name]}
-    return config.build(settings | changes, config.explicit | changes.keys(), config.objects)
+    changes = {name: value for name, value in kept.items() if value != stated[name]}
+    return config.overruled(**changes)
 
 
 def stored_plan(folder: Path) -> dict[str, Any]:
     """Empty if the folder holds no sweep."""
     saved = read_json_object(folder / PLAN) if (folder / PLAN).is_file() else {}
-    return upgraded_sweep_plan(saved) if "training_data" in saved else {}
+    return upgraded_sweep_plan(saved, folder) if "training_data" in saved else {}
 
 
 class SweepFolder(OwnedFolder):

@@ -21,8 +21,8 @@ from trainloop.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
-FACTOR, MOST_TRIALS = 3, 6
-SHARE_OF_THE_RUN, FEWEST_STEPS = 0.25, 8
+FACTOR, MOST_TRIALS = 3, 4
+SHARE_OF_THE_RUN, FEWEST_STEPS = 0.15, 8  # so that all trials, with their scoring, cost less than the run
 SHARE_HELD_OUT, MOST_HELD_OUT = 0.1, 500
 # Trials keep --test-path, so that a glob passes over its files. They are scored on their held-out rows instead.
 _NOT_IN_TRIALS = ["max_test_rows", "eval_steps", "save_steps", "eval_at_start", "num_samples", "patience"]
@@ -40,16 +40,19 @@ def with_found_rate(config: Config) -> Config:
     with locked(folder.path):
         folder.check_usable(config)
         has_begun = config.run.resume and not folder.lr_trials.exists()
-        chosen = {"lr": run_settings(folder.path).get("lr") if has_begun else None, "find_lr": False}
+        begun = run_settings(folder.path) if has_begun else {}
+        betas = config.optim.adam_betas or begun.get("adam_betas")
+        chosen = {"lr": begun.get("lr"), "adam_betas": betas, "find_lr": False}
         if not chosen["lr"]:
             config = as_begun(config, folder.path / LR_SEARCH)
-            chosen["lr"] = _search(config, folder.path / LR_SEARCH)
+            chosen |= _search(config, folder.path / LR_SEARCH)
             if config.run.resume and (folder.path / "config.yaml").exists():  # the search began with --overwrite
                 chosen |= {"resume": False, "overwrite": True}
-    return config.build(config.settings() | chosen, (config.explicit | chosen.keys()) - {"find_lr"}, config.objects)
+    return config.overruled(**chosen)
 
 
-def _search(config: Config, folder: Path) -> float:
+def _search(config: Config, folder: Path) -> dict[str, Any]:
+    """The rate, with the betas at which it was found."""
     log = SweepLog()
     with log.only_warnings():
         run = plan_trial(config, config.hardware.num_devices or 1)
@@ -69,7 +72,7 @@ def _search(config: Config, folder: Path) -> float:
         logger.info("--lr auto chooses %g, the nearest to the default among the best:\n%s", rate, table_of(sweep))
         if chosen is sweep.best and _beyond_the_edge(sweep, rates):
             logger.warning("That rate is at the edge of those tried, so one beyond it may be better still.")
-    return rate
+    return {"lr": rate, "adam_betas": run.config.optim.adam_betas}
 
 
 def nearest_to_default(sweep: Sweep, default: float) -> Trial:
@@ -108,6 +111,7 @@ def _trial_settings(config: Config, run: Plan) -> dict[str, Any]:
     settings |= {name: SETTINGS[name].default for name in _NOT_IN_TRIALS}
     del settings["num_epochs"], settings["grad_accum"]
     settings |= {"max_steps": steps, "global_batch_size": run.config.batch.global_batch_size, "min_lr": 0.0}
+    settings |= {"adam_betas": run.config.optim.adam_betas, "measure_forgetting": False}
     settings["validation_size"] = min(SHARE_HELD_OUT, MOST_HELD_OUT / len(run.data.train))
     if "warmup_steps" in settings:
         settings["warmup_steps"] = math.ceil(settings["warmup_steps"] * steps / total_steps)

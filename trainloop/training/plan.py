@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainloop.checkpoint.format import Ranking
+from trainloop.config import defaults
 from trainloop.config.config import Config
 from trainloop.config.migrations import guessed_direction
-from trainloop.config.resolve import Surroundings, fitting_warmup, resolve
+from trainloop.config.resolve import Surroundings, resolve
+from trainloop.config.setting import flag
 from trainloop.config.tasks.shared import split_direction
 from trainloop.data.cache import ENCODING_VERSION
 from trainloop.data.dataset import Data
@@ -57,6 +59,8 @@ class Plan:
         kept_on_resume = {
             "chat_date": config.data.chat_date,
             "ctx_len": config.data.ctx_len,
+            "num_epochs": config.optim.num_epochs,
+            "adam_betas": config.optim.adam_betas,
             "compile": self.compiles,
             "deterministic": config.hardware.deterministic,
             "commits": {source.name: source.revision for source in sources_of(self.task) if source.revision},
@@ -86,7 +90,11 @@ def make_plan(
     data, streams = load_rows(task, history.inputs)
     task, derived = fitted_to_rows(task, resolved, data.train, data.tests)
     data = _arranged(task, data, streams)
+    if checkpoint is None:  # or the run keeps what it began with
+        _fit_length(task, len(data.train))
     schedule = task.make_schedule(data)
+    if checkpoint is None:
+        _fit_optimizer(task, schedule.total_steps)
     grader = find_grader(task, data.tests, resolved.settings()["metrics"])
     if data.tests:
         for gap in History(history.stages[:-1]).describe_unknown_rows("the run's start", given.data.group_by):
@@ -96,12 +104,10 @@ def make_plan(
     ranking, derived["best_metric"] = _choose_ranking(task, grader, resumed_metric)
     if grader and grader.max_new_tokens:
         derived["max_new_tokens"] = grader.max_new_tokens
-    if checkpoint is None:
-        derived["warmup_steps"] = fitting_warmup(resolved, schedule.total_steps)
     derived["init_adapter"] = resolved.model.init_adapter  # the task reads a checkpoint from a temporary export
 
     row_tokens, sampled_tokens = float(data.train.tokens.mean()), task.trained_model().sampled_tokens
-    compiles = should_compile(resolved, surroundings, schedule.total_steps, row_tokens, sampled_tokens)
+    compiles = should_compile(task.config, surroundings, schedule.total_steps, row_tokens, sampled_tokens)
     if checkpoint and resolved.hardware.compile == "auto":  # compiled kernels round in their own way
         compiles = saved.get("compile", False)
 
@@ -125,6 +131,34 @@ def _arranged(task: Task, data: Data, streams: Streams | None) -> Data:
     if streams and arranged.train is not data.train:
         raise UsageError("The task's arrange_data changes the training rows, so it needs them all. Drop --streaming.")
     return replace(arranged, held_out=data.held_out)
+
+
+def _fit_length(task: Task, rows: int) -> None:
+    recipe, left_open = task.config.spec.recipe, task.config.left_to_recipe()
+    usual_batch = task.config.batch.global_batch_size
+    if recipe and "num_epochs" in left_open:
+        _adopt(task, "num_epochs", defaults.epochs(recipe, task.config.optim.num_epochs, rows, usual_batch))
+    if recipe and "global_batch_size" in left_open:
+        _adopt(task, "global_batch_size", defaults.batch_size(recipe, usual_batch, rows, task.config.optim.num_epochs))
+
+
+def _fit_optimizer(task: Task, updates: int) -> None:
+    config, model = task.config, task.trained_model()
+    if config.spec.recipe and "lr" in config.left_to_recipe():
+        lora: Any = (config.model.lora_config or {}) if config.model.lora else None
+        rate = defaults.learning_rate(config.spec.recipe, model.hidden_size, model.has_experts, lora, updates)
+        logger.info("The default --lr is %g, for %s.", *rate)
+        task.config = task.config.replace(lr=rate.value)
+    if "adam_betas" in config.left_to_recipe():
+        _adopt(task, "adam_betas", defaults.adam_betas(updates))
+    if "warmup_steps" not in config.explicit and config.optim.warmup_ratio is None:
+        _adopt(task, "warmup_steps", defaults.warmup(config.optim.warmup_steps, updates))
+
+
+def _adopt(task: Task, name: str, default: defaults.Default) -> None:
+    if default.value != task.config.settings()[name]:
+        logger.info("The default %s is %s, for %s.", flag(name), *default)
+        task.config = task.config.replace(**{name: default.value})
 
 
 def _choose_ranking(task: Task, grader: Grader | None, resumed: str | None) -> tuple[Ranking, str | None]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trainloop.config.defaults import CLASSIFICATION
 from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.config.setting import flag, setting
 from trainloop.config.tasks.language import ROW_FORMAT_SETTINGS
@@ -12,7 +13,6 @@ from trainloop.config.tasks.shared import DropoutSettings, LabelSettings, Settin
 from trainloop.errors import UsageError
 
 BALANCED = "balanced"
-USUAL_LR, USUAL_WIDTH = 5e-5, 768  # as for BERT-base
 _FOR_CLASSES = ("label_columns", "label_names", "multi_label", "class_weights")
 
 
@@ -48,9 +48,10 @@ class ClassificationSpec(TaskSpec):
     training_only = (ClassWeightSettings,)
     refuses = (*ROW_FORMAT_SETTINGS, *CHAT_SETTINGS, "chat_template", "sequence_parallel", "num_samples")
     unused = ("text_rows", "max_new_tokens", "router_aux_loss_coef")
+    recipe = CLASSIFICATION
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        defaults = {"lr": 5e-4 if given.get("lora") else USUAL_LR, "num_epochs": 5, "warmup_ratio": 0.1}
+        defaults = {"num_epochs": 5, "warmup_ratio": 0.1}
         if "batch_size_per_device" not in given and "grad_accum" not in given:
             defaults |= {"batch_size_per_device": 32, "global_batch_size": 32}
         return defaults

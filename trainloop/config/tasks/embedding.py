@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from trainloop.config.defaults import EMBEDDING
 from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.config.setting import flag, names_in, setting
 from trainloop.config.tasks.language import ROW_FORMAT_SETTINGS
@@ -83,6 +84,7 @@ class LinkPredictionSpec(TaskSpec):
     )
     files = (LEDGER,)
     unused = ("text_rows", "max_new_tokens", "router_aux_loss_coef")
+    recipe = None
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults = {"global_batch_size": 128, "lr": 1e-5, "lr_scheduler": "cosine", "warmup_ratio": 0.1}
@@ -135,9 +137,10 @@ class EmbeddingSpec(TaskSpec):
     groups = (EncoderSettings, EmbeddingSettings, DropoutSettings)
     refuses = tuple(name for name in LinkPredictionSpec.refuses if name not in ("prompt_field", "completion_field"))
     unused = ("max_new_tokens", "router_aux_loss_coef")
+    recipe = EMBEDDING
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {"global_batch_size": 64, "lr": 2e-4 if given.get("lora") else 2e-5, "warmup_ratio": 0.1}
+        return {"global_batch_size": 64, "warmup_ratio": 0.1}
 
     def check(self, config: Settings) -> None:
         if config.hardware.compile is True:

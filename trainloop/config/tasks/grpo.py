@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import regex
 
+from trainloop.config.defaults import GRPO
 from trainloop.config.setting import PATTERN, flag, is_code, setting
 from trainloop.config.tasks.shared import (
     AnswerSettings,
@@ -91,10 +92,11 @@ class GrpoSpec(TaskSpec):
         AnswerSettings,
     )
     refuses = ("train_on", "long_rows", "sequence_parallel")
+    recipe = GRPO
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         has_tools = given.get("tools") or given.get("environment")
-        defaults = {"lr": 5e-5 if given.get("lora") else 1e-6, "max_completion_length": 1024 if has_tools else 256}
+        defaults = {"max_completion_length": 1024 if has_tools else 256}
         return defaults | implied_metrics(given)
 
     def check(self, config: Settings) -> None:

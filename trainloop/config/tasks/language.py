@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from trainloop.config.defaults import SUPERVISED
 from trainloop.config.groups import CHAT_SETTINGS
 from trainloop.config.setting import flag, setting
 from trainloop.config.tasks.shared import (
@@ -54,9 +55,10 @@ class LanguageModellingSpec(TaskSpec):
     streams = True
     groups = (PerplexitySettings, AnswerSettings, ImageSettings, ReplaySettings)
     training_only = (ReplaySettings,)
+    recipe = SUPERVISED
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return implied_metrics(given) | ({} if given.get("lora") else {"lr": 1.5e-5})
+        return implied_metrics(given)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +81,7 @@ class TranslationSpec(TaskSpec):
     training_only = (ReplaySettings,)
     refuses = (*ROW_FORMAT_SETTINGS, *CHAT_SETTINGS)
     unused = ("chat_template",)
+    recipe = SUPERVISED
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults: dict[str, Any] = {
@@ -90,8 +93,6 @@ class TranslationSpec(TaskSpec):
             "num_checkpoints_to_keep": 10,
             "max_new_tokens": 256,
         }
-        if not given.get("lora"):
-            defaults["lr"] = 1.5e-5
         if given.get("prompt_format") == "raw":
             defaults["text_rows"] = "file"
         return defaults
@@ -128,6 +129,7 @@ class DistillationSpec(TaskSpec):
     streams = True
     groups = (DistillationSettings, SamplingSettings, CompletionSettings, PerplexitySettings, AnswerSettings)
     refuses = ("sequence_parallel",)
+    recipe = SUPERVISED
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return implied_metrics(given) | ({"max_completion_length": 256} if given.get("on_policy") else {})

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trainloop.config.defaults import PREFERENCES, REWARD
 from trainloop.config.setting import setting
 from trainloop.config.tasks.language import ANSWER_SETTINGS
 from trainloop.config.tasks.shared import (
@@ -37,6 +38,7 @@ class PreferenceSettings:
 class GroupedPreferenceSpec(TaskSpec):
     groups = (ReferenceSettings, PreferenceSettings, DropoutSettings, CompletionSettings, AnswerSettings)
     refuses = ANSWER_SETTINGS
+    recipe = PREFERENCES
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults = {"max_new_tokens": 256}
@@ -56,6 +58,7 @@ class DirectPreferenceSpec(TaskSpec):
     groups = (ReferenceSettings, PreferenceSettings, DropoutSettings, CompletionSettings, AnswerSettings, LossSettings)
     refuses = (*ANSWER_SETTINGS, "drop_flat_groups")
     unused = ("text_rows",)
+    recipe = PREFERENCES
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"kl_beta": 0.1} | implied_metrics(given)
@@ -76,9 +79,10 @@ class KtoSettings:
         minimum=1e-9,
         shapes_run=True,
         defines_score=True,
+        is_fitted=True,
     )
     undesirable_weight: float | None = setting(
-        None, "Of a bad answer.", minimum=1e-9, shapes_run=True, defines_score=True
+        None, "Of a bad answer.", minimum=1e-9, shapes_run=True, defines_score=True, is_fitted=True
     )
 
 
@@ -94,6 +98,7 @@ class KtoSpec(TaskSpec):
     )
     refuses = (*(name for name in ANSWER_SETTINGS if name != "completion_field"), "drop_flat_groups")
     unused = ("text_rows",)
+    recipe = PREFERENCES
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"kl_beta": 0.1} | implied_metrics(given)
@@ -111,6 +116,4 @@ class RewardSpec(TaskSpec):
     groups = (PreferenceSettings, DropoutSettings, CompletionSettings)
     refuses = (*ANSWER_SETTINGS, "drop_flat_groups", "sequence_parallel", "num_samples")
     unused = ("text_rows", "max_new_tokens", "router_aux_loss_coef")
-
-    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {"lr": 2e-4 if given.get("lora") else 1e-5}
+    recipe = REWARD

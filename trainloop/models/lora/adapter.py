@@ -14,7 +14,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from trainloop.compat import import_bitsandbytes_offline
-from trainloop.config.files import find_lora_config, read_json_object
+from trainloop.config.defaults import rank_for_experts
+from trainloop.config.files import find_lora_config, is_default_lora, read_json_object
 from trainloop.errors import UsageError, abridge, describe_size, suggest
 from trainloop.models.loading import name_of
 from trainloop.models.lora.guard import (
@@ -67,7 +68,21 @@ def read_lora_options(
     if variants := [name for name, value in options.items() if value == {} and name.endswith("_config")]:
         defaults = vars(peft.LoraConfig())
         options = options | {name: defaults[name] for name in variants if defaults[name] is None}
-    return options if given is not None else _without_refused_parts(options, skeleton)
+    if given is not None:
+        return options
+    if is_default_lora(given) and "r" not in (overrides or {}):
+        options = _with_rank_for_experts(options, skeleton)
+    return _without_refused_parts(options, skeleton)
+
+
+def _with_rank_for_experts(options: Options, skeleton: Any) -> Options:
+    """For all layers, since servers such as vLLM scale a whole adapter by one alpha / rank."""
+    shapes = [skeleton.get_parameter(name).shape for name in find_targets(skeleton, options).parameters]
+    experts = max((shape[0] for shape in shapes if len(shape) == 3), default=1)
+    rank = rank_for_experts(options["r"], experts)
+    if rank != options["r"]:
+        logger.info("The default --lora-r is %d, for %d experts in a layer, which each get an adapter.", rank, experts)
+    return options | {"r": rank}
 
 
 def _without_refused_parts(options: Options, skeleton: Any) -> Options:

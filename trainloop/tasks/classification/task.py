@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
-from trainloop.config.tasks.classification import USUAL_LR, USUAL_WIDTH, ClassificationSettings, ClassWeightSettings
+from trainloop.config.tasks.classification import ClassificationSettings, ClassWeightSettings
 from trainloop.config.tasks.shared import DropoutSettings, LabelSettings
 from trainloop.data.dataset import Data, Examples, Part
 from trainloop.data.example import Example, Tokens
@@ -146,15 +146,14 @@ class Classification(Task):
         return list(dict.fromkeys([*declared, *sorted(labels.count_classes(train))]))
 
     def settings_for(self, train: Examples | None, tests: dict[str, Examples]) -> dict[str, Any]:
-        """The default rate, the classes, and whether a row may have several. The model's head is made for them."""
-        settings: dict[str, Any] = {"lr": _learning_rate(self.config, self.classifier.hidden_size)}
+        """The classes, and whether a row may have several. The model's head is made for them."""
         if self.settings.regression or (train is None and self.classes):
-            return settings
+            return {}
         found = self._stored_labels() if train is None else self._labels_in(train)
         if found != (self.classes, self.multi_label):
             self.classes, self.multi_label = found
             self._set_objective()
-        return settings | {"label_names": self.classes, "multi_label": self.multi_label}
+        return {"label_names": self.classes, "multi_label": self.multi_label}
 
     def _labels_in(self, train: Examples) -> tuple[list[str], bool]:
         for part in train.parts:
@@ -313,13 +312,6 @@ def _label_columns(settings: ClassificationSettings, labels: LabelSettings) -> l
     if settings.regression:
         return [NumberColumn(name) for name in names]
     return [ClassColumn(name, labels.label_names or []) for name in names]
-
-
-def _learning_rate(config: Config, width: int) -> float:
-    """By default, a narrow model gets a higher rate than BERT-base does, and a wide one a lower."""
-    if "lr" in config.explicit or config.optim.lr != USUAL_LR:
-        return config.optim.lr
-    return float(f"{USUAL_LR * (USUAL_WIDTH / max(width, 256)) ** 1.5:.2g}")
 
 
 def _as_text(label: labels.Label) -> str:

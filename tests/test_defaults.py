@@ -1,0 +1,199 @@
+"""The defaults that follow from the model and the rows, and who keeps them."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+from tests import large, tiny
+from tests.runs import assert_same_run, mostly_slow
+from tests.tasks.rows import TASKS, set_up
+from trainloop.config import defaults
+from trainloop.config.flags import config_from_dict
+from trainloop.config.resolve import Surroundings
+from trainloop.config.tasks import settings_with
+from trainloop.training.plan import make_plan
+
+BARE = {"lr": None, "warmup_steps": None, "global_batch_size": None, "num_epochs": None}
+USUAL = {"r": 16, "lora_alpha": 32}
+
+
+@pytest.fixture
+def runs(runs):
+    runs.common |= BARE
+    return runs
+
+
+def planned_settings(settings, **surroundings):
+    return make_plan(config_from_dict(settings), Surroundings(**surroundings)).config.settings()
+
+
+def stored(run):
+    return yaml.safe_load((run.path / "config.yaml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("width", "has_experts", "lora", "updates", "rate"),
+    [
+        (384, False, USUAL, 100, 1e-3),
+        (2000, False, USUAL, 1000, 5e-4),
+        (8000, False, USUAL, 100, 2.5e-4),
+        (2000, True, USUAL, 100, 3e-4),
+        (8000, True, USUAL, 100, 2.5e-4),
+        (2000, False, USUAL, 10_000, 2.5e-4),
+        (2000, False, {"r": 64, "lora_alpha": 32}, 100, 5e-4),
+        (2000, False, {"r": 64, "lora_alpha": 160}, 100, 1e-4),
+        (2000, False, {"r": 25, "lora_alpha": 32, "use_rslora": True}, 100, 1e-4),
+        (2000, False, {"lora_alpha": 1}, 100, 2e-3),
+        (2000, False, {"lora_alpha": 0}, 100, 2e-3),
+        (2000, False, USUAL | {"modules_to_save": ["lm_head"]}, 100, 2e-4),
+        (384, False, None, 100, 1e-4),
+        (4000, False, None, 100, 1.5e-5),
+        (4000, False, None, 10_000, 7.5e-6),
+    ],
+)
+def test_the_rate_of_supervised_tuning(width, has_experts, lora, updates, rate):
+    assert defaults.learning_rate(defaults.SUPERVISED, width, has_experts, lora, updates).value == rate
+
+
+@pytest.mark.parametrize(
+    ("rows", "batch", "epochs"), [(11, 2, 3), (40, 2, 2), (60, 2, 1), (400, 4, 1), (1599, 8, 1), (1600, 16, 1)]
+)
+def test_few_rows_get_smaller_batches_and_only_a_tiny_set_more_epochs(runs, rows, batch, epochs):
+    found = planned_settings(runs.settings(train_path=runs.file("rows.jsonl", tiny.rows(rows)), test_path=None))
+    assert (found["global_batch_size"], found["num_epochs"]) == (batch, epochs)
+
+
+def test_translation_goes_through_a_small_set_once(runs):
+    set_up(runs, "translation").common |= BARE | {"train_path": runs.file("rows.jsonl", TASKS["translation"][0](800))}
+    found = planned_settings(runs.settings())
+    assert (found["global_batch_size"], found["num_epochs"]) == (8, 1)
+    assert defaults.epochs(defaults.SUPERVISED, usual=4, rows=25_600, usual_batch=1024).value == 4
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"lr": 3e-3}, {"lr": 3e-3, "adam_betas": None, "global_batch_size": 2}),
+        ({"adam_betas": [0.8, 0.9]}, {"lr": 1e-4, "adam_betas": [0.8, 0.9]}),
+        ({"batch_size_per_device": 5}, {"global_batch_size": 5, "num_epochs": 1}),
+        ({"grad_accum": 2}, {"global_batch_size": 32, "num_epochs": 1}),
+        ({"global_batch_size": 16}, {"global_batch_size": 16, "num_epochs": 1}),
+        ({"num_epochs": 1}, {"global_batch_size": 2, "num_epochs": 1}),
+        ({"max_steps": 500}, {"global_batch_size": 16, "adam_betas": [0.8, 0.999]}),
+        ({"max_steps": 10_000}, {"lr": 5e-5, "adam_betas": [0.9, 0.999]}),
+        ({"lora_alpha": 64}, {"lr": 5e-4}),
+        ({"lora": True, "min_lr": 8e-4}, {"lr": 1e-3}),
+    ],
+    ids=str,
+)
+def test_a_flag_overrules_a_default(runs, given, expected):
+    found = planned_settings(runs.settings(**given))
+    assert {name: found[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("task", ["lm", *TASKS])
+def test_no_default_follows_the_hardware(runs, task):
+    if task != "lm":
+        set_up(runs, task).common |= BARE | {"batch_size_per_device": None}
+    laptop, cluster = (
+        planned_settings(runs.settings(), **place) for place in [{}, {"world_size": 64, "device_type": "cuda"}]
+    )
+    assert laptop == cluster
+
+
+@pytest.mark.parametrize(("task", "product"), [("grpo", 5e-5 * 16), ("embedding", 2e-4 * 16), ("classification", 8e-3)])
+def test_a_task_whose_rate_is_not_measured_keeps_its_product_with_alpha(runs, task, product):
+    set_up(runs, task, lora=True)
+    for alpha in (16, 32):
+        assert planned_settings(runs.settings(lora_alpha=alpha))["lr"] * alpha == pytest.approx(product)
+
+
+def test_the_log_gives_each_value_with_its_reason_and_config_yaml_holds_it(runs, capsys):
+    run = runs.train(lora=True)
+    log, settings = capsys.readouterr().err, stored(run)
+    assert "--lr is 0.001, for LoRA, a width of 32, an alpha of 32." in log
+    assert "--global-batch-size is 2, for 11 rows" in log and "--num-epochs is 3, for only 11 rows" in log
+    assert [settings[name] for name in ("lr", "global_batch_size", "num_epochs")] == [1e-3, 2, 3]
+    assert settings["lora_config"]["r"] == 16 and settings["adam_betas"] == [0.5, 0.999]
+    assert max(run.column("learning_rate")) == 1e-3 and run.summary["steps"] == 18
+    explicit = {"lr": 1e-3, "global_batch_size": 2, "num_epochs": 3, "adam_betas": [0.5, 0.999], "lora_r": 16}
+    assert_same_run(run, runs.train("explicit", **explicit), tolerance=0)
+
+
+@pytest.fixture
+def other_rules(monkeypatch):
+    """Call it to become a later release."""
+
+    def change():
+        monkeypatch.setattr(defaults, "learning_rate", lambda *_: defaults.Default(0.5, "a test"))
+        monkeypatch.setattr(defaults, "adam_betas", lambda *_: defaults.Default([0.1, 0.2], "a test"))
+        for name in ("batch_size", "epochs"):
+            monkeypatch.setattr(defaults, name, lambda *_: defaults.Default(7, "a test"))
+
+    return change
+
+
+@pytest.mark.parametrize("task", mostly_slow(["lm", "translation", "classification", "kto"], "lm", "translation"))
+def test_a_stored_run_keeps_its_own_on_a_resume_a_branch_and_a_repeat(runs, other_rules, task):
+    if task != "lm":
+        set_up(runs, task).common |= BARE | {"batch_size_per_device": None}
+    runs.common |= {"lora": True, "save_steps": 2, "num_checkpoints_to_keep": 100}
+    unbroken = runs.train("unbroken")
+    shutil.copytree(unbroken.path, runs["run"].path, ignore=shutil.ignore_patterns("model", "summary.json", "step-*"))
+    shutil.copytree(*(run.path / "checkpoints" / "step-000002" for run in (unbroken, runs["run"])))
+    other_rules()
+    assert_same_run(runs.train(resume=True), unbroken, tolerance=0)
+    runs.common = {}
+    assert_same_run(runs.train("repeat", config=unbroken.path / "config.yaml"), unbroken, tolerance=0)
+    assert_same_run(runs.train("branch", start_from=unbroken.path / "checkpoints/step-000002"), unbroken, tolerance=0)
+
+
+@pytest.mark.parametrize("task", mostly_slow(["lm", *TASKS], "lm", "kto"))
+def test_a_config_yaml_with_other_rows_plans_what_the_first_command_would(runs, task):
+    make_rows = TASKS[task][0] if task != "lm" else tiny.rows
+    if task != "lm":
+        set_up(runs, task).common |= BARE | {"batch_size_per_device": None}
+    file = runs.train(as_test=True, lora=True).path / "config.yaml"
+    other = {"train_path": runs.file("more.jsonl", make_rows(900, seed=5)), "as_test": False}
+    from_file, from_flags = (planned_settings(each | other) for each in ({"config": file}, runs.settings(lora=True)))
+    for name in settings_with("is_fitted"):
+        assert from_file[name] == from_flags[name], name
+
+
+def test_another_model_gets_its_own_defaults_but_for_those_that_were_edited(runs, model_folder):
+    file = runs.train(lora=True).path / "config.yaml"
+    wide = model_folder(hidden_size=2000, num_hidden_layers=1, intermediate_size=8, head_dim=4)
+    assert planned_settings({"config": file, "model_name": wide})["lr"] == 5e-4
+    assert planned_settings({"config": file, "model_name": wide, "lr": 1e-3})["lr"] == 1e-3
+    assert planned_settings({"config": file, "lora": False})["lr"] == 1e-4
+    assert planned_settings(yaml.safe_load(file.read_text()))["lr"] == 1e-3
+    file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | {"model_name": wide, "num_epochs": 9}))
+    found = planned_settings({"config": file})
+    assert (found["lr"], found["num_epochs"]) == (5e-4, 9)
+
+
+def test_a_branch_on_other_rows_keeps_the_rate_and_weighs_its_own_labels(runs):
+    set_up(runs, "kto", lora=True, save_steps=1)
+    parent = runs.train("parent")
+    rows = [row | {"label": number % 4 == 0} for number, row in enumerate(TASKS["kto"][0](200, seed=5))]
+    runs.common = {"train_path": runs.file("other.jsonl", rows), "max_steps": 2}
+    found = stored(runs.train(start_from=parent.path / "checkpoints/step-000001"))
+    assert found["desirable_weight"] == 2 != stored(parent)["desirable_weight"]
+    assert all(found[name] == stored(parent)[name] for name in ("lr", "global_batch_size", "lora_config"))
+
+
+def test_experts_get_a_lower_rate_and_many_of_them_a_lower_rank(runs, model_folder):
+    for experts, rank in [(4, 16), (64, 4), (256, 2)]:
+        found = planned_settings(runs.settings(model_name=model_folder("qwen3_moe", num_experts=experts), lora=True))
+        assert (found["lora_config"]["r"], found["lora_config"]["lora_alpha"], found["lr"]) == (rank, 32, 3e-4)
+    model = model_folder("qwen3_moe", num_experts=256)
+    for given in ({"lora_r": 16}, {"lora_config": "lora"}, {"lora_target_modules": ["q_proj"]}):
+        assert planned_settings(runs.settings(model_name=model, **given))["lora_config"]["r"] == 16
+
+
+@pytest.mark.slow
+def test_qwen3_30b_fits_into_24_gb_with_a_bare_load_in_4bit(command, tmp_path):
+    flags = ["--model-name", large.save_config(tmp_path, "qwen3-30b"), "--plan-for", "gpu", "--memory-limit", 24]
+    assert json.loads(command("check", *flags, "--load-in-4bit", "--json"))["recommended"] == "single"
