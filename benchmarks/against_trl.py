@@ -25,7 +25,7 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.training.memory_plan import memory_model_of
 from trainloop.training.plan import make_plan
 
-LORA = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}  # what a bare --lora means
+LORA = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}
 # The allocator is no setting of TRL's, but it speeds TRL up too, so its best runs get it.
 ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),

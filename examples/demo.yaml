@@ -7,12 +7,9 @@ system_prompt: Write the till ticket for this order.
 test_size: 0.15
 output_dir: runs/orders
 lora: true
-lr: 1e-3
-warmup_steps: 3
-batch_size_per_device: 8
-num_epochs: 2
+replay: true
 metrics: [exact_match]
 eval_at_start: true
-eval_steps: 20
+eval_steps: 40
 num_samples: 2
 max_new_tokens: 24

@@ -6,7 +6,7 @@ import torch
 import trainloop
 from benchmarks.experiments.common import arguments, interval, loaded_task, print_row, read_rows, write_rows
 
-RECIPE = {"lora": True, "lr": 5e-4, "warmup_steps": 2, "global_batch_size": 4}
+RECIPE = {"lora_r": 8, "lora_alpha": 16, "lr": 5e-4, "warmup_steps": 2, "global_batch_size": 4}
 TRAINING_ROWS, TEST_ROWS = 80, 30
 
 

@@ -12,7 +12,7 @@ from trainloop.models.sampling.choice import Chooser
 from trainloop.models.sampling.decode_loop import Request
 
 ANSWER_TOKENS, SAMPLES = 12, 4
-RECIPE = {"lora": True, "lr": 3e-4, "warmup_steps": 2, "global_batch_size": 4, "max_steps": 30}
+RECIPE = {"lora_r": 8, "lora_alpha": 16, "lr": 3e-4, "warmup_steps": 2, "global_batch_size": 4, "max_steps": 30}
 
 
 def shuffled(prompts, completions, answer, trainer_state, **_):

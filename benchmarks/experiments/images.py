@@ -12,7 +12,8 @@ TRAINING_ROWS, TEST_ROWS = 1200, 200
 RECIPE = {
     # One tile of 256 pixels, for 16 tokens. By default even the smallest image becomes 17 tiles of 512.
     "processor_kwargs": {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16},
-    "lora": True,
+    "lora_r": 8,
+    "lora_alpha": 16,
     "lr": 1e-3,
     "global_batch_size": 8,
     "metrics": ["exact_match"],

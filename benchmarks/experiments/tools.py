@@ -11,7 +11,7 @@ from trainloop.grading.metrics import number
 from trainloop.models.sampling.choice import Chooser
 
 COMMON = {"mx": "no", "lora": True, "chat_template": "default", "warmup_steps": 2, "overwrite": True}
-TEACHING = {"lr": 1e-3, "global_batch_size": 8, "max_steps": 30}
+TEACHING = {"lora_r": 8, "lora_alpha": 16, "lr": 1e-3, "global_batch_size": 8, "max_steps": 30}
 RECIPE = {"lr": 1e-4, "global_batch_size": 4, "max_steps": 15}
 EPISODES = {"task": "grpo", "tools": ["examples/calculator.py:add"], "max_completion_length": 80, "max_turns": 3}
 SAMPLES = 2
