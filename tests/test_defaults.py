@@ -12,7 +12,8 @@ from tests.tasks.rows import TASKS, set_up
 from trainloop.config import defaults
 from trainloop.config.flags import config_from_dict
 from trainloop.config.resolve import Surroundings
-from trainloop.config.tasks import settings_with
+from trainloop.errors import UsageError
+from trainloop.tasks.lm import LanguageModelling
 from trainloop.training.plan import make_plan
 
 BARE = {"lr": None, "warmup_steps": None, "global_batch_size": None, "num_epochs": None}
@@ -150,38 +151,26 @@ def test_a_stored_run_keeps_its_own_on_a_resume_a_branch_and_a_repeat(runs, othe
     assert_same_run(runs.train("branch", start_from=unbroken.path / "checkpoints/step-000002"), unbroken, tolerance=0)
 
 
-@pytest.mark.parametrize("task", mostly_slow(["lm", *TASKS], "lm", "kto"))
-def test_a_config_yaml_with_other_rows_plans_what_the_first_command_would(runs, task):
-    make_rows = TASKS[task][0] if task != "lm" else tiny.rows
-    if task != "lm":
-        set_up(runs, task).common |= BARE | {"batch_size_per_device": None}
-    file = runs.train(as_test=True, lora=True).path / "config.yaml"
-    other = {"train_path": runs.file("more.jsonl", make_rows(900, seed=5)), "as_test": False}
-    from_file, from_flags = (planned_settings(each | other) for each in ({"config": file}, runs.settings(lora=True)))
-    for name in settings_with("is_fitted"):
-        assert from_file[name] == from_flags[name], name
+def test_a_rate_from_another_models_config_is_set_beside_the_default_which_null_brings_back(runs, model_folder, capsys):
+    settings = {"config": runs.train(lora=True).path / "config.yaml"}
+    settings["model_name"] = model_folder(hidden_size=2000, num_hidden_layers=1, intermediate_size=8, head_dim=4)
+    assert planned_settings(settings)["lr"] == 1e-3
+    assert "The given --lr is 0.001. The default would be 0.0005" in capsys.readouterr().err
+    assert planned_settings(settings | {"lr": None})["lr"] == 5e-4
 
 
-def test_another_model_gets_its_own_defaults_but_for_those_that_were_edited(runs, model_folder):
-    file = runs.train(lora=True).path / "config.yaml"
-    wide = model_folder(hidden_size=2000, num_hidden_layers=1, intermediate_size=8, head_dim=4)
-    assert planned_settings({"config": file, "model_name": wide})["lr"] == 5e-4
-    assert planned_settings({"config": file, "model_name": wide, "lr": 1e-3})["lr"] == 1e-3
-    assert planned_settings({"config": file, "lora": False})["lr"] == 1e-4
-    assert planned_settings(yaml.safe_load(file.read_text()))["lr"] == 1e-3
-    file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | {"model_name": wide, "num_epochs": 9}))
-    found = planned_settings({"config": file})
-    assert (found["lr"], found["num_epochs"]) == (5e-4, 9)
+def test_a_floor_above_the_default_rate_is_refused(runs):
+    with pytest.raises(UsageError, match=r"--min-lr 0\.005 is above --lr 0\.001"):
+        planned_settings(runs.settings(lora=True, min_lr=5e-3))
 
 
-def test_a_branch_on_other_rows_keeps_the_rate_and_weighs_its_own_labels(runs):
-    set_up(runs, "kto", lora=True, save_steps=1)
-    parent = runs.train("parent")
-    rows = [row | {"label": number % 4 == 0} for number, row in enumerate(TASKS["kto"][0](200, seed=5))]
-    runs.common = {"train_path": runs.file("other.jsonl", rows), "max_steps": 2}
-    found = stored(runs.train(start_from=parent.path / "checkpoints/step-000001"))
-    assert found["desirable_weight"] == 2 != stored(parent)["desirable_weight"]
-    assert all(found[name] == stored(parent)[name] for name in ("lr", "global_batch_size", "lora_config"))
+class WithItsOwnRate(LanguageModelling):
+    def settings_for(self, train, tests):
+        return {"lr": 7e-3}
+
+
+def test_a_task_of_ones_own_may_derive_the_rate_itself(runs):
+    assert planned_settings(runs.settings(task=WithItsOwnRate))["lr"] == 7e-3
 
 
 def test_experts_get_a_lower_rate_and_many_of_them_a_lower_rank(runs, model_folder):

@@ -146,3 +146,11 @@ def test_a_resumed_run_replays_what_the_first_weights_wrote(runs):
     runs.train(max_steps=2)
     resumed, unbroken = runs.train(max_steps=6, resume=True), runs.train("unbroken", max_steps=6)
     torch.testing.assert_close(resumed.weights, unbroken.weights, atol=0, rtol=0)
+
+
+def test_a_run_with_replay_that_was_told_to_stop_resumes(runs):
+    def stop(event):
+        (runs["run"].path / "STOP").touch()
+
+    assert runs.train(replay=True, callbacks=[stop]).summary["status"] == "interrupted"
+    assert runs.train(replay=True, resume=True).summary["status"] == "completed"

@@ -192,7 +192,7 @@ def test_remote_code_runs_only_when_asked_for(runs, tmp_path):
 def test_the_saved_config_repeats_the_run(runs):
     first = runs.train(lora=True, global_batch_size=None, batch_size_per_device=3, lr=None)
     saved = yaml.safe_load((first.path / "config.yaml").read_text())
-    assert saved.keys() == {*FLAGS, "fitted_defaults"}
+    assert saved.keys() == set(FLAGS)
     assert (saved["lr"], saved["ctx_len"], saved["global_batch_size"], saved["lora_config"]["r"]) == (1e-3, 256, 3, 16)
     assert main(["--config", str(first.path / "config.yaml"), "--output_dir", str(runs["again"].path)]) == 0
     assert_same_run(runs["again"], first, tolerance=0)

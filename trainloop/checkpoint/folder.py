@@ -16,7 +16,6 @@ from trainloop.checkpoint.format import TrainState
 from trainloop.checkpoint.owned import LOCK, OwnedFolder, Written, read_or_empty
 from trainloop.config.config import Config
 from trainloop.config.files import ALWAYS_WRITTEN, HELD_OUT, MARKER, TASK_FILES, TRAINING_INPUTS, split_name
-from trainloop.config.fitted import FITTED, record_of_fitted
 from trainloop.config.migrations import files_of_earlier_run
 from trainloop.config.setting import flag
 from trainloop.errors import UsageError
@@ -148,8 +147,7 @@ class OutputFolder(OwnedFolder):
             events = [event for event in read_events(self.metrics) if state and happened(event, state)]
             warn_of_missing_steps(self.metrics, events, state.step if state else 0)
             write_file(self.metrics, "".join(to_json(event) + "\n" for event in [*inherited, *events]))
-            settings = config.repeatable_settings() | {FITTED: record_of_fitted(config)}
-            write_file(self.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
+            write_file(self.path / "config.yaml", yaml.safe_dump(config.repeatable_settings(), sort_keys=False))
             for name, content in files.items():
                 write_file(self.path / name, content)
             if self.lr_trials.is_dir() and not self.lr_trials.is_symlink():

@@ -143,7 +143,7 @@ def general_text_notes(sets: list[ComparedSet]) -> dict[str, str]:
         before = results.base.general_loss
         for run, scored in results.runs.items():
             after = scored.general_loss
-            if before is not None and after is not None and scored.general_labels == results.base.general_labels:
+            if before is not None and after is not None and scored.general_token_ids == results.base.general_token_ids:
                 note = (
                     f"{run} has a loss of {after:.3f} on general text, {after - before:+.3f} from {results.base_label}."
                 )

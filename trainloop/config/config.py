@@ -68,7 +68,7 @@ class Config:
         """A checked copy with other values, given by their flat names."""
         return self.build(self.settings() | changes, self.explicit, self.objects)
 
-    def overruled(self, **changes: Any) -> "Config":
+    def with_explicit(self, **changes: Any) -> "Config":
         """Likewise, and as if the user had given them."""
         return self.build(self.settings() | changes, self.explicit | changes.keys(), self.objects)
 
@@ -87,7 +87,7 @@ class Config:
         def __getattr__(self, name: str) -> Any:
             """A user's task reads settings by their flat names, as in `self.config.task_options`."""
             options = vars(self)["model"].task_options if "model" in vars(self) else None
-            if options and name in options and name not in self._values():  # one that the task declares
+            if options and name in options and name not in self.values_in_use():  # one that the task declares
                 return options[name]
             if name not in SETTINGS:
                 raise AttributeError(f"There is no setting called {name}.")
@@ -99,24 +99,24 @@ class Config:
 
     def settings(self) -> dict[str, Any]:
         """Every setting by its flat name. Those of other tasks are at their defaults."""
-        return {name: declared.default for name, declared in SETTINGS.items()} | self._values()
+        return {name: declared.default for name, declared in SETTINGS.items()} | self.values_in_use()
 
     def explicit_settings(self) -> dict[str, Any]:
         """What the user gave, from which another process can build the same Config."""
         return {name: value for name, value in self.settings().items() if name in self.explicit}
 
-    def left_to_recipe(self) -> set[str]:
+    def open_defaults(self) -> set[str]:
         """The settings that have only their usual value, until a plan fits them to the model and the rows."""
-        if self.spec.recipe is None:
+        if self.spec.rules is None:
             return set()
         names = {"lr"}
         # A rate that the user has found or read somewhere goes with the usual momentum.
-        if self.spec.recipe.fits_momentum and "lr" not in self.explicit and self.optim.optimizer in OPTIMIZERS:
+        if self.spec.rules.lowers_momentum and "lr" not in self.explicit and self.optim.optimizer in OPTIMIZERS:
             names.add("adam_betas")
         sets_the_batch = "global_batch_size" in self.explicit or (
             self.batch.global_batch_size is None and self.explicit & {"batch_size_per_device", "grad_accum"}
         )
-        if self.spec.recipe.smallest_batch and not (sets_the_batch or self.optim.max_steps or self.data.streaming):
+        if self.spec.rules.smallest_batch and not (sets_the_batch or self.optim.max_steps or self.data.streaming):
             names |= {"global_batch_size", "num_epochs"}
         return names - self.explicit
 
@@ -128,13 +128,13 @@ class Config:
     def settings_with(self, trait: str) -> dict[str, Any]:
         """This run's settings that were declared with the named argument of `setting`."""
         names = settings_with(trait)
-        return {name: value for name, value in self._values().items() if name in names}
+        return {name: value for name, value in self.values_in_use().items() if name in names}
 
     def run_shaping_settings(self) -> dict[str, Any]:
         return self.settings_with("shapes_run")
 
     def encoding_settings(self) -> dict[str, Any]:
-        values = self._values()
+        values = self.values_in_use()
         return {name: values[name] for name in groups.ENCODING_SETTINGS} | self.settings_with("encodes")
 
     def repeatable_settings(self) -> dict[str, Any]:
@@ -164,7 +164,8 @@ class Config:
             count = min(count, self.batch.eval_batch_size_per_device)
         return count
 
-    def _values(self) -> dict[str, Any]:
+    def values_in_use(self) -> dict[str, Any]:
+        """Without the settings of other tasks."""
         values: dict[str, Any] = {}
         for name in groups.SHARED_GROUPS:
             values |= vars(getattr(self, name))
@@ -235,7 +236,7 @@ def _check_further_ranges(config: Config) -> None:
         raise UsageError(f"--seed is {optim.seed}. It must be below 2**32.")
     if optim.lr <= 0:
         raise UsageError(f"--lr is {optim.lr}. It must be above 0.")
-    if optim.min_lr > optim.lr and "lr" not in config.left_to_recipe():
+    if optim.min_lr > optim.lr and "lr" not in config.open_defaults():
         raise UsageError(f"--min-lr {optim.min_lr} is above --lr {optim.lr}. Lower it.")
     if optim.adam_betas and (len(optim.adam_betas) != 2 or not all(0 <= beta < 1 for beta in optim.adam_betas)):
         raise UsageError(f"--adam-betas is {optim.adam_betas}. Give two numbers from 0 to below 1, as in 0.9 0.95.")

@@ -25,57 +25,57 @@ class Default(NamedTuple):
 class Rate:
     """A learning rate, which may fall with the model's width and in a long run. LoRA's is for the usual alpha."""
 
-    usual: float
+    usual: float  # at this width
     width: int = USUAL_WIDTH
     width_exponent: float = 0.0
     highest: float = math.inf
-    long_run: float = math.inf  # in updates
+    falls_after: float = math.inf  # in updates
     length_exponent: float = 0.0
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Rules:
     """What one task's defaults follow from."""
 
     lora: Rate
     full: Rate
     smallest_batch: int | None = None  # None if the batch and the epochs stay as they are, however few the rows
     enough_updates: int = 100
-    overfits: bool = False  # whether it learns a small set by heart in several epochs
-    fits_momentum: bool = False
+    overfits: bool = False  # whether a set that is too small for the usual batch gets only one of the usual epochs
+    lowers_momentum: bool = False
 
 
-SUPERVISED = Recipe(
-    lora=Rate(5e-4, width_exponent=0.5, highest=1e-3, long_run=1000, length_exponent=0.3),
-    full=Rate(3e-5, width_exponent=1, highest=1e-4, long_run=1000, length_exponent=0.3),
+SUPERVISED = Rules(
+    lora=Rate(5e-4, width_exponent=0.5, highest=1e-3, falls_after=1000, length_exponent=0.3),
+    full=Rate(3e-5, width_exponent=1, highest=1e-4, falls_after=1000, length_exponent=0.3),
     smallest_batch=2,
     overfits=True,
-    fits_momentum=True,
+    lowers_momentum=True,
 )
-CLASSIFICATION = Recipe(
+CLASSIFICATION = Rules(
     lora=Rate(2.5e-4),
     full=Rate(5e-5, width=768, width_exponent=1.5, highest=2.6e-4),
     smallest_batch=4,
     enough_updates=1000,  # its head starts from nothing
 )
-PREFERENCES = Recipe(
-    lora=Rate(1.5e-4, width_exponent=1, highest=5e-4, long_run=100, length_exponent=0.5),
+PREFERENCES = Rules(
+    lora=Rate(1.5e-4, width_exponent=1, highest=5e-4, falls_after=100, length_exponent=0.5),
     full=Rate(5e-6),
     smallest_batch=4,
 )
-REWARD = Recipe(
-    lora=Rate(2.7e-4, width_exponent=0.5, highest=5e-4, long_run=1000, length_exponent=0.3),
+REWARD = Rules(
+    lora=Rate(2.7e-4, width_exponent=0.5, highest=5e-4, falls_after=1000, length_exponent=0.3),
     full=Rate(1e-5),
     smallest_batch=4,
 )
-GRPO = Recipe(lora=Rate(2.5e-5), full=Rate(1e-6))
-EMBEDDING = Recipe(lora=Rate(1e-4), full=Rate(2e-5))  # it keeps its batch, whose other rows are the negatives
-OWN_TASK = Recipe(lora=Rate(1e-4), full=Rate(5e-6))
+GRPO = Rules(lora=Rate(2.5e-5), full=Rate(1e-6))
+EMBEDDING = Rules(lora=Rate(1e-4), full=Rate(2e-5))  # it keeps its batch, whose other rows are the negatives
+OWN_TASK = Rules(lora=Rate(1e-4), full=Rate(5e-6))
 
 
-def learning_rate(recipe: Recipe, width: int, has_experts: bool, lora: dict[str, Any] | None, updates: int) -> Default:
+def learning_rate(rules: Rules, width: int, has_experts: bool, lora: dict[str, Any] | None, updates: int) -> Default:
     """`lora` has the adapter's options, by peft's names."""
-    rule = recipe.full if lora is None else recipe.lora
+    rule = rules.full if lora is None else rules.lora
     rate = min(rule.highest, rule.usual * (rule.width / width) ** rule.width_exponent)
     reasons = ["full tuning" if lora is None else "LoRA"]
     if rule.width_exponent:
@@ -83,8 +83,8 @@ def learning_rate(recipe: Recipe, width: int, has_experts: bool, lora: dict[str,
     if has_experts and rate > HIGHEST_FOR_EXPERTS:
         rate = HIGHEST_FOR_EXPERTS
         reasons.append("a mixture of experts")
-    if updates > rule.long_run:
-        rate *= (rule.long_run / updates) ** rule.length_exponent
+    if updates > rule.falls_after:
+        rate *= (rule.falls_after / updates) ** rule.length_exponent
         reasons.append(f"{updates:,} updates")
     if lora is not None:
         alpha = _effective_alpha(lora)
@@ -108,19 +108,19 @@ def adam_betas(updates: int) -> Default:
     return Default([round(1 - 1 / averaged_updates, 2), 0.999], f"a run of {updates:,} updates")
 
 
-def batch_size(recipe: Recipe, usual: int, rows: int, epochs: int) -> Default:
+def batch_size(rules: Rules, usual: int, rows: int, epochs: int) -> Default:
     """The task's `usual` one, halved until the run has enough updates."""
     size = usual
-    while recipe.smallest_batch and size // 2 >= recipe.smallest_batch and rows * epochs / size < recipe.enough_updates:
+    while rules.smallest_batch and size // 2 >= rules.smallest_batch and rows * epochs / size < rules.enough_updates:
         size //= 2
     return Default(size, f"{rows:,} rows, which would give too few updates of {usual}")
 
 
-def epochs(recipe: Recipe, usual: int, rows: int, usual_batch: int) -> Default:
+def epochs(rules: Rules, usual: int, rows: int, usual_batch: int) -> Default:
     """Only a tiny set is gone through more often than usual."""
-    if recipe.overfits and rows * usual / usual_batch < recipe.enough_updates:
+    if rules.overfits and rows * usual / usual_batch < rules.enough_updates:
         usual = 1
-    needed = math.ceil(FEWEST_UPDATES * (recipe.smallest_batch or 0) / rows)
+    needed = math.ceil(FEWEST_UPDATES * (rules.smallest_batch or 0) / rows)
     return Default(max(usual, min(needed, MOST_EPOCHS)), f"only {rows:,} rows")
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from trainloop.config.config import Config
 from trainloop.config.files import announce, announce_code, announce_task, read_settings_file, refuse_if_no_checkpoint
-from trainloop.config.fitted import FITTED, no_longer_fitting
 from trainloop.config.migrations import without_dropped_settings
 from trainloop.config.objects import take_objects
 from trainloop.config.parser import settings_parser
@@ -35,8 +34,6 @@ def config_from_dict(
     """
     arguments, fallback = _with_underscores(arguments), _without_none(fallback or {})
     path, file = _read_config(arguments.pop("config", None), arguments.get("start_from"))
-    fitted = file.pop(FITTED, None)
-    arguments.pop(FITTED, None)  # a config.yaml may be given as keywords
     task = str(_plain(arguments.get("task")) or file.get("task") or fallback.get("task") or "lm")
     if path and not arguments.get("task"):
         announce_task(path, task)
@@ -54,9 +51,6 @@ def config_from_dict(
 
     from_file = not_overruled(in_file, by=flags)
     given = _without_none(from_file | flags)
-    if outdated := [name for name in no_longer_fitting(fitted, with_defaults(given)) if name not in flags]:
-        given = {name: value for name, value in given.items() if name not in outdated}
-        announce(f"the defaults in the config {path} were fitted to another model or other rows, and no longer apply")
     given = not_overruled(typed(fallback), by=given) | given
     if task == "grpo" and "global_batch_size" not in given and counts_answers(arguments, file):
         given = with_batch_in_prompts(given, given.get("num_generations", SETTINGS["num_generations"].default))

@@ -65,7 +65,6 @@ class ModelSettings:
         "A JSON file of peft LoRA options, a packaged preset's name, or the options themselves. Implies --lora.",
         shapes_run=True,
         implies="lora",
-        is_fitted=True,
     )
     lora_r: int | None = setting(None, "The adapter's rank, instead of the LoRA config's.", minimum=1, implies="lora")
     lora_alpha: int | float | None = setting(None, "Its alpha, instead of the config's.", minimum=0, implies="lora")
@@ -181,7 +180,6 @@ class DataSettings:
         "Longest example in tokens; 0 is the model's limit. Default: at most 2048. For translation it is 2000, "
         "for classification 512, for embedding 256 and for link-prediction 32, unless the model has its own.",
         minimum=0,
-        is_fitted=True,
     )
     long_rows: Literal["auto", "cut", "split", "drop"] = setting(
         "auto",
@@ -214,17 +212,14 @@ class DataSettings:
 class BatchSettings:
     """Batches"""
 
-    batch_size_per_device: int = setting(
-        16, "Rows per device; the most in one micro-batch.", short="-bs", minimum=1, is_fitted=True
-    )
-    grad_accum: int = setting(1, "Rows per update are -bs x this x processes.", minimum=1, is_fitted=True)
+    batch_size_per_device: int = setting(16, "Rows per device; the most in one micro-batch.", short="-bs", minimum=1)
+    grad_accum: int = setting(1, "Rows per update are -bs x this x processes.", minimum=1)
     global_batch_size: int = setting(
         None,
         "Rows per update; -bs is then only a cap on a micro-batch. Default: 16, or fewer if the rows are few.",
         minimum=1,
         shapes_run=True,
         instead_of=("batch_size_per_device", "grad_accum"),
-        is_fitted=True,
     )
     eval_batch_size_per_device: int = setting(64, "A cap on an evaluation batch; never changes a metric.", minimum=1)
     token_budget: int | None = setting(
@@ -236,7 +231,7 @@ class BatchSettings:
 class OptimizerSettings:
     """Optimisation"""
 
-    num_epochs: int = setting(1, "Passes over the training rows; more for a tiny set.", minimum=1, is_fitted=True)
+    num_epochs: int = setting(1, "Passes over the training rows; more for a tiny set.", minimum=1)
     max_steps: int | None = setting(
         None, "Length of the run and of the schedule, in updates.", minimum=1, instead_of=("num_epochs",)
     )
@@ -245,7 +240,6 @@ class OptimizerSettings:
         None,
         "Peak learning rate, or auto to find it. The default is scaled to the model and to the run's length.",
         shapes_run=True,
-        is_fitted=True,
     )
     find_lr: bool = setting(False, "Set by --lr auto.", is_flag=False, instead_of=("lr",))
     lr_scheduler: Literal["linear", "cosine", "constant", "wsd"] = setting(
@@ -256,7 +250,6 @@ class OptimizerSettings:
         "The update at which the rate peaks. The default shrinks to a fifth of a short run.",
         minimum=0,
         shapes_run=True,
-        is_fitted=True,
     )
     warmup_ratio: float | None = setting(
         None,
@@ -272,9 +265,7 @@ class OptimizerSettings:
     min_lr: float = setting(0.0, "The rate that warm-up starts from and decay heads for.", minimum=0, shapes_run=True)
     weight_decay: float = setting(0.0, "AdamW's decay; biases and norms get none.", minimum=0, shapes_run=True)
     adam_betas: list[float] | None = setting(
-        None,
-        "AdamW's two decay rates. Default: 0.9 0.999; the first is lower in a short run at the default --lr.",
-        is_fitted=True,
+        None, "AdamW's two decay rates. Default: 0.9 0.999; the first is lower in a short run at the default --lr."
     )
     adam_eps: float = setting(1e-8, "What AdamW adds to its denominator.", minimum=1e-30)
     max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0 is off.", minimum=0, shapes_run=True)
@@ -367,10 +358,7 @@ class RunSettings:
         0, "Answer this many prompts of each test set at every evaluation.", minimum=0, needs_test_rows=True
     )
     max_new_tokens: int = setting(
-        64,
-        "The longest answer that an evaluation generates. --metrics raises the default to fit.",
-        minimum=1,
-        is_fitted=True,
+        64, "The longest answer that an evaluation generates. --metrics raises the default to fit.", minimum=1
     )
     report_to: list[str] | None = setting(None, f"Also log to any of: {', '.join(TRACKERS)}.")
     profile: bool = setting(False, "Trace a few updates into profile.json, and list the costliest operators.")

@@ -187,17 +187,22 @@ def files_of_earlier_sweep(folder: Path, plan: Mapping[str, Any]) -> dict[str, s
 
 
 def upgraded_sweep_plan(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Before there was --prune, every sweep pruned. Before defaults were fitted, only its trials stored some."""
+    """Before there was --prune, every sweep pruned. Before defaults were derived, only its trials stored some."""
     if "vary" in plan:
         plan = {"prune": True} | plan
-    if "fits_defaults" not in plan and (begun := _first_trial(folder)):
+    if "derives_defaults" in plan:
+        return plan
+    if begun := first_trial(folder):
         plan["global_batch_size"] = plan["global_batch_size"] or begun["global_batch_size"]
-        if plan["lora"] and not begun["init_adapter"] and is_default_lora(plan["lora_config"]):
+        if "vary" in plan and not {"lr", "lora"} & dict(plan["vary"]).keys():
+            plan["lr"] = begun["lr"]
+        if begun["lora"] and not begun["init_adapter"] and is_default_lora(plan["lora_config"]):
             plan["lora_config"] = begun["lora_config"]
-    return plan | {"fits_defaults": True}
+    return plan
 
 
-def _first_trial(folder: Path) -> dict[str, Any]:
+def first_trial(folder: Path) -> dict[str, Any]:
+    """Its settings, or none if it has not begun."""
     file = next(folder.glob("trials/1-*/config.yaml"), None)
     return read_settings_file(file) if file else {}
 
@@ -210,7 +215,7 @@ def unrecorded_in_sweep(folder: Path, saved: Mapping[str, Any], now: Mapping[str
     if "max_test_rows" in saved:
         return {}
     unrecorded = {name: now[name] for name in now if not (name in SETTINGS and SETTINGS[name].metadata["shapes_run"])}
-    if "vary" in saved and (begun := _first_trial(folder)):
+    if "vary" in saved and (begun := first_trial(folder)):
         unrecorded |= {name: begun.get(name) for name in _LEFT_AS_GIVEN if name not in dict(saved["vary"])}
     return unrecorded
 
@@ -218,7 +223,7 @@ def unrecorded_in_sweep(folder: Path, saved: Mapping[str, Any], now: Mapping[str
 def kept_lora_config(model: ModelSettings, saved_settings: Mapping[str, Any]) -> dict[str, Any]:
     """A run keeps the default that it began with. Earlier ones had another rank, and gave every config a dropout."""
     saved, given = saved_settings.get("lora_config"), model.lora_config
-    if not (isinstance(saved, dict) and model.lora) or model.init_adapter or isinstance(given, dict):
+    if not isinstance(saved, dict) or model.init_adapter or isinstance(given, dict):
         return {}
     if is_default_lora(given):
         return {"lora_config": saved}

@@ -48,9 +48,7 @@ def resolve(given: Config, surroundings: Surroundings, saved: Mapping[str, Any] 
 
 def kept_settings(config: Config, saved: Mapping[str, Any]) -> dict[str, Any]:
     """What a resumed run or sweep takes from its stored settings, because the user has not given it."""
-    given = config.explicit - ignored_then(saved)
-    open_to_change = (config.run_shaping_settings() | config.encoding_settings()).keys() - given
-    open_to_change |= {"num_epochs", "adam_betas"} - given
+    open_to_change = config.values_in_use().keys() - (config.explicit - ignored_then(saved))
     saved = with_implied_settings(saved, config.data)
     names = list(KEPT_ON_RESUME)
     if config.data.streaming and len(saved.get("train_weights") or []) == len(config.data.train_path):

@@ -112,8 +112,8 @@ def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 
     spec = spec_of(given.get("task", SETTINGS["task"].default))
     defaults: dict[str, Any] = {}
-    if spec.recipe:  # until the plan fits it to the model
-        defaults["lr"] = (spec.recipe.lora if values.get("lora") else spec.recipe.full).usual
+    if spec.rules:  # until the plan fits it to the model
+        defaults["lr"] = (spec.rules.lora if values.get("lora") else spec.rules.full).usual
     if "chat" not in spec.refuses and (given.get("chat_template") or given.get("chat_template_kwargs")):
         defaults["chat"] = True  # with `--chat false`, they apply only to rows that are chats already
     defaults |= spec.defaults(values)

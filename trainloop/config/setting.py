@@ -18,7 +18,6 @@ class Traits:
     shapes_run: bool = False  # it changes the result, so a resume compares it with the checkpoint's
     encodes: bool = False  # it changes how a task encodes rows, so it keys the token cache and shapes the run
     defines_score: bool = False  # it changes what an evaluation measures, so all compared models get the same value
-    is_fitted: bool = False  # unless it is given, it follows from the model and the rows
     needs_test_rows: bool = False  # it is refused in a run that evaluates nothing
     names_model: bool = False  # it is a hub name or a folder, which the run's own export must not replace
     names_code: bool = False  # its values may be functions, as in file.py:function, which no export brings along

@@ -156,7 +156,7 @@ def score(evaluator: Evaluator, world: World, with_general_text: bool = False) -
         text = GeneralText.of(evaluator.task) if with_general_text else None
         general_loss = text.loss(inference) if text else None
     ratios = [name for losses in result.losses.values() for loss in losses[:1] for name in loss.ratios]
-    return Scored(result, _metrics(evaluator, ratios), tests, general_loss, text.labels if text else ())
+    return Scored(result, _metrics(evaluator, ratios), tests, general_loss, text.token_ids if text else ())
 
 
 def score_guesses(evaluator: Evaluator) -> dict[str, Scored]:

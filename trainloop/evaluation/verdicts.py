@@ -28,7 +28,7 @@ class Scored:
     row_metrics: Sequence[RowMetric]
     tests: dict[str, Examples]
     general_loss: float | None = None
-    general_labels: Sequence[int] = ()  # that loss compares only with one on the same tokens
+    general_token_ids: Sequence[int] = ()  # that loss compares only with one on the same tokens
 
     def results(self, set_name: str) -> dict[str, Any]:
         """Those of one test set."""

@@ -16,7 +16,6 @@ from typing import Any
 import jinja2
 import yaml
 
-from trainloop.config.fitted import FITTED
 from trainloop.data.seen import LEFT_OUT, SCORED, describe_seen
 from trainloop.errors import UsageError, describe_size
 from trainloop.monitor.events import SAMPLING_LABELS, TIME_LABELS, Event, read_events
@@ -153,7 +152,6 @@ def read_run(folder: Path, colour: str = COLOURS[0]) -> RunFiles:
     if not (folder / "metrics.jsonl").is_file():
         raise UsageError(f"{folder} is not a run's output folder: it has no metrics.jsonl.")
     settings = _read_mapping(folder / "config.yaml", lambda text: yaml.load(text, yaml.CSafeLoader))
-    settings.pop(FITTED, None)
     summary = _read_mapping(folder / "summary.json", json.loads)
     events = read_events(folder / "metrics.jsonl")
     for event in events:

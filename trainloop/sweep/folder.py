@@ -42,23 +42,23 @@ def plan_of(config: Config, data: dict[str, Any]) -> dict[str, Any]:
     names = set(names_in(*SHARED_GROUPS.values(), *config.spec.groups)) - set(_HARMLESS)
     if config.batch.global_batch_size:  # these then only cap a micro-batch
         names -= {"batch_size_per_device", "grad_accum"}
-    settings = {name: value for name, value in _as_stated(config).items() if name in names}
-    return settings | data | {"fits_defaults": True}
-
-
-def _as_stated(config: Config) -> dict[str, Any]:
-    """With None for what each trial fits for itself."""
-    return config.settings() | dict.fromkeys(config.left_to_recipe())
+    names -= config.open_defaults()  # each trial derives its own
+    return (
+        {name: value for name, value in config.settings().items() if name in names} | data | {"derives_defaults": True}
+    )
 
 
 def as_begun(config: Config, folder: Path) -> Config:
-    """A resumed sweep keeps the defaults that it began with, also in the trials that it has yet to start."""
+    """A resumed sweep keeps the values that it has stored, also in the trials that it has yet to start."""
     if not config.run.resume:
         return config
-    stated = _as_stated(config)
-    kept = kept_settings(config, stored_plan(folder))
-    changes = {name: value for name, value in kept.items() if value != stated[name]}
-    return config.overruled(**changes)
+    settings, left_open = config.settings(), config.open_defaults()
+    saved = stored_plan(folder)
+    kept = kept_settings(config, saved)
+    if "lora" in dict(saved.get("vary", [])) and "derives_defaults" not in saved:
+        kept.pop("lr", None)  # an earlier sweep stored the default of only one of the two methods
+    changes = {name: value for name, value in kept.items() if value != settings[name] or name in left_open}
+    return config.with_explicit(**changes)
 
 
 def stored_plan(folder: Path) -> dict[str, Any]:
@@ -127,7 +127,7 @@ def _holds_a_sweep(folder: SweepFolder, plan: dict[str, Any], config: Config) ->
     if not (config.run.resume or config.run.overwrite):
         raise UsageError(f"{folder.path} holds a sweep. Add --resume to go on with it, or --overwrite to replace it.")
     # A sweep from before a setting existed ran with that setting's default.
-    defaults = {name: declared.default for name, declared in SETTINGS.items()}
+    defaults = {name: declared.default for name, declared in SETTINGS.items()} | {"derives_defaults": True}
     saved = defaults | unrecorded_in_sweep(folder.path, saved, plan) | with_implied_settings(saved, config.data)
     saved, plan = with_absolute_paths(saved), with_absolute_paths(plan)
     if plan["best_metric"] and split_direction(plan["best_metric"])[0] == saved["best_metric"]:

@@ -8,6 +8,7 @@ from typing import Any
 from trainloop.checkpoint.folder import LR_SEARCH, OutputFolder
 from trainloop.checkpoint.owned import locked
 from trainloop.config.config import Config
+from trainloop.config.migrations import first_trial
 from trainloop.config.stored import run_settings
 from trainloop.config.tasks import SETTINGS
 from trainloop.config.tasks.shared import split_direction
@@ -48,7 +49,7 @@ def with_found_rate(config: Config) -> Config:
             chosen |= _search(config, folder.path / LR_SEARCH)
             if config.run.resume and (folder.path / "config.yaml").exists():  # the search began with --overwrite
                 chosen |= {"resume": False, "overwrite": True}
-    return config.overruled(**chosen)
+    return config.with_explicit(**chosen)
 
 
 def _search(config: Config, folder: Path) -> dict[str, Any]:
@@ -60,7 +61,10 @@ def _search(config: Config, folder: Path) -> dict[str, Any]:
     devices = 1 if config.objects.given() else config.hardware.num_devices or 1
     anew = config.replace(overwrite=not config.run.resume)
     with own_folder(folder, plan_of(config, run.data.fingerprints()), anew), workers(devices, log=log) as run_segments:
-        sweep = Sweep(folder, _trial_settings(config, run), run_segments, is_a_search=True)
+        settings = _trial_settings(config, run)
+        if config.run.resume and (begun := first_trial(folder)):  # an earlier release's trials were longer
+            settings |= {name: begun[name] for name in ("max_steps", "warmup_steps") if name in settings}
+        sweep = Sweep(folder, settings, run_segments, is_a_search=True)
         sweep.stop_file.unlink(missing_ok=True)
         rates = [_rounded(default * FACTOR**power) for power in (-1, 0, 1)]
         sweep.run([{"lr": rate} for rate in rates])

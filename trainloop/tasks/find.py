@@ -97,7 +97,7 @@ def fitted_to_rows(
         raise UsageError(f"The task's settings_for gives {unknown[0]}, which is no setting. Add it to own_settings.")
     if settings | derived == settings:
         return task, {}
-    return build_task(config.replace(**derived)), {}  # a user's constructor may read them
+    return build_task(config.with_explicit(**derived)), {}  # a user's constructor may read them
 
 
 def sources_of(task: Task) -> list[Source]:

@@ -11,7 +11,7 @@ from trainloop.errors import UsageError
 from trainloop.models.vision.model import VisionLanguageModel
 from trainloop.tasks.base import Update
 from trainloop.training.inference import EngineInference
-from trainloop.training.replay import Replay
+from trainloop.training.replay import ReplayRows
 
 
 class BadData(UsageError):
@@ -26,7 +26,7 @@ class BatchSource(ABC):
         self.inference = inference
         self.task = inference.task
         self.batcher = inference.batcher
-        self.replay: Replay | None = None
+        self.replay: ReplayRows | None = None
         self._step_read = 0
 
     def get(self, step: int) -> Update:

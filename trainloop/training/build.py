@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ from trainloop.training.measured_budget import can_measure, measure_budget
 from trainloop.training.micro_batches import MicroBatcher
 from trainloop.training.outputs import EventLog
 from trainloop.training.plan import Plan
-from trainloop.training.replay import Replay
+from trainloop.training.replay import ReplayRows
 from trainloop.training.restore import check_best_metric, keep_scores_comparable, restore
 from trainloop.training.stopping import Stopping, Votes
 from trainloop.training.stream_source import StreamSource
@@ -68,7 +69,7 @@ def build(
         if plan.streams:
             batches = StreamSource(plan.streams, plan.schedule.total_steps, inference, state.position)
         if config.settings()["replay"]:
-            batches.replay = Replay.write(inference, float(data.train.tokens.mean()))
+            batches.replay = ReplayRows.write(replace(inference, stopping=None), float(data.train.tokens.mean()))
         description = plan.to_json() | {"identity": identity, "origin": describe_origin(task, data)}
         checkpointer = Checkpointer(folder, task, plan.ranking, engine, batcher, description, folder_is_shared)
         recorder_class = Recorder if task.records_measurements() else RedactingRecorder

@@ -34,19 +34,20 @@ class GeneralText:
     def of(cls, task: Task) -> Self | None:
         """None if the task trains no language model, or the run does not measure forgetting."""
         model, settings = task.trained_model(), task.config.run
-        if not isinstance(model, LanguageModel) or model.frozen or settings.as_test or not settings.measure_forgetting:
+        is_wanted = settings.measure_forgetting and task.records_measurements() and not settings.as_test
+        if not is_wanted or not isinstance(model, LanguageModel) or model.frozen:
             return None
         sequences = []
         for line in ROWS.read_text(encoding="utf-8").splitlines():
             with suppress(UsageError):  # a template for one special use may refuse an ordinary chat
                 sequences += _encode(json.loads(line), model)
-        sequences = [truncate(_only_words_scored(each, model), model.ctx_len) for each in sequences]
+        sequences = [truncate(_mask_added_tokens(each, model), model.ctx_len) for each in sequences]
         usable = [each for each in sequences if each.labels and max(each.ids) < model.embedding_rows]
         return cls(model, [Example([each], each.labels) for each in usable]) if usable else None
 
     @property
-    def labels(self) -> list[int]:
-        """Two models' losses compare only if these are the same."""
+    def token_ids(self) -> list[int]:
+        """The scored ones. Two models' losses compare only if these are the same."""
         return [token for each in sequences_of(self.examples) for token in compress(each.ids, each.scored)]
 
     def loss(self, inference: EngineInference) -> float:
@@ -58,7 +59,7 @@ class GeneralText:
         temperature, model.score.temperature = model.score.temperature, 1.0  # a run that samples may have another
         losses = inference.map_on_this_rank(partial(self._losses, inference.engine), batches, dummy=self.examples[0])
         model.score.temperature = temperature
-        return world.sum({"loss": sum(losses)})["loss"] / len(self.labels)
+        return world.sum({"loss": sum(losses)})["loss"] / len(self.token_ids)
 
     def _losses(self, engine: Engine, examples: list[Example]) -> list[float]:
         scorer = self.model.score
@@ -96,7 +97,7 @@ def _encode(row: dict[str, Any], model: LanguageModel) -> list[Tokens]:
     return model.chat.encode(row["messages"], answers)
 
 
-def _only_words_scored(sequence: Tokens, model: LanguageModel) -> Tokens:
+def _mask_added_tokens(sequence: Tokens, model: LanguageModel) -> Tokens:
     """A base model learns to end a turn within a few updates, and that gain would hide what it has lost."""
     markers = model.tokenizer.added_tokens_decoder
     pairs = zip(sequence.ids, sequence.scored, strict=True)

@@ -90,11 +90,7 @@ def make_plan(
     data, streams = load_rows(task, history.inputs)
     task, derived = fitted_to_rows(task, resolved, data.train, data.tests)
     data = _arranged(task, data, streams)
-    if checkpoint is None:  # or the run keeps what it began with
-        _fit_length(task, len(data.train))
-    schedule = task.make_schedule(data)
-    if checkpoint is None:
-        _fit_optimizer(task, schedule.total_steps)
+    schedule = task.make_schedule(data) if checkpoint else _derive_defaults(task, data)
     grader = find_grader(task, data.tests, resolved.settings()["metrics"])
     if data.tests:
         for gap in History(history.stages[:-1]).describe_unknown_rows("the run's start", given.data.group_by):
@@ -133,32 +129,35 @@ def _arranged(task: Task, data: Data, streams: Streams | None) -> Data:
     return replace(arranged, held_out=data.held_out)
 
 
-def _fit_length(task: Task, rows: int) -> None:
-    recipe, left_open = task.config.spec.recipe, task.config.left_to_recipe()
-    usual_batch = task.config.batch.global_batch_size
-    if recipe and "num_epochs" in left_open:
-        _adopt(task, "num_epochs", defaults.epochs(recipe, task.config.optim.num_epochs, rows, usual_batch))
-    if recipe and "global_batch_size" in left_open:
-        _adopt(task, "global_batch_size", defaults.batch_size(recipe, usual_batch, rows, task.config.optim.num_epochs))
+def _derive_defaults(task: Task, data: Data) -> Schedule:
+    """Into the task's config, for a new run. The schedule follows from some, and the others from the schedule."""
+    usual, model, rows = task.config, task.trained_model(), len(data.train)
+    rules, left_open = usual.spec.rules, usual.open_defaults()
 
+    def adopt(name: str, default: defaults.Default) -> None:
+        if name == "lr" or default.value != usual.settings()[name]:
+            logger.info("The default %s is %s, for %s.", flag(name), *default)
+        task.config = task.config.with_explicit(**{name: default.value})
 
-def _fit_optimizer(task: Task, updates: int) -> None:
-    config, model = task.config, task.trained_model()
-    if config.spec.recipe and "lr" in config.left_to_recipe():
-        lora: Any = (config.model.lora_config or {}) if config.model.lora else None
-        rate = defaults.learning_rate(config.spec.recipe, model.hidden_size, model.has_experts, lora, updates)
-        logger.info("The default --lr is %g, for %s.", *rate)
-        task.config = task.config.replace(lr=rate.value)
-    if "adam_betas" in config.left_to_recipe():
-        _adopt(task, "adam_betas", defaults.adam_betas(updates))
-    if "warmup_steps" not in config.explicit and config.optim.warmup_ratio is None:
-        _adopt(task, "warmup_steps", defaults.warmup(config.optim.warmup_steps, updates))
+    usual_batch = usual.batch.global_batch_size
+    if rules and "num_epochs" in left_open:
+        adopt("num_epochs", defaults.epochs(rules, usual.optim.num_epochs, rows, usual_batch))
+    if rules and "global_batch_size" in left_open:
+        adopt("global_batch_size", defaults.batch_size(rules, usual_batch, rows, task.config.optim.num_epochs))
+    schedule = task.make_schedule(data)
 
-
-def _adopt(task: Task, name: str, default: defaults.Default) -> None:
-    if default.value != task.config.settings()[name]:
-        logger.info("The default %s is %s, for %s.", flag(name), *default)
-        task.config = task.config.replace(**{name: default.value})
+    if rules:
+        lora: Any = (usual.model.lora_config or {}) if usual.model.lora else None
+        rate = defaults.learning_rate(rules, model.hidden_size, model.has_experts, lora, schedule.total_steps)
+        if "lr" in left_open:
+            adopt("lr", rate)
+        elif rate.value != usual.optim.lr:  # it may have come with another model's config.yaml
+            logger.info("The given --lr is %s. The default would be %s, for %s.", usual.optim.lr, *rate)
+    if "adam_betas" in left_open:
+        adopt("adam_betas", defaults.adam_betas(schedule.total_steps))
+    if "warmup_steps" not in usual.explicit and usual.optim.warmup_ratio is None:
+        adopt("warmup_steps", defaults.warmup(usual.optim.warmup_steps, schedule.total_steps))
+    return schedule
 
 
 def _choose_ranking(task: Task, grader: Grader | None, resumed: str | None) -> tuple[Ranking, str | None]:

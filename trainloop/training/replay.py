@@ -1,6 +1,6 @@
 """--replay: the model writes general rows before it trains, and a few of them join the updates.
 
-Its own samples cost it nothing to keep, until training moves it away from them. Then they pull it back.
+On its own samples a model's expected gradient is zero, so they act as a KL penalty towards the first weights.
 """
 
 import logging
@@ -34,7 +34,7 @@ class _Prompt(Request):
 
 
 @dataclass(frozen=True)
-class Replay:
+class ReplayRows:
     examples: list[Example]
     rows_per_update: float
 

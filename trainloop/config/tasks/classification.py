@@ -48,7 +48,7 @@ class ClassificationSpec(TaskSpec):
     training_only = (ClassWeightSettings,)
     refuses = (*ROW_FORMAT_SETTINGS, *CHAT_SETTINGS, "chat_template", "sequence_parallel", "num_samples")
     unused = ("text_rows", "max_new_tokens", "router_aux_loss_coef")
-    recipe = CLASSIFICATION
+    rules = CLASSIFICATION
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults = {"num_epochs": 5, "warmup_ratio": 0.1}

@@ -52,7 +52,7 @@ _ONLY_IN_BASELINE = ("init_adapter", "num_samples")
 class ContextToLoraSpec(TaskSpec):
     groups = (PerplexitySettings, ContextSettings)
     refuses = (*ROW_FORMAT_SETTINGS, "unfreeze", "load_in_4bit", "special_token_path", "sequence_parallel")
-    recipe = None
+    rules = None
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {

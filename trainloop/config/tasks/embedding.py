@@ -84,7 +84,7 @@ class LinkPredictionSpec(TaskSpec):
     )
     files = (LEDGER,)
     unused = ("text_rows", "max_new_tokens", "router_aux_loss_coef")
-    recipe = None
+    rules = None
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults = {"global_batch_size": 128, "lr": 1e-5, "lr_scheduler": "cosine", "warmup_ratio": 0.1}
@@ -137,7 +137,7 @@ class EmbeddingSpec(TaskSpec):
     groups = (EncoderSettings, EmbeddingSettings, DropoutSettings)
     refuses = tuple(name for name in LinkPredictionSpec.refuses if name not in ("prompt_field", "completion_field"))
     unused = ("max_new_tokens", "router_aux_loss_coef")
-    recipe = EMBEDDING
+    rules = EMBEDDING
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"global_batch_size": 64, "warmup_ratio": 0.1}

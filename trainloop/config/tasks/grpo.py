@@ -92,7 +92,7 @@ class GrpoSpec(TaskSpec):
         AnswerSettings,
     )
     refuses = ("train_on", "long_rows", "sequence_parallel")
-    recipe = GRPO
+    rules = GRPO
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         has_tools = given.get("tools") or given.get("environment")

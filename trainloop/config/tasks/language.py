@@ -36,7 +36,7 @@ class PerplexitySettings:
 class ReplaySettings:
     """--task lm and --task translation"""
 
-    replay: bool = setting(False, "Forget less: add 5% of general rows, which the model writes first.", shapes_run=True)
+    replay: bool = setting(False, "Forget less: add a few general rows, which the model writes first.", shapes_run=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class LanguageModellingSpec(TaskSpec):
     streams = True
     groups = (PerplexitySettings, AnswerSettings, ImageSettings, ReplaySettings)
     training_only = (ReplaySettings,)
-    recipe = SUPERVISED
+    rules = SUPERVISED
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return implied_metrics(given)
@@ -81,7 +81,7 @@ class TranslationSpec(TaskSpec):
     training_only = (ReplaySettings,)
     refuses = (*ROW_FORMAT_SETTINGS, *CHAT_SETTINGS)
     unused = ("chat_template",)
-    recipe = SUPERVISED
+    rules = SUPERVISED
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults: dict[str, Any] = {
@@ -129,7 +129,7 @@ class DistillationSpec(TaskSpec):
     streams = True
     groups = (DistillationSettings, SamplingSettings, CompletionSettings, PerplexitySettings, AnswerSettings)
     refuses = ("sequence_parallel",)
-    recipe = SUPERVISED
+    rules = SUPERVISED
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return implied_metrics(given) | ({"max_completion_length": 256} if given.get("on_policy") else {})

@@ -38,7 +38,7 @@ class PreferenceSettings:
 class GroupedPreferenceSpec(TaskSpec):
     groups = (ReferenceSettings, PreferenceSettings, DropoutSettings, CompletionSettings, AnswerSettings)
     refuses = ANSWER_SETTINGS
-    recipe = PREFERENCES
+    rules = PREFERENCES
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults = {"max_new_tokens": 256}
@@ -58,7 +58,7 @@ class DirectPreferenceSpec(TaskSpec):
     groups = (ReferenceSettings, PreferenceSettings, DropoutSettings, CompletionSettings, AnswerSettings, LossSettings)
     refuses = (*ANSWER_SETTINGS, "drop_flat_groups")
     unused = ("text_rows",)
-    recipe = PREFERENCES
+    rules = PREFERENCES
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"kl_beta": 0.1} | implied_metrics(given)
@@ -79,10 +79,9 @@ class KtoSettings:
         minimum=1e-9,
         shapes_run=True,
         defines_score=True,
-        is_fitted=True,
     )
     undesirable_weight: float | None = setting(
-        None, "Of a bad answer.", minimum=1e-9, shapes_run=True, defines_score=True, is_fitted=True
+        None, "Of a bad answer.", minimum=1e-9, shapes_run=True, defines_score=True
     )
 
 
@@ -98,7 +97,7 @@ class KtoSpec(TaskSpec):
     )
     refuses = (*(name for name in ANSWER_SETTINGS if name != "completion_field"), "drop_flat_groups")
     unused = ("text_rows",)
-    recipe = PREFERENCES
+    rules = PREFERENCES
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {"kl_beta": 0.1} | implied_metrics(given)
@@ -116,4 +115,4 @@ class RewardSpec(TaskSpec):
     groups = (PreferenceSettings, DropoutSettings, CompletionSettings)
     refuses = (*ANSWER_SETTINGS, "drop_flat_groups", "sequence_parallel", "num_samples")
     unused = ("text_rows", "max_new_tokens", "router_aux_loss_coef")
-    recipe = REWARD
+    rules = REWARD

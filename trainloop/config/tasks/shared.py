@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from trainloop.config import groups
-from trainloop.config.defaults import OWN_TASK, Recipe
+from trainloop.config.defaults import OWN_TASK, Rules
 from trainloop.config.setting import setting
 from trainloop.errors import UsageError, suggest
 
@@ -48,7 +48,7 @@ class TaskSpec:
     refuses: tuple[str, ...] = ()  # shared settings that ask for something it cannot do
     unused: tuple[str, ...] = ()  # shared settings that do nothing here, whatever the others are
     streams = False  # whether it can train without seeing all rows first
-    recipe: Recipe | None = OWN_TASK  # None if `defaults` gives one rate for all models
+    rules: Rules | None = OWN_TASK  # None if `defaults` gives one rate for all models
     files: tuple[str, ...] = ()  # what it may write into the output folder; only --overwrite deletes them
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:

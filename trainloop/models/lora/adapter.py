@@ -70,7 +70,7 @@ def read_lora_options(
         options = options | {name: defaults[name] for name in variants if defaults[name] is None}
     if given is not None:
         return options
-    if is_default_lora(given) and "r" not in (overrides or {}):
+    if is_default_lora(None) and "r" not in (overrides or {}):  # a user may have edited ./lora_configs/lora.json
         options = _with_rank_for_experts(options, skeleton)
     return _without_refused_parts(options, skeleton)
 
