@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests import large, tiny
-from tests.runs import assert_same_run, mostly_slow
+from tests.runs import Output, assert_same_run, mostly_slow
 from tests.tasks.rows import TASKS, set_up
 from trainloop.config import defaults
 from trainloop.config.flags import config_from_dict
@@ -46,6 +46,7 @@ def stored(run):
         (2000, False, {"r": 64, "lora_alpha": 32}, 100, 5e-4),
         (2000, False, {"r": 64, "lora_alpha": 160}, 100, 1e-4),
         (2000, False, {"r": 25, "lora_alpha": 32, "use_rslora": True}, 100, 1e-4),
+        (2000, False, {"lora_alpha": 8, "alpha_pattern": {"q_proj": 160}}, 100, 1e-4),
         (2000, False, {"lora_alpha": 1}, 100, 2e-3),
         (2000, False, {"lora_alpha": 0}, 100, 2e-3),
         (2000, False, USUAL | {"modules_to_save": ["lm_head"]}, 100, 2e-4),
@@ -84,6 +85,8 @@ def test_translation_goes_through_a_small_set_once(runs):
         ({"num_epochs": 1}, {"global_batch_size": 2, "num_epochs": 1}),
         ({"max_steps": 500}, {"global_batch_size": 16, "adam_betas": [0.8, 0.999]}),
         ({"max_steps": 10_000}, {"lr": 5e-5, "adam_betas": [0.9, 0.999]}),
+        ({"max_steps": 10_000, "as_test": True}, {"lr": 5e-5, "adam_betas": [0.9, 0.999], "warmup_steps": 10}),
+        ({"num_epochs": 5000, "global_batch_size": 6, "as_test": True}, {"lr": 5e-5}),
         ({"lora_alpha": 64}, {"lr": 5e-4}),
         ({"lora": True, "min_lr": 8e-4}, {"lr": 1e-3}),
     ],
@@ -171,6 +174,34 @@ class WithItsOwnRate(LanguageModelling):
 
 def test_a_task_of_ones_own_may_derive_the_rate_itself(runs):
     assert planned_settings(runs.settings(task=WithItsOwnRate))["lr"] == 7e-3
+
+
+def test_a_sweep_of_an_earlier_release_goes_on_at_its_defaults(runs, command):
+    """Its first trial has ended, and sweep.json is as that release wrote it: with full tuning's rate, and no batch."""
+    flags = runs.flags("sweep")
+    earlier = [
+        "--lr",
+        2e-4,
+        "--global-batch-size",
+        16,
+        "--lora-config",
+        '{"lora_alpha": 16, "target_modules": "all-linear"}',
+    ]
+    command("sweep", *flags, *earlier, "--vary", "lora_r=4,8")
+    folder = runs["sweep"].path
+    second = shutil.move(folder / "trials" / "2-lora_r=8", runs["expected"].path)
+    (folder / "scores" / "2-lora_r=8-100%.json").unlink()
+    plan = json.loads((folder / "sweep.json").read_text())
+    del plan["derives_defaults"]
+    plan |= {"lr": 1.5e-5, "global_batch_size": None, "lora": False, "lora_config": None}
+    (folder / "sweep.json").write_text(json.dumps(plan))
+    for _ in range(2):
+        command("sweep", *flags, "--vary", "lora_r=4,8", "--resume")
+        assert_same_run(runs["sweep/trials/2-lora_r=8"], Output(second), tolerance=0)
+
+
+def test_check_recommends_lr_auto_as_it_is_written(runs, command):
+    assert json.loads(command("check", *runs.flags(lr="auto"), "--json"))["command"].endswith("--lr auto")
 
 
 def test_experts_get_a_lower_rate_and_many_of_them_a_lower_rank(runs, model_folder):

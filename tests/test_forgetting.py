@@ -1,6 +1,7 @@
 """The loss on general text, before and after a run, and --replay."""
 
 import json
+import math
 
 import peft
 import pytest
@@ -154,3 +155,18 @@ def test_a_run_with_replay_that_was_told_to_stop_resumes(runs):
 
     assert runs.train(replay=True, callbacks=[stop]).summary["status"] == "interrupted"
     assert runs.train(replay=True, resume=True).summary["status"] == "completed"
+
+
+def test_replay_does_not_drown_out_short_answers(runs, updates):
+    rows = [{"prompt": row["text"], "completion": " cat"} for row in long_rows()]
+    runs.train(replay=True, train_path=runs.file("long.jsonl", rows), num_epochs=8)
+    examples = [example for update in updates for example in update.local_examples]
+    own = sum(example.units for example in examples if example.source != "--replay")
+    assert sum(example.source == "--replay" for example in examples) == math.ceil(0.25 * own / 48)
+
+
+def test_a_model_that_has_not_changed_has_forgotten_nothing_although_a_resume_cuts_the_text(runs):
+    runs.common |= {"lr": 1e-30, "export_best": True, "eval_steps": 1}
+    runs.train(max_steps=1)
+    run = runs.train(max_steps=2, ctx_len=6, long_rows="cut", resume=True, allow_changes=True)
+    assert run.summary["exported_step"] == 1 and run.summary["general_text"]["rise"] == pytest.approx(0, abs=1e-6)

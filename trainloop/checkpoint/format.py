@@ -131,7 +131,7 @@ class TrainState:
     dropped_since_best: int = 0  # how many evaluations lay between those two
     scoring: dict[str, Any] = field(default_factory=dict)  # all that their scores depend on, besides the weights
     rescored: dict[str, float] = field(default_factory=dict)  # by step, for checkpoints from before that last changed
-    general_losses: dict[str, float] = field(default_factory=dict)  # by step: of the best, if that is to be exported
+    forgetting: dict[str, float] = field(default_factory=dict)  # of the best "step", if that is to be exported
     totals: dict[str, dict[str, float]] = field(default_factory=lambda: {"run": {}, "epoch": {}})
     tracker_runs: dict[str, str] = field(default_factory=dict)  # the id of this run at each tracker
 
@@ -150,7 +150,7 @@ class TrainState:
         counts = [self.step, self.skipped_updates, self.skipped_in_a_row, self.dropped_since_best]
         counts += [evaluation["step"] for evaluation in self.evaluations]
         totals = [total for span in ("run", "epoch") for total in self.totals[span].values()]
-        totals += [*self.rescored.values(), *self.general_losses.values()]
+        totals += [*self.rescored.values(), *self.forgetting.values()]
         if not (isinstance(self.scoring, dict) and all(map(str.isdecimal, self.rescored))):
             return False
         if not all(isinstance(run, str) for run in self.tracker_runs.values()):

@@ -143,11 +143,17 @@ def general_text_notes(sets: list[ComparedSet]) -> dict[str, str]:
         before = results.base.general_loss
         for run, scored in results.runs.items():
             after = scored.general_loss
-            if before is not None and after is not None and scored.general_token_ids == results.base.general_token_ids:
+            if before is None or after is None:
+                continue
+            if scored.general_token_ids == results.base.general_token_ids:
                 note = (
                     f"{run} has a loss of {after:.3f} on general text, {after - before:+.3f} from {results.base_label}."
                 )
                 notes[note] = describe_forgetting(after - before) or ""
+            else:
+                notes[
+                    f"{run} and {results.base_label} read general text as other tokens, so those losses do not compare."
+                ] = ""
     return notes
 
 

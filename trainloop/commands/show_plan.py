@@ -153,6 +153,8 @@ def planned_hardware(config: Config, plan_for: str | None) -> DeviceSetup:
 def recommended_command(given: Config, setup: DeviceSetup, backend: str) -> str:
     """`given` has the settings as the user gave them."""
     settings = given.explicit_settings() | {"train_path": given.data.train_path or [SOME_ROWS]}
+    if settings.pop("find_lr", False):
+        settings["lr"] = "auto"
     if backend != OWN_DS_CONFIG:
         settings |= {"ds_config": None, "fsdp": None} | backends(given.replace(ds_config=None), setup)[backend]
     start = "trainloop finetune"

@@ -99,6 +99,7 @@ def learning_rate(rules: Rules, width: int, has_experts: bool, lora: dict[str, A
 def _effective_alpha(lora: dict[str, Any]) -> float:
     """An adapter is scaled by alpha / rank, so the best rate hardly depends on the rank. rsLoRA divides by its root."""
     alpha, rank = lora.get("lora_alpha", 8), lora.get("r", 8)  # as in peft
+    alpha = max([alpha, *(lora.get("alpha_pattern") or {}).values()])
     return alpha * math.sqrt(rank) if lora.get("use_rslora") else alpha
 
 

@@ -247,7 +247,7 @@ def describe_forgetting(rise: float | None) -> str | None:
         return None
     return (
         f"The model has forgotten some of what it knew: its loss on general text is up by {rise:.2f}. If it must do "
-        "more than this task, add --replay, or train it less where the task has no such flag."
+        "more than this task, give it general rows too, with --replay or --train-weights, or train it less."
     )
 
 

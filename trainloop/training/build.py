@@ -69,7 +69,7 @@ def build(
         if plan.streams:
             batches = StreamSource(plan.streams, plan.schedule.total_steps, inference, state.position)
         if config.settings()["replay"]:
-            batches.replay = ReplayRows.write(replace(inference, stopping=None), float(data.train.tokens.mean()))
+            batches.replay = ReplayRows.write(replace(inference, stopping=None), data.train)
         description = plan.to_json() | {"identity": identity, "origin": describe_origin(task, data)}
         checkpointer = Checkpointer(folder, task, plan.ranking, engine, batcher, description, folder_is_shared)
         recorder_class = Recorder if task.records_measurements() else RedactingRecorder

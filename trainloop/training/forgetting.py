@@ -77,17 +77,17 @@ class Forgetting:
 
     def measure(self, state: TrainState) -> None:
         """The present weights. The state keeps the result, since they may be exported later, from their checkpoint."""
-        if self.text:
-            state.general_losses = {str(state.step): self.text.loss(self.inference)}
+        if self.text and self.before is not None:
+            after = self.text.loss(self.inference)
+            losses = {"loss_before": self.before, "loss_after": after, "rise": after - self.before}
+            state.forgetting = {"step": state.step} | losses
 
     def results(self, state: TrainState, exported_step: int) -> dict[str, Any]:
         """For the summary and the export's record."""
-        if exported_step == state.step and str(state.step) not in state.general_losses:
+        if exported_step == state.step:
             self.measure(state)
-        after = state.general_losses.get(str(exported_step))
-        if self.before is None or after is None:
-            return {}
-        return {"general_text": {"loss_before": self.before, "loss_after": after, "rise": after - self.before}}
+        losses = dict(state.forgetting)
+        return {"general_text": losses} if losses.pop("step", None) == exported_step else {}
 
 
 def _encode(row: dict[str, Any], model: LanguageModel) -> list[Tokens]:

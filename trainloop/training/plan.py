@@ -145,18 +145,21 @@ def _derive_defaults(task: Task, data: Data) -> Schedule:
     if rules and "global_batch_size" in left_open:
         adopt("global_batch_size", defaults.batch_size(rules, usual_batch, rows, task.config.optim.num_epochs))
     schedule = task.make_schedule(data)
+    updates = schedule.total_steps
+    if usual.run.as_test:  # it tries the values of the real run
+        updates = usual.optim.max_steps or task.config.optim.num_epochs * schedule.steps_per_epoch
 
     if rules:
         lora: Any = (usual.model.lora_config or {}) if usual.model.lora else None
-        rate = defaults.learning_rate(rules, model.hidden_size, model.has_experts, lora, schedule.total_steps)
+        rate = defaults.learning_rate(rules, model.hidden_size, model.has_experts, lora, updates)
         if "lr" in left_open:
             adopt("lr", rate)
         elif rate.value != usual.optim.lr:  # it may have come with another model's config.yaml
             logger.info("The given --lr is %s. The default would be %s, for %s.", usual.optim.lr, *rate)
     if "adam_betas" in left_open:
-        adopt("adam_betas", defaults.adam_betas(schedule.total_steps))
+        adopt("adam_betas", defaults.adam_betas(updates))
     if "warmup_steps" not in usual.explicit and usual.optim.warmup_ratio is None:
-        adopt("warmup_steps", defaults.warmup(usual.optim.warmup_steps, schedule.total_steps))
+        adopt("warmup_steps", defaults.warmup(usual.optim.warmup_steps, updates))
     return schedule
 
 

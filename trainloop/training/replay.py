@@ -11,6 +11,7 @@ from typing import Self
 
 import numpy as np
 
+from trainloop.data.dataset import Examples
 from trainloop.data.example import Example
 from trainloop.data.text.conversation import Conversation, make_turn
 from trainloop.errors import UsageError
@@ -23,6 +24,7 @@ from trainloop.training.inference import EngineInference
 logger = logging.getLogger(__name__)
 
 SHARE_OF_TOKENS = 0.05
+MOST_OF_LABELS = 0.25  # or they would drown out short answers
 TOKENS_PER_ROW = 48  # sampling takes one forward for each, however many rows there are
 MOST_ROWS = 4096  # a longer run goes through them again
 SHORTEST_WORD = 5  # shorter tokens are mostly pieces of words
@@ -39,15 +41,16 @@ class ReplayRows:
     rows_per_update: float
 
     @classmethod
-    def write(cls, inference: EngineInference, row_tokens: float) -> Self:
+    def write(cls, inference: EngineInference, train: Examples) -> Self:
         """Call it while the model has its first weights. The seed fixes the rows, so a resume writes them again."""
         config, model = inference.task.config, inference.task.trained_model()
         assert isinstance(model, LanguageModel)
         if model.decode_loop is None:
             raise UsageError(f"The sampler cannot run {model.source.name}. Drop --replay, and add general rows.")
-        rows_per_update = SHARE_OF_TOKENS * row_tokens * config.batch.global_batch_size / TOKENS_PER_ROW
+        tokens_beside_a_row = min(SHARE_OF_TOKENS * train.tokens.mean(), MOST_OF_LABELS * train.units.mean())
+        rows_per_update = float(tokens_beside_a_row) * config.batch.global_batch_size / TOKENS_PER_ROW
         count = min(MOST_ROWS, math.ceil(rows_per_update * inference.total_steps))
-        logger.info("The model writes %d general rows to replay.", count)
+        logger.info("The model writes general rows to replay: %d.", count)
         prompts = _prompts(model, count, config.optim.seed)
         with model.sampling(may_fold=not inference.budget.is_tight):
             samples = inference.map_over_ranks(partial(_sample, model.decode_loop), prompts)
