@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Translation at its default sizes, 1,024 rows an update, on four nodes. Run it on the login node:
+# Translation at its default sizes, up to 1,024 rows an update, on four nodes. Run it on the login node:
 #   launch/slurm_translation.sh MODEL TRAIN.json TEST.json OUTPUT_DIR [further flags]
 set -euo pipefail
 usage="give MODEL TRAIN.json TEST.json OUTPUT_DIR"

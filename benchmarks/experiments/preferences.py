@@ -47,7 +47,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with convincing/train.jsonl and test.jsonl")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--rates", nargs="+", type=float, default=[1e-4, 5e-4, 1.5e-3])
+    parser.add_argument("--rates", nargs="+", type=float, default=[1e-4, 5e-4])
     parser.add_argument("--output-dir", type=Path, default=Path("runs/preferences"))
     options = parser.parse_args()
 

@@ -225,9 +225,8 @@ def test_the_translation_script_submits_a_run(runs, tmp_path):
     files = [runs.file(f"{count}.json", translations(count, count)) for count in (9, 3)]
     words = [runs.common["model_name"], *files, runs["run"].path, "--max-new-tokens", 4]
     command(ROOT / "launch" / "slurm_translation.sh", *words, **variables)
-    assert (runs["run"].summary["backend"], runs["run"].summary["steps"]) == ("fsdp", 4) and "chrf" in runs[
-        "run"
-    ].summary
+    summary = runs["run"].summary
+    assert (summary["backend"], summary["steps"]) == ("fsdp", 15) and "chrf" in summary  # three epochs of a tiny set
 
 
 def test_the_position_comes_from_sruns_environment(monkeypatch):
