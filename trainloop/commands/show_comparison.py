@@ -140,20 +140,16 @@ def general_text_notes(sets: list[ComparedSet]) -> dict[str, str]:
     """A sentence on each run's loss on general text, with the warning that it deserves, if any."""
     notes = {}
     for results in (compared.results for compared in sets):
-        before = results.base.general_loss
+        before, base = results.base.general_loss, results.base_label
         for run, scored in results.runs.items():
             after = scored.general_loss
             if before is None or after is None:
                 continue
-            if scored.general_token_ids == results.base.general_token_ids:
-                note = (
-                    f"{run} has a loss of {after:.3f} on general text, {after - before:+.3f} from {results.base_label}."
-                )
-                notes[note] = describe_forgetting(after - before) or ""
-            else:
-                notes[
-                    f"{run} and {results.base_label} read general text as other tokens, so those losses do not compare."
-                ] = ""
+            if scored.general_token_ids != results.base.general_token_ids:
+                notes[f"{run} and {base} read general text as other tokens, so those losses do not compare."] = ""
+                continue
+            note = f"{run} has a loss of {after:.3f} on general text, {after - before:+.3f} from {base}."
+            notes[note] = describe_forgetting(after - before) or ""
     return notes
 
 

@@ -29,8 +29,8 @@ EARLIER_DEFAULTS = {"max_prompt_length": 512, "similarity": "dot", "long_rows": 
 KEPT_ON_RESUME = (
     *("max_prompt_length", "split_by", "keep_seen_test_rows", "test_sample", "warmup_steps"),
     *("pooling", "similarity", "disable_dropout", "ctx_len", "train_unlearned_tokens", "label_names"),
-    *("reference_has_adapter", "quantize_experts", "ignore_labels", "lr", "global_batch_size", "num_epochs"),
-    "adam_betas",
+    *("reference_has_adapter", "quantize_experts", "ignore_labels", "lr"),
+    *("global_batch_size", "num_epochs", "adam_betas"),
     *("long_rows", "open_shards", "row_wise_functions"),
 )
 # As `split_by`: chats that opened alike were held out together, unless `was_a_common_opening`.

@@ -43,9 +43,8 @@ def plan_of(config: Config, data: dict[str, Any]) -> dict[str, Any]:
     if config.batch.global_batch_size:  # these then only cap a micro-batch
         names -= {"batch_size_per_device", "grad_accum"}
     names -= config.open_defaults()  # each trial derives its own
-    return (
-        {name: value for name, value in config.settings().items() if name in names} | data | {"derives_defaults": True}
-    )
+    settings = {name: value for name, value in config.settings().items() if name in names}
+    return settings | data | {"derives_defaults": True}
 
 
 def as_begun(config: Config, folder: Path) -> Config:

@@ -23,7 +23,7 @@ from trainloop.training.plan import Plan
 logger = logging.getLogger(__name__)
 
 FACTOR, MOST_TRIALS = 3, 4
-SHARE_OF_THE_RUN, FEWEST_STEPS = 0.15, 8  # so that all trials, with their scoring, cost less than the run
+SHARE_OF_THE_RUN, FEWEST_STEPS = 0.15, 8  # so that all trials together train less than a long run does
 SHARE_HELD_OUT, MOST_HELD_OUT = 0.1, 500
 # Trials keep --test-path, so that a glob passes over its files. They are scored on their held-out rows instead.
 _NOT_IN_TRIALS = ["max_test_rows", "eval_steps", "save_steps", "eval_at_start", "num_samples", "patience"]
