@@ -144,7 +144,8 @@ def test_the_model_card_has_the_facts_and_no_local_path(runs, tmp_path):
 
 
 @pytest.mark.parametrize("name", cli.COMMANDS)
-def test_every_command_explains_a_mistake(command, name):
+def test_every_command_explains_a_mistake(command, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # or cases that run at once would make and remove the same folder
     assert "Unknown flag" in command(name, "--nonsense", status=2)
     words = {"report": ["nowhere"], "generate": ["./nowhere"], "merge": ["./nowhere", "--output-dir", "none"]}
     words["evaluate"] = ["./nowhere", "--test-path", "a.jsonl"]
@@ -158,6 +159,7 @@ def test_every_command_explains_a_mistake(command, name):
         assert "nowhere" in command(
             name, *words.get(name, as_flags({"model_name": "./nowhere", "train_path": "a"})), status=2
         )
+    assert not list(tmp_path.iterdir())
 
 
 def test_evaluate_runs_a_task_of_the_users_own_only_when_it_is_named(runs, command):
