@@ -329,3 +329,7 @@ def test_flags_for_training_are_refused(command, name):
     flags = interface.flags_of(lambda words: cli.main([name, *words]))
     assert {"--test-path", "--kl-beta", "--max-length"} <= flags.keys()
     assert not {"--output-dir", "--learning-rate", "--num-generations", "--gradient-checkpointing"} & flags.keys()
+
+
+def test_a_mistyped_run_is_named_as_missing(runs, command):
+    assert "no folder mistyped" in command("compare", "mistyped", "--test-path", runs.common["test_path"], status=2)

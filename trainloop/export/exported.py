@@ -98,6 +98,8 @@ class Export:
         if self.record.get("base_model_is_local") is False:
             return self.record["base_model"]
         name = self.start_paths.get("model_name")
+        if not self.folder.exists():
+            raise UsageError(f"There is no folder {self.name}. If it is on the Hub, give its base as --model-name.")
         if not (name and Path(name).exists()):
             raise UsageError(f"The model that {self.name} started from is not known. Give it as --model-name.")
         return name
