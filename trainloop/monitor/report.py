@@ -247,7 +247,8 @@ def describe_forgetting(rise: float | None) -> str | None:
         return None
     return (
         f"The model has forgotten some of what it knew: its loss on general text is up by {rise:.2f}. If it must do "
-        "more than this task, give it general rows too, with --replay or --train-weights, or train it less."
+        "more than this task, train it less. Under --task lm or translation, you can instead add general rows, with "
+        "--replay or --train-weights."
     )
 
 

@@ -68,7 +68,7 @@ def build(
         batches: BatchSource = TableSource(data.train, plan.schedule, inference)
         if plan.streams:
             batches = StreamSource(plan.streams, plan.schedule.total_steps, inference, state.position)
-        if config.settings()["replay"]:
+        if config.settings()["replay"] and steps_left:
             batches.replay = ReplayRows.write(replace(inference, stopping=None), data.train)
         description = plan.to_json() | {"identity": identity, "origin": describe_origin(task, data)}
         checkpointer = Checkpointer(folder, task, plan.ranking, engine, batcher, description, folder_is_shared)

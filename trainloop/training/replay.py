@@ -30,11 +30,6 @@ MOST_ROWS = 4096  # a longer run goes through them again
 SHORTEST_WORD = 5  # shorter tokens are mostly pieces of words
 
 
-class _Prompt(Request):
-    def __len__(self) -> int:
-        return len(self.ids)
-
-
 @dataclass(frozen=True)
 class ReplayRows:
     examples: list[Example]
@@ -72,7 +67,7 @@ class ReplayRows:
         )
 
 
-def _prompts(model: LanguageModel, count: int, seed: int) -> list[_Prompt]:
+def _prompts(model: LanguageModel, count: int, seed: int) -> list[Request]:
     """Each has a random word of the vocabulary, so that the rows differ. Every second is a chat, if the model chats."""
     tokens = model.tokenizer.batch_decode([[token] for token in range(model.tokenizer.vocab_size)])
     words = [word for word in map(str.strip, tokens) if word.isalpha() and len(word) >= SHORTEST_WORD] or ["The"]
@@ -84,9 +79,9 @@ def _prompts(model: LanguageModel, count: int, seed: int) -> list[_Prompt]:
             ids = model.text.encode_prompt(words[index].capitalize())
         if len(ids) >= model.ctx_len:
             raise UsageError(f"--replay has a prompt of {len(ids)} tokens, and no room to answer. Raise --ctx-len.")
-        prompts.append(_Prompt(ids, min(TOKENS_PER_ROW, model.ctx_len - len(ids)), key=(seed, number)))
+        prompts.append(Request(ids, min(TOKENS_PER_ROW, model.ctx_len - len(ids)), key=(seed, number)))
     return prompts
 
 
-def _sample(decode_loop: DecodeLoop, prompts: list[_Prompt]) -> list[Sample]:
+def _sample(decode_loop: DecodeLoop, prompts: list[Request]) -> list[Sample]:
     return [sample for (sample,) in decode_loop(prompts, 1, Chooser(temperature=1.0))]

@@ -30,6 +30,9 @@ class Request:
     limit: int  # the longest answer
     key: Sequence[int] = ()  # with an answer's number, all that its randomness depends on
 
+    def __len__(self) -> int:
+        return len(self.ids)
+
 
 @dataclass
 class Sample:
