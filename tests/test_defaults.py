@@ -158,7 +158,7 @@ def test_a_rate_from_another_models_config_is_set_beside_the_default_which_null_
     settings = {"config": runs.train(lora=True).path / "config.yaml"}
     settings["model_name"] = model_folder(hidden_size=2000, num_hidden_layers=1, intermediate_size=8, head_dim=4)
     assert planned_settings(settings)["lr"] == 1e-3
-    assert "The given --lr is 0.001. The default would be 0.0005" in capsys.readouterr().err
+    assert "This run's --lr is 0.001. The default would be 0.0005" in capsys.readouterr().err
     assert planned_settings(settings | {"lr": None})["lr"] == 5e-4
 
 
@@ -169,11 +169,18 @@ def test_a_floor_above_the_default_rate_is_refused(runs):
 
 class WithItsOwnRate(LanguageModelling):
     def settings_for(self, train, tests):
-        return {"lr": 7e-3}
+        return {"lr": 1e-4}
 
 
 def test_a_task_of_ones_own_may_derive_the_rate_itself(runs):
-    assert planned_settings(runs.settings(task=WithItsOwnRate))["lr"] == 7e-3
+    for alpha in (16, 32, 64):  # at 32, that is the default too
+        assert planned_settings(runs.settings(task=WithItsOwnRate, lora_alpha=alpha))["lr"] == 1e-4
+
+
+def test_a_sweeps_table_shows_the_defaults_that_differ_between_its_trials(runs, command):
+    table = command("sweep", *runs.flags("sweep", max_steps=1), "--vary", "lora_alpha=32,64")
+    assert "lora_alpha=32 (so lr=0.001) " in table and "lora_alpha=64 (so lr=0.0005) " in table
+    assert "(so" not in command("sweep", *runs.flags("given", max_steps=1, lr=1e-3), "--vary", "lora_alpha=32,64")
 
 
 def test_a_sweep_of_an_earlier_release_goes_on_at_its_defaults(runs, command):
@@ -198,6 +205,25 @@ def test_a_sweep_of_an_earlier_release_goes_on_at_its_defaults(runs, command):
     for _ in range(2):
         command("sweep", *flags, "--vary", "lora_r=4,8", "--resume")
         assert_same_run(runs["sweep/trials/2-lora_r=8"], Output(second), tolerance=0)
+    (folder / "sweep.json").write_text(json.dumps(plan | {"lora_config": "/gone.json"}))
+    command("sweep", *flags, "--vary", "lora_r=4,8", "--max-steps", 1, "--overwrite")
+
+
+@pytest.mark.slow
+def test_an_earlier_search_for_a_classifiers_rate_goes_on_around_the_scaled_default(runs):
+    set_up(runs, "classification").common |= {"lr": "auto", "max_steps": 2}
+    run = runs.train()
+    search = run.path / ".lr-search"
+    scores = sorted(search.glob("scores/*"))
+    for each in run.path.iterdir():  # as if it had been stopped in its last trial
+        if each != search and not each.name.startswith("."):
+            shutil.rmtree(each) if each.is_dir() else each.unlink()
+    plan = json.loads((search / "sweep.json").read_text())
+    del plan["derives_defaults"]
+    (search / "sweep.json").write_text(json.dumps(plan | {"lr": 5e-5}))
+    (search / "trials").mkdir(exist_ok=True)
+    runs.train(resume=True)
+    assert sorted(search.glob("scores/*")) == scores
 
 
 def test_check_recommends_lr_auto_as_it_is_written(runs, command):
@@ -211,6 +237,13 @@ def test_experts_get_a_lower_rate_and_many_of_them_a_lower_rank(runs, model_fold
     model = model_folder("qwen3_moe", num_experts=256)
     for given in ({"lora_r": 16}, {"lora_config": "lora"}, {"lora_target_modules": ["q_proj"]}):
         assert planned_settings(runs.settings(model_name=model, **given))["lora_config"]["r"] == 16
+
+
+def test_a_second_stage_on_experts_gets_the_rate_of_the_first(runs, model_folder):
+    runs.common["model_name"] = model_folder("qwen3_moe")
+    first = runs.train("first", lora=True, max_steps=1)
+    assert json.loads((first.model / "adapter_config.json").read_text())["alpha_pattern"]
+    assert planned_settings(runs.settings(init_adapter=first.path))["lr"] == stored(first)["lr"]
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+DERIVED = ("lr", "adam_betas", "global_batch_size", "num_epochs")
 USUAL_WIDTH, USUAL_ALPHA = 2000, 32
 HIGHEST_LORA_RATE = 2e-3
 HIGHEST_FOR_EXPERTS = 3e-4  # at the usual alpha
@@ -39,7 +40,7 @@ class Rules:
 
     lora: Rate
     full: Rate
-    smallest_batch: int | None = None  # None if the batch and the epochs stay as they are, however few the rows
+    smallest_batch: int = 0  # 0 if the batch and the epochs stay as they are, however few the rows
     enough_updates: int = 100
     overfits: bool = False  # whether a set that is too small for the usual batch gets only one of the usual epochs
     lowers_momentum: bool = False
@@ -87,7 +88,7 @@ def learning_rate(rules: Rules, width: int, has_experts: bool, lora: dict[str, A
         rate *= (rule.falls_after / updates) ** rule.length_exponent
         reasons.append(f"{updates:,} updates")
     if lora is not None:
-        alpha = _effective_alpha(lora)
+        alpha = _effective_alpha(lora, has_experts)
         rate = min(HIGHEST_LORA_RATE, rate * USUAL_ALPHA / alpha) if alpha else HIGHEST_LORA_RATE
         reasons.append(f"an alpha of {alpha:g}")
         if lora.get("modules_to_save") and rate > HIGHEST_FOR_SAVED_MODULES:
@@ -96,10 +97,13 @@ def learning_rate(rules: Rules, width: int, has_experts: bool, lora: dict[str, A
     return Default(float(f"{rate:.2g}"), ", ".join(reasons))
 
 
-def _effective_alpha(lora: dict[str, Any]) -> float:
+def _effective_alpha(lora: dict[str, Any], has_experts: bool) -> float:
     """An adapter is scaled by alpha / rank, so the best rate hardly depends on the rank. rsLoRA divides by its root."""
     alpha, rank = lora.get("lora_alpha", 8), lora.get("r", 8)  # as in peft
-    alpha = max([alpha, *(lora.get("alpha_pattern") or {}).values()])
+    for pattern, own_alpha in (lora.get("alpha_pattern") or {}).items():
+        if has_experts:  # peft stores two fused projections as one adapter, of twice the rank and the alpha
+            own_alpha *= rank / (lora.get("rank_pattern") or {}).get(pattern, rank)
+        alpha = max(alpha, own_alpha)
     return alpha * math.sqrt(rank) if lora.get("use_rslora") else alpha
 
 
@@ -112,17 +116,17 @@ def adam_betas(updates: int) -> Default:
 def batch_size(rules: Rules, usual: int, rows: int, epochs: int) -> Default:
     """The task's `usual` one, halved until the run has enough updates."""
     size = usual
-    while rules.smallest_batch and size // 2 >= rules.smallest_batch and rows * epochs / size < rules.enough_updates:
+    while size // 2 >= rules.smallest_batch and rows * epochs / size < rules.enough_updates:
         size //= 2
     return Default(size, f"{rows:,} rows, which would give too few updates of {usual}")
 
 
 def epochs(rules: Rules, usual: int, rows: int, usual_batch: int) -> Default:
     """Only a tiny set is gone through more often than usual."""
-    if rules.overfits and rows * usual / usual_batch < rules.enough_updates:
-        usual = 1
-    needed = math.ceil(FEWEST_UPDATES * (rules.smallest_batch or 0) / rows)
-    return Default(max(usual, min(needed, MOST_EPOCHS)), f"only {rows:,} rows")
+    needed = min(MOST_EPOCHS, math.ceil(FEWEST_UPDATES * rules.smallest_batch / rows))
+    if rules.overfits and needed < usual and rows * usual / usual_batch < rules.enough_updates:
+        return Default(needed, f"{rows:,} rows, which the model would learn by heart in {usual}")
+    return Default(max(usual, needed), f"only {rows:,} rows")
 
 
 def warmup(usual: int, updates: int) -> Default:

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from trainloop.config.files import (
 from trainloop.config.groups import DataSettings, ModelSettings
 from trainloop.config.tasks import SETTINGS
 from trainloop.config.tasks.grpo import is_reward_model
+from trainloop.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -196,8 +198,11 @@ def upgraded_sweep_plan(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
         plan["global_batch_size"] = plan["global_batch_size"] or begun["global_batch_size"]
         if "vary" in plan and not {"lr", "lora"} & dict(plan["vary"]).keys():
             plan["lr"] = begun["lr"]
-        if begun["lora"] and not begun["init_adapter"] and is_default_lora(plan["lora_config"]):
-            plan["lora_config"] = begun["lora_config"]
+        with suppress(UsageError):  # a file that is gone was not the default
+            if begun["lora"] and not begun["init_adapter"] and is_default_lora(plan["lora_config"]):
+                plan["lora_config"] = begun["lora_config"]
+    if "vary" not in plan and plan["task"] == "classification" and not plan["lora"]:
+        del plan["lr"]  # --lr auto stored it before scaling it to the width, as today's default still is
     return plan
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 from trainloop.checkpoint.folder import STOP
 from trainloop.config.config import Config
+from trainloop.config.defaults import DERIVED
+from trainloop.config.files import read_settings_file
 from trainloop.config.flags import not_overruled
 from trainloop.errors import TrainingError, UsageError
 from trainloop.evaluation.bootstrap import Interval
@@ -36,6 +38,13 @@ class Trial:
     @property
     def name(self) -> str:
         return " ".join(f"{name}={'default' if value is None else value}" for name, value in self.settings.items())
+
+    @property
+    def derived(self) -> list[str]:
+        """Each as NAME=VALUE. A default may follow from a setting that varies, as the rate does from the alpha."""
+        file = self.folder / "config.yaml"
+        stored = read_settings_file(file) if file.is_file() else {}
+        return [f"{name}={stored[name]}" for name in DERIVED if stored.get(name) and name not in self.settings]
 
     @property
     def badness(self) -> float:
@@ -154,6 +163,7 @@ def table_of(sweep: Sweep) -> str:
     metric = sweep.best.score.metric
     rows = [["Trial", "Status", "Updates", metric, "Difference from the best at the time (95% interval)"]]
     order = ["completed", "stopped", "diverged"]
+    in_all = set.intersection(*(set(trial.derived) for trial in sweep.trials))
     for trial in sorted(sweep.trials, key=lambda each: (order.index(each.status), each.badness)):
         score, difference = trial.score, ""
         assert score
@@ -161,6 +171,9 @@ def table_of(sweep: Sweep) -> str:
             difference = f"{(score.value or 0) - (trial.leader.value or 0):+.3g}"
             difference += f" ({trial.behind.low:+.3g} to {trial.behind.high:+.3g})" if trial.behind else ""
         value = "-" if score.value is None else f"{score.value:.4g}"
-        rows.append([trial.name, trial.status, str(score.steps), value, difference])
+        name = trial.name
+        if differing := [each for each in trial.derived if each not in in_all]:
+            name += f" (so {' '.join(differing)})"
+        rows.append([name, trial.status, str(score.steps), value, difference])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -95,7 +95,7 @@ def fitted_to_rows(
         derived["task_options"] = settings["task_options"] | derived.get("task_options", {}) | own
     if unknown := sorted(derived.keys() - settings.keys()):
         raise UsageError(f"The task's settings_for gives {unknown[0]}, which is no setting. Add it to own_settings.")
-    if settings | derived == settings:
+    if settings | derived == settings and not derived.keys() & config.open_defaults():
         return task, {}
     return build_task(config.with_explicit(**derived)), {}  # a user's constructor may read them
 

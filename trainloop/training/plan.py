@@ -155,7 +155,7 @@ def _derive_defaults(task: Task, data: Data) -> Schedule:
         if "lr" in left_open:
             adopt("lr", rate)
         elif rate.value != usual.optim.lr:  # it may have come with another model's config.yaml
-            logger.info("The given --lr is %s. The default would be %s, for %s.", usual.optim.lr, *rate)
+            logger.info("This run's --lr is %s. The default would be %s, for %s.", usual.optim.lr, *rate)
     if "adam_betas" in left_open:
         adopt("adam_betas", defaults.adam_betas(updates))
     if "warmup_steps" not in usual.explicit and usual.optim.warmup_ratio is None:
