@@ -4,6 +4,7 @@ import argparse
 import csv
 import json
 import random
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,6 +31,7 @@ class Job:
 
 
 GSM8K = LORA | {"prompt_field": "question", "completion_field": "answer"}
+TRANSLATION = LORA | {"task": "translation", "max_new_tokens": 1, "num_beams": 1}  # only its loss is compared
 CLASSIFIER = {
     "task": "classification",
     "model_name": "sentence-transformers/all-MiniLM-L6-v2",
@@ -38,7 +40,7 @@ CLASSIFIER = {
 JOBS = {
     # The rules were fitted on these four.
     "snips": Job("snips", 600, 100),
-    "ntrex": Job("ntrex_translation", 400, 80, LORA | {"task": "translation", "max_new_tokens": 1}, "eval_loss"),
+    "ntrex": Job("ntrex_translation", 400, 80, TRANSLATION, "eval_loss"),
     "banking77": Job("banking77", 1000, 500, CLASSIFIER, "accuracy", trl={"lr": 5e-5}),
     "convincing": Job("convincing", 200, 150, LORA | {"task": "dpo"}, "eval_loss", trl={"lr": 1e-6}),
     # These played no part in that.
@@ -75,6 +77,18 @@ def settings_of(job, data, folder):
 def train(folder, **settings):
     """The summary. A run that has finished is not repeated."""
     return trainloop.train(**settings, output_dir=folder, resume=True)
+
+
+def timed(folder, settings):
+    """The summary of a new run, and its seconds."""
+    started = time.perf_counter()
+    summary = trainloop.train(**settings, output_dir=folder, overwrite=True)
+    return summary, time.perf_counter() - started
+
+
+def warm_up(folder, settings):
+    """Or the first run that is timed would pay for the imports and the caches."""
+    timed(folder / "warm-up", settings | {"as_test": True})
 
 
 def first_evaluation(folder):

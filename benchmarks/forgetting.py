@@ -1,17 +1,17 @@
 """What each remedy for forgetting gains and costs on SNIPS, beside the default run. Run it on a quiet machine."""
 
 import argparse
-import time
 from pathlib import Path
 
-import trainloop
-from benchmarks.defaults import JOBS, rise_of, sample, settings_of
+from benchmarks.against_trl import spread
+from benchmarks.defaults import JOBS, rise_of, sample, settings_of, timed, warm_up
 from benchmarks.experiments.common import print_row, write_rows
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with snips/ and xquad_context/")
+    parser.add_argument("--pairs", type=int, default=3, help="of runs without and with --replay, which take turns")
     parser.add_argument("--output-dir", type=Path, default=Path("runs/forgetting"))
     options = parser.parse_args()
     settings = settings_of(JOBS["snips"], options.data, options.output_dir)
@@ -24,13 +24,16 @@ def main():
         "general rows": {"train_path": [settings["train_path"], general], "train_weights": [95, 5]},
         "usual momentum": {"adam_betas": [0.9, 0.999]},
     }
-    trainloop.train(**settings, as_test=True, output_dir=options.output_dir / "warm-up", overwrite=True)
+    warm_up(options.output_dir, settings)
 
     print_row("", "Test loss", "Rise on general text", "Tokens", "Seconds")
-    for name, changes in variants.items():
-        started = time.perf_counter()
-        summary = trainloop.train(**settings | changes, output_dir=options.output_dir / name, overwrite=True)
-        print_row(name, summary["eval_loss"], rise_of(summary), summary["tokens"], time.perf_counter() - started)
+    seconds = {name: [] for name in variants}
+    for name in ["defaults", "replay"] * options.pairs + ["general rows", "usual momentum"]:
+        summary, took = timed(options.output_dir / name, settings | variants[name])
+        seconds[name].append(took)
+        print_row(name, summary["eval_loss"], rise_of(summary), summary["tokens"], took)
+    ratios = [replay / plain for plain, replay in zip(seconds["defaults"], seconds["replay"], strict=True)]
+    print(f"A run with --replay takes {spread(ratios)} times as long.")
 
 
 if __name__ == "__main__":
