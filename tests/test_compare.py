@@ -126,6 +126,7 @@ def test_every_task_can_be_compared(runs, command, task):
 
 
 @pytest.mark.slow
+@pytest.mark.no_shortcuts
 def test_two_processes_compare_as_one_does(runs, taught, command, tmp_path):
     flags = ["compare", taught.path, "--test-path", runs.file("pairs.jsonl", PAIRS[:7]), "--max-new-tokens", 3]
     output = in_a_process(PYTHON, "-m", "trainloop", *flags, "-nd", 2, cwd=tmp_path)
