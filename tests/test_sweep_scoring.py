@@ -58,6 +58,7 @@ VALUES = {
     "label_weight": "0,0.5",
     "on_policy": "true,false",
     "loss_on": "all,target",
+    "replay": "true,false",
     "num_beams": "1,2",
     "class_weights": 'balanced,{"red":9}',
     "negative_field": "negatives,positive",
