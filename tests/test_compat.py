@@ -10,10 +10,11 @@ import torch.distributed as dist
 import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.models.test_attention import flash_stand_in
 from tests.runs import LORA, PYTHON, assert_same_run, command
 from tests.tasks.rows import set_up
+from tests.tasks.test_images import use
 from trainloop import compat
 
 
@@ -148,6 +149,14 @@ def test_relink_adam_moments(runs, two_ranks):
 def test_declare_borrowed_weights(runs, two_ranks):
     settings = {"lora_config": LORA | {"use_dora": True}, "max_steps": 2}
     assert_same_run(two_ranks.train(runs, "run", ds_config="zero3", **settings), runs.baseline(**settings))
+
+
+@pytest.mark.slow
+def test_discovering_borrowed_weights(runs, two_ranks, tmp_path):
+    """This tower has an nn.MultiheadAttention, and the general text is scored before the engine's first forward."""
+    use(runs, tiny_vision.save(tmp_path / "gemma3", "gemma3"), max_steps=1)
+    run, alone = two_ranks.train(runs, "run", ds_config="zero3"), runs.baseline()
+    assert run.summary["general_text"] == pytest.approx(alone.summary["general_text"], abs=1e-4)
 
 
 def test_without_reserving_memory(model_folder, monkeypatch):

@@ -258,6 +258,19 @@ def declare_borrowed_weights(model: nn.Module) -> None:
 
 
 @contextmanager
+def discovering_borrowed_weights(model: nn.Module) -> Iterator[None]:
+    """ZeRO-3 finds other such modules by itself, such as nn.MultiheadAttention, but only inside its own forward."""
+    tables: list[Any] = [module._parameters for module in model.modules() if hasattr(module._parameters, "_in_forward")]
+    for table in tables:
+        table._in_forward = True
+    try:
+        yield
+    finally:
+        for table in tables:
+            table._in_forward = False
+
+
+@contextmanager
 def without_zero3_hooks(model: nn.Module) -> Iterator[None]:
     """They would partition gathered weights again after each module, and they insist that all ranks run alike."""
     tables = [table for module in model.modules() for table in (module._forward_pre_hooks, module._forward_hooks)]

@@ -137,6 +137,11 @@ class DeepSpeed(Engine):
         return super().identity() | {"deepspeed_schedule": None if same_as_ours else kind}
 
     @contextmanager
+    def outside_forward(self) -> Iterator[None]:
+        with super().outside_forward(), compat.discovering_borrowed_weights(self.model.module):
+            yield
+
+    @contextmanager
     def whole_weights(self, module: nn.Module) -> Iterator[None]:
         self.model.empty_partition_cache()  # a prefetch may still be under way
         with deepspeed.zero.GatheredParameters(list(module.parameters())), compat.without_zero3_hooks(module):
