@@ -154,7 +154,7 @@ def test_a_users_function_gets_the_texts_and_its_faults_name_the_row(runs, taugh
     found = json.loads(command(*flags, f"{tmp_path}/mine.py:letters", f"{tmp_path}/mine.py:listed"))
     assert (found["letters"], found["listed"]) == (10, 1)
     for name, message in {
-        "broken": "facts.jsonl:2, with ZeroDivision",
+        "broken": "facts.jsonl:2 with the answer 'ran 12', fails with ZeroDivision",
         "wordy": "one finite",
         "x": "no function",
     }.items():

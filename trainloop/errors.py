@@ -40,6 +40,10 @@ class Diverged(TrainingError):
     """The weights or their gradients are no longer finite."""
 
 
+class CodeFailed(TrainingError):
+    """A reward, a tool or an environment has failed. All ranks raise it between two updates, so the run is saved."""
+
+
 class Interrupted(Exception):
     """All ranks have agreed to save and leave. The run is to be resumed later."""
 

@@ -26,7 +26,8 @@ def outcomes(settings, adapter, rows):
     """For each row, over episodes sampled as in training: the share that are right, and that with a call."""
     task = loaded_task(**settings, init_adapter=adapter)
     examples = [task.encode(row) for row in rows]
-    groups = task.sampler.play(task.sampler.start(examples, SAMPLES, 0), task.language_model.decode_loop, Chooser(1.0))
+    groups = task.sampler.start(examples, SAMPLES, 0)
+    task.sampler.play(groups, task.language_model.decode_loop, Chooser(1.0))
     right = [
         [number(episode.turns[-1].text, str(row["answer"])) * episode.stopped for episode in group]
         for group, row in zip(groups, rows, strict=True)

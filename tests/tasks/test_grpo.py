@@ -77,9 +77,9 @@ def sampled(monkeypatch):
     """Each prompt's ids, with its samples."""
     calls, play = [], Sampler.play
 
-    def noting(self, groups, **options):
+    def noting(self, groups, *options):
         calls.extend((group[0].prompt_ids, group) for group in groups)
-        return play(self, groups, **options)
+        return play(self, groups, *options)
 
     monkeypatch.setattr(Sampler, "play", noting)
     return calls

@@ -32,7 +32,7 @@ class OutputFolder(OwnedFolder):
     record_name = MARKER
 
     def __init__(self, path: str | Path) -> None:
-        super().__init__(Path(path).expanduser())
+        super().__init__(Path(path).expanduser().absolute())  # the user's code may change the working directory
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.model = self.path / "model"
         self.metrics = self.path / "metrics.jsonl"

@@ -52,7 +52,7 @@ class Agent(Prompter):
         episodes = [Episode(prompt_ids=prompt, prompt=prompt.conversation) for prompt in prompts]
         if self.options["tools"]:
             for episode, session in zip(episodes, self.toolbox.open([NO_ENVIRONMENT] * len(episodes)), strict=True):
-                episode.session = session
+                episode.session, session.source = session, "this prompt"
 
         def next_answers(waiting: dict[int, Episode]) -> list[Sample]:
             answers = self.answer_ids(list(map(self._render, waiting.values())), limit)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from trainloop.config.setting import setting
 from trainloop.errors import UsageError
+from trainloop.user_code import DEFAULT_TIMEOUT
 
 OPTIMIZERS = ("adamw", "adamw_8bit", "muon")
 # What --without can switch off. None of them changes the result. models/fast/path.py has their table.
@@ -363,6 +364,9 @@ class RunSettings:
     report_to: list[str] | None = setting(None, f"Also log to any of: {', '.join(TRACKERS)}.")
     profile: bool = setting(False, "Trace a few updates into profile.json, and list the costliest operators.")
     max_time: str | float | None = setting(None, "Save and exit 75 after this long: seconds, 90m, 12h, 2d or HH:MM:SS.")
+    code_timeout: float = setting(
+        DEFAULT_TIMEOUT, "Save and stop if a reward, a metric or an environment takes so many seconds.", minimum=0.001
+    )
     as_test: bool = setting(False, "A smoke run: one update, one evaluation batch, a checkpoint and an export.")
     resume: bool = setting(False, "Go on from the newest checkpoint in the output folder, if there is one.")
     allow_changes: bool = setting(False, "With --resume, go on although data or settings differ from the checkpoint's.")

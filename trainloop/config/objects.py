@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +12,7 @@ from typing import Any
 
 from trainloop.config.tasks import settings_with
 from trainloop.errors import UsageError
+from trainloop.user_code import UserCall, attempt
 
 # The setting that each object replaces. The setting's value is then <model>, <train_data> or <test_data>.
 _REPLACES = {"model": "model_name", "train_data": "train_path", "test_data": "test_path", "optimizer": "optimizer"}
@@ -133,8 +134,14 @@ def find_function(path: str, flag: str, kind: str, objects: Objects) -> Callable
 def find_by_path(path: str, flag: str, kind: str) -> Any:
     """None if the module has nothing of that name. `kind` is for messages: a task, or a metric."""
     location, _, name = path.rpartition(":")
+    importing = UserCall(location, "as it is imported", partial(_import, location, flag, name))
+    attempt([importing])
     try:
-        return getattr(_import(location, flag, name), name, None)
+        if importing.error:
+            raise importing.error
+        return getattr(importing.value, name, None)
+    except SystemExit:
+        raise UsageError(f'{importing} calls sys.exit. Put that under `if __name__ == "__main__":`.') from None
     except SyntaxError as error:
         raise UsageError(f"{error.filename}:{error.lineno}: {error.msg}. Correct the {kind}'s code.") from None
     except ImportError as error:
@@ -159,6 +166,11 @@ def _import(location: str, flag: str, name: str) -> Any:
         raise UsageError(
             f"There is no module {location}. Run from its folder, or give {flag} path/to/file.py:{name}."
         ) from None
+
+
+def forget_imported_files() -> None:
+    """The next run imports them anew."""
+    _import_file.cache_clear()
 
 
 @cache

@@ -29,7 +29,7 @@ from trainloop.parallel.world import World, join_world
 from trainloop.tasks.base import Task
 from trainloop.tasks.causal import CausalTask, encoder_of
 from trainloop.tasks.classes import build_unloaded
-from trainloop.tasks.find import declared_directions, find_grader, fitted_to_rows
+from trainloop.tasks.find import declared_directions, find_grader, fitted_to_rows, running_users_code
 from trainloop.tasks.metrics import overall_and_by_set
 from trainloop.training.evaluation import Evaluation, Evaluator
 from trainloop.training.forgetting import GeneralText
@@ -139,7 +139,7 @@ def metrics_of(by_task: list[Scored]) -> dict[str, Any]:
 def loaded(task: Task, data: Data, world: World, total_steps: int = 0) -> Iterator[EngineInference]:
     """The task with its weights, whole on each rank. The token budget is for the training rows of `data`."""
     engine = Engine(task.config, world, total_steps, task.trained_model().hidden_size)
-    with engine.session():
+    with running_users_code(task), engine.session():
         torch.manual_seed(task.config.optim.seed)
         budget = task.load(engine.setup, data)
         engine.prepare(task)

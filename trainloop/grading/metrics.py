@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from decimal import Decimal
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -14,10 +14,11 @@ import regex
 
 from trainloop.config.objects import Objects, find_function
 from trainloop.config.tasks.shared import metric_name
-from trainloop.errors import UsageError, describe
+from trainloop.errors import CodeFailed, UsageError
 from trainloop.grading.mathematics import equal_in_math, final_number
 from trainloop.grading.row_metrics import Answer, Counts, RowMetric
 from trainloop.grading.tool_calls import TOOL_CALL_METRICS
+from trainloop.user_code import UserCall, results_of
 
 # A number keeps its sign, unless that joins two words, and whatever stands between its digits.
 _NUMBER = r"(?:(?<![\w)])-)?(?:(?<![\w.])\.)?\d+(?:[.,:/]\d+)*"
@@ -171,13 +172,14 @@ def _users_metric(path: str, objects: Objects) -> RowMetric:
     def count(answer: Answer) -> Counts | None:
         texts = [answer.generated, answer.reference]
         options = {"prompt": answer.prompt} if "prompt" in parameters else {}
+        arguments = [[text] if takes_lists else text for text in texts]
+        where = f"on {answer.source} with the answer {answer.generated[:200]!r}"
+        advice = f"It is called as {name}(answer, reference)."
+        call = UserCall(f"The metric {name}", where, partial(function, *arguments, **options), advice=advice)
         try:
-            result = function(*([text] if takes_lists else text for text in texts), **options)
-        except Exception as error:
-            raise UsageError(
-                f"The metric {name} fails on {answer.source}, with {describe(error)}. It is called as "
-                f"{name}(answer, reference), here with the answer {answer.generated[:200]!r}."
-            ) from error
+            (result,) = results_of([call])
+        except CodeFailed as error:
+            raise UsageError(str(error)) from error
         if isinstance(result, list | tuple) and len(result) == 1:
             result = result[0]
         if result is None:

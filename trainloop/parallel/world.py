@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from trainloop import compat
 from trainloop.config.groups import HardwareSettings
-from trainloop.errors import TrainingError, UsageError
+from trainloop.errors import CodeFailed, Interrupted, TrainingError, UsageError
 from trainloop.models.sequence_group import SequenceGroup
 from trainloop.parallel.devices import choose_device, share_cores
 from trainloop.parallel.environment import Position, find_position
@@ -139,6 +139,18 @@ class World:
             key = self._next_key()
             self.store.add(key, 1)
             self._wait(lambda: self.store.add(key, 0) == self.size, may_idle)
+
+    @contextmanager
+    def sharing_failures(self) -> Iterator[None]:
+        """Around the user's code. If that fails or is given up on one rank, all raise, and so can save together."""
+        failures: list[Exception] = []
+        try:
+            yield
+        except (CodeFailed, Interrupted) as failure:
+            failures.append(failure)
+        self.wait_for_everyone(may_idle=True)  # it may wait for a server
+        if failures := self.gather_lists(failures):
+            raise failures[0]
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 and give every rank its result, which must be a JSON value."""

@@ -33,7 +33,7 @@ _HARMLESS = (
     *("output_dir", "run_name", "resume", "overwrite", "allow_changes", "max_time", "train_path", "test_path"),
     *("save_steps", "save_minutes", "num_checkpoints_to_keep", "num_samples", "report_to", "profile", "cache_dir"),
     *("num_devices", "token_budget", "memory_limit", "eval_batch_size_per_device", "no_grad_ckpt", "compile"),
-    *("no_fast_path", "without", "collective_timeout", "trust_remote_code", "measure_forgetting"),
+    *("no_fast_path", "without", "collective_timeout", "trust_remote_code", "measure_forgetting", "code_timeout"),
 )
 
 

@@ -9,16 +9,15 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from trainloop.data.example import Example, Tokens
 from trainloop.data.text.conversation import Conversation, Turn
 from trainloop.data.text.messages import read_turns
-from trainloop.errors import BadRow, UsageError
+from trainloop.errors import BadRow, CodeFailed
 from trainloop.models.language_model import LanguageModel
-from trainloop.models.sampling.choice import as_seed
 from trainloop.models.sampling.decode_loop import Sample
-from trainloop.tasks.tools import Result, Session, Toolbox, outcome
+from trainloop.tasks.tools import Result, Session, Toolbox
 
 CHARACTERS_PER_TOKEN = 256  # at the very most
 
@@ -33,14 +32,20 @@ class Episode(Sample):
     max_length: int = sys.maxsize  # of `ids`
     ctx_len: int = sys.maxsize
     answers: list[Sample] = field(default_factory=list)
-    is_over: bool = False
+    ending: Literal["stop", "length", "max_turns", "long_result"] | None = None  # None while it goes on
     # Only with tools:
     prompt: Conversation | None = None  # with what the environment has added
     turns: list[Turn] = field(default_factory=list)  # the answers and the results
     result_positions: set[int] = field(default_factory=set)  # in `ids`
     session: Session | None = None
+    seed: int = 0  # for its environment
+    reset_with: dict[str, Any] | None = None  # the columns that its environment was given
     environment_reward: Any = None
     tool_errors: int = 0
+
+    @property
+    def is_over(self) -> bool:
+        return self.ending is not None
 
     @property
     def room(self) -> int:
@@ -99,8 +104,12 @@ def _add_answer(episode: Episode, sample: Sample, model: LanguageModel, max_turn
     episode.logprobs += sample.logprobs
     episode.entropy += sample.entropy
     episode.stopped = sample.stopped and not has_calls
-    may_go_on = episode.session is not None and episode.room > 0 and len(episode.answers) < max_turns
-    episode.is_over = not (sample.stopped and has_calls and may_go_on)
+    if sample.stopped and not (has_calls and episode.session):
+        episode.ending = "stop"
+    elif not sample.stopped or episode.room <= 0:
+        episode.ending = "length"
+    elif len(episode.answers) >= max_turns:
+        episode.ending = "max_turns"
 
 
 def _add_results(episode: Episode, results: list[Result], model: LanguageModel, toolbox: Toolbox) -> None:
@@ -126,14 +135,14 @@ def _add_results(episode: Episode, results: list[Result], model: LanguageModel, 
     episode.tool_errors += sum(result.failed for result in results)
     if len(ids) >= episode.room:
         toolbox.warn_once("Some tools' results exceed --max-completion-length. Their episodes end without them.")
-        episode.is_over = True
+        episode.ending = "long_result"
         return
     episode.turns += [result.turn for result in results]
     episode.result_positions.update(range(len(episode.ids), len(episode.ids) + len(ids)))
     episode.ids += ids
 
 
-# Before and after, in training
+# Before and after
 
 
 def reset_environments(episodes: list[Episode], rows: list[Example], model: LanguageModel, toolbox: Toolbox) -> None:
@@ -143,13 +152,13 @@ def reset_environments(episodes: list[Episode], rows: list[Example], model: Lang
     for episode, row, session in zip(episodes, rows, sessions, strict=True):
         chat = row.extra["chat"]
         episode.prompt = Conversation(read_turns(chat["messages"], "prompt"), [], chat["tools"], chat["variables"])
-        episode.session = session
+        episode.session, session.source = session, episode.source
         if toolbox.has_environments:
             own_prompt = {"prompt": row.extra["prompt"]} if row.extra["has_prompt"] else {}
-            seed = as_seed(episode.key[:-1]) % 2**31  # one for all episodes of a row, so that their rewards compare
-            resets.append((episode, session.reset(row.extra["columns"] | own_prompt, seed)))
-    for episode, reset in resets:
-        _observe(episode, outcome(reset, f"The environment's reset, for {episode.source},"), model, toolbox)
+            episode.reset_with = session.with_seed(row.extra["columns"] | own_prompt, episode.seed)
+            resets.append(session.reset(episode.reset_with))
+    for episode, observation in zip(episodes, toolbox.results_of(resets), strict=False):
+        _observe(episode, observation, model, toolbox)
 
 
 def _observe(episode: Episode, observation: Any, model: LanguageModel, toolbox: Toolbox) -> None:
@@ -157,10 +166,10 @@ def _observe(episode: Episode, observation: Any, model: LanguageModel, toolbox: 
     source = episode.source
     if observation is None:
         if not any(turn.text for turn in episode.prompt.turns):
-            raise UsageError(f"{source} has no prompt, and reset returns none. Give the model its task in either.")
+            raise CodeFailed(f"{source} has no prompt, and reset returns none. Give the model its task in either.")
         return
     if not isinstance(observation, str):
-        raise UsageError(f"For {source}, reset returns {type(observation).__name__}. Return a text, or None.")
+        raise CodeFailed(f"For {source}, reset returns {type(observation).__name__}. Return a text, or None.")
     *earlier, last = episode.prompt.turns
     episode.prompt = replace(episode.prompt, turns=[*earlier, last.with_parts(*last.parts, observation)])
     episode.prompt_ids = model.chat.encode_prompt(episode.prompt).ids
@@ -169,15 +178,13 @@ def _observe(episode: Episode, observation: Any, model: LanguageModel, toolbox: 
         toolbox.warn_once("What reset returns fills --ctx-len in some rows. Their episodes are cut off.")
 
 
-def collect_environment_rewards(episodes: list[Episode], timeout: float) -> None:
+def collect_environment_rewards(episodes: list[Episode], toolbox: Toolbox) -> None:
     asked = [
-        (episode, session, session.worker.submit(session.environment.get_reward))
+        (episode, session, session.call("The environment's get_reward", session.environment.get_reward))
         for episode in episodes
         if (session := episode.session) and hasattr(session.environment, "get_reward")
     ]
-    for episode, session, future in asked:
-        if session.has_hung:  # the call may still hold the environment
-            with suppress(Exception):
-                episode.environment_reward = future.result(timeout)
-        else:
-            episode.environment_reward = outcome(future, f"The environment's get_reward, for {episode.source},")
+    toolbox.results_of([call for _, session, call in asked if not session.has_hung])
+    toolbox.attempt([call for _, session, call in asked if session.has_hung])  # a tool may still hold the environment
+    for episode, _, call in asked:
+        episode.environment_reward = call.value

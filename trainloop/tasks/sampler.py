@@ -4,6 +4,7 @@ import math
 import time
 import zlib
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,14 +15,14 @@ import torch
 from trainloop.config.tasks.grpo import ToolSettings
 from trainloop.config.tasks.shared import CompletionSettings, SamplingSettings
 from trainloop.data.example import Example, Tokens
-from trainloop.errors import UsageError
+from trainloop.errors import CodeFailed, Interrupted, UsageError
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.dry_run import Cost, fake_model
 from trainloop.models.memory.fake import fake_autocast, fake_mode
 from trainloop.models.miniature import layers_left_out, text_layers
-from trainloop.models.sampling.choice import Chooser
+from trainloop.models.sampling.choice import Chooser, as_seed
 from trainloop.models.sampling.decode_loop import TOKENS_PER_READ, DecodeLoop, Request, Sample
 from trainloop.models.sampling.decoders import OwnCacheDecoder, SharedCacheDecoder
 from trainloop.tasks.base import Inference
@@ -56,17 +57,41 @@ class Sampler:
         """`count` answers to the first sequence of each of this rank's examples. All ranks call it together."""
         assert self.model.decode_loop is not None
         started, self.toolbox.seconds = time.perf_counter(), 0.0
-        groups = self.start(prompts, count, step)
+        has_tools = self.toolbox.settings.has_tools
+        sharing_failures = inference.world.sharing_failures if has_tools else nullcontext
+        with sharing_failures():
+            groups = self.start(prompts, count, step)
         tokens_per_group = max((self._cached_tokens(prompt, count) for prompt in prompts), default=1)
         batches = _batches(groups, CACHED_TOKENS_PER_BUDGET_TOKEN * inference.budget.tokens // tokens_per_group)
         may_fold = bool(batches) and not inference.budget.is_tight
         with self.model.sampling(may_fold), inference.whole_weights(self.model) as are_whole:
             loop = replace(self.model.decode_loop, in_step=not are_whole)
-            inference.map_on_this_rank(partial(self.play, loop=loop, choose=choose or self.choose), batches, dummy=[])
+            failure = self._play_batches(batches, loop, choose or self.choose, inference)
+        with sharing_failures():
+            if failure:
+                raise failure
+            collect_environment_rewards([episode for group in groups for episode in group], self.toolbox)
         self.timings = {"sampling_time": time.perf_counter() - started - self.toolbox.seconds}
-        if self.toolbox.settings.has_tools:
+        if has_tools:
             self.timings["tool_time"] = self.toolbox.seconds
         return groups
+
+    def _play_batches(
+        self, batches: list[list[list[Episode]]], loop: DecodeLoop, choose: Chooser, inference: Inference
+    ) -> Exception | None:
+        """After a tool's failure it plays no more, but keeps in step with ranks that need its share of the weights."""
+        failures: list[Exception] = []
+
+        def play_batch(groups: list[list[Episode]]) -> list[list[Episode]]:
+            try:
+                self.play([] if failures else groups, loop, choose)
+            except (CodeFailed, Interrupted) as failure:
+                failures.append(failure)
+                loop.finish()
+            return groups
+
+        inference.map_on_this_rank(play_batch, batches, dummy=[])
+        return failures[0] if failures else None
 
     def start(self, prompts: Sequence[Example], count: int, step: int) -> list[list[Episode]]:
         """A group of new episodes for each prompt. They keep their environments until `toolbox.release`."""
@@ -78,10 +103,9 @@ class Sampler:
             reset_environments([episode for group in groups for episode in group], rows, self.model, self.toolbox)
         return groups
 
-    def play(self, groups: list[list[Episode]], loop: DecodeLoop, choose: Chooser) -> list[list[Episode]]:
+    def play(self, groups: list[list[Episode]], loop: DecodeLoop, choose: Chooser) -> None:
         """As one batch. If memory runs out, a later call goes on after each one's last turn, so no tool runs twice."""
-        all_episodes = [episode for group in groups for episode in group]
-        episodes = [episode for episode in all_episodes if not episode.is_over]
+        episodes = [episode for group in groups for episode in group if not episode.is_over]
         are_alike = all(not each.ids and each.prompt_ids == group[0].prompt_ids for group in groups for each in group)
         answers_per_prompt = len(groups[0]) if episodes and are_alike else 1
         if not episodes:  # the forwards of the other ranks may still need this one
@@ -99,8 +123,6 @@ class Sampler:
 
         play(episodes, answer, self.model, self.toolbox)
         loop.finish()
-        collect_environment_rewards(all_episodes, self.toolbox.settings.tool_timeout)
-        return groups
 
     def _new_group(self, prompt: Example, count: int, step: int) -> list[Episode]:
         """Rows of different data sets may have one number, so the prompt is in the key too."""
@@ -109,7 +131,8 @@ class Sampler:
             raise UsageError(f"{prompt.source}: a prompt to sample from needs from 1 to {ctx_len - 1} tokens.")
         key = self.model.config.optim.seed, step, prompt.row, zlib.crc32(np.array(ids, dtype="<i4").tobytes())
         new = partial(Episode, prompt_ids=ids, source=prompt.source, max_length=self.max_length, ctx_len=ctx_len)
-        return [new(key=(*key, number)) for number in range(count)]
+        seed = as_seed(key) % 2**31  # one for all episodes of a row, so that their rewards compare
+        return [new(key=(*key, number), seed=seed) for number in range(count)]
 
     def _cached_tokens(self, prompt: Example, count: int) -> int:
         """The most that its group needs. With tools, each episode may come to need the prompt for itself."""

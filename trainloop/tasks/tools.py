@@ -1,34 +1,33 @@
-"""The user's tools and environments, by TRL's conventions, and the threads that they run in."""
+"""The user's tools and environments, by TRL's conventions."""
 
-import asyncio
 import copy
 import inspect
 import logging
 import time
-import weakref
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future, wait
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from queue import SimpleQueue
-from threading import Lock, Thread
+from functools import partial
 from typing import Any
 
+from pydantic import BaseModel
+from transformers.image_utils import is_pil_image
 from transformers.utils import get_json_schema
 
-from trainloop.config.objects import Objects, find_function
+from trainloop.config.objects import Objects, find_function, forget_imported_files
 from trainloop.config.tasks.grpo import ToolSettings
+from trainloop.data.images.files import SOURCE_KEYS
+from trainloop.data.images.in_chats import is_image_part
 from trainloop.data.rows import arguments_for
 from trainloop.data.text.conversation import Call, Turn, make_turn
-from trainloop.errors import BadRow, TrainingError, UsageError, abridge, describe
+from trainloop.errors import BadRow, UsageError, abridge
+from trainloop.reaper import Reaper
+from trainloop.user_code import UserCall, Worker, attempt, results_of
 
 logger = logging.getLogger(__name__)
 
 Tool = Callable[..., Any]
-Job = tuple[Callable[[], Any], Future[Any]]
 NO_ENVIRONMENT = ""
-_ONE_LOOP = Lock()
 
 
 @dataclass
@@ -38,18 +37,23 @@ class Session:
     name: str  # of its environment
     environment: Any
     tools: dict[str, Tool]
-    worker: "Worker"
+    worker: Worker | None  # None for the main thread
+    source: str = ""  # of the row that it serves
     has_hung: bool = False  # a call may still be running, so no other episode gets this environment
 
-    def reset(self, row: dict[str, Any], seed: int) -> Future[Any]:
-        """The row's own `seed` comes first."""
-        parameters = inspect.signature(self.environment.reset).parameters
-        row = copy.deepcopy(row)
+    def call(self, name: str, function: Callable[[], Any]) -> UserCall:
+        return UserCall(name, f"for {self.source}", function, self.worker)
+
+    def with_seed(self, row: dict[str, Any], seed: int) -> dict[str, Any]:
+        """If `reset` takes one. The row's own comes first."""
+        takes_one = "seed" in inspect.signature(self.environment.reset).parameters
+        return row | {"seed": seed} if takes_one and row.get("seed") is None else row
+
+    def reset(self, row: dict[str, Any]) -> UserCall:
+        reset, row = self.environment.reset, copy.deepcopy(row)
         if row.get("environment") == self.name:
             del row["environment"]
-        if "seed" in parameters and row.get("seed") is None:
-            row["seed"] = seed
-        return self.worker.submit(partial(self.environment.reset, **arguments_for(self.environment.reset, row)))
+        return self.call("The environment's reset", partial(reset, **arguments_for(reset, row)))
 
 
 @dataclass
@@ -78,6 +82,7 @@ class Toolbox:
         self._open: list[Session] = []
         self._have_failed: set[str] = set()
         self._warnings: set[str] = set()
+        self._reaper = Reaper()
         self.seconds = 0.0  # spent in `run`
         sessions = self.open(list(self._factories) or [NO_ENVIRONMENT]) if settings.has_tools else []
         self.schemas = {session.name: _schemas(session.tools) for session in sessions}  # by environment
@@ -97,14 +102,10 @@ class Toolbox:
 
     def open(self, environments: Sequence[str]) -> list[Session]:
         """One for each name. `release` gives them back."""
-        sessions: list[Session | Future[Session]] = []
-        for name in environments:
-            if self._idle[name]:
-                sessions.append(self._idle[name].pop())
-            else:
-                worker = Worker(self.settings.parallel_tools)
-                sessions.append(worker.submit(partial(self._new_session, name, worker)))
-        opened = [each if isinstance(each, Session) else outcome(each, "Making the environment") for each in sessions]
+        missing = Counter(environments) - Counter({name: len(idle) for name, idle in self._idle.items()})
+        for session in self._new_sessions(list(missing.elements())):
+            self._idle[session.name].append(session)
+        opened = [self._idle[name].pop() for name in environments]
         if self.has_environments and len({id(session.environment) for session in opened}) < len(opened):
             raise UsageError("Two episodes would share one environment. Make a new instance at each call.")
         self._open += opened
@@ -117,6 +118,29 @@ class Toolbox:
                 self._idle[session.name].append(session)
         self._open = []
 
+    def close(self) -> None:
+        """Ends the processes that tools have started. A module may still hold one, so it must not be used again."""
+        if self._reaper.end_all():
+            forget_imported_files()
+
+    def results_of(self, calls: Sequence[UserCall]) -> list[Any]:
+        """Of an environment's own methods, whose failure is not the model's doing."""
+        if not calls:
+            return []
+        with self._reaper.watching():
+            return [result for batch in self._side_by_side(calls) for result in results_of(batch)]
+
+    def attempt(self, calls: Sequence[UserCall]) -> None:
+        """Within --tool-timeout."""
+        if not calls:
+            return
+        with self._reaper.watching():
+            for batch in self._side_by_side(calls):
+                attempt(batch, self.settings.tool_timeout if self.settings.parallel_tools else None)
+
+    def _side_by_side(self, calls: Sequence[UserCall]) -> list[Sequence[UserCall]]:
+        return [calls] if self.settings.parallel_tools else [[call] for call in calls]
+
     def warn_once(self, warning: str) -> None:
         if warning not in self._warnings:
             self._warnings.add(warning)
@@ -128,32 +152,43 @@ class Toolbox:
         results: list[list[Result]] = [[] for _ in sessions]
         for index in range(max(map(len, calls), default=0)):
             due = {place: of_session[index] for place, of_session in enumerate(calls) if index < len(of_session)}
-            started = {
-                place: sessions[place].worker.submit(partial(_call, sessions[place], due[place])) for place in due
+            tried = {
+                place: sessions[place].call(f"The tool {call.name}", partial(_call, sessions[place], call))
+                for place, call in due.items()
             }
-            wait(started.values(), self.settings.tool_timeout)
-            for place, future in started.items():
-                results[place].append(self._result(sessions[place], due[place].name, future))
+            self.attempt(list(tried.values()))
+            for place, call in tried.items():
+                results[place].append(self._result(sessions[place], due[place].name, call))
         self.seconds += time.perf_counter() - began
         return results
 
-    def _result(self, session: Session, name: str, future: Future[Any]) -> Result:
-        if not future.done():
-            session.has_hung, session.worker = True, Worker(has_thread=True)
+    def _result(self, session: Session, name: str, call: UserCall) -> Result:
+        if not call.is_done:
+            session.has_hung, session.worker = True, Worker()
             fault = f"Tool {name} gave no result within {self.settings.tool_timeout:g} seconds."
-        elif (error := future.exception()) is not None:
-            fault = str(error) or type(error).__name__
+        elif isinstance(call.error, _HasAnImage):
+            raise call.fault("returns an image, and the model gets only text. Return a description, or a file's name.")
+        elif call.error is not None:
+            fault = str(call.error) or type(call.error).__name__
         else:
-            return Result(name, future.result())
+            return Result(name, call.value)
         if name in session.tools and name not in self._have_failed:  # the fault may be the tool's, not the model's
             self._have_failed.add(name)
-            logger.warning("The first failed call of %s tells the model: %.300s", name, fault)
+            kind = type(call.error).__name__ if call.error else "a timeout"
+            logger.warning("%s fails for the first time, with %s. The model is told: %.300s", call, kind, fault)
         return Result.error(name, fault)
 
-    def _new_session(self, name: str, worker: "Worker") -> Session:
-        if name == NO_ENVIRONMENT:
-            return Session(name, None, self._functions, worker)
-        environment = self._factories[name]()
+    def _new_sessions(self, names: list[str]) -> list[Session]:
+        workers = [Worker() if self.settings.parallel_tools else None for _ in names]
+        if not self.has_environments:
+            return [Session(NO_ENVIRONMENT, None, self._functions, worker) for worker in workers]
+        calls = [
+            UserCall(f"The environment {name}", "as it is made", self._factories[name], worker)
+            for name, worker in zip(names, workers, strict=True)
+        ]
+        return list(map(self._session_of, names, self.results_of(calls), workers))
+
+    def _session_of(self, name: str, environment: Any, worker: Worker | None) -> Session:
         if not callable(getattr(environment, "reset", None)):
             raise UsageError(f"The environment {name} has no method reset(**row). Add one.")
         members = [member for member, _ in inspect.getmembers(type(environment), inspect.isfunction)]
@@ -165,16 +200,8 @@ class Toolbox:
         )
 
 
-def outcome(future: Future[Any], what: str) -> Any:
-    """Of the user's code where a failure is not the model's doing."""
-    try:
-        return future.result()
-    except UsageError:
-        raise
-    except Exception as error:
-        raise TrainingError(
-            f"{what} fails with {describe(error)}. Correct it; --resume then goes on from the last checkpoint."
-        ) from error
+class _HasAnImage(Exception):
+    pass
 
 
 def _call(session: Session, call: Call) -> Any:
@@ -190,6 +217,8 @@ def _call(session: Session, call: Call) -> Any:
 
 def _as_text(value: Any) -> str:
     """A list of content parts gives their text."""
+    if _has_an_image(value):
+        raise _HasAnImage
     if (
         isinstance(value, list)
         and value
@@ -197,6 +226,19 @@ def _as_text(value: Any) -> str:
     ):
         return "".join(str(part.get("text")) for part in value)
     return str(value)
+
+
+def _has_an_image(value: Any) -> bool:
+    """As Pillow's object, or as a part of a message in the form of transformers, OpenAI, Anthropic or MCP."""
+    if isinstance(value, list | tuple):
+        return any(map(_has_an_image, value))
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    if not isinstance(value, dict):
+        return is_pil_image(value)
+    if "type" in value and is_image_part(value) and value.keys() & {*SOURCE_KEYS, "data"}:
+        return True
+    return _has_an_image(value.get("content")) or any(map(is_pil_image, value.values()))
 
 
 def _by_name(paths: list[str] | None, flag: str, objects: Objects) -> dict[str, Tool]:
@@ -218,66 +260,3 @@ def _schemas(tools: dict[str, Tool]) -> list[dict[str, Any]]:
             ) from None
         schemas.append(schema | {"function": schema["function"] | {"name": name}})
     return schemas
-
-
-# Each episode's tools run in a thread of its own, and all that are async on one event loop.
-
-
-class Worker:
-    """Unlike an executor's, its thread does not keep the process from ending if a tool hangs."""
-
-    def __init__(self, has_thread: bool) -> None:
-        self._jobs: SimpleQueue[Job | None] | None = None
-        if has_thread:
-            self._jobs = SimpleQueue()
-            Thread(target=_serve, args=(self._jobs,), daemon=True).start()
-            weakref.finalize(self, self._jobs.put, None)
-
-    def submit(self, work: Callable[[], Any]) -> Future[Any]:
-        result: Future[Any] = Future()
-        if self._jobs is None:
-            _run(work, result)
-        else:
-            self._jobs.put((work, result))
-        return result
-
-
-def _serve(jobs: SimpleQueue[Job | None]) -> None:
-    while job := jobs.get():
-        _run(*job)
-        del job  # it holds the worker, which could then never be collected
-
-
-def _run(work: Callable[[], Any], result: Future[Any]) -> None:
-    try:
-        value = work()
-        if inspect.isawaitable(value):
-            value = wait_for(value)
-        result.set_result(value)
-    except (
-        Exception,
-        SystemExit,
-        asyncio.CancelledError,
-    ) as error:  # a tool that runs the model's code may be told to exit
-        result.set_exception(error)
-
-
-def wait_for(value: Awaitable[Any]) -> Any:
-    """Tools and rewards often share a client, which belongs to one event loop."""
-    with _ONE_LOOP:
-        loop = _event_loop()
-    return asyncio.run_coroutine_threadsafe(_awaited(value), loop).result()
-
-
-async def _awaited(value: Awaitable[Any]) -> Any:
-    try:
-        return await value
-    except SystemExit as error:  # it would end the loop
-        raise RuntimeError(f"exit with {error}") from None
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, daemon=True).start()
-    return loop

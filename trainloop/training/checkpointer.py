@@ -128,10 +128,13 @@ class Checkpointer:
         self.world.wait_for_everyone()
         self._last_save = time.monotonic()
 
+    def has_unsaved_updates(self, state: TrainState) -> bool:
+        return state.step > 0 and self.saved_step != state.step
+
     @contextmanager
     def saving_on_failure(self, state: TrainState) -> Iterator[None]:
         """A failure inside loses no training. Several ranks save ahead, since one that fails leaves the rest stuck."""
-        has_unsaved_updates = state.step > 0 and self.saved_step != state.step
+        has_unsaved_updates = self.has_unsaved_updates(state)
         if has_unsaved_updates and self.world.size > 1:
             self.save(state, timed=True)
         try:
@@ -141,8 +144,11 @@ class Checkpointer:
         except Exception:
             if has_unsaved_updates and self.world.size == 1:
                 self.save(state, timed=True)
-                logger.info("Step %d is saved. Once the fault is mended, go on with --resume.", state.step)
+                self.say_how_to_go_on()
             raise
+
+    def say_how_to_go_on(self) -> None:
+        logger.info("Step %d is saved. Once the fault is mended, go on with --resume.", self.saved_step)
 
     def _write(self, path: Path, manifest: Manifest) -> None:
         """Rank 0 makes a draft, each rank writes its share into it, and rank 0 publishes it."""

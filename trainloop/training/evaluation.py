@@ -98,10 +98,10 @@ def _scored_answers(grader: Grader, set_name: str, inference: EngineInference) -
     world = inference.world
     answers = grader.answer(set_name, inference)
     local_answers = answers[world.rank :: world.size]
-    for answer in local_answers:
-        counts = {metric.name: metric.count(answer) for metric in grader.metrics}
-        answer.counts = {name: values for name, values in counts.items() if values is not None}
-    world.wait_for_everyone(may_idle=True)
+    with world.sharing_failures():
+        for answer in local_answers:
+            counts = {metric.name: metric.count(answer) for metric in grader.metrics}
+            answer.counts = {name: values for name, values in counts.items() if values is not None}
     return sorted(world.gather_lists(local_answers), key=attrgetter("row"))
 
 

@@ -52,10 +52,10 @@ def finish(trainer: Trainer, data: Data, status: str, outputs: Outputs | None, l
     summary = world.on_main(lambda: outputs.finish(summary) if outputs else {})
 
     log_summary(summary, card_sections(task))
-    folder = trainer.checkpointer.folder.path
+    folder = Path(trainer.config.run.output_dir).expanduser()  # as the user wrote it
     if status in FINISHED:
         guide = task if isinstance(task, ExplainsItsExport) else task.trained_model()
-        logger.info("%s", guide.how_to_load(trainer.checkpointer.folder.model))
+        logger.info("%s", guide.how_to_load(folder / "model"))
         logger.info("The report is in %s.", folder / "report.html")
         logger.info("Next: %s", shlex.join(next_command(trainer.config, folder)))
     elif status == "interrupted":

@@ -13,7 +13,7 @@ import torch
 
 from trainloop.checkpoint.format import TrainState
 from trainloop.config.config import Config
-from trainloop.errors import Diverged, Interrupted
+from trainloop.errors import CodeFailed, Diverged, Interrupted
 from trainloop.monitor.timers import PhaseTimer
 from trainloop.parallel.engines.base import Engine
 from trainloop.tasks.base import Task, Update
@@ -67,9 +67,10 @@ class Trainer:
             if state.step > 0:
                 self.save()
             return "interrupted"
-        except BadData:
-            if state.step > 0:
+        except (BadData, CodeFailed):
+            if self.checkpointer.has_unsaved_updates(state):
                 self.save()
+                self.checkpointer.say_how_to_go_on()
             raise
         return "early_stopped" if self.should_stop_early() else "completed"
 

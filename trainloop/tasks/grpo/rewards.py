@@ -23,7 +23,7 @@ from trainloop.data.io.json_rows import json_list
 from trainloop.data.rows import arguments_for
 from trainloop.data.text.conversation import Call, Message, make_turn
 from trainloop.data.text.tools import read_tools
-from trainloop.errors import TrainingError, UsageError, describe
+from trainloop.errors import UsageError
 from trainloop.grading.metrics import SCORES
 from trainloop.grading.questions import as_said, final_answer
 from trainloop.grading.tool_calls import CallTurn
@@ -32,7 +32,7 @@ from trainloop.models.language_model import LanguageModel
 from trainloop.tasks.episodes import Episode
 from trainloop.tasks.grpo.rows import call_turn_for, references_for
 from trainloop.tasks.reward import RewardModel
-from trainloop.tasks.tools import wait_for
+from trainloop.user_code import UserCall, results_of
 
 Values = list[float | None]  # one for each answer; None where a reward does not apply
 SECONDS_FOR_A_PATTERN = 2
@@ -85,7 +85,16 @@ class Progress:
 class Reward:
     name: str
     weight: float
-    call: Callable[[Group, Progress], Any]
+    function: Callable[[Group, Progress], Any]
+
+    def call_on(self, group: Group, progress: Progress) -> UserCall:
+        advice = "Text prompts give text; if it expects messages, add --reward-format messages."
+        return UserCall(
+            f"The reward {self.name}",
+            f"on the answers to {group.source}",
+            partial(self.function, group, progress),
+            advice=advice if isinstance(group.row["prompt"], str) else "",
+        )
 
 
 class Rewards:
@@ -117,19 +126,10 @@ class Rewards:
 
     def __call__(self, groups: Sequence[Group], progress: Progress) -> list[dict[str, Values]]:
         """For each group, the values by the reward's name. Functions that are async wait side by side."""
-        calls = [(group, reward) for group in groups for reward in self.rewards]
-        results = []
-        for group, reward in calls:
-            try:
-                results.append(reward.call(group, progress))
-            except Exception as error:
-                raise _failure(reward, group, error) from error
-        if any(map(inspect.isawaitable, results)):
-            results = wait_for(_awaited(calls, results))
-
-        checked = iter(
-            [_checked(reward, group, result) for (group, reward), result in zip(calls, results, strict=True)]
-        )
+        pairs = [(group, reward) for group in groups for reward in self.rewards]
+        calls = [reward.call_on(group, progress) for group, reward in pairs]
+        results_of(calls)
+        checked = iter([_checked(call, len(group.texts)) for call, (group, _) in zip(calls, pairs, strict=True)])
         return [{reward.name: next(checked) for reward in self.rewards} for _ in groups]
 
     def total(self, values: dict[str, Values]) -> Values:
@@ -240,37 +240,13 @@ def _matches(pattern: str, text: str) -> float:
         ) from None
 
 
-async def _awaited(calls: list[tuple[Group, Reward]], results: list[Any]) -> list[Any]:
-    async def finish(group: Group, reward: Reward, result: Any) -> Any:
-        try:
-            return await result if inspect.isawaitable(result) else result
-        except Exception as error:
-            raise _failure(reward, group, error) from error
-
-    return await asyncio.gather(*(finish(*call, result) for call, result in zip(calls, results, strict=True)))
-
-
-def _failure(reward: Reward, group: Group, error: Exception) -> TrainingError:
-    what = f"fails with {describe(error)}"
-    if isinstance(error, TypeError | AttributeError | IndexError) and isinstance(group.row["prompt"], str):
-        what += ". Text prompts give text; if it expects messages, add --reward-format messages"
-    return _fault(reward, group, what)
-
-
-def _fault(reward: Reward, group: Group, what: str) -> TrainingError:
-    return TrainingError(
-        f"The reward {reward.name}, on the answers to {group.source}, {what}. Correct it; --resume then goes on from "
-        "the last checkpoint."
-    )
-
-
-def _checked(reward: Reward, group: Group, result: Any) -> Values:
-    values = result.tolist() if hasattr(result, "tolist") else result
+def _checked(call: UserCall, count: int) -> Values:
+    values = call.value.tolist() if hasattr(call.value, "tolist") else call.value
     if not isinstance(values, list | tuple):
-        raise _fault(reward, group, f"returns {str(result)[:80]!r} instead of a list")
-    if len(values) != len(group.texts):
-        raise _fault(reward, group, f"returns {len(values)} values for {len(group.texts)} answers")
+        raise call.fault(f"returns {str(call.value)[:80]!r}. Return a list.")
+    if len(values) != count:
+        raise call.fault(f"returns {len(values)} values for {count} answers. Return one for each.")
     for value in values:
         if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
-            raise _fault(reward, group, f"returns {repr(value)[:80]}, which is neither a finite number nor None")
+            raise call.fault(f"returns {repr(value)[:80]}. Return finite numbers, or None.")
     return [None if value is None else float(value) for value in values]

@@ -204,8 +204,8 @@ class Grpo(CausalTask):
         episodes = self.sampler(update.local_examples, self.grpo.num_generations, update.step, inference)
         sampled = time.perf_counter()
         self.rewards.logged.clear()
-        groups = self._scored(update.local_examples, episodes, Progress(update.step - 1, inference.total_steps))
-        world.wait_for_everyone(may_idle=True)  # a reward may wait for a server
+        with world.sharing_failures():
+            groups = self._scored(update.local_examples, episodes, Progress(update.step - 1, inference.total_steps))
         for model in self.rewards.reward_models:
             if world.any(model.has_warned):  # only the first rank's log is shown
                 model.warn_of_long_prompts()
@@ -323,7 +323,9 @@ class Grpo(CausalTask):
         rows_per_round, answers = self.config.batch.eval_batch_size_per_device * world.size, []
         for start in range(0, len(rows), rows_per_round):  # each episode of a round holds an environment
             local_rows = rows[start : start + rows_per_round][world.rank :: world.size]
-            groups = self._scored(local_rows, self.sampler(local_rows, 1, 0, inference, Chooser()), progress)
+            episodes = self.sampler(local_rows, 1, 0, inference, Chooser())
+            with world.sharing_failures():
+                groups = self._scored(local_rows, episodes, progress)
             for row, scored in zip(local_rows, groups, strict=True):
                 ((prompt, generated),) = transcripts(scored.group)
                 texts, stopped = (prompt, row.extra.get("reference", ""), generated), scored.episodes[0].stopped
@@ -334,7 +336,6 @@ class Grpo(CausalTask):
                     "call_turns": scored.group.call_turns,
                 }
                 answers.append(Answer(row.row, row.source, *texts, stopped, details=details))
-            world.wait_for_everyone(may_idle=True)
         return sorted(world.gather_lists(answers), key=attrgetter("row"))
 
     def _count(self, name: str, answer: Answer) -> Counts | None:

@@ -9,6 +9,7 @@ from trainloop.data.text.conversation import make_turn
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.parallel.devices import choose_device, fastest_precision
 from trainloop.parallel.environment import Position
+from trainloop.tasks.episodes import collect_environment_rewards
 from trainloop.tasks.grpo.rewards import Group, Progress, Rewards, group_of
 from trainloop.tasks.grpo.rows import call_turn_for
 from trainloop.tasks.sampler import Sampler
@@ -51,8 +52,10 @@ def trial_episode(sampler: Sampler, rewards: Rewards, data: Data, total_steps: i
     assert model.decode_loop is not None
     (row,), plays = data.train.fetch([0]), []
     for _ in range(2):
+        (episodes,) = sampler.start([row], count=1, step=1)
         with setup.autocast():
-            (episodes,) = sampler.play(sampler.start([row], count=1, step=1), model.decode_loop, sampler.choose)
+            sampler.play([episodes], model.decode_loop, sampler.choose)
+        collect_environment_rewards(episodes, sampler.toolbox)
         (values,) = rewards([group_of(row, episodes, model)], Progress(0, total_steps))
         sampler.toolbox.release()
         plays.append((episodes[0].tokens, values))

@@ -1,0 +1,271 @@
+"""The one way to call the user's rewards, metrics, tools and environments. Imports no torch.
+
+Such code may raise, exit, hang or change the working directory. None of that passes without its name and its row.
+"""
+
+import asyncio
+import inspect
+import logging
+import math
+import os
+import signal
+import threading
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import ALL_COMPLETED, FIRST_EXCEPTION, Future, wait
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from trainloop.errors import CodeFailed, Interrupted, abridge, describe
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_TIMEOUT = 1800.0
+SECONDS_TO_NOTICE = 30.0  # after which the log names a call that is still running
+SECONDS_OF_GRACE = 5.0  # a run that is asked to stop waits this long for a call
+POLL_SECONDS = 0.5
+_WAKE_UP = signal.SIGURG  # it is ignored by default, so one that comes too late does no harm
+_ONE_LOOP = threading.Lock()
+
+
+@dataclass
+class UserCall:
+    name: str  # as in "The reward length"
+    where: str  # as in "on rows.jsonl:2"
+    function: Callable[[], Any]  # it may be async
+    worker: "Worker | None" = None  # without one it runs in this thread, which libraries that set alarms need
+    advice: str = ""  # for a function that cannot take its arguments
+    # What came of it:
+    is_done: bool = False  # False if it was left running
+    value: Any = None
+    error: BaseException | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.where},"
+
+    def fault(self, what: str) -> CodeFailed:
+        return CodeFailed(f"{self} {what}")
+
+
+class _Running:
+    """A call under way. Whichever thread it ends in, it changes only this."""
+
+    def __init__(self, call: UserCall) -> None:
+        self.call = call
+        self.outcome: Future[Any] = Future()
+        self.ended_in: str | None = None  # the working directory
+        self.awaiting: Future[None] | None = None
+
+    @property
+    def error(self) -> BaseException | None:
+        return self.outcome.exception() if self.outcome.done() else None
+
+    def execute(self) -> None:
+        try:
+            value = self.call.function()
+        except BaseException as error:
+            self._end(error=error)
+            return
+        if inspect.isawaitable(value):
+            with _ONE_LOOP:
+                self.awaiting = asyncio.run_coroutine_threadsafe(self._await(value), _event_loop())
+        else:
+            self._end(value)
+
+    async def _await(self, value: Awaitable[Any]) -> None:
+        try:
+            self._end(await value)
+        except BaseException as error:
+            self._end(error=error)
+
+    def _end(self, value: Any = None, error: BaseException | None = None) -> None:
+        self.ended_in = _working_directory()
+        if error is None:
+            self.outcome.set_result(value)
+        else:
+            self.outcome.set_exception(error)
+
+    def settle(self) -> None:
+        """Whatever it does from now on is ignored."""
+        if self.outcome.done():
+            self.call.is_done, self.call.error = True, self.error
+            self.call.value = None if self.error else self.outcome.result()
+        elif self.awaiting:
+            self.awaiting.cancel()
+
+
+def results_of(calls: Sequence[UserCall]) -> list[Any]:
+    """Those that have a worker or are async run side by side. The first that fails raises CodeFailed."""
+    _run(calls, FIRST_EXCEPTION, seconds=None)
+    for call in calls:
+        error = call.error
+        if isinstance(error, SystemExit):
+            raise call.fault(f"calls sys.exit({error.code!r}). Return a value instead.") from None
+        if error is not None:
+            advice = call.advice if isinstance(error, TypeError | AttributeError | IndexError) else ""
+            raise call.fault(f"fails with {describe(error).rstrip('.')}. {advice}".strip()) from error
+    return [call.value for call in calls]
+
+
+def attempt(calls: Sequence[UserCall], seconds: float | None = None) -> None:
+    """For calls whose failure need not end the run. After `seconds`, those that are not done are left running."""
+    _run(calls, ALL_COMPLETED, seconds)
+
+
+def _working_directory() -> str | None:
+    with suppress(FileNotFoundError):
+        return str(Path.cwd())
+    return None
+
+
+@dataclass
+class _Supervisor:
+    timeout: float = DEFAULT_TIMEOUT
+    wants_to_leave: Callable[[], bool] = lambda: False
+    folder: str | None = field(default_factory=_working_directory)
+    _reported: set[tuple[str, str]] = field(default_factory=set)
+
+    def reason_to_give_up(self, call: UserCall, seconds: float, has_own_limit: bool = False) -> Exception | None:
+        """For a call that has been running so long."""
+        if seconds > SECONDS_OF_GRACE and self.wants_to_leave():
+            self._report(call.name, "left", f"{call} is still running, and the run stops without waiting for it.")
+            return Interrupted()
+        if seconds > self.timeout and not has_own_limit:
+            return call.fault(f"has not returned within --code-timeout {self.timeout:g}. Mend it, or raise that.")
+        if seconds > SECONDS_TO_NOTICE:
+            self._report(call.name, "slow", f"{call} has been running for {seconds:.0f} seconds. The run waits for it.")
+        return None
+
+    def return_to_folder(self, calls: Sequence[_Running]) -> None:
+        if self.folder is None or _working_directory() == self.folder:
+            return
+        os.chdir(self.folder)
+        # All threads share it, so any call that has ended elsewhere may have done it.
+        suspects = [each.call for each in calls if each.ended_in != self.folder] or [each.call for each in calls]
+        self._report(
+            abridge(sorted({call.name for call in suspects})),
+            "chdir",
+            f"{abridge(suspects, 4, ' or ')} has changed the working directory, and it is changed back. All calls "
+            "share it, so give absolute paths, or cwd= to a subprocess.",
+        )
+
+    def _report(self, name: str, kind: str, message: str) -> None:
+        if (name, kind) not in self._reported:
+            self._reported.add((name, kind))
+            logger.error("%s", message)  # of the other ranks' logs, only errors are shown
+
+
+_supervisor: ContextVar[_Supervisor | None] = ContextVar("supervisor", default=None)
+
+
+@contextmanager
+def supervised(timeout: float, wants_to_leave: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Inside, a call fails after `timeout` seconds, and raises Interrupted if the run is to stop while it hangs."""
+    token = _supervisor.set(_Supervisor(timeout, wants_to_leave))
+    try:
+        yield
+    finally:
+        _supervisor.reset(token)
+
+
+def _run(calls: Sequence[UserCall], until: str, seconds: float | None) -> None:
+    supervisor = _supervisor.get() or _Supervisor()
+    started: list[_Running] = []
+    try:
+        for call in calls:
+            started.append(running := _Running(call))
+            if call.worker:
+                call.worker.jobs.put(running)
+                continue
+            _run_here(running, supervisor)
+            if until == FIRST_EXCEPTION and running.error:
+                return
+        _wait(started, until, seconds, supervisor)
+    finally:
+        for running in started:
+            running.settle()
+        supervisor.return_to_folder(started)
+
+
+def _wait(calls: list[_Running], until: str, seconds: float | None, supervisor: _Supervisor) -> None:
+    started, limit = time.monotonic(), seconds or math.inf
+    while (waited := time.monotonic() - started) < limit:
+        wait([each.outcome for each in calls], min(POLL_SECONDS, limit - waited), until)
+        unfinished = [each.call for each in calls if not each.outcome.done()]
+        if not unfinished or (until == FIRST_EXCEPTION and any(each.error for each in calls)):
+            return
+        if reason := supervisor.reason_to_give_up(unfinished[0], time.monotonic() - started, seconds is not None):
+            raise reason
+
+
+class _GivenUp(BaseException):
+    """`except Exception` does not catch it."""
+
+
+def _run_here(running: _Running, supervisor: _Supervisor) -> None:
+    """Another thread keeps the time. To end the call it sends a signal, which only the main thread can receive."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    started, has_returned = time.monotonic(), threading.Event()
+    reasons: list[Exception] = []
+
+    def watch() -> None:
+        while not has_returned.wait(POLL_SECONDS):
+            reason = supervisor.reason_to_give_up(running.call, time.monotonic() - started)
+            if reason and in_main_thread:
+                reasons.append(reason)
+                signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_UP)
+
+    def give_up(*_: object) -> None:
+        if reasons and not has_returned.is_set():
+            raise _GivenUp
+
+    previous = signal.signal(_WAKE_UP, give_up) if in_main_thread else None
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        with suppress(_GivenUp):
+            running.execute()
+            has_returned.set()
+    finally:
+        has_returned.set()
+        if in_main_thread:
+            signal.signal(_WAKE_UP, previous or signal.SIG_DFL)
+    if isinstance(running.error, KeyboardInterrupt):
+        raise running.error
+    if reasons:  # even if it has caught the exception, and returned something
+        raise reasons[0]
+    supervisor.return_to_folder([running])
+
+
+class Worker:
+    """A thread for one episode's calls. Unlike an executor's, it does not keep the process alive if one hangs."""
+
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[_Running | None] = SimpleQueue()
+        threading.Thread(target=_serve, args=(self.jobs,), daemon=True).start()
+        weakref.finalize(self, self.jobs.put, None)
+
+
+def _serve(jobs: SimpleQueue[_Running | None]) -> None:
+    while running := jobs.get():
+        running.execute()
+        del running  # it holds the worker, which could then never be collected
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """Tools and rewards often share a client, which belongs to one loop."""
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # from a task; whoever awaits it gets them too
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
+    return loop
