@@ -46,7 +46,7 @@ max_skipped_updates num_devices ds_config fsdp sequence_parallel no_grad_ckpt me
 deterministic collective_timeout output_dir start_from run_name eval_steps eval_at_start save_steps save_minutes
 num_checkpoints_to_keep patience export_best num_samples max_new_tokens report_to profile max_time resume allow_changes
 overwrite stop_perplexity metrics tool_timeout parallel_tools test_corpus_path train_pools measure_forgetting
-code_timeout"""
+code_timeout keep_rollouts"""
 
 
 def test_a_resume_compares_every_setting_that_is_not_known_to_be_covered_or_harmless():

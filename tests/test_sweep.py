@@ -246,15 +246,14 @@ def test_lr_auto_takes_rows_as_objects(learnable):
 
 
 @pytest.mark.no_shortcuts
-def test_the_report_is_there_from_the_start_and_refreshes_until_the_end(runs, monkeypatch):
+def test_the_report_is_there_from_the_start_and_refreshes_until_the_end(runs, monkeypatch, capsys):
     monkeypatch.setattr("trainloop.training.outputs.SECONDS_BETWEEN_REPORTS", 0)
     monkeypatch.setattr("trainloop.training.outputs.REPORT_SHARE", 1e9)
     pages, page = [], runs.folder / "run" / "report.html"
-    trainloop.train(**runs.settings(), callbacks=[lambda event: pages.append(page.read_text()[:9000])])
-    assert (
-        'http-equiv="refresh"' in pages[0] and re.search(r"running, 0:00:\d\d left", pages[0]) and "1 of 3" in pages[0]
-    )
-    assert 'http-equiv="refresh"' not in page.read_text()[:9000]
+    trainloop.train(**runs.settings(), callbacks=[lambda event: pages.append(page.read_text().partition("plotly.js")[0])])
+    assert "location.reload" in pages[0] and "1 of 3" in pages[0]
+    assert re.findall(r"running, (\S+) left", pages[0]) == re.findall(r"step 1/3 .*, (\S+) left", capsys.readouterr().err)
+    assert "location.reload" not in page.read_text().partition("plotly.js")[0]
 
 
 def test_several_runs_show_what_differs_and_one_that_diverged_flattens_no_other(runs):

@@ -18,8 +18,10 @@ from trainloop.config.config import Config
 from trainloop.config.files import ALWAYS_WRITTEN, HELD_OUT, MARKER, TASK_FILES, TRAINING_INPUTS, split_name
 from trainloop.config.migrations import files_of_earlier_run
 from trainloop.config.setting import flag
+from trainloop.config.tasks.grpo import ROLLOUTS
 from trainloop.errors import UsageError
 from trainloop.models.integrity import EXPORT_RECORD, read_record
+from trainloop.monitor import rollouts
 from trainloop.monitor.events import read_events, to_json, warn_of_missing_steps
 
 logger = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class OutputFolder(OwnedFolder):
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.model = self.path / "model"
         self.metrics = self.path / "metrics.jsonl"
+        self.rollouts = self.path / ROLLOUTS
         self.stop_file = self.path / STOP
         self.lr_trials = self.path / LR_SEARCH / "trials"  # they last until a run has taken the folder over
 
@@ -140,6 +143,7 @@ class OutputFolder(OwnedFolder):
                     self.checkpoints.remove(step)
                 elif step > state.step:  # or it would have been chosen
                     self.checkpoints.set_aside_as_damaged(step)
+            self._remove_rollouts(after=state.step if state else 0)
             if config.run.overwrite:  # a resume keeps them, even from step 0
                 self.remove(TASK_FILES)
             self.claim(wanted)
@@ -161,11 +165,27 @@ class OutputFolder(OwnedFolder):
         ExportFolder(self.model).clear()
         for step in self.checkpoints.steps():
             self.checkpoints.remove(step)
+        self._remove_rollouts(after=0)
         self.remove(self.written())
         for name in (STOP, MARKER, LOCK):
             (self.path / name).unlink(missing_ok=True)
         with suppress(OSError):
             self.path.rmdir()
+
+    def write_rollouts(self, step: int, episodes: list[rollouts.Rollout]) -> None:
+        self.refuse_links([ROLLOUTS])
+        with explaining_write_errors(self.rollouts):
+            self.rollouts.mkdir(exist_ok=True)
+        write_file(rollouts.file_of(self.rollouts, step), rollouts.compressed(episodes))
+
+    def _remove_rollouts(self, after: int) -> None:
+        """Those of the updates that are to be made again."""
+        if not self.ours([ROLLOUTS]):
+            return
+        tidy(self.rollouts)
+        for step, file in rollouts.files_by_step(self.rollouts).items():
+            if step > after:
+                file.unlink()
 
     def _keep_edited_rows(self, replacement: bytes | None) -> None:
         """Someone may have corrected them by hand."""

@@ -1,5 +1,7 @@
 """Prompts a model with tools and, if it is given them, runs them, for `trainloop generate`."""
 
+import itertools
+import json
 import sys
 from dataclasses import replace
 from typing import Any
@@ -7,12 +9,15 @@ from typing import Any
 from trainloop.commands.prompter import Prompter
 from trainloop.config.objects import Objects
 from trainloop.config.tasks.grpo import ToolSettings
-from trainloop.data.example import PromptIds
+from trainloop.data.example import Example, PromptIds, Tokens
+from trainloop.data.rows import Row, WatchedRow
 from trainloop.data.text.conversation import Conversation, Turn, function_of
+from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
 from trainloop.errors import UsageError
 from trainloop.export.exported import Export
 from trainloop.models.sampling.decode_loop import Sample
-from trainloop.tasks.episodes import Episode, play
+from trainloop.tasks.episodes import Episode, collect_environment_rewards, play, reset_environments
+from trainloop.tasks.grpo.rows import read_row, with_tools
 from trainloop.tasks.tools import NO_ENVIRONMENT, Toolbox
 
 
@@ -26,21 +31,23 @@ class Agent(Prompter):
     def __init__(self, export: Export, options: dict[str, Any]) -> None:
         super().__init__(export, options)
         if not self.chat:
-            raise UsageError("--tools needs a chat, and this model is being given plain text. Add --format chat.")
+            raise UsageError("Tools need a chat, and this model is being given plain text. Add --format chat.")
         self.model.uses_tools = True
         self.tools = export.record.get("tools")
-        if options["tools"]:
-            self.model.replies.require_calls("--tools")
-        settings = ToolSettings(**{name: options[name] for name in ("tools", "max_turns", "tool_timeout")})
+        settings = ToolSettings(
+            **{name: options[name] for name in ("tools", "environment", "max_turns", "tool_timeout")}
+        )
+        if settings.has_tools:
+            self.model.replies.require_calls("--tools" if settings.tools else "--environment")
         self.toolbox = Toolbox(settings, Objects())
-        if options["tools"]:
+        if settings.tools and not settings.environment:
             trained = {function_of(tool).get("name"): tool for tool in self.tools or []}
             # The model knows a tool best by the words that it was trained with.
             self.tools = [trained.get(tool["function"]["name"], tool) for tool in self.toolbox.schemas[NO_ENVIRONMENT]]
 
     def _encode_chat(self, conversation: Conversation) -> list[int]:
         conversation = replace(conversation, tools=conversation.tools or self.tools)
-        if not conversation.tools:
+        if not (conversation.tools or self.toolbox.has_environments):
             self._warn("the model was trained with tools, and has none here; give --tools, or a --file with tools")
         ids: Any = super()._encode_chat(conversation)
         prompt = _ChatPrompt(ids)
@@ -53,15 +60,17 @@ class Agent(Prompter):
         if self.options["tools"]:
             for episode, session in zip(episodes, self.toolbox.open([NO_ENVIRONMENT] * len(episodes)), strict=True):
                 episode.session, session.source = session, "this prompt"
+        self._play(episodes, limit)
+        self.toolbox.release()
+        return list(map(self._result, episodes))
 
+    def _play(self, episodes: list[Episode], limit: int | None) -> None:
         def next_answers(waiting: dict[int, Episode]) -> list[Sample]:
             answers = self.answer_ids(list(map(self._render, waiting.values())), limit)
             stop = self.model.stop_tokens()[0]  # `answer_ids` leaves it out, and a sample has one
             return [Sample([*ids, stop] if stopped else ids, stopped=stopped) for ids, stopped in answers]
 
         play(episodes, next_answers, self.model, self.toolbox)
-        self.toolbox.release()
-        return list(map(self._result, episodes))
 
     def _render(self, episode: Episode) -> list[int]:
         assert episode.prompt is not None
@@ -91,3 +100,50 @@ class Agent(Prompter):
         elif result["tool_calls"]:
             self._warn("to run the call, add --tools file.py:function")
         return result["messages"]
+
+
+class Player(Agent):
+    """Plays rows in an environment, as training does."""
+
+    def play_rows(self) -> None:
+        self.tools = None  # each row gets those of its environment
+        if self.options["file"]:
+            self._play_file(self.options["file"])
+            return
+        row = dict(self.options["row"] or {})
+        if self.options["prompt"] is not None:
+            row["prompt"] = self.fill_template(self.options["prompt"])
+        (episode,) = self._episodes([self._read(WatchedRow(row))], ["this row"])
+        assert episode.prompt is not None
+        for turn in episode.prompt.turns:
+            print(f"{turn.role}: {turn.describe()}")
+        for turn in episode.turns:
+            print(turn.describe())
+        print(f"Ended by {episode.ending}, with the reward {episode.environment_reward}.")
+
+    def _play_file(self, spec: str) -> None:
+        numbers = itertools.count(1)
+        for rows in self.read_in_batches(spec, [*PROMPT_COLUMNS, *named_columns(self.settings)], self._read):
+            for episode in self._episodes(rows, [f"row {next(numbers)} of {spec}" for _ in rows]):
+                assert episode.prompt is not None
+                reward = None if episode.environment_reward is None else float(episode.environment_reward)
+                line = {"prompt": episode.prompt.turns} | self._result(episode) | {"ended": episode.ending}
+                print(json.dumps(line | {"reward": reward}, ensure_ascii=False, default=Turn.as_message), flush=True)
+
+    def _read(self, row: Row) -> Example:
+        needs = {"needs_reference": False, "needs_columns": True, "needs_context": False, "may_be_empty": True}
+        prompt, extra, _ = read_row(row, self.settings, **needs)
+        assert isinstance(prompt, Conversation)
+        ids = self._encode_chat(with_tools(prompt, extra, row, self.toolbox))
+        return Example([Tokens(ids, [False] * len(ids))], 0, extra)
+
+    def _episodes(self, rows: list[Example], sources: list[str]) -> list[Episode]:
+        episodes = [
+            Episode(prompt_ids=row.sequences[0].ids, source=source, seed=self.options["seed"])
+            for row, source in zip(rows, sources, strict=True)
+        ]
+        reset_environments(episodes, rows, self.model, self.toolbox)
+        self._play(episodes, limit=None)
+        collect_environment_rewards(episodes, self.toolbox)
+        self.toolbox.release()
+        return episodes

@@ -25,6 +25,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--encoding", help="The encoding of a CSV, TSV or plain text file, such as cp1252.")
     parser.add_argument("--system", help="A system message, for a chat model. Default: training's --system-prompt.")
     parser.add_argument("--tools", nargs="+", type=str, help="Functions to show and to run, as file.py:function.")
+    parser.add_argument("--environment", nargs="+", type=str, help="Play --row or --file in this file.py:Class.")
+    parser.add_argument("--row", type=dict[str, Any], help="The columns for an environment's reset, as JSON.")
     parser.add_argument("--max-turns", type=int, default=10, help="The most answers to one prompt, with --tools.")
     parser.add_argument("--tool-timeout", type=float, default=60.0, help="Seconds after which a call counts as failed.")
     parser.add_argument("--chat-template-kwargs", type=dict[str, Any], help="Default: as in training.")
@@ -36,14 +38,16 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--src-lang", help="Translate from this language. Default: the row's, or the model's guess.")
     parser.add_argument("--tgt-lang", help="Translate into this language. Default: the row's.")
     parser.add_argument("--batch-size", type=int, default=8, help="Prompts answered at once.")
-    parser.add_argument("--seed", type=int, default=42, help="For sampling.")
+    parser.add_argument("--seed", type=int, default=42, help="For sampling, and for an environment's reset.")
     parser.add_argument("--model-name", help="An adapter's base model, if it has moved.")
     parser.add_argument("--load-in-4bit", type=bool | None, nargs="?", const=True, help="Default: as in training.")
     parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the model.")
     options = parser.parse(argv)
-    for first, second in [("prompt", "file"), ("image", "file"), ("prompt_field", "prompt_template")]:
+    for first, second in [("prompt", "file"), ("image", "file"), ("prompt_field", "prompt_template"), ("row", "file")]:
         if options[first] is not None and options[second]:
             raise UsageError(f"{flag(first)} and {flag(second)} exclude each other. Drop one of them.")
+    if options["row"] is not None and not options["environment"]:
+        raise UsageError("--row is for an --environment. Add one, or give a --prompt.")
     if options["encoding"]:
         check_encoding(options["encoding"])
     for name in ("max_new_tokens", "batch_size", "max_turns", "tool_timeout", "num_beams"):
@@ -53,7 +57,7 @@ def main(argv: Sequence[str]) -> int:
         raise UsageError("--temperature must be 0 or at least 1e-6.")
     if abs(options["seed"]) >= 2**63:
         raise UsageError("--seed must be below 2**63.")
-    from trainloop.commands.agent import Agent
+    from trainloop.commands.agent import Agent, Player
     from trainloop.commands.prompter import Prompter
     from trainloop.commands.translator import Translator
     from trainloop.tasks.snapshots import open_model
@@ -65,6 +69,9 @@ def main(argv: Sequence[str]) -> int:
         if options["prompt_format"] not in ("smugri_mt", "smugri_lid"):
             raise UsageError("--src-lang and --tgt-lang need a model from --task translation, with the marker format.")
         options["prompt_format"] = "smugri_mt"
+    if options["environment"]:
+        Player(export, options).play_rows()
+        return 0
     prompter_class: type[Prompter] = Translator if options["prompt_format"] in TRANSLATION_FORMATS else Prompter
     if options["tools"] or (export.record.get("uses_tools") and options["format"] != "text"):
         prompter_class = Agent

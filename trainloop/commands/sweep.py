@@ -41,10 +41,10 @@ def main(argv: Sequence[str]) -> int:
     grid = _read_grid(varied or [], config)
     variants = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
-    from trainloop.monitor.report import render_report
+    from trainloop.monitor.report import as_text_table, render_report
     from trainloop.sweep.folder import REPORT, as_begun, own_folder, plan_of, stored_plan
     from trainloop.sweep.scoring import outline_trials, scoring_settings
-    from trainloop.sweep.sweep import PRUNING_ROUNDS, Sweep, check_can_be_repeated, table_of
+    from trainloop.sweep.sweep import PRUNING_ROUNDS, Sweep, check_can_be_repeated, ranking_of
     from trainloop.sweep.workers import SweepLog, config_of, workers
     from trainloop.training.resume import Parent
 
@@ -68,12 +68,13 @@ def main(argv: Sequence[str]) -> int:
     with own_folder(folder, plan, config) as owned, workers(config.hardware.num_devices, address, log) as run_segments:
         sweep = Sweep(folder, shared, run_segments, test_rows=test_rows, first_step=start)
         sweep.run(variants, PRUNING_ROUNDS if prunes and not grid.keys() & _SCHEDULE else [1.0])
-        owned.write(REPORT, render_report([trial.folder for trial in sweep.trials]))
+        ranking, remarks = ranking_of(sweep), _remarks(sweep, grid)
+        owned.write(REPORT, render_report([trial.folder for trial in sweep.trials], ranking, remarks))
         owned.link_best(sweep.best.folder)
     if as_json:
         print(json.dumps(_as_json(sweep), indent=2))
     else:
-        print(table_of(sweep), "", *_remarks(sweep, grid), sep="\n")
+        print(as_text_table(ranking), "", *remarks, sep="\n")
     return 0
 
 

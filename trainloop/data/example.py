@@ -58,10 +58,12 @@ class Tokens:
         prompt.images = tuple(image for image in self.images if image.stop <= len(prompt))
         return prompt
 
+    def answer_starts(self) -> list[int]:
+        """Where each stretch of labels starts that has a prompt before it."""
+        return [index for index in range(2, len(self)) if self.scored[index] and not self.scored[index - 1]]
+
     def last_answer_start(self) -> int | None:
-        """Where its last stretch of labels starts, unless it has no prompt."""
-        starts = (index for index in range(len(self) - 1, 1, -1) if self.scored[index] and not self.scored[index - 1])
-        return next(starts, None)
+        return max(self.answer_starts(), default=None)
 
 
 @dataclass

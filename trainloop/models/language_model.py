@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import compress
+from itertools import compress, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from trainloop.config.config import Config
 from trainloop.data.dataset import Data
 from trainloop.data.example import Tokens, sequences_of
 from trainloop.data.text.chat import Chat
+from trainloop.data.text.conversation import Turn
 from trainloop.data.text.replies import Replies
 from trainloop.data.text.tokens import PlainText
 from trainloop.errors import UsageError
@@ -247,14 +248,32 @@ class LanguageModel(Model):
         samples = [sample for (sample,) in replace(self.decode_loop, stop_ids=stop)(requests, 1, Chooser())]
         return [(sample.ids[:-1] if sample.stopped else sample.ids, sample.stopped) for sample in samples]
 
-    def continue_row(self, row: Tokens, max_new_tokens: int) -> dict[str, str]:
-        """Continues the row from its last stretch of labels; text that is all labels, from its middle."""
-        start = row.last_answer_start() or max(1, len(row) // 2)
-        ((answer, _),) = self.answer([row.as_prompt(start)], max_new_tokens)
+    def describe_answer(self, prompt: list[int], answer: list[int]) -> str:
+        """For people to read, with any calls as `→ weather(city="Oslo")`."""
+        turn = self._with_calls(prompt, answer)
+        return turn.describe() if turn else self.tokenizer.decode(answer)
+
+    def _with_calls(self, prompt: list[int], answer: list[int]) -> Turn | None:
+        if not (self.is_chat and self.uses_tools and self.replies.form):
+            return None
+        stop = self.stop_tokens()
+        turn = self.replies.parse(prompt, list(takewhile(lambda token: token not in stop, answer)), None)
+        return turn if turn.calls else None
+
+    def place_to_continue(self, sequences: Sequence[Tokens]) -> tuple[Tokens, int]:
+        """A row's first call, or else its last stretch of labels; in text that is all labels, the middle."""
+        starts = ((row, start) for row in sequences for start in row.answer_starts())
+        calls = ((row, start) for row, start in starts if self._with_calls(row.ids[:start], row.ids[start:]))
+        last = sequences[-1]
+        return next(calls, (last, last.last_answer_start() or max(1, len(last) // 2)))
+
+    def continue_row(self, row: Tokens, start: int, max_new_tokens: int) -> dict[str, str]:
+        prompt = row.as_prompt(start)
+        ((answer, _),) = self.answer_ids([prompt], max_new_tokens)
         return {
-            "prompt": self.tokenizer.decode(row.ids[:start]),
-            "generated": answer,
-            "reference": self.tokenizer.decode(row.ids[start:]),
+            "prompt": self.tokenizer.decode(prompt),
+            "generated": self.describe_answer(prompt, answer),
+            "reference": self.describe_answer(prompt, row.ids[start:]),
         }
 
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:

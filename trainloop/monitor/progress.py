@@ -66,8 +66,12 @@ class Progress:
 
     def __init__(self, first_step: int, total_steps: int) -> None:
         self.first_step, self.total_steps = first_step, total_steps
-        self.bar = tqdm(total=total_steps, initial=first_step, unit="update", file=terminal()) if terminal() else None
+        layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
+        self.bar = (
+            tqdm(total=total_steps, initial=first_step, bar_format=layout, file=terminal()) if terminal() else None
+        )
         self.started, self.last_line = time.monotonic(), -float("inf")
+        self.time_left = ""  # as of the last update, at the pace so far. The report shows it too.
 
     def __call__(self, event: dict[str, Any]) -> None:
         if event["event"] == "step":
@@ -86,19 +90,21 @@ class Progress:
 
     def _show_step(self, event: dict[str, Any]) -> None:
         step, now = event["step"], time.monotonic()
-        note = ""
+        seconds_left = (now - self.started) / (step - self.first_step) * (self.total_steps - step)
+        self.time_left = f"{tqdm.format_interval(seconds_left)} left"
+        notes = [self.time_left]
+        for name, value in event.items():
+            if name == "reward" or (name.startswith("reward_") and name not in SAMPLING_LABELS):
+                notes.append(f"{name.removeprefix('reward_')} {value:.3f}")
         if "train_loss_batch" in event:
-            note = f"loss {event['train_loss_batch']:.4f}, {event['tokens'] / event['step_time']:,.0f} tokens/s"
-        if "reward" in event:
-            note = f"reward {event['reward']:.3f}, {note}"
+            notes.append(f"loss {event['train_loss_batch']:.4f}, {event['tokens'] / event['step_time']:,.0f} tokens/s")
         if self.bar is not None:
-            self.bar.set_postfix_str(note, refresh=False)
+            self.bar.set_postfix_str(", ".join(notes), refresh=False)
             self.bar.update()
         elif now - self.last_line >= SECONDS_BETWEEN_LINES or step == self.total_steps:
             self.last_line = now
-            layout = "step {n}/{total} [{elapsed}, {remaining} left{postfix}]"
-            meter = {"initial": self.first_step, "bar_format": layout, "postfix": note}
-            logger.info("%s", tqdm.format_meter(step, self.total_steps, now - self.started, **meter))
+            elapsed = tqdm.format_interval(now - self.started)
+            logger.info("step %d/%d [%s, %s]", step, self.total_steps, elapsed, ", ".join(notes))
 
 
 def log_summary(summary: dict[str, Any], further_sections: dict[str, dict[str, Any]]) -> None:

@@ -3,10 +3,9 @@
 import html
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -16,9 +15,12 @@ from typing import Any
 import jinja2
 import yaml
 
+from trainloop.config.tasks.grpo import ROLLOUTS
 from trainloop.data.seen import LEFT_OUT, SCORED, describe_seen
 from trainloop.errors import UsageError, describe_size
 from trainloop.monitor.events import SAMPLING_LABELS, TIME_LABELS, Event, read_events
+from trainloop.monitor.progress import Progress
+from trainloop.monitor.rollouts import EPISODES_SHOWN, sample_of_run, spread
 
 MAX_POINTS = 1500
 COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777"]
@@ -37,6 +39,24 @@ OF_SAMPLING = {
     "sampling_time": "Seconds of sampling",
     "reward_time": "Seconds of rewarding",
 }
+# The built-in metrics that are shares. A chart of one spans 0 to 1, so that a small change does not look large.
+SHARES = {
+    *(
+        "exact_match",
+        "f1",
+        "rouge_l",
+        "number",
+        "math",
+        "json",
+        "json_valid",
+        "share_stopped",
+        "flat_groups",
+        "cut_off",
+    ),
+    *("tool_call", "tool_call_name", "tool_call_arguments", "tool_call_unwanted", "accuracy", "macro_f1", "micro_f1"),
+    *("pair_accuracy", "label_accuracy", "language_accuracy", "token_accuracy", "token_accuracy_without_end"),
+    *("prefix_matching", "mrr", "mrr_at_10", "ndcg_at_10", "ndcg_at_100", "p_at_1", "recall_at_1", "recall_at_10"),
+}
 RISE = 1.02  # smaller ones come and go
 TRAINING_RISE = 1.1  # its rows differ from one update to the next
 FAR_ABOVE, LEAST_RISE = 1.25, 0.25  # a diverged loss is above its start by this factor, and this much besides
@@ -46,24 +66,25 @@ ROWS_AT_THE_START = 4  # fewer say too little about it
 
 @dataclass
 class RunFiles:
+    folder: Path
     name: str
     colour: str
     events: list[Event]
     settings: dict[str, Any]
     summary: dict[str, Any]
-    total_steps: int | None = None  # known only to the run itself
+    progress: Progress | None = None  # known only to the run itself
 
     @property
     def is_live(self) -> bool:
-        return self.total_steps is not None and not self.summary
+        return self.progress is not None and not self.summary
 
-    def time_left(self) -> str:
-        """At the pace of its last updates."""
-        recent = [event["step_time"] for event in self.of_kind("step")[-50:] if _is_finite(event.get("step_time"))]
-        if not (self.is_live and recent):
-            return ""
-        seconds = fmean(recent) * ((self.total_steps or 0) - self.last("step")["step"])
-        return f"{timedelta(seconds=round(seconds))} left"
+    def episodes(self) -> list[dict[str, Any]]:
+        """From all parts of the run. Where no rollouts were kept, its events have a few."""
+        events = self.of_kind("training_samples")
+        in_events = [{"step": event["step"]} | sample for event in events for sample in event["samples"]]
+        kept = sample_of_run(self.folder / ROLLOUTS)
+        first_kept = kept[0]["step"] if kept else math.inf
+        return spread([sample for sample in in_events if sample["step"] < first_kept], EPISODES_SHOWN) + kept
 
     def divergence(self) -> str | None:
         return describe_divergence(self.of_kind("step"), self.settings.get("global_batch_size") or 1)
@@ -119,15 +140,16 @@ class RunFiles:
         }
 
 
-def render_report(folders: list[Path]) -> str:
+def render_report(folders: list[Path], ranking: list[list[str]] | None = None, remarks: Sequence[str] = ()) -> str:
+    """A sweep has a `ranking`, with the header first and then the winner."""
     runs = [read_run(folder, COLOURS[index % len(COLOURS)]) for index, folder in enumerate(folders)]
     if len({run.name for run in runs}) < len(runs):
         for run, folder in zip(runs, folders, strict=True):
             run.name = str(folder)
-    return render_runs(runs)
+    return render_runs(runs, ranking, remarks)
 
 
-def render_runs(runs: list[RunFiles]) -> str:
+def render_runs(runs: list[RunFiles], ranking: list[list[str]] | None = None, remarks: Sequence[str] = ()) -> str:
     setting_names = [name for run in runs for name in run.settings]
     settings = {name: [run.settings.get(name) for run in runs] for name in setting_names}
     charts = _charts(runs)
@@ -135,6 +157,8 @@ def render_runs(runs: list[RunFiles]) -> str:
     return render_page(
         "report.html.jinja",
         runs=runs,
+        ranking=ranking,
+        remarks=remarks,
         charts=charts,
         differing=differing,
         settings=settings,
@@ -143,9 +167,9 @@ def render_runs(runs: list[RunFiles]) -> str:
     )
 
 
-def render_run(folder: Path, total_steps: int) -> str:
+def render_run(folder: Path, progress: Progress) -> str:
     """Of a run that may still go on."""
-    return render_runs([replace(read_run(folder), total_steps=total_steps)])
+    return render_runs([replace(read_run(folder), progress=progress)])
 
 
 def read_run(folder: Path, colour: str = COLOURS[0]) -> RunFiles:
@@ -157,7 +181,7 @@ def read_run(folder: Path, colour: str = COLOURS[0]) -> RunFiles:
     for event in events:
         if event.get("step_time") and "tokens" in event:
             event["tokens_per_second"] = event["tokens"] / event["step_time"]
-    return RunFiles(str(settings.get("run_name") or folder.resolve().name), colour, events, settings, summary)
+    return RunFiles(folder, str(settings.get("run_name") or folder.resolve().name), colour, events, settings, summary)
 
 
 def _read_mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
@@ -189,16 +213,19 @@ def _charts(runs: list[RunFiles]) -> list[dict[str, Any]]:
     charts: dict[str, list[dict[str, Any]]] = {"Loss": []}
     for run in runs:
         charts["Loss"] += [run.line("step", "train_loss_batch", "training"), *evaluations(run, "eval_loss")]
+    metrics: dict[str, str] = {}  # by title
     measured = [name for run in runs for name, value in run.last("eval").items() if isinstance(value, float)]
     for name in measured:
         if "/" not in name and name not in NOT_CHARTED_APART:
-            charts[name.replace("_", " ").capitalize()] = [line for run in runs for line in evaluations(run, name)]
+            title = name.replace("_", " ").capitalize()
+            charts[title], metrics[title] = [line for run in runs for line in evaluations(run, name)], name
     of_sampling = [
         name for run in runs for name in run.last("step") if name.startswith("reward") or name in OF_SAMPLING
     ]
     for name in dict.fromkeys(of_sampling):
         title = OF_SAMPLING.get(name) or name.replace("_", " ").capitalize()
         charts[title] = [run.line("step", name, "training") for run in runs] + charts.get(title, [])
+        metrics[title] = name
     charts["Learning rate"] = [run.line("step", "learning_rate") | {"meta": {}} for run in runs]
     charts["Gradient norm, before clipping"] = [run.line("step", "grad_norm") for run in runs]
     charts["Tokens per second"] = [run.line("step", "tokens_per_second") for run in runs]
@@ -206,12 +233,17 @@ def _charts(runs: list[RunFiles]) -> list[dict[str, Any]]:
 
     with_points = {title: [trace for trace in traces if trace["x"]] for title, traces in charts.items()}
     return [
-        {"title": title, "traces": traces, "range": _range(traces)} for title, traces in with_points.items() if traces
+        {"title": title, "traces": traces, "range": _range(traces, metrics.get(title, ""))}
+        for title, traces in with_points.items()
+        if traces
     ]
 
 
-def _range(traces: list[dict[str, Any]]) -> list[float] | None:
-    """That of the other runs, if one has diverged and would flatten them. None leaves it to plotly."""
+def _range(traces: list[dict[str, Any]], metric: str) -> list[float] | None:
+    """None leaves it to plotly. A run that has diverged does not count, since it would flatten the others."""
+    may_be_a_share = metric in SHARES or (metric.startswith("reward") and metric not in SAMPLING_LABELS)
+    if may_be_a_share and all(0 <= y <= 1 for trace in traces for y in trace["y"]):
+        return [0, 1]
     values = [y for trace in traces if not trace.get("meta", {}).get("has_diverged") for y in trace["y"]]
     highest = max(y for trace in traces for y in trace["y"])
     if not values or highest <= max(values) + (span := max(values) - min(values)) or not span:
@@ -227,6 +259,11 @@ def _number(value: Any) -> str:
     if not isinstance(value, int | float):
         return "-"
     return f"{value:,.0f}" if isinstance(value, int) or value >= 1000 else f"{value:.4g}"
+
+
+def as_text_table(cells: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def render_page(template: str, **values: Any) -> str:

@@ -14,9 +14,10 @@ from trainloop.config.tasks import SETTINGS
 from trainloop.config.tasks.shared import split_direction
 from trainloop.errors import TrainingError, UsageError
 from trainloop.monitor.progress import configure_logging
+from trainloop.monitor.report import as_text_table
 from trainloop.sweep.folder import as_begun, own_folder, plan_of
 from trainloop.sweep.scoring import plan_trial
-from trainloop.sweep.sweep import Sweep, Trial, check_can_be_repeated, table_of
+from trainloop.sweep.sweep import Sweep, Trial, check_can_be_repeated, ranking_of
 from trainloop.sweep.workers import SweepLog, workers
 from trainloop.training.plan import Plan
 
@@ -73,7 +74,8 @@ def _search(config: Config, folder: Path) -> dict[str, Any]:
             sweep.run([{"lr": further}])
         chosen = nearest_to_default(sweep, default)
         rate = chosen.settings["lr"]
-        logger.info("--lr auto chooses %g, the nearest to the default among the best:\n%s", rate, table_of(sweep))
+        table = as_text_table(ranking_of(sweep))
+        logger.info("--lr auto chooses %g, the nearest to the default among the best:\n%s", rate, table)
         if chosen is sweep.best and _beyond_the_edge(sweep, rates):
             logger.warning("That rate is at the edge of those tried, so one beyond it may be better still.")
     return {"lr": rate, "adam_betas": run.config.optim.adam_betas}

@@ -157,8 +157,8 @@ def check_can_be_repeated(config: Config, what: str) -> None:
         raise UsageError(f"{what} gives each trial one device. Drop --fsdp, --ds-config and --sequence-parallel.")
 
 
-def table_of(sweep: Sweep) -> str:
-    """The ranking, for people to read."""
+def ranking_of(sweep: Sweep) -> list[list[str]]:
+    """The cells of a table, with the header first and then the best trial."""
     assert sweep.best.score
     metric = sweep.best.score.metric
     rows = [["Trial", "Status", "Updates", metric, "Difference from the best at the time (95% interval)"]]
@@ -175,5 +175,4 @@ def table_of(sweep: Sweep) -> str:
         if differing := [each for each in trial.derived if each not in in_all]:
             name += f" (so {' '.join(differing)})"
         rows.append([name, trial.status, str(score.steps), value, difference])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return rows

@@ -23,6 +23,7 @@ from trainloop.grading.row_metrics import Answer, RowMetric, Table
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
 from trainloop.models.model import Model, TrainedModel
+from trainloop.monitor.rollouts import Rollout
 from trainloop.parallel.world import World
 
 Sums = dict[str, Tensor]
@@ -40,7 +41,7 @@ class Update:
     global_num_tokens: int = 0
     row_sources: Callable[[], list[str]] = list  # the files and lines of all ranks' rows
     measurements: dict[str, float] = field(default_factory=dict)  # of the whole update, for its event
-    samples: list[dict[str, Any]] = field(default_factory=list)  # for the report: "prompt", "generated" and "reward"
+    rollouts: list[Rollout] = field(default_factory=list)  # the episodes that all ranks have played for it
 
     def with_examples(self, examples: list[Example], inference: "Inference") -> Self:
         """With these in place of this rank's own. All ranks call it together, to add up their counts."""

@@ -140,7 +140,8 @@ class CausalTask(Task):
         return limit
 
     def sample(self, example: Example) -> dict[str, str] | None:
-        return self.language_model.continue_row(example.sequences[-1], self.config.run.max_new_tokens)
+        row, start = self.language_model.place_to_continue(example.sequences)
+        return self.language_model.continue_row(row, start, self.config.run.max_new_tokens)
 
     # Saving
 

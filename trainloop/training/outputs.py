@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from trainloop.errors import abridge, describe
 from trainloop.monitor.events import Event, MetricsFile, Recorder, StepResult
 from trainloop.monitor.progress import Progress
 from trainloop.monitor.report import read_run, render_run
+from trainloop.monitor.rollouts import Rollout, best_and_worst
 from trainloop.monitor.timers import PhaseTimer, Profiler
 from trainloop.monitor.trackers import Trackers
 from trainloop.tasks.base import Task, Update
@@ -36,6 +38,7 @@ class EventLog:
     task: Task
     batches: BatchSource
     timer: PhaseTimer
+    write_rollouts: Callable[[int, list[Rollout]], None] | None = None  # on rank 0, if they are kept
 
     def step(self, update: Update, sums: dict[str, float], grad_norm: float, lr: float, started: float) -> None:
         step, flops = update.step, sums.pop("model_flops")
@@ -53,9 +56,11 @@ class EventLog:
             result.skipped_rows = update.row_sources()
             listing = abridge(result.skipped_rows)
             logger.warning("Update %d is skipped: its gradient is not finite. Its rows: %s.", step, listing)
+        if self.write_rollouts:
+            self.write_rollouts(step, update.rollouts)
         self.recorder.step(step, self.batches.epoch(step), result)
-        if update.samples and (step % STEPS_BETWEEN_SAMPLES == 0 or step == self.batches.total_steps):
-            self.recorder.training_samples(step, update.samples)
+        if update.rollouts and (step % STEPS_BETWEEN_SAMPLES == 0 or step == self.batches.total_steps):
+            self.recorder.training_samples(step, best_and_worst(update.rollouts))
 
     def epoch(self, step: int) -> None:
         self.recorder.epoch(step, self.batches.epoch(step))
@@ -73,13 +78,13 @@ class Outputs:
         first_step = state.step
         self.folder = folder
         self.metrics = MetricsFile(folder.metrics)
-        self.total_steps = total_steps
         self._next_report = self._last_report = 0.0
         earlier_files = folder.tensorboard_files()
         self.trackers = Trackers(config, folder.path, first_step, state.tracker_runs)
         if new_files := folder.tensorboard_files() - earlier_files:  # it chooses their names itself
             folder.claim(dict.fromkeys(new_files))
-        self.displays: list[Any] = [Progress(first_step, total_steps)]
+        self.progress = Progress(first_step, total_steps)
+        self.displays: list[Any] = [self.progress]
         self.profiler = None
         if config.run.profile:
             self.profiler = Profiler(folder.path / "profile.json", first_step, total_steps)
@@ -123,7 +128,7 @@ class Outputs:
         """It reads all events so far, so it is rewritten more rarely as the run grows."""
         started = time.monotonic()
         try:
-            write_file(self.folder.path / "report.html", render_run(self.folder.path, self.total_steps))
+            write_file(self.folder.path / "report.html", render_run(self.folder.path, self.progress))
         except Exception as error:  # `trainloop report` can make it again, so it is not worth a run
             logger.warning("report.html is not up to date: %s", describe(error))
         self._last_report = started

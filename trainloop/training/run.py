@@ -17,6 +17,7 @@ from trainloop.checkpoint.owned import locked
 from trainloop.config.config import Config
 from trainloop.config.files import HELD_OUT
 from trainloop.config.resolve import Surroundings, resolve
+from trainloop.config.tasks.grpo import ROLLOUTS
 from trainloop.data.dataset import Data
 from trainloop.data.splits import held_out_lines, holds_out_whole_rows
 from trainloop.errors import TrainingError, UsageError, describe
@@ -186,6 +187,8 @@ class Run:
             outputs = Outputs(config, self.folder, state, trainer.batches.total_steps)
             self.outputs = self.last_cleanup.enter_context(closing(outputs))
             trainer.log.recorder.sinks += [outputs, trainer.stopping.callbacks]
+            if ROLLOUTS in config.optional_outputs():
+                trainer.log.write_rollouts = self.folder.write_rollouts
         trainer.log.recorder.sinks += self.sinks
         self.trainer = trainer
 

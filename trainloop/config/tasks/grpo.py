@@ -25,6 +25,7 @@ from trainloop.errors import UsageError, suggest
 
 WITH_A_REFERENCE = ("number", "math", "exact_match", "json")  # as a text
 BUILT_IN = (*WITH_A_REFERENCE, "json_valid", "tool_call")
+ROLLOUTS = "rollouts"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,7 @@ class GrpoSettings:
     num_generations: int = setting(8, "Answers to sample for each prompt.", minimum=2, shapes_run=True)
     scale_rewards: bool = setting(True, "Divide advantages by their group's standard deviation.", shapes_run=True)
     mask_truncated_completions: bool = setting(False, "Do not train on answers that were cut off.", shapes_run=True)
+    keep_rollouts: bool = setting(True, f"Write every episode into OUT/{ROLLOUTS}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +68,7 @@ class ToolSettings:
         60.0, "Seconds after which a call counts as failed.", minimum=0.001, defines_score=True
     )
     parallel_tools: bool = setting(
-        True, "false runs all calls in the main thread, and without a timeout.", defines_score=True
+        True, "false runs all calls in the main thread, without --tool-timeout.", defines_score=True
     )
 
     def __post_init__(self) -> None:
@@ -93,6 +95,7 @@ class GrpoSpec(TaskSpec):
     )
     refuses = ("train_on", "long_rows", "sequence_parallel")
     rules = GRPO
+    files = (ROLLOUTS,)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         has_tools = given.get("tools") or given.get("environment")
@@ -113,6 +116,9 @@ class GrpoSpec(TaskSpec):
         weights, count = settings.reward_weights, len(settings.reward or [])
         if weights and count and (len(weights) != count or not all(map(math.isfinite, weights))):
             raise UsageError(f"--reward-weights needs one finite number for each of the {count} rewards.")
+
+    def outputs(self, config: Settings) -> list[str]:
+        return [ROLLOUTS] if config.own(GrpoSettings).keep_rollouts else []
 
     def ignores(self, config: Settings) -> list[str]:
         ignored = [*super().ignores(config), "max_new_tokens"]

@@ -100,11 +100,11 @@ class VisionLanguageModel(LanguageModel):
         answers = generate(self.transformer, batch, stop or self.stop_tokens(), max_new_tokens, **search)
         return answers[: len(prompts)]
 
-    def continue_row(self, row: Tokens, max_new_tokens: int) -> dict[str, Any]:
-        sample: dict[str, Any] = super().continue_row(row, max_new_tokens)
+    def continue_row(self, row: Tokens, start: int, max_new_tokens: int) -> dict[str, Any]:
+        sample: dict[str, Any] = super().continue_row(row, start, max_new_tokens)
         if row.images:
-            prompt = self._without_images(row)
-            sample["prompt"] = self.tokenizer.decode(prompt.ids[: prompt.last_answer_start()])
+            prompt = Tokens(row.ids[:start], row.scored[:start], images=row.as_prompt(start).images)
+            sample["prompt"] = self.tokenizer.decode(self._without_images(prompt).ids)
             sample["thumbnails"] = list(map(_thumbnail, row.images))
         return sample
 

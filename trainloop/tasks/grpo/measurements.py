@@ -5,13 +5,13 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from operator import itemgetter
 from typing import Any
 
 from trainloop.data.example import Example
 from trainloop.grading.questions import applies, final_answer
 from trainloop.grading.row_metrics import Answer, Counts, RowMetric
 from trainloop.grading.tool_calls import TOOL_CALL_METRICS
+from trainloop.monitor.rollouts import FIELDS, Rollout
 from trainloop.parallel.world import World
 from trainloop.tasks.episodes import Episode
 from trainloop.tasks.grpo.rewards import Group, Values
@@ -19,7 +19,6 @@ from trainloop.tasks.grpo.rows import references_for
 
 logger = logging.getLogger(__name__)
 
-SHOWN_CHARACTERS = 1200
 _IN_EVERY_EVENT = ["event", "step", "epoch", "loss", "train_loss_batch", "aux_loss", "kl", "grad_norm", "tokens"]
 _IN_EVERY_EVENT += ["learning_rate", "skipped", "rows", "model_flops", "mfu", "sampler_mismatch"]
 _PER_EPISODE = ("turns", "tool_calls", "tool_errors")
@@ -81,20 +80,35 @@ def _mean(total: float, count: float) -> float:
     return total / count if count else math.nan
 
 
-def best_and_worst(groups: list[ScoredGroup], world: World) -> list[dict[str, Any]]:
-    local = [
-        {"reward": reward, "source": scored.group.source, "generated": generated[:SHOWN_CHARACTERS]}
-        | {"prompt": prompt[-SHOWN_CHARACTERS:]}
-        for scored in groups
-        for reward, (prompt, generated) in zip(scored.values[""], transcripts(scored.group), strict=True)
-        if reward is not None
-    ]
+def rollouts_of(groups: list[ScoredGroup], step: int, tokenizer: Any, world: World) -> list[Rollout]:
+    """Those of all ranks, in an order that does not depend on which rank played them."""
+    local = [(scored.episodes[0].key, _rollouts_in(scored, tokenizer)) for scored in groups]
+    in_order = sorted(world.gather_lists(local), key=lambda each: (each[0], each[1][0]["row"]))
+    return [{"step": step, "group": group} | each for group, (_, of_group) in enumerate(in_order) for each in of_group]
 
-    def extremes(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        ranked = sorted(samples, key=itemgetter("reward", "source", "generated"), reverse=True)
-        return ranked if len(ranked) <= 4 else ranked[:2] + ranked[-2:]
 
-    return extremes(world.gather_lists(extremes(local)))
+def _rollouts_in(scored: ScoredGroup, tokenizer: Any) -> list[Rollout]:
+    group, rollouts = scored.group, []
+    chats, logged = group.as_messages(), group.logged_columns()
+    for index, (episode, (prompt, answers)) in enumerate(zip(scored.episodes, chats, strict=True)):
+        rollout = {
+            "row": group.source,
+            "reward": scored.values[""][index],
+            "rewards": {name: values[index] for name, values in scored.values.items() if name},
+            "advantage": scored.advantages[index],
+            "ended": episode.ending,
+            "tokens": len(episode.logprobs),
+            "messages": prompt + answers,
+            "first_answer": len(prompt),
+            "rendered_prompt": tokenizer.decode(episode.prompt_ids),
+        }
+        if episode.reset_with is not None:
+            rollout["reset"] = episode.reset_with
+        for (reward, column), values in logged.items():
+            is_taken = column in FIELDS or column in rollout
+            rollout[f"{reward}_{column}" if is_taken else column] = values[index]
+        rollouts.append(rollout)
+    return rollouts
 
 
 def transcripts(group: Group) -> list[tuple[str, str]]:

@@ -3,10 +3,11 @@
 import asyncio
 import copy
 import inspect
+import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, repeat
 from typing import Any
@@ -49,6 +50,30 @@ class Group:
     episodes: Sequence[Episode] = ()  # if tools were run; `texts` are then the last answers
     calls: Sequence[tuple[Call, ...]] = ()  # of each answer, if the prompt shows tools that are not run
     call_turns: Sequence[CallTurn] = ()  # each answer's first turn, if the row says which calls it should make
+    logged: dict[tuple[str, str], list[Any]] = field(default_factory=dict)  # by reward and column
+
+    def as_messages(self) -> list[tuple[list[Message], list[Message]]]:
+        """Each answer's prompt, and all that followed it. They are copies."""
+        if self.episodes:
+            chats = [(each.prompt.turns, each.turns) for each in self.episodes if each.prompt]
+            messages = [tuple([turn.as_message() for turn in turns] for turns in chat) for chat in chats]
+        else:
+            prompt = self.row["prompt"]
+            if isinstance(prompt, str):
+                prompt = [make_turn("user", prompt).as_message()]
+            answers = zip(self.texts, self.calls or repeat(()), strict=False)
+            messages = [(prompt, [make_turn("assistant", text, calls=calls).as_message()]) for text, calls in answers]
+        return [(copy.deepcopy(prompt), copy.deepcopy(answers)) for prompt, answers in messages]
+
+    def log_extra(self, reward: str, column: str, values: Iterable[Any]) -> None:
+        """As in TRL, several calls add up to one column."""
+        as_json = json.dumps(list(values), default=lambda value: getattr(value, "tolist", value.__str__)())
+        self.logged.setdefault((reward, str(column)), []).extend(json.loads(as_json))
+
+    def logged_columns(self) -> dict[tuple[str, str], list[Any]]:
+        """If a column has not one value for each answer, nothing says whose each is. Then all answers get them all."""
+        count = len(self.texts)
+        return {key: values if len(values) == count else [values] * count for key, values in self.logged.items()}
 
 
 def group_of(row: Example, episodes: list[Episode], model: LanguageModel) -> Group:
@@ -108,7 +133,7 @@ class Rewards:
         self.logged: dict[str, list[float]] = defaultdict(list)  # what functions have given to `log_metric`
         self.rewards: list[Reward] = []
         self.reward_models: list[RewardModel] = []
-        times_named: Counter[str] = Counter()
+        times_named = Counter(["time"])  # an event has a reward_time already
         found = [self._find(spec, config) for spec in settings.reward or []]
         found += [(name, partial(_of_environment, name)) for name in of_environments]
         for (name, call), weight in zip(found, chain(settings.reward_weights or [], repeat(1.0)), strict=False):
@@ -144,44 +169,38 @@ class Rewards:
     def _find(self, spec: str, config: Config) -> tuple[str, Callable[[Group, Progress], Any]]:
         """With its name in the metrics."""
         if is_code(spec):
-            return spec.rpartition(":")[2], self._users(find_function(spec, "--reward", "reward", config.objects))
+            name = spec.rpartition(":")[2]
+            return name, self._users(name, find_function(spec, "--reward", "reward", config.objects))
         if not is_reward_model(spec):
             return "pattern" if spec.startswith(PATTERN) else spec, _built_in(spec)
         model = RewardModel(spec, config.model.trust_remote_code, config.data.cache_dir)
         self.reward_models.append(model)
         return "model", lambda group, _progress: model(group.row["prompt"], group.row.get("context", {}), group.texts)
 
-    def _users(self, function: Callable[..., Any]) -> Callable[[Group, Progress], Any]:
+    def _users(self, name: str, function: Callable[..., Any]) -> Callable[[Group, Progress], Any]:
         if "solution_str" in inspect.signature(function).parameters:
             return lambda group, _progress: _call_as_verl_does(function, group)
-        return lambda group, progress: function(**arguments_for(function, self._arguments(group, progress)))
+        return lambda group, progress: function(**arguments_for(function, self._arguments(name, group, progress)))
 
-    def _arguments(self, group: Group, progress: Progress) -> dict[str, Any]:
+    def _arguments(self, reward: str, group: Group, progress: Progress) -> dict[str, Any]:
         """Copies, which the function may change."""
         prompt, columns = group.row["prompt"], dict.fromkeys(self.columns) | group.row["columns"]
-        if self.as_messages and isinstance(prompt, str):
-            prompt = [make_turn("user", prompt).as_message()]
         arguments: dict[str, Any] = {
-            name: [copy.deepcopy(value) for _ in group.texts] for name, value in (columns | {"prompts": prompt}).items()
+            name: [copy.deepcopy(value) for _ in group.texts] for name, value in columns.items()
         }
-        arguments["completions"] = list(group.texts) if isinstance(prompt, str) else _completions(group)
-        if group.episodes:
-            prompts = [episode.prompt and episode.prompt.messages() for episode in group.episodes]
-            completions = [[turn.as_message() for turn in episode.turns] for episode in group.episodes]
-            arguments |= copy.deepcopy({"prompts": prompts, "completions": completions})
+        if isinstance(prompt, str) and not (self.as_messages or group.episodes):
+            arguments |= {"prompts": [prompt] * len(group.texts), "completions": list(group.texts)}
+        else:
+            prompts, completions = zip(*group.as_messages(), strict=True)
+            arguments |= {"prompts": list(prompts), "completions": list(completions)}
         if group.episodes and group.row["environment"]:
             arguments["environments"] = [episode.environment for episode in group.episodes]
         return arguments | {
             "completion_ids": copy.deepcopy(group.ids),
             "trainer_state": progress,
             "log_metric": lambda name, value: self.logged[name].append(float(value)),
-            "log_extra": _ignore,
+            "log_extra": partial(group.log_extra, reward),
         }
-
-
-def _completions(group: Group) -> list[list[Message]]:
-    answers = zip(group.texts, group.calls or repeat(()), strict=False)
-    return copy.deepcopy([[make_turn("assistant", text, calls=calls).as_message()] for text, calls in answers])
 
 
 def _of_environment(name: str, group: Group, _progress: Progress) -> Values:
@@ -189,10 +208,6 @@ def _of_environment(name: str, group: Group, _progress: Progress) -> Values:
         episode.environment_reward if type(episode.environment).__name__ == name else None for episode in group.episodes
     ]
     return rewards or [None] * len(group.texts)
-
-
-def _ignore(*_: Any, **__: Any) -> None:
-    pass
 
 
 def _call_as_verl_does(function: Callable[..., Any], group: Group) -> Any:

@@ -21,7 +21,7 @@ from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens
 from trainloop.data.inputs import joined, turns_given
 from trainloop.data.rows import Row
-from trainloop.data.text.conversation import Conversation
+from trainloop.data.text.conversation import Conversation, make_turn
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
 from trainloop.data.text.tools import check_answers
@@ -38,16 +38,17 @@ from trainloop.tasks.episodes import Episode
 from trainloop.tasks.grpo.measurements import (
     FlatGroupWatch,
     ScoredGroup,
-    best_and_worst,
     event_name,
     fitted_metric,
     logged_means,
     measure,
+    rollouts_of,
     transcripts,
 )
 from trainloop.tasks.grpo.rewards import Progress, Rewards, built_in_score, group_of
 from trainloop.tasks.grpo.rows import (
     REFERENCE_COLUMNS,
+    call_turn_for,
     check_reference,
     ends_in_a_call,
     read_row,
@@ -230,7 +231,7 @@ class Grpo(CausalTask):
             global_num_targets=int(totals["targets"]),
             global_num_tokens=int(totals["tokens"]),
             measurements=measurements | seconds | logged_means(self.rewards.logged, measurements | seconds, world),
-            samples=best_and_worst(groups, world),
+            rollouts=rollouts_of(groups, update.step, self.tokenizer, world),
         )
 
     def _share_of_the_divisor(self, episode: Episode, is_masked: bool) -> int:
@@ -343,9 +344,11 @@ class Grpo(CausalTask):
         return None if value is None else (value, 1)
 
     def sample(self, example: Example) -> dict[str, str] | None:
-        prompt = example.sequences[0].ids
-        ((answer, _),) = self.language_model.answer([prompt], self.sampler.max_length)
-        reference = example.extra.get("reference", "")
+        prompt, model = example.sequences[0].ids, self.language_model
+        ((ids, _),) = model.answer_ids([prompt], self.sampler.max_length)
+        answer, reference = model.describe_answer(prompt, ids), example.extra.get("reference", "")
+        if example.extra.get("wanted"):
+            reference = call_turn_for(example.extra, make_turn("assistant"), stopped=True).wanted.describe()
         return {"prompt": self.tokenizer.decode(prompt), "generated": answer, "reference": reference}
 
     def try_rows(self, data: Data, total_steps: int) -> dict[str, str]:
