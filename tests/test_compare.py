@@ -84,8 +84,8 @@ def test_the_page_puts_worse_rows_first_and_keeps_text_as_text(runs, taught, com
         "--keep-seen-test-rows",
     )
     page = (tmp_path / "compare.html").read_text()
-    assert re.findall(r"rows.jsonl:(\d)", page) == ["4", "2", "3", "1"]
-    assert re.findall(r"<b>(\w+)", page) == ["worse", "better", "better"]
+    assert re.findall(r">rows.jsonl:(\d)", page) == ["4", "2", "3", "1"]
+    assert re.findall(r"<b>(\w+) by exact_match", page) == ["worse", "better", "better"]
     assert "<script" not in page and "<img" not in page and "{{ 7 * 7 }}&lt;img src=x&gt;" in page
 
 

@@ -40,13 +40,13 @@ system_prompt chat_template chat_template_kwargs chat_date train_on text_rows sh
 image_folder num_epochs max_steps as_test"""
 SEEN_IN_ANOTHER_SETTING_OR_THE_IDENTITY = """model_name revision task lora_r lora_alpha lora_dropout lora_target_modules
 init_adapter special_token_path batch_size_per_device grad_accum find_lr adam_betas adam_eps reference_model reward
-tools environment teacher corpus_path init_hypernetwork encoder_model"""
+tools environment teacher corpus_path init_hypernetwork encoder_model judge judge_prompt judge_options"""
 FREE_TO_CHANGE = """allow_other_base trust_remote_code max_test_rows cache_dir eval_batch_size_per_device token_budget
 max_skipped_updates num_devices ds_config fsdp sequence_parallel no_grad_ckpt memory_limit no_fast_path without compile
 deterministic collective_timeout output_dir start_from run_name eval_steps eval_at_start save_steps save_minutes
 num_checkpoints_to_keep patience export_best num_samples max_new_tokens report_to profile max_time resume allow_changes
 overwrite stop_perplexity metrics tool_timeout parallel_tools test_corpus_path train_pools measure_forgetting
-code_timeout keep_rollouts"""
+code_timeout keep_rollouts judge_url judge_concurrency"""
 
 
 def test_a_resume_compares_every_setting_that_is_not_known_to_be_covered_or_harmless():

@@ -250,16 +250,20 @@ def test_the_report_is_there_from_the_start_and_refreshes_until_the_end(runs, mo
     monkeypatch.setattr("trainloop.training.outputs.SECONDS_BETWEEN_REPORTS", 0)
     monkeypatch.setattr("trainloop.training.outputs.REPORT_SHARE", 1e9)
     pages, page = [], runs.folder / "run" / "report.html"
-    trainloop.train(**runs.settings(), callbacks=[lambda event: pages.append(page.read_text().partition("plotly.js")[0])])
+    trainloop.train(
+        **runs.settings(), callbacks=[lambda event: pages.append(page.read_text().partition("plotly.js")[0])]
+    )
     assert "location.reload" in pages[0] and "1 of 3" in pages[0]
-    assert re.findall(r"running, (\S+) left", pages[0]) == re.findall(r"step 1/3 .*, (\S+) left", capsys.readouterr().err)
+    assert re.findall(r"running, (\S+) left", pages[0]) == re.findall(
+        r"step 1/3 .*, (\S+) left", capsys.readouterr().err
+    )
     assert "location.reload" not in page.read_text().partition("plotly.js")[0]
 
 
 def test_several_runs_show_what_differs_and_one_that_diverged_flattens_no_other(runs):
     good, bad = runs.baseline(max_steps=8), runs.baseline(max_steps=8, lr=30.0)
     page = render_report([good.path, bad.path])
-    assert '<td class="differs">30.0</td>' in page.partition("</table>")[0]
+    assert '<td class="differs" data-label="lr">30.0</td>' in page.partition("</table>")[0]
     loss = json.JSONDecoder().raw_decode(page.rpartition("const charts = ")[2])[0][0]
     assert loss["range"][1] < 8 < max(bad.column("train_loss_batch"))
 

@@ -12,7 +12,7 @@ import signal
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_EXCEPTION, Future, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -73,8 +73,7 @@ class _Running:
             self._end(error=error)
             return
         if inspect.isawaitable(value):
-            with _ONE_LOOP:
-                self.awaiting = asyncio.run_coroutine_threadsafe(self._await(value), _event_loop())
+            self.awaiting = _schedule(self._await(value))
         else:
             self._end(value)
 
@@ -255,6 +254,20 @@ def _serve(jobs: SimpleQueue[_Running | None]) -> None:
     while running := jobs.get():
         running.execute()
         del running  # it holds the worker, which could then never be collected
+
+
+def wait_for(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Unlike `asyncio.run`, it works in a notebook too."""
+    future = _schedule(coroutine)
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def _schedule(coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
+    with _ONE_LOOP:
+        return asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
 
 
 @cache

@@ -166,7 +166,7 @@ def test_it_learns_and_reports(grpo, reward, command):
     assert run.column("step", "training_samples") == [10, 20, 30] and run.summary["sampling_time"] > 0
     command("report", run.path)
     page = (run.path / "report.html").read_text()
-    for title in ("Reward ends in a", "Share of groups with equal", "Tokens per answer", "Entropy", "Best and worst"):
+    for title in ("Reward ends in a", "Share of groups with equal", "Tokens per answer", "Entropy", "Episodes of"):
         assert title in page
     flags = ["--test-path", grpo.common["train_path"], "--reward", reward("ends_in_a"), "--output", run.path / "a.html"]
     assert json.loads(command("compare", run.path, *flags, "--json"))[str(run.path)]["reward"] == 1

@@ -16,6 +16,7 @@ from trainloop.config.flags import config_from_dict
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.tasks.grpo.rewards import Group
 from trainloop.tasks.reward import RewardModel
+from trainloop.tasks.snapshots import open_model
 
 
 def with_head(folder, pad_token, **sizes):
@@ -61,7 +62,7 @@ def test_the_prompt_is_computed_once(runs):
 
 def test_a_judge_gives_the_scores_of_plain_transformers(runs):
     run = set_up(runs, "reward").baseline()
-    judge = RewardModel(str(run.path), False, None)
+    judge = RewardModel(open_model(str(run.path), None, False), None)
     judge.load(torch.device("cpu"), "no")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(run.model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.model)
@@ -73,7 +74,7 @@ def test_a_judge_gives_the_scores_of_plain_transformers(runs):
 
 def test_a_judge_reads_a_whole_prompt_or_gives_no_reward(tmp_path):
     folder = with_head(tmp_path / "judge", None, max_position_embeddings=700)
-    judge = RewardModel(folder, False, None)
+    judge = RewardModel(open_model(folder, None, False), None)
     judge.load(torch.device("cpu"), "no")
     cat, dog = ("red" + start * 50 + " sat" * 550 for start in (" cat", " dog"))
     assert judge(cat, {}, ["yes"]) != judge(dog, {}, ["yes"])

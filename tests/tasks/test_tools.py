@@ -72,9 +72,9 @@ def played(monkeypatch):
     """The episodes of each group."""
     groups, scored = [], Grpo._scored
 
-    def noting(self, rows, episodes, progress):
+    def noting(self, rows, episodes, progress, **options):
         groups.extend(episodes)
-        return scored(self, rows, episodes, progress)
+        return scored(self, rows, episodes, progress, **options)
 
     monkeypatch.setattr(Grpo, "_scored", noting)
     return groups

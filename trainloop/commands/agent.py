@@ -34,9 +34,8 @@ class Agent(Prompter):
             raise UsageError("Tools need a chat, and this model is being given plain text. Add --format chat.")
         self.model.uses_tools = True
         self.tools = export.record.get("tools")
-        settings = ToolSettings(
-            **{name: options[name] for name in ("tools", "environment", "max_turns", "tool_timeout")}
-        )
+        names = ("tools", "environment", "max_turns", "tool_timeout")
+        settings = ToolSettings(**{name: options[name] for name in names})
         if settings.has_tools:
             self.model.replies.require_calls("--tools" if settings.tools else "--environment")
         self.toolbox = Toolbox(settings, Objects())

@@ -24,7 +24,7 @@ from trainloop.models.integrity import RESTORE
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.loading import load_generation_config
 from trainloop.models.vision.model import VisionLanguageModel
-from trainloop.parallel.devices import choose_device, fastest_precision
+from trainloop.parallel.devices import choose_device, setup_to_generate
 from trainloop.parallel.environment import Position
 from trainloop.tasks.lm import open_language_model
 
@@ -57,11 +57,9 @@ class Prompter:
             has_images = any(isinstance(prompt, PromptIds) and prompt.images for prompt in prompts)
             if has_images and isinstance(model, VisionLanguageModel) and not model.uses_images:
                 model.use_images(trains_tower=False)
-            device = choose_device(Position())
-            in_bf16 = device.type == "cuda" and fastest_precision(device) == "bf16"
-            self._setup = DeviceSetup(device, "bf16" if in_bf16 else "no")
+            self._setup = setup_to_generate(choose_device(Position()))
             model.load(self._setup, data=None)
-            model.to(device).eval()
+            model.to(self._setup.device).eval()
             if self.export.adapter:
                 load_generation_config(model.transformer, self.export.folder, RESTORE)
             torch.manual_seed(self.options["seed"])

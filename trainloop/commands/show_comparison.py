@@ -1,15 +1,19 @@
 """What `trainloop compare` shows: a table, the same as JSON, and a page with the rows side by side."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from trainloop.evaluation.bootstrap import fewest_differing
 from trainloop.evaluation.compare import Results
+from trainloop.evaluation.judging import WIN_RATE, Judged
 from trainloop.evaluation.scoring import metrics_of
 from trainloop.evaluation.verdicts import TOO_FEW, Difference, Line, Scored, compare_on
 from trainloop.grading.metrics import SHARE_STOPPED
-from trainloop.monitor.report import describe_forgetting, render_page
+from trainloop.grading.row_metrics import Answer
+from trainloop.monitor.report import as_text_table, describe_forgetting, render_page
+from trainloop.tasks.judge.judges import Judgement
 
 MOST_ROWS_SHOWN = 1000
 MOST_TEXTS_SHOWN = 20
@@ -24,6 +28,10 @@ class ComparedSet:
     lines: list[Line]
     rows: list[dict[str, Any]]  # for the page, those that got worse first
     has_answers: bool
+
+    @property
+    def judged(self) -> Judged | None:
+        return self.results.judged.get(self.name)
 
     def table(self) -> list[list[str]]:
         cells = [["Metric", "Model", "Value", "Difference", "95% interval", "Verdict"]]
@@ -51,10 +59,25 @@ class ComparedSet:
             notes.append(f'"Too few rows" means that the two models differ on fewer than {fewest_differing()} inputs.')
         if self.results.slices[self.name]:
             notes.append("The slices' intervals are widened, so that all those of a metric hold together.")
+        if self.judged:
+            notes += self.judged.trial.describe() + self._cut_off()
+        return notes
+
+    def _cut_off(self) -> list[str]:
+        notes = []
+        for name, model in {self.results.base_label: self.results.base, **self.results.runs}.items():
+            if count := sum(not answer.stopped for answer in model.evaluation.answers[self.name]):
+                notes.append(f"{count} answers of {name} were cut off at their limit, and are judged as they are.")
+        return notes
+
+    def warnings(self) -> list[str]:
+        warnings = []
+        if self.judged and (reason := self.judged.trial.why_no_verdict):
+            warnings.append(f"The win rate says nothing, as {reason}.")
         for line in self.lines:
             if line.metric == "perplexity" and not self.has_answers:  # so the rows are general text
-                notes += _forgetting(line)
-        return notes
+                warnings += _forgetting(line)
+        return warnings
 
 
 def _forgetting(line: Line) -> list[str]:
@@ -78,44 +101,57 @@ def compare_sets(results: Results) -> list[ComparedSet]:
     sets = []
     for name, examples in base.tests.items():
         lines = compare_on(name, base, runs, results.guesses, results.slices[name])
+        if judged := results.judged.get(name):
+            lines.insert(0, judged.line)
         differences = [found for line in lines for found in line.runs.values()]
         if reason := results.caveats[name].why_no_verdict:
             for found in differences:
-                for each in (found, *found.slices.values()):
-                    each.verdict = f"no verdict, as {reason}"
+                found.withhold_verdict(reason)
         size = max((len(found.gain_by_row) for found in differences), default=0) or len(examples)
         has_answers = all(model.evaluation.answers.get(name) for model in (base, *runs.values()))
-        rows = _answer_rows(name, lines, base, runs) if has_answers else _text_rows(name, differences, base)
+        rows = _answer_rows(name, lines, results) if has_answers else _text_rows(name, differences, base)
         sets.append(ComparedSet(name, results, size, lines, rows, has_answers))
     return sets
 
 
-def _answer_rows(set_name: str, lines: list[Line], base: Scored, runs: dict[str, Scored]) -> list[dict[str, Any]]:
+@dataclass
+class ShownAnswer:
+    answer: Answer
+    gains: dict[str, float]  # by metric, above 0 where it is better than the baseline's
+    judgement: Judgement | None
+
+    @property
+    def metric(self) -> str:
+        """The first that has changed decides."""
+        return next((name for name, gain in self.gains.items() if gain), "")
+
+    @property
+    def change(self) -> str:
+        if not self.metric:
+            return ""
+        return "better" if self.gains[self.metric] > 0 else "worse"
+
+
+def _answer_rows(set_name: str, lines: list[Line], results: Results) -> list[dict[str, Any]]:
     """Those that got worse in any run come first, and then those that got better."""
-    names = {metric.name for metric in base.row_metrics} - {SHARE_STOPPED.name}
-    judging = [line for line in lines if line.metric in names]
-    answers = {}
-    for run, scored in runs.items():
-        answers[run] = {answer.row: answer for answer in scored.evaluation.answers.get(set_name, [])}
+    names = {metric.name for metric in [WIN_RATE, *results.base.row_metrics]} - {SHARE_STOPPED.name}
+    judged = results.judged.get(set_name)
+    shown: dict[int, list[ShownAnswer]] = defaultdict(list)  # by row, one for each run
+    for run, scored in results.runs.items():
+        for answer in scored.evaluation.answers[set_name]:
+            gains = {line.metric: line.runs[run].gain_by_row.get(answer.row, 0.0) for line in lines}
+            gains = {name: gain for name, gain in gains.items() if name in names}
+            judgement = judged.judgements[run].get(answer.row) if judged else None
+            shown[answer.row].append(ShownAnswer(answer, gains, judgement))
 
     rows: list[dict[str, Any]] = []
-    for before in base.evaluation.answers[set_name]:
-        if not all(before.row in by_row for by_row in answers.values()):
-            continue
-        gains = [[line.runs[run].gain_by_row.get(before.row, 0.0) for line in judging] for run in runs]
-        changes = list(map(_change, gains))
-        afters = [answers[run][before.row] for run in runs]
-        order = ("worse" not in changes, not any(changes), min(gains))
-        rows.append({"before": before, "after": list(zip(afters, changes, strict=True)), "order": order})
+    for before in results.base.evaluation.answers[set_name]:
+        after = shown[before.row]
+        if len(after) == len(results.runs):
+            changes = [each.change for each in after]
+            order = ("worse" not in changes, not any(changes), min(list(each.gains.values()) for each in after))
+            rows.append({"before": before, "after": after, "order": order})
     return sorted(rows, key=lambda row: row["order"])[:MOST_ROWS_SHOWN]
-
-
-def _change(gains: list[float]) -> str:
-    """The first metric that has changed decides."""
-    gain = next(filter(None, gains), 0.0)
-    if gain == 0:
-        return ""
-    return "better" if gain > 0 else "worse"
 
 
 def _text_rows(set_name: str, differences: list[Difference], base: Scored) -> list[dict[str, Any]]:
@@ -156,10 +192,8 @@ def general_text_notes(sets: list[ComparedSet]) -> dict[str, str]:
 def as_table(sets: list[ComparedSet]) -> str:
     blocks = []
     for compared in sets:
-        cells = compared.table()
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        blocks.append("\n".join([f"{compared.name}, {compared.size} rows", *lines, *compared.notes()]))
+        title, table = f"{compared.name}, {compared.size} rows", as_text_table(compared.table())
+        blocks.append("\n".join([title, table, *compared.notes(), *compared.warnings()]))
     if notes := general_text_notes(sets):
         blocks.append("\n".join(f"{note} {warning}".rstrip() for note, warning in notes.items()))
     return "\n\n".join(blocks)
@@ -181,7 +215,13 @@ def values_by_model(results: list[Results], sets: list[ComparedSet]) -> dict[str
     has_several_sets = len({compared.name for compared in sets}) > 1
     for compared in sets:
         prefix, of_base = f"{compared.name}/" if has_several_sets else "", values[compared.results.base_name]
-        for line in compared.lines:
+        lines = compared.lines
+        if compared.judged:
+            for run in compared.results.runs:
+                values[run] |= {prefix + name: share for name, share in compared.judged.trial.shares().items()}
+            if compared.judged.trial.why_no_verdict:  # a number would be taken for a result
+                lines = [line for line in lines if line is not compared.judged.line]
+        for line in lines:
             of_base[prefix + line.metric] = line.base
             for run, found in line.runs.items():
                 values[run][prefix + line.metric] = found.value

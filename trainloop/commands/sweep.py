@@ -14,6 +14,7 @@ from trainloop.config.groups import DataSettings, RunSettings
 from trainloop.config.parser import settings_parser
 from trainloop.config.setting import flag, names_in
 from trainloop.config.tasks import SETTINGS
+from trainloop.config.tasks.grpo import JudgeSettings
 from trainloop.config.trl_names import for_task, with_our_names
 from trainloop.errors import UsageError
 
@@ -22,9 +23,10 @@ if TYPE_CHECKING:
 
 # Trials that differ in one of these cannot be compared before their ends.
 _SCHEDULE = {"max_steps", "num_epochs", "lr_scheduler", "warmup_steps", "warmup_ratio", "decay_ratio"}
-# They say what the model, the rows and their labels are.
+# They say what the model, the rows, their labels and their judge are.
 _FIXED = {*names_in(DataSettings), "task", "model_name", "revision", "special_token_path", "seed", "image_folder"}
 _FIXED |= {"label_field", "label_columns", "label_names", "regression", "multi_label"}
+_FIXED |= set(names_in(JudgeSettings))
 MOST_TRIALS = 1000
 
 
@@ -107,10 +109,10 @@ def _read_grid(varied: list[str], config: Config) -> dict[str, list[Any]]:
 def check_can_vary(name: str) -> None:
     traits = SETTINGS[name].metadata
     only_evaluates = traits["needs_test_rows"] and not traits["stops_below"]
-    if only_evaluates or name in (*names_in(RunSettings), "num_devices"):
+    if only_evaluates or name in (*names_in(RunSettings), "num_devices", "keep_rollouts"):
         raise UsageError(f"{flag(name)} is no part of what a trial learns, so it cannot vary. Give it as a flag.")
     if name in _FIXED and name != "train_weights":
-        raise UsageError(f"All trials train and are scored on the same rows, so {flag(name)} cannot vary.")
+        raise UsageError(f"All trials train and are scored alike, on the same rows, so {flag(name)} cannot vary.")
 
 
 def _parse_one(name: str, value: str, config: Config) -> tuple[str, Any]:

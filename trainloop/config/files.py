@@ -46,9 +46,11 @@ def split_name(spec: str) -> tuple[str, str]:
 def with_absolute_paths(settings: dict[str, Any]) -> dict[str, Any]:
     """Hub names and presets stay as they are."""
     models = settings_with("names_model")
+    if not settings.get("judge_url"):  # a server knows its model by the very name
+        models.append("judge")
     result = dict(settings)
     for name, value in settings.items():
-        if name in (*models, *_NAMING_CODE, "chat_template", "start_from") or name.endswith(
+        if name in (*models, *_NAMING_CODE, "chat_template", "start_from", "judge_prompt") or name.endswith(
             ("_path", "_config", "_dir", "_folder")
         ):
             result[name] = _absolute(name, value)
@@ -161,8 +163,14 @@ def announce_code(path: Path, from_file: dict[str, Any], model_name: str) -> Non
     for value in [value for name in settings_with("names_code") for value in from_file.get(name) or []]:
         if is_code(value):
             announce(f"the config {path} asks to run the code in {_file_of(value.rpartition(':')[0])}")
+    if from_file.get("judge_url"):
+        announce_judge(path, from_file["judge_url"])
     if from_file.get("trust_remote_code"):
         announce(f"the config {path} sets trust_remote_code, to run the code that comes with {model_name}")
+
+
+def announce_judge(path: Path, url: str) -> None:
+    announce(f"the config {path} asks to send rows to the judge at {url}")
 
 
 def announce(text: str) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 from trainloop.config.files import read_settings_file
 from trainloop.config.groups import ENCODING_SETTINGS
 from trainloop.config.schema import typed
-from trainloop.config.setting import is_code
+from trainloop.config.setting import is_code, names_in
 from trainloop.config.tasks import settings_with
+from trainloop.config.tasks.grpo import JudgeSettings
 from trainloop.errors import UsageError
 
 # An export may come from a stranger, so its settings choose no code. Only these are read from one:
@@ -27,7 +28,7 @@ BASE = "base"  # as --baseline, the bare model; in the results, the first baseli
 _MODEL = ("model_name", "revision", "trust_remote_code", "load_in_4bit", "quantize_experts", "special_token_path")
 _ROWS = ("test_path", "keep_seen_test_rows", "max_test_rows", "test_sample", "chat_template", "image_folder")
 _FILES = ("sheet", "encoding", "skip_bad_rows", "cache_dir")
-_ANSWERS = ("metrics", "num_samples", "max_new_tokens", "seed", "code_timeout")
+_ANSWERS = ("metrics", "num_samples", "max_new_tokens", "seed", "code_timeout", *names_in(JudgeSettings))
 _OF_TASKS = ("with_images", "label_names", "multi_label", "pooling", "similarity", "encoder_model")
 _DEVICES = ("num_devices", "mx", "sequence_parallel", "deterministic", "tf32", "collective_timeout")
 _MEMORY = ("memory_limit", "no_fast_path", "without", "eval_batch_size_per_device", "token_budget")

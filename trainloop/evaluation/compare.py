@@ -1,26 +1,40 @@
 """`trainloop compare`: finds each run's baseline, scores both, and slices the test rows."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
 from trainloop.config.expressions import value_as_text
+from trainloop.config.files import announce_judge, read_settings_file
+from trainloop.config.schema import typed
+from trainloop.config.setting import names_in
 from trainloop.config.stored import BASE
 from trainloop.config.tasks import spec_of
+from trainloop.config.tasks.grpo import JudgeSettings
 from trainloop.config.tasks.shared import AnswerSettings
 from trainloop.data.dataset import Examples
 from trainloop.data.rows import column_name, peek
 from trainloop.errors import UsageError
 from trainloop.evaluation.common_rows import Caveats
+from trainloop.evaluation.judging import Judged, judge_set
 from trainloop.evaluation.scoring import HasGuesses, flags_by_task, prepare_evaluators, score, score_guesses
-from trainloop.evaluation.settings import Candidate, own_test_rows, scored_like, task_to_score, way_to_run
+from trainloop.evaluation.settings import (
+    Candidate,
+    config_to_score,
+    own_test_rows,
+    scored_like,
+    task_to_score,
+    way_to_run,
+)
 from trainloop.evaluation.verdicts import Scored, Slices
 from trainloop.export.exported import Export
 from trainloop.export.history import start_of
 from trainloop.models.integrity import export_holding
 from trainloop.models.memory.allocator import release_memory
+from trainloop.parallel.devices import setup_to_generate
 from trainloop.parallel.world import World
+from trainloop.tasks.judge.judges import open_judge
 from trainloop.tasks.snapshots import open_model
 from trainloop.training.evaluation import Evaluator
 
@@ -28,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_METRICS = ["exact_match", "f1"]
 MOST_SLICES = 100
+TOKENS_FOR_A_JUDGE = 512  # the default limit of an answer. One that is cut off would lose for that alone.
 
 Group = dict[str, Candidate]  # a baseline, and then the runs that are compared with it; named as --json lists them
 
@@ -43,6 +58,7 @@ class Results:
     guesses: list[Scored]
     caveats: dict[str, Caveats]  # by test set
     slices: dict[str, Slices]  # by test set
+    judged: dict[str, Judged] = field(default_factory=dict)  # by test set
 
 
 def score_runs(
@@ -62,8 +78,17 @@ def score_runs(
     else:
         groups = _group_by_baseline(runs, baseline == BASE, lead, given)
     candidates = {name: candidate for group in groups for name, candidate in group.items()}
-    if not given.get("test_path"):
-        given = own_test_rows(models) | given
+    own_rows = {} if given.get("test_path") else own_test_rows(models)
+    limit_of_the_run = {"max_new_tokens": own_rows.pop("max_new_tokens")} if "max_new_tokens" in own_rows else {}
+    given = own_rows | given
+    judge, judge_settings = None, _judge_settings(given)
+    if judge_settings.judge:
+        given = _for_a_judge(task_to_score(lead, given), given, judge_settings)
+        config = config_to_score(Candidate.alone(lead), lead, given)
+        judge = open_judge(judge_settings, config)
+        if "max_new_tokens" not in config.explicit:
+            given["max_new_tokens"] = max(TOKENS_FOR_A_JUDGE, limit_of_the_run.get("max_new_tokens") or 0)
+    given = limit_of_the_run | given
 
     prepared = []  # all of them first, so that a mistake shows before any model is scored
     required = given.get("metrics")
@@ -74,6 +99,8 @@ def score_runs(
         required = None  # the other sets may be plain text
     tests = {name: rows for evaluators, _ in prepared for name, rows in evaluators[BASE].tests.items()}
     slices = _find_slices(tests, slice_by, given.get("max_test_rows"))
+    if judge:
+        _check_can_be_judged([evaluators[BASE] for evaluators, _ in prepared])
 
     results = []
     for evaluators, caveats in prepared:
@@ -88,7 +115,39 @@ def score_runs(
                 guesses[label] = base
                 label, base = next(iter(guesses.items()))
             results.append(Results(base_name, label, base, scored, list(guesses.values()), caveats, slices))
+    if judge and world.is_main:
+        judge.load(setup_to_generate(world.device))
+        for each in results:
+            for name in each.base.tests:
+                if judged := judge_set(judge, name, each.base, each.runs, each.slices[name]):
+                    each.judged[name] = judged
     return results
+
+
+def _judge_settings(given: dict[str, Any]) -> JudgeSettings:
+    """From the flags, or else from --config."""
+    file = read_settings_file(Path(given["config"])) if given.get("config") else {}
+    settings = {str(name).replace("-", "_"): value for name, value in file.items()} | given
+    own = typed({name: settings[name] for name in names_in(JudgeSettings) if settings.get(name) is not None})
+    if own.get("judge_url") and "judge_url" not in given:
+        announce_judge(Path(given["config"]), own["judge_url"])
+    return JudgeSettings(**own)
+
+
+def _for_a_judge(task: str, given: dict[str, Any], settings: JudgeSettings) -> dict[str, Any]:
+    """The flags. Only GRPO takes the judge's own, for its reward."""
+    groups = spec_of(task).groups
+    if AnswerSettings not in groups:
+        raise UsageError(f"--task {task} keeps no answers for a judge to read. Drop --judge.")
+    return given | (vars(settings) if JudgeSettings in groups else dict.fromkeys(vars(settings)))
+
+
+def _check_can_be_judged(evaluators: list[Evaluator]) -> None:
+    if not any(evaluator.row_metrics for evaluator in evaluators):
+        raise UsageError("--judge has no answers to read, since no test row has a prompt. Give such a --test-path.")
+    for name, examples in (item for evaluator in evaluators for item in evaluator.tests.items()):
+        if examples.parts[0].statistics.images:
+            raise UsageError(f"The rows of {name} show images, which a judge cannot see. Drop --judge.")
 
 
 def _lead_first(runs: list[Export], baseline: Export | None) -> list[Export]:

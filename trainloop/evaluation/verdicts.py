@@ -83,6 +83,10 @@ class Difference:
     gain_by_row: dict[int, float] = field(default_factory=dict)  # above 0 where the run is better
     slices: dict[str, "Difference"] = field(default_factory=dict)
 
+    def withhold_verdict(self, reason: str) -> None:
+        for each in (self, *self.slices.values()):
+            each.verdict = f"no verdict, as {reason}"
+
 
 @dataclass
 class Line:
@@ -108,7 +112,7 @@ def compare_on(
     for name in dict.fromkeys([*(name for name in known if name in names), *names]):
         rows = set.intersection(*(set(model.counts(set_name, name)) for model in models))
         if rows:
-            lines.append(_Pairing(set_name, known[name], rows, inputs).line(base, runs, guesses, slices))
+            lines.append(Pairing(set_name, known[name], rows, inputs).line(base, runs, guesses, slices))
         else:
             lines.append(_unpaired_line(set_name, name, base, runs))
     return lines
@@ -123,7 +127,7 @@ def _unpaired_line(set_name: str, metric: str, base: Scored, runs: dict[str, Sco
 
 
 @dataclass
-class _Pairing:
+class Pairing:
     """One metric, on the rows that all models have scored."""
 
     set_name: str
@@ -135,13 +139,15 @@ class _Pairing:
     def line(self, base: Scored, runs: dict[str, Scored], guesses: Sequence[Scored], slices: Slices) -> Line:
         line = Line(self.metric.name, self._value(base), {})
         guesses = [guess for guess in guesses if self.metric.name in guess.numbers(self.set_name)]
-        slices = {name: rows & self.rows for name, rows in slices.items() if rows & self.rows}
         for name, run in runs.items():
             found = line.runs[name] = self._judge(base, run, guesses)
-            for of_slice, rows in slices.items():
-                pairing = replace(self, rows=rows, num_slices=len(slices))
+            for of_slice, pairing in self.sliced(slices).items():
                 found.slices[of_slice] = pairing._judge(base, run, guesses)
         return line
+
+    def sliced(self, slices: Slices) -> dict[str, "Pairing"]:
+        slices = {name: rows & self.rows for name, rows in slices.items() if rows & self.rows}
+        return {name: replace(self, rows=rows, num_slices=len(slices)) for name, rows in slices.items()}
 
     def _judge(self, base: Scored, run: Scored, guesses: Sequence[Scored]) -> Difference:
         found = self._difference(base, run)
@@ -167,13 +173,16 @@ class _Pairing:
         return self.metric.over(self._counts(model))
 
     def _difference(self, base: Scored, run: Scored) -> Difference:
-        before, after = self._counts(base), self._counts(run)
-        value = self.metric.over(after)
-        change = value - self.metric.over(before)
+        found = self.difference_of(self._counts(base), self._counts(run))
         labels = [model.labels(self.set_name, self.rows) for model in (base, run)]
         if not self._is_of_answers(run) and all(labels) and labels[0] != labels[1]:
-            return Difference(value, change, "not comparable, as the two score other tokens")
+            return Difference(found.value, found.change, "not comparable, as the two score other tokens")
+        return found
 
+    def difference_of(self, before: Sequence[Counts], after: Sequence[Counts]) -> Difference:
+        """From the counts of its rows, in order."""
+        value = self.metric.over(after)
+        change = value - self.metric.over(before)
         gains = np.array([self._gain(old, new) for old, new in zip(before, after, strict=True)])
         differs = ~(np.abs(gains) <= ROUNDING)  # a correlation has no value for a single row
         in_order = [self.inputs[row] for row in sorted(self.rows)]

@@ -13,7 +13,7 @@ from trainloop.data.example import Tokens
 from trainloop.data.rows import Row
 from trainloop.data.text.conversation import Conversation
 from trainloop.errors import UsageError
-from trainloop.grading.row_metrics import Answer, RowMetric
+from trainloop.grading.row_metrics import Answer, Case, RowMetric
 from trainloop.grading.tool_calls import CallTurn
 from trainloop.models.language_model import LanguageModel
 
@@ -31,6 +31,7 @@ class Question:
     reference: str
     other_references: Sequence[str] = ()
     call_turns: Sequence[CallTurn] = ()  # of the whole row, for --metrics tool_call
+    chat: Conversation | None = None  # all that precedes the answer, for a judge
 
 
 def question_in(sequence: Tokens, model: LanguageModel) -> Question | None:
@@ -78,6 +79,9 @@ class Questions:
                 question.call_turns = [turn for turn in new_turns if len(turn.ids) < ctx_len]
                 self.questions.append(question)
                 answer = Answer(number, source, question.prompt, question.reference, generated="")
+                references = map(after_reasoning, [question.reference, *question.other_references])
+                prompt = replace(question.chat, row={}) if question.chat else question.prompt
+                answer.case = Case(prompt, [text for text in references if text.strip()])
                 answer.other_references = list(map(final_answer, question.other_references))
                 self.unanswered.append(answer)
         if too_long:
@@ -90,8 +94,10 @@ class Questions:
         of_further = iter(results[len(prompts) :])
         answers = []
         for answer, question, (ids, stopped) in zip(self.unanswered, self.questions, results, strict=False):
-            reference, generated = final_answer(answer.reference), final_answer(as_said(model, question.ids, ids))
+            text = as_said(model, question.ids, ids)
+            reference, generated = final_answer(answer.reference), final_answer(text)
             answers.append(replace(answer, reference=reference, generated=generated, stopped=stopped, counts={}))
+            answers[-1].said = after_reasoning(text)
             turns = []
             for turn in question.call_turns:
                 said, has_stopped = (ids, stopped) if turn.ids == question.ids else next(of_further)
@@ -143,9 +149,14 @@ def _framing_tokens(tokenizer: Any) -> set[int]:
     return framing
 
 
-def final_answer(text: str) -> str:
-    """What follows the reasoning, in Unicode's composed form. Reasoning that never closes leaves nothing."""
+def after_reasoning(text: str) -> str:
+    """Reasoning that never closes leaves nothing."""
     tags = list(_REASONING_TAG.finditer(text))
-    if tags:
-        text = text[tags[-1].end() :] if tags[-1][1] else ""
-    return unicodedata.normalize("NFC", text.strip())
+    if not tags:
+        return text
+    return text[tags[-1].end() :].lstrip() if tags[-1][1] else ""
+
+
+def final_answer(text: str) -> str:
+    """What follows the reasoning, in Unicode's composed form."""
+    return unicodedata.normalize("NFC", after_reasoning(text).strip())

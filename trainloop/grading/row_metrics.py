@@ -6,8 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from trainloop.data.text.conversation import Conversation
+
 METRICS_VERSION = 2  # raise it when a built-in metric, or the choice of the rows that are scored, changes
 Counts = Sequence[float] | dict[int, float]  # a dict holds those that are not 0, by their place
+
+
+@dataclass(frozen=True)
+class Case:
+    """All that a judge knows about a row."""
+
+    prompt: str | Conversation
+    references: Sequence[str] = ()
 
 
 @dataclass
@@ -23,6 +33,9 @@ class Answer:
     counts: dict[str, Counts] = field(default_factory=dict)  # by metric
     details: dict[str, Any] = field(default_factory=dict)  # whatever else the task's metrics need
     other_references: Sequence[str] = ()  # each is as right as `reference`
+    # For a judge. Its texts have no reasoning, and keep the space that joins them to a plain prompt.
+    case: Case | None = None
+    said: str = ""
 
 
 @dataclass

@@ -66,10 +66,10 @@ class Progress:
 
     def __init__(self, first_step: int, total_steps: int) -> None:
         self.first_step, self.total_steps = first_step, total_steps
-        layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
-        self.bar = (
-            tqdm(total=total_steps, initial=first_step, bar_format=layout, file=terminal()) if terminal() else None
-        )
+        self.bar = None
+        if terminal():
+            layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
+            self.bar = tqdm(total=total_steps, initial=first_step, bar_format=layout, file=terminal())
         self.started, self.last_line = time.monotonic(), -float("inf")
         self.time_left = ""  # as of the last update, at the pace so far. The report shows it too.
 

@@ -31,6 +31,7 @@ OF_SAMPLING = {
     "answer_length": "Tokens per answer",
     "cut_off": "Share of answers cut off",
     "entropy": "Entropy per token",
+    "judge_unread": "Share of answers that the judge gave no score",
     "turns": "Turns per episode",
     "tool_calls": "Tool calls per episode",
     "tool_errors": "Failed calls per episode",
@@ -41,21 +42,11 @@ OF_SAMPLING = {
 }
 # The built-in metrics that are shares. A chart of one spans 0 to 1, so that a small change does not look large.
 SHARES = {
-    *(
-        "exact_match",
-        "f1",
-        "rouge_l",
-        "number",
-        "math",
-        "json",
-        "json_valid",
-        "share_stopped",
-        "flat_groups",
-        "cut_off",
-    ),
-    *("tool_call", "tool_call_name", "tool_call_arguments", "tool_call_unwanted", "accuracy", "macro_f1", "micro_f1"),
-    *("pair_accuracy", "label_accuracy", "language_accuracy", "token_accuracy", "token_accuracy_without_end"),
-    *("prefix_matching", "mrr", "mrr_at_10", "ndcg_at_10", "ndcg_at_100", "p_at_1", "recall_at_1", "recall_at_10"),
+    *("exact_match", "f1", "rouge_l", "number", "math", "json", "json_valid", "share_stopped"),
+    *("tool_call", "tool_call_name", "tool_call_arguments", "tool_call_unwanted"),
+    *("accuracy", "macro_f1", "micro_f1", "pair_accuracy", "label_accuracy", "language_accuracy"),
+    *("token_accuracy", "token_accuracy_without_end", "prefix_matching", "flat_groups", "cut_off", "judge_unread"),
+    *("mrr", "mrr_at_10", "ndcg_at_10", "ndcg_at_100", "p_at_1", "recall_at_1", "recall_at_10"),
 }
 RISE = 1.02  # smaller ones come and go
 TRAINING_RISE = 1.1  # its rows differ from one update to the next

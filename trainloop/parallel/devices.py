@@ -9,6 +9,7 @@ import torch
 from accelerate.utils import is_torchao_available, patch_environment
 
 from trainloop.errors import UsageError
+from trainloop.models.device_setup import DeviceSetup
 from trainloop.parallel.environment import Position, user_set_thread_count
 
 
@@ -55,6 +56,12 @@ def fastest_precision(device: torch.device) -> str:
         features = torch.cpu.get_capabilities()
         fast_at_bf16 = bool(features.get("amx_bf16") or features.get("avx512_bf16"))
     return "bf16" if fast_at_bf16 else "no"
+
+
+def setup_to_generate(device: torch.device) -> DeviceSetup:
+    """For a model that nothing trains."""
+    in_bf16 = device.type == "cuda" and fastest_precision(device) == "bf16"
+    return DeviceSetup(device, "bf16" if in_bf16 else "no")
 
 
 def check_precision(precision: str, device: torch.device) -> None:

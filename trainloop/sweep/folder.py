@@ -34,7 +34,7 @@ _HARMLESS = (
     *("save_steps", "save_minutes", "num_checkpoints_to_keep", "num_samples", "report_to", "profile", "cache_dir"),
     *("num_devices", "token_budget", "memory_limit", "eval_batch_size_per_device", "no_grad_ckpt", "compile"),
     *("no_fast_path", "without", "collective_timeout", "trust_remote_code", "measure_forgetting", "code_timeout"),
-    "keep_rollouts",
+    *("keep_rollouts", "judge_url", "judge_concurrency"),
 )
 
 

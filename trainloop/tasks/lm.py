@@ -224,15 +224,18 @@ class LanguageModelling(CausalTask):
                 return None
             return Question(self.text.encode_prompt(content.prompt), content.prompt, content.completion)
         index = self.long_rows.last_turn_that_starts_within(self.chat, content)
-        if content.turns[index].calls:  # only the template knows what a call looks like
-            return question_in(self.chat.encode_conversation(replace(content, scored=[index]))[0], self.language_model)
         context = content.excerpt(0, index)
+        if content.turns[index].calls:  # only the template knows what a call looks like
+            (tokens,) = self.chat.encode_conversation(replace(content, scored=[index]))
+            question = question_in(tokens, self.language_model)
+            return question and replace(question, chat=context)
         shown = [turn for turn in context.turns if turn.role != "system"]
         if len(shown) == 1:
             prompt = shown[0].describe()
         else:
             prompt = "\n".join(f"{turn.role}: {turn.describe()}" for turn in shown)
-        return Question(self.chat.encode_prompt(context).as_prompt(), prompt, content.turns[index].content())
+        ids = self.chat.encode_prompt(context).as_prompt()
+        return Question(ids, prompt, content.turns[index].content(), chat=context)
 
 
 def _refuse_labels_of_0_and_1(part: Part, asked_for: set[str]) -> None:

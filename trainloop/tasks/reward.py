@@ -47,7 +47,6 @@ from trainloop.tasks.preference.answers import (
     with_evaluation_names,
 )
 from trainloop.tasks.preference.rows import read_answers
-from trainloop.tasks.snapshots import open_model
 
 logger = logging.getLogger(__name__)
 
@@ -145,14 +144,14 @@ class RewardModelling(Task):
 class RewardModel:
     """A trained one, as a reward of --task grpo. It uses its own tokenizer and template. Each rank holds all of it."""
 
-    def __init__(self, name: str, trust_remote_code: bool, cache_dir: str | None) -> None:
-        self.export = open_model(name, None, trust_remote_code)  # kept, since a checkpoint's files go with it
+    def __init__(self, export: Export, cache_dir: str | None) -> None:
+        self.export, name = export, export.name  # kept, since a checkpoint's files go with it
         if self.export.adapter or self.export.settings.get("task", "reward") != "reward":
-            raise UsageError(f"--reward {name} is no whole reward model. Train one with --task reward.")
+            raise UsageError(f"{name} is no whole reward model. Train one with --task reward.")
         self.task = RewardModelling(_config_to_score_with(self.export, cache_dir))
         self.classifier = self.task.classifier
         if len(self.classifier.stored_labels or []) != 1:
-            raise UsageError(f"--reward {name} has no head with one score. Train it with --task reward.")
+            raise UsageError(f"{name} has no head with one score. Train it with --task reward.")
         self.reads_chats = self.export.record.get("chat", bool(self.classifier.tokenizer.chat_template))
         self._setup: DeviceSetup | None = None
         self.has_warned = False

@@ -1,5 +1,6 @@
 """What follows the loop: the export and the summary."""
 
+import json
 import logging
 import math
 import shlex
@@ -15,6 +16,7 @@ from trainloop.config.objects import GIVEN_FUNCTION
 from trainloop.config.setting import flag, is_code, names_in
 from trainloop.config.stored import BASE
 from trainloop.config.tasks import TASKS
+from trainloop.config.tasks.grpo import JudgeSettings
 from trainloop.data.dataset import Data
 from trainloop.errors import TrainingError
 from trainloop.export.card import export_record
@@ -81,6 +83,9 @@ def next_command(config: Config, folder: Path) -> list[str]:
     for name, values in config.settings_with("names_code").items():
         if any(map(is_code, values or [])):
             words += [flag(name), *(value.replace(GIVEN_FUNCTION, "FILE.py") for value in values)]
+    for name in config.changed(name for name in names_in(JudgeSettings) if name not in config.spec.ignores(config)):
+        value = config.settings()[name]
+        words += [flag(name), json.dumps(value) if isinstance(value, dict) else str(value)]
     return words
 
 

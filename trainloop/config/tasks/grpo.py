@@ -1,6 +1,7 @@
 """The settings of --task grpo."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, Literal
 import regex
 
 from trainloop.config.defaults import GRPO
-from trainloop.config.setting import PATTERN, flag, is_code, setting
+from trainloop.config.setting import PATTERN, flag, is_code, names_in, setting
 from trainloop.config.tasks.shared import (
     AnswerSettings,
     CompletionSettings,
@@ -24,7 +25,7 @@ from trainloop.config.tasks.shared import (
 from trainloop.errors import UsageError, suggest
 
 WITH_A_REFERENCE = ("number", "math", "exact_match", "json")  # as a text
-BUILT_IN = (*WITH_A_REFERENCE, "json_valid", "tool_call")
+BUILT_IN = (*WITH_A_REFERENCE, "json_valid", "tool_call", "judge")
 ROLLOUTS = "rollouts"
 
 
@@ -82,6 +83,34 @@ class ToolSettings:
         return bool(self.tools or self.environment)
 
 
+@dataclass(frozen=True, kw_only=True)
+class JudgeSettings:
+    """A judge, for `trainloop compare` and --reward judge"""
+
+    # None shapes the run, so that no export holds them. A resume compares the judge by its identity.
+    judge: str | None = setting(None, "A chat model, a run of --task reward, or a model's name at --judge-url.")
+    judge_url: str | None = setting(None, "An OpenAI-style server, as http://HOST/v1. Key: $TRAINLOOP_JUDGE_KEY.")
+    judge_prompt: str | None = setting(None, "A text file that says what makes an answer good.")
+    judge_concurrency: int = setting(8, "The most questions that the judge works on at once.", minimum=1)
+    judge_options: dict[str, Any] | None = setting(
+        None, "Fields for each request to the judge. Default: temperature 0 and max_tokens 2048."
+    )
+
+    def __post_init__(self) -> None:
+        if not self.judge and (self.judge_url or self.judge_prompt or self.judge_options):
+            raise UsageError("--judge-url, --judge-prompt and --judge-options need a model. Name it with --judge.")
+        if self.judge_url and not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", self.judge_url):
+            raise UsageError(
+                "--judge-url must have the form http://HOST/v1. It is stored with the run, so it may hold no "
+                "password or query. Give a key in TRAINLOOP_JUDGE_KEY."
+            )
+        if taken := (self.judge_options or {}).keys() & {"model", "messages", "stream"}:
+            raise UsageError(f"--judge-options cannot set {min(taken)}. Drop it.")
+        limit = (self.judge_options or {}).get("max_tokens")
+        if limit is not None and not (type(limit) is int and limit > 0):
+            raise UsageError(f"max_tokens in --judge-options is {limit!r}. Give a whole number above 0, or null.")
+
+
 class GrpoSpec(TaskSpec):
     groups = (
         GrpoSettings,
@@ -92,6 +121,7 @@ class GrpoSpec(TaskSpec):
         ReferenceSettings,
         DropoutSettings,
         AnswerSettings,
+        JudgeSettings,
     )
     refuses = ("train_on", "long_rows", "sequence_parallel")
     rules = GRPO
@@ -122,6 +152,8 @@ class GrpoSpec(TaskSpec):
 
     def ignores(self, config: Settings) -> list[str]:
         ignored = [*super().ignores(config), "max_new_tokens"]
+        if "judge" not in (config.own(GrpoSettings).reward or []):
+            ignored += names_in(JudgeSettings)
         if not config.own(ToolSettings).has_tools:
             ignored += ["max_turns", "tool_timeout", "parallel_tools"]
         return ignored if config.own(ReferenceSettings).kl_beta else [*ignored, "reference_model"]

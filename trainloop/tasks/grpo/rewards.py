@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 import json
+import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -15,25 +16,34 @@ from typing import Any
 import regex
 
 from trainloop.config.config import Config
+from trainloop.config.groups import DataSettings
 from trainloop.config.objects import find_function
 from trainloop.config.setting import PATTERN, is_code
-from trainloop.config.tasks.grpo import GrpoSettings, is_reward_model
+from trainloop.config.tasks.grpo import GrpoSettings, JudgeSettings, is_reward_model
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example
 from trainloop.data.io.json_rows import json_list
 from trainloop.data.rows import arguments_for
 from trainloop.data.text.conversation import Call, Message, make_turn
+from trainloop.data.text.messages import read_turns
+from trainloop.data.text.prompts import as_turns, make_conversation
 from trainloop.data.text.tools import read_tools
-from trainloop.errors import UsageError
+from trainloop.errors import TrainingError, UsageError, abridge
 from trainloop.grading.metrics import SCORES
-from trainloop.grading.questions import as_said, final_answer
+from trainloop.grading.questions import after_reasoning, as_said, final_answer
+from trainloop.grading.row_metrics import Case
 from trainloop.grading.tool_calls import CallTurn
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.language_model import LanguageModel
+from trainloop.models.loading import Source
 from trainloop.tasks.episodes import Episode
 from trainloop.tasks.grpo.rows import call_turn_for, references_for
+from trainloop.tasks.judge.judges import Judge, open_judge
 from trainloop.tasks.reward import RewardModel
+from trainloop.tasks.snapshots import open_model
 from trainloop.user_code import UserCall, results_of
+
+logger = logging.getLogger(__name__)
 
 Values = list[float | None]  # one for each answer; None where a reward does not apply
 SECONDS_FOR_A_PATTERN = 2
@@ -51,6 +61,7 @@ class Group:
     calls: Sequence[tuple[Call, ...]] = ()  # of each answer, if the prompt shows tools that are not run
     call_turns: Sequence[CallTurn] = ()  # each answer's first turn, if the row says which calls it should make
     logged: dict[tuple[str, str], list[Any]] = field(default_factory=dict)  # by reward and column
+    ratings: Values | None = None  # by --reward judge
 
     def as_messages(self) -> list[tuple[list[Message], list[Message]]]:
         """Each answer's prompt, and all that followed it. They are copies."""
@@ -64,6 +75,17 @@ class Group:
             answers = zip(self.texts, self.calls or repeat(()), strict=False)
             messages = [(prompt, [make_turn("assistant", text, calls=calls).as_message()]) for text, calls in answers]
         return [(copy.deepcopy(prompt), copy.deepcopy(answers)) for prompt, answers in messages]
+
+    def to_judge(self, settings: DataSettings) -> tuple[Case, list[str]]:
+        """The whole prompt, and each answer with its calls and their results, but without its reasoning."""
+        prompt, texts = self.row["prompt"], list(map(after_reasoning, self.texts))
+        if self.episodes:
+            prompt = self.episodes[0].prompt
+            texts = ["\n".join(turn.with_parts(turn.text).describe() for turn in each.turns) for each in self.episodes]
+        elif "context" in self.row:
+            turns = as_turns(prompt) if isinstance(prompt, str) else read_turns(prompt, "prompt")
+            prompt = make_conversation(self.row["context"], turns, settings)
+        return Case(prompt, references_for("judge", self.row)), texts
 
     def log_extra(self, reward: str, column: str, values: Iterable[Any]) -> None:
         """As in TRL, several calls add up to one column."""
@@ -133,6 +155,9 @@ class Rewards:
         self.logged: dict[str, list[float]] = defaultdict(list)  # what functions have given to `log_metric`
         self.rewards: list[Reward] = []
         self.reward_models: list[RewardModel] = []
+        self.judge: Judge | None = None
+        self._data_settings = config.data
+        self._has_warned_of_the_judge = False
         times_named = Counter(["time"])  # an event has a reward_time already
         found = [self._find(spec, config) for spec in settings.reward or []]
         found += [(name, partial(_of_environment, name)) for name in of_environments]
@@ -148,14 +173,41 @@ class Rewards:
         self.find_columns(data)
         for model in self.reward_models:
             model.load(setup.device, setup.precision)
+        if self.judge:
+            self.judge.load(DeviceSetup(setup.device, setup.precision))
 
-    def __call__(self, groups: Sequence[Group], progress: Progress) -> list[dict[str, Values]]:
+    def sources(self) -> list[Source]:
+        """Of the models that it loads."""
+        sources = [model.classifier.source for model in self.reward_models]
+        return [*sources, self.judge.source] if self.judge and self.judge.source else sources
+
+    def __call__(self, groups: Sequence[Group], progress: Progress, is_test: bool = False) -> list[dict[str, Values]]:
         """For each group, the values by the reward's name. Functions that are async wait side by side."""
+        if self.judge and self.judge.is_ready and groups:
+            where = f"on the answers to {abridge((group.source for group in groups), 3)}"
+            results_of([UserCall("The judge", where, partial(self._rate, self.judge, groups, is_test))])
         pairs = [(group, reward) for group in groups for reward in self.rewards]
         calls = [reward.call_on(group, progress) for group, reward in pairs]
         results_of(calls)
         checked = iter([_checked(call, len(group.texts)) for call, (group, _) in zip(calls, pairs, strict=True)])
         return [{reward.name: next(checked) for reward in self.rewards} for _ in groups]
+
+    def _rate(self, judge: Judge, groups: Sequence[Group], is_test: bool) -> None:
+        """All groups at once. Training samples anew each time, so the cache would only grow by its replies."""
+        by_group = judge.rate([group.to_judge(self._data_settings) for group in groups], keeps_replies=is_test)
+        for group, judgements in zip(groups, by_group, strict=True):
+            for judgement in judgements:
+                if judgement.is_outage:
+                    raise TrainingError(f"{judgement.failure}. Check its server")
+                if judgement.score is None and not self._has_warned_of_the_judge:
+                    self._has_warned_of_the_judge = True
+                    ending = "".join(judgement.reasons)[-200:]
+                    logger.error(
+                        "The judge gives no score to an answer to %s. Its reply ends: %r", group.source, ending
+                    )
+                self.logged["judge_unread"].append(judgement.score is None)
+            group.ratings = [judge.reward_if_unread if each.score is None else each.score for each in judgements]
+            group.log_extra("judge", "judge_reason", ["".join(each.reasons) for each in judgements])
 
     def total(self, values: dict[str, Values]) -> Values:
         """The weighted sum of those that apply, or None if none does."""
@@ -171,9 +223,17 @@ class Rewards:
         if is_code(spec):
             name = spec.rpartition(":")[2]
             return name, self._users(name, find_function(spec, "--reward", "reward", config.objects))
+        if spec == "judge":
+            if not config.own(JudgeSettings).judge:
+                raise UsageError(
+                    "--reward judge needs a model, and no export brings one. Name it with --judge, and any "
+                    "--judge-url and --judge-prompt. For a reward model in a folder of that name, write ./judge."
+                )
+            self.judge = open_judge(config.own(JudgeSettings), config)
+            return spec, lambda group, _progress: group.ratings or [None] * len(group.texts)
         if not is_reward_model(spec):
             return "pattern" if spec.startswith(PATTERN) else spec, _built_in(spec)
-        model = RewardModel(spec, config.model.trust_remote_code, config.data.cache_dir)
+        model = RewardModel(open_model(spec, None, config.model.trust_remote_code), config.data.cache_dir)
         self.reward_models.append(model)
         return "model", lambda group, _progress: model(group.row["prompt"], group.row.get("context", {}), group.texts)
 
@@ -185,9 +245,7 @@ class Rewards:
     def _arguments(self, reward: str, group: Group, progress: Progress) -> dict[str, Any]:
         """Copies, which the function may change."""
         prompt, columns = group.row["prompt"], dict.fromkeys(self.columns) | group.row["columns"]
-        arguments: dict[str, Any] = {
-            name: [copy.deepcopy(value) for _ in group.texts] for name, value in columns.items()
-        }
+        arguments: dict[str, Any] = {name: [copy.deepcopy(cell) for _ in group.texts] for name, cell in columns.items()}
         if isinstance(prompt, str) and not (self.as_messages or group.episodes):
             arguments |= {"prompts": [prompt] * len(group.texts), "completions": list(group.texts)}
         else:

@@ -1,5 +1,6 @@
 """GRPO (Shao et al., 2024): sample several answers to a prompt, and make those above their mean reward likelier."""
 
+import hashlib
 import json
 import statistics
 import time
@@ -15,7 +16,7 @@ from torch import nn
 
 from trainloop.config.config import Config
 from trainloop.config.setting import is_code
-from trainloop.config.tasks.grpo import WITH_A_REFERENCE, GrpoSettings, ToolSettings, is_reward_model
+from trainloop.config.tasks.grpo import WITH_A_REFERENCE, GrpoSettings, JudgeSettings, ToolSettings, is_reward_model
 from trainloop.config.tasks.shared import AnswerSettings, LossSettings, ReferenceSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, Tokens
@@ -25,7 +26,7 @@ from trainloop.data.text.conversation import Conversation, make_turn
 from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
 from trainloop.data.text.tools import check_answers
-from trainloop.errors import BadRow, DropRow, UsageError
+from trainloop.errors import BadRow, CodeFailed, DropRow, UsageError
 from trainloop.grading.metrics import SHARE_STOPPED, find_metrics
 from trainloop.grading.row_metrics import Answer, Counts, RowMetric
 from trainloop.grading.tool_calls import wrong_calls
@@ -120,7 +121,7 @@ class Grpo(CausalTask):
         return {
             "needs_reference": bool(self._with_a_reference) or self.rewards_calls,
             "needs_columns": any(map(is_code, rewards)) or bool(self.tools.environment),
-            "needs_context": any(map(is_reward_model, rewards)),
+            "needs_context": any(map(is_reward_model, rewards)) or bool(self.config.own(JudgeSettings).judge),
             "may_be_empty": bool(self.tools.environment),
         }
 
@@ -187,9 +188,9 @@ class Grpo(CausalTask):
         return super().load(placement, data)
 
     def planned_parameters(self, setup: DeviceSetup, data: Data | None) -> list[nn.Parameter]:
-        """Those of the reward models, which are no submodules, so that no engine shards them."""
-        models = self.rewards.reward_models if self.grpo.reward else []
-        skeletons = [model.classifier.source.skeleton().to(setup.compute_dtype) for model in models]
+        """Those of the reward models and the judge, which are no submodules, so that no engine shards them."""
+        sources = self.rewards.sources() if self.grpo.reward else []
+        skeletons = [source.skeleton().to(setup.compute_dtype) for source in sources]
         return [parameter for skeleton in skeletons for parameter in skeleton.requires_grad_(False).parameters()]
 
     def plan_sampling(self, examples: list[Example]) -> PlannedSampling:
@@ -224,13 +225,19 @@ class Grpo(CausalTask):
 
         totals = world.sum({"targets": num_targets, "tokens": num_tokens})
         measurements = measure(groups, self._reward_names, world)
+        logged = logged_means(self.rewards.logged, measurements | seconds, world)
+        if update.step == 1 and logged.get("judge_unread", 0) > 0.5:
+            raise CodeFailed(
+                "Most of the judge's replies do not end in a score, so it would teach next to nothing. Use a "
+                "stronger --judge or, if its replies are cut off, raise max_tokens in --judge-options."
+            )
         self.watch_flat_groups(measurements["flat_groups"], update.step == inference.total_steps)
         return replace(
             update,
             local_examples=examples,
             global_num_targets=int(totals["targets"]),
             global_num_tokens=int(totals["tokens"]),
-            measurements=measurements | seconds | logged_means(self.rewards.logged, measurements | seconds, world),
+            measurements=measurements | seconds | logged,
             rollouts=rollouts_of(groups, update.step, self.tokenizer, world),
         )
 
@@ -239,10 +246,12 @@ class Grpo(CausalTask):
             return self.sampler.max_length
         return 0 if is_masked else len(episode.logprobs)
 
-    def _scored(self, rows: list[Example], episodes: list[list[Episode]], progress: Progress) -> list[ScoredGroup]:
+    def _scored(
+        self, rows: list[Example], episodes: list[list[Episode]], progress: Progress, is_test: bool = False
+    ) -> list[ScoredGroup]:
         groups = [group_of(row, of_row, self.language_model) for row, of_row in zip(rows, episodes, strict=True)]
-        scored = []
-        for of_row, group, values in zip(episodes, groups, self.rewards(groups, progress), strict=True):
+        rewarded, scored = self.rewards(groups, progress, is_test), []
+        for of_row, group, values in zip(episodes, groups, rewarded, strict=True):
             totals = self.rewards.total(values)
             of_answers = advantages(totals, statistics.stdev if self.grpo.scale_rewards else None)
             scored.append(ScoredGroup(of_row, group, {"": totals} | values, of_answers))
@@ -287,6 +296,9 @@ class Grpo(CausalTask):
         for reward in self.grpo.reward or []:
             if is_reward_model(reward):
                 names.append(f"model {next(fingerprints)[:16]}")
+            elif reward == "judge" and self.rewards.judge:
+                digest = hashlib.sha256(json.dumps(self.rewards.judge.identity(), sort_keys=True).encode())
+                names.append(f"judge {digest.hexdigest()[:16]}")
             else:
                 names.append(reward.rpartition(":")[2] if is_code(reward) else reward)
         tools = [path.rpartition(":")[2] for path in [*(self.tools.tools or []), *(self.tools.environment or [])]]
@@ -326,7 +338,7 @@ class Grpo(CausalTask):
             local_rows = rows[start : start + rows_per_round][world.rank :: world.size]
             episodes = self.sampler(local_rows, 1, 0, inference, Chooser())
             with world.sharing_failures():
-                groups = self._scored(local_rows, episodes, progress)
+                groups = self._scored(local_rows, episodes, progress, is_test=True)
             for row, scored in zip(local_rows, groups, strict=True):
                 ((prompt, generated),) = transcripts(scored.group)
                 texts, stopped = (prompt, row.extra.get("reference", ""), generated), scored.episodes[0].stopped
@@ -336,7 +348,8 @@ class Grpo(CausalTask):
                     "last_answer": scored.group.texts[0],
                     "call_turns": scored.group.call_turns,
                 }
-                answers.append(Answer(row.row, row.source, *texts, stopped, details=details))
+                case, (said,) = scored.group.to_judge(self.config.data)
+                answers.append(Answer(row.row, row.source, *texts, stopped, details=details, case=case, said=said))
         return sorted(world.gather_lists(answers), key=attrgetter("row"))
 
     def _count(self, name: str, answer: Answer) -> Counts | None:

@@ -34,8 +34,8 @@ def trial_rewards(rewards: Rewards, tokenizer: Any, data: Data, total_steps: int
         for index, text in enumerate(shown):
             scores = ", ".join(f"{name} {of_answers[index]}" for name, of_answers in values.items())
             lines.append(f"{text[-60:]!r}: {scores}")
-    if rewards.reward_models:
-        lines.append("A reward model gives None here, because no weights are loaded.")
+    if rewards.sources():
+        lines.append("A reward model or a local judge gives None here, because no weights are loaded.")
     return "\n".join(lines)
 
 

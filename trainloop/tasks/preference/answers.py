@@ -71,6 +71,7 @@ class PreferenceTask(CausalTask):
         reply = read_answers(row, answers, self.config.data)[right[0]]
         if isinstance(reply, Conversation):
             first.call_turns = call_turns_in(reply, self.language_model)
+            first.chat = reply.excerpt(0, reply.scored[-1])
         return first
 
     def uses_chat(self, data: Data) -> bool:
