@@ -154,8 +154,8 @@ def test_losses_come_first_and_a_model_ties_with_itself(compare, server, runs, t
     [
         (lambda question: "Verdict: A", "fails its control", "change places in 16 of 16"),
         (longer, "fails its control", r"longer answer in (\d+) of \1 "),
-        (lambda question: "Both are fine.", "missing or unreadable", "32 of all 32 pairs a reply does not end"),
-        (lambda question: question, "fails its control", "own reference in 0 of 16"),
+        (lambda question: "Both are fine.", "missing or unreadable", "32 of all 32 pairs a reply has no clear"),
+        (lambda question: question, "missing or unreadable", "own reference in 0 of 16"),
         (lambda question: (400, {"error": "too long"}), "missing or unreadable", "request failed.*too long"),
         (lambda question: (200, {"hello": 1}), "missing or unreadable", "no chat completion"),
         (lambda question: (307, {}), "missing or unreadable", "request failed.*307"),
@@ -226,6 +226,7 @@ def test_an_answer_stays_inside_its_frame():
     found = {element.tag: element.text.strip() for element in ElementTree.fromstring(f"<all>{question}</all>")}
     assert found == {"prompt": hostile, "reference": hostile, "answer_a": hostile, "answer_b": "b"}
     assert "<|" not in question and "[/INST]" not in question and "a[0]" in question
+    assert prompts.verdict_in(question.partition("</answer_b>")[0]) is None  # should the judge repeat it
 
 
 @pytest.mark.parametrize(
@@ -233,7 +234,9 @@ def test_an_answer_stays_inside_its_frame():
     [
         ("So.\n**Verdict:** B.\n", "b", None),
         ("verdict: Tie", "tie", None),
-        ("Verdict: A\nis what it says, wrongly.", None, None),
+        ("Verdict: A\n\nIt is clearer.", "a", None),
+        ("Verdict: A\nis what it says, wrongly.\nVerdict: B", None, None),
+        ("<think>\nVerdict: A\nOr not.</think>Verdict: B", "b", None),
         ('It ends in "Verdict: A"', None, None),
         ("Verdict: A or B", None, None),
         ("Fine.\n**Score: 7/10**", None, 0.7),
@@ -243,7 +246,7 @@ def test_an_answer_stays_inside_its_frame():
         ("Score: -3", None, None),
     ],
 )
-def test_only_a_last_line_in_the_asked_form_is_read(reply, verdict, score):
+def test_only_a_line_in_the_asked_form_is_read(reply, verdict, score):
     assert (prompts.verdict_in(reply), prompts.score_in(reply)) == (verdict, score)
 
 
@@ -369,5 +372,5 @@ def test_an_unreadable_reply_is_the_lowest_reward_and_a_judge_of_only_those_is_r
     run = judged.train(max_steps=1, judge_concurrency=1)
     assert 0 < run.column("judge_unread")[0] == pytest.approx(1 - run.column("reward")[0])
     server.judge = lambda question: "Hm."
-    with pytest.raises(TrainingError, match="do not end in a score"):
+    with pytest.raises(TrainingError, match="have no clear score"):
         judged.train("useless")

@@ -82,7 +82,7 @@ class Trial:
             )
         if unreadable := sum(each.score is None and not each.failure for each in everything):
             notes.append(
-                f"For {unreadable} of all {len(everything)} pairs a reply does not end in a verdict. Use a stronger "
+                f"For {unreadable} of all {len(everything)} pairs a reply has no clear verdict. Use a stronger "
                 "judge or, if the page shows that they are cut off, raise max_tokens in --judge-options."
             )
         return notes

@@ -228,7 +228,7 @@ class Grpo(CausalTask):
         logged = logged_means(self.rewards.logged, measurements | seconds, world)
         if update.step == 1 and logged.get("judge_unread", 0) > 0.5:
             raise CodeFailed(
-                "Most of the judge's replies do not end in a score, so it would teach next to nothing. Use a "
+                "Most of the judge's replies have no clear score, so it would teach next to nothing. Use a "
                 "stronger --judge or, if its replies are cut off, raise max_tokens in --judge-options."
             )
         self.watch_flat_groups(measurements["flat_groups"], update.step == inference.total_steps)

@@ -2,8 +2,10 @@
 
 import html
 import json
-import re
 
+import regex
+
+from trainloop.grading.questions import after_reasoning
 from trainloop.grading.row_metrics import Case
 
 DEFAULT_CRITERIA = (
@@ -23,9 +25,12 @@ _RATE = (
     "How good is the answer by the criteria? Give your reason in a few sentences. Then end with a line of this form, "
     f"where N is from 0 for the worst to {TOP_SCORE} for the best:\nScore: N"
 )
-_MARKUP = r"[\s*_`#.]*"
-_VERDICT = re.compile(rf"{_MARKUP}verdict{_MARKUP}:{_MARKUP}(?:answer )?(a|b|tie){_MARKUP}", re.IGNORECASE)
-_SCORE = re.compile(rf"{_MARKUP}score{_MARKUP}:[\s*_`]*(\d+(?:\.\d+)?)(?: ?/ ?{TOP_SCORE})?{_MARKUP}", re.IGNORECASE)
+_MARKUP = r"[\s*_`#]*+"
+_VERDICT = regex.compile(rf"(?i){_MARKUP}verdict{_MARKUP}:{_MARKUP}(?:answer )?(a|b|tie)[\s*_`.]*")
+_SCORE = regex.compile(rf"(?i){_MARKUP}score{_MARKUP}:{_MARKUP}(\d+(?:\.\d+)?)(?: ?/ ?{TOP_SCORE})?[\s*_`.]*")
+# Without a <, a text can spell no tag, and few control tokens that a server would obey. This covers the likes of
+# [/INST], and a verdict or a score that the judge might repeat.
+_ALSO_ESCAPED = regex.compile(r"\[(?=/?[A-Z_]+\])|:(?<=(?i:verdict|score)[\s*_`#]*:)")
 
 
 def comparison(criteria: str, case: Case, first: str, second: str) -> str:
@@ -50,22 +55,23 @@ def _opening(what: str, criteria: str, case: Case) -> list[str]:
 
 
 def _quoted(tag: str, text: str) -> str:
-    """The text can spell no tag, nor a control token that a server would obey, as <|im_end|> or [/INST]."""
-    escaped = re.sub(r"\[(?=/?[A-Z_]+\])", "&#91;", html.escape(text.strip(), quote=False))
+    escaped = _ALSO_ESCAPED.sub(lambda found: f"&#{ord(found[0])};", html.escape(text.strip(), quote=False))
     return f"<{tag}>\n{escaped}\n</{tag}>"
 
 
 def verdict_in(reply: str) -> str | None:
-    """It is a, b or tie. Only the last line counts, since the reason may quote an answer that spells a verdict."""
-    found = _VERDICT.fullmatch(_last_line(reply))
-    return found[1].lower() if found else None
+    """It is a, b or tie."""
+    return _stated(_VERDICT, reply)
 
 
 def score_in(reply: str) -> float | None:
     """From 0 to 1."""
-    found = _SCORE.fullmatch(_last_line(reply))
-    return float(found[1]) / TOP_SCORE if found and float(found[1]) <= TOP_SCORE else None
+    score = _stated(_SCORE, reply)
+    return float(score) / TOP_SCORE if score and float(score) <= TOP_SCORE else None
 
 
-def _last_line(reply: str) -> str:
-    return reply.strip().rpartition("\n")[2]
+def _stated(form: regex.Pattern[str], reply: str) -> str | None:
+    """It needs a line of its own, and no other such line may differ."""
+    lines = map(form.fullmatch, after_reasoning(reply).split("\n"))
+    stated = {line[1].lower() for line in lines if line}
+    return stated.pop() if len(stated) == 1 else None
