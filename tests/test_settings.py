@@ -322,7 +322,7 @@ def test_the_next_command_names_what_the_export_lacks(flags, expected):
 
 
 def test_every_setting_is_documented():
-    pages = ["docs/settings.md", "docs/tools.md"]
+    pages = ["docs/settings.md", "docs/tools.md", "docs/judge.md"]
     reference = "".join(page.read_text() for page in [*map(ROOT.joinpath, pages), *ROOT.glob("docs/tasks/*.md")])
     assert [name for name in FLAGS if f"`{flag(name)}`" not in reference] == []
 

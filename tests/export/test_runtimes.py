@@ -18,8 +18,11 @@ from tests.data.test_chats import chat
 from tests.export import vocabularies
 from tests.export.test_portable import CASES
 from tests.runs import LORA, PYTHON, environment
+from trainloop.config.tasks.grpo import JudgeSettings
 from trainloop.export.serving import gguf_file, runtimes, verification
 from trainloop.export.serving.gguf_file import dropped_keys
+from trainloop.grading.row_metrics import Case
+from trainloop.tasks.judge import chats, judges, prompts
 
 SYSTEM = 'Say "{{ .Prompt }}" {% raw %}, \\n or """\nÜ'
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "vocab_size": vocabularies.SIZE}
@@ -88,6 +91,30 @@ def base(tmp_path_factory):
 def taught(runs, base, name, **settings):
     path = runs.file("chats.jsonl", [chat("the cat", "sat on the mat"), chat("a dog", "ran", "yes", "no")])
     return runs.baseline(model_name=base(name), train_path=path, test_path=path, **TEACHING | settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_judge_on_a_real_server_is_read_and_one_that_always_says_a_contradicts_itself(
+    runs, base, command, tmp_path, target
+):
+    pairs = [(Case(word), tiny.WORDS[index + 1], "<|im_end|>") for index, word in enumerate(tiny.WORDS[:4])]
+    questions = [prompts.comparison("Any.", case, *order) for case, a, b in pairs for order in ((a, b), (b, a))]
+    path = runs.file("verdicts.jsonl", [chat(question, "Verdict: A") for question in questions])
+    settings = {"lora_config": None, "lr": 1e-3, "max_steps": 20, "ctx_len": 0, "test_path": None}
+    run = runs.baseline(model_name=base("qwen 2"), train_path=path, **TEACHING | settings)
+    command("export", run.path, "--to", target, "--output-dir", tmp_path / "out", "--no-verify")
+
+    kind = runtimes.Ollama if target == "ollama" else runtimes.LlamaCpp
+    with runtimes.running(kind, tmp_path / "out", prompting=None) as server:
+        url = f"http://127.0.0.1:{server.port}/v1"
+        settings = JudgeSettings(judge="exported", judge_url=url, judge_options={"max_tokens": 20})
+        judge = judges.ChatJudge(chats.Server(settings, str(tmp_path / "cache")), "Any.")
+        found = judge.compare(pairs)
+        (too_long,) = judge.compare([(Case("a cat " * 5000), "a", "b")])
+    assert [(each.score, each.orders_agree, each.reasons) for each in found] == [(0.5, False, ["Verdict: A"] * 2)] * 4
+    assert too_long.score is None and too_long.failure
+    assert judge.compare(pairs) == found  # from the cache, since the server is gone
 
 
 def test_without_a_runtime_it_converts_and_says_so(runs, base, command, tmp_path, monkeypatch):

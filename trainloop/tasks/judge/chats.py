@@ -166,12 +166,29 @@ class Server(Chat):
                 extra_body=self.options,
             )
             choice = response.choices[0]
+            if context := await self._context_exceeded(response):
+                return Reply(failure=f"Ollama has cut the row to {context} tokens; raise its OLLAMA_CONTEXT_LENGTH")
             return Reply(self._without_key(choice.message.content or ""), is_whole=choice.finish_reason != "length")
         except openai.APIError as error:
             is_outage = getattr(error, "status_code", None) not in _FAULTS_OF_A_REQUEST
             return Reply(failure=self._describe(error), is_outage=is_outage)
         except (AttributeError, TypeError, LookupError, ValueError):  # the package checks no response
             return Reply(failure="the response is no chat completion; most servers' URL ends in /v1", is_outage=True)
+
+    async def _context_exceeded(self, response: Any) -> int | None:
+        """Other servers refuse a prompt that is too long. Ollama drops its start, and says nothing."""
+        import openai
+
+        if response.system_fingerprint != "fp_ollama":
+            return None
+        with suppress(openai.APIError):  # a proxy may pass on only OpenAI's routes
+            url = str(self._client.base_url.join("../api/ps"))
+            loaded: Any = await self._impatient_client.get(url, cast_to=object)
+            for model in loaded["models"]:
+                is_the_judge = model["name"].lower() in (response.model.lower(), f"{response.model.lower()}:latest")
+                if is_the_judge and 0 < model.get("context_length", 0) < response.usage.total_tokens:
+                    return model["context_length"]
+        return None
 
     def _describe(self, error: Exception) -> str:
         response = getattr(error, "response", None)
