@@ -116,7 +116,7 @@ def win_rate(table):
 def test_a_good_judge_gives_a_verdict_either_way_and_is_paid_once(compare, server, taught, runs, tmp_path):
     table = compare("--slice-by", "half")
     assert win_rate(table) == (1, "better") and "half=1, 8 rows" in table
-    assert "own reference in 16 of 16 pairs" in table and "change places in 0 of 16 pairs" in table
+    assert "own reference in 16 of 16 pairs" in table and "contradicts itself in 0 of 16 pairs" in table
     questions = [request["messages"][0]["content"] for request in server.requests]
     with_reference = [question for question in questions if part(question, "reference")]
     assert len(set(questions)) == len(questions) == 64 and len(with_reference) == 32  # the control hides it
@@ -152,7 +152,7 @@ def test_losses_come_first_and_a_model_ties_with_itself(compare, server, runs, t
 @pytest.mark.parametrize(
     ("judge", "verdict", "note"),
     [
-        (lambda question: "Verdict: A", "fails its control", "change places in 16 of 16"),
+        (lambda question: "Verdict: A", "fails its control", "contradicts itself in 16 of 16"),
         (longer, "fails its control", r"longer answer in (\d+) of \1 "),
         (lambda question: "Both are fine.", "missing or unreadable", "32 of all 32 pairs a reply has no clear"),
         (lambda question: question, "missing or unreadable", "own reference in 0 of 16"),
@@ -330,13 +330,12 @@ def judged(runs, server):
     return set_up(runs, "grpo", train_path=runs.file("prompts.jsonl", rows), **settings)
 
 
-def test_as_a_reward_it_trains_as_a_function_that_gives_the_same_scores(judged, server, tmp_path, command, capsys):
+def test_as_a_reward_it_trains_as_a_function_that_gives_the_same_scores(judged, server, tmp_path, command):
     (tmp_path / "same.py").write_text(
         "from trainloop.grading.questions import final_answer\n"
         "def same(completions): return [len(final_answer(text)) % 11 / 10 for text in completions]\n"
     )
     run = judged.train()
-    assert f"--judge it --judge-url {server.url}" not in capsys.readouterr().err  # it has no test rows to compare on
     assert_same_run(run, judged.train("plain", reward=[f"{tmp_path}/same.py:same"], judge=None, judge_url=None), 0)
     question = server.requests[0]["messages"][0]["content"]
     assert part(question, "system") == "Be brief." and part(question, "reference") == RIGHT[part(question, "user")]
@@ -349,6 +348,18 @@ def test_as_a_reward_it_trains_as_a_function_that_gives_the_same_scores(judged, 
         error = command("evaluate", model, "--test-path", judged.common["train_path"], status=2)
         assert "no export brings one" in error
     assert not server.requests
+
+
+def test_without_references_the_answers_stand_in_and_the_training_judge_is_named(judged, server, command, tmp_path):
+    path = judged.file("new.jsonl", [{"prompt": row["prompt"] + "?", "system": "Be brief."} for row in ROWS])
+    run = judged.train(lr=0.05)
+    server.judge = lambda question: longer(question) if "<answer_a>" in question else by_length(question)
+    server.requests.clear()
+    flags = ["--test-path", path, "--judge", "it", "--judge-url", server.url, "--output", tmp_path / "page.html"]
+    table = command("compare", run.path, *flags)
+    assert "prefers a row's own answer" in table and "trained to please a judge" in table and "reward_judge" in table
+    assert win_rate(table)[1].startswith("no verdict")
+    assert all(part(request["messages"][0]["content"], "system") == "Be brief." for request in server.requests)
 
 
 def test_an_outage_saves_the_run_and_other_criteria_are_another_run(judged, server, tmp_path):

@@ -41,6 +41,7 @@ class UserCall:
     function: Callable[[], Any]  # it may be async
     worker: "Worker | None" = None  # without one it runs in this thread, which libraries that set alarms need
     advice: str = ""  # for a function that cannot take its arguments
+    has_own_limit: bool = False  # if so, --code-timeout does not apply
     # What came of it:
     is_done: bool = False  # False if it was left running
     value: Any = None
@@ -114,6 +115,8 @@ def results_of(calls: Sequence[UserCall]) -> list[Any]:
 
 def attempt(calls: Sequence[UserCall], seconds: float | None = None) -> None:
     """For calls whose failure need not end the run. After `seconds`, those that are not done are left running."""
+    for call in calls:
+        call.has_own_limit = seconds is not None
     _run(calls, ALL_COMPLETED, seconds)
 
 
@@ -130,12 +133,12 @@ class _Supervisor:
     folder: str | None = field(default_factory=_working_directory)
     _reported: set[tuple[str, str]] = field(default_factory=set)
 
-    def reason_to_give_up(self, call: UserCall, seconds: float, has_own_limit: bool = False) -> Exception | None:
+    def reason_to_give_up(self, call: UserCall, seconds: float) -> Exception | None:
         """For a call that has been running so long."""
         if seconds > SECONDS_OF_GRACE and self.wants_to_leave():
             self._report(call.name, "left", f"{call} is still running, and the run stops without waiting for it.")
             return Interrupted()
-        if seconds > self.timeout and not has_own_limit:
+        if seconds > self.timeout and not call.has_own_limit:
             return call.fault(f"has not returned within --code-timeout {self.timeout:g}. Mend it, or raise that.")
         if seconds > SECONDS_TO_NOTICE:
             self._report(call.name, "slow", f"{call} has been running for {seconds:.0f} seconds. The run waits for it.")
@@ -199,7 +202,7 @@ def _wait(calls: list[_Running], until: str, seconds: float | None, supervisor: 
         unfinished = [each.call for each in calls if not each.outcome.done()]
         if not unfinished or (until == FIRST_EXCEPTION and any(each.error for each in calls)):
             return
-        if reason := supervisor.reason_to_give_up(unfinished[0], time.monotonic() - started, seconds is not None):
+        if reason := supervisor.reason_to_give_up(unfinished[0], time.monotonic() - started):
             raise reason
 
 

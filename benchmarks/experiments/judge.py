@@ -3,12 +3,11 @@
 import argparse
 import json
 from pathlib import Path
-from statistics import fmean
 
 from benchmarks.experiments.common import interval, print_row, read_rows
 from trainloop.config.flags import config_from_dict
 from trainloop.config.tasks.grpo import JudgeSettings
-from trainloop.evaluation.judging import Answered, Trial, control_of
+from trainloop.evaluation.judging import Answered, Trial, run_control
 from trainloop.grading.row_metrics import Case
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.tasks.judge.judges import TIE, open_judge
@@ -31,16 +30,14 @@ def main():
     judge.load(DeviceSetup())
     pairs = [(Case(row["prompt"]), row["chosen"], row["rejected"]) for row in rows[: options.pairs]]
     by_prompt = {row["prompt"]: Answered(Case(row["prompt"], [row["chosen"]]), "") for row in rows}
-    control, _ = control_of([list(by_prompt.values())])
-    trial = Trial(pairs, judge.compare(pairs), judge.compare(control), control_uses_references=True)
+    control = run_control(judge, [list(by_prompt.values())])
+    trial = Trial(dict(enumerate(pairs)), dict(enumerate(judge.compare(pairs))), control)
 
     longer = [TIE if len(first) == len(second) else len(first) > len(second) for _, first, second in pairs]
-    scores = [TIE if each.score is None else each.score for each in trial.judgements]
+    scores = [TIE if each.score is None else each.score for each in trial.judgements.values()]
     print_row("the longer wins", interval(longer))
-    print_row(
-        options.settings["judge"], interval(scores), fmean(scores) - fmean(longer), trial.why_no_verdict or "passes"
-    )
-    print(*trial.describe(), trial.shares(), sep="\n")
+    print_row(options.settings["judge"], interval(scores), trial.why_no_verdict or "passes")
+    print(*control.describe(), *trial.describe("these pairs"), trial.shares(), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Users' code cannot end or hang a run unnoticed."""
 
 import asyncio
+import json
 import multiprocessing
 import os
 import signal
@@ -260,6 +261,22 @@ def test_processes_of_tools_end_with_the_run_and_no_others(farm):
         for other in others:
             other.kill()
             other.wait()
+
+
+def test_in_a_comparison_they_last_until_all_models_are_scored(farm, command, tmp_path):
+    (tmp_path / "kept.py").write_text(
+        "import subprocess\n"
+        "servers = []\n"
+        "class Kept:\n"
+        "    def reset(self, **row):\n"
+        "        servers[:] = servers or [subprocess.Popen(['sleep', '300'])]\n"
+        "    def get_reward(self):\n"
+        "        return float(servers[0].poll() is None)\n"
+    )
+    code = ["--environment", f"{tmp_path}/kept.py:Kept"]
+    run = farm("nowhere nothing").train(environment=code[1:], reward=None, max_steps=1, parallel_tools=False)
+    flags = ["--test-path", tmp_path / "rows.jsonl", "--json", "--output", tmp_path / "page.html"]
+    assert [each["reward"] for each in json.loads(command("compare", run.path, *code, *flags)).values()] == [1, 1]
 
 
 @pytest.mark.slow

@@ -126,12 +126,13 @@ def _with_any_tokenizer(config: Config) -> Config:
 
 def _task_sections(task: "Task", data: "Data | None", schedule: "Schedule | None") -> dict[str, str]:
     from trainloop.models.model import Model
-    from trainloop.tasks.find import running_users_code
+    from trainloop.tasks.tools import ending_tool_processes
+    from trainloop.user_code import supervised
 
     sections: dict[str, str] = {}
     model = task.trained_model()
     if data and schedule and isinstance(task, TriesRows):
-        with running_users_code(task):
+        with supervised(task.config.run.code_timeout), ending_tool_processes():
             sections |= {title: _harmless(text) for title, text in task.try_rows(data, schedule.total_steps).items()}
     if isinstance(task, Describes):
         sections |= task.describe()

@@ -38,9 +38,10 @@ def main(argv: Sequence[str]) -> int:
     from trainloop.evaluation.compare import score_runs
     from trainloop.evaluation.scoring import join_ranks
     from trainloop.monitor.events import to_json
+    from trainloop.tasks.tools import ending_tool_processes
 
     column = given.pop("slice_by", None)
-    with closing(join_ranks(given)) as world:
+    with closing(join_ranks(given)) as world, ending_tool_processes():
         results = score_runs(names, baseline, column, given, world)
     if not world.is_main:
         return 0

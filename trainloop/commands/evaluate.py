@@ -24,10 +24,11 @@ def main(argv: Sequence[str]) -> int:
     from trainloop.models.memory.allocator import release_memory
     from trainloop.monitor.events import to_json
     from trainloop.tasks.snapshots import open_model
+    from trainloop.tasks.tools import ending_tool_processes
 
     name, base_model = given.pop("model"), given.pop("model_name", None)
     by_task = []
-    with closing(join_ranks(given)) as world:
+    with closing(join_ranks(given)) as world, ending_tool_processes():
         export = open_model(name, base_model, given.get("trust_remote_code", False), given.get("task"))
         if not given.get("test_path"):
             given = own_test_rows([export]) | given

@@ -60,7 +60,7 @@ class ComparedSet:
         if self.results.slices[self.name]:
             notes.append("The slices' intervals are widened, so that all those of a metric hold together.")
         if self.judged:
-            notes += self.judged.trial.describe() + self._cut_off()
+            notes += self.judged.describe() + self._cut_off()
         return notes
 
     def _cut_off(self) -> list[str]:
@@ -72,8 +72,9 @@ class ComparedSet:
 
     def warnings(self) -> list[str]:
         warnings = []
-        if self.judged and (reason := self.judged.trial.why_no_verdict):
-            warnings.append(f"The win rate says nothing, as {reason}.")
+        if self.judged:
+            reasons = {run: trial.why_no_verdict for run, trial in self.judged.trials.items()}
+            warnings += [f"The win rate of {run} says nothing, as {why}." for run, why in reasons.items() if why]
         for line in self.lines:
             if line.metric == "perplexity" and not self.has_answers:  # so the rows are general text
                 warnings += _forgetting(line)
@@ -141,7 +142,7 @@ def _answer_rows(set_name: str, lines: list[Line], results: Results) -> list[dic
         for answer in scored.evaluation.answers[set_name]:
             gains = {line.metric: line.runs[run].gain_by_row.get(answer.row, 0.0) for line in lines}
             gains = {name: gain for name, gain in gains.items() if name in names}
-            judgement = judged.judgements[run].get(answer.row) if judged else None
+            judgement = judged.trials[run].judgements.get(answer.row) if judged else None
             shown[answer.row].append(ShownAnswer(answer, gains, judgement))
 
     rows: list[dict[str, Any]] = []
@@ -215,15 +216,14 @@ def values_by_model(results: list[Results], sets: list[ComparedSet]) -> dict[str
     has_several_sets = len({compared.name for compared in sets}) > 1
     for compared in sets:
         prefix, of_base = f"{compared.name}/" if has_several_sets else "", values[compared.results.base_name]
-        lines = compared.lines
-        if compared.judged:
-            for run in compared.results.runs:
-                values[run] |= {prefix + name: share for name, share in compared.judged.trial.shares().items()}
-            if compared.judged.trial.why_no_verdict:  # a number would be taken for a result
-                lines = [line for line in lines if line is not compared.judged.line]
-        for line in lines:
+        trials = compared.judged.trials if compared.judged else {}
+        for run, trial in trials.items():
+            values[run] |= {prefix + name: share for name, share in trial.shares().items()}
+        for line in compared.lines:
             of_base[prefix + line.metric] = line.base
             for run, found in line.runs.items():
+                if line.metric == WIN_RATE.name and trials and trials[run].why_no_verdict:
+                    continue  # a number would be taken for a result
                 values[run][prefix + line.metric] = found.value
                 for name, of_slice in found.slices.items():
                     values[run][f"{prefix}{name}/{line.metric}"] = of_slice.value

@@ -33,7 +33,7 @@ def config_from_dict(
     The arguments beat the file, the file beats `fallback`, and that beats the defaults.
     """
     arguments, fallback = _with_underscores(arguments), _without_none(fallback or {})
-    path, file = _read_config(arguments.pop("config", None), arguments.get("start_from"))
+    path, file = read_config(arguments.pop("config", None), arguments.get("start_from"))
     task = str(_plain(arguments.get("task")) or file.get("task") or fallback.get("task") or "lm")
     if path and not arguments.get("task"):
         announce_task(path, task)
@@ -75,7 +75,7 @@ def not_overruled(weaker: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str,
     return {name: value for name, value in weaker.items() if name not in overruled}
 
 
-def _read_config(path: Any, start_from: Any) -> tuple[Path | None, dict[str, Any]]:
+def read_config(path: Any, start_from: Any) -> tuple[Path | None, dict[str, Any]]:
     """The file of --config or else that of the run behind --start-from, and its settings."""
     of_the_parent = {}
     if not path and start_from:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from trainloop.config.expressions import value_as_text
-from trainloop.config.files import announce_judge, read_settings_file
+from trainloop.config.files import announce_judge
+from trainloop.config.flags import read_config
 from trainloop.config.schema import typed
 from trainloop.config.setting import names_in
 from trainloop.config.stored import BASE
@@ -34,7 +35,7 @@ from trainloop.models.integrity import export_holding
 from trainloop.models.memory.allocator import release_memory
 from trainloop.parallel.devices import setup_to_generate
 from trainloop.parallel.world import World
-from trainloop.tasks.judge.judges import open_judge
+from trainloop.tasks.judge.judges import Judge, open_judge
 from trainloop.tasks.snapshots import open_model
 from trainloop.training.evaluation import Evaluator
 
@@ -78,17 +79,7 @@ def score_runs(
     else:
         groups = _group_by_baseline(runs, baseline == BASE, lead, given)
     candidates = {name: candidate for group in groups for name, candidate in group.items()}
-    own_rows = {} if given.get("test_path") else own_test_rows(models)
-    limit_of_the_run = {"max_new_tokens": own_rows.pop("max_new_tokens")} if "max_new_tokens" in own_rows else {}
-    given = own_rows | given
-    judge, judge_settings = None, _judge_settings(given)
-    if judge_settings.judge:
-        given = _for_a_judge(task_to_score(lead, given), given, judge_settings)
-        config = config_to_score(Candidate.alone(lead), lead, given)
-        judge = open_judge(judge_settings, config)
-        if "max_new_tokens" not in config.explicit:
-            given["max_new_tokens"] = max(TOKENS_FOR_A_JUDGE, limit_of_the_run.get("max_new_tokens") or 0)
-    given = limit_of_the_run | given
+    judge, given = _with_judge(lead, {} if given.get("test_path") else own_test_rows(models), given)
 
     prepared = []  # all of them first, so that a mistake shows before any model is scored
     required = given.get("metrics")
@@ -121,25 +112,30 @@ def score_runs(
             for name in each.base.tests:
                 if judged := judge_set(judge, name, each.base, each.runs, each.slices[name]):
                     each.judged[name] = judged
+        for name, run in runs.items():
+            if "judge" in (run.settings.get("reward") or []):
+                for caveats_of_set in (of_set for _, caveats in prepared for of_set in caveats.values()):
+                    caveats_of_set.notes.append(f"{name} was trained to please a judge. Only another one is fair.")
     return results
 
 
-def _judge_settings(given: dict[str, Any]) -> JudgeSettings:
-    """From the flags, or else from --config."""
-    file = read_settings_file(Path(given["config"])) if given.get("config") else {}
-    settings = {str(name).replace("-", "_"): value for name, value in file.items()} | given
-    own = typed({name: settings[name] for name in names_in(JudgeSettings) if settings.get(name) is not None})
-    if own.get("judge_url") and "judge_url" not in given:
-        announce_judge(Path(given["config"]), own["judge_url"])
-    return JudgeSettings(**own)
+def _with_judge(lead: Export, own_rows: dict[str, Any], given: dict[str, Any]) -> tuple[Judge | None, dict[str, Any]]:
+    """Any judge, and the flags for the tasks. Of those only GRPO takes the judge's, for its reward."""
+    path, file = read_config(given.get("config"), start_from=None)
+    named = {name: value for name, value in (file | given).items() if name in names_in(JudgeSettings)}
+    settings = JudgeSettings(**typed({name: value for name, value in named.items() if value is not None}))
+    if not settings.judge:
+        return None, own_rows | given
+    if path and settings.judge_url and "judge_url" not in given:
+        announce_judge(path, settings.judge_url)
 
-
-def _for_a_judge(task: str, given: dict[str, Any], settings: JudgeSettings) -> dict[str, Any]:
-    """The flags. Only GRPO takes the judge's own, for its reward."""
-    groups = spec_of(task).groups
-    if AnswerSettings not in groups:
+    task = task_to_score(lead, given)
+    if AnswerSettings not in spec_of(task).groups:
         raise UsageError(f"--task {task} keeps no answers for a judge to read. Drop --judge.")
-    return given | (vars(settings) if JudgeSettings in groups else dict.fromkeys(vars(settings)))
+    flags = own_rows | given | (vars(settings) if JudgeSettings in spec_of(task).groups else dict.fromkeys(named))
+    if "max_new_tokens" not in given and not file.get("max_new_tokens"):
+        flags["max_new_tokens"] = max(TOKENS_FOR_A_JUDGE, own_rows.get("max_new_tokens") or 0)
+    return open_judge(settings, config_to_score(Candidate.alone(lead), lead, flags)), flags
 
 
 def _check_can_be_judged(evaluators: list[Evaluator]) -> None:

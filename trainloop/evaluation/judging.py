@@ -1,6 +1,7 @@
 """`compare --judge`: each run's win rate against its baseline, and the trial of the judge itself."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
@@ -16,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 WIN_RATE = RowMetric("win_rate", lambda answer: None)
 ROWS_IN_THE_CONTROL = 100  # at most
+UNREAD = "too many of the judge's replies are missing or unreadable"
 
 
 class Answered(NamedTuple):
@@ -24,57 +26,96 @@ class Answered(NamedTuple):
 
 
 @dataclass
-class Trial:
-    """How the judge has behaved on one test set."""
+class Control:
+    """Does the judge prefer a row's own text to another row's?"""
 
-    pairs: list[Pair]  # those of the runs with their baseline that differ
     judgements: list[Judgement]
-    control: list[Judgement]  # of a row's own answer against another row's
-    control_uses_references: bool
+    uses_references: bool
 
     @property
     def why_no_verdict(self) -> str | None:
-        for judgements in (self.judgements, self.control):
-            if sum(each.score is None for each in judgements) > len(judgements) / 2:
-                return "most of the judge's replies are missing or unreadable"
-        if len(self.control) < fewest_differing():
+        scores = dict(enumerate(each.score for each in self.judgements))
+        if _are_mostly_unread(self.judgements):
+            return UNREAD
+        if len(scores) < fewest_differing():
             return "too few rows can test the judge"
-        scores = {number: each.score for number, each in enumerate(self.control)}
-        pairing = Pairing("", WIN_RATE, set(scores), inputs={number: number for number in scores})
-        return None if _win_rate(pairing, scores).verdict == "better" else "the judge fails its control"
-
-    @property
-    def _counts(self) -> dict[str, list[bool]]:
-        """For each share, whether each of its pairs counts."""
-        judged = zip(self.pairs, self.judgements, strict=True)
-        decided = [
-            (len(a.strip()), len(b.strip()), each.score) for (_, a, b), each in judged if each.score in (WIN, LOSS)
-        ]
-        return {
-            "contradictions": [not each.orders_agree for each in self.judgements if each.orders_agree is not None],
-            "prefers_longer": [(a > b) == (score == WIN) for a, b, score in decided if a != b],
-            "unread": [each.score is None for each in self.judgements],
-            "control": [each.score == WIN for each in self.control],
-        }
-
-    def shares(self) -> dict[str, float]:
-        return {f"judge_{name}": fmean(counts) for name, counts in self._counts.items() if counts}
+        if _wins(scores):
+            return None
+        read = {number: score for number, score in scores.items() if score is not None}
+        return UNREAD if _wins(read) else "the judge fails its control"
 
     def describe(self) -> list[str]:
-        own = "reference" if self.control_uses_references else "answer"
-        others = sum(each.score == LOSS for each in self.control)
-        sentences = {
-            "control": f"In its control the judge prefers a row's own {own} in {{}}, and another row's in {others}.",
-            "contradictions": "It contradicts itself when the answers change places in {}, which count as ties.",
-            "prefers_longer": "It prefers the longer answer in {} that it decides.",
-        }
-        counts = self._counts
-        notes = [
-            sentence.format(f"{sum(counts[name])} of {len(counts[name])} pairs")
-            for name, sentence in sentences.items()
-            if counts[name]
+        if not self.judgements:
+            return []
+        scores, own = [each.score for each in self.judgements], "reference" if self.uses_references else "answer"
+        return [
+            f"In its control the judge prefers a row's own {own} in {scores.count(WIN)} of {len(scores)} pairs, "
+            f"and another row's in {scores.count(LOSS)}."
         ]
-        everything = [*self.judgements, *self.control]
+
+
+def _are_mostly_unread(judgements: Sequence[Judgement]) -> bool:
+    return sum(each.score is None for each in judgements) > len(judgements) / 2
+
+
+def _wins(scores: Mapping[int, float | None]) -> bool:
+    pairing = Pairing("", WIN_RATE, set(scores), inputs={number: number for number in scores})
+    return _win_rate(pairing, scores).verdict == "better"
+
+
+@dataclass
+class Trial:
+    """How the judge has behaved on one run's answers. Those that equal the baseline's were not put to it."""
+
+    pairs: dict[int, Pair]  # by row
+    judgements: dict[int, Judgement]
+    control: Control
+
+    @property
+    def why_no_verdict(self) -> str | None:
+        return UNREAD if _are_mostly_unread(list(self.judgements.values())) else self.control.why_no_verdict
+
+    def _contradictions(self) -> list[bool]:
+        return [not each.orders_agree for each in self.judgements.values() if each.orders_agree is not None]
+
+    def _longer_wins(self) -> list[bool]:
+        wins = []
+        for row, (_, first, second) in self.pairs.items():
+            score, longer_by = self.judgements[row].score, len(first.strip()) - len(second.strip())
+            if longer_by and score in (WIN, LOSS):
+                wins.append((longer_by > 0) == (score == WIN))
+        return wins
+
+    def shares(self) -> dict[str, float]:
+        by_pair = {
+            "judge_control": [each.score == WIN for each in self.control.judgements],
+            "judge_contradictions": self._contradictions(),
+            "judge_prefers_longer": self._longer_wins(),
+            "judge_unread": [each.score is None for each in self.judgements.values()],
+        }
+        return {name: fmean(counts) for name, counts in by_pair.items() if counts}
+
+    def describe(self, run: str) -> list[str]:
+        habits = []
+        if flips := self._contradictions():
+            habits.append(f"contradicts itself in {sum(flips)} of {len(flips)} pairs when the answers change places")
+        if wins := self._longer_wins():
+            habits.append(f"prefers the longer answer in {sum(wins)} of {len(wins)} that it decides")
+        return [f"On {run}, the judge {', and '.join(habits)}."] if habits else []
+
+
+@dataclass
+class Judged:
+    """One test set."""
+
+    line: Line
+    control: Control
+    trials: dict[str, Trial]  # by run
+
+    def describe(self) -> list[str]:
+        notes = self.control.describe() + [note for run, trial in self.trials.items() for note in trial.describe(run)]
+        everything = [each for trial in self.trials.values() for each in trial.judgements.values()]
+        everything += self.control.judgements
         if failures := [each.failure for each in everything if each.failure]:
             notes.append(
                 f"For {len(failures)} of all {len(everything)} pairs a request failed, the first with: {failures[0]}. "
@@ -88,45 +129,27 @@ class Trial:
         return notes
 
 
-@dataclass
-class Judged:
-    """One test set."""
-
-    line: Line
-    judgements: dict[str, dict[int, Judgement]]  # by run and row; equal answers have none
-    trial: Trial
-
-
 def judge_set(judge: Judge, set_name: str, base: Scored, runs: dict[str, Scored], slices: Slices) -> Judged | None:
     """None if its rows have no prompts."""
     before, *afters = (_answers_by_row(model, set_name) for model in (base, *runs.values()))
-    rows = sorted(set(before).intersection(*afters))
+    rows, inputs = sorted(set(before).intersection(*afters)), base.inputs(set_name)
     if not rows:
         return None
-    pairs = {
-        (run, row): (after[row].case, after[row].said, before[row].said)
-        for run, after in zip(runs, afters, strict=True)
-        for row in rows
-        if after[row].said.strip() != before[row].said.strip()
-    }
-    inputs = base.inputs(set_name)
+    logger.info("The judge reads the answers to %s.", set_name)
     distinct = list({inputs[row]: row for row in rows}.values())
-    control, uses_references = control_of([[model[row] for row in distinct] for model in (before, *afters)])
-    logger.info("The judge reads %d pairs of %s, and %d more as its control.", len(pairs), set_name, len(control))
-    asked = list(pairs.values())
-    judgements = judge.compare(asked + control)
-    trial = Trial(asked, judgements[: len(asked)], judgements[len(asked) :], uses_references)
+    control = run_control(judge, [[model[row] for row in distinct] for model in (before, *afters)])
 
-    judged = Judged(Line(WIN_RATE.name, TIE, {}), {run: {} for run in runs}, trial)
-    for (run, row), judgement in zip(pairs, trial.judgements, strict=True):
-        judged.judgements[run][row] = judgement
-    pairing, why_no_verdict = Pairing(set_name, WIN_RATE, set(rows), inputs), trial.why_no_verdict
-    for run, by_row in judged.judgements.items():
-        scores = dict.fromkeys(rows, TIE) | {row: each.score for row, each in by_row.items()}
+    judged, pairing = Judged(Line(WIN_RATE.name, TIE, {}), control, {}), Pairing(set_name, WIN_RATE, set(rows), inputs)
+    for run, after in zip(runs, afters, strict=True):
+        differing = [row for row in rows if after[row].said.strip() != before[row].said.strip()]
+        pairs = {row: (after[row].case, after[row].said, before[row].said) for row in differing}
+        judgements = dict(zip(pairs, judge.compare(list(pairs.values())), strict=True))
+        trial = judged.trials[run] = Trial(pairs, judgements, control)
+        scores = dict.fromkeys(rows, TIE) | {row: each.score for row, each in judgements.items()}
         found = judged.line.runs[run] = _win_rate(pairing, scores)
         found.slices = {name: _win_rate(of_slice, scores) for name, of_slice in pairing.sliced(slices).items()}
-        if why_no_verdict:
-            found.withhold_verdict(why_no_verdict)
+        if reason := trial.why_no_verdict:
+            found.withhold_verdict(reason)
     return judged
 
 
@@ -140,16 +163,15 @@ def _as_judged(answer: Answer) -> Answered:
     return Answered(answer.case, answer.said)
 
 
-def control_of(answers_by_model: list[list[Answered]]) -> tuple[list[Pair], bool]:
-    """Its pairs, and whether they are of references. Where rows have none, the models' own answers stand in."""
-    of_references = _swapped(
-        [Answered(case, case.references[0]) for case, _ in answers_by_model[-1] if case.references]
-    )
-    if len(of_references) >= fewest_differing():
-        return of_references[:ROWS_IN_THE_CONTROL], True
-    each = 2 * max(1, ROWS_IN_THE_CONTROL // 2 // len(answers_by_model))
-    by_model = map(_swapped, answers_by_model)
-    return [pair for pairs in by_model for pair in pairs[:each]], False
+def run_control(judge: Judge, answers_by_model: list[list[Answered]]) -> Control:
+    """Where rows have no references, the models' own answers stand in, each model's on a share of the rows."""
+    pairs = _swapped([Answered(case, case.references[0]) for case, _ in answers_by_model[-1] if case.references])
+    uses_references = len(pairs) >= fewest_differing()
+    if not uses_references:
+        models = len(answers_by_model)
+        shares = [answers[start:ROWS_IN_THE_CONTROL:models] for start, answers in enumerate(answers_by_model)]
+        pairs = [pair for share in shares for pair in _swapped(share)]
+    return Control(judge.compare(pairs[:ROWS_IN_THE_CONTROL]), uses_references)
 
 
 def _swapped(rows: list[Answered]) -> list[Pair]:
@@ -172,7 +194,7 @@ def _swapped(rows: list[Answered]) -> list[Pair]:
     return pairs
 
 
-def _win_rate(pairing: Pairing, scores: dict[int, float | None]) -> Difference:
+def _win_rate(pairing: Pairing, scores: Mapping[int, float | None]) -> Difference:
     """A row without a score counts as a tie, but the interval and the verdict hold whichever way it would have gone."""
 
     def counting_those_as(stand_in: float) -> Difference:

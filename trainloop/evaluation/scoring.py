@@ -29,12 +29,13 @@ from trainloop.parallel.world import World, join_world
 from trainloop.tasks.base import Task
 from trainloop.tasks.causal import CausalTask, encoder_of
 from trainloop.tasks.classes import build_unloaded
-from trainloop.tasks.find import declared_directions, find_grader, fitted_to_rows, running_users_code
+from trainloop.tasks.find import declared_directions, find_grader, fitted_to_rows
 from trainloop.tasks.metrics import overall_and_by_set
 from trainloop.training.evaluation import Evaluation, Evaluator
 from trainloop.training.forgetting import GeneralText
 from trainloop.training.inference import EngineInference
 from trainloop.training.micro_batches import MicroBatcher
+from trainloop.user_code import supervised
 
 logger = logging.getLogger(__name__)
 
@@ -139,7 +140,7 @@ def metrics_of(by_task: list[Scored]) -> dict[str, Any]:
 def loaded(task: Task, data: Data, world: World, total_steps: int = 0) -> Iterator[EngineInference]:
     """The task with its weights, whole on each rank. The token budget is for the training rows of `data`."""
     engine = Engine(task.config, world, total_steps, task.trained_model().hidden_size)
-    with running_users_code(task), engine.session():
+    with supervised(task.config.run.code_timeout), engine.session():
         torch.manual_seed(task.config.optim.seed)
         budget = task.load(engine.setup, data)
         engine.prepare(task)

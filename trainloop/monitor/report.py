@@ -40,14 +40,7 @@ OF_SAMPLING = {
     "sampling_time": "Seconds of sampling",
     "reward_time": "Seconds of rewarding",
 }
-# The built-in metrics that are shares. A chart of one spans 0 to 1, so that a small change does not look large.
-SHARES = {
-    *("exact_match", "f1", "rouge_l", "number", "math", "json", "json_valid", "share_stopped"),
-    *("tool_call", "tool_call_name", "tool_call_arguments", "tool_call_unwanted"),
-    *("accuracy", "macro_f1", "micro_f1", "pair_accuracy", "label_accuracy", "language_accuracy"),
-    *("token_accuracy", "token_accuracy_without_end", "prefix_matching", "flat_groups", "cut_off", "judge_unread"),
-    *("mrr", "mrr_at_10", "ndcg_at_10", "ndcg_at_100", "p_at_1", "recall_at_1", "recall_at_10"),
-}
+SHARES_OF_SAMPLING = ("flat_groups", "cut_off", "judge_unread")
 RISE = 1.02  # smaller ones come and go
 TRAINING_RISE = 1.1  # its rows differ from one update to the next
 FAR_ABOVE, LEAST_RISE = 1.25, 0.25  # a diverged loss is above its start by this factor, and this much besides
@@ -204,19 +197,22 @@ def _charts(runs: list[RunFiles]) -> list[dict[str, Any]]:
     charts: dict[str, list[dict[str, Any]]] = {"Loss": []}
     for run in runs:
         charts["Loss"] += [run.line("step", "train_loss_batch", "training"), *evaluations(run, "eval_loss")]
-    metrics: dict[str, str] = {}  # by title
+    scores: set[str] = set()  # the titles of the charts that may show a share
     measured = [name for run in runs for name, value in run.last("eval").items() if isinstance(value, float)]
     for name in measured:
         if "/" not in name and name not in NOT_CHARTED_APART:
             title = name.replace("_", " ").capitalize()
-            charts[title], metrics[title] = [line for run in runs for line in evaluations(run, name)], name
+            charts[title] = [line for run in runs for line in evaluations(run, name)]
+            if not name.startswith("eval_"):  # as the means of a task's own sums do
+                scores.add(title)
     of_sampling = [
         name for run in runs for name in run.last("step") if name.startswith("reward") or name in OF_SAMPLING
     ]
     for name in dict.fromkeys(of_sampling):
         title = OF_SAMPLING.get(name) or name.replace("_", " ").capitalize()
         charts[title] = [run.line("step", name, "training") for run in runs] + charts.get(title, [])
-        metrics[title] = name
+        if name in SHARES_OF_SAMPLING or name not in OF_SAMPLING:  # or a reward
+            scores.add(title)
     charts["Learning rate"] = [run.line("step", "learning_rate") | {"meta": {}} for run in runs]
     charts["Gradient norm, before clipping"] = [run.line("step", "grad_norm") for run in runs]
     charts["Tokens per second"] = [run.line("step", "tokens_per_second") for run in runs]
@@ -224,17 +220,16 @@ def _charts(runs: list[RunFiles]) -> list[dict[str, Any]]:
 
     with_points = {title: [trace for trace in traces if trace["x"]] for title, traces in charts.items()}
     return [
-        {"title": title, "traces": traces, "range": _range(traces, metrics.get(title, ""))}
+        {"title": title, "traces": traces, "range": _range(traces, title in scores)}
         for title, traces in with_points.items()
         if traces
     ]
 
 
-def _range(traces: list[dict[str, Any]], metric: str) -> list[float] | None:
+def _range(traces: list[dict[str, Any]], is_a_score: bool) -> list[float] | None:
     """None leaves it to plotly. A run that has diverged does not count, since it would flatten the others."""
-    may_be_a_share = metric in SHARES or (metric.startswith("reward") and metric not in SAMPLING_LABELS)
-    if may_be_a_share and all(0 <= y <= 1 for trace in traces for y in trace["y"]):
-        return [0, 1]
+    if is_a_score and all(0 <= y <= 1 for trace in traces for y in trace["y"]):
+        return [0, 1]  # so that a small change in a share does not look large
     values = [y for trace in traces if not trace.get("meta", {}).get("has_diverged") for y in trace["y"]]
     highest = max(y for trace in traces for y in trace["y"])
     if not values or highest <= max(values) + (span := max(values) - min(values)) or not span:

@@ -33,6 +33,7 @@ from trainloop.parallel.devices import fastest_precision
 from trainloop.parallel.environment import find_position
 from trainloop.parallel.world import join_world
 from trainloop.tasks.find import find_grader
+from trainloop.tasks.tools import ending_tool_processes
 from trainloop.training.evaluation import Evaluation, Evaluator
 from trainloop.training.plan import Plan, make_plan
 
@@ -134,7 +135,7 @@ def evaluate_checkpoint(
     manifest = read_manifest(checkpoint)
     saved = manifest["settings"]
     config = config.replace(chat_date=saved["chat_date"], revision=saved["commits"].get(config.model.model_name))
-    with closing(join_world(config.hardware, needs_group=False)) as world:
+    with closing(join_world(config.hardware, needs_group=False)) as world, ending_tool_processes():
         # Unless the trials differ in their rows, each knows the history that led to the split, even without its parent.
         history = None if rows else history_of(str(checkpoint))
         plan = make_plan(config, Surroundings(fastest_precision=fastest_precision(world.device)), history=history)

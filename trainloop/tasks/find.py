@@ -2,8 +2,6 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -27,7 +25,6 @@ from trainloop.tasks.classes import build_unloaded
 from trainloop.tasks.reference import references_of
 from trainloop.tasks.sampler import Sampler
 from trainloop.tasks.snapshots import open_model
-from trainloop.user_code import supervised
 
 logger = logging.getLogger(__name__)
 
@@ -70,22 +67,9 @@ def warn_of_unused_settings(config: Config, task: Task) -> None:
         return
     if config.changed(["reference_model"]) and not references_of(task):
         raise UsageError("--reference-model has no effect, as the task has no trainloop.ReferenceModel. Drop it.")
-    if not _samplers_of(task):
+    if not any(isinstance(member, Sampler) for member in vars(task).values()):
         for name in config.changed(names_in(SamplingSettings)):
             logger.warning("%s has no effect unless the task reads it, as it has no trainloop.Sampler.", flag(name))
-
-
-def _samplers_of(task: Task) -> list[Sampler]:
-    return [member for member in vars(task).values() if isinstance(member, Sampler)]
-
-
-@contextmanager
-def running_users_code(task: Task, wants_to_leave: Callable[[], bool] = lambda: False) -> Iterator[None]:
-    """Inside it is held to --code-timeout. Afterwards no process that its tools have started is left."""
-    with supervised(task.config.run.code_timeout, wants_to_leave), ExitStack() as cleanup:
-        for sampler in _samplers_of(task):
-            cleanup.callback(sampler.toolbox.close)
-        yield
 
 
 def load_rows(task: Task, earlier_inputs: np.ndarray = NO_HASHES) -> tuple[Data, Streams | None]:

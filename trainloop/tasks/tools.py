@@ -5,7 +5,8 @@ import inspect
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,6 +29,17 @@ logger = logging.getLogger(__name__)
 
 Tool = Callable[..., Any]
 NO_ENVIRONMENT = ""
+_reaper = Reaper()  # one for all toolboxes, since those of one module share its processes
+
+
+@contextmanager
+def ending_tool_processes() -> Iterator[None]:
+    """Around a whole run or comparison."""
+    try:
+        yield
+    finally:
+        if _reaper.end_all():
+            forget_imported_files()  # a module may still hold one of them
 
 
 @dataclass
@@ -82,7 +94,6 @@ class Toolbox:
         self._open: list[Session] = []
         self._have_failed: set[str] = set()
         self._warnings: set[str] = set()
-        self._reaper = Reaper()
         self.seconds = 0.0  # spent in `run`
         sessions = self.open(list(self._factories) or [NO_ENVIRONMENT]) if settings.has_tools else []
         self.schemas = {session.name: _schemas(session.tools) for session in sessions}  # by environment
@@ -118,23 +129,18 @@ class Toolbox:
                 self._idle[session.name].append(session)
         self._open = []
 
-    def close(self) -> None:
-        """Ends the processes that tools have started. A module may still hold one, so it must not be used again."""
-        if self._reaper.end_all():
-            forget_imported_files()
-
     def results_of(self, calls: Sequence[UserCall]) -> list[Any]:
         """Of an environment's own methods, whose failure is not the model's doing."""
         if not calls:
             return []
-        with self._reaper.watching():
+        with _reaper.watching():
             return [result for batch in self._side_by_side(calls) for result in results_of(batch)]
 
     def attempt(self, calls: Sequence[UserCall]) -> None:
         """Within --tool-timeout."""
         if not calls:
             return
-        with self._reaper.watching():
+        with _reaper.watching():
             for batch in self._side_by_side(calls):
                 attempt(batch, self.settings.tool_timeout if self.settings.parallel_tools else None)
 

@@ -18,7 +18,7 @@ from trainloop.monitor.timers import PhaseTimer
 from trainloop.parallel.engines.base import Engine
 from trainloop.parallel.engines.choice import choose_engine
 from trainloop.parallel.world import World
-from trainloop.tasks.find import running_users_code, sources_of
+from trainloop.tasks.find import sources_of
 from trainloop.tasks.snapshots import describe_origin
 from trainloop.training.batches import BatchSource, TableSource
 from trainloop.training.checkpointer import Checkpointer
@@ -34,6 +34,7 @@ from trainloop.training.replay import ReplayRows
 from trainloop.training.restore import check_best_metric, keep_scores_comparable, restore
 from trainloop.training.stopping import Stopping, Votes
 from trainloop.training.stream_source import StreamSource
+from trainloop.user_code import supervised
 
 
 @contextmanager
@@ -49,7 +50,7 @@ def build(
             source.download()
 
     compiler = restoring_the_compiler() if plan.compiles else nullcontext()
-    users_code = running_users_code(task, stopping.wants_to_leave)
+    users_code = supervised(config.run.code_timeout, stopping.wants_to_leave)
     with compiler, users_code, usable_afterwards(config.objects.model), engine.session():
         torch.manual_seed(config.optim.seed)
         budget = task.load(engine.setup, data)

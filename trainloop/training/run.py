@@ -33,6 +33,7 @@ from trainloop.parallel.failures import failing_together
 from trainloop.parallel.launch_settings import read_launch_settings
 from trainloop.parallel.world import World, join_world
 from trainloop.processes import StopSignal, handling
+from trainloop.tasks.tools import ending_tool_processes
 from trainloop.training.build import build
 from trainloop.training.checkpointer import is_shared, newest_whole_checkpoint
 from trainloop.training.finish import finish, summarise
@@ -84,7 +85,7 @@ class Run:
         is_sharded = hardware.fsdp or launch.launcher_wants_fsdp or launch.deepspeed_file is not None
         self.world = join_world(hardware, needs_group=is_sharded)
 
-        with closing(self.world), self.last_cleanup, self.cleanup:
+        with closing(self.world), self.last_cleanup, ending_tool_processes(), self.cleanup:
             if self.run_id is None:  # a supervisor ends the other ranks itself
                 self.cleanup.enter_context(failing_together(self.world, self._record_failure))
             if self.world.is_main:

@@ -85,7 +85,7 @@ class Group:
         elif "context" in self.row:
             turns = as_turns(prompt) if isinstance(prompt, str) else read_turns(prompt, "prompt")
             prompt = make_conversation(self.row["context"], turns, settings)
-        return Case(prompt, references_for("judge", self.row)), texts
+        return Case(prompt, [text for text in references_for("judge", self.row) if text]), texts
 
     def log_extra(self, reward: str, column: str, values: Iterable[Any]) -> None:
         """As in TRL, several calls add up to one column."""
@@ -183,9 +183,10 @@ class Rewards:
 
     def __call__(self, groups: Sequence[Group], progress: Progress, is_test: bool = False) -> list[dict[str, Values]]:
         """For each group, the values by the reward's name. Functions that are async wait side by side."""
-        if self.judge and self.judge.is_ready and groups:
+        if self.judge and self.judge.is_loaded and groups:
             where = f"on the answers to {abridge((group.source for group in groups), 3)}"
-            results_of([UserCall("The judge", where, partial(self._rate, self.judge, groups, is_test))])
+            rate = partial(self._rate, self.judge, groups, is_test)
+            results_of([UserCall("The judge", where, rate, has_own_limit=True)])
         pairs = [(group, reward) for group in groups for reward in self.rewards]
         calls = [reward.call_on(group, progress) for group, reward in pairs]
         results_of(calls)

@@ -348,8 +348,10 @@ class Grpo(CausalTask):
                     "last_answer": scored.group.texts[0],
                     "call_turns": scored.group.call_turns,
                 }
-                case, (said,) = scored.group.to_judge(self.config.data)
-                answers.append(Answer(row.row, row.source, *texts, stopped, details=details, case=case, said=said))
+                answer = Answer(row.row, row.source, *texts, stopped, details=details)
+                if self.config.own(JudgeSettings).judge:
+                    answer.case, (answer.said,) = scored.group.to_judge(self.config.data)
+                answers.append(answer)
         return sorted(world.gather_lists(answers), key=attrgetter("row"))
 
     def _count(self, name: str, answer: Answer) -> Counts | None:

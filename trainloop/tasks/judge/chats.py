@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -45,6 +44,7 @@ class Reply:
 
 class Chat(ABC):
     source: Source | None = None  # of a local model
+    identity: Any = None  # what tells this model from any other, as a JSON value. A local one has it once it is loaded.
 
     def __init__(self, settings: JudgeSettings, cache_dir: str | None) -> None:
         self.settings = settings
@@ -52,10 +52,8 @@ class Chat(ABC):
         self.options = {name: value for name, value in options.items() if value is not None}
         self._cache = cache_root(cache_dir) / "judge"
 
-    @property
     @abstractmethod
-    def identity(self) -> Any:
-        """What tells this model from any other, as a JSON value."""
+    def load(self, setup: DeviceSetup) -> None: ...
 
     @abstractmethod
     def _answer(self, questions: list[str], on_reply: Callable[[str, Reply], None]) -> None:
@@ -114,9 +112,13 @@ class Server(Chat):
                 http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),  # to a host that nobody has named
             )
             self._impatient_client = self._client.with_options(max_retries=1, timeout=30)
+        self._outages: list[Reply] = []  # in a row
+        self.identity = self._identify()  # now, so that a wrong URL or key shows before any answer is generated
 
-    @cached_property
-    def identity(self) -> Any:
+    def load(self, setup: DeviceSetup) -> None:
+        pass
+
+    def _identify(self) -> Any:
         """A server that has one model may answer to any name, so that model's own is part of it."""
         import openai
 
@@ -136,8 +138,7 @@ class Server(Chat):
         return [str(self._client.base_url), self.settings.judge, names if len(names) == 1 else None]
 
     def _answer(self, questions: list[str], on_reply: Callable[[str, Reply], None]) -> None:
-        waiting = iter(questions)
-        outages: list[Reply] = []  # in a row
+        waiting, outages = iter(questions), self._outages
 
         async def take_turns() -> None:
             for question in waiting:
@@ -181,7 +182,7 @@ class Server(Chat):
 
         if response.system_fingerprint != "fp_ollama":
             return None
-        with suppress(openai.APIError):  # a proxy may pass on only OpenAI's routes
+        with suppress(openai.APIError, TypeError, LookupError, ValueError):  # a proxy may pass on only OpenAI's routes
             url = str(self._client.base_url.join("../api/ps"))
             loaded: Any = await self._impatient_client.get(url, cast_to=object)
             for model in loaded["models"]:
@@ -230,11 +231,8 @@ class LocalChat(Chat):
         self._setup = setup
         self.model.load(setup, data=None)
         self.model.to(setup.device).eval()
-
-    @cached_property
-    def identity(self) -> Any:
-        weights = [self.export.history.checksum, weights_fingerprint(self.model.model, self._setup)]
-        return [*weights, self.model.tokenizer.chat_template]
+        weights = [self.export.history.checksum, weights_fingerprint(self.model.model, setup)]
+        self.identity = [*weights, self.model.tokenizer.chat_template]
 
     @torch.no_grad()
     def _answer(self, questions: list[str], on_reply: Callable[[str, Reply], None]) -> None:

@@ -37,18 +37,17 @@ class ChatJudge:
     def __init__(self, chat: Chat, criteria: str) -> None:
         self.chat, self.criteria = chat, criteria
         self.source = chat.source
-        self.is_ready = isinstance(chat, Server)
-        if self.is_ready:
-            _ = chat.identity  # so that a wrong URL or key shows before any answer is generated
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.chat.identity is not None
 
     def load(self, setup: DeviceSetup) -> None:
-        if isinstance(self.chat, LocalChat):
-            self.chat.load(setup)
-        self.is_ready = True
+        self.chat.load(setup)
 
     def identity(self) -> list[Any]:
         """A server may move."""
-        model = self.chat.identity if isinstance(self.chat, LocalChat) else self.chat.settings.judge
+        model = self.chat.identity if self.source else self.chat.settings.judge
         return [model, self.criteria, self.chat.options]
 
     def compare(self, pairs: Sequence[Pair]) -> list[Judgement]:
@@ -93,11 +92,13 @@ class RewardModelJudge:
     def __init__(self, model: RewardModel) -> None:
         self.model = model
         self.source: Source | None = model.classifier.source
-        self.is_ready = False
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.model.classifier.is_loaded
 
     def load(self, setup: DeviceSetup) -> None:
         self.model.load(setup.device, setup.precision)
-        self.is_ready = True
 
     def identity(self) -> list[Any]:
         return [self.model.classifier.fingerprint]
