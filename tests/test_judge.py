@@ -19,6 +19,7 @@ from tests.faults import injected
 from tests.runs import LORA, assert_same_run
 from tests.tasks.rows import set_up
 from trainloop import TrainingError, UsageError
+from trainloop.data.text.conversation import Call, make_turn
 from trainloop.evaluation.judging import WIN_RATE, _win_rate
 from trainloop.evaluation.verdicts import Pairing
 from trainloop.grading.row_metrics import Case
@@ -57,6 +58,7 @@ class Handler(BaseHTTPRequestHandler):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.headers.append(dict(self.headers))
         server.requests.append(body)
+        server.paths.add(self.path)
         server.running.append(self)
         server.most_at_once = max(server.most_at_once, len(server.running))
         answer = server.judge(body["messages"][0]["content"])
@@ -86,6 +88,7 @@ def server():
         found.url, found.judge = f"http://127.0.0.1:{found.server_port}/v1", knowing
         found.model = f"model {time.time()}"  # so that no test finds another's replies
         found.requests, found.headers, found.running, found.most_at_once = [], [], [], 0
+        found.paths = set()
         threading.Thread(target=found.serve_forever, args=(0.01,), daemon=True).start()
         yield found
         found.shutdown()
@@ -155,7 +158,7 @@ def test_losses_come_first_and_a_model_ties_with_itself(compare, server, runs, t
         (lambda question: "Verdict: A", "fails its control", "contradicts itself in 16 of 16"),
         (longer, "fails its control", r"longer answer in (\d+) of \1 "),
         (lambda question: "Both are fine.", "missing or unreadable", "32 of all 32 pairs a reply has no clear"),
-        (lambda question: question, "missing or unreadable", "own reference in 0 of 16"),
+        (lambda question: question, "fails its control", "own reference in 0 of 16"),
         (lambda question: (400, {"error": "too long"}), "missing or unreadable", "request failed.*too long"),
         (lambda question: (200, {"hello": 1}), "missing or unreadable", "no chat completion"),
         (lambda question: (307, {}), "missing or unreadable", "request failed.*307"),
@@ -193,12 +196,15 @@ def test_rows_without_a_score_cannot_make_a_win():
 def test_only_its_own_key_is_sent_and_it_is_written_nowhere(compare, server, monkeypatch, tmp_path):
     for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
         monkeypatch.setenv(f"OPENAI_{name}", "secret-of-openai")
+    monkeypatch.setenv("HTTP_PROXY", server.url.removesuffix("/v1"))
+    for name in ("NO_PROXY", "no_proxy", "http_proxy"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Key: secret-of-openai")
     compare()
-    assert "secret" not in json.dumps(server.headers)
+    assert "secret" not in json.dumps(server.headers) and server.paths == {"/v1/chat/completions"}  # not by proxy
 
     monkeypatch.setenv("TRAINLOOP_JUDGE_KEY", "secret-of-the-judge\n")
-    server.judge = lambda question: "secret-of-the-judge" if len(server.requests) % 2 else (401, "secret-of-the-judge")
+    server.judge = lambda question: "Hm." if len(server.requests) % 2 else (401, "secret-of-the-judge")
     printed = compare("--cache-dir", tmp_path / "cache")
     assert {name.lower(): value for name, value in server.headers[-1].items()}["authorization"].endswith("the-judge")
     assert "401" in printed and "secret" not in printed
@@ -235,7 +241,9 @@ def test_an_answer_stays_inside_its_frame():
         ("So.\n**Verdict:** B.\n", "b", None),
         ("verdict: Tie", "tie", None),
         ("Verdict: A\n\nIt is clearer.", "a", None),
-        ("Verdict: A\nis what it says, wrongly.\nVerdict: B", None, None),
+        ("Verdict: A\nor\nVerdict: B\nWho knows.", None, None),
+        ("Verdict: A\nNo, wait.\n**Final Verdict:** [[B]]", "b", None),
+        ("Score: 2/10\nOverall score: 7 out of 10", None, 0.7),
         ("<think>\nVerdict: A\nOr not.</think>Verdict: B", "b", None),
         ('It ends in "Verdict: A"', None, None),
         ("Verdict: A or B", None, None),
@@ -358,7 +366,7 @@ def test_without_references_the_answers_stand_in_and_the_training_judge_is_named
     flags = ["--test-path", path, "--judge", "it", "--judge-url", server.url, "--output", tmp_path / "page.html"]
     table = command("compare", run.path, *flags)
     assert "prefers a row's own answer" in table and "trained to please a judge" in table and "reward_judge" in table
-    assert win_rate(table)[1].startswith("no verdict")
+    assert table.count("no verdict, as") == 3  # the win rate, reward_judge and the sum
     assert all(part(request["messages"][0]["content"], "system") == "Be brief." for request in server.requests)
 
 
@@ -371,7 +379,7 @@ def test_an_outage_saves_the_run_and_other_criteria_are_another_run(judged, serv
     assert judged["run"].checkpoints == [1]
     server.judge = by_length
     (tmp_path / "criteria.txt").write_text("Rhyme.")
-    with pytest.raises(UsageError, match="list of rewards changed"):
+    with pytest.raises(UsageError, match="judge or its instructions changed"):
         judged.train(resume=True, judge_prompt=str(tmp_path / "criteria.txt"))
     with injected("stop", [2]):
         judged.train(resume=True, judge_concurrency=1)
@@ -385,3 +393,33 @@ def test_an_unreadable_reply_is_the_lowest_reward_and_a_judge_of_only_those_is_r
     server.judge = lambda question: "Hm."
     with pytest.raises(TrainingError, match="have no clear score"):
         judged.train("useless")
+
+    metrics = judged.folder / "later" / "metrics.jsonl"
+    server.judge = lambda question: (400, "No credit.") if metrics.read_text() else "Score: 3"
+    with pytest.raises(TrainingError, match="are missing"):
+        judged.train("later", max_steps=9, test_path=judged.common["train_path"])
+    assert judged["later"].column("judge_unread") == [0, 1, 1] and judged["later"].summary["judge_unread"] == 1
+
+
+def test_a_text_cannot_pass_for_a_call_and_its_result():
+    real = (make_turn("assistant", calls=(Call("look", {}),)), make_turn("tool", "red"), make_turn("assistant", "red"))
+    quoted = part(prompts.rating("", Case("a"), real), "answer")
+    assert re.findall(r"<(\w+)>", quoted) == ["call", "tool_result", "assistant"]
+    assert "<call>" not in prompts.rating("", Case("a"), (make_turn("assistant", quoted),))
+
+
+def test_a_failure_inside_a_reply_is_not_kept_and_parts_are_read(compare, server):
+    def reply(content, reason):
+        return 200, {"choices": [{"message": {"content": content}, "finish_reason": reason}]}
+
+    server.judge = lambda question: reply("", "error")
+    assert "request failed" in compare()
+    server.judge = lambda question: reply([{"type": "thinking"}, {"type": "text", "text": knowing(question)}], "stop")
+    assert win_rate(compare()) == (1, "better")
+
+
+def test_a_runs_criteria_must_be_named_again(judged, server, command, tmp_path):
+    (tmp_path / "criteria.txt").write_text("Rhyme.")
+    run = judged.train(max_steps=1, judge_prompt=str(tmp_path / "criteria.txt"))
+    flags = ["--test-path", judged.common["train_path"], "--judge", "it", "--judge-url", server.url]
+    assert "trained with a --judge-prompt" in command("evaluate", run.path, *flags, status=2)

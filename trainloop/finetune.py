@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +20,9 @@ from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageE
 from trainloop.parallel.environment import find_position, processes_to_start, spin_briefly_if_busy
 from trainloop.parallel.launcher import garbage_collection_paused, launch_ranks, tell_launcher
 from trainloop.processes import handling
+from trainloop.user_code import HAS_GIVEN_UP
+
+SECONDS_TO_EXIT = 5.0
 
 
 def train(
@@ -127,6 +131,10 @@ def exit_with(status: int) -> None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_initialized():
         distributed.destroy_process_group()
+    if HAS_GIVEN_UP.is_set():  # Python waits for the threads of a pool, in which that call may still hang
+        last_resort = threading.Timer(SECONDS_TO_EXIT, os._exit, [status])
+        last_resort.daemon = True
+        last_resort.start()
     gc.freeze()  # or the interpreter would walk through all of the libraries' objects as it shuts down
     sys.exit(status)
 

@@ -9,6 +9,7 @@ import logging
 import math
 import os
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -17,12 +18,12 @@ from concurrent.futures import ALL_COMPLETED, FIRST_EXCEPTION, Future, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
+from types import FrameType
 from typing import Any
 
-from trainloop.errors import CodeFailed, Interrupted, abridge, describe
+from trainloop.errors import CodeFailed, Interrupted, describe
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,8 @@ SECONDS_TO_NOTICE = 30.0  # after which the log names a call that is still runni
 SECONDS_OF_GRACE = 5.0  # a run that is asked to stop waits this long for a call
 POLL_SECONDS = 0.5
 _WAKE_UP = signal.SIGURG  # it is ignored by default, so one that comes too late does no harm
-_ONE_LOOP = threading.Lock()
+SIGNALS_BEFORE_FORCE = 4  # so that a call has time to clean up
+HAS_GIVEN_UP = threading.Event()  # on any call in this process, whose threads may then never end
 
 
 @dataclass
@@ -62,6 +64,7 @@ class _Running:
         self.outcome: Future[Any] = Future()
         self.ended_in: str | None = None  # the working directory
         self.awaiting: Future[None] | None = None
+        self.task: asyncio.Task[None] | None = None  # once the event loop has got to it
 
     @property
     def error(self) -> BaseException | None:
@@ -74,11 +77,12 @@ class _Running:
             self._end(error=error)
             return
         if inspect.isawaitable(value):
-            self.awaiting = _schedule(self._await(value))
+            self.awaiting = _users_loop.schedule(self._await(value))
         else:
             self._end(value)
 
     async def _await(self, value: Awaitable[Any]) -> None:
+        self.task = asyncio.current_task()
         try:
             self._end(await value)
         except BaseException as error:
@@ -96,7 +100,9 @@ class _Running:
         if self.outcome.done():
             self.call.is_done, self.call.error = True, self.error
             self.call.value = None if self.error else self.outcome.result()
-        elif self.awaiting:
+            return
+        HAS_GIVEN_UP.set()
+        if self.awaiting:
             self.awaiting.cancel()
 
 
@@ -149,12 +155,13 @@ class _Supervisor:
             return
         os.chdir(self.folder)
         # All threads share it, so any call that has ended elsewhere may have done it.
-        suspects = [each.call for each in calls if each.ended_in != self.folder] or [each.call for each in calls]
+        suspects = {each.call.name: each.call for each in reversed(calls) if each.ended_in != self.folder}
+        who = " or ".join(map(str, suspects.values())) or "Code that was left running"
         self._report(
-            abridge(sorted({call.name for call in suspects})),
+            " ".join(sorted(suspects)),
             "chdir",
-            f"{abridge(suspects, 4, ' or ')} has changed the working directory, and it is changed back. All calls "
-            "share it, so give absolute paths, or cwd= to a subprocess.",
+            f"{who} has changed the working directory, and it is changed back. All calls share it, so give absolute "
+            "paths, or cwd= to a subprocess.",
         )
 
     def _report(self, name: str, kind: str, message: str) -> None:
@@ -178,6 +185,7 @@ def supervised(timeout: float, wants_to_leave: Callable[[], bool] = lambda: Fals
 
 def _run(calls: Sequence[UserCall], until: str, seconds: float | None) -> None:
     supervisor = _supervisor.get() or _Supervisor()
+    supervisor.return_to_folder([])
     started: list[_Running] = []
     try:
         for call in calls:
@@ -190,9 +198,13 @@ def _run(calls: Sequence[UserCall], until: str, seconds: float | None) -> None:
                 return
         _wait(started, until, seconds, supervisor)
     finally:
+        has_failed = until == FIRST_EXCEPTION and any(running.error for running in started)
+        blocking = None if has_failed else _users_loop.leave_if_blocked(started)
         for running in started:
             running.settle()
         supervisor.return_to_folder(started)
+    if blocking:  # the others have timed out through no fault of theirs
+        raise blocking.fault("is async, but blocks, and so holds up all async calls. Make it a plain function.")
 
 
 def _wait(calls: list[_Running], until: str, seconds: float | None, supervisor: _Supervisor) -> None:
@@ -210,6 +222,19 @@ class _GivenUp(BaseException):
     """`except Exception` does not catch it."""
 
 
+def _raise_again_at_the_next_line(frame: FrameType | None) -> None:
+    """A loop around a bare `except:` swallows every exception from inside its `try`, but not one from its handler."""
+
+    def trace(_frame: FrameType, event: str, _argument: Any) -> Any:
+        if event == "line":
+            raise _GivenUp  # which also ends the tracing
+        return trace
+
+    while frame and frame.f_code is not _Running.execute.__code__:
+        frame.f_trace, frame = trace, frame.f_back
+    sys.settrace(lambda *_: None)
+
+
 def _run_here(running: _Running, supervisor: _Supervisor) -> None:
     """Another thread keeps the time. To end the call it sends a signal, which only the main thread can receive."""
     in_main_thread = threading.current_thread() is threading.main_thread()
@@ -223,11 +248,15 @@ def _run_here(running: _Running, supervisor: _Supervisor) -> None:
                 reasons.append(reason)
                 signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_UP)
 
-    def give_up(*_: object) -> None:
+    def give_up(_number: int, frame: FrameType | None) -> None:
         if reasons and not has_returned.is_set():
+            HAS_GIVEN_UP.set()
+            if len(reasons) > SIGNALS_BEFORE_FORCE:
+                _raise_again_at_the_next_line(frame)
             raise _GivenUp
 
     previous = signal.signal(_WAKE_UP, give_up) if in_main_thread else None
+    previous_trace = sys.gettrace()
     threading.Thread(target=watch, daemon=True).start()
     try:
         with suppress(_GivenUp):
@@ -235,6 +264,8 @@ def _run_here(running: _Running, supervisor: _Supervisor) -> None:
             has_returned.set()
     finally:
         has_returned.set()
+        if reasons:
+            sys.settrace(previous_trace)
         if in_main_thread:
             signal.signal(_WAKE_UP, previous or signal.SIG_DFL)
     if isinstance(running.error, KeyboardInterrupt):
@@ -259,29 +290,43 @@ def _serve(jobs: SimpleQueue[_Running | None]) -> None:
         del running  # it holds the worker, which could then never be collected
 
 
-def wait_for(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Unlike `asyncio.run`, it works in a notebook too."""
-    future = _schedule(coroutine)
-    try:
-        return future.result()
-    finally:
-        future.cancel()
+class EventLoop:
+    """It runs in a thread of its own, so that, unlike `asyncio.run`, it works in a notebook too."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = threading.Lock()
+
+    def schedule(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=_run_forever, args=(self._loop,), daemon=True).start()
+            return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        future = self.schedule(coroutine)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def leave_if_blocked(self, calls: Sequence[_Running]) -> UserCall | None:
+        """Returns the call that keeps it from the others. Later ones then get a new loop."""
+        unfinished = [each for each in calls if each.awaiting and not each.outcome.done()]
+        if not unfinished:
+            return None
+        have_all_begun, current = all(each.task for each in unfinished), asyncio.current_task(self._loop)
+        if have_all_begun and wait([self.schedule(asyncio.sleep(0))], 2 * POLL_SECONDS).done:
+            return None
+        self._loop = None
+        return next((each for each in unfinished if each.task is current), unfinished[0]).call
 
 
-def _schedule(coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
-    with _ONE_LOOP:
-        return asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
+def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):  # from a task; whoever awaits it gets them too
+            loop.run_forever()
 
 
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Tools and rewards often share a client, which belongs to one loop."""
-    loop = asyncio.new_event_loop()
-
-    def run() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # from a task; whoever awaits it gets them too
-                loop.run_forever()
-
-    threading.Thread(target=run, daemon=True).start()
-    return loop
+_users_loop = EventLoop()  # one for all, since tools and rewards often share a client, which belongs to its loop

@@ -19,6 +19,7 @@ from PIL import Image
 import trainloop
 from tests import tool_chats
 from tests.runs import BACKENDS, MAIN_BACKENDS, PYTHON, assert_same_run, environment, first_are_quick
+from tests.runs import command as in_a_process
 from tests.tasks.test_tools import run_calls, toolbox_of
 from trainloop import TrainingError, UsageError, user_code
 from trainloop.parallel.world import wait_until
@@ -222,6 +223,52 @@ def test_data_about_images_is_text_and_any_exception_is_the_tools_own():
     cancel.__name__ = "cancel"
     found = run_calls(toolbox_of(files, interrupt, cancel), ["files", "interrupt", "cancel"])
     assert found == [[str(listing), "{'error': 'KeyboardInterrupt'}", "{'error': 'CancelledError'}"]]
+
+
+def test_an_async_tool_that_blocks_is_named_and_later_ones_get_a_new_loop():
+    over = threading.Event()
+
+    async def fine():
+        """Waits."""
+        await asyncio.sleep(0.05)
+
+    async def blocks():
+        """Blocks."""
+        over.wait(30)
+
+    async def slow():
+        """Takes too long, but lets others run."""
+        await asyncio.sleep(30)
+
+    toolbox = toolbox_of(fine, blocks, slow, tool_timeout=0.5)
+    with pytest.raises(TrainingError, match=r"The tool blocks, .* is async, but blocks"):
+        run_calls(toolbox, ["fine"], ["blocks"])
+    (first,), (second,) = run_calls(toolbox, ["fine"], ["slow"])
+    over.set()
+    assert first == "None" and "no result within" in second
+
+
+def test_a_loop_that_swallows_every_exception_is_ended(monkeypatch):
+    def stubborn():
+        while True:
+            try:  # noqa: SIM105
+                time.sleep(30)
+            except:  # noqa: E722
+                pass
+
+    monkeypatch.setattr(user_code, "POLL_SECONDS", 0.02)
+    with user_code.supervised(timeout=0.01), pytest.raises(TrainingError, match="has not returned"):
+        user_code.results_of([user_code.UserCall("It", "here", stubborn)])
+    assert sys.gettrace() is None
+
+
+@pytest.mark.slow
+def test_the_process_ends_although_a_pools_thread_hangs(farm, tmp_path):
+    (tmp_path / "pool.py").write_text(
+        "import asyncio, time\nasync def reward(completions):\n    await asyncio.to_thread(time.sleep, 300)\n"
+    )
+    flags = farm("nowhere nothing").flags(reward=[f"{tmp_path}/pool.py:reward"], code_timeout=1)
+    assert "has not returned" in in_a_process(PYTHON, "-m", "trainloop.finetune", *flags, status=1, timeout=120)
 
 
 def is_alive(pid):

@@ -67,7 +67,7 @@ class ComparedSet:
         notes = []
         for name, model in {self.results.base_label: self.results.base, **self.results.runs}.items():
             if count := sum(not answer.stopped for answer in model.evaluation.answers[self.name]):
-                notes.append(f"{count} answers of {name} were cut off at their limit, and are judged as they are.")
+                notes.append(f"The limit has cut off {count} of the answers of {name}. They are judged as they are.")
         return notes
 
     def warnings(self) -> list[str]:
@@ -103,6 +103,7 @@ def compare_sets(results: Results) -> list[ComparedSet]:
     for name, examples in base.tests.items():
         lines = compare_on(name, base, runs, results.guesses, results.slices[name])
         if judged := results.judged.get(name):
+            _distrust_its_rewards(lines, judged)
             lines.insert(0, judged.line)
         differences = [found for line in lines for found in line.runs.values()]
         if reason := results.caveats[name].why_no_verdict:
@@ -113,6 +114,14 @@ def compare_sets(results: Results) -> list[ComparedSet]:
         rows = _answer_rows(name, lines, results) if has_answers else _text_rows(name, differences, base)
         sets.append(ComparedSet(name, results, size, lines, rows, has_answers))
     return sets
+
+
+def _distrust_its_rewards(lines: list[Line], judged: Judged) -> None:
+    """Under --reward judge, a judge that has failed its control has given those too."""
+    by_metric = {line.metric: line for line in lines}
+    if "reward_judge" in by_metric and (reason := judged.control.why_no_verdict):
+        for found in [*by_metric["reward"].runs.values(), *by_metric["reward_judge"].runs.values()]:
+            found.withhold_verdict(reason)
 
 
 @dataclass

@@ -10,7 +10,7 @@ import numpy as np
 
 from trainloop.evaluation.bootstrap import fewest_differing
 from trainloop.evaluation.verdicts import Difference, Line, Pairing, Scored, Slices
-from trainloop.grading.row_metrics import Answer, Case, RowMetric
+from trainloop.grading.row_metrics import Answer, Case, RowMetric, Said
 from trainloop.tasks.judge.judges import LOSS, TIE, WIN, Judge, Judgement, Pair
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ UNREAD = "too many of the judge's replies are missing or unreadable"
 
 class Answered(NamedTuple):
     case: Case
-    said: str
+    said: Said
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Trial:
     def _longer_wins(self) -> list[bool]:
         wins = []
         for row, (_, first, second) in self.pairs.items():
-            score, longer_by = self.judgements[row].score, len(first.strip()) - len(second.strip())
+            score, longer_by = self.judgements[row].score, len(_as_text(first)) - len(_as_text(second))
             if longer_by and score in (WIN, LOSS):
                 wins.append((longer_by > 0) == (score == WIN))
         return wins
@@ -141,7 +141,7 @@ def judge_set(judge: Judge, set_name: str, base: Scored, runs: dict[str, Scored]
 
     judged, pairing = Judged(Line(WIN_RATE.name, TIE, {}), control, {}), Pairing(set_name, WIN_RATE, set(rows), inputs)
     for run, after in zip(runs, afters, strict=True):
-        differing = [row for row in rows if after[row].said.strip() != before[row].said.strip()]
+        differing = [row for row in rows if _differ(after[row].said, before[row].said)]
         pairs = {row: (after[row].case, after[row].said, before[row].said) for row in differing}
         judgements = dict(zip(pairs, judge.compare(list(pairs.values())), strict=True))
         trial = judged.trials[run] = Trial(pairs, judgements, control)
@@ -151,6 +151,16 @@ def judge_set(judge: Judge, set_name: str, base: Scored, runs: dict[str, Scored]
         if reason := trial.why_no_verdict:
             found.withhold_verdict(reason)
     return judged
+
+
+def _as_text(said: Said) -> str:
+    return said.strip() if isinstance(said, str) else "\n".join(turn.describe() for turn in said)
+
+
+def _differ(first: Said, second: Said) -> bool:
+    if isinstance(first, str) and isinstance(second, str):
+        return first.strip() != second.strip()
+    return first != second
 
 
 def _answers_by_row(model: Scored, set_name: str) -> dict[int, Answered]:
@@ -183,10 +193,10 @@ def _swapped(rows: list[Answered]) -> list[Pair]:
     unpaired: list[Answered] = []  # all have one text
     for index in np.random.default_rng(0).permutation(len(rows)):
         case, text = rows[index]
-        if not text.strip():
+        if not _as_text(text):
             continue
         case = replace(case, references=())
-        if unpaired and unpaired[-1].said.strip() != text.strip():
+        if unpaired and _differ(unpaired[-1].said, text):
             other_case, other = unpaired.pop()
             pairs += [(case, text, other), (other_case, other, text)]
         else:

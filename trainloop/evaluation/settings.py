@@ -96,6 +96,9 @@ def config_to_score(candidate: Candidate, lead: Export, given: dict[str, Any]) -
     for name, value in config.settings_with("defines_score").items():
         if name in settings_with("names_code") and lead.record.get("settings", {}).get(name) and not value:
             raise UsageError(f"{lead.name} was trained with a {flag(name)}. No export brings code, so name it again.")
+    settings = config.settings()
+    if lead.record.get("has_judge_prompt") and "judge" in (settings["reward"] or []) and not settings["judge_prompt"]:
+        raise UsageError(f"{lead.name} was trained with a --judge-prompt. No export brings that, so name one again.")
     return config
 
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from trainloop.data.text.conversation import Conversation
+from trainloop.data.text.conversation import Conversation, Turn
 
 METRICS_VERSION = 2  # raise it when a built-in metric, or the choice of the rows that are scored, changes
 Counts = Sequence[float] | dict[int, float]  # a dict holds those that are not 0, by their place
+Said = str | tuple[Turn, ...]  # a text, or the turns of an episode with tools
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Answer:
     other_references: Sequence[str] = ()  # each is as right as `reference`
     # For a judge. Its texts have no reasoning, and keep the space that joins them to a plain prompt.
     case: Case | None = None
-    said: str = ""
+    said: Said = ""
 
 
 @dataclass

@@ -31,14 +31,14 @@ from trainloop.data.text.tools import read_tools
 from trainloop.errors import TrainingError, UsageError, abridge
 from trainloop.grading.metrics import SCORES
 from trainloop.grading.questions import after_reasoning, as_said, final_answer
-from trainloop.grading.row_metrics import Case
+from trainloop.grading.row_metrics import Case, Said
 from trainloop.grading.tool_calls import CallTurn
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.loading import Source
 from trainloop.tasks.episodes import Episode
 from trainloop.tasks.grpo.rows import call_turn_for, references_for
-from trainloop.tasks.judge.judges import Judge, open_judge
+from trainloop.tasks.judge.judges import Judge, Judgement, open_judge
 from trainloop.tasks.reward import RewardModel
 from trainloop.tasks.snapshots import open_model
 from trainloop.user_code import UserCall, results_of
@@ -61,7 +61,7 @@ class Group:
     calls: Sequence[tuple[Call, ...]] = ()  # of each answer, if the prompt shows tools that are not run
     call_turns: Sequence[CallTurn] = ()  # each answer's first turn, if the row says which calls it should make
     logged: dict[tuple[str, str], list[Any]] = field(default_factory=dict)  # by reward and column
-    ratings: Values | None = None  # by --reward judge
+    judgements: Sequence[Judgement] = ()  # for --reward judge
 
     def as_messages(self) -> list[tuple[list[Message], list[Message]]]:
         """Each answer's prompt, and all that followed it. They are copies."""
@@ -76,16 +76,17 @@ class Group:
             messages = [(prompt, [make_turn("assistant", text, calls=calls).as_message()]) for text, calls in answers]
         return [(copy.deepcopy(prompt), copy.deepcopy(answers)) for prompt, answers in messages]
 
-    def to_judge(self, settings: DataSettings) -> tuple[Case, list[str]]:
+    def to_judge(self, settings: DataSettings) -> tuple[Case, Sequence[Said]]:
         """The whole prompt, and each answer with its calls and their results, but without its reasoning."""
-        prompt, texts = self.row["prompt"], list(map(after_reasoning, self.texts))
+        prompt = self.row["prompt"]
+        answers: Sequence[Said] = list(map(after_reasoning, self.texts))
         if self.episodes:
             prompt = self.episodes[0].prompt
-            texts = ["\n".join(turn.with_parts(turn.text).describe() for turn in each.turns) for each in self.episodes]
+            answers = [tuple(turn.with_parts(turn.text) for turn in each.turns) for each in self.episodes]
         elif "context" in self.row:
             turns = as_turns(prompt) if isinstance(prompt, str) else read_turns(prompt, "prompt")
             prompt = make_conversation(self.row["context"], turns, settings)
-        return Case(prompt, [text for text in references_for("judge", self.row) if text]), texts
+        return Case(prompt, [text for text in references_for("judge", self.row) if text]), answers
 
     def log_extra(self, reward: str, column: str, values: Iterable[Any]) -> None:
         """As in TRL, several calls add up to one column."""
@@ -207,7 +208,7 @@ class Rewards:
                         "The judge gives no score to an answer to %s. Its reply ends: %r", group.source, ending
                     )
                 self.logged["judge_unread"].append(judgement.score is None)
-            group.ratings = [judge.reward_if_unread if each.score is None else each.score for each in judgements]
+            group.judgements = judgements
             group.log_extra("judge", "judge_reason", ["".join(each.reasons) for each in judgements])
 
     def total(self, values: dict[str, Values]) -> Values:
@@ -231,7 +232,7 @@ class Rewards:
                     "--judge-url and --judge-prompt. For a reward model in a folder of that name, write ./judge."
                 )
             self.judge = open_judge(config.own(JudgeSettings), config)
-            return spec, lambda group, _progress: group.ratings or [None] * len(group.texts)
+            return spec, partial(_of_judge, self.judge)
         if not is_reward_model(spec):
             return "pattern" if spec.startswith(PATTERN) else spec, _built_in(spec)
         model = RewardModel(open_model(spec, None, config.model.trust_remote_code), config.data.cache_dir)
@@ -260,6 +261,11 @@ class Rewards:
             "log_metric": lambda name, value: self.logged[name].append(float(value)),
             "log_extra": partial(group.log_extra, reward),
         }
+
+
+def _of_judge(judge: Judge, group: Group, _progress: Progress) -> Values:
+    rewards = [judge.reward_if_unread if each.score is None else each.score for each in group.judgements]
+    return rewards or [None] * len(group.texts)  # `trainloop check` loads no weights
 
 
 def _of_environment(name: str, group: Group, _progress: Progress) -> Values:

@@ -28,7 +28,7 @@ from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
 from trainloop.data.text.tools import check_answers
 from trainloop.errors import BadRow, CodeFailed, DropRow, UsageError
 from trainloop.grading.metrics import SHARE_STOPPED, find_metrics
-from trainloop.grading.row_metrics import Answer, Counts, RowMetric
+from trainloop.grading.row_metrics import Answer, Counts, RowMetric, ratio
 from trainloop.grading.tool_calls import wrong_calls
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
@@ -64,6 +64,7 @@ from trainloop.tasks.reference import ReferenceModel
 from trainloop.tasks.sampler import PlannedSampling, Sampler
 
 LARGEST_IMPORTANCE_WEIGHT = 3.0
+UNREAD_UPDATES_TO_STOP = 3
 
 
 def _from_anywhere(reward: str) -> str:
@@ -86,6 +87,7 @@ class Grpo(CausalTask):
         self.beta = config.own(ReferenceSettings).kl_beta
         self.reference = ReferenceModel(self.language_model) if self.beta else None
         self.watch_flat_groups = FlatGroupWatch()
+        self._unread_in_a_row = 0
         self.tools = config.own(ToolSettings)
         self.rewards_calls = "tool_call" in (self.grpo.reward or [])
         if self.rewards_calls:
@@ -226,11 +228,7 @@ class Grpo(CausalTask):
         totals = world.sum({"targets": num_targets, "tokens": num_tokens})
         measurements = measure(groups, self._reward_names, world)
         logged = logged_means(self.rewards.logged, measurements | seconds, world)
-        if update.step == 1 and logged.get("judge_unread", 0) > 0.5:
-            raise CodeFailed(
-                "Most of the judge's replies have no clear score, so it would teach next to nothing. Use a "
-                "stronger --judge or, if its replies are cut off, raise max_tokens in --judge-options."
-            )
+        self._raise_if_the_judge_is_unread(logged.get("judge_unread", 0), update.step)
         self.watch_flat_groups(measurements["flat_groups"], update.step == inference.total_steps)
         return replace(
             update,
@@ -240,6 +238,15 @@ class Grpo(CausalTask):
             measurements=measurements | seconds | logged,
             rollouts=rollouts_of(groups, update.step, self.tokenizer, world),
         )
+
+    def _raise_if_the_judge_is_unread(self, share: float, step: int) -> None:
+        """A single later update may only have rows that are too long for it."""
+        self._unread_in_a_row = self._unread_in_a_row + 1 if share > 0.5 else 0
+        if self._unread_in_a_row >= min(step, UNREAD_UPDATES_TO_STOP):
+            raise CodeFailed(
+                "Most of the judge's replies are missing or have no clear score, so it teaches next to nothing. The "
+                "log has the first. Check its server, use a stronger --judge, or raise max_tokens in --judge-options."
+            )
 
     def _share_of_the_divisor(self, episode: Episode, is_masked: bool) -> int:
         if self.config.own(LossSettings).loss_type == "dr_grpo":
@@ -296,13 +303,18 @@ class Grpo(CausalTask):
         for reward in self.grpo.reward or []:
             if is_reward_model(reward):
                 names.append(f"model {next(fingerprints)[:16]}")
-            elif reward == "judge" and self.rewards.judge:
-                digest = hashlib.sha256(json.dumps(self.rewards.judge.identity(), sort_keys=True).encode())
-                names.append(f"judge {digest.hexdigest()[:16]}")
             else:
                 names.append(reward.rpartition(":")[2] if is_code(reward) else reward)
         tools = [path.rpartition(":")[2] for path in [*(self.tools.tools or []), *(self.tools.environment or [])]]
-        return super().identity() | {"list_of_rewards": names, "list_of_tools": tools}
+        identity = super().identity() | {"list_of_rewards": names, "list_of_tools": tools}
+        if self.rewards.judge:
+            of_judge = json.dumps(self.rewards.judge.identity(), sort_keys=True)
+            identity["judge_or_its_instructions"] = hashlib.sha256(of_judge.encode()).hexdigest()
+        return identity
+
+    def facts(self) -> dict[str, Any]:
+        has_criteria = "judge" in (self.grpo.reward or []) and self.config.own(JudgeSettings).judge_prompt
+        return super().facts() | ({"has_judge_prompt": True} if has_criteria else {})
 
     # Evaluation: the rewards and the --metrics of the greedy answers
 
@@ -314,6 +326,8 @@ class Grpo(CausalTask):
                 raise UsageError(f"--metrics {metric.name} has the name of a reward's result. Rename the function.")
             if fitted := fitted_metric(metric, [row for of_set in rows.values() for row in of_set]):
                 metrics.append(fitted)
+        if self.rewards.judge:
+            metrics.append(RowMetric("judge_unread", lambda answer: (answer.details["unread"], 1), ratio, False))
         metrics.append(SHARE_STOPPED)
         return Grader(metrics, lambda name, inference: self._answer(rows[name], inference), wrong_calls)
 
@@ -346,6 +360,7 @@ class Grpo(CausalTask):
                     "values": scored.values,
                     "extra": row.extra,
                     "last_answer": scored.group.texts[0],
+                    "unread": any(each.score is None for each in scored.group.judgements),
                     "call_turns": scored.group.call_turns,
                 }
                 answer = Answer(row.row, row.source, *texts, stopped, details=details)

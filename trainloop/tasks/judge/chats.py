@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 from tqdm.auto import tqdm
@@ -25,13 +27,14 @@ from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.loading import Source, weights_fingerprint
 from trainloop.monitor.progress import terminal
 from trainloop.tasks.lm import open_language_model
-from trainloop.user_code import wait_for
+from trainloop.user_code import EventLoop
 
 KEY = "TRAINLOOP_JUDGE_KEY"
 DEFAULT_OPTIONS = {"temperature": 0, "max_tokens": 2048}
 RETRIES, SECONDS_FOR_A_REPLY = 5, 300.0
 FAILURES_TO_GIVE_UP = 8  # in a row
 _FAULTS_OF_A_REQUEST = (400, 413, 422)  # as for a prompt that is too long
+_loop = EventLoop()
 
 
 @dataclass(frozen=True)
@@ -103,13 +106,16 @@ class Server(Chat):
         self._key = os.environ.get(KEY, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UsageError(f"{KEY} has characters that no key has. Set it again.")
+        # A redirect leads to a host that nobody has named, and a proxy would take local requests off the machine.
+        may_use_a_proxy = not _is_on_this_machine(str(settings.judge_url))
+        http_client = openai.DefaultAsyncHttpxClient(follow_redirects=False, trust_env=may_use_a_proxy)
         with _without_openais_variables():
             self._client = openai.AsyncOpenAI(
                 base_url=self.settings.judge_url,
                 api_key=self._key or "none",  # the package insists on one
                 max_retries=RETRIES,
                 timeout=openai.Timeout(SECONDS_FOR_A_REPLY, connect=10.0),
-                http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),  # to a host that nobody has named
+                http_client=http_client,
             )
             self._impatient_client = self._client.with_options(max_retries=1, timeout=30)
         self._outages: list[Reply] = []  # in a row
@@ -127,7 +133,7 @@ class Server(Chat):
 
         names = []
         try:
-            names = [model.id for model in wait_for(list_models()).data]
+            names = [model.id for model in _loop.wait_for(list_models()).data]
         except (openai.APIConnectionError, openai.AuthenticationError) as error:
             raise UsageError(
                 f"The judge at {self.settings.judge_url} cannot be asked: {self._describe(error)}. Check --judge-url, "
@@ -155,7 +161,7 @@ class Server(Chat):
         async def side_by_side() -> None:
             await asyncio.gather(*(take_turns() for _ in range(self.settings.judge_concurrency)))
 
-        wait_for(side_by_side())
+        _loop.wait_for(side_by_side())
 
     async def _request(self, question: str) -> Reply:
         import openai
@@ -169,7 +175,12 @@ class Server(Chat):
             choice = response.choices[0]
             if context := await self._context_exceeded(response):
                 return Reply(failure=f"Ollama has cut the row to {context} tokens; raise its OLLAMA_CONTEXT_LENGTH")
-            return Reply(self._without_key(choice.message.content or ""), is_whole=choice.finish_reason != "length")
+            if choice.finish_reason in ("error", "abort"):  # as OpenRouter and vLLM report a failure midway
+                return Reply(failure=f"the server has ended its reply with {choice.finish_reason}", is_outage=True)
+            content: Any = choice.message.content or ""
+            if not isinstance(content, str):  # Mistral sends parts
+                content = "".join(part["text"] for part in content if part["type"] == "text")
+            return Reply(content, is_whole=choice.finish_reason != "length")
         except openai.APIError as error:
             is_outage = getattr(error, "status_code", None) not in _FAULTS_OF_A_REQUEST
             return Reply(failure=self._describe(error), is_outage=is_outage)
@@ -194,11 +205,16 @@ class Server(Chat):
     def _describe(self, error: Exception) -> str:
         response = getattr(error, "response", None)
         text = str(error) if response is None else f"status {response.status_code} {response.text}"
-        return " ".join(self._without_key(text).split())[:300].rstrip(".")
+        if self._key:  # a server may quote one that it refuses
+            text = text.replace(self._key, f"${KEY}")
+        return " ".join(text.split())[:300].rstrip(".")
 
-    def _without_key(self, text: str) -> str:
-        """A server may quote one that it refuses."""
-        return text.replace(self._key, f"${KEY}") if self._key else text
+
+def _is_on_this_machine(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 from trainloop.config.config import Config
 from trainloop.config.tasks.grpo import JudgeSettings
 from trainloop.errors import UsageError, reading
-from trainloop.grading.row_metrics import Case
+from trainloop.grading.row_metrics import Case, Said
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.loading import Source
 from trainloop.tasks.judge import prompts
@@ -17,8 +17,8 @@ from trainloop.tasks.judge.chats import Chat, LocalChat, Reply, Server
 from trainloop.tasks.reward import RewardModel
 from trainloop.tasks.snapshots import open_model
 
-Pair = tuple[Case, str, str]
-Answers = tuple[Case, Sequence[str]]
+Pair = tuple[Case, Said, Said]
+Answers = tuple[Case, Sequence[Said]]
 WIN, TIE, LOSS = 1.0, 0.5, 0.0
 
 
@@ -119,11 +119,13 @@ class RewardModelJudge:
     def rate(self, groups: Sequence[Answers], keeps_replies: bool) -> list[list[Judgement]]:
         return [list(map(Judgement, self._scores(case, answers))) for case, answers in groups]
 
-    def _scores(self, case: Case, answers: Sequence[str]) -> list[float | None]:
+    def _scores(self, case: Case, answers: Sequence[Said]) -> list[float | None]:
+        """Of an episode, it reads the last answer."""
+        texts = [answer if isinstance(answer, str) else answer[-1].text for answer in answers]
         if isinstance(case.prompt, str):
-            return self.model(case.prompt, {}, list(answers))
+            return self.model(case.prompt, {}, texts)
         context = {"tools": case.prompt.tools} if case.prompt.tools else {}
-        return self.model(case.prompt.messages(), context, list(answers))
+        return self.model(case.prompt.messages(), context, texts)
 
 
 Judge = ChatJudge | RewardModelJudge
