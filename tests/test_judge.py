@@ -14,9 +14,9 @@ import pytest
 import torch
 import transformers
 
-from tests import tiny
+from tests import tiny, tool_chats
 from tests.faults import injected
-from tests.runs import LORA, assert_same_run
+from tests.runs import LORA, as_flags, assert_same_run
 from tests.tasks.rows import set_up
 from trainloop import TrainingError, UsageError
 from trainloop.data.text.conversation import Call, make_turn
@@ -399,6 +399,28 @@ def test_an_unreadable_reply_is_the_lowest_reward_and_a_judge_of_only_those_is_r
     with pytest.raises(TrainingError, match="are missing"):
         judged.train("later", max_steps=9, test_path=judged.common["train_path"])
     assert judged["later"].column("judge_unread") == [0, 1, 1] and judged["later"].summary["judge_unread"] == 1
+
+
+def test_with_tools_it_reads_each_episodes_own_prompt_and_its_calls(judged, server, baselines, command, tmp_path):
+    (tmp_path / "farm.py").write_text(
+        "from tests.tool_chats import look\n"
+        "animals = ['the cat', 'a dog']\n"
+        "class Farm:\n"
+        "    def reset(self, **row):\n"
+        "        animals.reverse()\n"
+        "        return animals[0]\n"
+    )
+    code = {"environment": [f"{tmp_path}/farm.py:Farm"], "tools": [f"{tmp_path}/farm.py:look"]}
+    settings = {"model_name": str(tool_chats.taught(baselines).model), "train_path": judged.file("a.jsonl", [{"n": 1}])}
+    settings |= {"temperature": 0.1, "max_completion_length": 90, "max_steps": 1, "parallel_tools": False}
+    run = judged.train(**code, **settings)
+    questions = [request["messages"][0]["content"] for request in server.requests]
+    found = {part(question, "user"): part(question, "tool_result") for question in questions}
+    assert found == {"the cat": "red", "a dog": "blue"}
+
+    server.judge = lambda question: "Verdict: tie" if "<answer_a>" in question else "Score: 5"
+    flags = as_flags(code | {"test_path": settings["train_path"], "judge": "it", "judge_url": server.url})
+    assert "win_rate" in command("compare", run.path, *flags, "--output", tmp_path / "page.html")
 
 
 def test_a_text_cannot_pass_for_a_call_and_its_result():

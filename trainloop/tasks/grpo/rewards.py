@@ -76,17 +76,20 @@ class Group:
             messages = [(prompt, [make_turn("assistant", text, calls=calls).as_message()]) for text, calls in answers]
         return [(copy.deepcopy(prompt), copy.deepcopy(answers)) for prompt, answers in messages]
 
-    def to_judge(self, settings: DataSettings) -> tuple[Case, Sequence[Said]]:
-        """The whole prompt, and each answer with its calls and their results, but without its reasoning."""
+    def to_judge(self, settings: DataSettings) -> list[tuple[Case, Sequence[Said]]]:
+        """Each whole prompt with its answers, which keep their calls and results, but not their reasoning."""
+        references = [text for text in references_for("judge", self.row) if text]
+        if self.episodes:  # an environment may pose each another problem
+            return [
+                (Case(episode.prompt, references), [tuple(turn.with_parts(turn.text) for turn in episode.turns)])
+                for episode in self.episodes
+                if episode.prompt
+            ]
         prompt = self.row["prompt"]
-        answers: Sequence[Said] = list(map(after_reasoning, self.texts))
-        if self.episodes:
-            prompt = self.episodes[0].prompt
-            answers = [tuple(turn.with_parts(turn.text) for turn in each.turns) for each in self.episodes]
-        elif "context" in self.row:
+        if "context" in self.row:
             turns = as_turns(prompt) if isinstance(prompt, str) else read_turns(prompt, "prompt")
             prompt = make_conversation(self.row["context"], turns, settings)
-        return Case(prompt, [text for text in references_for("judge", self.row) if text]), answers
+        return [(Case(prompt, references), list(map(after_reasoning, self.texts)))]
 
     def log_extra(self, reward: str, column: str, values: Iterable[Any]) -> None:
         """As in TRL, several calls add up to one column."""
@@ -196,8 +199,10 @@ class Rewards:
 
     def _rate(self, judge: Judge, groups: Sequence[Group], is_test: bool) -> None:
         """All groups at once. Training samples anew each time, so the cache would only grow by its replies."""
-        by_group = judge.rate([group.to_judge(self._data_settings) for group in groups], keeps_replies=is_test)
-        for group, judgements in zip(groups, by_group, strict=True):
+        cases = [case for group in groups for case in group.to_judge(self._data_settings)]
+        in_order = iter(judge.rate(cases, keeps_replies=is_test))
+        for group in groups:
+            judgements = [next(in_order) for _ in group.texts]
             for judgement in judgements:
                 if judgement.is_outage:
                     raise TrainingError(f"{judgement.failure}. Check its server")

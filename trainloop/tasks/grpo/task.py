@@ -365,7 +365,7 @@ class Grpo(CausalTask):
                 }
                 answer = Answer(row.row, row.source, *texts, stopped, details=details)
                 if self.config.own(JudgeSettings).judge:
-                    answer.case, (answer.said,) = scored.group.to_judge(self.config.data)
+                    ((answer.case, (answer.said,)),) = scored.group.to_judge(self.config.data)
                 answers.append(answer)
         return sorted(world.gather_lists(answers), key=attrgetter("row"))
 

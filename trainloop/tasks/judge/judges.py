@@ -59,10 +59,9 @@ class ChatJudge:
         replies = self.chat.ask(questions)
         return list(map(_of_both_orders, replies[::2], replies[1::2]))
 
-    def rate(self, groups: Sequence[Answers], keeps_replies: bool) -> list[list[Judgement]]:
+    def rate(self, groups: Sequence[Answers], keeps_replies: bool) -> list[Judgement]:
         questions = [prompts.rating(self.criteria, case, answer) for case, answers in groups for answer in answers]
-        ratings = map(_as_rating, self.chat.ask(questions, keeps_replies))
-        return [[next(ratings) for _ in answers] for _, answers in groups]
+        return list(map(_as_rating, self.chat.ask(questions, keeps_replies)))
 
 
 def _of_both_orders(as_given: Reply, swapped: Reply) -> Judgement:
@@ -116,8 +115,8 @@ class RewardModelJudge:
             judgements.append(Judgement(score, [f"It scores {first:.4g}, and the other answer {second:.4g}."]))
         return judgements
 
-    def rate(self, groups: Sequence[Answers], keeps_replies: bool) -> list[list[Judgement]]:
-        return [list(map(Judgement, self._scores(case, answers))) for case, answers in groups]
+    def rate(self, groups: Sequence[Answers], keeps_replies: bool) -> list[Judgement]:
+        return [Judgement(score) for case, answers in groups for score in self._scores(case, answers)]
 
     def _scores(self, case: Case, answers: Sequence[Said]) -> list[float | None]:
         """Of an episode, it reads the last answer."""
