@@ -100,7 +100,7 @@ def test_the_table_and_the_page_name_a_stage_whose_rows_are_unknown(runs, comman
     run = runs.train(init_adapter=str(stream.path), max_steps=1)
     sentence = f"The training rows of stage 1 of {run.path} are unknown"
     assert sentence in command("compare", run.path, "--max-new-tokens", 1)
-    assert sentence in Path("compare.html").read_text()
+    assert sentence in Path("compare.html").read_text().replace("<wbr>", "")
 
 
 def test_a_run_of_an_earlier_version_gets_its_history_from_its_config(runs, first, command):

@@ -277,6 +277,7 @@ def test_mistakes_are_refused_before_anything_is_scored(compare, command, taught
     assert not server.requests
 
 
+@pytest.mark.slow
 def test_a_local_model_answers_as_in_transformers_and_a_random_one_fails(compare, model_folder, monkeypatch):
     folder, asked, answer = model_folder(max_position_embeddings=1024), {}, chats.LocalChat._answer
 
@@ -299,6 +300,7 @@ def test_a_local_model_answers_as_in_transformers_and_a_random_one_fails(compare
     assert "longer than the judge's" in compare(judge=["--judge", model_folder()])
 
 
+@pytest.mark.slow
 def test_a_reward_model_prefers_what_transformers_scores_higher(compare, runs, taught, command, tmp_path):
     pairs = [
         {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"]}
@@ -358,6 +360,7 @@ def test_as_a_reward_it_trains_as_a_function_that_gives_the_same_scores(judged, 
     assert not server.requests
 
 
+@pytest.mark.slow
 def test_without_references_the_answers_stand_in_and_the_training_judge_is_named(judged, server, command, tmp_path):
     path = judged.file("new.jsonl", [{"prompt": row["prompt"] + "?", "system": "Be brief."} for row in ROWS])
     run = judged.train(lr=0.05)
@@ -401,6 +404,7 @@ def test_an_unreadable_reply_is_the_lowest_reward_and_a_judge_of_only_those_is_r
     assert judged["later"].column("judge_unread") == [0, 1, 1] and judged["later"].summary["judge_unread"] == 1
 
 
+@pytest.mark.slow
 def test_with_tools_it_reads_each_episodes_own_prompt_and_its_calls(judged, server, baselines, command, tmp_path):
     (tmp_path / "farm.py").write_text(
         "from tests.tool_chats import look\n"
@@ -440,6 +444,7 @@ def test_a_failure_inside_a_reply_is_not_kept_and_parts_are_read(compare, server
     assert win_rate(compare()) == (1, "better")
 
 
+@pytest.mark.slow
 def test_a_runs_criteria_must_be_named_again(judged, server, command, tmp_path):
     (tmp_path / "criteria.txt").write_text("Rhyme.")
     run = judged.train(max_steps=1, judge_prompt=str(tmp_path / "criteria.txt"))

@@ -116,7 +116,7 @@ def names(place, text):
     return any(NAMES[place] in line and any(f"rows.jsonl:{n}" in line for n in "246") for line in text.splitlines())
 
 
-@pytest.mark.parametrize("place", ["reward", "later", "reset", "get_reward", "metric"])
+@pytest.mark.parametrize("place", first_are_quick(3, ["reward", "later", "reset", "get_reward", "metric"]))
 def test_an_exit_is_an_error_and_what_is_done_is_saved(farm, command, place):
     runs = farm(f"{place} exit")
     error = command("finetune", *runs.flags(), status=2 if place == "metric" else 1)
