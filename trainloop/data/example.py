@@ -1,7 +1,7 @@
 """What a task makes of one row."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,12 +58,12 @@ class Tokens:
         prompt.images = tuple(image for image in self.images if image.stop <= len(prompt))
         return prompt
 
-    def answer_starts(self) -> list[int]:
-        """Where each stretch of labels starts that has a prompt before it."""
-        return [index for index in range(2, len(self)) if self.scored[index] and not self.scored[index - 1]]
+    def answer_starts(self) -> Iterator[int]:
+        """Where each stretch of labels starts that has a prompt before it, from the last to the first."""
+        return (index for index in range(len(self) - 1, 1, -1) if self.scored[index] and not self.scored[index - 1])
 
     def last_answer_start(self) -> int | None:
-        return max(self.answer_starts(), default=None)
+        return next(self.answer_starts(), None)
 
 
 @dataclass

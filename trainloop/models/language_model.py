@@ -262,7 +262,7 @@ class LanguageModel(Model):
 
     def place_to_continue(self, sequences: Sequence[Tokens]) -> tuple[Tokens, int]:
         """A row's first call, or else its last stretch of labels; in text that is all labels, the middle."""
-        starts = ((row, start) for row in sequences for start in row.answer_starts())
+        starts = ((row, start) for row in sequences for start in sorted(row.answer_starts()))
         calls = ((row, start) for row, start in starts if self._with_calls(row.ids[:start], row.ids[start:]))
         last = sequences[-1]
         return next(calls, (last, last.last_answer_start() or max(1, len(last) // 2)))
