@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ class Control:
     judgements: list[Judgement]
     uses_references: bool
 
-    @property
+    @cached_property
     def why_no_verdict(self) -> str | None:
         scores = dict(enumerate(each.score for each in self.judgements))
         if _are_mostly_unread(self.judgements):
