@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from trainloop.export.history import History, Stage
+from trainloop.exports.history import History, Stage
 from trainloop.finetune import training_function
 from trainloop.training.plan import make_plan
 

@@ -20,8 +20,8 @@ from trainloop.data.dataset import Data, Examples, load_part
 from trainloop.data.example import Example
 from trainloop.data.packing import MicroBatch, divide_among_ranks
 from trainloop.errors import UsageError, suggest
-from trainloop.export.card import export_record
-from trainloop.export.history import history_of_new_run
+from trainloop.exports.card import export_record
+from trainloop.exports.history import history_of_new_run
 from trainloop.models.device_setup import DeviceSetup, full_shape
 from trainloop.models.memory.budget import Budget
 from trainloop.models.memory.model import DEVICE_KINDS

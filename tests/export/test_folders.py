@@ -11,7 +11,7 @@ from tests.export.test_runtimes import base, needs, taught  # noqa: F401 (a fixt
 from tests.parallel.test_launch import finish, start
 from tests.runs import LORA, first_are_quick
 from trainloop.checkpoint.owned import locked
-from trainloop.export.merging import Standalone
+from trainloop.exports.merging import Standalone
 from trainloop.parallel.world import wait_until
 
 

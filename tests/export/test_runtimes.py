@@ -19,8 +19,8 @@ from tests.export import vocabularies
 from tests.export.test_portable import CASES
 from tests.runs import LORA, PYTHON, environment
 from trainloop.config.tasks.grpo import JudgeSettings
-from trainloop.export.serving import gguf_file, runtimes, verification
-from trainloop.export.serving.gguf_file import dropped_keys
+from trainloop.exports.serving import gguf_file, runtimes, verification
+from trainloop.exports.serving.gguf_file import dropped_keys
 from trainloop.grading.row_metrics import Case
 from trainloop.tasks.judge import chats, judges, prompts
 
@@ -239,7 +239,7 @@ def test_a_wrong_conversion_is_an_error_and_writes_nothing(runs, base, command, 
     if fault == "weights":
         monkeypatch.setattr(gguf_file, "_ROTATE_NEIGHBOURS", ())
     if fault == "tokens":
-        monkeypatch.setattr("trainloop.export.serving.gguf_file._splitter", lambda rules: "qwen2")
+        monkeypatch.setattr("trainloop.exports.serving.gguf_file._splitter", lambda rules: "qwen2")
     if fault == "stop":  # at the first token of the right answer
         first = transformers.AutoTokenizer.from_pretrained(run.model).encode("sat", add_special_tokens=False)[0]
         monkeypatch.setattr(gguf.GGUFWriter, "add_eot_token_id", lambda writer, _: writer.add_eom_token_id(first))
@@ -274,7 +274,7 @@ def test_a_model_with_tools_is_not_verified_without_a_call(runs, base, command, 
 
 KILLED_WHILE_SERVING = """
 import os, pathlib, psutil, sys
-from trainloop.export.serving import runtimes
+from trainloop.exports.serving import runtimes
 runtimes.Ollama.load = lambda self: None
 with runtimes.running(runtimes.Ollama, pathlib.Path(sys.argv[1]), None):
     print(psutil.Process().children()[-1].pid, flush=True)

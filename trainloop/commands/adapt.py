@@ -32,7 +32,7 @@ def _adapt(document: str, target: ResultFolder, options: dict[str, Any]) -> None
     import torch
     from safetensors.torch import save_file
 
-    from trainloop.export.exported import Export
+    from trainloop.exports.exported import Export
     from trainloop.models.device_setup import DeviceSetup
     from trainloop.models.loading import Source
     from trainloop.models.lora.saved import WEIGHTS

@@ -14,7 +14,7 @@ from trainloop.data.rows import Row, WatchedRow
 from trainloop.data.text.conversation import Conversation, Turn, function_of
 from trainloop.data.text.prompts import PROMPT_COLUMNS, named_columns
 from trainloop.errors import UsageError
-from trainloop.export.exported import Export
+from trainloop.exports.exported import Export
 from trainloop.models.sampling.decode_loop import Sample
 from trainloop.tasks.episodes import Episode, collect_environment_rewards, play, reset_environments
 from trainloop.tasks.grpo.rows import read_row, with_tools

@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _upload(options: dict[str, Any]) -> None:
-    from trainloop.export.hub import Destination, upload
+    from trainloop.exports.hub import Destination, upload
 
     destination = Destination(options["repo"], options["public"], options["overwrite"])
     print(*upload(open_export(options), destination, options["merge"]), sep="\n")
@@ -55,8 +55,8 @@ def _upload(options: dict[str, Any]) -> None:
 
 def _convert(target: ResultFolder, options: dict[str, Any]) -> None:
     from trainloop.commands.own_prompts import own_prompts, tool_requests
-    from trainloop.export.serving.conversion import Conversion
-    from trainloop.export.serving.runtimes import GGUF, MODELFILE
+    from trainloop.exports.serving.conversion import Conversion
+    from trainloop.exports.serving.runtimes import GGUF, MODELFILE
 
     target.refuse_to_replace([GGUF, MODELFILE] if options["to"] == "ollama" else [GGUF])
     export = open_export(options)

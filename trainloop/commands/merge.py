@@ -9,7 +9,7 @@ from trainloop.config.parser import Parser
 from trainloop.errors import UsageError
 
 if TYPE_CHECKING:
-    from trainloop.export.exported import Export
+    from trainloop.exports.exported import Export
 
 
 def add_base_flags(parser: Parser) -> None:
@@ -42,7 +42,7 @@ def open_export(options: dict[str, Any]) -> "Export":
 
 
 def _merge(target: ResultFolder, options: dict[str, Any]) -> None:
-    from trainloop.export.merging import merge
+    from trainloop.exports.merging import merge
 
     target.refuse_to_replace(["config.json", "model.safetensors", "tokenizer_config.json", "README.md"])
     export = open_export(options)

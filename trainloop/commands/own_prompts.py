@@ -16,7 +16,7 @@ from trainloop.data.text.formats import COLUMNS, read_prompt
 from trainloop.data.text.prompts import as_turns, find_prompt, make_conversation, named_columns
 from trainloop.errors import UsageError
 from trainloop.evaluation.settings import own_test_rows
-from trainloop.export.exported import Export
+from trainloop.exports.exported import Export
 
 OWN_PROMPTS, TOOL_REQUESTS, ROWS_SEARCHED_FOR_CALLS = 4, 8, 200
 

@@ -18,7 +18,7 @@ from trainloop.data.text.conversation import Conversation, Message, Turn
 from trainloop.data.text.formats import COLUMNS, read_prompt
 from trainloop.data.text.prompts import as_turns, make_conversation, named_columns, named_prompt
 from trainloop.errors import BadRow, UsageError
-from trainloop.export.exported import Export
+from trainloop.exports.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import RESTORE
 from trainloop.models.language_model import LanguageModel

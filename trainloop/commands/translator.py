@@ -7,7 +7,7 @@ from trainloop.commands.prompter import Prompter
 from trainloop.data.rows import Row, column_name
 from trainloop.data.text.conversation import Turn
 from trainloop.errors import BadRow, UsageError
-from trainloop.export.exported import Export
+from trainloop.exports.exported import Export
 from trainloop.tasks import translation
 from trainloop.tasks.translation import field, translation_prompt
 

@@ -9,7 +9,7 @@ from trainloop.config.groups import DataSettings
 from trainloop.data.dataset import Examples, Part
 from trainloop.data.seen import choose_test_rows, note_seen_turns, occurs_in
 from trainloop.errors import UsageError
-from trainloop.export.history import History
+from trainloop.exports.history import History
 
 logger = logging.getLogger(__name__)
 

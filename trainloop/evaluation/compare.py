@@ -29,8 +29,8 @@ from trainloop.evaluation.settings import (
     way_to_run,
 )
 from trainloop.evaluation.verdicts import Scored, Slices
-from trainloop.export.exported import Export
-from trainloop.export.history import start_of
+from trainloop.exports.exported import Export
+from trainloop.exports.history import start_of
 from trainloop.models.integrity import export_holding
 from trainloop.models.memory.allocator import release_memory
 from trainloop.parallel.devices import setup_to_generate

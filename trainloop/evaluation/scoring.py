@@ -19,7 +19,7 @@ from trainloop.data.splits import as_held_out
 from trainloop.evaluation.common_rows import Caveats, choose_rows
 from trainloop.evaluation.settings import Candidate, config_to_score, for_task
 from trainloop.evaluation.verdicts import Scored
-from trainloop.export.exported import Export
+from trainloop.exports.exported import Export
 from trainloop.grading.row_metrics import Answer, RowMetric, measure, ratio
 from trainloop.monitor.progress import configure_logging
 from trainloop.monitor.timers import PhaseTimer

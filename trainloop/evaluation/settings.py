@@ -17,7 +17,7 @@ from trainloop.config.stored import SCORING_SETTINGS, run_settings
 from trainloop.config.tasks import SETTINGS, TASKS, settings_with, spec_of
 from trainloop.config.tasks.shared import ReferenceSettings
 from trainloop.errors import UsageError
-from trainloop.export.exported import CLASSIFIER_TASKS, Export
+from trainloop.exports.exported import CLASSIFIER_TASKS, Export
 from trainloop.tasks.classes import find_task
 from trainloop.tasks.reference import LOCAL_FOLDER, can_score_for
 

@@ -27,7 +27,7 @@ from trainloop.errors import UsageError
 from trainloop.evaluation.bootstrap import Interval, groups_of, resampled
 from trainloop.evaluation.scoring import loaded
 from trainloop.evaluation.verdicts import LOSS, PERPLEXITY, Scored
-from trainloop.export.history import history_of
+from trainloop.exports.history import history_of
 from trainloop.grading.row_metrics import METRICS_VERSION, CountTable, RowMetric
 from trainloop.parallel.devices import fastest_precision
 from trainloop.parallel.environment import find_position

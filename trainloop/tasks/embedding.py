@@ -27,7 +27,7 @@ from trainloop.data.rows import Row, column_name, has_value, optional_text, peek
 from trainloop.data.text.marks import as_switch, drop_if_unwanted
 from trainloop.data.where import filtered_columns
 from trainloop.errors import BadRow, UsageError, abridge
-from trainloop.export.exported import Export
+from trainloop.exports.exported import Export
 from trainloop.grading.row_metrics import Answer, RowMetric
 from trainloop.models.loading import Source
 from trainloop.tasks.base import Grader, Inference

@@ -34,7 +34,7 @@ from trainloop.data.text.prompts import as_turns, named_columns
 from trainloop.data.text.tools import check_answers
 from trainloop.data.where import filtered_columns
 from trainloop.errors import BadRow, DropRow, UsageError
-from trainloop.export.exported import Export
+from trainloop.exports.exported import Export
 from trainloop.grading.questions import Question, call_turns_in, question_in
 from trainloop.grading.tool_calls import CallTurn
 from trainloop.models.fast.batch import TokenBatch

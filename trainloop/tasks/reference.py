@@ -10,8 +10,8 @@ from trainloop import compat
 from trainloop.config.tasks.shared import ReferenceSettings
 from trainloop.data.dataset import Data
 from trainloop.errors import UsageError
-from trainloop.export.exported import Export
-from trainloop.export.history import history_of
+from trainloop.exports.exported import Export
+from trainloop.exports.history import history_of
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.experts import install_expert_lora

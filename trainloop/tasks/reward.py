@@ -28,7 +28,7 @@ from trainloop.data.text.messages import read_turns
 from trainloop.data.text.prompts import PROMPT_COLUMNS, as_turns, has_chat_context, make_conversation, named_columns
 from trainloop.data.text.tokens import PlainText
 from trainloop.errors import DropRow, UsageError
-from trainloop.export.exported import Export
+from trainloop.exports.exported import Export
 from trainloop.grading.row_metrics import Answer, Counts
 from trainloop.models.classifier.model import Classifier
 from trainloop.models.device_setup import DeviceSetup

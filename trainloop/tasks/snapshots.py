@@ -23,9 +23,9 @@ from trainloop.config.tasks import TASKS, spec_of
 from trainloop.data.dataset import Data
 from trainloop.data.splits import load_data
 from trainloop.errors import UsageError, reading
-from trainloop.export.card import export_record, model_card
-from trainloop.export.exported import Export
-from trainloop.export.history import history_of
+from trainloop.exports.card import export_record, model_card
+from trainloop.exports.exported import Export
+from trainloop.exports.history import history_of
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import is_checkpoint
 from trainloop.models.lora.saved import report_other_base

@@ -29,7 +29,7 @@ from trainloop.checkpoint.tensors import (
     write_pieces,
 )
 from trainloop.errors import Diverged, Interrupted, TrainingError, UsageError, abridge
-from trainloop.export.card import CARD, model_card
+from trainloop.exports.card import CARD, model_card
 from trainloop.models.device_setup import full_shape
 from trainloop.models.memory.budget import Budget
 from trainloop.monitor.events import MetricsFile

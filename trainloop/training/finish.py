@@ -19,7 +19,7 @@ from trainloop.config.tasks import TASKS
 from trainloop.config.tasks.grpo import JudgeSettings
 from trainloop.data.dataset import Data
 from trainloop.errors import TrainingError
-from trainloop.export.card import export_record
+from trainloop.exports.card import export_record
 from trainloop.models.lora.guard import get_number_of_params
 from trainloop.models.memory.allocator import release_memory
 from trainloop.monitor.progress import log_summary

@@ -17,7 +17,7 @@ from trainloop.data.dataset import Data
 from trainloop.data.schedule import Schedule
 from trainloop.data.streams.streamed import Streams
 from trainloop.errors import UsageError, suggest
-from trainloop.export.history import History, history_of_new_run
+from trainloop.exports.history import History, history_of_new_run
 from trainloop.tasks.base import Grader, Task
 from trainloop.tasks.find import (
     build_task,

@@ -21,7 +21,7 @@ from trainloop.config.tasks.grpo import ROLLOUTS
 from trainloop.data.dataset import Data
 from trainloop.data.splits import held_out_lines, holds_out_whole_rows
 from trainloop.errors import TrainingError, UsageError, describe
-from trainloop.export.history import History, history_of, history_of_new_run
+from trainloop.exports.history import History, history_of, history_of_new_run
 from trainloop.models.lora.guard import get_number_of_params
 from trainloop.monitor.events import Sink, to_json
 from trainloop.monitor.progress import configure_logging

@@ -17,7 +17,7 @@ from trainloop.data.rows import Row
 from trainloop.data.schedule import Schedule
 from trainloop.data.text.prompts import Prompt, as_turns, make_conversation
 from trainloop.errors import BadRow, UsageError
-from trainloop.export.exported import Export
+from trainloop.exports.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.given import open_source

@@ -11,7 +11,7 @@ from trainloop.config.tasks.language import DistillationSettings
 from trainloop.data.dataset import Data
 from trainloop.data.example import Example, Tokens, sequences_of
 from trainloop.errors import UsageError
-from trainloop.export.exported import Export
+from trainloop.exports.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.memory.budget import Budget
 from trainloop.tasks.base import Inference, Sums, Update

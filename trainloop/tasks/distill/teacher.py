@@ -11,7 +11,7 @@ from trainloop.config.setting import names_in
 from trainloop.config.tasks import SETTINGS
 from trainloop.data.dataset import Data
 from trainloop.errors import UsageError, abridge
-from trainloop.export.exported import Export
+from trainloop.exports.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.fast.head import HeadOptions, as_matrix

@@ -22,7 +22,7 @@ from trainloop.config.tasks.grpo import JudgeSettings
 from trainloop.data.cache import cache_root
 from trainloop.data.text.conversation import Conversation, make_turn
 from trainloop.errors import BadRow, UsageError
-from trainloop.export.exported import Export
+from trainloop.exports.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.loading import Source, weights_fingerprint
 from trainloop.monitor.progress import terminal

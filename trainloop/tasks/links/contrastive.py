@@ -16,7 +16,7 @@ from torch.nn.functional import normalize
 from trainloop.config.tasks.shared import DropoutSettings
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example, sequences_of
-from trainloop.export.exported import Export
+from trainloop.exports.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import to_device
 from trainloop.models.memory.budget import Budget

@@ -21,9 +21,9 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from trainloop.checkpoint.atomic import ASIDE
 from trainloop.errors import TrainingError, UsageError
-from trainloop.export.exported import Export
-from trainloop.export.merging import Standalone
-from trainloop.export.serving.prompting import Prompting
+from trainloop.exports.exported import Export
+from trainloop.exports.merging import Standalone
+from trainloop.exports.serving.prompting import Prompting
 from trainloop.models.loading import Source
 
 ARCHITECTURES = {

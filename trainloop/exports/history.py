@@ -24,7 +24,7 @@ from trainloop.config.stored import run_settings, start_paths_in
 from trainloop.data.dataset import Data
 from trainloop.data.seen import NO_HASHES, training_inputs
 from trainloop.errors import reading
-from trainloop.export.card import describe_rows, public_name
+from trainloop.exports.card import describe_rows, public_name
 from trainloop.models.integrity import EXPORT_RECORD, RESTORE, export_holding, file_checksum, is_checkpoint, read_record
 from trainloop.models.lora.saved import WEIGHTS, model_folder
 

@@ -17,8 +17,8 @@ from trainloop.checkpoint.exports import write_record
 from trainloop.compat import import_bitsandbytes_offline
 from trainloop.config.stored import stored_settings
 from trainloop.errors import UsageError, reading
-from trainloop.export.card import CARD, model_card
-from trainloop.export.history import NEVER_UPLOADED, START_PATHS, History, history_of, local_folder, start_paths_of
+from trainloop.exports.card import CARD, model_card
+from trainloop.exports.history import NEVER_UPLOADED, START_PATHS, History, history_of, local_folder, start_paths_of
 from trainloop.models.causality import refuse_by_config
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import EXPORT_RECORD, RESTORE, read_record, verify_export

@@ -14,9 +14,9 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 from trainloop.checkpoint.atomic import explaining_write_errors
 from trainloop.config.files import read_json_object
 from trainloop.errors import TrainingError, UsageError, abridge, describe
-from trainloop.export.card import CARD, is_unedited_card
-from trainloop.export.exported import Export
-from trainloop.export.merging import merge
+from trainloop.exports.card import CARD, is_unedited_card
+from trainloop.exports.exported import Export
+from trainloop.exports.merging import merge
 from trainloop.models.integrity import EXPORT_RECORD, read_record
 from trainloop.models.lora.saved import CONFIG
 from trainloop.monitor.events import to_json

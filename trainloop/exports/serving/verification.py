@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from trainloop.data.text.conversation import Call, Conversation, make_turn
-from trainloop.export.serving.prompting import Prompt, Prompting
-from trainloop.export.serving.runtimes import Reply, Server
+from trainloop.exports.serving.prompting import Prompt, Prompting
+from trainloop.exports.serving.runtimes import Reply, Server
 from trainloop.models.generation import generate
 
 ANSWER_TOKENS = 48

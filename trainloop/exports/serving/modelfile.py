@@ -12,7 +12,7 @@ from typing import Any
 from trainloop.data.text.conversation import Call, Turn, function_of, make_turn
 from trainloop.data.text.replies import JsonForm, json_at
 from trainloop.errors import BadRow, UsageError
-from trainloop.export.serving.prompting import Prompting
+from trainloop.exports.serving.prompting import Prompting
 
 MARK = "trainloop_{}_mark"
 

@@ -21,7 +21,7 @@ from trainloop.checkpoint.atomic import ASIDE
 from trainloop.data.text.conversation import Call, Conversation, function_of, with_call_ids
 from trainloop.data.text.replies import json_at
 from trainloop.errors import TrainingError
-from trainloop.export.serving.prompting import Prompt, Prompting
+from trainloop.exports.serving.prompting import Prompt, Prompting
 from trainloop.processes import end_with_parent, free_port
 
 GGUF, MODELFILE = "model.gguf", "Modelfile"

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from trainloop.data.text.conversation import Conversation
 from trainloop.errors import BadRow, TrainingError, UsageError, abridge
-from trainloop.export.exported import Export
-from trainloop.export.merging import Standalone, merge
-from trainloop.export.serving import gguf_file
-from trainloop.export.serving.modelfile import modelfile, tools_in_go
-from trainloop.export.serving.prompting import Prompt, Prompting
-from trainloop.export.serving.runtimes import CONTEXT, GGUF, MODELFILE, LlamaCpp, Ollama, Server, running
-from trainloop.export.serving.verification import ANSWER_TOKENS, ToolCheck, Verifier, standard_prompts
+from trainloop.exports.exported import Export
+from trainloop.exports.merging import Standalone, merge
+from trainloop.exports.serving import gguf_file
+from trainloop.exports.serving.modelfile import modelfile, tools_in_go
+from trainloop.exports.serving.prompting import Prompt, Prompting
+from trainloop.exports.serving.runtimes import CONTEXT, GGUF, MODELFILE, LlamaCpp, Ollama, Server, running
+from trainloop.exports.serving.verification import ANSWER_TOKENS, ToolCheck, Verifier, standard_prompts
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from trainloop.errors import TrainingError, UsageError
-from trainloop.export.exported import Export
+from trainloop.exports.exported import Export
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.parts import PROCESSOR_FILES
 from trainloop.models.quantisation import stays_quantised

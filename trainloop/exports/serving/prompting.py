@@ -8,7 +8,7 @@ from trainloop.data.text.conversation import Conversation, Message, Turn, make_t
 from trainloop.data.text.messages import read_turns
 from trainloop.data.text.replies import Replies
 from trainloop.data.text.tokens import USER_TOKENS, PlainText
-from trainloop.export.merging import Standalone
+from trainloop.exports.merging import Standalone
 from trainloop.models.generation import stop_tokens
 
 Prompt = str | list[Message]  # messages for a chat model, and text for any other
