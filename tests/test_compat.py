@@ -34,6 +34,7 @@ def group():
         dist.destroy_process_group()
 
 
+@pytest.mark.filterwarnings("error")
 def test_set_collective_timeout(group):
     compat.set_collective_timeout(77)
     for each in (group, dist.group.WORLD):

@@ -39,7 +39,7 @@ SEEN_IN_TOKENS_OR_LENGTH = """train_path test_path prompt_field completion_field
 system_prompt chat_template chat_template_kwargs chat_date train_on text_rows sheet encoding skip_bad_rows
 image_folder num_epochs max_steps as_test"""
 SEEN_IN_ANOTHER_SETTING_OR_THE_IDENTITY = """model_name revision task lora_r lora_alpha lora_dropout lora_target_modules
-init_adapter special_token_path batch_size_per_device grad_accum find_lr adam_betas adam_eps reference_model reward
+loss init_adapter special_token_path batch_size_per_device grad_accum find_lr adam_betas adam_eps reference_model reward
 tools environment teacher corpus_path init_hypernetwork encoder_model judge judge_prompt judge_options"""
 FREE_TO_CHANGE = """allow_other_base trust_remote_code max_test_rows cache_dir eval_batch_size_per_device token_budget
 max_skipped_updates num_devices ds_config fsdp sequence_parallel no_grad_ckpt memory_limit no_fast_path without compile

@@ -68,9 +68,9 @@ def register_varlen_attention_on_cpu(forward: Callable[..., Any], backward: Call
 
 
 def set_collective_timeout(seconds: float) -> None:
-    """For all process groups. DeepSpeed and Ray make theirs with other timeouts, which no public call changes."""
+    """For all process groups. DeepSpeed and Ray make theirs with other timeouts, and no public call lists them."""
     for group in list(distributed_c10d._world.pg_map):
-        distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+        group.set_timeout(timedelta(seconds=seconds))
 
 
 def count_collectives() -> dict[str, int]:

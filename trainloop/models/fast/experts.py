@@ -92,7 +92,7 @@ def _masked_products(rows: Tensor, a: Tensor, b: Tensor, chosen: Tensor, ends: T
     experts, inputs, rank = a.shape
     outputs = b.shape[2]
     size = _experts_per_group(experts, rank, inputs, outputs)
-    group_ends = ends[size - 1 :: size].contiguous()
+    group_ends = ends[size - 1 :: size].clone(memory_format=torch.contiguous_format)  # stride 1, even for one group
     a = a.mT.reshape(-1, size * rank, inputs).mT
     b = b.reshape(-1, size * rank, outputs)
 
