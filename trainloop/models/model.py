@@ -315,12 +315,16 @@ class Model(nn.Module, TrainedModel):
         with setup.injecting(model, lora.weights_read(model)):
             adapted = lora.inject(model)
             if self.init_adapter:
-                self.init_adapter.load_into(adapted)
+                self.init_adapter.load_into(adapted, may_lack=self._pretrained_head_modules())
         adapted.peft_config["default"].revision = self.source.revision  # so that peft finds the same base again
         logger.info("LoRA guard passed: %s", lora.describe())
         if dropout := lora.options.get("lora_dropout"):
             logger.info("LoRA dropout of %g slows training, and makes the run depend on the number of ranks.", dropout)
         return adapted
+
+    def _pretrained_head_modules(self) -> list[str]:
+        """Those that train in full here, and that an adapter from elsewhere may have left as they were."""
+        return []
 
     def _unlearned_tokens(self, model: Any, setup: DeviceSetup, data: Data) -> list[int]:
         """Those that the adapter has to train besides. Only a language model needs any."""

@@ -43,7 +43,7 @@ def read_lora_options(
 ) -> Options:
     """The user's options. Without any, the default, less what peft refuses on this model."""
     if adapter is not None:
-        saved = adapter.options | {"base_model_name_or_path": None}
+        saved = _without_dropout_on_experts(adapter.options | {"base_model_name_or_path": None}, skeleton)
         if given not in (None, saved) or overrides:
             raise UsageError("--init-adapter brings its own LoRA config. Drop --lora-config, --lora-r and their like.")
         given = saved
@@ -85,11 +85,18 @@ def _with_rank_for_experts(options: Options, skeleton: Any) -> Options:
     return options | {"r": rank}
 
 
+def _without_dropout_on_experts(options: Options, skeleton: Any) -> Options:
+    if not options.get("lora_dropout"):
+        return options
+    check_options(options)
+    if not find_targets(skeleton, options).parameters:
+        return options
+    logger.info("LoRA dropout is left out: peft does not support it on this model's fused experts.")
+    return options | {"lora_dropout": 0.0}
+
+
 def _without_refused_parts(options: Options, skeleton: Any) -> Options:
-    options, targets = dict(options), find_targets(skeleton, options)
-    if targets.parameters and options.get("lora_dropout"):
-        logger.info("LoRA dropout is left out: peft does not support it on this model's fused experts.")
-        options["lora_dropout"] = 0.0
+    options, targets = dict(_without_dropout_on_experts(options, skeleton)), find_targets(skeleton, options)
     if skeleton.config.model_type in _MAMBA_FAMILIES and any(has_suffix(n, ["out_proj"]) for n in targets.modules):
         logger.info("LoRA leaves out out_proj: peft does not support it in Mamba layers.")
         options["exclude_modules"] = [*(options.get("exclude_modules") or []), "out_proj"]
@@ -125,6 +132,7 @@ class Lora:
         reset = {"inference_mode": False, "base_model_name_or_path": None, "revision": None, "auto_mapping": None}
         self.options: Options = copy.deepcopy(options) | reset | {"task_type": task_type}
         self.options.pop("runtime_config", None)  # peft wants an object there, and saves none
+        self.options.pop("peft_version", None)  # it says how the export's experts are laid out, so peft writes its own
         self.saves_embeddings = False
         plan = plan_lora(skeleton, self.options)
         self._keep_embeddings_tied(skeleton, plan)
