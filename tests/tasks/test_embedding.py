@@ -3,13 +3,14 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
 import trainloop
-from tests.runs import assert_same_run, planned
+from tests.runs import assert_same_run, first_are_quick, planned
 from tests.tasks.rows import searches
 from tests.tasks.test_links import plain_embedder
 from trainloop import UsageError
@@ -243,6 +244,145 @@ def test_a_cross_encoder_is_refused_unless_its_transformer_is_asked_for(runs, pr
     SentenceTransformer(plain, device="cpu").save(converted)
     shutil.copy(f"{plain}/config.json", converted)
     assert prepare(SHARED, model_name=converted)[0].encoder.pooling == "mean"
+
+
+MODEL, TEXT, POOLING = "config_sentence_transformers.json", "sentence_bert_config.json", "1_Pooling/config.json"
+OTHER_PROMPTS = {"prompts": {"search": "yes ", "passage": "no "}, "default_prompt_name": "search"}
+ALL_SETTINGS = {
+    MODEL: OTHER_PROMPTS | {"prompts": OTHER_PROMPTS["prompts"] | PROMPTS, "truncate_dim": 12, "of_a_later_version": 1},
+    TEXT: {"max_seq_length": 14, "query_length": 9, "document_length": 20, "unpad_inputs": False},
+}
+SPACED = [" a cat ", "the dog\n", "  red", "the cat sat on the mat " * 8]
+
+
+def edited(folder, changes):
+    for name, settings in changes.items():
+        file = Path(folder, name)
+        file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    return folder
+
+
+def loaded(folder):
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(str(folder), device="cpu")
+
+
+def all_vectors(model):
+    calls = {name: getattr(model, name)(SPACED) for name in ("encode", "encode_query", "encode_document")}
+    return calls | {f"prompt {name}": model.encode(SPACED, prompt_name=name) for name in model.prompts}
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings"),
+    first_are_quick(
+        1,
+        [
+            (ALL_SETTINGS, {}),
+            (ALL_SETTINGS, {"lora": True}),
+            ({MODEL: OTHER_PROMPTS}, {}),
+            ({MODEL: OTHER_PROMPTS, POOLING: {"include_prompt": False, "pooling_mode": "mean"}}, {}),
+        ],
+    ),
+)
+def test_training_and_the_export_embed_as_the_base_does(runs, search_model, command, changes, settings):
+    base = loaded(edited(search_model, changes))
+    rows = [{"query": query, "positive": f" yes {query}"} for query in SPACED]
+    path = runs.file("rows.jsonl", rows)
+    settings = settings | {"train_path": path, "test_path": path, "keep_seen_test_rows": True}
+    run = runs.train(model_name=search_model, lr=1e-30, max_steps=1, **settings)
+
+    torch.testing.assert_close(all_vectors(loaded(run.model)), all_vectors(base))
+    assert json.loads((run.model / MODEL).read_text()) == json.loads(Path(search_model, MODEL).read_text())
+    scores = 20 * base.similarity(base.encode_query(SPACED), base.encode_document([row["positive"] for row in rows]))
+    loss = pytest.approx(torch.nn.functional.cross_entropy(scores, torch.arange(4)).item(), abs=1e-4)
+    assert run.column("train_loss_batch") == [loss]
+    assert run.summary["eval_loss"] == loss
+    assert json.loads(command("evaluate", run.path, "--test-path", path, "--keep-seen-test-rows"))["eval_loss"] == loss
+
+
+def test_a_flag_changes_only_its_own_setting(runs, search_model):
+    base = loaded(edited(search_model, ALL_SETTINGS))
+    settings = {"train_path": runs.file("rows.jsonl", triples(4)), "query_prompt": "red ", "ctx_len": 30}
+    run = runs.train(model_name=search_model, lr=1e-30, max_steps=1, **settings)
+    base.prompts["query"] = "red "
+    base.max_seq_length = base[0].query_length = base[0].document_length = 30
+    torch.testing.assert_close(all_vectors(loaded(run.model)), all_vectors(base))
+
+
+def test_the_passages_of_a_corpus_are_those_of_encode_document(runs, prepare, search_model):
+    base = loaded(edited(search_model, ALL_SETTINGS))
+    files = {"test_path": runs.file("test.jsonl", triples(2))}
+    files["test_corpus_path"] = runs.file("corpus.jsonl", [{"text": text} for text in SPACED])
+    task, _ = prepare(SHARED, model_name=search_model, **files)
+    expected = [base.preprocess([text], PROMPTS["document"], task="document")["input_ids"][0] for text in SPACED]
+    assert task._corpus == [tuple(ids.tolist()) for ids in expected]
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "message"),
+    [
+        ({TEXT: {"processing_kwargs": {"text": {"add_special_tokens": False}}}}, {}, "processing_kwargs in its"),
+        ({TEXT: {"do_lower_case": True}}, {}, "do_lower_case in its"),
+        ({POOLING: {"include_prompt": False}}, {}, "leaves out the prompt"),
+        ({POOLING: {"include_prompt": False}, MODEL: {"prompts": {}}}, {"query_prompt": "a"}, "leaves out the prompt"),
+    ],
+)
+def test_a_setting_that_training_cannot_follow_is_refused_or_left_out(
+    runs, prepare, search_model, changes, settings, message
+):
+    settings = settings | {"model_name": edited(search_model, changes)}
+    with pytest.raises(UsageError, match=f"{message}.*--pooling"):
+        prepare(SHARED, **settings)
+    chosen = prepare(SHARED, pooling="mean", **settings)[0].encoder.sentence_config
+    assert chosen.of_text == chosen.of_pooling == {}
+    assert chosen.prompt("query") == settings.get("query_prompt", PROMPTS["query"])
+
+
+@pytest.fixture
+def mine(search_model, tmp_path):
+    """Its rows and their file. The first query has two positives."""
+    from datasets import Dataset
+    from sentence_transformers.util import mine_hard_negatives
+
+    def mined(**options):
+        pairs = [{"query": row["query"], "positive": row["positive"]} for row in searches(6)]
+        pairs.append(pairs[0] | {"positive": "under a tree"})
+        rows = mine_hard_negatives(Dataset.from_list(pairs), loaded(search_model), num_negatives=2, **options)
+        rows.to_json(tmp_path / "mined.jsonl")
+        return rows.to_list(), str(tmp_path / "mined.jsonl")
+
+    return mined
+
+
+@pytest.mark.parametrize(
+    "options",
+    first_are_quick(
+        1,
+        [
+            {"output_format": form, "output_scores": scores}
+            for scores in (True, False)
+            for form in ("n-tuple", "triplet")
+        ]
+        + [{"output_format": "n-tuple", "include_positives": True}],
+    ),
+    ids=str,
+)
+def test_mined_negatives_train_as_they_are(runs, mine, model_folder, options):
+    rows, path = mine(**options)
+    run = runs.train(train_path=path, global_batch_size=len(rows), max_steps=1)
+    pairs = [row | {"negatives": [text for name, text in row.items() if "negative" in name]} for row in rows]
+    assert sum(len(pair["negatives"]) for pair in pairs) == 14
+    loss = plain_loss(plain_embedder(model_folder("bert"), "mean")[1], pairs, pairs)
+    assert run.column("train_loss_batch") == pytest.approx([loss.item()], abs=1e-5)
+
+
+@pytest.mark.parametrize("output_scores", [False, True])
+@pytest.mark.parametrize("output_format", ["labeled-pair", "labeled-list"])
+def test_mined_negatives_among_the_positives_are_refused(prepare, mine, output_format, output_scores):
+    _, path = mine(output_format=output_format, output_scores=output_scores)
+    with pytest.raises(UsageError, match=r'would train as (a )?positive.*output_format="n-tuple"'):
+        prepare(path)
 
 
 def with_several_positives():

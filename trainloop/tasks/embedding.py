@@ -5,7 +5,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
@@ -32,7 +31,7 @@ from trainloop.grading.row_metrics import Answer, RowMetric
 from trainloop.models.loading import Source
 from trainloop.tasks.base import Grader, Inference
 from trainloop.tasks.links.contrastive import COSINE_TEMPERATURE, Contrastive, stored_nodes
-from trainloop.tasks.links.encoder import SentenceConfig, TextEncoder, choose_sentence_config, open_encoder
+from trainloop.tasks.links.encoder import ROLES, Role, SentenceConfig, TextEncoder, choose_sentence_config, open_encoder
 from trainloop.tasks.metrics import overall_and_by_set
 
 logger = logging.getLogger(__name__)
@@ -43,6 +42,7 @@ _NEGATIVE = re.compile(r"(hard_)?neg(ative)?s?(_?\d+)?")
 # It opens with a quoted text, or holds only numbers. "[1] Smith, 2020" is a passage.
 _LIST_IN_A_CELL = re.compile(r"""\s*\[(\s*["']|[-\d.,\s]*\]\s*$)""")
 SCORES_AT_A_TIME = 2**24
+_IF_MINED = 'If the rows are from mine_hard_negatives, mine them with output_format="n-tuple".'
 
 
 def _ndcg_at_10(ranks: list[int]) -> float:
@@ -80,13 +80,9 @@ class Embedding(Contrastive):
                 "embeddings. Start from an embedding model, such as sentence-transformers/all-MiniLM-L6-v2. "
                 "To drop the head and train its transformer alone, choose a --pooling."
             )
-        chosen = choose_sentence_config(config, source, own, default=SentenceConfig("mean", "cosine", 256))
-        settings, own_prompts = config.own(EmbeddingSettings), own.prompts if own else {}
-        flags = {"query": settings.query_prompt, "document": settings.document_prompt}
-        prompts = {name: own_prompts.get(name, "") if given is None else given for name, given in flags.items()}
-        super().__init__(TextEncoder(config, source, replace(chosen, prompts=prompts)))
-        self.settings = settings
-        self.prompts = prompts
+        super().__init__(TextEncoder(config, source, _choose_with_prompts(config, source, own)))
+        self.settings = config.own(EmbeddingSettings)
+        self.prompts = {role: self.encoder.sentence_config.prompt(role) for role in ROLES}
         self.rows = SearchRows(config)
         self.columns = self.rows.columns
         # The nodes of all training pairs, sorted by query. A dict of sets would take 20 times the memory.
@@ -102,7 +98,8 @@ class Embedding(Contrastive):
         for positive in positives:
             passages = [self.prompts["document"] + text for text in (positive, *negatives)]
             texts = [self.prompts["query"] + query, *passages]
-            pair = self.example_of([text.strip() for text in texts], "queries and passages")
+            roles: list[Role] = ["document"] * len(passages)
+            pair = self.example_of(texts, "queries and passages", ["query", *roles])
             pair.given = [query]
             pairs.append(pair)
         pairs[0].aliases = [either_way_round(query, positive) for positive in positives]
@@ -159,8 +156,8 @@ class Embedding(Contrastive):
             try:
                 if isinstance(row, BadRow):
                     raise row
-                text = f"{optional_text(row, 'title')} {text_field(row, 'text')}".strip()
-                passages.append(tuple(self.encoder.tokenise(self.prompts["document"] + text).ids))
+                text = " ".join(filter(None, [optional_text(row, "title"), text_field(row, "text")]))
+                passages.append(tuple(self.encoder.tokenise(self.prompts["document"] + text, "document").ids))
             except BadRow as fault:
                 raise UsageError(f"{reader.source(file, line)}: {fault}") from None
         return passages
@@ -219,6 +216,21 @@ def _passages(pairs: list[Example], corpus: list[tuple[int, ...]]) -> list[tuple
     return list(dict.fromkeys(own_passages + corpus))
 
 
+def _choose_with_prompts(config: Config, source: Source, own: SentenceConfig | None) -> SentenceConfig:
+    settings = config.own(EmbeddingSettings)
+    flags = {"query": settings.query_prompt, "document": settings.document_prompt}
+    given = {role: prompt for role, prompt in flags.items() if prompt is not None}
+    own = own and own.with_prompts(given).with_pooling_checked()
+    chosen = choose_sentence_config(config, source, own, default=SentenceConfig("mean", "cosine", 256))
+    if others := [name for name, prompt in chosen.prompts.items() if prompt and name not in ROLES]:
+        logger.info(
+            "Training leaves out the model's prompts %s, as encode_query and encode_document do. "
+            "To train with one, give its text as --query-prompt or --document-prompt.",
+            abridge(map(repr, others)),
+        )
+    return chosen.with_prompts(given)
+
+
 def _is_cross_encoder(config: Config, source: Source, own: SentenceConfig | None) -> bool:
     if own:  # an embedding model's config may still name the classifier that it was made from
         return own.is_cross_encoder
@@ -261,7 +273,7 @@ class SearchRows:
             if name in row and name not in self.explained and not as_switch(row[name]):
                 raise BadRow(
                     f"its {name!r} is not 1 or true, yet its passage would train as a positive. Choose the rows with "
-                    f"--where {name}=1 or --where '{name}>=0.8', or remove the column."
+                    f"--where {name}=1 or --where '{name}>=0.8', or remove the column. {_IF_MINED}"
                 )
 
     def _refuse_graded_list(self, row: Row, passages: str) -> None:
@@ -272,7 +284,7 @@ class SearchRows:
             if not all(map(as_switch, json_list(row[name], name))):
                 raise BadRow(
                     f"its {name!r} are not all 1, yet all of {passages!r} would train as positives. "
-                    f"Move the other passages into a column 'negatives', and remove {name!r}."
+                    f"Move the other passages into a column 'negatives', and remove {name!r}. {_IF_MINED}"
                 )
 
 

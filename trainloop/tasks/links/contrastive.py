@@ -4,7 +4,7 @@ import hashlib
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from trainloop.models.fast.batch import to_device
 from trainloop.models.memory.budget import Budget
 from trainloop.models.parts import disable_dropout
 from trainloop.tasks.base import Inference, Sums, Task, Update
-from trainloop.tasks.links.encoder import TextEncoder, own_sentence_config
+from trainloop.tasks.links.encoder import Role, TextEncoder, own_sentence_config
 
 COSINE_TEMPERATURE = 0.05
 
@@ -36,11 +36,15 @@ class Contrastive(Task):
         self.encoder = encoder
         self.similarity = encoder.sentence_config.similarity
 
-    def example_of(self, texts: list[str], row_format: str) -> Example:
+    def example_of(self, texts: list[str], row_format: str, roles: Sequence[Role] = ()) -> Example:
         encoder, nodes = self.encoder, list(map(node_id, texts))
-        example = Example(list(map(encoder.tokenise, texts)), 1, {"nodes": nodes}, row_format)
-        if any(len(encoder.tokenizer.encode(text, verbose=False)) > encoder.ctx_len for text in texts):
-            example.notes.append(f"have a text cut at --ctx-len {encoder.ctx_len}")
+        sequences = [encoder.tokenise(text, role) for text, role in zip_longest(texts, roles)]
+        example = Example(sequences, 1, {"nodes": nodes}, row_format)
+        whole = [encoder.tokenizer.encode(text, verbose=False) for text in texts]
+        cuts = {len(kept.ids) for kept, ids in zip(sequences, whole, strict=True) if len(kept.ids) < len(ids)}
+        for length in sorted(cuts):
+            limit = "--ctx-len" if length == encoder.ctx_len else "the model's own length for it,"
+            example.notes.append(f"have a text cut at {limit} {length}")
         return example
 
     def load(self, placement: DeviceSetup, data: Data) -> Budget:

@@ -1,10 +1,11 @@
 """A pretrained model that turns each text into one vector, and the files that make it one of sentence-transformers."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 import torch
 import transformers
@@ -28,6 +29,18 @@ from trainloop.models.model import Model
 
 _POOLING_MODES = {"cls": "cls_token", "mean": "mean_tokens", "last": "lasttoken"}
 LONGEST_DEFAULT = 2**20  # a tokenizer without a limit gives 1e30
+# What sentence-transformers takes for these settings of its transformer, if they are left out.
+_TEXT_DEFAULTS = {
+    "transformer_task": "feature-extraction",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    "module_output_name": "token_embeddings",
+    "do_lower_case": False,
+}
+# Training follows the lengths, and the last changes no vector.
+_TEXT_SETTINGS = ("max_seq_length", "query_length", "document_length", "unpad_inputs")
+
+Role = Literal["query", "document"]
+ROLES: tuple[Role, ...] = ("query", "document")
 
 
 @dataclass
@@ -39,9 +52,47 @@ class SentenceConfig:
     max_length: int | None  # None leaves it to the tokenizer
     normalises: bool = False
     unsupported: str = ""  # what else it does to a text or an embedding
-    prompts: dict[str, str] = field(default_factory=dict)  # for a "query" and for a "document"
-    has_default_prompt: bool = False
-    is_cross_encoder: bool = False
+    # The settings in its three files. The export gets them all, whether or not training reads them.
+    of_model: dict[str, Any] = field(default_factory=dict)
+    of_text: dict[str, Any] = field(default_factory=dict)
+    of_pooling: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        return self.of_model.get("prompts") or {}
+
+    @property
+    def has_default_prompt(self) -> bool:
+        return bool(self.prompts.get(self.of_model.get("default_prompt_name", "")))
+
+    @property
+    def is_cross_encoder(self) -> bool:
+        return self.of_model.get("model_type") == "CrossEncoder"
+
+    def prompt(self, role: Role) -> str:
+        """`encode_query` and `encode_document` fall back on no other prompt, not even the default one."""
+        return self.prompts.get(role) or ""
+
+    def length(self, role: Role | None) -> int | None:
+        return self.of_text.get(f"{role}_length") or self.max_length
+
+    def with_prompts(self, prompts: dict[str, str]) -> Self:
+        return replace(self, of_model=self.of_model | {"prompts": self.prompts | prompts}) if prompts else self
+
+    def with_pooling_checked(self) -> Self:
+        """Training pools all tokens, so it depends on the prompts whether it can follow `include_prompt`."""
+        if self.unsupported or self.of_pooling.get("include_prompt", True) or not any(map(self.prompt, ROLES)):
+            return self
+        return replace(self, unsupported="pooling that leaves out the prompt")
+
+    def with_one_length(self, length: int) -> Self:
+        others = {name: value for name, value in self.of_text.items() if not name.endswith("_length")}
+        return replace(self, max_length=length, of_text=others)
+
+    def transformer_alone(self) -> "SentenceConfig":
+        """Its other settings belong to the parts that are left out."""
+        alone = SentenceConfig(self.pooling, self.similarity, self.max_length, self.normalises)
+        return alone.with_prompts({role: self.prompt(role) for role in ROLES if self.prompt(role)})
 
 
 class TextEncoder(Model):
@@ -55,17 +106,24 @@ class TextEncoder(Model):
             "similarity": chosen.similarity,
             "lora_config": lora_config,
         }
-        default_ctx_len = chosen.max_length or source.tokenizer().model_max_length
-        super().__init__(config, source, default_ctx_len=min(default_ctx_len or 1, LONGEST_DEFAULT), **derived)
+        max_length = min(chosen.max_length or source.tokenizer().model_max_length or 1, LONGEST_DEFAULT)
+        chosen = replace(chosen, max_length=source.context_length(None, max_length))
+        longest = max(chosen.length(role) or 1 for role in (None, *ROLES))
+        super().__init__(config, source, default_ctx_len=longest, **derived)
         self.pooling = chosen.pooling
-        self.sentence_config = replace(chosen, max_length=self.ctx_len)
+        # By value, since a stored run has the default as its --ctx-len.
+        self.sentence_config = chosen if self.ctx_len == longest else chosen.with_one_length(self.ctx_len)
 
-    def tokenise(self, text: str) -> Tokens:
+    def tokenise(self, text: str, role: Role | None = None) -> Tokens:
+        """`text` begins with any prompt."""
         check_characters(text)
-        ids = self.tokenizer.encode(text, truncation=True, max_length=self.ctx_len)
+        ids = self.tokenizer.encode(text, truncation=True, max_length=self.sentence_config.length(role))
         if not ids:
             raise BadRow("a text gives no tokens. Fill it in or remove the row.")
         return Tokens(ids, [False] * len(ids))
+
+    def encoding_key(self) -> dict[str, Any]:
+        return super().encoding_key() | {"lengths": [self.sentence_config.length(role) for role in (None, *ROLES)]}
 
     def pad(self, texts: list[list[int]]) -> tuple[Tensor, Tensor]:
         """The ids and the attention mask."""
@@ -82,7 +140,7 @@ class TextEncoder(Model):
     def _embed(self, model: Any, ids: Tensor, mask: Tensor) -> Tensor:
         no_cache = {"use_cache": False} if getattr(self.source.config, "use_cache", False) else {}
         hidden = model(input_ids=ids, attention_mask=mask, **no_cache).last_hidden_state
-        return pool(hidden.float(), mask, self.pooling)
+        return pool(hidden.float(), mask, self.pooling)[:, : self.sentence_config.of_model.get("truncate_dim")]
 
     def dry_run(self, setup: DeviceSetup, data: Data | None) -> DryRun:
         def objective(model: Any) -> Callable[[Sequence[Tokens]], Callable[[], Tensor]]:
@@ -130,9 +188,19 @@ def choose_sentence_config(
     if is_causal:
         default = replace(default, pooling="last")
     found = own or default
+    if found.unsupported or found.is_cross_encoder:
+        found = found.transformer_alone()
     pooling = found.pooling if flags.pooling == "auto" else flags.pooling
     similarity = found.similarity if flags.similarity == "auto" else flags.similarity
-    return SentenceConfig(pooling, similarity, found.max_length, found.normalises and similarity == "cosine")
+    # On unit vectors, a model's own similarity may have another name than cosine.
+    stored = found.of_model.get("similarity_fn_name") if similarity == found.similarity else None
+    return replace(
+        found,
+        pooling=pooling,
+        similarity=similarity,
+        normalises=found.normalises and similarity == "cosine",
+        of_model=found.of_model | {"similarity_fn_name": stored or similarity},
+    )
 
 
 def own_sentence_config(source: Source, adapter: str | None = None) -> SentenceConfig | None:
@@ -165,39 +233,45 @@ def _read_sentence_config(find_file: Callable[[str], Path | None]) -> SentenceCo
         return read_json_object(file) if file else {}
 
     with reading(listing, "Copy or download it again."):
-        paths = {module["type"].rpartition(".")[2]: module["path"] for module in json.loads(listing.read_bytes())}
+        paths = {_kind_of(module["type"]): module["path"] for module in json.loads(listing.read_bytes())}
+    of_model = settings_in("config_sentence_transformers.json")
+    of_text = _without_defaults(settings_in("sentence_bert_config.json"))
     of_pooling = settings_in(f"{paths.get('Pooling', '1_Pooling')}/config.json")
     pooling = _pooling_in(of_pooling)
-    of_text, of_model = settings_in("sentence_bert_config.json"), settings_in("config_sentence_transformers.json")
-    normalises = "Normalize" in paths
-    similarity = "cosine" if normalises else of_model.get("similarity_fn_name") or "cosine"
+    normalises, similarity = "Normalize" in paths, of_model.get("similarity_fn_name") or "cosine"
 
     unsupported = [f"a {kind} module" for kind in paths if kind not in ("Transformer", "Pooling", "Normalize")]
     if pooling not in _POOLING_MODES:
         unsupported.append(f"{pooling or 'no'} pooling")
-    if similarity not in ("cosine", "dot"):
+    if normalises and similarity != "cosine" and of_model.get("truncate_dim"):
+        unsupported.append(f"{similarity} similarity of vectors that are normalised and then truncated")
+    if not normalises and similarity not in ("cosine", "dot"):
         unsupported.append(f"{similarity} similarity")
-        similarity = "cosine"
-    named = of_model.get("prompts") or {}
-    default = named.get(of_model.get("default_prompt_name")) or ""
-    of_documents = next((named[name] for name in ("document", "passage", "corpus") if named.get(name)), default)
-    prompts = {"query": named.get("query") or default, "document": of_documents}
-    if any(prompts.values()) and of_pooling.get("include_prompt") is False:
-        unsupported.append("pooling that leaves out the prompt")
     if "message" in of_text.get("modality_config", {}):
         unsupported.append("a chat template around every text")
-    if of_text.get("do_lower_case"):
-        unsupported.append("lower-casing outside its tokenizer")
+    elif others := [name for name in of_text if name not in _TEXT_SETTINGS]:
+        unsupported.append(f"{' and '.join(others)} in its sentence_bert_config.json")
     return SentenceConfig(
         pooling,
-        similarity,
+        "dot" if similarity == "dot" and not normalises else "cosine",
         of_text.get("max_seq_length"),
         normalises,
         " and ".join(unsupported),
-        prompts,
-        bool(default),
-        of_model.get("model_type") == "CrossEncoder",
-    )
+        of_model,
+        of_text,
+        # The export names the mode and the width in its own layout.
+        {name: value for name, value in of_pooling.items() if not re.search("pooling_mode|embedding_dimension", name)},
+    ).with_pooling_checked()
+
+
+def _kind_of(module_class: str) -> str:
+    """The library's own classes have moved between versions. Another's may do anything, whatever its name."""
+    return module_class.rpartition(".")[2] if module_class.startswith("sentence_transformers.") else module_class
+
+
+def _without_defaults(of_text: dict[str, Any]) -> dict[str, Any]:
+    """The library's earlier versions fail at a name that they do not know."""
+    return {name: value for name, value in of_text.items() if value not in (None, {}, _TEXT_DEFAULTS.get(name))}
 
 
 def _pooling_in(settings: dict[str, Any]) -> str:
@@ -218,10 +292,10 @@ def _write_sentence_config(folder: Path, width: int, config: SentenceConfig) -> 
             {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
             for index, (path, kind) in enumerate(kinds)
         ],
-        "sentence_bert_config.json": {"max_seq_length": config.max_length, "do_lower_case": False},
-        "config_sentence_transformers.json": {"similarity_fn_name": config.similarity}
-        | ({"prompts": config.prompts} if any(config.prompts.values()) else {}),
-        "1_Pooling/config.json": {"word_embedding_dimension": width}
+        "sentence_bert_config.json": config.of_text | {"max_seq_length": config.max_length, "do_lower_case": False},
+        "config_sentence_transformers.json": config.of_model,
+        "1_Pooling/config.json": config.of_pooling
+        | {"word_embedding_dimension": width}
         | {f"pooling_mode_{mode}": name == config.pooling for name, mode in _POOLING_MODES.items()},
     }
     for name, content in files.items():
