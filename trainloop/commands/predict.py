@@ -53,6 +53,8 @@ def main(argv: Sequence[str]) -> int:
     if (trained := export.settings.get("task", "classification")) != "classification":
         raise UsageError(f"`trainloop predict` needs a classifier, and {name} is from --task {trained}.")
     given |= {"task": "classification", "mx": "no"}
+    if "regression" not in export.settings:  # only its config can say that its one output is no logit
+        given["regression"] = export.source.config.problem_type == "regression"
     task = Classification(config_to_score(Candidate.alone(export), export, given))
     task.settings_for(None, {})  # it takes its labels from the model
 

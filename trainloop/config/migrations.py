@@ -33,7 +33,7 @@ KEPT_ON_RESUME = (
     *("pooling", "similarity", "disable_dropout", "ctx_len", "train_unlearned_tokens", "label_names"),
     *("reference_has_adapter", "quantize_experts", "ignore_labels", "lr"),
     *("global_batch_size", "num_epochs", "adam_betas"),
-    *("long_rows", "open_shards", "row_wise_functions"),
+    *("long_rows", "open_shards", "row_wise_functions", "output_per_class"),
 )
 # As `split_by`: chats that opened alike were held out together, unless `was_a_common_opening`.
 EARLIER_SPLIT = "opening"
@@ -147,12 +147,19 @@ def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     implied = {"reference_has_adapter": manifest.get("task", {}).get("reference_has_adapter", False)}
     has_a_reference = "kl_beta" in manifest["settings"]
     manifest = {"optimizer": {"name": "adamw", "state": ["exp_avg", "exp_avg_sq"]}} | manifest
+    manifest["settings"] = _with_implied_head(manifest["settings"])
     if has_a_reference:
         manifest["settings"] = implied | manifest["settings"]
     for place in manifest["state"].get("position", {}).get("places", []):
         if "shard" in place:  # a stream had one shard open, which is a group of one
             place |= {"group": place.pop("shard"), "rows_before": [place["rows_before"]]}
     return _from_format_1(manifest) if manifest["format_version"] == 1 else manifest
+
+
+def _with_implied_head(settings: dict[str, Any]) -> dict[str, Any]:
+    """Classes once got an output each, also on a model that had a head with one."""
+    has_classes = "multi_label" in settings and not settings.get("regression")
+    return {"output_per_class": True} | settings if has_classes else settings
 
 
 def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -190,6 +197,7 @@ def files_of_earlier_sweep(folder: Path, plan: Mapping[str, Any]) -> dict[str, s
 
 def upgraded_sweep_plan(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Before there was --prune, every sweep pruned. Before defaults were derived, only its trials stored some."""
+    plan = _with_implied_head(plan)
     if "vary" in plan:
         plan = {"prune": True} | plan
     if "derives_defaults" in plan:

@@ -13,7 +13,7 @@ from trainloop.config.tasks.shared import DropoutSettings, LabelSettings, Settin
 from trainloop.errors import UsageError
 
 BALANCED = "balanced"
-_FOR_CLASSES = ("label_columns", "label_names", "multi_label", "class_weights")
+_FOR_CLASSES = ("label_columns", "label_names", "multi_label", "class_weights", "output_per_class")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,9 @@ class ClassificationSettings:
     regression: bool = setting(False, "The label is a number to predict, and not a class.", encodes=True)
     multi_label: bool = setting(
         False, "A row may have any number of labels. Default: if a training row has a list.", shapes_run=True
+    )
+    output_per_class: bool = setting(
+        False, "Replace a head that has one output, as a reranker's has, by a new one for the classes.", shapes_run=True
     )
 
 

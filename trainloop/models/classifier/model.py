@@ -21,6 +21,7 @@ from trainloop.data.example import Tokens
 from trainloop.errors import UsageError, abridge
 from trainloop.models.causality import is_decoder
 from trainloop.models.check.self_check import Forwards, SelfCheck
+from trainloop.models.classifier.cross_encoder import CrossEncoderFiles
 from trainloop.models.classifier.logits import PaddedLogits, logits_by
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.path import TECHNIQUES, FastPath
@@ -45,6 +46,7 @@ class Classifier(Model):
     peft_task_type = "SEQ_CLS"
     merges_adapter = True
     logits: PaddedLogits  # set by `load`
+    cross_encoder = CrossEncoderFiles()  # set by `keep_one_output`
 
     def __init__(self, config: Config, default_ctx_len: int) -> None:
         """It has the checkpoint's own labels, or two without names, until `set_labels` is called."""
@@ -60,22 +62,32 @@ class Classifier(Model):
         self.is_decoder = self.shares_prefixes = is_decoder(skeleton)
         self._stored_config = copy.deepcopy(source.config)
         self.stored_labels = _stored_labels(source.config)
-        self.labels = self.stored_labels or []
+        self._adapters_labels = _labels_of_adapter(self.init_adapter)
+        self.labels = self._adapters_labels or self.stored_labels or []
+        self.starts_with_one_output = len(self.labels) == 1
         if self.is_decoder:  # transformers finds a row's last token by the padding behind it
             self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
 
-    def set_labels(self, labels: list[str], problem_type: str) -> None:
+    def set_labels(self, labels: list[str], problem_type: str | None) -> None:
         """`problem_type` is transformers' name for it, from which a pipeline knows what the logits mean."""
         config = self.source.config
         config.id2label = dict(enumerate(labels))
         config.label2id = {label: index for index, label in enumerate(labels)}
         config.problem_type = problem_type
         self.labels = labels
-        if self.init_adapter and (file := self.init_adapter.folder / ADAPTER_LABELS).is_file():
-            saved = read_json_object(file).get("labels")
-            if not _means_the_same(saved, labels):
-                raise UsageError(f"--init-adapter has a head for other labels: {abridge(saved or [])}. Drop it.")
+        if (saved := self._adapters_labels) is not None and not _means_the_same(saved, labels):
+            raise UsageError(f"--init-adapter has a head for other labels: {abridge(saved)}. Drop it.")
         self.plan_what_trains()
+
+    def keep_one_output(self, ctx_len: int | None) -> None:
+        """Instead of `set_labels`: it reads and scores as it did before. `ctx_len` is the user's, if any."""
+        self.cross_encoder = CrossEncoderFiles.read(self.source)
+        is_own_head = self.stored_labels == self.labels  # and not an adapter's
+        self.set_labels(self.labels, self._stored_config.problem_type if is_own_head else None)
+        if ctx_len is None:
+            positions = self.source.context_length(0, 0) - _first_position(self.skeleton)
+            self.ctx_len = min(self.tokenizer.model_max_length, positions)
+            self.config = self.config.replace(ctx_len=self.ctx_len)
 
     @property
     def has_new_head(self) -> bool:
@@ -123,6 +135,11 @@ class Classifier(Model):
         if new and not self.init_adapter:
             logger.info("These weights are new: %s.", abridge(sorted(new)))
         return model
+
+    def _pretrained_head_modules(self) -> list[str]:
+        """peft trains no pooler by itself."""
+        new = [*self.source.not_loaded, f"{_output_layer(self.skeleton)}.weight"]
+        return [module for module in self.source.head_modules if not any(is_inside(name, [module]) for name in new)]
 
     def _relabelled(self, model: Any) -> Any:
         _relabel(model, self.source.config)
@@ -173,6 +190,7 @@ class Classifier(Model):
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         """Always a whole model, because transformers reads an adapter's labels from its base model."""
         self.tokenizer.model_max_length = self.ctx_len
+        self.cross_encoder.write(folder)
         if not self.lora:
             super().export(weights, folder)
             return
@@ -216,6 +234,20 @@ def _stored_labels(config: Any) -> list[str] | None:
     return [str(config.id2label[index]) for index in sorted(config.id2label)]
 
 
+def _labels_of_adapter(adapter: SavedAdapter | None) -> list[str] | None:
+    """None for one that was saved elsewhere."""
+    if adapter and (file := adapter.folder / ADAPTER_LABELS).is_file():
+        return read_json_object(file).get("labels") or []
+    return None
+
+
+def _first_position(model: Any) -> int:
+    """RoBERTa's family counts its positions from behind the one for padding."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else padding + 1
+
+
 def _means_the_same(stored: list[str] | None, labels: list[str]) -> bool:
     """Whether a stored output layer serves for these labels. A single output, or one without a name, fits any."""
     if stored is None or len(stored) != len(labels):
@@ -233,6 +265,8 @@ def _relabel(model: Any, config: Any) -> None:
     model.num_labels = config.num_labels
     for setting in ("id2label", "label2id", "problem_type"):
         setattr(model.config, setting, getattr(config, setting))
+    if config.problem_type == "regression":  # a CrossEncoder would put a sigmoid on the value
+        model.config.sentence_transformers = {"activation_fn": "torch.nn.modules.linear.Identity"}
 
 
 @torch.no_grad()

@@ -26,6 +26,7 @@ Label = str | list[str] | float  # one class, several, or the number to predict
 
 MAX_LABEL_CHARACTERS = 1000
 MAX_CLASSES = 100_000
+ZERO_AND_ONE = ["0", "1"]
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d+)?")
 _SEPARATOR = re.compile(r"\s*[,;|]\s*")  # between the labels in a cell
 _FLAGS = {"0": "0", "1": "1", "false": "0", "true": "1"}
@@ -60,6 +61,11 @@ def read_classes(value: Any, column: str, as_written: bool = False) -> str | lis
     if len(set(names)) < len(names):
         raise BadRow(f"{column!r} lists a label twice. List each once, or write a 0 or 1 for each class.")
     return sorted(names)
+
+
+def as_zero_or_one(label: str | list[str]) -> str | list[str]:
+    """False and true. Any other label stays as it is."""
+    return _FLAGS.get(label, label) if isinstance(label, str) else label
 
 
 def _list_in_cell(text: str) -> Any:
@@ -207,7 +213,7 @@ def _perhaps_missing(classes: Collection[str]) -> str | None:
     return None
 
 
-def refuse_unknown(examples: Examples, classes: list[str], multi_label: bool) -> None:
+def refuse_unknown(examples: Examples, classes: list[str], multi_label: bool, has_one_output: bool) -> None:
     known = set(classes)
     for index, label in enumerate(labels_in(examples)):
         if label == "-1" and label not in known:
@@ -218,7 +224,15 @@ def refuse_unknown(examples: Examples, classes: list[str], multi_label: bool) ->
                 f"{source}: the label is -1, which no training row has. If it stands for no label, remove such rows, "
                 "or list the classes with --label-names, which leaves them out."
             )
-        if unknown := [name for name in as_list(label) if name not in known]:
+        unknown = [name for name in as_list(label) if name not in known]
+        if unknown and has_one_output:
+            raise UsageError(
+                f"{examples.fetch([index])[0].source}: the label is {unknown[0]!r}, and the model has one output, "
+                f"which tells {classes[0]} from {classes[1]}. For two other labels, give that of a low score and then "
+                "that of a high one as --label-names. For numbers, add --regression. "
+                "For any classes, train a new head with --output-per-class."
+            )
+        if unknown:
             raise UsageError(
                 f"{examples.fetch([index])[0].source}: the label {unknown[0]!r} is not among those that the model is "
                 f"trained on.{suggest(unknown[0], classes)} Correct it, or add training rows that have it."

@@ -1,4 +1,4 @@
-"""The three kinds of label. Each has its targets, its loss, its way to decide, its baselines and its metrics."""
+"""The kinds of label. Each has its targets, its loss, its way to decide, its baselines and its metrics."""
 
 import heapq
 import math
@@ -85,6 +85,21 @@ class OneClass(Objective):
 
     def constant_logits(self, labels: list[Any]) -> Tensor:
         return self._shares(labels).log()
+
+
+class OneOutput(OneClass):
+    """Two classes, and one logit: that of the second."""
+
+    def losses(self, logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Binary cross-entropy is the cross-entropy of two classes, of which the first has a logit of 0."""
+        return super().losses(functional.pad(logits, (1, 0)), targets, weights)
+
+    def decide(self, logits: Tensor) -> dict[str, Any]:
+        """The score is always the second class's, so that rows can be sorted by it."""
+        return {"label": self.outputs[int(logits[0] > 0)], "score": float(logits[0].sigmoid())}
+
+    def constant_logits(self, labels: list[Any]) -> Tensor:
+        return self._shares(labels)[1:].logit(eps=1e-6)
 
 
 class SeveralClasses(Objective):

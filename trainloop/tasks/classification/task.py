@@ -23,6 +23,7 @@ from trainloop.data.text.marks import drop_if_unwanted
 from trainloop.data.text.tokens import check_characters
 from trainloop.errors import BadRow, UsageError, abridge, suggest
 from trainloop.grading.row_metrics import LOSS, Answer, Table
+from trainloop.models.classifier.cross_encoder import CrossEncoderFiles
 from trainloop.models.classifier.logits import Inputs, TypedTokens
 from trainloop.models.classifier.model import Classifier
 from trainloop.models.device_setup import DeviceSetup
@@ -30,7 +31,7 @@ from trainloop.models.memory.budget import Budget
 from trainloop.models.parts import disable_dropout
 from trainloop.tasks.base import Grader, Inference, Sums, Task
 from trainloop.tasks.classification import labels, objectives
-from trainloop.tasks.classification.objectives import Number, Objective, OneClass, SeveralClasses
+from trainloop.tasks.classification.objectives import Number, Objective, OneClass, OneOutput, SeveralClasses
 from trainloop.tasks.metrics import overall_and_by_set
 
 logger = logging.getLogger(__name__)
@@ -49,15 +50,20 @@ class Classification(Task):
 
     def __init__(self, config: Config) -> None:
         classifier = Classifier(config, DEFAULT_CTX_LEN)
+        settings, given_labels = config.own(ClassificationSettings), config.own(LabelSettings)
+        classes = given_labels.label_names or []
+        keeps_one_output = classifier.starts_with_one_output and _one_output_serves(settings, classes)
+        if keeps_one_output:
+            classifier.keep_one_output(config.data.ctx_len)
+            classes = classes or labels.ZERO_AND_ONE
         super().__init__(classifier.config)
-        self.classifier = classifier
-        self.settings, given_labels = config.own(ClassificationSettings), config.own(LabelSettings)
+        self.classifier, self.settings, self.keeps_one_output = classifier, settings, keeps_one_output
         self.text_columns = [column_name(name) for name in self.settings.text_field or ["text"]]
-        self.label_columns = _label_columns(self.settings, given_labels)
+        self.label_columns = _label_columns(settings, given_labels.label_field, classes)
         self._given_classes = frozenset(given_labels.label_names or [])
         self.columns = (*self.text_columns, *self.label_columns)
         self.class_weights: Tensor | None = None
-        self.classes, self.multi_label = given_labels.label_names or [], self.settings.multi_label
+        self.classes, self.multi_label = classes, settings.multi_label
         if self.settings.regression or self.classes:
             self._set_objective()
 
@@ -71,7 +77,10 @@ class Classification(Task):
         return example
 
     def encoding_key(self) -> dict[str, Any]:
-        return super().encoding_key() | {"classes": sorted(self._given_classes)}
+        key = super().encoding_key() | {"classes": sorted(self._given_classes)}
+        if self.keeps_one_output:
+            key |= {"one_output": self.classes, "prompt": self.classifier.cross_encoder.prompt}
+        return key
 
     def _read_label(self, row: Row, as_written: bool = False) -> labels.Label:
         if self.settings.label_columns:
@@ -90,6 +99,8 @@ class Classification(Task):
         label = labels.read_classes(row[column], column, as_written)
         if not as_written:
             labels.check_is_a_label(label, column, self._given_classes)
+        if self.keeps_one_output and self.classes == labels.ZERO_AND_ONE:
+            return labels.as_zero_or_one(label)
         return label
 
     def encode_text(self, row: Row) -> Example:
@@ -100,10 +111,11 @@ class Classification(Task):
         texts = [text_field(row, name)[: CHARACTERS_PER_TOKEN * ctx_len] for name in self.text_columns]
         is_shortened = texts != [row[name] for name in self.text_columns]
         check_characters("".join(texts))
-        encoding = tokenizer(*texts, verbose=False)
+        prompted = [self.classifier.cross_encoder.prompt + texts[0], *texts[1:]]
+        encoding = tokenizer(*prompted, verbose=False)
         notes = []
         if is_shortened or len(encoding["input_ids"]) > ctx_len:
-            encoding = tokenizer(*texts, truncation=True, max_length=ctx_len)
+            encoding = tokenizer(*prompted, truncation=True, max_length=ctx_len)
             notes.append(f"are cut at --ctx-len {ctx_len}")
         if not (ids := encoding["input_ids"]):
             raise BadRow("the text gives no tokens. Fill it in or remove the row.")
@@ -153,24 +165,39 @@ class Classification(Task):
         if found != (self.classes, self.multi_label):
             self.classes, self.multi_label = found
             self._set_objective()
+        if train is not None and not (self.keeps_one_output or self.settings.output_per_class):
+            self._refuse_to_lose_a_score()
         return {"label_names": self.classes, "multi_label": self.multi_label}
+
+    def _refuse_to_lose_a_score(self) -> None:
+        """A new head knows nothing of what a reranker has learned, so the user must ask for it."""
+        classifier = self.classifier
+        if classifier.starts_with_one_output and len(self.classes) > 1:
+            raise UsageError(
+                f"{classifier.source.name} has one output, which only tells two classes apart, with one label to a "
+                "row. For a new head that has an output for each class, add --output-per-class."
+            )
+        if classifier.stored_labels is None:
+            CrossEncoderFiles.read(classifier.source)  # it refuses one whose head is in further modules
 
     def _labels_in(self, train: Examples) -> tuple[list[str], bool]:
         for part in train.parts:
             self._read_label_forms(part)
         has_lists = any(isinstance(label, list) for label in labels.labels_in(train))
-        return self.classes or self._classes_of(train), self.multi_label or has_lists
+        return self.classes or self._classes_of(train), self.multi_label or (has_lists and not self.keeps_one_output)
 
     def _stored_labels(self) -> tuple[list[str], bool]:
         """Those of a classifier that was trained elsewhere."""
         stored, source = self.classifier.stored_labels, self.classifier.source
         if stored is None or len(stored) == 1:
-            raise UsageError(f"{source.name} has no head for classes. Train it, or add --regression for one output.")
+            raise UsageError(f"{source.name} has no head for classes. Train it with --task classification.")
         return stored, source.config.problem_type == SeveralClasses.problem_type
 
     def arrange_data(self, data: Data) -> Data:
         if not self.settings.regression:
-            labels.refuse_unknown(data.train, self.objective.outputs, self.multi_label)
+            labels.refuse_unknown(data.train, self.classes, self.multi_label, self.keeps_one_output)
+            if self.keeps_one_output and len(found := labels.count_classes(data.train)) == 1:
+                raise UsageError(f"The training rows have only the label {abridge(found)}. Add rows with the other.")
             self._class_weights(data.train)  # to refuse wrong ones before any weights are read
         elif (largest := np.abs(list(labels.labels_in(data.train))).mean()) > LARGEST_EASY_NUMBER:
             logger.warning("The labels are about %.3g, which takes long to learn. Scale them to about 1.", largest)
@@ -179,11 +206,14 @@ class Classification(Task):
     def _set_objective(self) -> None:
         if self.settings.regression:
             self.objective = Number([str(self.label_columns[0])])
+        elif self.keeps_one_output:
+            self.objective = OneOutput(self.classes)
         elif self.multi_label:
             self.objective = SeveralClasses(self.classes)
         else:
             self.objective = OneClass(self.classes)
-        self.classifier.set_labels(self.objective.outputs, self.objective.problem_type)
+        if not self.keeps_one_output:
+            self.classifier.set_labels(self.objective.outputs, self.objective.problem_type)
         self.answer_metrics = [*self.objective.metrics, LOSS]
         self.headline, self.higher_is_better = self.answer_metrics[0].name, self.answer_metrics[0].higher_is_better
 
@@ -228,7 +258,7 @@ class Classification(Task):
             for examples in tests.values():
                 for part in examples.parts:
                     self._read_label_forms(part, is_one_class=not self.multi_label)
-                labels.refuse_unknown(examples, self.objective.outputs, self.multi_label)
+                labels.refuse_unknown(examples, self.classes, self.multi_label, self.keeps_one_output)
         return Grader(self.answer_metrics, lambda name, inference: self._answers(tests[name], inference), self._tables)
 
     def _answers(self, examples: Examples, inference: Inference) -> list[Answer]:
@@ -293,6 +323,8 @@ class Classification(Task):
         return [*super().show(example), ("\n", False), (_as_text(example.extra["label"]), True)]
 
     def describe(self) -> dict[str, str]:
+        if self.keeps_one_output:
+            return {"Labels": f"{self.classes[0]} for a low score and {self.classes[1]} for a high one"}
         return {"Labels": f"{len(self.classes)}: {abridge(self.classes, 100)}"} if self.classes else {}
 
     # Saving
@@ -304,14 +336,20 @@ class Classification(Task):
         return f'Load the result with transformers.pipeline("text-classification", model={str(folder)!r}).'
 
 
-def _label_columns(settings: ClassificationSettings, labels: LabelSettings) -> list[str]:
+def _one_output_serves(settings: ClassificationSettings, given_classes: list[str]) -> bool:
+    if settings.output_per_class or settings.regression or settings.multi_label or settings.label_columns:
+        return False
+    return len(given_classes) in (0, 2)
+
+
+def _label_columns(settings: ClassificationSettings, label_field: str | None, classes: list[str]) -> list[str]:
     """One for each class, or else those of which a row needs one."""
     if settings.label_columns:
         return [column_name(name) for name in settings.label_columns]
-    names = [column_name(labels.label_field)] if labels.label_field else ["label", "labels"]
+    names = [column_name(label_field)] if label_field else ["label", "labels"]
     if settings.regression:
         return [NumberColumn(name) for name in names]
-    return [ClassColumn(name, labels.label_names or []) for name in names]
+    return [ClassColumn(name, classes) for name in names]
 
 
 def _as_text(label: labels.Label) -> str:
