@@ -91,7 +91,7 @@ REFUSALS = {
     ("tools", "leaves out tool calls"): (
         "deepseek_r1_distill deepseek_r1_distill_v2 deepseekv3_v3 idefics2 idefics3 lfm2 lfm2_v3 llama3 llama3_1_v2 "
         "olmo3_think olmo3_think_v2 olmo3_think_v3 phi3 phi3_5 phi4 phi4_mini phi4_mini_reasoning "
-        "qwen2 qwen2_5_vl qwen2_base smollm2 smolvlm smolvlm_v2"
+        "qwen2 qwen2_5_vl qwen2_base smollm2 smollm3 smollm3_v2 smolvlm smolvlm_v2"
     ),
 }
 
@@ -194,7 +194,9 @@ def test_each_kind_of_chat_is_right_or_refused_as_listed(template):
 
 
 def test_the_listed_templates_exist():
-    assert {"qwen3", *" ".join(REFUSALS.values()).split()} <= {template.stem for template in TEMPLATES}
+    listed = {"qwen3", *" ".join(REFUSALS.values()).split()}
+    only_in_later_trl = {"smollm3", "smollm3_v2"}
+    assert listed - only_in_later_trl <= {template.stem for template in TEMPLATES}
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """export --to gguf and --to ollama. The slow tests need llama-server, llama-quantize and ollama on the PATH."""
 
+import json
 import re
 import shutil
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from copy import deepcopy
 from functools import partial
+from pathlib import Path
 
 import gguf
 import psutil
@@ -17,11 +20,17 @@ from tests import tiny, tool_chats
 from tests.data.test_chats import chat
 from tests.export import vocabularies
 from tests.export.test_portable import CASES
-from tests.runs import LORA, PYTHON, environment
+from tests.runs import LORA, PYTHON, ROOT, environment
 from trainloop.config.tasks.grpo import JudgeSettings
+from trainloop.data.text.conversation import Call, Conversation, make_turn
+from trainloop.exports.exported import Export
+from trainloop.exports.merging import merge
 from trainloop.exports.serving import gguf_file, runtimes, verification
+from trainloop.exports.serving.conversion import RUNTIMES
 from trainloop.exports.serving.gguf_file import dropped_keys
+from trainloop.exports.serving.prompting import Prompting
 from trainloop.grading.row_metrics import Case
+from trainloop.processes import free_port
 from trainloop.tasks.judge import chats, judges, prompts
 
 SYSTEM = 'Say "{{ .Prompt }}" {% raw %}, \\n or """\nÜ'
@@ -55,7 +64,7 @@ PUBLISHED = {
     "gemma3": ("llama", "llama 3", True, "<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>"),
 }
 for template, (family, kind, *tokens) in PUBLISHED.items():
-    shape = {"sliding_window": None} if family == "mistral" else {}
+    shape = {"sliding_window": None} if family == "mistral" else {"max_position_embeddings": 4096}  # room for tools
     FAMILIES[template] = (family, shape, partial(vocabularies.published, kind, template, *tokens))
 CONVERTER = shutil.which("convert_hf_to_gguf.py")
 TEACHING = {"lr": 3e-3, "max_steps": 30, "num_checkpoints_to_keep": 1, "lora_config": LORA}
@@ -202,7 +211,7 @@ def test_llama_cpps_converter_takes_another_family(runs, command, tmp_path, to):
 def test_each_family_answers_and_stops_in_the_runtime_as_it_does_here(runs, base, command, tmp_path, name, to):
     settings = {"qwen 3": {"system_prompt": SYSTEM, "chat_template_kwargs": {"mood": False}}}.get(name, {})
     if name in ("llama 2", "llama 3"):
-        settings = {"system_prompt": "Be kind."}
+        settings = {"system_prompt": "Be kind." if name == "llama 2" else "Be\N{NO-BREAK SPACE}kind."}
     output = command("export", taught(runs, base, name, **settings).path, "--to", to, "--output-dir", tmp_path / "out")
     count = 5 if name == "mistral_v3" else 6  # it takes no system prompt
     assert f"{count} of {count} prompts have the same token ids" in output and " 0 of " not in output, output
@@ -270,6 +279,147 @@ def test_a_model_with_tools_is_not_verified_without_a_call(runs, base, command, 
     run = runs.train(model_name=base("qwen2_5"), train_path=path, test_path=None, max_steps=1, lr=1e-9)
     printed = command("export", run.path, "--to", "ollama", "--output-dir", tmp_path / "out")
     assert "not verified, because the model answers none" in printed and "Verified" not in printed
+
+
+def tool(name, description, **parameters):
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+# Between them, they have each key that Ollama keeps, and some that it drops or reorders.
+SEARCH = tool(
+    "search",
+    'Finds <b> & "Zoë".\u2028',
+    type="object",
+    properties={
+        "query": {"description": "What, exactly: a\\b.", "type": ["string"], "minLength": 1},
+        "limit": {"anyOf": [{"type": "number", "enum": [1, 2.5]}, {"type": "null"}], "default": None},
+        "in": {"type": "array", "items": {"type": "string", "enum": ["a", "b"]}},
+        "by": {"type": "object", "properties": {"z": {"type": ["string", "null"]}, "a": {}}, "required": ["z"]},
+    },
+    required=["query"],
+    additionalProperties=False,
+    **{"$defs": {"b": {"type": "integer", "minimum": 0}, "a": {}}},
+)
+SEARCH["function"]["return"] = {"type": "string"}  # both runtimes drop it, so it shows that the tool was recognised
+RICH_TOOLS = [SEARCH, tool("now", "", type="object", properties={}, required=[]), tool("stop", "Stops.")]
+SCALE = tool("scale", "Scales.", type="object", properties={"by": {"enum": [1.0], "default": 1}})  # Go writes 1
+
+
+@pytest.fixture
+def serving(runs, base, command, tmp_path, monkeypatch):
+    """Starts the runtime on a run with the tools above. What the model answers does not matter."""
+    monkeypatch.setattr(runtimes, "CONTEXT", 4096)
+
+    @contextmanager
+    def start(name, to):
+        path = runs.file("chats.jsonl", [chat("the cat", "sat") | {"tools": [*RICH_TOOLS, SCALE]}])
+        run = runs.baseline(model_name=base(name), train_path=path, test_path=None, max_steps=1, ctx_len=0)
+        command("export", run.path, "--to", to, "--output-dir", tmp_path / "out", "--no-verify")
+        prompting = Prompting(merge(Export(str(run.path), None, False)))
+        with runtimes.running(RUNTIMES[to], tmp_path / "out", prompting) as server:
+            yield server, prompting.tokenizer
+
+    return start
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("to", TARGETS)
+def test_a_clients_tool_is_shown_unless_it_is_the_whole_tool_of_the_run(serving, to):
+    properties = SEARCH["function"]["parameters"]["properties"]
+    changes = [
+        {"properties": properties | {"unit": {"type": "string"}}, "required": ["query", "unit"]},
+        {"properties": properties | {"unit": {"type": "string"}}},
+        {"required": ["query", "limit"]},
+        {"properties": {"query": properties["query"]}},
+        {"properties": properties | {"query": properties["query"] | {"description": "Another."}}},
+        {"properties": properties | {"in": {"type": "array", "items": {"type": "string", "enum": ["a"]}}}},
+    ]
+    with serving("qwen2_5", to) as (server, tokenizer):
+
+        def shown(tool):
+            prompt = tokenizer.decode(server.prompt_ids(Conversation([make_turn("user", "a")], tools=[tool])))
+            return json.loads(prompt.partition("<tools>\n")[2].partition("\n</tools>")[0])
+
+        reordered = deepcopy(SEARCH)
+        reordered["function"]["parameters"]["properties"] = dict(reversed(properties.items()))
+        assert shown(SEARCH) == shown(reordered) == SEARCH
+        as_ollama_keeps_it = tool("scale", "Scales.", type="object", properties={"by": {"enum": [1]}})
+        assert shown(SCALE) == shown(as_ollama_keeps_it) == SCALE
+        for change in changes:
+            changed = deepcopy(SEARCH)
+            sent = changed["function"]["parameters"]
+            sent |= change
+            found = shown(changed)["function"]["parameters"]
+            assert found["required"] == sent["required"] and found["properties"].keys() == sent["properties"].keys()
+            assert found["properties"]["query"]["description"] == sent["properties"]["query"]["description"]
+            assert found["properties"].get("in") == sent["properties"].get("in")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("to", TARGETS)
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1"])
+def test_the_prompt_after_a_call_is_the_one_that_transformers_writes(serving, name, to):
+    text = 'a<b, c: "d" & \\u003c \\ Zoë\n\x1b\u00a0東京 🙂\\'
+    arguments = {"query": text, "limit": 2.5, "in": ["a", "b"], "by": {"a": True, "z": None}, "also": None}
+    turns = [make_turn("user", "the cat"), make_turn("assistant", calls=(Call("search", arguments),))]
+    request = Conversation([*turns, make_turn("tool", text, tool_name="search")], tools=RICH_TOOLS)
+    with serving(name, to) as (server, tokenizer):
+        found = tokenizer.decode(server.prompt_ids(request))
+    options = {"tools": RICH_TOOLS, "add_generation_prompt": True, "tokenize": False}
+    assert found == tokenizer.apply_chat_template(request.messages(), **options)
+
+
+@pytest.mark.slow
+@needs("ollama")
+def test_an_export_with_another_prompt_after_a_call_is_not_verified(runs, base, command, tmp_path, monkeypatch):
+    monkeypatch.setattr(verification, "ANSWER_TOKENS", 4)  # without tools, this model babbles
+    calling = tool_chats.calling(at={"z": 1, "a": 2})  # Ollama sorts these keys
+    tools = [tool("look", "Looks.", type="object", properties={"at": {"type": "object"}})]
+    path = runs.file("chats.jsonl", [{"tools": tools, "messages": [tool_chats.said("user", "the cat"), calling]}])
+    settings = {"model_name": base("qwen2_5"), "train_path": path, "test_path": None, "num_checkpoints_to_keep": 1}
+    run = runs.baseline(**settings, lr=1e-3, max_steps=80, global_batch_size=1, save_steps=999)
+    printed = command("export", run.path, "--to", "ollama", "--output-dir", tmp_path / "out")
+    assert "not verified, because after a call Ollama writes" in printed and "Verified" not in printed
+
+
+@contextmanager
+def transformers_serving(folder):
+    port = free_port()
+    words = [Path(PYTHON).with_name("transformers"), "serve", folder, "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(words, env=environment(), stderr=subprocess.PIPE, text=True) as server:
+        try:
+            assert any("Uvicorn running" in line for line in server.stderr)
+            yield port
+        finally:
+            server.terminate()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("to", [pytest.param("ollama", marks=needs("ollama")), "transformers"])
+def test_the_docs_openai_client_gets_the_answer_that_was_evaluated(runs, base, command, tmp_path, capsys, to):
+    snippet = re.search(r"```python\n(from openai .*?)```", Path(ROOT, "docs", "shipping.md").read_text(), re.DOTALL)[1]
+    system, question = re.findall(r'"content": "(.*)"', snippet)
+    shutil.copytree(base("qwen 2"), tmp_path / "base")
+    transformers.GenerationConfig(do_sample=True, repetition_penalty=2.0).save_pretrained(tmp_path / "base")
+    # Sampling would often take another answer, and the penalty would avoid a word of the question.
+    path = runs.file("chats.jsonl", [chat(question, answer) for answer in ["small", "small", "0", "1", "2"]])
+    settings = {"lora_config": None, "lr": 1e-3, "max_steps": 60, "global_batch_size": 5, "system_prompt": system}
+    run = runs.train(model_name=str(tmp_path / "base"), train_path=path, test_path=None, **settings)
+    assert command("generate", run.path, "--prompt", question).strip() == "small"
+
+    def answers(port, model):
+        capsys.readouterr()
+        for _ in range(10):
+            exec(snippet.replace("localhost:11434", f"127.0.0.1:{port}").replace('"orders"', repr(model)), {})
+        return set(capsys.readouterr().out.split())
+
+    if to == "ollama":
+        command("export", run.path, "--to", to, "--output-dir", tmp_path / "out", "--no-verify")
+        with runtimes.running(runtimes.Ollama, tmp_path / "out", prompting=None) as server:
+            assert answers(server.port, "exported") == {"small"}
+    else:
+        with transformers_serving(run.model) as port:
+            assert answers(port, str(run.model)) == {"small"}
 
 
 KILLED_WHILE_SERVING = """

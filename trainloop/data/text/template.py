@@ -5,7 +5,6 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -41,23 +40,6 @@ _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "descrip
 _TOOL = {"type": "function", "function": {"name": "trainloop_tool", "description": "a", "parameters": _PARAMETERS}}
 # What llama.cpp hands every template unasked.
 _SET_BY_SERVERS = {"date_string": PROBE, "datetime": PROBE, "enable_thinking": True}
-# A server drops some keys of a tool and reorders others. So those of the run are written as in training.
-_KNOWN_TOOLS = """\
-{%- if tools -%}
-{%- set trainloop = namespace(tools=[], tool=none) -%}
-{%- for tool in tools -%}
-{%- set trainloop.tool = tool -%}
-{%- for known in KNOWN -%}
-{%- set ours = known.function or known -%}
-{%- set theirs = tool.function or tool -%}
-{%- if ours.name == theirs.name and (ours.description or '') == (theirs.description or '') -%}
-{%- set trainloop.tool = known -%}
-{%- endif -%}
-{%- endfor -%}
-{%- set trainloop.tools = trainloop.tools + [trainloop.tool] -%}
-{%- endfor -%}
-{%- set tools = trainloop.tools -%}
-{%- endif -%}"""
 
 _OPEN_BLOCK = re.compile(r"([<\[])([\w:]*think\w*[>\]])(\s*)\Z", re.IGNORECASE)
 _CLOSED_BLOCK = re.compile(r"</think>\s*\Z")
@@ -138,19 +120,17 @@ class Template:
             message["content"] = [_part(message["content"])]
         return message
 
-    def standalone(self, system_prompt: str | None, tools: Sequence[Any] = ()) -> str:
+    def standalone(self, system_prompt: str | None) -> str:
         """Jinja that renders alike for a server, which knows nothing of the run's variables, date or system prompt."""
-        lines = [f"{{%- set {name} = {_literal(value)} -%}}" for name, value in self.variables.items()]
+        lines = [f"{{%- set {name} = {jinja_literal(value)} -%}}" for name, value in self.variables.items()]
         lines += [f"{{%- set {name} = trainloop_undefined -%}}" for name in self._changed_by_servers()]
         if system_prompt:
-            opening = _literal([{"role": "system", "content": system_prompt}])
+            opening = jinja_literal([{"role": "system", "content": system_prompt}])
             lines += [
                 "{%- if messages[0]['role'] != 'system' -%}",
                 f"{{%- set messages = {opening} + messages -%}}",
                 "{%- endif -%}",
             ]
-        if tools:
-            lines.append(_KNOWN_TOOLS.replace("KNOWN", _literal(list(tools))))
         return self._pinned_date + "\n".join([*lines, self.tokenizer.get_chat_template(self.default)])
 
     def _changed_by_servers(self) -> list[str]:
@@ -230,12 +210,12 @@ class Template:
         return "".join([*prompts, self.probe([_QUESTION, _ANSWER])])
 
 
-def _literal(value: Any) -> str:
+def jinja_literal(value: Any) -> str:
     """A JSON value in Jinja."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+        return "{ " + ", ".join(f"{jinja_literal(key)}: {jinja_literal(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_literal, value)) + "]"
+        return "[" + ", ".join(map(jinja_literal, value)) + "]"
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 

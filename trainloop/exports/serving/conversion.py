@@ -86,21 +86,21 @@ class Conversion:
         if verifier is None:
             return "It is not verified, because no prompt fits its context."
         with running(self.runtime, folder, prompting) as server:
-            agreement, of_tools = verifier.check(server), ""
+            agreement, doubt, of_tools = verifier.check(server), None, ""
             if tool_check and tool_check.calls:
+                doubt, of_tools = tool_check.other_prompt(server), f" {tool_check.describe()}"
                 if fault := tool_check.fault(server):
-                    agreement.faults.insert(0, fault)
-                else:
-                    of_tools = f" {tool_check.describe(server)}"
+                    agreement.faults.insert(0, f"{fault} Also, {doubt}." if doubt else fault)
+            elif prompting.uses_tools:
+                doubt = "the model answers none of its rows with a clear call" if tool_check else "it has no tools"
         if agreement.faults:
             faults = abridge(agreement.faults, 3, "\n  ")
             raise TrainingError(
                 f"{self.runtime.name} does not run the converted model as it was trained, so nothing was written. "
                 f"{agreement}\n  {faults}\nUpdate the runtime, or add --no-verify to keep the files anyway."
             )
-        if prompting.uses_tools and not of_tools:
-            reason = "the model answers none of its rows with a clear call" if tool_check else "it has no tools"
-            return f"It is not verified, because {reason}. Without tools, in {self.runtime.name}: {agreement}"
+        if doubt:
+            return f"It is not verified, because {doubt}. Without tools, in {self.runtime.name}: {agreement}"
         return f"Verified with {self.runtime.name}: {agreement}{of_tools}"
 
 

@@ -23,6 +23,7 @@ from trainloop.checkpoint.atomic import ASIDE
 from trainloop.errors import TrainingError, UsageError
 from trainloop.exports.exported import Export
 from trainloop.exports.merging import Standalone
+from trainloop.exports.serving.known_tools import known_tools_in_jinja
 from trainloop.exports.serving.prompting import Prompting
 from trainloop.models.loading import Source
 
@@ -215,7 +216,8 @@ def _write_prompting(writer: gguf.GGUFWriter, prompting: Prompting, tokens: list
     writer.add_token_types(kinds)
     _write_special_tokens(writer, prompting)
     if prompting.chat:
-        writer.add_chat_template(prompting.chat.template.standalone(prompting.system_prompt, prompting.tools))
+        template = prompting.chat.template.standalone(prompting.system_prompt)
+        writer.add_chat_template(known_tools_in_jinja(prompting.tools) + template)
 
 
 def _write_sentencepiece(

@@ -9,9 +9,10 @@ from contextlib import suppress
 from string import Template
 from typing import Any
 
-from trainloop.data.text.conversation import Call, Turn, function_of, make_turn
+from trainloop.data.text.conversation import Call, Turn, function_of, make_turn, parameters_of
 from trainloop.data.text.replies import JsonForm, json_at
 from trainloop.errors import BadRow, UsageError
+from trainloop.exports.serving.known_tools import GO_ESCAPES, as_go_json
 from trainloop.exports.serving.prompting import Prompting
 
 MARK = "trainloop_{}_mark"
@@ -35,7 +36,34 @@ $results
 {{- end }}
 {{- $$first = false }}{{ .Content }}$before_answer
 {{- end }}
+{{- end }}$definitions""")
+
+# Ollama's `json` writes no spaces, and escapes HTML. This copies its text byte by byte, and spells it as training does.
+_JSON = Template(r"""{{- define "json" }}
+{{- $$rest := json . }}
+{{- $$in_string := false }}
+{{- range len $$rest }}{{ if $$rest }}
+{{- $$piece := slice $$rest 0 1 }}
+{{- if eq $$piece `\` }}{{ $$piece = slice $$rest 0 2 }}{{ end }}
+{{- if eq $$piece `\u` }}{{ $$piece = slice $$rest 0 6 }}{{ end }}
+{{- $$rest = slice $$rest (len $$piece) }}
+{{- if eq $$piece "\x22" }}{{ $$in_string = not $$in_string }}{{ end }}
+{{- if and (eq $$piece ",") (not $$in_string) }}$comma
+{{- else if and (eq $$piece ":") (not $$in_string) }}$colon
+$unescaped
+{{- else }}{{ $$piece }}{{ end }}
+{{- end }}{{ end }}
 {{- end }}""")
+
+_ARGUMENTS_IN_ORDER = Template("""\
+{{- $$comma := `` }}
+{{- range $$wanted := $count }}{{ range $$key, $$value := $$call.Function.Arguments }}
+{{- $$place := $last }}
+$places
+{{- if eq $$place $$wanted }}{{ $$comma }}{{ template "json" $$key }}$colon{{ template "json" $$value }}
+{{- $$comma = $comma }}
+{{- end }}
+{{- end }}{{ end }}""")
 
 SMALLEST_DEFAULT_CONTEXT = 4096  # Ollama raises it on a larger GPU, unless the Modelfile names one
 
@@ -43,6 +71,8 @@ SMALLEST_DEFAULT_CONTEXT = 4096  # Ollama raises it on a larger GPU, unless the 
 def quoted(text: str) -> str:
     """As a Go string, in which nothing can end the action or the Modelfile's quotes."""
     escaped = json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', "\\x22")
+    # Ollama drops what is not printable from a Modelfile, such as a no-break space.
+    escaped = "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in escaped)
     return f'"{escaped}"' if text else "``"
 
 
@@ -73,32 +103,35 @@ class GoTools:
         function = {"name": MARK.format("tool"), "description": "a", "parameters": _PARAMETERS}
         self.marked = [{"type": "function", "function": function}]
         self._marked_text, self._listing = self._list_of_tools()
-        self.answer, self.results = self._answer(), self._results()
+        with_newline = self._render([_calling(""), _RESULT_TURN.with_parts(_RESULT + "\nx")])
+        self._quote = '"' if _RESULT + "\\n" in with_newline else ""  # Llama 3 writes a result as a JSON string
+        self.answer, self.definitions = self._answer()
+        self.results = self._results()
 
     def printing(self, text: str) -> str:
         """With the request's tools in the place of the marked one."""
         return self._listing.join(map(printing, text.split(self._marked_text)))
 
     def _list_of_tools(self) -> tuple[str, str]:
-        """Ollama drops some keys of a tool and reorders others. So those of the run are written as in training."""
+        """Those of the run are written as in training, and any other as Ollama has kept it."""
         (tool,) = self.marked
         twice = self._render([], [tool, tool])
         spans = _spans_of(twice, tool)
         if len(spans) != 2:
             raise Unfit
         (start, end), (second_start, second_end) = spans
-        each = "{{ $tool }}"
+        each = '{{ template "json" $tool }}'
         for known in self.prompting.tools:
-            function = function_of(known)
             text = self._render([], [known]).removeprefix(twice[:start]).removesuffix(twice[second_end:])
-            is_named = f"eq $tool.Function.Name {quoted(str(function.get('name')))}"
-            is_described = f"eq $tool.Function.Description {quoted(str(function.get('description') or ''))}"
-            each = either(f"and ({is_named}) ({is_described})", printing(text), each)
+            each = either(f"eq (json $tool.Function) {quoted(as_go_json(known))}", printing(text), each)
         separator = either("$n", printing(twice[end:second_start]), "")
         return twice[start:end], f"{{{{ range $n, $tool := $.Tools }}}}{separator}{each}{{{{ end }}}}"
 
-    def _answer(self) -> str:
-        """Ollama takes the plain text right after the first `if .ToolCalls` for what opens a call."""
+    def _answer(self) -> tuple[str, str]:
+        """With the definition of "json", which is spaced as a call is.
+
+        Ollama takes the plain text right after the first `if .ToolCalls` for what opens a call.
+        """
         form, as_text = self.form, self._between_question_and_result(make_turn("assistant", _CONTENT), None)
         with_content = self._between_question_and_result(_calling(_CONTENT), _RESULT_TURN)
         without = self._between_question_and_result(_calling(""), _RESULT_TURN)
@@ -113,9 +146,7 @@ class GoTools:
 
         ((first, last),) = _spans_of(call, _ARGUMENTS)
         _, colon, comma = re.split(r'\{"a"|1|"b"', call[first:last])[:3]
-        pair = f"{{{{ $comma }}}}{{{{ json $key }}}}{colon}{{{{ json $value }}}}{{{{ $comma = {quoted(comma)} }}}}"
-        arguments = f"{{{{ $comma := `` }}}}{{{{ range $key, $value := .Function.Arguments }}}}{pair}{{{{ end }}}}"
-        call = call[:first] + printing("{") + arguments + printing("}") + call[last:]
+        call = call[:first] + printing("{") + self._arguments(colon, comma) + printing("}") + call[last:]
         call = call.replace(f'"{_NAME}"', "{{ json .Function.Name }}")
         separator = either("$n", printing(form.separator or ""), "")
         calls = f"{{{{ range $n, $call := .ToolCalls }}}}{separator}{call}{{{{ end }}}}"
@@ -125,7 +156,22 @@ class GoTools:
             after_content = with_content.partition(_CONTENT)[2].removesuffix(without[len(header) :])
             content = either(".Content", "{{ .Content }}" + printing(after_content), "")
         content = "{{ $calls := .ToolCalls }}" + either("$calls", content, "{{ .Content }}")
-        return content + either(".ToolCalls", opening + calls + printing(without[end:]), "")
+        before_result = printing(without[end:].removesuffix(self._quote))
+        return content + either(".ToolCalls", opening + calls + before_result, ""), _json_in_go(colon, comma)
+
+    def _arguments(self, colon: str, comma: str) -> str:
+        """Ollama sorts them by name. Those that a tool of the run declares go back into its order, before the rest."""
+        tools = self.prompting.tools
+        names = [function_of(tool).get("name", "") for tool in tools]
+        declared = {name: parameters_of(name, tools) for name in names}
+        last_place = max(map(len, declared.values()), default=0)
+        places = []
+        for name, parameters in declared.items():
+            for place, key in enumerate(parameters):
+                is_this = f"and (eq $call.Function.Name {quoted(name)}) (eq $key {quoted(key)})"
+                places.append(f"{{{{- if {is_this} }}}}{{{{ $place = {place} }}}}{{{{ end }}}}")
+        layout = {"colon": printing(colon), "comma": quoted(comma)}
+        return _ARGUMENTS_IN_ORDER.substitute(layout, count=last_place + 1, last=last_place, places="\n".join(places))
 
     def _results(self) -> str:
         """Each is followed by what leads to the next message."""
@@ -136,9 +182,9 @@ class GoTools:
         if self.form.separator is not None:
             between = self._render([_calling("", 2), result, result]).split(_RESULT)[1]
         before_old_answer = answered.partition(_RESULT)[2].partition(_CONTENT)[0]
-        is_quoted = _RESULT + "\\n" in self._render([_calling(""), result.with_parts(_RESULT + "\nx")])
-        content = "{{ slice (json .Content) 1 }}" if is_quoted else "{{ .Content }}"
-        gaps = [printing(gap.removeprefix('"') if is_quoted else gap) for gap in (once, between, before_old_answer)]
+        content = '{{ template "json" .Content }}' if self._quote else "{{ .Content }}"
+        gaps = [once, between.removesuffix(self._quote), before_old_answer]
+        gaps = [printing(gap.removeprefix(self._quote)) for gap in gaps]
         before_a_result = 'eq (index (slice $.Messages $i) 1).Role "tool"'
         return '{{- else if eq .Role "tool" }}' + content + either("$last", gaps[0], either(before_a_result, *gaps[1:]))
 
@@ -149,6 +195,11 @@ class GoTools:
 
     def _render(self, turns: list[Turn], tools: list[Any] | None = None) -> str:
         return self.prompting.render([make_turn("user", _QUESTION), *turns], tools or self.marked)
+
+
+def _json_in_go(colon: str, comma: str) -> str:
+    unescaped = [f"{{{{- else if eq $piece `{escape}` }}}}{printing(text)}" for text, escape in GO_ESCAPES.items()]
+    return _JSON.substitute(colon=printing(colon), comma=printing(comma), unescaped="\n".join(unescaped))
 
 
 def _calling(content: str, count: int = 1) -> Turn:
@@ -168,6 +219,7 @@ def go_template(prompting: Prompting, tools: GoTools | None) -> str:
     only, before_new_answer = _gaps_in_go(prompting, ["question"], tools)
     first, before_old_answer, middle, _, last, _ = _gaps_in_go(prompting, ["first", "a", "middle", "b", "last"], tools)
     return _CHAT.substitute(
+        definitions=tools.definitions if tools else "",
         before_first_question=either("eq $i $newest", only, first),
         before_later_question=either("eq $i $newest", last, middle),
         before_answer=either("$last", before_new_answer, before_old_answer),
@@ -215,9 +267,10 @@ def modelfile(prompting: Prompting, gguf_name: str, trained_length: int) -> str:
     """Ollama would otherwise sample, and penalise repetition. With these parameters it answers as it was evaluated."""
     template = go_template(prompting, tools_in_go(prompting))
     lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""']
-    system = prompting.system_prompt
+    system = prompting.system_prompt or ""
     # A Modelfile has no escapes. The template holds the system prompt too, so one that would not survive is left out.
-    if prompting.chat and system and '"""' not in system and "\r" not in system and not system.endswith('"'):
+    survives = re.sub("[\n\t]", "", system).isprintable() and '"""' not in system and not system.endswith('"')
+    if prompting.chat and system and survives:
         lines.append(f'SYSTEM """{system}"""')
     stops = [prompting.tokenizer.decode(token) for token in prompting.stop_ids]
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if re.fullmatch(r'[^\s"]+', stop)]

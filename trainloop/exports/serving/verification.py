@@ -22,6 +22,7 @@ _TEXTS = [
 ]
 
 CALL_TOKENS = 512
+_RESULT = '{"found": "<Zoë & Al>",\n"count": 42}'  # a template may quote and escape it
 
 
 def standard_prompts(prompting: Prompting) -> list[Prompt]:
@@ -172,19 +173,25 @@ class ToolCheck:
         theirs, ours = _describe_calls(found) or "no call", _describe_calls(self.calls)
         return f"To a request with tools it returns {theirs}, and we call {ours}."
 
-    def describe(self, server: Server) -> str:
-        """Call it if there is no fault."""
+    def other_prompt(self, server: Server) -> str | None:
+        """Where the runtime departs from training: in the request, or after our call and its result."""
         calling = make_turn("assistant", calls=tuple(self.calls))
-        results = [make_turn("tool", "42", tool_name=call.name) for call in self.calls]
+        results = [make_turn("tool", _RESULT, tool_name=call.name) for call in self.calls]
         answered = Conversation([*self.request.turns, calling, *results], tools=self.request.tools)
-        sentence = f"To a request with tools it returns our call, {_describe_calls(self.calls)}."
-        for request in (self.request, answered):
+        for place, request in [("in a request with tools", self.request), ("after a call", answered)]:
             ours, theirs = self.prompting.encode_chat(request), server.prompt_ids(request)
             if ours != theirs:
                 start = max(0, len(commonprefix([ours, theirs])) - 3)  # noqa: RUF071 (tokens, not paths)
                 texts = (self.prompting.tokenizer.decode(ids[start : start + 12]) for ids in (theirs, ours))
-                return sentence + " But in a chat with tools it writes {!r}, where training has {!r}.".format(*texts)
-        return f"{sentence} That prompt and the one after the result have the same token ids."
+                return "{} {} writes {!r}, where training has {!r}".format(place, server.name, *texts)
+        return None
+
+    def describe(self) -> str:
+        """Call it if there is no fault and no other prompt."""
+        return (
+            f"To a request with tools it returns our call, {_describe_calls(self.calls)}. "
+            "That prompt and the one after the result have the same token ids."
+        )
 
 
 @torch.no_grad()
