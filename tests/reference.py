@@ -34,8 +34,10 @@ def eval_loss(folder, path):
     return total / sum(count for *_, count in examples)
 
 
-def train(folder, path, steps, batch_size=4, lr=1e-3, warmup=2, lora=None, weight_decay=0.0, **forward_options):
-    """Returns the losses, the gradient norms and the model."""
+def train(
+    folder, path, steps, batch_size=4, lr=1e-3, warmup=2, lora=None, weight_decay=0.0, gamma=0, **forward_options
+):
+    """Returns the losses, the gradient norms and the model. With a `gamma`, the loss is the focal one."""
     model, tokenizer = load(folder)
     if lora:
         torch.manual_seed(42)
@@ -51,9 +53,11 @@ def train(folder, path, steps, batch_size=4, lr=1e-3, warmup=2, lora=None, weigh
         labels_in_update = sum(examples[row][2] for row in rows)
         losses.append(0.0)
         for ids, labels, count in (examples[row] for row in rows):
-            loss = (
-                model(input_ids=ids, labels=labels, use_cache=False, **forward_options).loss * count / labels_in_update
-            )
+            output = model(input_ids=ids, labels=labels, use_cache=False, **forward_options)
+            loss = output.loss * count / labels_in_update
+            if gamma:
+                each = torch.nn.functional.cross_entropy(output.logits[0, :-1], labels[0, 1:], reduction="none")
+                loss = ((1 - (-each).exp()) ** gamma * each).sum() / labels_in_update
             loss.backward()
             losses[-1] += loss.item()
         norms.append(torch.nn.utils.clip_grad_norm_(trained, 1.0).item())

@@ -76,13 +76,13 @@ def test_recomputation_changes_no_gradient_and_reaches_every_adapter(runs, monke
     plain = runs.train("plain", lora_config=lora, as_test=True).tensors(1, "exp_avg")
     monkeypatch.setattr("trainloop.models.memory.model.USABLE_MEMORY", 0)
     checkpointed = []
-    original = torch.utils.checkpoint._checkpoint_without_reentrant_generator
 
-    def watched(*args, **kwargs):
-        checkpointed.extend(1 for value in args if type(value) is torch.Tensor)  # a dry run's are of a subclass
-        return original(*args, **kwargs)
+    class Watched(torch.utils.checkpoint._CheckpointFrame):
+        def save_inputs(self, *args):
+            checkpointed.extend(1 for value in args if type(value) is torch.Tensor)  # a dry run's are of a subclass
+            super().save_inputs(*args)
 
-    monkeypatch.setattr("torch.utils.checkpoint._checkpoint_without_reentrant_generator", watched)
+    monkeypatch.setattr("torch.utils.checkpoint._CheckpointFrame", Watched)
     runs.train("forbidden", lora_config=lora, as_test=True, no_grad_ckpt=True)
     assert not checkpointed
     # Tiles would draw other dropout masks.
@@ -146,7 +146,11 @@ def test_events_and_summary_follow_the_contract(runs, capsys):
 
 def test_perplexity_is_infinite_on_overflow(runs, monkeypatch):
     forward = LanguageModelling.forward
-    monkeypatch.setattr(LanguageModelling, "forward", lambda self, batch: {"loss": 1e3 * forward(self, batch)["loss"]})
+
+    def magnified(self, batch):
+        return {name: 1e3 * total for name, total in forward(self, batch).items()}
+
+    monkeypatch.setattr(LanguageModelling, "forward", magnified)
     run = runs.train(as_test=True)
     assert run.summary["perplexity"] == math.inf
     assert "Infinity" not in (run.path / "metrics.jsonl").read_text()

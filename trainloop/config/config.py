@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from trainloop.config import groups
+from trainloop.config.defaults import Rules
 from trainloop.config.expressions import parse_condition, parse_prompt_template
 from trainloop.config.files import with_absolute_paths
 from trainloop.config.groups import OPTIMIZERS, TECHNIQUES, TRACKERS, DataSettings
@@ -105,18 +106,19 @@ class Config:
         """What the user gave, from which another process can build the same Config."""
         return {name: value for name, value in self.settings().items() if name in self.explicit}
 
-    def open_defaults(self) -> set[str]:
+    def open_defaults(self, rules: Rules | None = None) -> set[str]:
         """The settings that have only their usual value, until a plan fits them to the model and the rows."""
-        if self.spec.rules is None:
+        rules = rules or self.spec.rules
+        if rules is None:
             return set()
         names = {"lr"}
         # A rate that the user has found or read somewhere goes with the usual momentum.
-        if self.spec.rules.lowers_momentum and "lr" not in self.explicit and self.optim.optimizer in OPTIMIZERS:
+        if rules.lowers_momentum and "lr" not in self.explicit and self.optim.optimizer in OPTIMIZERS:
             names.add("adam_betas")
         sets_the_batch = "global_batch_size" in self.explicit or (
             self.batch.global_batch_size is None and self.explicit & {"batch_size_per_device", "grad_accum"}
         )
-        if self.spec.rules.smallest_batch and not (sets_the_batch or self.optim.max_steps or self.data.streaming):
+        if rules.smallest_batch and not (sets_the_batch or self.optim.max_steps or self.data.streaming):
             names |= {"global_batch_size", "num_epochs"}
         return names - self.explicit
 

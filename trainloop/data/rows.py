@@ -1,5 +1,6 @@
 """A row as a reader gives it: its columns' names, its cells, and which of them a task has read."""
 
+import copy
 import inspect
 import json
 import re
@@ -176,6 +177,10 @@ class WatchedRow(dict[str, Any]):
     def __iter__(self) -> Iterator[str]:
         """Overriding it makes `dict(row)` and `**row` go through `__getitem__`."""
         return super().__iter__()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "WatchedRow":
+        """It reads no cell."""
+        return WatchedRow(copy.deepcopy(dict(super().items()), memo), self.empty_columns, self.folder)
 
     def items(self) -> Any:
         return dict(self).items()

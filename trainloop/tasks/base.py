@@ -14,6 +14,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from trainloop.config.config import Config
+from trainloop.config.defaults import Rules
 from trainloop.data.dataset import Data, Examples
 from trainloop.data.example import Example
 from trainloop.data.packing import MicroBatch
@@ -101,6 +102,7 @@ class Task(nn.Module, ABC):
     """
 
     own_settings: type | None = None  # a dataclass, whose fields become flags
+    rules_for_defaults: Rules | None = None  # for the rate and the batch, instead of those in the table of tasks
     columns: Collection[str] = ()  # those that `encode` reads; they tell a table's header from a title above it
     cache_key: str | None = None  # a version of `encode`; without one, a user's task is tokenised anew at each start
     headline: str = "eval_loss"  # the metric that ranks checkpoints

@@ -36,7 +36,8 @@ def find_task(name: str) -> type[Task]:
     found = find_by_path(path, "--task", "task")
     if not (isinstance(found, type) and issubclass(found, Task)):
         location, _, class_name = path.rpartition(":")
-        raise UsageError(f"{location} has no subclass of trainloop.Task called {class_name}. Check --task.")
+        advice = "Define it outside any function or class." if "." in class_name else "Check --task."
+        raise UsageError(f"{location} has no subclass of trainloop.Task called {class_name}. {advice}")
     return found
 
 

@@ -1,13 +1,16 @@
 """Language modelling: cross-entropy on text, completions or an assistant's turns."""
 
+import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from trainloop.config.config import Config
+from trainloop.config.defaults import SUPERVISED
+from trainloop.config.objects import find_function
 from trainloop.config.setting import flag, names_in
 from trainloop.config.stored import run_settings
 from trainloop.config.tasks.language import ImageSettings
@@ -37,16 +40,19 @@ from trainloop.errors import BadRow, DropRow, UsageError
 from trainloop.exports.exported import Export
 from trainloop.grading.questions import Question, call_turns_in, question_in
 from trainloop.grading.tool_calls import CallTurn
+from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.batch import TokenBatch
 from trainloop.models.given import open_source
 from trainloop.models.integrity import read_record
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.lora.saved import SavedAdapter
+from trainloop.models.memory.budget import Budget
 from trainloop.models.parts import has_tower
 from trainloop.models.vision.model import VisionLanguageModel
 from trainloop.tasks.base import Grader, Sums
 from trainloop.tasks.causal import CausalTask
 from trainloop.tasks.metrics import cross_entropy_metrics, cross_entropy_sums
+from trainloop.tasks.own_loss import LossFunction, check_loss
 
 _ADVICE_ON_LABELS = (
     "If 0 marks a bad answer, learn from both kinds with --task kto, or drop those rows with --where NAME=1. "
@@ -56,10 +62,14 @@ _ADVICE_ON_LABELS = (
 
 class LanguageModelling(CausalTask):
     headline = "perplexity"
+    rules_for_defaults = SUPERVISED
     trains_on_stored_rows = True
+    loss: LossFunction | None = None  # trains instead of the summed cross-entropy; a subclass may write it as a method
 
     def __init__(self, config: Config) -> None:
         super().__init__(config, open_language_model(config))
+        # A subclass has hooks of its own, so it inherits no promise about them.
+        self.trains_on_stored_rows = vars(type(self)).get("trains_on_stored_rows", False)
         self.columns = (*COLUMNS, "input_ids", *named_columns(config.data))
         self.columns_of_text = (*COLUMNS, *named_columns(config.data))
         self.long_rows = LongRows(config.data.long_rows, self.ctx_len)
@@ -67,6 +77,9 @@ class LanguageModelling(CausalTask):
         self.image_folder = ImageFolder(folder) if folder else None
         if self.config.settings()["with_images"]:
             self.trains_on_stored_rows = False  # or all of an update's pixels would be in memory at once
+        if path := config.settings()["loss"]:  # wrapped, since a module would become a part of the model
+            self.loss = partial(find_function(path[0], "--loss", "loss", config.objects))
+        self._loss_fingerprint = "cross-entropy"
 
     def encoding_key(self) -> dict[str, Any]:
         image_folder = str(self.image_folder.path) if self.image_folder else None
@@ -196,19 +209,42 @@ class LanguageModelling(CausalTask):
     def uses_chat(self, data: Data) -> bool:
         return any(name not in PLAIN_FORMATS for part in data.train.parts for name in part.statistics.formats)
 
+    def load(self, placement: DeviceSetup, data: Data) -> Budget:
+        if self.loss:
+            self._loss_fingerprint = check_loss(self.loss, placement.device)
+        return super().load(placement, data)
+
     def forward(self, batch: list[TokenBatch]) -> Sums:
+        if self.loss and self.training:
+            scores = self.score(batch)
+            return {"loss": self.loss(scores), "cross_entropy": -scores.total.detach()}
         return cross_entropy_sums(self.score(batch, summed=True), self.training)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"loss": self._loss_fingerprint}
 
     def metrics(self, sums: dict[str, float], units: int) -> dict[str, float]:
         return cross_entropy_metrics(sums, units)
 
     def read_question(self, row: Row) -> Question | None:
-        if has_token_ids(row, self.columns_of_text):
+        if has_token_ids(row, self.columns_of_text) or self._subclass_rewrites(row):
             return super().read_question(row)
         others = take_first_reference(row, self.config.data)
         _, content = self._recognise(row)
         question = self._read_question(content)
         return question and replace(question, other_references=others, call_turns=self._call_turns(content))
+
+    def _subclass_rewrites(self, row: Row) -> bool:
+        """Then only its tokens say what the model is asked, and what it should answer."""
+        if type(self).encode is LanguageModelling.encode:
+            return False
+        try:
+            usual = LanguageModelling.encode(self, copy.deepcopy(row))
+        except (BadRow, DropRow):
+            return True
+        encoded = [usual, self.encode(copy.deepcopy(row))]
+        first, second = (sequences_of(each if isinstance(each, list) else [each]) for each in encoded)
+        return first != second
 
     def _call_turns(self, chat: Completion | Conversation) -> list[CallTurn]:
         if not isinstance(chat, Conversation):

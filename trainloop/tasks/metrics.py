@@ -20,6 +20,7 @@ def sequence_ratio(metric: str, numerators: Tensor, denominators: Tensor) -> dic
 def cross_entropy_sums(scores: Scores, training: bool) -> dict[str, Tensor]:
     sums = {"loss": -scores.total}
     if not training:
+        sums["cross_entropy"] = -scores.total  # a subclass of the task may change its "loss"
         sums["sequence_losses"] = -scores.per_sequence(scores.logprobs)
     return sums
 
@@ -33,7 +34,9 @@ def perplexity_of(mean_loss: float) -> float:
 
 def cross_entropy_metrics(sums: dict[str, float], labels: int) -> dict[str, float]:
     means = {f"eval_{name}": total / labels for name, total in sums.items()}
-    return means | {"perplexity": perplexity_of(means["eval_loss"]), "eval_tokens": labels}
+    if "cross_entropy" in sums:
+        means["perplexity"] = perplexity_of(means.pop("eval_cross_entropy"))
+    return means | {"eval_tokens": labels}
 
 
 def overall_and_by_set(

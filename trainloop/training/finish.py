@@ -14,7 +14,7 @@ from trainloop.config.config import Config
 from trainloop.config.files import HELD_OUT
 from trainloop.config.objects import GIVEN_FUNCTION
 from trainloop.config.setting import flag, is_code, names_in
-from trainloop.config.stored import BASE
+from trainloop.config.stored import BASE, SCORING_SETTINGS
 from trainloop.config.tasks import TASKS
 from trainloop.config.tasks.grpo import JudgeSettings
 from trainloop.data.dataset import Data
@@ -81,7 +81,7 @@ def next_command(config: Config, folder: Path) -> list[str]:
     if config.model.task not in TASKS:
         words += ["--task", config.model.task]
     for name, values in config.settings_with("names_code").items():
-        if any(map(is_code, values or [])):
+        if name in SCORING_SETTINGS and any(map(is_code, values or [])):
             words += [flag(name), *(value.replace(GIVEN_FUNCTION, "FILE.py") for value in values)]
     for name in config.changed(name for name in names_in(JudgeSettings) if name not in config.spec.ignores(config)):
         value = config.settings()[name]

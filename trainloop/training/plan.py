@@ -132,7 +132,8 @@ def _arranged(task: Task, data: Data, streams: Streams | None) -> Data:
 def _derive_defaults(task: Task, data: Data) -> Schedule:
     """Into the task's config, for a new run. The schedule follows from some, and the others from the schedule."""
     usual, model, rows = task.config, task.trained_model(), len(data.train)
-    rules, left_open = usual.spec.rules, usual.open_defaults()
+    rules = task.rules_for_defaults or usual.spec.rules
+    left_open = usual.open_defaults(rules)
 
     def adopt(name: str, default: defaults.Default) -> None:
         if name == "lr" or default.value != usual.settings()[name]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from trainloop.config.defaults import SUPERVISED
 from trainloop.config.groups import CHAT_SETTINGS
-from trainloop.config.setting import flag, setting
+from trainloop.config.setting import flag, is_code, setting
 from trainloop.config.tasks.shared import (
     AnswerSettings,
     CompletionSettings,
@@ -40,6 +40,19 @@ class ReplaySettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OwnLossSettings:
+    """--task lm"""
+
+    loss: list[str] | None = setting(
+        None, "Train on this instead of the summed cross-entropy, as file.py:function.", names_code=True
+    )
+
+    def __post_init__(self) -> None:
+        if self.loss and (len(self.loss) > 1 or not is_code(self.loss[0])):
+            raise UsageError(f"--loss is {' '.join(self.loss)}. Give one function, as file.py:function.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ImageSettings:
     """Images, in --task lm"""
 
@@ -53,8 +66,8 @@ class ImageSettings:
 
 class LanguageModellingSpec(TaskSpec):
     streams = True
-    groups = (PerplexitySettings, AnswerSettings, ImageSettings, ReplaySettings)
-    training_only = (ReplaySettings,)
+    groups = (PerplexitySettings, AnswerSettings, ImageSettings, ReplaySettings, OwnLossSettings)
+    training_only = (ReplaySettings, OwnLossSettings)
     rules = SUPERVISED
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Distillation(LanguageModelling):
 
     headline = "eval_loss"
     metrics_to_minimise = ("kl",)
+    trains_on_stored_rows = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
