@@ -169,11 +169,6 @@ def test_a_wrong_object_is_explained(runs, given, message):
         runs.train(**given)
 
 
-def test_a_model_that_has_an_adapter_is_refused(runs):
-    with pytest.raises(UsageError, match=r"already has an adapter.*init_adapter="):
-        runs.train(model=peft.get_peft_model(load(runs), peft.LoraConfig(**LORA)), model_name=None)
-
-
 @pytest.mark.parametrize(
     "backend", first_are_quick(1, [{}, {"fsdp": True}, {"ds_config": "zero3"}]), ids=["ddp", "fsdp", "zero3"]
 )

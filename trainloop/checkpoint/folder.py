@@ -15,7 +15,15 @@ from trainloop.checkpoint.exports import ExportFolder
 from trainloop.checkpoint.format import TrainState
 from trainloop.checkpoint.owned import LOCK, OwnedFolder, Written, read_or_empty
 from trainloop.config.config import Config
-from trainloop.config.files import ALWAYS_WRITTEN, HELD_OUT, MARKER, TASK_FILES, TRAINING_INPUTS, split_name
+from trainloop.config.files import (
+    ALWAYS_WRITTEN,
+    HELD_OUT,
+    MARKER,
+    START_PATHS,
+    TASK_FILES,
+    TRAINING_INPUTS,
+    split_name,
+)
 from trainloop.config.migrations import files_of_earlier_run
 from trainloop.config.setting import flag
 from trainloop.config.tasks.grpo import ROLLOUTS
@@ -130,7 +138,7 @@ class OutputFolder(OwnedFolder):
             self.update_record({"run_id": run_id})
             if config.run.overwrite:
                 ExportFolder(self.model).clear()
-            stale = ["summary.json", "report.html", "ds_config.json", "profile.json"]
+            stale = ["summary.json", "report.html", "ds_config.json", "profile.json", START_PATHS]
             if has_stale_rows:
                 self._keep_edited_rows(files.get(HELD_OUT))
                 stale.append(HELD_OUT)

@@ -26,11 +26,15 @@ LAUNCHER_PID = "TRAINLOOP_LAUNCHER_PID"  # set in the ranks that trainloop itsel
 MARKER = ".trainloop"
 HELD_OUT = "held_out.jsonl"
 TRAINING_INPUTS = ".training_inputs"  # hashes of 8 bytes each
+START_PATHS = "start_paths.json"  # where no config.yaml names the models that a run began with
 PARENTS_CONFIG = "parent.yaml"  # in the folder of a sweep with --start-from
 TASK_FILES = tuple(name for spec in TASKS.values() for name in spec.files)
 ALWAYS_WRITTEN = ("config.yaml", "metrics.jsonl", "summary.json", "report.html", "model", "checkpoints")
 # The marker lists those that are there.
-SOMETIMES_WRITTEN = ("ds_config.json", "profile.json", "tensorboard", HELD_OUT, TRAINING_INPUTS, *TASK_FILES)
+SOMETIMES_WRITTEN = (
+    *("ds_config.json", "profile.json", "tensorboard"),
+    *(HELD_OUT, TRAINING_INPUTS, START_PATHS, *TASK_FILES),
+)
 
 
 def split_name(spec: str) -> tuple[str, str]:

@@ -15,15 +15,16 @@ from huggingface_hub.errors import EntryNotFoundError
 from trainloop.checkpoint.atomic import let_others_read
 from trainloop.checkpoint.exports import write_record
 from trainloop.compat import import_bitsandbytes_offline
+from trainloop.config.files import START_PATHS
 from trainloop.config.stored import stored_settings
 from trainloop.errors import UsageError, reading
 from trainloop.exports.card import CARD, model_card
-from trainloop.exports.history import NEVER_UPLOADED, START_PATHS, History, history_of, local_folder, start_paths_of
-from trainloop.models.causality import refuse_by_config
+from trainloop.exports.history import NEVER_UPLOADED, History, history_of, local_folder, start_paths_of
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import EXPORT_RECORD, RESTORE, read_record, verify_export
 from trainloop.models.loading import Source, load_generation_config, quiet_transformers, weights_fingerprint
 from trainloop.models.lora.saved import CONFIG, SavedAdapter, model_folder, report_other_base
+from trainloop.models.quantisation import fused_experts
 
 CLASSIFIER_TASKS = ("classification", "reward")
 _NO_LANGUAGE_MODELS = {
@@ -109,6 +110,10 @@ class Export:
         source = Source(self.base_name, self.trust_remote_code, revision=self.settings_to_load()["revision"])
         if self.settings.get("with_images"):
             source.auto_class = transformers.AutoModelForImageTextToText
+        elif self.is_classifier:
+            source.auto_class = transformers.AutoModelForSequenceClassification
+        elif (self.folder / "modules.json").is_file():
+            source.auto_class = transformers.AutoModel
         return source
 
     @property
@@ -160,8 +165,7 @@ class Export:
             (draft / NEVER_UPLOADED / name).write_bytes(content)
 
     def load(self, setup: DeviceSetup) -> tuple[Any, Any]:
-        """The plain transformers model, with its adapter if it has one, and the tokenizer. It is for merging."""
-        refuse_by_config(self.source)
+        """The plain transformers model, with its adapter if it has one, and the tokenizer."""
         model, adapter = self.source.weights(setup.compute_dtype, device_map={"": setup.device}), self.adapter
         if adapter is None:
             return model, self.source.tokenizer()
@@ -179,6 +183,8 @@ class Export:
             load_generation_config(model, adapter.folder, RESTORE)
             options = peft.LoraConfig.from_pretrained(str(adapter.folder))
             options.base_model_name_or_path = options.revision = None
+            if fused_experts(model):  # peft refuses dropout on them, which an adapter from transformers 4 may have
+                options.lora_dropout = 0.0
             try:
                 adapted = peft.get_peft_model(model, options)
             except ValueError as error:

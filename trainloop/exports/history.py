@@ -15,10 +15,11 @@ from typing import Any, Self
 import numpy as np
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
+from safetensors import safe_open
 
 from trainloop.checkpoint.format import Damaged, read_manifest
 from trainloop.config.config import Config
-from trainloop.config.files import TRAINING_INPUTS, read_json_object
+from trainloop.config.files import START_PATHS, TRAINING_INPUTS, read_json_object
 from trainloop.config.migrations import upgraded_inputs
 from trainloop.config.stored import run_settings, start_paths_in
 from trainloop.data.dataset import Data
@@ -29,7 +30,6 @@ from trainloop.models.integrity import EXPORT_RECORD, RESTORE, export_holding, f
 from trainloop.models.lora.saved import WEIGHTS, model_folder
 
 NEVER_UPLOADED = Path(".cache/huggingface/trainloop")  # huggingface_hub passes over all that is in its parent
-START_PATHS = "start_paths.json"
 _STARTS = ("start_from", "init_adapter", "init_hypernetwork", "model_name")  # the first that is given counts
 
 
@@ -86,8 +86,8 @@ def start_of(settings: Mapping[str, Any]) -> str | None:
 def history_of_new_run(config: Config) -> History:
     """Its own stage comes last, as yet without rows."""
     settings = config.settings()
-    if config.objects.model is not None:  # it has yet to be checked
-        settings["model_name"] = getattr(config.objects.model, "name_or_path", "")
+    if config.objects.model is not None:
+        settings["model_name"] = config.objects.model.name_or_path
     before = _history_of_start(settings)
     own = Stage(
         Path(config.model.task).name, _name_of(start_of(settings) or ""), before.checksum, group_by=config.data.group_by
@@ -101,8 +101,8 @@ def _history_of_start(settings: Mapping[str, Any], visited: Collection[Path] = (
     if start is None or start == base:
         return of_base
     of_start = history_of(start, visited=visited)
-    stages = of_start.stages or [Stage()]  # it is on the hub, or gone
-    if stages[0].task is None:  # it does not say what its base had been through
+    stages = of_start.stages if of_start.checksum else [Stage()]  # it is on the hub, or gone
+    if not stages or stages[0].task is None:  # it does not say what its base had been through
         stages = [*of_base.stages, *stages]
     return History(stages, np.union1d(of_base.inputs, of_start.inputs), of_start.checksum)
 
@@ -112,7 +112,7 @@ def history_of(name: str, revision: str | None = None, visited: Collection[Path]
     folder = _find(name, revision)
     record, checksums = _record_of(folder) if folder else ({}, None)
     if folder and not record and (folder / WEIGHTS).is_file():  # an adapter from elsewhere
-        return History([Stage()], checksum=file_checksum(folder / WEIGHTS))
+        return History([Stage()] if _is_trained(folder / WEIGHTS) else [], checksum=file_checksum(folder / WEIGHTS))
     if not (folder and record):
         return History()
 
@@ -136,6 +136,13 @@ def history_of(name: str, revision: str | None = None, visited: Collection[Path]
         rows_are_known=len(inputs) > 0,
     )
     return History([*before.stages, own], np.union1d(before.inputs, upgraded_inputs(inputs)), checksum)
+
+
+def _is_trained(adapter: Path) -> bool:
+    """One factor of a new adapter is zero, and the first update changes that."""
+    with reading(adapter, RESTORE), safe_open(adapter, "pt") as file:
+        factors = [name for name in file.keys() if "lora_B" in name or "lora_embedding_A" in name]  # noqa: SIM118
+        return not factors or any(file.get_tensor(name).any() for name in factors)
 
 
 def _name_of(start: str) -> str:

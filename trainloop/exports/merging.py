@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainloop.errors import TrainingError, UsageError
 from trainloop.exports.exported import Export
+from trainloop.models.causality import refuse_by_config
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.parts import PROCESSOR_FILES
 from trainloop.models.quantisation import stays_quantised
@@ -46,13 +47,14 @@ def merge(export: Export, dtype: str = "float32") -> Standalone:
             f"{export.base_name} is quantised, and would round the adapter away. "
             "Give the unquantised model as --model-name."
         )
+    refuse_by_config(export.source)
     model, tokenizer = export.load(DeviceSetup())
     ids = torch.tensor([tokenizer.encode(PROBE) + sorted(tokenizer.added_tokens_decoder)[-4:]])
     ids = ids.clamp(max=model.config.get_text_config().vocab_size - 1)
 
     before = _logits(model, ids)
     if export.adapter:
-        model = _merged(model)
+        model = merge_and_unload(model)
     drift = {"float32": float((_logits(model, ids) - before).abs().max())}
     if not drift["float32"] <= MAX_FP32_DRIFT * max(float(before.abs().max()), 1):
         raise TrainingError(
@@ -70,11 +72,13 @@ def _logits(model: Any, ids: Tensor) -> Tensor:
     return model(input_ids=ids).logits.float()
 
 
-def _merged(adapted: Any) -> Any:
+def merge_and_unload(adapted: Any) -> Any:
     """A tied embedding and head come apart wherever the adapter changes them differently."""
     embedding, head = adapted.get_input_embeddings(), adapted.get_output_embeddings()
+    if head is None:  # of a classifier or a text encoder
+        return adapted.merge_and_unload()
     if isinstance(embedding, LoraLayer) or isinstance(head, LoraLayer):
-        plain_head = head.get_base_layer() if isinstance(head, LoraLayer) else head
+        plain_head = head.get_base_layer() if isinstance(head, LoraLayer) else getattr(head, "original_module", head)
         plain_head.weight = torch.nn.Parameter(plain_head.weight.detach().clone())
     merged = adapted.merge_and_unload()
     if not torch.equal(merged.get_input_embeddings().weight, merged.get_output_embeddings().weight):

@@ -37,7 +37,6 @@ def open_source(config: Config, auto_class: Any = transformers.AutoModelForCausa
 
 class GivenModel(Source):
     def __init__(self, model: Any, trust_remote_code: bool, auto_class: Any, tokenizer: Any) -> None:
-        _check_trainable(model)
         if auto_class is transformers.AutoModel:
             model = model.base_model  # without any head
         elif auto_class is transformers.AutoModelForSequenceClassification:
@@ -45,7 +44,7 @@ class GivenModel(Source):
                 raise UsageError(
                     f"model= is a {type(model).__name__}, not a classifier. Load it with {auto_class.__name__}."
                 )
-        elif not model.can_generate() or model.config.is_encoder_decoder:
+        elif auto_class and (not model.can_generate() or model.config.is_encoder_decoder):
             raise UsageError(
                 f"model= is a {type(model).__name__}, not a causal language model. Load it with AutoModelForCausalLM."
             )
@@ -107,12 +106,7 @@ class GivenModel(Source):
         return self.model
 
 
-def _check_trainable(model: Any) -> None:
-    if isinstance(model, nn.Module) and any(".lora_" in name for name, _ in model.named_parameters()):
-        raise UsageError(
-            "model= already has an adapter, which the LoRA guard cannot vouch for. Pass a freshly loaded model, with "
-            "lora_config= for a new adapter or init_adapter= for a saved one."
-        )
+def check_given_model(model: Any) -> None:
     if not isinstance(model, transformers.PreTrainedModel):
         raise UsageError(f"model= is a {type(model).__name__}. Give a transformers model.")
     if getattr(model, "is_quantized", False):

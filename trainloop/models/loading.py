@@ -16,7 +16,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from torch import nn
 
 from trainloop import compat
-from trainloop.config.files import read_json_object
+from trainloop.config.files import MARKER, read_json_object
 from trainloop.data.text.tokens import USER_TOKENS
 from trainloop.errors import UsageError, abridge, describe, is_disk_full, is_out_of_memory, reading, refuse_lfs_pointers
 from trainloop.models.device_setup import DeviceSetup
@@ -67,6 +67,11 @@ class Source:
             raise UsageError(
                 f"{name} holds a LoRA adapter, not a model. Give its base model as --model-name, "
                 "and the adapter as --init-adapter."
+            )
+        if (folder / MARKER).is_file() and (folder / "model").is_dir() and not (folder / "config.json").is_file():
+            raise UsageError(
+                f"{name} is a run's folder. Give {folder / 'model'} as --model-name or, if that is an adapter, "
+                "as --init-adapter."
             )
         if is_checkpoint(folder):
             raise UsageError(

@@ -66,11 +66,15 @@ def save_model(
     copy_processor(source, folder)
 
 
-def save_generation_config(model: Any, stop_tokens: list[int], folder: Path) -> None:
-    config = copy.deepcopy(model.generation_config)
+def with_stop_tokens(generation_config: Any, stop_tokens: list[int]) -> Any:
+    config = copy.deepcopy(generation_config)
     config.eos_token_id = stop_tokens
     compat.mark_as_edited(config)
-    config.to_json_file(folder / "generation_config.json")
+    return config
+
+
+def save_generation_config(model: Any, stop_tokens: list[int], folder: Path) -> None:
+    with_stop_tokens(model.generation_config, stop_tokens).to_json_file(folder / "generation_config.json")
 
 
 def with_tower(model: Any, source: Source) -> Any:

@@ -3,6 +3,7 @@
 import datetime
 import logging
 import math
+import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -15,8 +16,9 @@ from trainloop.checkpoint.folder import OutputFolder
 from trainloop.checkpoint.format import TrainState
 from trainloop.checkpoint.owned import locked
 from trainloop.config.config import Config
-from trainloop.config.files import HELD_OUT
+from trainloop.config.files import HELD_OUT, START_PATHS
 from trainloop.config.resolve import Surroundings, resolve
+from trainloop.config.stored import start_paths_in
 from trainloop.config.tasks.grpo import ROLLOUTS
 from trainloop.data.dataset import Data
 from trainloop.data.splits import held_out_lines, holds_out_whole_rows
@@ -37,6 +39,7 @@ from trainloop.tasks.tools import ending_tool_processes
 from trainloop.training.build import build
 from trainloop.training.checkpointer import is_shared, newest_whole_checkpoint
 from trainloop.training.finish import finish, summarise
+from trainloop.training.in_place import ModelObject
 from trainloop.training.loop import Trainer
 from trainloop.training.outputs import Outputs
 from trainloop.training.plan import Plan, make_plan
@@ -53,6 +56,7 @@ class Run:
 
     world: World
     plan: Plan
+    model_object: ModelObject
 
     def __init__(
         self,
@@ -92,18 +96,30 @@ class Run:
                 self.last_cleanup.enter_context(locked(self.folder.path))
                 self.has_lock = True
             try:
+                self.model_object = self.cleanup.enter_context(ModelObject(self.given, can_rewind=not is_sharded))
+                self.model_object.name_base()
+                self.given = self.model_object.config
                 return self._run(launch, train or Trainer.train)
             except BaseException as error:
                 if self.run_id or self.world.size == 1:  # or `failing_together` does, once it knows the first error
                     self._record_failure(error)
                 raise
 
+    @property
+    def got_ctrl_c(self) -> bool:
+        return self.trainer is not None and signal.SIGINT in self.trainer.stopping.signal.received
+
     def _run(self, launch: Surroundings, train: Callable[[Trainer], str]) -> dict[str, Any]:
         world, folder = self.world, self.folder
         world.on_main(lambda: folder.check_usable(self.given))
         folder_is_shared = is_shared(folder, world)
         checkpoint, finished_at = self._find_checkpoint(folder_is_shared)
+        trains_in_place = self.given.objects.model is not None
         if checkpoint is None and finished_at is not None:
+            if trains_in_place:
+                raise UsageError(
+                    f"The run in {folder.path} has finished, and has no checkpoint for model=. Load its export."
+                )
             return self._report_finished()
 
         self.plan = plan = self._make_plan(launch, checkpoint)
@@ -112,10 +128,14 @@ class Run:
             state = checkpoint.first_state(plan.config, plan.to_json())
         stopping = self._stopping(plan, state)
         is_at_end = state.step >= plan.schedule.total_steps or stopping.evaluation_ends_run()
-        if is_at_end and finished_at == state.step:
+        has_finished = is_at_end and finished_at == state.step
+        if has_finished and not trains_in_place:  # which must get the run's weights all the same
             return self._report_finished()
 
         trainer = self.cleanup.enter_context(build(plan, state, world, folder, folder_is_shared, stopping))
+        self.model_object.begins(trainer.task.trained_model(), trainer.engine.setup.sharded)
+        if has_finished:
+            return self._report_finished()
         self._take_over_folder(trainer)
         loop_started = time.perf_counter()
         status = train(trainer)
@@ -212,6 +232,9 @@ class Run:
 def _further_files(trainer: Trainer, data: Data, history: History) -> dict[str, bytes]:
     """What the output folder keeps beside the usual, by name."""
     files = history.files()
+    if (model := trainer.config.objects.model) is not None:  # of which config.yaml only says <model>
+        paths = start_paths_in(trainer.config.repeatable_settings() | {"model_name": model.name_or_path})
+        files[START_PATHS] = to_json(paths).encode()
     for name, content in trainer.engine.files().items():
         files[name] = (to_json(content, indent=2) + "\n").encode()
     if data.held_out and trainer.task.records_measurements() and holds_out_whole_rows(data):

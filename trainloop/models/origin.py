@@ -1,0 +1,75 @@
+"""The folder or hub model that has a model object's weights. Its adapter, `compare` and `evaluate` all go back there.
+
+`name_or_path` only says where an object was loaded from. It may have been merged, resized or trained since.
+"""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainloop.errors import is_out_of_memory
+from trainloop.models.loading import Source, quiet_transformers
+from trainloop.models.parts import PROCESSOR_FILES
+from trainloop.models.saving import save_tokenizer
+
+# They say how inputs are read and vectors pooled, and no object holds them.
+_SETTINGS = (*PROCESSOR_FILES, "modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
+
+
+def is_as_named(model: Any, revision: str | None) -> bool:
+    """Whether loading its name gives this model, as far as that has weights. Buffers show a changed rotary scale."""
+    if not model.name_or_path:
+        return False
+    try:
+        with quiet_transformers(), torch.random.fork_rng(devices=[]):  # missing weights are drawn
+            named, report = type(model).from_pretrained(
+                model.name_or_path,
+                revision=revision,
+                local_files_only=True,
+                output_loading_info=True,
+                use_kernels=False,
+            )
+    except Exception as error:  # the name may hold anything by now, or nothing
+        if is_out_of_memory(error):
+            raise
+        return False
+    own, stored = _tensors_of(model), _tensors_of(named)
+    compared = own.keys() - report["missing_keys"]
+    return own.keys() == stored.keys() and all(_agree(own[name], stored[name]) for name in compared)
+
+
+def save_as_base(model: Any, source: Source, folder: Path) -> None:
+    """With the settings of the model that it was loaded from."""
+    with quiet_transformers():
+        model.save_pretrained(folder)
+    save_tokenizer(source.tokenizer(), folder)
+    for name in _SETTINGS:
+        _copy(source, name, folder)
+    if listing := source.find_file("modules.json"):
+        for module in json.loads(listing.read_bytes()):
+            if (folder / module["path"]).resolve().parent == folder.resolve():
+                _copy(source, f"{module['path']}/config.json", folder)
+
+
+def rename(model: Any, name: str) -> None:
+    model.name_or_path = model.base_model.name_or_path = model.config.name_or_path = name
+
+
+def _tensors_of(model: Any) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def _agree(own: Tensor, stored: Tensor) -> bool:
+    """In the fewer bits of the two, and but for how devices round a table that they compute."""
+    dtype = min(own.dtype, stored.dtype, key=lambda each: each.itemsize)
+    return own.shape == stored.shape and torch.allclose(own.detach().to("cpu", dtype), stored.to(dtype), atol=0)
+
+
+def _copy(source: Source, name: str, folder: Path) -> None:
+    if file := source.find_file(name):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / name)
