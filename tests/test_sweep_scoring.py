@@ -58,6 +58,7 @@ VALUES = {
     "label_weight": "0,0.5",
     "on_policy": "true,false",
     "loss_on": "all,target",
+    "loss": "tests.test_own_loss:focal,tests.test_own_loss:doubled",
     "replay": "true,false",
     "num_beams": "1,2",
     "class_weights": 'balanced,{"red":9}',
@@ -75,6 +76,7 @@ ANOTHER_MODEL = {
     *("pooling", "similarity", "query_prompt", "document_prompt", "text_field", "prompt_format", "processor_kwargs"),
     *("baseline", "init_hypernetwork", "encoder_model", "encoder_layers", "latent_size", "n_latent_queries"),
     *("num_blocks", "attention_heads", "key_value_heads", "head_size", "train_tower", "with_images"),
+    "output_per_class",
 }
 # The rows of the table have no tools, and sweeps refuse --private with all of its settings.
 NOT_TRIED = {

@@ -20,6 +20,7 @@ from trainloop.errors import EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageE
 from trainloop.parallel.environment import find_position, processes_to_start, spin_briefly_if_busy
 from trainloop.parallel.launcher import garbage_collection_paused, launch_ranks, tell_launcher
 from trainloop.processes import handling
+from trainloop.result import Result
 from trainloop.user_code import HAS_GIVEN_UP
 
 SECONDS_TO_EXIT = 5.0
@@ -33,10 +34,10 @@ def train(
     test_data: Any = None,
     callbacks: Sequence[Callable[[dict[str, Any]], Any]] | None = None,
     **settings: Any,
-) -> dict[str, Any]:
-    """Fine-tune, with the command's flags as keyword arguments. Returns the content of summary.json.
+) -> Result:
+    """Fine-tune, with the command's flags as keyword arguments. Ctrl-C saves, and then raises KeyboardInterrupt.
 
-    model: a transformers model, instead of `model_name`. It is trained in place.
+    model: a transformers or peft model, instead of `model_name`. It is trained in place.
     tokenizer: used instead of the model's own.
     train_data, test_data: a list of dicts, a `datasets.Dataset` or a DataFrame, instead of `train_path`, `test_path`.
     callbacks: functions that get each event of metrics.jsonl as a dict, on rank 0. Returning "stop" ends the run.
@@ -51,13 +52,19 @@ def train(
     return training_function(settings | objects)
 
 
-def training_function(config: Config | Mapping[str, Any]) -> dict[str, Any]:
-    """Train in this process, as one rank if a launcher started it, or else start `num_devices` ranks.
-
-    Returns the content of summary.json."""
+def training_function(config: Config | Mapping[str, Any]) -> Result:
+    """Train in this process, as one rank if a launcher started it, or else start `num_devices` ranks."""
     started = time.monotonic()
     if not isinstance(config, Config):
         config = config_from_dict(config)
+    summary, got_ctrl_c = _run(config, started)
+    if got_ctrl_c:  # or the caller would go on, with its next run or with half a model
+        raise KeyboardInterrupt
+    return Result(summary, config)
+
+
+def _run(config: Config, started: float) -> tuple[dict[str, Any], bool]:
+    """The content of summary.json, and whether Ctrl-C was pressed."""
     count = processes_to_start(config.hardware)
     if config.optim.find_lr:
         from trainloop.sweep.learning_rate import with_found_rate
@@ -71,7 +78,8 @@ def training_function(config: Config | Mapping[str, Any]) -> dict[str, Any]:
     with garbage_collection_paused():
         from trainloop.training.run import Run  # late, so that a mistake in the settings does not wait for torch
 
-    return Run(config, started).execute()
+    run = Run(config, started)
+    return run.execute(), run.got_ctrl_c
 
 
 def _ask_for_huge_pages() -> None:
@@ -80,7 +88,7 @@ def _ask_for_huge_pages() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
-def _train_on_own_ranks(config: Config, count: int) -> dict[str, Any]:
+def _train_on_own_ranks(config: Config, count: int) -> tuple[dict[str, Any], bool]:
     if objects := config.objects.given():
         raise UsageError(
             f"num_devices={count} starts other processes, which cannot get Python objects: {', '.join(objects)}. "
@@ -94,12 +102,12 @@ def _train_on_own_ranks(config: Config, count: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "settings.json")
         file.write_text(json.dumps(config.explicit_settings()))
-        status, message = launch_ranks(count, ["--config", str(file)])
+        status, message, got_ctrl_c = launch_ranks(count, ["--config", str(file)])
     if status not in (0, EXIT_INTERRUPTED):
         raise UsageError(message) if status == EXIT_USAGE else TrainingError(message)
     if status == EXIT_INTERRUPTED and _written_at(path) == earlier:  # before training began
         raise KeyboardInterrupt
-    return read_json_object(path)
+    return read_json_object(path), got_ctrl_c
 
 
 def _written_at(path: Path) -> int | None:
@@ -116,9 +124,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 refuse_missing_files(config.settings())
             count = processes_to_start(config.hardware)
             if count > 1 and not config.optim.find_lr:
-                status, _ = launch_ranks(count, flags)
-                return status
-            return EXIT_INTERRUPTED if training_function(config)["status"] == "interrupted" else 0
+                return launch_ranks(count, flags).status
+            summary, _ = _run(config, time.monotonic())
+            return EXIT_INTERRUPTED if summary["status"] == "interrupted" else 0
     except (Exception, KeyboardInterrupt) as error:
         tell_launcher(error)
         return report(error)

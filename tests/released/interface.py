@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import inspect
+import typing
 from unittest.mock import patch
 
 from torch import nn
@@ -51,7 +52,7 @@ def describe_flags():
 
 def parameters_of(value):
     """`name=` has a default. None for what takes no arguments of trainloop's."""
-    if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
+    if not callable(value) or typing.get_origin(value) or (inspect.isclass(value) and issubclass(value, Exception)):
         return None
     marks = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
     return [
@@ -63,7 +64,7 @@ def parameters_of(value):
 def members_of(value):
     if not inspect.isclass(value) or issubclass(value, Exception):
         return []
-    members = set(dir(value)) - (set(dir(nn.Module)) - {"forward"})
+    members = set(dir(value)) - (set(dir(nn.Module)) - {"forward"}) - set(dir(dict) if issubclass(value, dict) else ())
     if dataclasses.is_dataclass(value):
         members |= {field.name for field in dataclasses.fields(value)}
     return sorted(member for member in members if not member.startswith("_"))

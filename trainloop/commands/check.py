@@ -7,15 +7,19 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
+from trainloop.commands.from_python import Findings, arguments_of
 from trainloop.config.config import Config
 from trainloop.config.flags import config_from_dict
 from trainloop.config.parser import settings_parser
 from trainloop.config.resolve import resolve
 from trainloop.config.setting import flag
 from trainloop.data.missing import refuse_missing_files
+from trainloop.errors import UsageError
+from trainloop.monitor.progress import configure_logging
 from trainloop.parallel.launch_settings import read_launch_settings
 
 if TYPE_CHECKING:
@@ -50,9 +54,31 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--plan-for", choices=["cpu", "gpu"], help="Default: this machine, if it can be what is asked.")
     parser.add_argument("--json", action="store_true", help="Print only the plan, as JSON.")
     arguments = parser.parse(argv)
-    plan_for, as_json = arguments.pop("plan_for", None), arguments.pop("json", False)
-    given = config_from_dict(arguments, fallback={"output_dir": "runs/first"}, required=())
-    refuse_missing_files(given.settings())
+    as_json = arguments.pop("json", False)
+    found = check(**arguments)
+    print(json.dumps(found, indent=2) if as_json else found)
+    return 0
+
+
+def check(run: str | PathLike[str] | None = None, *, plan_for: str | None = None, **settings: Any) -> Findings:
+    """What `train` would do with these arguments: its memory plan as data, which prints with the rows and settings.
+
+    A result of `train`, an output folder or a config file gives the settings that these leave open.
+    """
+    if plan_for not in (None, "cpu", "gpu"):
+        raise UsageError(f"plan_for is {plan_for!r}. Give 'cpu' or 'gpu'.")
+    if run is not None:
+        settings = arguments_of(run, settings)
+    given = config_from_dict(settings, fallback={"output_dir": "runs/first"}, required=())
+    refuse_missing_files(given.settings(), given.objects)
+    configure_logging(is_main=True)
+    from trainloop.training.in_place import ModelObject
+
+    with ModelObject(given, can_rewind=False) as model_object:
+        return _findings(model_object.config, plan_for)
+
+
+def _findings(given: Config, plan_for: str | None) -> Findings:
     from trainloop.commands.show_plan import method_of, plan_methods, plan_table, plan_title, planned_hardware
     from trainloop.models.memory.dry_run import DryRunFailed
     from trainloop.models.memory.model import device_kind
@@ -80,28 +106,25 @@ def main(argv: Sequence[str]) -> int:
     except DryRunFailed as reason:
         methods, sections[plan_title(setup)] = {}, f"There is none, as the model's code needs real values: {reason}"
     method = method_of(task.config)
-    if as_json:
-        asked = methods.get(method)
-        found = {
-            "device": setup.device.type,
-            "num_devices": setup.world_size,
-            "memory_gb": setup.memory / 1e9,
-            "context_gb": device_kind(setup).runtime_bytes / 1e9,
-            "mx": setup.precision,
-            "method": method,
-            "plan": {backend: vars(plan) for backend, plan in asked.plans.items()} if asked else {},
-            "recommended": asked.backend if asked and asked.command else None,
-            "command": asked.command if asked else None,
-            "methods": {name: each.to_json() for name, each in methods.items()},
-        }
-        print(json.dumps(found, indent=2))
-        return 0
     if methods:
         sections |= _fast_path_section(task, setup, data)
         sections[plan_title(setup)] = plan_table(methods, method, setup)
-    for title, text in sections.items():
-        print(f"\n== {title}\n{text}")
-    return 0
+    asked = methods.get(method)
+    found = {
+        "device": setup.device.type,
+        "num_devices": setup.world_size,
+        "memory_gb": setup.memory / 1e9,
+        "context_gb": device_kind(setup).runtime_bytes / 1e9,
+        "mx": setup.precision,
+        "method": method,
+        "plan": {backend: vars(plan) for backend, plan in asked.plans.items()} if asked else {},
+        "recommended": asked.backend if asked and asked.command else None,
+        "command": asked.command if asked else None,
+        "methods": {name: each.to_json() for name, each in methods.items()},
+    }
+    if plan:
+        found |= {"updates": plan.schedule.total_steps, "settings": plan.config.values_in_use()}
+    return Findings(found, "\n".join(f"\n== {title}\n{text}" for title, text in sections.items()))
 
 
 def _has_rows_to_check(config: Config) -> bool:

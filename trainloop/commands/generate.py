@@ -1,17 +1,20 @@
 """`trainloop generate`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainloop.config.config import check_encoding
 from trainloop.config.parser import Parser
 from trainloop.config.setting import flag
 from trainloop.errors import UsageError
 
+if TYPE_CHECKING:
+    from trainloop.commands.prompter import Prompter
+
 TRANSLATION_FORMATS = ("smugri_mt", "smugri_lid", "alpaca")
 
 
-def main(argv: Sequence[str]) -> int:
+def make_parser() -> Parser:
     parser = Parser(
         "trainloop generate", "Answer a prompt, a file of them, or what you type, in the model's own format."
     )
@@ -42,7 +45,25 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--model-name", help="An adapter's base model, if it has moved.")
     parser.add_argument("--load-in-4bit", type=bool | None, nargs="?", const=True, help="Default: as in training.")
     parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the model.")
-    options = parser.parse(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    options = make_parser().parse(argv)
+    check_options(options)
+    prompter: Any = open_prompter(options)
+    if options["environment"]:
+        prompter.play_rows()
+    elif options["file"]:
+        prompter.answer_file(options["file"])
+    elif options["prompt"] is not None:
+        prompter.answer_aloud(prompter.fill_template(options["prompt"]), [])
+    else:
+        prompter.converse()
+    return 0
+
+
+def check_options(options: dict[str, Any]) -> None:
     for first, second in [("prompt", "file"), ("image", "file"), ("prompt_field", "prompt_template"), ("row", "file")]:
         if options[first] is not None and options[second]:
             raise UsageError(f"{flag(first)} and {flag(second)} exclude each other. Drop one of them.")
@@ -57,12 +78,15 @@ def main(argv: Sequence[str]) -> int:
         raise UsageError("--temperature must be 0 or at least 1e-6.")
     if abs(options["seed"]) >= 2**63:
         raise UsageError("--seed must be below 2**63.")
+
+
+def open_prompter(options: dict[str, Any], any_base: bool = True) -> "Prompter":
     from trainloop.commands.agent import Agent, Player
     from trainloop.commands.prompter import Prompter
     from trainloop.commands.translator import Translator
     from trainloop.tasks.snapshots import open_model
 
-    export = open_model(options["model"], options["model_name"], options["trust_remote_code"])
+    export = open_model(options["model"], options["model_name"], options["trust_remote_code"], any_base=any_base)
     export.require_language_model("generate")
     options["prompt_format"] = options["prompt_format"] or export.settings.get("prompt_format")
     if options["src_lang"] or options["tgt_lang"]:
@@ -70,16 +94,9 @@ def main(argv: Sequence[str]) -> int:
             raise UsageError("--src-lang and --tgt-lang need a model from --task translation, with the marker format.")
         options["prompt_format"] = "smugri_mt"
     if options["environment"]:
-        Player(export, options).play_rows()
-        return 0
-    prompter_class: type[Prompter] = Translator if options["prompt_format"] in TRANSLATION_FORMATS else Prompter
+        return Player(export, options)
     if options["tools"] or (export.record.get("uses_tools") and options["format"] != "text"):
-        prompter_class = Agent
-    prompter = prompter_class(export, options)
-    if options["file"]:
-        prompter.answer_file(options["file"])
-    elif options["prompt"] is not None:
-        prompter.answer_aloud(prompter.fill_template(options["prompt"]), [])
-    else:
-        prompter.converse()
-    return 0
+        return Agent(export, options)
+    if options["prompt_format"] in TRANSLATION_FORMATS:
+        return Translator(export, options)
+    return Prompter(export, options)

@@ -140,22 +140,24 @@ class Prompter:
                 except UsageError as error:
                     print(f"trainloop: {error} /reset starts afresh.", file=sys.stderr)
 
-    def answer_file(self, spec: str) -> None:
-        columns = named_columns(self.settings)
+    def answer_row(self, row: Row) -> dict[str, Any]:
+        return self.answer([self._read_row(row)[1]])[0]
+
+    def _read_row(self, row: Row) -> tuple[Any, list[int]]:
+        """Its prompt to print, and that prompt's tokens."""
         are_required = self.options["prompt_field"] or self.options["prompt_template"]
-
-        def read(row: Row) -> tuple[Any, list[int]]:
-            if are_required or any(column in row for column in columns):
-                prompt = read_prompt(row, self.settings)
-            else:  # the file has other columns than the training rows had
-                prompt = read_prompt(row, replace(self.settings, prompt_field=None, prompt_template=None))
-                if isinstance(prompt, str):
-                    prompt = self.fill_template(prompt)
+        if are_required or any(column in row for column in named_columns(self.settings)):
+            prompt = read_prompt(row, self.settings)
+        else:  # it has other columns than the training rows had
+            prompt = read_prompt(row, replace(self.settings, prompt_field=None, prompt_template=None))
             if isinstance(prompt, str):
-                return prompt, self.encode(prompt, [])
-            return list(map(_printable, prompt.turns)), self._encode_chat(prompt)
+                prompt = self.fill_template(prompt)
+        if isinstance(prompt, str):
+            return prompt, self.encode(prompt, [])
+        return list(map(_printable, prompt.turns)), self._encode_chat(prompt)
 
-        batches = self.read_in_batches(spec, [*COLUMNS, *columns], read)
+    def answer_file(self, spec: str) -> None:
+        batches = self.read_in_batches(spec, [*COLUMNS, *named_columns(self.settings)], self._read_row)
         self._load([ids for batch in batches for _, ids in batch])
         for batch in batches:
             for (prompt, _), result in zip(batch, self.answer([ids for _, ids in batch]), strict=True):

@@ -27,7 +27,10 @@ class Translator(Prompter):
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
     def answer_one(self, prompt: str, history: list[Turn]) -> dict[str, Any]:
-        return self._answer_requests([self._read({"text": prompt})])[0]
+        return self.answer_row({"text": prompt})
+
+    def answer_row(self, row: Row) -> dict[str, Any]:
+        return self._answer_requests([self._read(row)])[0]
 
     def answer_file(self, spec: str) -> None:
         named = self.options["prompt_field"] and column_name(self.options["prompt_field"])

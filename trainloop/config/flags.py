@@ -34,7 +34,7 @@ def config_from_dict(
     """
     arguments, fallback = _with_underscores(arguments), _without_none(fallback or {})
     path, file = read_config(arguments.pop("config", None), arguments.get("start_from"))
-    task = str(_plain(arguments.get("task")) or file.get("task") or fallback.get("task") or "lm")
+    task = str(plain(arguments.get("task")) or file.get("task") or fallback.get("task") or "lm")
     if path and not arguments.get("task"):
         announce_task(path, task)
     own_settings = _take_own_settings(task, arguments, file)
@@ -99,13 +99,13 @@ def _take_own_settings(task: str, arguments: dict[str, Any], file: dict[str, Any
     types = {name: field.type for name, field in declared_fields(task, [*arguments, *file]).items()}
     for name in types.keys() & (file.get("task_options") or {}):
         file.pop(name, None)  # in a run's config.yaml, that is another task's flag of the same name
-    own = {name: _plain(source.pop(name)) for source in (file, arguments) for name in types if name in source}
+    own = {name: plain(source.pop(name)) for source in (file, arguments) for name in types if name in source}
     return typed(own, types)
 
 
 def _checked(settings: Mapping[str, Any], task: str) -> dict[str, Any]:
-    plain = {name: _plain(value) for name, value in settings.items()}
-    return typed(_with_lr_auto(for_task(plain, task)))
+    plain_settings = {name: plain(value) for name, value in settings.items()}
+    return typed(_with_lr_auto(for_task(plain_settings, task)))
 
 
 def _with_lr_auto(settings: dict[str, Any]) -> dict[str, Any]:
@@ -122,10 +122,10 @@ def _without_none(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """As config.yaml can hold it."""
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, type):  # a task
         return f"{value.__module__}:{value.__qualname__}"
     if hasattr(value, "peft_type"):

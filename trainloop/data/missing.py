@@ -11,14 +11,15 @@ from trainloop.config.tasks import settings_with
 from trainloop.errors import UsageError
 
 
-def refuse_missing_files(settings: Mapping[str, Any]) -> None:
+def refuse_missing_files(settings: Mapping[str, Any], objects: Objects | None = None) -> None:
     """Whoever reads a file still reports what is wrong inside it."""
     given = {name: value for name, value in settings.items() if value}
     has_a_checkpoint = "resume" in given or "start_from" in given  # the adapter that it began as may be gone
     for name in ["model_name"] if has_a_checkpoint else settings_with("names_model"):
         refuse_missing_model(given.get(name, ""))
     for spec in [*given.get("train_path", []), *given.get("test_path", [])]:
-        if not Objects().behind(spec):  # it refuses the <train_data> of a run that got its rows from Python
+        rows = (objects or Objects()).behind(spec)  # it refuses the <train_data> of a run whose rows are not at hand
+        if rows is None:
             refuse_missing_rows(split_name(spec)[1])
     if "test_corpus_path" in given:
         refuse_missing_rows(given["test_corpus_path"])

@@ -23,6 +23,7 @@ from trainloop.evaluation.scoring import HasGuesses, flags_by_task, prepare_eval
 from trainloop.evaluation.settings import (
     Candidate,
     config_to_score,
+    names_test_rows,
     own_test_rows,
     scored_like,
     task_to_score,
@@ -79,15 +80,15 @@ def score_runs(
     else:
         groups = _group_by_baseline(runs, baseline == BASE, lead, given)
     candidates = {name: candidate for group in groups for name, candidate in group.items()}
-    judge, given = _with_judge(lead, {} if given.get("test_path") else own_test_rows(models), given)
+    judge, given = _with_judge(lead, {} if names_test_rows(given) else own_test_rows(models), given)
 
     prepared = []  # all of them first, so that a mistake shows before any model is scored
-    required = given.get("metrics")
+    needs_metrics = bool(given.get("metrics"))
     for flags in flags_by_task(lead, given, world):
         task = task_to_score(lead, flags)
         defaults = _default_metrics(models, task) | (scored_like(named, task) if named else {})
-        prepared.append(prepare_evaluators(candidates, lead, defaults | flags, world, required))
-        required = None  # the other sets may be plain text
+        prepared.append(prepare_evaluators(candidates, lead, defaults | flags, world, needs_metrics))
+        needs_metrics = False  # the other sets may be plain text
     tests = {name: rows for evaluators, _ in prepared for name, rows in evaluators[BASE].tests.items()}
     slices = _find_slices(tests, slice_by, given.get("max_test_rows"))
     if judge:

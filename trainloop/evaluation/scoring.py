@@ -65,7 +65,7 @@ def flags_by_task(lead: Export, given: dict[str, Any], world: World) -> list[dic
 
     Unless --task is given, a language model is scored as under lm on a set of which its own task can read no row.
     """
-    if given.get("task") or lead.settings.get("task", "lm") == "lm":
+    if given.get("task") or "test_data" in given or lead.settings.get("task", "lm") == "lm":
         return [given]
     task = _build(config_to_score(Candidate.alone(lead), lead, given), world)
     if not isinstance(task, CausalTask):
@@ -99,7 +99,7 @@ def _build(config: Config, world: World) -> Task:
 
 
 def prepare_evaluators(
-    candidates: dict[str, Candidate], lead: Export, given: dict[str, Any], world: World, required: list[str] | None
+    candidates: dict[str, Candidate], lead: Export, given: dict[str, Any], world: World, needs_metrics: bool
 ) -> tuple[dict[str, Evaluator], dict[str, Caveats]]:
     """One for each candidate, all on the same rows, and each test set's caveats. No weights are loaded."""
     tasks, tests = {}, {}
@@ -107,9 +107,10 @@ def prepare_evaluators(
         tasks[name], tests[name] = _open_tests(config_to_score(candidate, lead, given), world)
     histories = {candidate.run.name: candidate.run.history for candidate in candidates.values()}
     caveats = choose_rows(tests, histories, list(tasks.values())[-1].config.data)
-    evaluators = {
-        name: Evaluator(task, tests[name], find_grader(task, tests[name], required)) for name, task in tasks.items()
-    }
+    evaluators = {}
+    for name, task in tasks.items():
+        required = task.config.settings()["metrics"] if needs_metrics else None
+        evaluators[name] = Evaluator(task, tests[name], find_grader(task, tests[name], required))
     return evaluators, caveats
 
 

@@ -48,6 +48,10 @@ class Candidate:
         return cls(model, model, model)
 
 
+def names_test_rows(given: dict[str, Any]) -> bool:
+    return bool(given.get("test_path")) or "test_data" in given
+
+
 def own_test_rows(runs: list[Export]) -> dict[str, Any]:
     """The settings with which the first of these that had test rows was evaluated."""
     for export in runs:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -154,6 +155,13 @@ def render_runs(runs: list[RunFiles], ranking: list[list[str]] | None = None, re
 def render_run(folder: Path, progress: Progress) -> str:
     """Of a run that may still go on."""
     return render_runs([replace(read_run(folder), progress=progress)])
+
+
+def render_curves(folder: Path) -> str:
+    """For a notebook: the losses and the scores as plain SVG, which shows without scripts and stays small."""
+    run = replace(read_run(folder), name="")
+    charts = takewhile(lambda chart: chart["title"] != "Learning rate", _charts([run]))
+    return render_page("curves.html.jinja", run=run, charts=charts, colours=COLOURS, number=_number)
 
 
 def read_run(folder: Path, colour: str = COLOURS[0]) -> RunFiles:

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
+from typing import NamedTuple
 
 from trainloop.config.files import LAUNCHER_PID
 from trainloop.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, TrainingError, UsageError, describe, report
@@ -42,8 +43,13 @@ def tell_launcher(error: BaseException) -> None:
             file.write(describe(error))
 
 
-def launch_ranks(count: int, flags: Sequence[str], module: str = "trainloop.finetune") -> tuple[int, str]:
-    """The exit status and, after a failure, its message. That has been printed."""
+class Ending(NamedTuple):
+    status: int
+    message: str  # of a failure; it has been printed
+    got_ctrl_c: bool
+
+
+def launch_ranks(count: int, flags: Sequence[str], module: str = "trainloop.finetune") -> Ending:
     ranks: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
 
@@ -68,13 +74,14 @@ def launch_ranks(count: int, flags: Sequence[str], module: str = "trainloop.fine
                 process.wait()
         message = error_file.read_text(encoding="utf-8") if error_file.exists() else "The run failed; see its log."
     if failure < 0 and received:
-        return EXIT_INTERRUPTED, message
+        return Ending(EXIT_INTERRUPTED, message, signal.SIGINT in received)
     if failure < 0:
         message = f"rank {rank} was ended by {signal.Signals(-failure).name}. Run again with --resume."
         if -failure == signal.SIGKILL:
             message += " If the machine ran out of memory, set --memory-limit."
         report(TrainingError(message))
-    return failure if failure in (0, EXIT_USAGE, EXIT_INTERRUPTED) else EXIT_FAILED, message
+    status = failure if failure in (0, EXIT_USAGE, EXIT_INTERRUPTED) else EXIT_FAILED
+    return Ending(status, message, signal.SIGINT in received)
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> tuple[int, int]:
