@@ -5,15 +5,16 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-ROW = re.compile(r"^\| `(\w+)`[^|]*?, (Zen \d|Xeon)[^|]*\|[^|]*\| ([\d.]+) \(([\d.]+)-([\d.]+)\) \|", re.MULTILINE)
-LEFT, PER_UNIT, ROW_HEIGHT = 130, 120, 32
+ROW = re.compile(r"^\| (`[^|:]*)[^|]* \|[^|]*\| ([\d.]+) \(([\d.]+)-([\d.]+)\) \|", re.MULTILINE)
+LEFT, PER_UNIT, ROW_HEIGHT = 150, 90, 32
 
 
-def bar(index, name, processor, *figures):
+def bar(index, workload, *figures):
+    label = html.escape(workload.replace("`", ""))
     median, low, high = (LEFT + PER_UNIT * float(figure) for figure in figures)
     y = 44 + ROW_HEIGHT * index
     return (
-        f'<text x="{LEFT - 8}" y="{y + 4}" text-anchor="end">{html.escape(name)}, {processor}</text>'
+        f'<text x="{LEFT - 8}" y="{y + 4}" text-anchor="end">{label}</text>'
         f'<path d="M{LEFT} {y}H{median:.0f}" stroke="#93c5fd" stroke-width="20"/>'
         f'<path d="M{low:.0f} {y}H{high:.0f}" stroke="#1e293b"/>'
         f'<text x="{high + 8:.0f}" y="{y + 4}">{figures[0]}x</text>'
