@@ -95,7 +95,10 @@ def test_the_same_object_is_a_next_stage(runs, method, export_is_gone):
     assert [stage["task"] for stage in stages] == [None if export_is_gone else "lm", "lm"]
 
 
-STARTS = ["merged", "exported", "interrupted", "overwritten", "adapted anew", "built", "resized", "scaled", "drawn"]
+STARTS = [
+    *("merged", "configured", "exported", "interrupted", "overwritten"),
+    *("adapted anew", "built", "resized", "scaled", "drawn"),
+]
 
 
 def model_that_was(how, runs):
@@ -124,12 +127,14 @@ def model_that_was(how, runs):
     elif how == "scaled":
         rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
         model = transformers.AutoModelForCausalLM.from_pretrained(name, rope_parameters=rope)
+    elif how == "configured":  # which shows in no weight and no buffer
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, hidden_act="relu", rms_norm_eps=0.1)
     elif how == "drawn":
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(name))
     return model, None
 
 
-@pytest.mark.parametrize("how", first_are_quick(1, STARTS))
+@pytest.mark.parametrize("how", first_are_quick(2, STARTS))
 def test_an_adapter_names_the_weights_that_it_was_trained_on(runs, how):
     model, tokenizer = model_that_was(how, runs)
     result = trainloop.train(**runs.settings(model=model, tokenizer=tokenizer, model_name=None, lora=True))
@@ -149,9 +154,18 @@ def test_full_tuning_is_compared_with_the_weights_that_it_started_from(runs, how
 @pytest.mark.parametrize("dtype", first_are_quick(1, [torch.bfloat16, torch.float32]))
 def test_an_unchanged_object_keeps_its_name(runs, dtype):
     model = transformers.AutoModelForCausalLM.from_pretrained(runs.common["model_name"], dtype=dtype)
-    model.config.use_cache = False
+    model.config.use_cache, model.config.pad_token_id = False, 3
     run = runs.train(model=model, model_name=None, lora=True, as_test=True)
     assert peft.PeftConfig.from_pretrained(run.model).base_model_name_or_path == str(runs.common["model_name"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["lm", "classification", "reward", "embedding", "dpo"])
+def test_a_next_stage_starts_from_the_export_and_needs_no_copy(runs, task):
+    model = load(runs if task == "lm" else set_up(runs, task))
+    runs.train("first", model=model, model_name=None, as_test=True)
+    second = runs.train("second", model=model, model_name=None, as_test=True)
+    assert json.loads((second.path / "start_paths.json").read_text())["model_name"] == str(runs["first"].model)
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """The folder or hub model that has a model object's weights. Its adapter, `compare` and `evaluate` all go back there.
 
-`name_or_path` only says where an object was loaded from. It may have been merged, resized or trained since.
+`name_or_path` only says where an object was loaded from. It may have been merged, reconfigured or trained since.
 """
 
 import json
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from trainloop.errors import is_out_of_memory
@@ -18,10 +19,18 @@ from trainloop.models.saving import save_tokenizer
 
 # They say how inputs are read and vectors pooled, and no object holds them.
 _SETTINGS = (*PROCESSOR_FILES, "modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
+# A run chooses these entries of a config itself. The base class has the dtype, the labels and the form of the outputs.
+_SET_BY_A_RUN = {
+    *transformers.PreTrainedConfig().to_dict(),
+    "use_cache",
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+}
 
 
 def is_as_named(model: Any, revision: str | None) -> bool:
-    """Whether loading its name gives this model, as far as that has weights. Buffers show a changed rotary scale."""
+    """Whether loading its name gives this model, with its config and all the weights that are stored there."""
     if not model.name_or_path:
         return False
     try:
@@ -36,6 +45,8 @@ def is_as_named(model: Any, revision: str | None) -> bool:
     except Exception as error:  # the name may hold anything by now, or nothing
         if is_out_of_memory(error):
             raise
+        return False
+    if _architecture(model.config.to_dict()) != _architecture(named.config.to_dict()):
         return False
     own, stored = _tensors_of(model), _tensors_of(named)
     compared = own.keys() - report["missing_keys"]
@@ -57,6 +68,14 @@ def save_as_base(model: Any, source: Source, folder: Path) -> None:
 
 def rename(model: Any, name: str) -> None:
     model.name_or_path = model.base_model.name_or_path = model.config.name_or_path = name
+
+
+def _architecture(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _architecture(value) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name not in _SET_BY_A_RUN
+    }
 
 
 def _tensors_of(model: Any) -> dict[str, Tensor]:

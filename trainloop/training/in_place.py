@@ -104,7 +104,7 @@ class ModelObject:
         if will_be_replaced or not is_as_named(self.model, source.revision):
             folder = _saved_in_cache("base", partial(save_as_base, self.model, source), self.config)
             rename(self.model, str(folder))
-            logger.warning("No other folder has the weights that model= starts from, so they are kept in %s.", folder)
+            logger.warning("No other folder has the weights and the config of model=, so they are kept in %s.", folder)
 
     def begins(self, trained: TrainedModel, is_sharded: bool) -> None:
         """From here on the object belongs to this run, however that ends."""
