@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from trainloop.checkpoint.format import write_manifest
 from trainloop.exports.history import History, Stage
 from trainloop.finetune import training_function
 from trainloop.training.plan import make_plan
@@ -95,6 +96,13 @@ class Output:
     @property
     def checkpoints(self):
         return sorted(int(path.name.removeprefix("step-")) for path in (self.path / "checkpoints").glob("step-*"))
+
+    def remove_from_manifests(self, part, name):
+        """As a release would have written them that did not know the entry."""
+        for file in self.path.glob("checkpoints/step-*/manifest.json"):
+            manifest = json.loads(file.read_text())
+            del manifest[part][name], manifest["sha256"]
+            write_manifest(file.parent, manifest)
 
     def tensors(self, step, kind):
         """`kind` is weight, exp_avg or exp_avg_sq. After one update, exp_avg is a tenth of the gradient."""

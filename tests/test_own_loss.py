@@ -109,6 +109,13 @@ def test_a_resume_knows_a_loss_by_its_values(runs):
     assert runs.train(loss=FOCAL, max_steps=2, resume=True).summary["steps"] == 2
 
 
+def test_a_checkpoint_that_names_no_loss_was_trained_on_cross_entropy(runs):
+    runs.train(max_steps=1).remove_from_manifests("identity", "loss")
+    with pytest.raises(UsageError, match="the loss changed"):
+        runs.train(loss=focal, max_steps=2, resume=True)
+    assert runs.train(max_steps=2, resume=True).summary["steps"] == 2
+
+
 def test_a_subclass_has_the_defaults_of_lm(runs):
     defaults = {"lr": None, "global_batch_size": None, "lora": True}
     run, built_in = runs.train(task=Unchanged, **defaults), runs.baseline(**defaults)

@@ -301,6 +301,17 @@ def test_training_and_the_export_embed_as_the_base_does(runs, search_model, comm
     assert json.loads(command("evaluate", run.path, "--test-path", path, "--keep-seen-test-rows"))["eval_loss"] == loss
 
 
+@pytest.mark.parametrize("truncate_dim", first_are_quick(1, [12, None]))
+def test_a_checkpoint_that_names_no_truncation_was_trained_on_whole_vectors(runs, search_model, truncate_dim):
+    base = edited(search_model, {MODEL: {"truncate_dim": truncate_dim}})
+    runs.common |= {"model_name": base, "train_path": runs.file("rows.jsonl", triples(4))}
+    runs.train(max_steps=1).remove_from_manifests("identity", "truncation_of_vectors")
+    if truncate_dim:
+        with pytest.raises(UsageError, match="the truncation of vectors changed"):
+            runs.train(max_steps=2, resume=True)
+    assert runs.train(max_steps=2, resume=True, allow_changes=bool(truncate_dim)).summary["steps"] == 2
+
+
 def test_a_flag_changes_only_its_own_setting(runs, search_model):
     base = loaded(edited(search_model, ALL_SETTINGS))
     settings = {"train_path": runs.file("rows.jsonl", triples(4)), "query_prompt": "red ", "ctx_len": 30}

@@ -10,12 +10,12 @@ import transformers
 from sklearn import metrics
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+import trainloop
 from tests import tiny
 from tests.faults import injected
 from tests.runs import LORA, assert_same_run, first_are_quick
 from tests.tasks.rows import set_up, text
 from trainloop import UsageError
-from trainloop.checkpoint.format import write_manifest
 
 UNCHANGED = 1e-30  # as a rate
 
@@ -196,11 +196,18 @@ def test_a_run_resumes_with_the_head_that_it_began_with(runs, is_released):
     with injected("stop", [1]):
         run = runs.train(output_per_class=is_released)
     if is_released:
-        (file,) = run.path.glob("checkpoints/step-*/manifest.json")
-        manifest = json.loads(file.read_text())
-        del manifest["settings"]["output_per_class"], manifest["sha256"]
-        write_manifest(file.parent, manifest)
+        run.remove_from_manifests("settings", "output_per_class")
     assert_same_run(runs.train(resume=True), whole, tolerance=0)
+
+
+def test_a_released_run_is_not_compared_with_a_head_that_it_never_had(runs):
+    """Its classes are in the order of the alphabet, so the base's low score would stand for a match."""
+    use(runs, pairs(["match", "other", "other", "other"]), pairs(["match", *["other"] * 9], seed=1))
+    run = runs.train(output_per_class=True)
+    record = json.loads((run.model / "trainloop.json").read_text())
+    del record["settings"]["output_per_class"]
+    (run.model / "trainloop.json").write_text(json.dumps(record))
+    assert trainloop.compare(run.path)["base"]["accuracy"] == 0.9  # that of the majority's label
 
 
 @pytest.mark.slow

@@ -37,6 +37,8 @@ KEPT_ON_RESUME = (
 )
 # As `split_by`: chats that opened alike were held out together, unless `was_a_common_opening`.
 EARLIER_SPLIT = "opening"
+# What a checkpoint was trained with, if it does not say. A resume compares only the entries that its task has.
+_IMPLIED_IDENTITY = {"loss": "cross-entropy", "truncation_of_vectors": None}
 _DROPPED = ("split_prompts", "cut_judged_prompts")
 _LEFT_AS_GIVEN = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "max_test_rows", "patience")
 # Checkpoint format 1. Its tensors are whole, and need no migration.
@@ -147,7 +149,8 @@ def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     implied = {"reference_has_adapter": manifest.get("task", {}).get("reference_has_adapter", False)}
     has_a_reference = "kl_beta" in manifest["settings"]
     manifest = {"optimizer": {"name": "adamw", "state": ["exp_avg", "exp_avg_sq"]}} | manifest
-    manifest["settings"] = _with_implied_head(manifest["settings"])
+    manifest["settings"] = with_implied_head(manifest["settings"])
+    manifest["identity"] = _IMPLIED_IDENTITY | manifest["identity"]
     if has_a_reference:
         manifest["settings"] = implied | manifest["settings"]
     for place in manifest["state"].get("position", {}).get("places", []):
@@ -156,7 +159,7 @@ def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     return _from_format_1(manifest) if manifest["format_version"] == 1 else manifest
 
 
-def _with_implied_head(settings: dict[str, Any]) -> dict[str, Any]:
+def with_implied_head(settings: dict[str, Any]) -> dict[str, Any]:
     """Classes once got an output each, also on a model that had a head with one."""
     has_classes = "multi_label" in settings and not settings.get("regression")
     return {"output_per_class": True} | settings if has_classes else settings
@@ -197,7 +200,7 @@ def files_of_earlier_sweep(folder: Path, plan: Mapping[str, Any]) -> dict[str, s
 
 def upgraded_sweep_plan(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Before there was --prune, every sweep pruned. Before defaults were derived, only its trials stored some."""
-    plan = _with_implied_head(plan)
+    plan = with_implied_head(plan)
     if "vary" in plan:
         plan = {"prune": True} | plan
     if "derives_defaults" in plan:

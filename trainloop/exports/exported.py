@@ -16,6 +16,7 @@ from trainloop.checkpoint.atomic import let_others_read
 from trainloop.checkpoint.exports import write_record
 from trainloop.compat import import_bitsandbytes_offline
 from trainloop.config.files import START_PATHS
+from trainloop.config.migrations import with_implied_head
 from trainloop.config.stored import stored_settings
 from trainloop.errors import UsageError, reading
 from trainloop.exports.card import CARD, model_card
@@ -52,7 +53,7 @@ class Export:
         self.record = read_record(self.folder)
         self.adapter = SavedAdapter(str(self.folder)) if (self.folder / CONFIG).is_file() else None
         self.base_name = str(self.folder) if self.folder.exists() else name
-        self.settings = stored_settings(self.record.get("settings", {}), self.folder / EXPORT_RECORD)
+        self.settings = with_implied_head(stored_settings(self.record.get("settings", {}), self.folder / EXPORT_RECORD))
         self.trust_remote_code = trust_remote_code
         if self.adapter:
             self.base_name = base_model or str(self.adapter.options.get("base_model_name_or_path") or "")

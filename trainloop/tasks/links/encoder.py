@@ -125,6 +125,9 @@ class TextEncoder(Model):
     def encoding_key(self) -> dict[str, Any]:
         return super().encoding_key() | {"lengths": [self.sentence_config.length(role) for role in (None, *ROLES)]}
 
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"truncation_of_vectors": self.sentence_config.of_model.get("truncate_dim")}
+
     def pad(self, texts: list[list[int]]) -> tuple[Tensor, Tensor]:
         """The ids and the attention mask."""
         width = max(map(len, texts))
