@@ -95,6 +95,20 @@ def test_the_same_object_is_a_next_stage(runs, method, export_is_gone):
     assert [stage["task"] for stage in stages] == [None if export_is_gone else "lm", "lm"]
 
 
+@pytest.mark.parametrize("method", mostly_slow(["tokens", "saved modules", "embeddings"], "tokens"), indirect=True)
+def test_the_model_of_a_result_is_a_next_stage(runs, method):
+    first = trainloop.train(**runs.settings("first", **method))
+    model = first.model
+    with pytest.raises(UsageError, match="cannot go back"):
+        runs.train("first", model=model, model_name=None, overwrite=True)
+    trainloop.check(**runs.settings(model=model, model_name=None))
+    assert_same_logits(model, reference.load(runs["first"].model)[0])
+
+    expected = runs.train("by path", init_adapter=first)
+    assert_same_run(runs.train(model=model, model_name=None), expected, tolerance=0)
+    assert_same_logits(model, reference.load(expected.model)[0])
+
+
 STARTS = [
     *("merged", "configured", "exported", "interrupted", "overwritten"),
     *("adapted anew", "built", "resized", "scaled", "drawn"),

@@ -94,19 +94,13 @@ class Result(dict[str, Any]):
         import torch
 
         from trainloop.models.device_setup import DeviceSetup
-        from trainloop.models.lora.injected import unwrapped
         from trainloop.parallel.devices import choose_device
         from trainloop.parallel.environment import Position, find_position
-        from trainloop.training.in_place import LastRun
+        from trainloop.training.in_place import load_for_next_stage
 
         export, device = self._open_export(), choose_device(find_position() or Position())
         in_bf16 = device.type != "cpu" and export.source.config.dtype == torch.bfloat16  # as stored, so nothing rounds
-        model, tokenizer = export.load(DeviceSetup(device, "bf16" if in_bf16 else "no"))
-        config = model.peft_config["default"] if export.adapter else None
-        unwrapped(model).trainloop_run = LastRun(
-            folder=self.output_dir.resolve(), adapter_config=config, tokenizer=tokenizer
-        )
-        return model
+        return load_for_next_stage(export, DeviceSetup(device, "bf16" if in_bf16 else "no"), self.output_dir)
 
     def _prompter_for(self, changes: dict[str, Any]) -> "Prompter":
         known = (*_OF_ONE_ANSWER, *_OF_THE_PROMPTS)

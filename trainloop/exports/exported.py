@@ -167,7 +167,14 @@ class Export:
 
     def load(self, setup: DeviceSetup) -> tuple[Any, Any]:
         """The plain transformers model, with its adapter if it has one, and the tokenizer."""
-        model, adapter = self.source.weights(setup.compute_dtype, device_map={"": setup.device}), self.adapter
+        return self.add_adapter(self.load_base(setup), setup)
+
+    def load_base(self, setup: DeviceSetup) -> Any:
+        return self.source.weights(setup.compute_dtype, device_map={"": setup.device})
+
+    def add_adapter(self, model: Any, setup: DeviceSetup) -> tuple[Any, Any]:
+        """In place, if there is one. Returns the adapted model and the tokenizer."""
+        adapter = self.adapter
         if adapter is None:
             return model, self.source.tokenizer()
         fingerprints = {

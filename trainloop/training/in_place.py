@@ -21,7 +21,9 @@ from torch import nn
 from trainloop.config.config import Config
 from trainloop.data.cache import cache_root
 from trainloop.errors import UsageError
+from trainloop.exports.exported import Export
 from trainloop.exports.merging import merge_and_unload
+from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.given import check_given_model, open_source
 from trainloop.models.integrity import file_checksum
 from trainloop.models.language_model import LanguageModel
@@ -45,6 +47,7 @@ class LastRun:
     earlier_folders: tuple[Path, ...] = ()  # of the stages before it
     start: Snapshot | None = None  # the object as that run found it, less any adapter
     start_adapter: str | None = None
+    can_be_repeated: bool = False  # whether those two are all of its start
     lora_settings: dict[str, Any] | None = None
     # As the run has left it:
     adapter_config: Any = None
@@ -156,6 +159,7 @@ class ModelObject:
         has_lora = self.config.model.lora
         if self.can_rewind or has_lora:
             run.start = Snapshot(model, _changed_under_lora(model) if has_lora else list(model.parameters()))
+            run.can_be_repeated = True
 
     def _repeats(self, last: LastRun) -> bool:
         """Whether this run resumes that one, replaces it, or branches off it."""
@@ -167,7 +171,7 @@ class ModelObject:
     def _refuse_to_go_back(self, last: LastRun | None) -> None:
         if last and last.is_sharded:
             raise UsageError(f"model= was left sharded by the run in {last.folder}. Load its export instead.")
-        if last and (self.folder in last.earlier_folders or (self._repeats(last) and not last.start)):
+        if last and (self.folder in last.earlier_folders or (self._repeats(last) and not last.can_be_repeated)):
             raise UsageError(
                 f"model= has been trained since the run in {self.folder} began, and cannot go back there. "
                 "Load it afresh or, for a next stage, choose another output_dir."
@@ -188,6 +192,19 @@ class ModelObject:
             if snapshot:
                 snapshot.forget_unchanged()
                 snapshot.restore()
+
+
+def load_for_next_stage(export: Export, setup: DeviceSetup, folder: Path) -> Any:
+    """The export of the run in `folder`, as an object from which a later run can take the adapter out again."""
+    base, run = export.load_base(setup), LastRun(folder=folder.resolve())
+    if export.adapter:
+        run.start = Snapshot(base, _changed_under_lora(base))
+    model, run.tokenizer = export.add_adapter(base, setup)
+    if run.start:
+        run.start.forget_unchanged()
+        run.adapter_config = model.peft_config["default"]
+    base.trainloop_run = run
+    return model
 
 
 def _changed_under_lora(model: nn.Module) -> list[nn.Parameter]:
