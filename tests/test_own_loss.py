@@ -11,6 +11,7 @@ from tests import reference, tiny
 from tests.runs import LORA, assert_same_run, first_are_quick
 from tests.tasks.rows import said
 from trainloop import UsageError
+from trainloop.tasks.own_loss import check_loss
 
 FOCAL = f"{__name__}:focal"
 
@@ -76,7 +77,7 @@ def test_it_is_the_same_run_on_two_ranks(runs, two_ranks, backend):
     [
         (lambda scores: -scores.logprobs.mean(), "no sum.*not .mean"),
         (lambda scores: -scores.logprobs.min(), "no sum"),
-        (lambda scores: -scores.logprobs, r"tensor of shape \(9,\)"),
+        (lambda scores: -scores.logprobs, r"tensor of shape \(\d+,\)"),
         (lambda scores: 1.0, "returns a float"),
         (lambda scores: -scores.total.detach(), "no gradient"),
         (lambda scores: scores.logprobs.log().sum(), "is nan"),
@@ -107,6 +108,15 @@ def test_a_resume_knows_a_loss_by_its_values(runs):
         with pytest.raises(UsageError, match="the loss changed"):
             runs.train(loss=other, max_steps=2, resume=True)
     assert runs.train(loss=FOCAL, max_steps=2, resume=True).summary["steps"] == 2
+
+
+def test_the_made_up_scores_are_as_many_and_as_varied_as_a_batch():
+    def below(probability):
+        return lambda scores: -(scores.logprobs * (scores.logprobs.exp() < probability)).sum()
+
+    assert len({check_loss(below(probability), "cpu") for probability in (0.5, 0.8, 0.9)}) == 3
+    with pytest.raises(UsageError, match="no sum"):
+        check_loss(lambda scores: (-scores.logprobs).sort().values[-256:].sum(), "cpu")
 
 
 def test_a_checkpoint_that_names_no_loss_was_trained_on_cross_entropy(runs):

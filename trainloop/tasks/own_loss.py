@@ -1,6 +1,7 @@
 """--loss: a user's function that takes the place of the summed cross-entropy."""
 
 import math
+import random
 from collections.abc import Callable
 
 import torch
@@ -11,19 +12,23 @@ from trainloop.models.fast.scoring import Scores
 
 LossFunction = Callable[[Scores], Tensor]
 
-# The log-probabilities of two made-up sequences, from a nearly certain token to a very unlikely one.
-_FIRST, _SECOND = [-0.01, -0.7, -9.0, -30.0], [-2.3, -0.2, -4.6, -1.2, -0.05]
+
+def _made_up_sequences() -> list[list[float]]:
+    """Their log-probabilities, from nearly certain tokens to very unlikely ones."""
+    generator = random.Random(0)
+    return [[-30.0], *([math.log(generator.random()) for _ in range(length)] for length in range(2, 65))]
 
 
 def check_loss(function: LossFunction, device: torch.device) -> str:
     """Refuses one that is no sum. Returns its value on made-up scores, by which a resume knows it again."""
-    both = _value(function, [_FIRST, _SECOND], device)
-    if both != _value(function, [_FIRST, _SECOND], device):
+    sequences = _made_up_sequences()
+    both = _value(function, sequences, device)
+    if both != _value(function, sequences, device):
         return "varying"  # it is random, or keeps a state, so its values tell nothing
-    apart = _value(function, [_FIRST], device) + _value(function, [_SECOND], device)
+    apart = _value(function, sequences[::2], device) + _value(function, sequences[1::2], device)
     if not math.isclose(both, apart, rel_tol=1e-4, abs_tol=1e-6):
         raise UsageError(
-            f"The loss is no sum: it is {both:.4g} for two sequences together, and {apart:.4g} for the two apart. "
+            f"The loss is no sum: it is {both:.4g} for two batches together, and {apart:.4g} for the two apart. "
             "The run would depend on how rows fall into micro-batches. Use .sum() and not .mean(); the loop divides "
             "by the scored tokens of the whole update."
         )
