@@ -217,3 +217,23 @@ def test_a_cross_encoder_puts_no_sigmoid_on_a_regression(runs, base):
     folder = runs.train(regression=True, as_test=True).model
     _, values = plain_forward(folder, rows)
     torch.testing.assert_close(torch.tensor(cross_encoder(folder).predict(texts_of(rows))), values)
+
+
+@pytest.mark.slow
+def test_a_base_that_is_marked_as_a_regression_keeps_its_activation(runs, tmp_path):
+    folder, texts = save_reranker(tmp_path / "marked", problem_type="regression"), texts_of(pairs([0, 1]))
+    run = runs.train(model_name=folder, lr=UNCHANGED)
+    assert cross_encoder(run.model).predict(texts) == pytest.approx(cross_encoder(folder).predict(texts), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_regression_starts_from_the_scores_of_its_base(runs, base, tmp_path):
+    options = {"prompts": {"search": "find a "}, "default_prompt_name": "search", "max_length": 12}
+    cross_encoder(base, **options).save(folder := str(tmp_path / "saved"))
+    rows = pairs([0.5, 1.5, 3.0, 2.5], words=9)
+    use(runs, rows)
+    run = runs.train(model_name=folder, regression=True, lr=UNCHANGED)
+    values = cross_encoder(folder).predict(texts_of(rows), activation_fn=torch.nn.Identity())
+    assert cross_encoder(run.model).predict(texts_of(rows)) == pytest.approx(values, abs=1e-5)
+    assert run.summary["mae"] == pytest.approx(metrics.mean_absolute_error([0.5, 1.5, 3.0, 2.5], values), abs=1e-5)
+    assert "# A fine-tuned model" in (run.model / "README.md").read_text()

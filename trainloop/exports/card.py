@@ -81,6 +81,8 @@ def model_card(record: dict[str, Any], folder: Path, further_sections: dict[str,
         return "".join(f"    {line}\n" for line in yaml.safe_dump(content, sort_keys=False).splitlines())
 
     library, title = next((kind for file, kind in _KINDS.items() if (folder / file).exists()), _PLAIN_MODEL)
+    if record["settings"].get("task") == "classification":  # a reranker may have a text encoder's files
+        library, title = _PLAIN_MODEL
     header: dict[str, Any] = {"library_name": library, "tags": ["trainloop"]}
     if not record["base_model_is_local"]:
         header["base_model"] = record["base_model"]

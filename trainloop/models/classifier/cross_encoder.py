@@ -10,6 +10,7 @@ from trainloop.errors import UsageError, reading
 from trainloop.models.loading import Source
 
 MODULES, OF_MODEL, OF_TEXT = "modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"
+NO_ACTIVATION = {"activation_fn": "torch.nn.modules.linear.Identity"}
 # The settings of OF_TEXT that leave a pair's tokens as they are.
 _HARMLESS = ("transformer_task", "modality_config", "module_output_name", "unpad_inputs")
 
@@ -43,8 +44,10 @@ class CrossEncoderFiles:
             )
         return cls({MODULES: modules, OF_MODEL: of_model, OF_TEXT: of_text}, prompt)
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, without_activation: bool) -> None:
         for name, content in self.contents.items():
+            if name == OF_MODEL and without_activation:
+                content = content | NO_ACTIVATION
             (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 

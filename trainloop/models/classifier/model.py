@@ -21,7 +21,7 @@ from trainloop.data.example import Tokens
 from trainloop.errors import UsageError, abridge
 from trainloop.models.causality import is_decoder
 from trainloop.models.check.self_check import Forwards, SelfCheck
-from trainloop.models.classifier.cross_encoder import CrossEncoderFiles
+from trainloop.models.classifier.cross_encoder import NO_ACTIVATION, CrossEncoderFiles
 from trainloop.models.classifier.logits import PaddedLogits, logits_by
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.fast.path import TECHNIQUES, FastPath
@@ -46,7 +46,8 @@ class Classifier(Model):
     peft_task_type = "SEQ_CLS"
     merges_adapter = True
     logits: PaddedLogits  # set by `load`
-    cross_encoder = CrossEncoderFiles()  # set by `keep_one_output`
+    cross_encoder = CrossEncoderFiles()  # set by `read_as_before`
+    predicts_a_number = False  # so a CrossEncoder must put no activation on it
 
     def __init__(self, config: Config, default_ctx_len: int) -> None:
         """It has the checkpoint's own labels, or two without names, until `set_labels` is called."""
@@ -74,16 +75,20 @@ class Classifier(Model):
         config.id2label = dict(enumerate(labels))
         config.label2id = {label: index for index, label in enumerate(labels)}
         config.problem_type = problem_type
-        self.labels = labels
+        self.labels, self.predicts_a_number = labels, problem_type == "regression"
         if (saved := self._adapters_labels) is not None and not _means_the_same(saved, labels):
             raise UsageError(f"--init-adapter has a head for other labels: {abridge(saved)}. Drop it.")
         self.plan_what_trains()
 
-    def keep_one_output(self, ctx_len: int | None) -> None:
-        """Instead of `set_labels`: it reads and scores as it did before. `ctx_len` is the user's, if any."""
-        self.cross_encoder = CrossEncoderFiles.read(self.source)
+    def keep_one_output(self) -> None:
+        """Instead of `set_labels`."""
         is_own_head = self.stored_labels == self.labels  # and not an adapter's
         self.set_labels(self.labels, self._stored_config.problem_type if is_own_head else None)
+        self.predicts_a_number = False  # whatever its problem_type, its scores stay on their scale
+
+    def read_as_before(self, ctx_len: int | None) -> None:
+        """With the prompt and the length that its head was trained with. `ctx_len` is the user's, if any."""
+        self.cross_encoder = CrossEncoderFiles.read(self.source)
         if ctx_len is None:
             positions = self.source.context_length(0, 0) - _first_position(self.skeleton)
             self.ctx_len = min(self.tokenizer.model_max_length, positions)
@@ -143,6 +148,8 @@ class Classifier(Model):
 
     def _relabelled(self, model: Any) -> Any:
         _relabel(model, self.source.config)
+        if self.predicts_a_number:
+            model.config.sentence_transformers = dict(NO_ACTIVATION)
         for name in self.source.head_modules:
             model.get_submodule(name).requires_grad_(True)
         return self._with_padding_token(model)
@@ -190,7 +197,7 @@ class Classifier(Model):
     def export(self, weights: dict[nn.Parameter, Tensor], folder: Path) -> None:
         """Always a whole model, because transformers reads an adapter's labels from its base model."""
         self.tokenizer.model_max_length = self.ctx_len
-        self.cross_encoder.write(folder)
+        self.cross_encoder.write(folder, self.predicts_a_number)
         if not self.lora:
             super().export(weights, folder)
             return
@@ -265,8 +272,6 @@ def _relabel(model: Any, config: Any) -> None:
     model.num_labels = config.num_labels
     for setting in ("id2label", "label2id", "problem_type"):
         setattr(model.config, setting, getattr(config, setting))
-    if config.problem_type == "regression":  # a CrossEncoder would put a sigmoid on the value
-        model.config.sentence_transformers = {"activation_fn": "torch.nn.modules.linear.Identity"}
 
 
 @torch.no_grad()

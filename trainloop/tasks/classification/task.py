@@ -53,8 +53,10 @@ class Classification(Task):
         settings, given_labels = config.own(ClassificationSettings), config.own(LabelSettings)
         classes = given_labels.label_names or []
         keeps_one_output = classifier.starts_with_one_output and _one_output_serves(settings, classes)
+        if keeps_one_output or (classifier.starts_with_one_output and settings.regression):
+            classifier.read_as_before(config.data.ctx_len)
         if keeps_one_output:
-            classifier.keep_one_output(config.data.ctx_len)
+            classifier.keep_one_output()
             classes = classes or labels.ZERO_AND_ONE
         super().__init__(classifier.config)
         self.classifier, self.settings, self.keeps_one_output = classifier, settings, keeps_one_output
@@ -77,10 +79,8 @@ class Classification(Task):
         return example
 
     def encoding_key(self) -> dict[str, Any]:
-        key = super().encoding_key() | {"classes": sorted(self._given_classes)}
-        if self.keeps_one_output:
-            key |= {"one_output": self.classes, "prompt": self.classifier.cross_encoder.prompt}
-        return key
+        own = {"classes": sorted(self._given_classes), "prompt": self.classifier.cross_encoder.prompt}
+        return super().encoding_key() | own | {"one_output": self.classes if self.keeps_one_output else None}
 
     def _read_label(self, row: Row, as_written: bool = False) -> labels.Label:
         if self.settings.label_columns:
