@@ -27,6 +27,16 @@ def handling(handler: Callable[[int, FrameType | None], object]) -> Iterator[Non
             signal.signal(number, old_handler)
 
 
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Their handlers run afterwards."""
+    received: list[int] = []
+    with handling(lambda number, _frame: received.append(number)):
+        yield
+    for number in received:
+        signal.raise_signal(number)
+
+
 class StopSignal:
     """A handler that notes the request. A second Ctrl-C raises KeyboardInterrupt."""
 

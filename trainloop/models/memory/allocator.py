@@ -7,11 +7,14 @@ import platform
 
 import torch
 
+from trainloop.processes import signals_deferred
+
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3  # from glibc's malloc.h
 
 
 def release_memory() -> None:
-    gc.collect()
+    with signals_deferred():  # Python ignores a KeyboardInterrupt that is raised in a __del__
+        gc.collect()
     torch.cuda.empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
