@@ -15,6 +15,8 @@ from tests.runs import LORA, assert_same_run, first_are_quick, mostly_slow
 from tests.tasks.rows import said, set_up
 from tests.test_objects import load
 from trainloop import UsageError
+from trainloop.models.memory.allocator import release_memory
+from trainloop.models.origin import check_follows_its_config, is_as_named
 
 IDS = torch.tensor([[5, 9, 17, 30, 8]])
 METHODS = {
@@ -92,7 +94,7 @@ def test_the_same_object_is_a_next_stage(runs, method, export_is_gone):
     second = runs.train("second", model=model, model_name=None, lora_config=method["lora_config"], **later)
     assert_same_run(second, expected, tolerance=0)
     stages = json.loads((second.model / "trainloop.json").read_text())["stages"]
-    assert [stage["task"] for stage in stages] == [None if export_is_gone else "lm", "lm"]
+    assert [stage["task"] for stage in stages] == ["lm", "lm"]
 
 
 @pytest.mark.parametrize("method", mostly_slow(["tokens", "saved modules", "embeddings"], "tokens"), indirect=True)
@@ -163,6 +165,67 @@ def test_full_tuning_is_compared_with_the_weights_that_it_started_from(runs, how
     assert result["trainable_parameters"] == model.num_parameters()
     base, tuned = trainloop.compare(result, max_new_tokens=1).values()
     assert base["eval_loss"] == pytest.approx(tuned["eval_loss"], abs=1e-5)
+
+
+def after_a_first_stage(how, runs):
+    if how == "merged":
+        return trainloop.train(**runs.settings("first", lora_config=LORA)).model.merge_and_unload()
+    if how == "edited":
+        model = transformers.AutoModelForCausalLM.from_pretrained(runs.train("first").model)
+        model.lm_head.weight.data *= 2
+        return model
+    model = load(runs)
+    with pytest.raises(KeyboardInterrupt):
+        runs.train("first", model=model, model_name=None, lora=how == "adapted", callbacks=[ctrl_c_at(1)])
+    return model
+
+
+@pytest.mark.parametrize("how", first_are_quick(1, ["merged", "edited", "interrupted", "adapted"]))
+def test_weights_that_no_export_has_keep_their_history(runs, how):
+    model, new_rows = after_a_first_stage(how, runs), tiny.rows(5, seed=1)
+    rows = {"train_data": tiny.rows(8, seed=5), "test_data": tiny.rows(11, seed=0)[:3] + new_rows}
+    for _ in range(2):
+        settings = runs.settings(model=model, model_name=None, train_path=None, test_path=None, overwrite=True)
+        result = trainloop.train(**settings | rows)
+        assert result["training_rows_left_out"] == 3
+    bare, _ = trainloop.compare(result, baseline="base", max_new_tokens=1).values()
+    assert bare["eval_loss"] == pytest.approx(reference.eval_loss(runs.common["model_name"], runs.common["test_path"]))
+    start, _ = trainloop.compare(result, max_new_tokens=1).values()
+    assert start["eval_loss"] != pytest.approx(bare["eval_loss"])
+
+
+@pytest.mark.parametrize(
+    ("family", "edit"),
+    [
+        ("llama", lambda model: setattr(model.config, "rms_norm_eps", 0.1)),
+        ("llama", lambda model: model.config.rope_parameters.update(rope_theta=10.0)),
+        ("mixtral", lambda model: setattr(model.config, "num_experts_per_tok", 1)),
+        ("llama", lambda model: setattr(model, "lm_head", torch.nn.Linear(32, tiny.VOCAB))),
+    ],
+)
+def test_an_object_that_no_files_would_give_back_is_refused(runs, model_folder, family, edit):
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder(family))
+    edit(model)
+    with pytest.raises(UsageError, match="than its config describes"):
+        runs.train(model=model, model_name=None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.TOWERS, *tiny.ENCODERS])
+def test_every_family_is_as_named_and_follows_its_config(tmp_path, family, dtype):
+    built = tiny.model_with_tower(family) if family in tiny.TOWERS else tiny.model(family)
+    built.save_pretrained(tmp_path)
+    model = type(built).from_pretrained(tmp_path).to(dtype).train()
+    check_follows_its_config(model)
+    assert is_as_named(model, revision=None)
+
+
+def test_a_check_without_a_folder_is_of_a_next_stage(runs, monkeypatch):
+    monkeypatch.chdir(runs.folder)
+    model = load(runs)
+    runs.train("runs/first", model=model, model_name=None, lora=True, as_test=True)
+    assert trainloop.check(model=model)["method"] == "lora"
 
 
 @pytest.mark.parametrize("dtype", first_are_quick(1, [torch.bfloat16, torch.float32]))
@@ -351,6 +414,8 @@ def with_two_adapters(model):
         (with_two_adapters, {}, "default, other"),
         (lambda model: model.merge_adapter(), {}, "merged or switched off"),
         (lambda model: model.get_input_embeddings().requires_grad_(True), {}, "embed_tokens.*modules_to_save"),
+        (lambda model: model.model.model.layers[0].mlp.up_proj.set_scale("default", 0.5), {}, "another scale"),
+        (lambda model: setattr(model.peft_config["default"], "lora_alpha", 64), {}, "another scale"),
         (lambda model: None, {"lora_r": 2}, "Drop lora_r="),
         (lambda model: None, {"lora": False}, "merge_and_unload"),
     ],
@@ -362,3 +427,28 @@ def test_an_adapter_that_would_not_train_as_the_user_means_is_refused(runs, chan
     with pytest.raises(UsageError, match=message):
         runs.train(model=adapted, model_name=None, **settings)
     assert list(adapted.state_dict()) == names
+
+
+def test_an_adapter_that_unties_the_embeddings_is_refused_with_the_fix(runs, model_folder):
+    def adapted(**options):
+        model = transformers.AutoModelForCausalLM.from_pretrained(model_folder("llama", tie_word_embeddings=True))
+        return peft.get_peft_model(model, peft.LoraConfig(**LORA, **options))
+
+    with pytest.raises(UsageError, match="List both under modules_to_save, with ensure_weight_tying=True"):
+        runs.train(model=adapted(modules_to_save=["lm_head"]), model_name=None)
+    model = adapted(modules_to_save=["lm_head", "embed_tokens"], ensure_weight_tying=True)
+    run = runs.train(model=model, model_name=None, as_test=True)
+    assert_same_logits(model, reference.load(run.model)[0])
+
+
+@pytest.mark.no_shortcuts
+def test_ctrl_c_is_not_lost_in_a_finaliser():
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    garbage = Garbage()
+    garbage.itself = garbage
+    with pytest.raises(KeyboardInterrupt):
+        del garbage
+        release_memory()

@@ -39,15 +39,15 @@ class Result(dict[str, Any]):
         """The export as a plain transformers or peft model, on the GPU if there is one."""
         from trainloop.models.lora.injected import unwrapped
 
-        if self._model is None or unwrapped(self._model).trainloop_run is not self._origin:  # or it was trained on
+        last_run = getattr(unwrapped(self._model), "trainloop_run", self._origin)  # it has none during a run
+        if self._model is None or last_run is not self._origin:  # or it was trained on
             self._model = self._load_model()
             self._origin = unwrapped(self._model).trainloop_run
         return self._model
 
     @cached_property
     def tokenizer(self) -> Any:
-        export = self._open_export()
-        return export.source.tokenizer(export.adapter.tokenizer_folder if export.adapter else None)
+        return self._open_export().tokenizer()
 
     @cached_property
     def history(self) -> "pd.DataFrame":
@@ -79,7 +79,7 @@ class Result(dict[str, Any]):
     def __fspath__(self) -> str:
         """As it was given, unless the working directory has changed."""
         given = Path(self.given.run.output_dir).expanduser()
-        return str(given if given.absolute() == self._folder() else self.output_dir)
+        return str(given if given.absolute() == self._folder_with_export() else self.output_dir)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process, or a file, gets the summary alone."""
@@ -111,7 +111,10 @@ class Result(dict[str, Any]):
         check_options(options)
         of_the_prompts = {name: options[name] for name in _OF_THE_PROMPTS}
         if self._prompter is None or self._prompter[0] != of_the_prompts:
-            options |= {"model": str(self._folder()), "trust_remote_code": self.given.model.trust_remote_code}
+            options |= {
+                "model": str(self._folder_with_export()),
+                "trust_remote_code": self.given.model.trust_remote_code,
+            }
             self._prompter = of_the_prompts, open_prompter(options, any_base=False)
         _, prompter = self._prompter
         prompter.options |= {name: options[name] for name in _OF_ONE_ANSWER}
@@ -120,10 +123,18 @@ class Result(dict[str, Any]):
     def _open_export(self) -> "Export":
         from trainloop.exports.exported import Export
 
-        export = Export(str(self._folder()), None, self.given.model.trust_remote_code, any_base=False)
+        export = Export(str(self._folder_with_export()), None, self.given.model.trust_remote_code, any_base=False)
         if (export.folder / "hypernetwork.json").exists():
             raise UsageError("This run has trained a hypernetwork. Make an adapter from it with `trainloop adapt`.")
         return export
+
+    def _folder_with_export(self) -> Path:
+        if self["status"] == "interrupted":  # any export in there is from before a resume
+            raise UsageError(
+                f"This run was interrupted at step {self['steps']}, and has no export. Finish it with resume=True, "
+                f"or use a folder in {self.output_dir / 'checkpoints'}."
+            )
+        return self._folder()
 
     def _folder(self) -> Path:
         if not self._is_current():

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -69,12 +70,15 @@ def check(run: str | PathLike[str] | None = None, *, plan_for: str | None = None
         raise UsageError(f"plan_for is {plan_for!r}. Give 'cpu' or 'gpu'.")
     if run is not None:
         settings = arguments_of(run, settings)
-    given = config_from_dict(settings, fallback={"output_dir": "runs/first"}, required=())
+    given = config_from_dict(settings, required=())
+    folder = given.run.output_dir
+    if "output_dir" not in given.explicit:  # the printed command needs one, but model= must not take it for its own
+        given, folder = given.with_explicit(output_dir="runs/first"), os.devnull
     refuse_missing_files(given.settings(), given.objects)
     configure_logging(is_main=True)
     from trainloop.training.in_place import ModelObject
 
-    with ModelObject(given, can_rewind=False) as model_object:
+    with ModelObject(given, folder, can_rewind=False) as model_object:
         return _findings(model_object.config, plan_for)
 
 

@@ -1,6 +1,5 @@
 """Opens what a run exported, or any model or adapter, for the commands that use one."""
 
-import json
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -15,15 +14,15 @@ from huggingface_hub.errors import EntryNotFoundError
 from trainloop.checkpoint.atomic import let_others_read
 from trainloop.checkpoint.exports import write_record
 from trainloop.compat import import_bitsandbytes_offline
-from trainloop.config.files import START_PATHS
 from trainloop.config.migrations import with_implied_head
 from trainloop.config.stored import stored_settings
 from trainloop.errors import UsageError, reading
 from trainloop.exports.card import CARD, model_card
-from trainloop.exports.history import NEVER_UPLOADED, History, history_of, local_folder, start_paths_of
+from trainloop.exports.history import History, Provenance, history_of, local_folder, start_paths_of
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.integrity import EXPORT_RECORD, RESTORE, read_record, verify_export
 from trainloop.models.loading import Source, load_generation_config, quiet_transformers, weights_fingerprint
+from trainloop.models.lora.adapter import without_dropout_on_experts
 from trainloop.models.lora.saved import CONFIG, SavedAdapter, model_folder, report_other_base
 from trainloop.models.quantisation import fused_experts
 
@@ -156,27 +155,25 @@ class Export:
         (draft / CARD).write_text(card, encoding="utf-8")
         write_record(draft, record)
 
-    def copy_history(self, draft: Path) -> None:
-        """Into a model that was made from this export. Call it after `describe_derived`, as no record may list it."""
-        if not self.record:
-            return
-        (draft / NEVER_UPLOADED).mkdir(parents=True)
-        files = self.history.files() | {".gitignore": b"*\n", START_PATHS: json.dumps(self.start_paths).encode()}
-        for name, content in files.items():
-            (draft / NEVER_UPLOADED / name).write_bytes(content)
+    def provenance(self) -> Provenance:
+        return Provenance(self.record, self.history, self.start_paths)
 
-    def load(self, setup: DeviceSetup) -> tuple[Any, Any]:
-        """The plain transformers model, with its adapter if it has one, and the tokenizer."""
-        return self.add_adapter(self.load_base(setup), setup)
+    def copy_history(self, draft: Path) -> None:
+        """Into a model that was made from this export. Call it after `describe_derived`."""
+        if self.record:
+            self.provenance().write_local_files(draft)
+
+    def tokenizer(self) -> Any:
+        return self.source.tokenizer(self.adapter.tokenizer_folder if self.adapter else None)
 
     def load_base(self, setup: DeviceSetup) -> Any:
         return self.source.weights(setup.compute_dtype, device_map={"": setup.device})
 
-    def add_adapter(self, model: Any, setup: DeviceSetup) -> tuple[Any, Any]:
-        """In place, if there is one. Returns the adapted model and the tokenizer."""
+    def add_adapter(self, model: Any, setup: DeviceSetup) -> Any:
+        """In place, if there is one. Returns the peft model, or else the same one."""
         adapter = self.adapter
         if adapter is None:
-            return model, self.source.tokenizer()
+            return model
         fingerprints = {
             "base_fingerprint": weights_fingerprint(model, setup),
             "embedding_fingerprint": weights_fingerprint(model.get_input_embeddings(), setup),
@@ -184,7 +181,7 @@ class Export:
         if adapter.has_other_base(fingerprints):
             report_other_base(adapter.describe_other_base(self.base_name), self.any_base)
         import_bitsandbytes_offline()
-        tokenizer = self.source.tokenizer(adapter.tokenizer_folder)
+        tokenizer = self.tokenizer()
         with quiet_transformers(), reading(adapter.folder, RESTORE):
             if len(tokenizer) > max(len(self.source.tokenizer()), len(model.get_input_embeddings().weight)):
                 model.resize_token_embeddings(len(tokenizer))
@@ -192,10 +189,10 @@ class Export:
             options = peft.LoraConfig.from_pretrained(str(adapter.folder))
             options.base_model_name_or_path = options.revision = None
             if fused_experts(model):  # peft refuses dropout on them, which an adapter from transformers 4 may have
-                options.lora_dropout = 0.0
+                options.lora_dropout = without_dropout_on_experts(adapter.options, model).get("lora_dropout", 0.0)
             try:
                 adapted = peft.get_peft_model(model, options)
             except ValueError as error:
                 raise UsageError(f"The adapter {adapter.folder} does not fit {self.base_name}: {error}") from None
         adapter.load_into(adapted)
-        return adapted.eval(), tokenizer
+        return adapted.eval()

@@ -17,6 +17,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import safe_open
 
+from trainloop.checkpoint.exports import write_record
 from trainloop.checkpoint.format import Damaged, read_manifest
 from trainloop.config.config import Config
 from trainloop.config.files import START_PATHS, TRAINING_INPUTS, read_json_object
@@ -77,6 +78,31 @@ class History:
         if not numbers:
             return None
         return name if all(is_meant) else f"stage {' and '.join(numbers)} of {name}"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a folder needs beside a model's weights, so that later stages know of the earlier ones."""
+
+    record: dict[str, Any]
+    history: History
+    start_paths: dict[str, Any]
+
+    def write(self, draft: Path) -> None:
+        write_record(draft, self.record | self.history.to_json())
+        self.write_local_files(draft)
+
+    def write_local_files(self, draft: Path) -> None:
+        """After the record, which must not list them."""
+        (draft / NEVER_UPLOADED).mkdir(parents=True)
+        files = self.history.files() | {".gitignore": b"*\n", START_PATHS: json.dumps(self.start_paths).encode()}
+        for name, content in files.items():
+            (draft / NEVER_UPLOADED / name).write_bytes(content)
+
+
+def start_paths_of_object(config: Config) -> dict[str, Any]:
+    """Of a run that got model=, for which its config.yaml only says <model>."""
+    return start_paths_in(config.repeatable_settings() | {"model_name": config.objects.model.name_or_path})
 
 
 def start_of(settings: Mapping[str, Any]) -> str | None:

@@ -3,6 +3,7 @@
 `name_or_path` only says where an object was loaded from. It may have been merged, reconfigured or trained since.
 """
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -10,9 +11,10 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate import init_empty_weights
 from torch import Tensor
 
-from trainloop.errors import is_out_of_memory
+from trainloop.errors import UsageError, describe, is_out_of_memory
 from trainloop.models.loading import Source, quiet_transformers
 from trainloop.models.parts import PROCESSOR_FILES
 from trainloop.models.saving import save_tokenizer
@@ -27,6 +29,7 @@ _SET_BY_A_RUN = {
     "eos_token_id",
     "pad_token_id",
 }
+_REBUILD = "Give other settings to from_pretrained instead of editing the config afterwards, and replace no layers."
 
 
 def is_as_named(model: Any, revision: str | None) -> bool:
@@ -51,6 +54,31 @@ def is_as_named(model: Any, revision: str | None) -> bool:
     own, stored = _tensors_of(model), _tensors_of(named)
     compared = own.keys() - report["missing_keys"]
     return own.keys() == stored.keys() and all(_agree(own[name], stored[name]) for name in compared)
+
+
+def check_follows_its_config(model: Any) -> None:
+    """Or whatever loads its files would get another model. transformers reads most settings only as it builds one."""
+    with quiet_transformers(), init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+        rebuilt = type(model)(copy.deepcopy(model.config))
+    try:
+        rebuilt.load_state_dict(model.state_dict(), assign=True)  # the two share their weights
+    except RuntimeError as error:
+        raise UsageError(f"model= has other layers than its config describes. {_REBUILD} {describe(error)}") from None
+    own_buffers = dict(model.named_buffers())
+    for name, buffer in rebuilt.named_buffers():
+        buffer.data = buffer.to(own_buffers.get(name, buffer).dtype).to(model.device)
+    own, expected = _output_of(model), _output_of(rebuilt)
+    rounding = torch.finfo(model.dtype).eps ** 0.5
+    if (own - expected).abs().max() > rounding * expected.abs().max():
+        raise UsageError(f"model= computes something else than its config describes, and no export would. {_REBUILD}")
+
+
+@torch.no_grad()
+def _output_of(model: Any) -> Tensor:
+    inputs = {name: rows[:1].to(model.device) for name, rows in model.dummy_inputs.items()}
+    if hasattr(model.config, "use_cache"):
+        inputs["use_cache"] = False
+    return model.eval()(**inputs)[0].float()
 
 
 def save_as_base(model: Any, source: Source, folder: Path) -> None:

@@ -21,16 +21,18 @@ from torch import nn
 from trainloop.config.config import Config
 from trainloop.data.cache import cache_root
 from trainloop.errors import UsageError
+from trainloop.exports.card import export_record
 from trainloop.exports.exported import Export
+from trainloop.exports.history import History, Provenance, start_paths_of_object
 from trainloop.exports.merging import merge_and_unload
 from trainloop.models.device_setup import DeviceSetup
 from trainloop.models.given import check_given_model, open_source
-from trainloop.models.integrity import file_checksum
+from trainloop.models.integrity import file_checksum, read_record
 from trainloop.models.language_model import LanguageModel
 from trainloop.models.loading import transformer_blocks
 from trainloop.models.lora.injected import InjectedAdapter, unwrapped
 from trainloop.models.model import Model, TrainedModel
-from trainloop.models.origin import is_as_named, rename, save_as_base
+from trainloop.models.origin import check_follows_its_config, is_as_named, rename, save_as_base
 from trainloop.models.saving import save_tokenizer, with_stop_tokens
 from trainloop.models.snapshot import Snapshot
 
@@ -47,11 +49,13 @@ class LastRun:
     earlier_folders: tuple[Path, ...] = ()  # of the stages before it
     start: Snapshot | None = None  # the object as that run found it, less any adapter
     start_adapter: str | None = None
-    can_be_repeated: bool = False  # whether those two are all of its start
+    start_provenance: Provenance | None = None
+    can_be_repeated: bool = False  # whether those are all of its start
     lora_settings: dict[str, Any] | None = None
     # As the run has left it:
     adapter_config: Any = None
     tokenizer: Any = None
+    provenance: Provenance | None = None
     is_sharded: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,13 +66,13 @@ class LastRun:
 class ModelObject:
     """A context around a run. Unless that `begins`, the object is as it was afterwards."""
 
-    def __init__(self, config: Config, can_rewind: bool = True) -> None:
-        """To rewind full tuning, a copy of the weights stays in host memory."""
+    def __init__(self, config: Config, folder: str | Path, can_rewind: bool = True) -> None:
+        """`folder` is the run's. To rewind full tuning, a copy of the weights stays in host memory."""
         self.config = config  # inside the context, it has the model as a run can take it
         self.can_rewind = can_rewind
         self._wrapper = config.objects.model
         self.model = unwrapped(self._wrapper)
-        self.folder = Path(config.run.output_dir).expanduser().resolve()
+        self.folder = Path(folder).expanduser().resolve()
         self._run = LastRun(folder=self.folder)
         self._as_given: Snapshot | None = None
         self._trained: Model | None = None
@@ -105,16 +109,20 @@ class ModelObject:
         source = open_source(self.config, auto_class=None)
         will_be_replaced = Path(source.name).resolve().is_relative_to(self.folder / "model")
         if will_be_replaced or not is_as_named(self.model, source.revision):
-            folder = _saved_in_cache("base", partial(save_as_base, self.model, source), self.config)
+            check_follows_its_config(self.model)
+            provenance = self._run.start_provenance or _provenance_in(Path(source.name))
+            folder = _saved_in_cache("base", partial(save_as_base, self.model, source), provenance, self.config)
             rename(self.model, str(folder))
             logger.warning("No other folder has the weights and the config of model=, so they are kept in %s.", folder)
 
-    def begins(self, trained: TrainedModel, is_sharded: bool) -> None:
+    def begins(self, trained: TrainedModel, history: History, is_sharded: bool) -> None:
         """From here on the object belongs to this run, however that ends."""
         if self.model is None or not isinstance(trained, Model):
             return
         self._trained, self._as_given = trained, None
         self._run.tokenizer, self._run.is_sharded = trained.tokenizer, is_sharded
+        record = export_record(trained.config, data=None, step=None, results={})
+        self._run.provenance = Provenance(record, history, start_paths_of_object(trained.config))
         if trained.lora:
             self._run.adapter_config = trained.model.peft_config["default"]
             # transformers' own would write peft's names for the weights, which it cannot read.
@@ -131,6 +139,7 @@ class ModelObject:
         self._as_given = Snapshot(model, rewound)
         vars(model).pop("trainloop_run", None)
 
+        run.start_provenance = last.provenance if last else None
         tokenizer = self.config.objects.tokenizer
         has_another_adapter = last and last.adapter_config is not (adapter.config if adapter else None)
         if last and (has_another_adapter or not (adapter or self._repeats(last))):
@@ -145,6 +154,7 @@ class ModelObject:
             logger.info("model= is put back as the run in %s found it.", last.folder)
             last.start.restore()
             run.start_adapter, run.earlier_folders = last.start_adapter, last.earlier_folders
+            run.start_provenance = last.start_provenance
         elif last:
             logger.info("model= comes from the run in %s, and this one goes on from there.", last.folder)
             run.start_adapter = self._take_out(adapter, last)
@@ -196,10 +206,11 @@ class ModelObject:
 
 def load_for_next_stage(export: Export, setup: DeviceSetup, folder: Path) -> Any:
     """The export of the run in `folder`, as an object from which a later run can take the adapter out again."""
-    base, run = export.load_base(setup), LastRun(folder=folder.resolve())
+    base = export.load_base(setup)
+    run = LastRun(folder=folder.resolve(), tokenizer=export.tokenizer(), provenance=export.provenance())
     if export.adapter:
         run.start = Snapshot(base, _changed_under_lora(base))
-    model, run.tokenizer = export.add_adapter(base, setup)
+    model = export.add_adapter(base, setup)
     if run.start:
         run.start.forget_unchanged()
         run.adapter_config = model.peft_config["default"]
@@ -244,7 +255,7 @@ def _folder_of(adapter: InjectedAdapter, last: LastRun | None, config: Config) -
         if last:
             save_tokenizer(last.tokenizer, folder)
 
-    return str(_saved_in_cache("adapter", save, config))
+    return str(_saved_in_cache("adapter", save, last.provenance if last else None, config))
 
 
 def _starting_from(adapter: str, config: Config, lora_settings: dict[str, Any], last: LastRun | None) -> Config:
@@ -257,7 +268,11 @@ def _starting_from(adapter: str, config: Config, lora_settings: dict[str, Any], 
     return config.with_explicit(lora=True, init_adapter=adapter, **dict.fromkeys(lora_settings))
 
 
-def _saved_in_cache(kind: str, save: Callable[[Path], None], config: Config) -> Path:
+def _provenance_in(folder: Path) -> Provenance | None:
+    return Export(str(folder), None, trust_remote_code=False).provenance() if read_record(folder) else None
+
+
+def _saved_in_cache(kind: str, save: Callable[[Path], None], provenance: Provenance | None, config: Config) -> Path:
     """The folder is named after its content, so all ranks and a resumed run find the same one."""
     parent = cache_root(config.data.cache_dir).absolute() / "given"
     parent.mkdir(parents=True, exist_ok=True)
@@ -265,6 +280,8 @@ def _saved_in_cache(kind: str, save: Callable[[Path], None], config: Config) -> 
         draft = Path(scratch, kind)
         draft.mkdir()
         save(draft)
+        if provenance:
+            provenance.write(draft)
         checksums = [file_checksum(file) for file in sorted(draft.rglob("*")) if file.is_file()]
         folder = parent / f"{kind}-{hashlib.sha256(repr(checksums).encode()).hexdigest()[:16]}"
         with suppress(OSError):  # it is there already

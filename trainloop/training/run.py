@@ -18,12 +18,11 @@ from trainloop.checkpoint.owned import locked
 from trainloop.config.config import Config
 from trainloop.config.files import HELD_OUT, START_PATHS
 from trainloop.config.resolve import Surroundings, resolve
-from trainloop.config.stored import start_paths_in
 from trainloop.config.tasks.grpo import ROLLOUTS
 from trainloop.data.dataset import Data
 from trainloop.data.splits import held_out_lines, holds_out_whole_rows
 from trainloop.errors import TrainingError, UsageError, describe
-from trainloop.exports.history import History, history_of, history_of_new_run
+from trainloop.exports.history import History, history_of, history_of_new_run, start_paths_of_object
 from trainloop.models.lora.guard import get_number_of_params
 from trainloop.monitor.events import Sink, to_json
 from trainloop.monitor.progress import configure_logging
@@ -96,8 +95,9 @@ class Run:
                 self.last_cleanup.enter_context(locked(self.folder.path))
                 self.has_lock = True
             try:
-                self.model_object = self.cleanup.enter_context(ModelObject(self.given, can_rewind=not is_sharded))
-                self.model_object.name_base()
+                self.model_object = self.cleanup.enter_context(
+                    ModelObject(self.given, self.folder.path, can_rewind=not is_sharded)
+                )
                 self.given = self.model_object.config
                 return self._run(launch, train or Trainer.train)
             except BaseException as error:
@@ -122,6 +122,7 @@ class Run:
                 )
             return self._report_finished()
 
+        self.model_object.name_base()
         self.plan = plan = self._make_plan(launch, checkpoint)
         state = TrainState(evaluation_done=not plan.config.run.eval_at_start)
         if checkpoint:
@@ -133,7 +134,7 @@ class Run:
             return self._report_finished()
 
         trainer = self.cleanup.enter_context(build(plan, state, world, folder, folder_is_shared, stopping))
-        self.model_object.begins(trainer.task.trained_model(), trainer.engine.setup.sharded)
+        self.model_object.begins(trainer.task.trained_model(), plan.history, trainer.engine.setup.sharded)
         if has_finished:
             return self._report_finished()
         self._take_over_folder(trainer)
@@ -232,9 +233,8 @@ class Run:
 def _further_files(trainer: Trainer, data: Data, history: History) -> dict[str, bytes]:
     """What the output folder keeps beside the usual, by name."""
     files = history.files()
-    if (model := trainer.config.objects.model) is not None:  # of which config.yaml only says <model>
-        paths = start_paths_in(trainer.config.repeatable_settings() | {"model_name": model.name_or_path})
-        files[START_PATHS] = to_json(paths).encode()
+    if trainer.config.objects.model is not None:
+        files[START_PATHS] = to_json(start_paths_of_object(trainer.config)).encode()
     for name, content in trainer.engine.files().items():
         files[name] = (to_json(content, indent=2) + "\n").encode()
     if data.held_out and trainer.task.records_measurements() and holds_out_whole_rows(data):

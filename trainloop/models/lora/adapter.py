@@ -43,7 +43,7 @@ def read_lora_options(
 ) -> Options:
     """The user's options. Without any, the default, less what peft refuses on this model."""
     if adapter is not None:
-        saved = _without_dropout_on_experts(adapter.options | {"base_model_name_or_path": None}, skeleton)
+        saved = without_dropout_on_experts(adapter.options | {"base_model_name_or_path": None}, skeleton)
         if given not in (None, saved) or overrides:
             raise UsageError("--init-adapter brings its own LoRA config. Drop --lora-config, --lora-r and their like.")
         given = saved
@@ -85,7 +85,7 @@ def _with_rank_for_experts(options: Options, skeleton: Any) -> Options:
     return options | {"r": rank}
 
 
-def _without_dropout_on_experts(options: Options, skeleton: Any) -> Options:
+def without_dropout_on_experts(options: Options, skeleton: Any) -> Options:
     if not options.get("lora_dropout"):
         return options
     check_options(options)
@@ -96,7 +96,7 @@ def _without_dropout_on_experts(options: Options, skeleton: Any) -> Options:
 
 
 def _without_refused_parts(options: Options, skeleton: Any) -> Options:
-    options, targets = dict(_without_dropout_on_experts(options, skeleton)), find_targets(skeleton, options)
+    options, targets = dict(without_dropout_on_experts(options, skeleton)), find_targets(skeleton, options)
     if skeleton.config.model_type in _MAMBA_FAMILIES and any(has_suffix(n, ["out_proj"]) for n in targets.modules):
         logger.info("LoRA leaves out out_proj: peft does not support it in Mamba layers.")
         options["exclude_modules"] = [*(options.get("exclude_modules") or []), "out_proj"]

@@ -1,6 +1,7 @@
 """An adapter whose layers are already in a user's model object: peft, transformers or an earlier run put them there."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ import peft
 import torch
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils import AuxiliaryTrainingWrapper
+from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -35,6 +36,24 @@ class InjectedAdapter:
             raise UsageError(f"The adapter in model= is merged or switched off. Undo that. {_INSTEAD}")
         self.holder = holder
         self.config = holder.peft_config["default"]
+        if not all(self._has_its_scale(layer) for layer in layers if isinstance(layer, LoraLayer)):
+            raise UsageError(
+                "The adapter in model= has another scale than its config, as after set_scale or an edit of lora_alpha. "
+                "No file would keep that. Undo it, and give lora_alpha when you make or load the adapter."
+            )
+        embeddings = [holder.get_input_embeddings(), holder.get_output_embeddings()]
+        are_tied = getattr(holder.config, "tie_word_embeddings", False) and None not in embeddings
+        if are_tied and sum(isinstance(layer, ModulesToSaveWrapper) for layer in embeddings) == 1:
+            raise UsageError(
+                "The embeddings and the head of model= share one weight, and its adapter trains a copy of only one. "
+                "List both under modules_to_save, with ensure_weight_tying=True."
+            )
+
+    def _has_its_scale(self, layer: LoraLayer) -> bool:
+        rank = layer.r["default"]
+        divisor = math.sqrt(rank) if self.config.use_rslora else rank
+        alphas = [self.config.lora_alpha, *(self.config.alpha_pattern or {}).values()]
+        return any(math.isclose(layer.scaling["default"], alpha / divisor) for alpha in alphas)
 
     @classmethod
     def of(cls, model: nn.Module) -> Self | None:
