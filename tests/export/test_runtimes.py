@@ -16,6 +16,7 @@ import pytest
 import torch
 import transformers
 
+import trainloop
 from tests import tiny, tool_chats
 from tests.data.test_chats import chat
 from tests.export import vocabularies
@@ -380,6 +381,26 @@ def test_an_export_with_another_prompt_after_a_call_is_not_verified(runs, base, 
     run = runs.baseline(**settings, lr=1e-3, max_steps=80, global_batch_size=1, save_steps=999)
     printed = command("export", run.path, "--to", "ollama", "--output-dir", tmp_path / "out")
     assert "not verified, because after a call Ollama writes" in printed and "Verified" not in printed
+
+
+@pytest.mark.slow
+@needs("llama-server")
+def test_each_form_of_call_is_verified(runs, base, tmp_path, monkeypatch):
+    """llama.cpp lets no optional argument come before a required one. The rows are in memory, and that call is last."""
+    monkeypatch.setattr(verification, "ANSWER_TOKENS", 4)  # without tools, this model babbles
+    properties = {"by": {"type": "string"}, "at": {"type": "string"}}
+    tools = [tool("look", "Looks.", type="object", properties=properties, required=["at"])]
+    calls = [("the cat", {"at": "cat"})] * 9 + [("a red dog sat", {"by": "red", "at": "dog"})] * 7
+    rows = [
+        {"tools": tools, "messages": [tool_chats.said("user", text), tool_chats.calling(**arguments)]}
+        for text, arguments in calls
+    ]
+    settings = {"model_name": base("qwen2_5"), "train_path": None, "test_path": None, "train_data": rows}
+    result = trainloop.train(**runs.settings(**settings, max_steps=150, save_steps=999, num_checkpoints_to_keep=1))
+    with pytest.raises(trainloop.TrainingError, match=r'we call look\(by="red", at="dog"\). It forces required'):
+        trainloop.export(result, to="gguf", output_dir=tmp_path / "out")
+    found = trainloop.export(result.output_dir, to="gguf", output_dir=tmp_path / "out")
+    assert "not verified, because none of its rows with tools is at hand" in str(found)
 
 
 @contextmanager

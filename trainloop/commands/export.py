@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainloop.commands.folders import ResultFolder, add_folder_flags, result_folder
-from trainloop.commands.from_python import Findings
+from trainloop.commands.from_python import Findings, Trained
 from trainloop.commands.merge import add_base_flags, open_export
+from trainloop.config.objects import Objects
 from trainloop.config.parser import Parser
 from trainloop.config.setting import flag
 from trainloop.errors import UsageError
@@ -75,7 +76,8 @@ def export(
             place, findings = {"repo": repo}, _upload(options)
     else:
         with result_folder(options["output_dir"], "export", overwrite) as target:
-            place, findings = {"folder": str(target.path)}, _convert(target, options)
+            objects = model.given.objects if isinstance(model, Trained) else Objects()
+            place, findings = {"folder": str(target.path)}, _convert(target, options, objects)
     return Findings(place | {"findings": findings}, "\n".join(findings))
 
 
@@ -86,7 +88,7 @@ def _upload(options: dict[str, Any]) -> list[str]:
     return upload(open_export(options), destination, options["merge"])
 
 
-def _convert(target: ResultFolder, options: dict[str, Any]) -> list[str]:
+def _convert(target: ResultFolder, options: dict[str, Any], objects: Objects) -> list[str]:
     from trainloop.commands.own_prompts import own_prompts, tool_requests
     from trainloop.exports.serving.conversion import Conversion
     from trainloop.exports.serving.runtimes import GGUF, MODELFILE
@@ -98,7 +100,8 @@ def _convert(target: ResultFolder, options: dict[str, Any]) -> list[str]:
     conversion = Conversion(export, options["to"], options["quantize"], script)
     with target.publishing() as draft:
         prompts = None if options["no_verify"] else own_prompts(export)
-        findings = conversion.write(draft, target.path.name, prompts, [] if prompts is None else tool_requests(export))
+        requests = [] if prompts is None else tool_requests(export, objects)
+        findings = conversion.write(draft, target.path.name, prompts, requests)
 
     findings = [f"Wrote {target.path}.", *findings]
     if template := export.settings.get("prompt_template"):

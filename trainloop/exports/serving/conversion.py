@@ -59,7 +59,7 @@ class Conversion:
         if self.quantisation and verifier:
             with running(runtime, folder, prompting) as server:
                 findings.append(f"After quantising to {self.quantisation}: {verifier.check(server)}")
-                if tool_check and tool_check.calls:
+                if tool_check and tool_check.expected:
                     findings.append(tool_check.fault(server) or "It still returns our call.")
         if self.export.settings.get("with_images"):
             findings.append("The file holds the language model alone, and reads no images.")
@@ -87,12 +87,12 @@ class Conversion:
             return "It is not verified, because no prompt fits its context."
         with running(self.runtime, folder, prompting) as server:
             agreement, doubt, of_tools = verifier.check(server), None, ""
-            if tool_check and tool_check.calls:
+            if tool_check and tool_check.expected:
                 doubt, of_tools = tool_check.other_prompt(server), f" {tool_check.describe()}"
                 if fault := tool_check.fault(server):
                     agreement.faults.insert(0, f"{fault} Also, {doubt}." if doubt else fault)
             elif prompting.uses_tools:
-                doubt = "the model answers none of its rows with a clear call" if tool_check else "it has no tools"
+                doubt = tool_check.doubt() if tool_check else "it has no tools"
         if agreement.faults:
             faults = abridge(agreement.faults, 3, "\n  ")
             raise TrainingError(
@@ -106,7 +106,7 @@ class Conversion:
 
 def _refuse_unsupported(export: Export) -> None:
     config = export.source.config
-    tokenizer = export.source.tokenizer(export.adapter.tokenizer_folder if export.adapter else None)
+    tokenizer = export.tokenizer()
     if what := gguf_file.unsupported_model(config) or gguf_file.unsupported_tokenizer(tokenizer):
         raise UsageError(
             f"trainloop converts Llama, Mistral, Qwen 2 and 3 and SmolLM, but not {what}. Clone llama.cpp's "

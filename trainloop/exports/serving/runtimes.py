@@ -41,6 +41,7 @@ class Server:
     name: str
     program: str
     health_route: str
+    rule_for_calls = ""  # why it may return another call than the model would make
 
     def __init__(self, folder: Path, prompting: Prompting, scratch: Path) -> None:
         self.folder, self.prompting, self.scratch = folder, prompting, scratch
@@ -106,6 +107,7 @@ class Server:
 class LlamaCpp(Server):
     name, program = "llama.cpp", "llama-server"
     health_route = "/health"
+    rule_for_calls = " It forces required arguments to come first, in the tool's order. Train on calls in that order."
 
     def command(self) -> list[str]:
         address = ["--host", "127.0.0.1", "--port", str(self.port)]

@@ -1,5 +1,6 @@
 """Holds a runtime's prompt tokens, answers, stops and tool calls against ours."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from os.path import commonprefix
@@ -143,54 +144,74 @@ def _describe_answer(text: str, stopped: bool) -> str:
     return f"{text!r} and {'stops' if stopped else 'goes on'}"
 
 
-class ToolCheck:
-    """Sends a runtime a request with tools, to which it must return the call that our model makes.
-
-    It uses the first of the `requests` that our model answers with a call, and without a near-tie.
-    """
-
+@dataclass(frozen=True)
+class ExpectedCalls:
     request: Conversation
-    limit: int
+    limit: int  # of the answer's tokens
+    calls: list[Call]
+
+
+def form_of(calls: Sequence[Call]) -> tuple[tuple[str, ...], ...]:
+    """The tools and their arguments, in order. A runtime's grammar may allow only some orders."""
+    return tuple((call.name, *call.arguments) for call in calls)
+
+
+class ToolCheck:
+    """Sends a runtime requests with tools, to which it must return the calls that our model makes.
+
+    Of the `requests` that our model answers with a call, and without a near-tie, it uses one for each form of call.
+    """
 
     def __init__(self, model: Any, prompting: Prompting, requests: list[Conversation], context: int) -> None:
         assert prompting.replies is not None
-        self.prompting = prompting
-        self.calls: list[Call] = []
+        self.prompting, self.has_requests = prompting, bool(requests)
+        self.expected: list[ExpectedCalls] = []
         for request in requests:
             prompt = prompting.encode_chat(request)
-            if len(prompt) < context:
-                self.request, self.limit = request, min(CALL_TOKENS, context - len(prompt))
-                ((ids, stopped),) = generate(model, [prompt], prompting.stop_ids, self.limit)
-                if stopped and _is_decided(model, prompt, ids):
-                    self.calls = list(prompting.replies.parse(prompt, ids, request.tools).calls)
-            if self.calls:
-                break
+            if len(prompt) >= context:
+                continue
+            limit = min(CALL_TOKENS, context - len(prompt))
+            ((ids, stopped),) = generate(model, [prompt], prompting.stop_ids, limit)
+            calls = list(prompting.replies.parse(prompt, ids, request.tools).calls) if stopped else []
+            is_new = all(form_of(calls) != form_of(each.calls) for each in self.expected)
+            if calls and is_new and _is_decided(model, prompt, ids):
+                self.expected.append(ExpectedCalls(request, limit, calls))
 
     def fault(self, server: Server) -> str | None:
-        found = server.calls(self.request, self.limit)
-        if found == self.calls:
-            return None
-        theirs, ours = _describe_calls(found) or "no call", _describe_calls(self.calls)
-        return f"To a request with tools it returns {theirs}, and we call {ours}."
+        for each in self.expected:
+            found = server.calls(each.request, each.limit)
+            if found != each.calls:
+                theirs, ours = _describe_calls(found) or "no call", _describe_calls(each.calls)
+                return f"To a request with tools it returns {theirs}, and we call {ours}.{server.rule_for_calls}"
+        return None
 
     def other_prompt(self, server: Server) -> str | None:
-        """Where the runtime departs from training: in the request, or after our call and its result."""
-        calling = make_turn("assistant", calls=tuple(self.calls))
-        results = [make_turn("tool", _RESULT, tool_name=call.name) for call in self.calls]
-        answered = Conversation([*self.request.turns, calling, *results], tools=self.request.tools)
-        for place, request in [("in a request with tools", self.request), ("after a call", answered)]:
-            ours, theirs = self.prompting.encode_chat(request), server.prompt_ids(request)
-            if ours != theirs:
-                start = max(0, len(commonprefix([ours, theirs])) - 3)  # noqa: RUF071 (tokens, not paths)
-                texts = (self.prompting.tokenizer.decode(ids[start : start + 12]) for ids in (theirs, ours))
-                return "{} {} writes {!r}, where training has {!r}".format(place, server.name, *texts)
+        """Where the runtime departs from training: in a request, or after our call and its result."""
+        for each in self.expected:
+            calling = make_turn("assistant", calls=tuple(each.calls))
+            results = [make_turn("tool", _RESULT, tool_name=call.name) for call in each.calls]
+            answered = Conversation([*each.request.turns, calling, *results], tools=each.request.tools)
+            for place, request in [("in a request with tools", each.request), ("after a call", answered)]:
+                ours, theirs = self.prompting.encode_chat(request), server.prompt_ids(request)
+                if ours != theirs:
+                    start = max(0, len(commonprefix([ours, theirs])) - 3)  # noqa: RUF071 (tokens, not paths)
+                    texts = (self.prompting.tokenizer.decode(ids[start : start + 12]) for ids in (theirs, ours))
+                    return "{} {} writes {!r}, where training has {!r}".format(place, server.name, *texts)
         return None
+
+    def doubt(self) -> str:
+        """Call it if nothing is expected."""
+        if self.has_requests:
+            return "the model answers none of its rows with a clear call"
+        return "none of its rows with tools is at hand"
 
     def describe(self) -> str:
         """Call it if there is no fault and no other prompt."""
+        first, *others = self.expected
+        further = f" So it is with calls of {len(others)} other form{'s' * (len(others) > 1)}." if others else ""
         return (
-            f"To a request with tools it returns our call, {_describe_calls(self.calls)}. "
-            "That prompt and the one after the result have the same token ids."
+            f"To a request with tools it returns our call, {_describe_calls(first.calls)}. "
+            f"That prompt and the one after the result have the same token ids.{further}"
         )
 
 
