@@ -90,6 +90,44 @@ def test_a_result_whose_folder_was_taken_over_says_so(runs):
             use()
 
 
+def test_an_interrupted_result_does_not_serve_an_earlier_export(runs):
+    train(runs, max_steps=1)
+    result = train(runs, max_steps=9, resume=True, callbacks=[lambda event: (runs["run"].path / "STOP").touch()])
+    assert result["status"] == "interrupted" and len(result.history)
+    for use in (lambda: result.model, lambda: result.generate("a"), lambda: trainloop.evaluate(result)):
+        with pytest.raises(UsageError, match="has no export"):
+            use()
+
+
+def test_its_model_can_be_asked_for_while_it_trains(runs):
+    first, seen = train(runs, "first", as_test=True), []
+    model = first.model
+    train(runs, model=model, model_name=None, as_test=True, callbacks=[lambda event: seen.append(first.model)])
+    assert seen[0] is model
+
+
+@pytest.mark.slow
+def test_its_model_keeps_the_dropout_of_an_adapter_beside_experts(runs, model_folder):
+    options = {"target_modules": ["q_proj"], "lora_dropout": 0.1}
+    result = train(runs, model_name=model_folder("mixtral"), lora_config=options, as_test=True)
+    assert result.model.peft_config["default"].lora_dropout == 0.1
+
+
+@pytest.mark.slow
+def test_rows_in_memory_are_scored_as_those_of_a_file(runs):
+    plain = runs.common["test_path"]
+    result = train(set_up(runs, "dpo"), as_test=True)
+    assert trainloop.evaluate(result, test_data=tiny.rows(5, seed=1)) == trainloop.evaluate(result, test_path=plain)
+
+
+@pytest.mark.slow
+def test_a_baseline_gives_its_rows_if_no_run_has_any(runs):
+    rows = {"train_data": tiny.rows(11), "test_data": tiny.rows(6, seed=1)} | WITHOUT_FILES
+    baseline, other = train(runs, "baseline", **rows), runs.train(lr=0.1, **rows)
+    found, _ = trainloop.compare(other.path, baseline=baseline, max_new_tokens=1).values()
+    assert found["perplexity"] == pytest.approx(baseline["perplexity"], rel=1e-5)
+
+
 def test_a_result_and_its_model_each_start_a_next_stage(runs):
     first = train(runs, "first", lora_config=LORA)
     expected = runs.train("by path", init_adapter=runs["first"].path)

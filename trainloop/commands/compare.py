@@ -52,7 +52,7 @@ def compare(
 
     It takes the flags of `trainloop compare` as keywords. With `output`, it writes the page too.
     """
-    given = flags_to_score("compare", runs, settings, _SETTINGS)
+    given = flags_to_score("compare", runs, baseline, settings, _SETTINGS)
     baseline = None if baseline is None else fspath(baseline)
     names = [name for name in dict.fromkeys(fspath(run) for run in runs) if name != baseline]
     page = None if output is None else check_page(Path(output))

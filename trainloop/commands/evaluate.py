@@ -36,7 +36,7 @@ def evaluate(model: str | PathLike[str], **settings: Any) -> dict[str, Any]:
 
     It takes the flags of `trainloop evaluate` as keywords.
     """
-    given = flags_to_score("evaluate", [model], settings, SCORING_SETTINGS)
+    given = flags_to_score("evaluate", [model], None, settings, SCORING_SETTINGS)
     from trainloop.evaluation.scoring import flags_by_task, join_ranks, metrics_of, prepare_evaluators, score
     from trainloop.evaluation.settings import Candidate, names_test_rows, own_test_rows
     from trainloop.models.memory.allocator import release_memory

@@ -50,7 +50,7 @@ def arguments_of(run: str | PathLike[str], changes: dict[str, Any]) -> dict[str,
 
 
 def flags_to_score(
-    command: str, runs: Sequence[Any], keywords: dict[str, Any], known: Collection[str]
+    command: str, runs: Sequence[Any], baseline: Any, keywords: dict[str, Any], known: Collection[str]
 ) -> dict[str, Any]:
     """The keywords as the command's parser would give them, with what results of `train` add."""
     keywords = {name: value for name, value in keywords.items() if value is not None}
@@ -58,7 +58,8 @@ def flags_to_score(
         if name in ("model", "tokenizer", "train_data", "callbacks") or (name in SETTINGS and name not in known):
             raise UsageError(f"{name}= only matters in training, so `{command}` does not take it. Drop it.")
     configs = [run.given for run in runs if isinstance(run, Trained)]
-    tested = [config for config in configs if config.data.test_path or config.data.test_size]
+    of_baseline = [baseline.given] if isinstance(baseline, Trained) else []
+    tested = [config for config in configs + of_baseline if config.data.test_path or config.data.test_size]
     if configs:  # the last run's task scores all models
         keywords = _code_of(configs[-1], keywords, known) | keywords
     if tested and tested[0].objects.test_data is not None and not keywords.keys() & {"test_path", "test_data"}:

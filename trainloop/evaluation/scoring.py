@@ -65,12 +65,13 @@ def flags_by_task(lead: Export, given: dict[str, Any], world: World) -> list[dic
 
     Unless --task is given, a language model is scored as under lm on a set of which its own task can read no row.
     """
-    if given.get("task") or "test_data" in given or lead.settings.get("task", "lm") == "lm":
+    if given.get("task") or lead.settings.get("task", "lm") == "lm":
         return [given]
     task = _build(config_to_score(Candidate.alone(lead), lead, given), world)
     if not isinstance(task, CausalTask):
         return [given]
-    unread = [spec for spec in given["test_path"] if not any(_readable_rows(task, spec))]
+    specs = task.config.data.test_path or []
+    unread = [spec for spec in specs if not any(_readable_rows(task, spec))]
     if unread:
         as_lm = for_task("lm", given)
         other_task = _build(config_to_score(Candidate.alone(lead), lead, as_lm), world)
@@ -80,8 +81,8 @@ def flags_by_task(lead: Export, given: dict[str, Any], world: World) -> list[dic
     logger.info(
         "--task %s can read no row of %s, so --task lm scores those.", task.config.model.task, ", ".join(unread)
     )
-    others = [spec for spec in given["test_path"] if spec not in unread]
-    return [each for each in (given | {"test_path": others}, as_lm | {"test_path": unread}) if each["test_path"]]
+    others = [spec for spec in specs if spec not in unread]
+    return [given | {"test_path": others}, as_lm | {"test_path": unread}] if others else [as_lm]
 
 
 def _readable_rows(task: Task, spec: str) -> Iterator[bool]:
