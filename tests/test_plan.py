@@ -67,6 +67,7 @@ def settings_of(command_line):
     return parse_config(shlex.split(command_line)[2:])
 
 
+@pytest.mark.slow
 def test_8b_on_24_gb_names_the_host_memory_of_offloading_and_the_method_that_fits(command, tmp_path):
     flags = ["--model-name", large.save_config(tmp_path / "8b", "llama-8b"), "--plan-for", "gpu", "--memory-limit", 24]
     found, shown = json.loads(command("check", *flags, "--json")), command("check", *flags)

@@ -147,6 +147,7 @@ def test_trials_from_other_adapters_have_one_reference(runs, command):
     assert found == pytest.approx([start.summary["eval_loss"] for start in starts], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_no_trial_trains_on_a_row_that_is_scored(runs, command, monkeypatch):
     pairs = rows.pairs(40, chat=False)
     pairs[0]["prompt"] = " cat" * 80  # only --max-prompt-length keeps it, and that changes the split
