@@ -169,7 +169,7 @@ class Export:
     def load_base(self, setup: DeviceSetup) -> Any:
         return self.source.weights(setup.compute_dtype, device_map={"": setup.device})
 
-    def add_adapter(self, model: Any, setup: DeviceSetup) -> Any:
+    def add_adapter(self, model: Any, tokenizer: Any, setup: DeviceSetup) -> Any:
         """In place, if there is one. Returns the peft model, or else the same one."""
         adapter = self.adapter
         if adapter is None:
@@ -181,7 +181,6 @@ class Export:
         if adapter.has_other_base(fingerprints):
             report_other_base(adapter.describe_other_base(self.base_name), self.any_base)
         import_bitsandbytes_offline()
-        tokenizer = self.tokenizer()
         with quiet_transformers(), reading(adapter.folder, RESTORE):
             if len(tokenizer) > max(len(self.source.tokenizer()), len(model.get_input_embeddings().weight)):
                 model.resize_token_embeddings(len(tokenizer))

@@ -48,8 +48,8 @@ def merge(export: Export, dtype: str = "float32") -> Standalone:
             "Give the unquantised model as --model-name."
         )
     refuse_by_config(export.source)
-    setup = DeviceSetup()
-    model, tokenizer = export.add_adapter(export.load_base(setup), setup), export.tokenizer()
+    setup, tokenizer = DeviceSetup(), export.tokenizer()
+    model = export.add_adapter(export.load_base(setup), tokenizer, setup)
     ids = torch.tensor([tokenizer.encode(PROBE) + sorted(tokenizer.added_tokens_decoder)[-4:]])
     ids = ids.clamp(max=model.config.get_text_config().vocab_size - 1)
 

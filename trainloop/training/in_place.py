@@ -210,7 +210,7 @@ def load_for_next_stage(export: Export, setup: DeviceSetup, folder: Path) -> Any
     run = LastRun(folder=folder.resolve(), tokenizer=export.tokenizer(), provenance=export.provenance())
     if export.adapter:
         run.start = Snapshot(base, _changed_under_lora(base))
-    model = export.add_adapter(base, setup)
+    model = export.add_adapter(base, run.tokenizer, setup)
     if run.start:
         run.start.forget_unchanged()
         run.adapter_config = model.peft_config["default"]
